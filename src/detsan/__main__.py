@@ -1,0 +1,3 @@
+from detsan.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""The command line. It parses, calls `detsan.api` and renders; each command has its own file.
+
+Commands import the API inside their functions, which keeps `detsan --help` quick.
+"""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from detsan import __version__
+from detsan.cli import explain
+from detsan.errors import DetsanError
+from detsan.findings.terminal import Terminal
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(explain.explain)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"detsan {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _detsan(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A sanitizer for object-detector training in PyTorch."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="detsan")
+    except DetsanError as error:
+        Terminal(sys.stderr).failure(str(error))
+        sys.exit(2)
+    except Exception:
+        # Exit 1 means "findings", so our own failure must not end that way.
+        traceback.print_exc()
+        Terminal(sys.stderr).failure("this is a bug in detsan; please report the traceback above")
+        sys.exit(2)

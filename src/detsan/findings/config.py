@@ -1,0 +1,84 @@
+"""The `[tool.detsan]` table of the nearest pyproject.toml."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from detsan.errors import DetsanError
+from detsan.findings.policy import Policy
+from detsan.findings.wording import suggestion
+
+_KEYS: dict[str, tuple[type, str]] = {
+    "select": (list, "a list of rule names"),
+    "ignore": (list, "a list of rule names"),
+    "severity": (dict, "a table from rule name to severity"),
+    "on-error": (str, "a string"),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def choose(self, key: str, given: Any, default: Any) -> Any:
+        """What the user gave as a flag or an argument, else the file's value, else the default."""
+        return given if given is not None else self.values.get(key, default)
+
+    def policy(
+        self, select: Iterable[str] | None = None, ignore: Iterable[str] | None = None
+    ) -> Policy:
+        """`select` replaces the file's list. `ignore` adds to it, as one would expect of a flag."""
+        chosen = _selectors(select)
+        ignored = [s for s in _selectors(self.values.get("ignore")) if s not in chosen]
+        return Policy(
+            select=chosen or _selectors(self.values.get("select")),
+            ignore=(*ignored, *_selectors(ignore)),
+            severity=self.values.get("severity", {}),
+        )
+
+
+def load_config(start: Path | None = None) -> Config:
+    """Look in `start`, by default the working folder, and then in each folder above it."""
+    folder = (start or Path.cwd()).resolve()
+    for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
+        table = _read_table(path) if path.is_file() else None
+        if table is not None:
+            _validate(table, path)
+            return Config(table)
+    return Config()
+
+
+def _read_table(path: Path) -> dict[str, Any] | None:
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return None
+    # A broken file that says nothing of us is not ours to refuse.
+    if "detsan" not in text:
+        return None
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        table: dict[str, Any] | None = tomllib.loads(text).get("tool", {}).get("detsan")
+    except tomllib.TOMLDecodeError as error:
+        raise DetsanError(f"{path} is not valid TOML: {error}") from error
+    return table
+
+
+def _validate(table: dict[str, Any], path: Path) -> None:
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise DetsanError(f"{path}: [tool.detsan] has no key {key!r}.{suggestion(key, _KEYS)}")
+        kind, wanted = _KEYS[key]
+        if not isinstance(value, kind):
+            raise DetsanError(f"{path}: [tool.detsan] {key} must be {wanted}, not {value!r}")
+
+
+def _selectors(given: Iterable[str] | None) -> tuple[str, ...]:
+    """Accept one string, a list of them, and commas inside either."""
+    texts = [given] if isinstance(given, str) else given or ()
+    return tuple(word for text in texts for word in str(text).replace(",", " ").split())

@@ -1,0 +1,110 @@
+"""The value that every check returns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, cast
+
+from detsan.findings.rules import RULES, Severity
+
+Certainty = Literal["proven", "likely"]
+
+_THE_RULES_OWN = cast(Severity, "")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code, or a place in an annotation file."""
+
+    file: str
+    line: int | None = None
+    function: str | None = None
+    record: str | None = None  # such as "annotation 17", in files where lines mean little
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        if self.function and self.function != "<module>":
+            place += f", in {self.function}"
+        return f"{place}, {self.record}" if self.record else place
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image of a dataset. `index` counts in the innermost dataset, not in a split of it."""
+
+    dataset: str | None = None
+    index: int | None = None
+    file: str | None = None
+    position: int | None = None  # in its batch, from 0
+
+    def __str__(self) -> str:
+        name = self.dataset if self.index is None else f"{self.dataset or ''}[{self.index}]"
+        position = None if self.position is None else f"item {self.position} of its batch"
+        return ", ".join(part for part in (name, self.file, position) if part)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One defect. `severity`, `why` and `help` default to those of its rule."""
+
+    rule: str
+    message: str
+    severity: Severity = _THE_RULES_OWN
+    certainty: Certainty = "proven"
+    why: str = ""
+    help: str = ""
+    count: int = 1
+    location: Location | None = None
+    origin: Location | None = None
+    stack: tuple[Location, ...] = ()  # outermost first
+    phase: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+    rank: int | None = None
+    samples: tuple[Sample, ...] = ()  # the guilty ones only
+    notes: tuple[str, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    saved: str | None = None  # the folder that `detsan replay` takes
+
+    def __post_init__(self) -> None:
+        for name in ("severity", "why", "help"):
+            if not getattr(self, name):
+                object.__setattr__(self, name, getattr(RULES[self.rule], name))
+
+    def __str__(self) -> str:
+        place = f" ({self.location})" if self.location else ""
+        sample = f" [sample {self.samples[0]}]" if self.samples else ""
+        return f"{self.severity}[{self.rule}]: {self.message}{place}{sample}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The finding as strict JSON values."""
+        return cast(dict[str, Any], json_safe(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "Finding":
+        """The reverse of `to_dict`. Fields that a later release added are passed over."""
+        values = _known_fields(cls, record)
+        for name in ("location", "origin"):
+            if values.get(name):
+                values[name] = Location(**_known_fields(Location, values[name]))
+        for name, kind in (("stack", Location), ("samples", Sample)):
+            values[name] = tuple(kind(**_known_fields(kind, v)) for v in values.get(name, ()))
+        values["notes"] = tuple(values.get("notes", ()))
+        return cls(**values)
+
+
+def _known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: record[f.name] for f in fields(kind) if f.name in record}
+
+
+def json_safe(value: Any) -> Any:
+    """Evidence is often NaN or an array, and JSON has neither."""
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if hasattr(value, "tolist"):
+        return json_safe(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)

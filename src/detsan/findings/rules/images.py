@@ -1,0 +1,120 @@
+"""Rules about images and annotation files."""
+
+from detsan.findings.rules.rule import Rule
+
+RULES = (
+    Rule(
+        "image-range",
+        "warning",
+        summary="An image has values or a dtype that the model does not expect.",
+        why=(
+            "The model normalises its input for one range. Outside it, pretrained features are "
+            "useless and the loss can overflow."
+        ),
+        help="Give torchvision's detectors floats from 0 to 1, and leave normalisation to them.",
+        example="image = torch.from_numpy(pixels).float()  # still 0..255",
+    ),
+    Rule(
+        "image-missing",
+        "error",
+        summary="An image is named in the annotations but is not there.",
+        why="A loader stops at it, or skips it without a word.",
+        help="Restore the image, or remove its annotations.",
+        example='"file_name": "0042.jpg"  # deleted since the export',
+    ),
+    Rule(
+        "image-unreadable",
+        "error",
+        summary="An image is empty, truncated or not an image.",
+        why="A loader stops at it, often hours in, with an error that does not name the file.",
+        help="Fetch the file again, or remove it with its annotations.",
+        example="OSError: image file is truncated",
+    ),
+    Rule(
+        "image-size-mismatch",
+        "warning",
+        summary="An image's declared size differs from its file's.",
+        why=(
+            "The boxes were probably drawn on another version of the image, and do not fit this "
+            "one."
+        ),
+        help="Use the images that were annotated, or scale the annotations to these.",
+        example='"width": 1280, "height": 960  # the file is 640 x 480',
+    ),
+    Rule(
+        "image-orientation",
+        "warning",
+        summary="An image has an EXIF orientation, on which tools disagree.",
+        why=(
+            "Annotation tools and OpenCV turn such an image upright; Pillow and torchvision do "
+            "not. The boxes then lie on a sideways picture."
+        ),
+        help="Save the image upright, without the tag: PIL.ImageOps.exif_transpose does that.",
+        example="a phone's portrait photo, stored as 4032 x 3024 with Orientation 6",
+    ),
+    Rule(
+        "annotation-syntax",
+        "error",
+        summary="A line or record cannot be read.",
+        why="Trainers stop at it, or drop the whole image.",
+        help="Mend the line, or export the annotations again.",
+        example="0 0,25 0,50 0,10 0,20  # decimal commas",
+    ),
+    Rule(
+        "annotation-missing",
+        "warning",
+        summary="An image has no annotation file, or a record lacks a field.",
+        why=(
+            "An image with no annotations trains as pure background. A record without area or "
+            "iscrowd makes COCO evaluation raise."
+        ),
+        help="Add what is missing. For an image that truly shows nothing, add an empty annotation.",
+        example="JPEGImages/0011.jpg, and no Annotations/0011.xml",
+    ),
+    Rule(
+        "id-duplicate",
+        "error",
+        summary="An id is used twice.",
+        why="pycocotools keeps one record for each id, so one silently takes the other's place.",
+        help="Number the records again. This is common after joining two files.",
+        example='{"id": 7, "image_id": 1, ...}, {"id": 7, "image_id": 2, ...}',
+    ),
+    Rule(
+        "id-dangling",
+        "error",
+        summary="A record refers to an id that does not exist.",
+        why="The annotation is never loaded, or the loader raises a KeyError.",
+        help="Remove the record, or restore what it refers to.",
+        example='"image_id": 99  # no image has id 99',
+    ),
+    Rule(
+        "id-unsafe",
+        "warning",
+        summary="An id is one that pycocotools mishandles.",
+        why=(
+            'Evaluation uses 0 for "no match", so it never counts a match with annotation 0: '
+            "two perfect boxes score 0.25. Ids that are strings make it raise or match nothing."
+        ),
+        help="Number annotations with integers, from 1.",
+        example='"annotations": [{"id": 0, ...}]',
+    ),
+    Rule(
+        "split-leak",
+        "warning",
+        summary="One image is in two splits.",
+        why="Validation then scores the model on an image that it was trained on.",
+        help="Keep the image in one split. Split before augmenting or renaming.",
+        example="train/frame_0006.jpg and val/IMG_2291.jpg show the same pixels",
+    ),
+    Rule(
+        "image-crowded",
+        "warning",
+        summary="An image has so many objects that anchor matching may run out of memory.",
+        why=(
+            "Matching builds several matrices of objects by anchors. For 7,500 objects and "
+            "200,000 anchors, each is 6 GB."
+        ),
+        help="Cut the image into tiles, or mark the mass of objects as one crowd region.",
+        example="one aerial photograph with 7,500 cars",
+    ),
+)

@@ -1,0 +1,102 @@
+"""Rules about the shape of targets, and about masks."""
+
+from detsan.findings.rules.rule import Rule
+
+RULES = (
+    Rule(
+        "target-count-mismatch",
+        "error",
+        summary="Boxes, labels, masks or keypoints differ in number.",
+        why=(
+            "They are paired by position. With too few, the model reads past the end; with too "
+            "many, it pairs boxes with the wrong ones."
+        ),
+        help="Filter boxes, labels and masks with the same index.",
+        example='target = {"boxes": boxes[keep], "labels": labels[keep], "masks": masks}',
+    ),
+    Rule(
+        "annotation-mixed",
+        "warning",
+        summary="One file has both box rows and polygon rows.",
+        why=(
+            "Trainers choose one reading for a whole file, so they misread the other rows or "
+            "drop all masks."
+        ),
+        help="Export every object the same way.",
+        example="0 0.50 0.50 0.20 0.30\n1 0.10 0.10 0.30 0.10 0.20 0.40",
+    ),
+    Rule(
+        "target-malformed",
+        "error",
+        summary="A target has a missing key, or the wrong shape or dtype.",
+        why="The model rejects it, with an error that does not say which sample it was.",
+        help=(
+            "Give float boxes of shape (N, 4), int64 labels of shape (N,) and masks of shape "
+            "(N, H, W), also when N is 0."
+        ),
+        example="boxes = torch.tensor([])  # shape (0,); use torch.zeros(0, 4)",
+    ),
+    Rule(
+        "mask-not-binary",
+        "warning",
+        summary="A mask holds values other than 0 and 1.",
+        why=(
+            "The mask loss takes the values as probabilities. Those above 1 make it unbounded; "
+            "those below are cut to 0, so the head learns empty masks."
+        ),
+        help=(
+            "Keep masks out of image transforms, resize them with nearest neighbour, and save "
+            "them as PNG."
+        ),
+        example="masks = to_tensor(mask_image)  # divides the ones by 255",
+    ),
+    Rule(
+        "mask-merged",
+        "warning",
+        summary="One value of a mask file covers many separate blobs.",
+        why="They would train as a single object, with one box round them all.",
+        help=(
+            "Say how to read the masks: --masks components makes each blob an object, --masks "
+            "classes does that within each value, and --masks instances keeps each value whole."
+        ),
+        example="a black and white PNG of 40 cells",
+    ),
+    Rule(
+        "mask-empty",
+        "warning",
+        summary="An object's mask has no pixel.",
+        why="The box says that an object is there and the mask says that none is.",
+        help="Drop objects that a crop or a resize leaves without pixels.",
+        example="masks = masks[:, :, 200:]  # one object lay wholly to the left",
+    ),
+    Rule(
+        "mask-size-mismatch",
+        "warning",
+        summary="A mask and its image differ in size.",
+        why=(
+            "Masks are cut out with the image's box coordinates, so the model learns the wrong "
+            "part of them."
+        ),
+        help="Give the masks every resize and crop that the image gets.",
+        example="image = resize(image, (400, 400))  # the masks are still 800 x 800",
+    ),
+    Rule(
+        "mask-box-mismatch",
+        "warning",
+        summary="A mask does not lie in its box.",
+        why="The mask head learns what lies inside each box, which here is not the object.",
+        help=(
+            "Look for a transform that moved the masks but not the boxes, or the reverse, and "
+            "for lists that are in different orders."
+        ),
+        example="image, masks = image.flip(-1), masks.flip(-1)  # the boxes stay",
+    ),
+    Rule(
+        "polygon-degenerate",
+        "warning",
+        summary="A polygon has under three points, an odd count of numbers, or no area.",
+        why="pycocotools takes four numbers for a box and raises, or draws an empty mask.",
+        help="Remove the polygon, or draw it again.",
+        example='"segmentation": [[10, 10, 40, 30]]',
+    ),
+)

@@ -1,0 +1,152 @@
+"""Findings and rules as text for a person."""
+
+import linecache
+import os
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from detsan.findings.finding import Finding, Location
+from detsan.findings.rules import Rule
+from detsan.findings.wording import counted
+
+_WIDTH = 100
+_LABEL_WIDTH = 6
+_SAMPLES_SHOWN = 5
+_STYLES = {"error": "1;31", "warning": "1;33", "note": "1;36", "strong": "1", "frame": "1;34"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Terminal:
+    """Prints to one stream, in colour where that suits it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._colour = _wants_colour(stream)
+
+    def finding(self, finding: Finding) -> None:
+        self._write([self._headline(finding), *self._place(finding), *self._details(finding), ""])
+
+    def concise(self, finding: Finding) -> None:
+        place = f"{_inert(str(finding.location))}: " if finding.location else ""
+        samples = f" ({_inert(str(finding.samples[0]))})" if finding.samples else ""
+        self._write([f"{place}{self._headline(finding)}{samples}"])
+
+    def tally(self, findings: Iterable[Finding]) -> None:
+        """One line of counts, and where to read more."""
+        findings = list(findings)
+        counts: Counter[str] = Counter(finding.severity for finding in findings)
+        levels = [level for level in ("error", "warning", "note") if counts[level]]
+        if not levels:
+            self.status("no findings")
+            return
+        parts = ", ".join(counted(counts[level], level) for level in levels)
+        gravest = next(finding for finding in findings if finding.severity == levels[0])
+        self.status(f"{parts}. For more, run `detsan explain {gravest.rule}`")
+
+    def status(self, text: str) -> None:
+        self._write([f"{self._paint('detsan:', 'strong')} {_inert(text)}"])
+
+    def failure(self, text: str) -> None:
+        lines = "\n".join(map(_inert, text.splitlines()))
+        self._write([f"{self._paint('error:', 'error')} {lines}"])
+
+    def rule(self, rule: Rule) -> None:
+        name = self._paint(f"{rule.severity}[{rule.name}]", rule.severity)
+        self._write(
+            [
+                f"{name}: {rule.summary}",
+                "",
+                *self._labelled("why", rule.why),
+                *self._labelled("help", rule.help),
+                "",
+                self._paint("Example", "strong"),
+                textwrap.indent(rule.example, "    "),
+            ]
+        )
+
+    def _headline(self, finding: Finding) -> str:
+        name = self._paint(f"{finding.severity}[{finding.rule}]", finding.severity)
+        hedge = "likely, " if finding.certainty == "likely" else ""
+        repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
+        return f"{name}: {self._paint(hedge + _inert(finding.message), 'strong')}{repeats}"
+
+    def _place(self, finding: Finding) -> Iterator[str]:
+        moment = _moment(finding)
+        where = [str(finding.location)] if finding.location else []
+        where += [f"({moment})"] if moment else []
+        if where:
+            yield f"  {self._paint('-->', 'frame')} {_inert(' '.join(where))}"
+        if finding.location:
+            yield from self._excerpt(finding.location)
+
+    def _excerpt(self, location: Location) -> Iterator[str]:
+        source = _source_line(location)
+        if source:
+            margin = " " * len(str(location.line))
+            yield self._paint(f"{margin} |", "frame")
+            yield f"{self._paint(f'{location.line} |', 'frame')}     {source}"
+            yield self._paint(f"{margin} |", "frame")
+
+    def _details(self, finding: Finding) -> Iterator[str]:
+        if finding.origin:
+            source = _source_line(finding.origin)
+            yield from self._labelled("origin", f"{finding.origin}{source and ': '}{source}")
+        for sample in finding.samples[:_SAMPLES_SHOWN]:
+            yield from self._labelled("sample", str(sample))
+        if len(finding.samples) > _SAMPLES_SHOWN:
+            yield from self._labelled("", f"and {len(finding.samples) - _SAMPLES_SHOWN:,} more")
+        for note in finding.notes:
+            yield from self._labelled("note", note)
+        yield from self._labelled("why", finding.why)
+        yield from self._labelled("help", finding.help)
+        if finding.saved:
+            yield from self._labelled("saved", f"{finding.saved} (for `detsan replay`)")
+
+    def _labelled(self, label: str, text: str) -> Iterator[str]:
+        indent = _LABEL_WIDTH + 2
+        lines = textwrap.wrap(
+            _inert(text), _WIDTH - indent, break_long_words=False, break_on_hyphens=False
+        )
+        head = self._paint(f"{label:>{_LABEL_WIDTH}}:", "strong") if label else " " * (indent - 1)
+        for number, line in enumerate(lines):
+            yield f"{head} {line}" if number == 0 else " " * indent + line
+
+    def _paint(self, text: str, style: str) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
+
+    def _write(self, lines: list[str]) -> None:
+        # One write, so that the findings of several processes do not interleave.
+        text = "\n".join(lines) + "\n"
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        self._stream.flush()
+
+
+def _wants_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    return hasattr(stream, "isatty") and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _inert(text: str) -> str:
+    """Names come from users' data, and must not be able to drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+def _moment(finding: Finding) -> str:
+    counters = {"epoch": finding.epoch, "step": finding.step, "rank": finding.rank}
+    parts = [finding.phase] if finding.phase not in (None, "train") else []
+    parts += [f"{name} {value}" for name, value in counters.items() if value is not None]
+    return ", ".join(map(str, parts))
+
+
+def _source_line(location: Location) -> str:
+    if location.line is None:
+        return ""
+    source = linecache.getline(location.file, location.line).strip()
+    return _inert(source if len(source) <= 2 * _WIDTH else source[: 2 * _WIDTH] + " ...")

@@ -1,0 +1,21 @@
+"""Small phrases that messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 box', '3 boxes', '1,200 images'."""
+    ending = "es" if noun.endswith(("s", "x", "ch")) else "s"
+    return f"{count:,} {noun}{ending if count != 1 else ''}"
+
+
+def numbers(values: Iterable[float]) -> str:
+    """'[12, 7.5, nan]'."""
+    return "[" + ", ".join(f"{value:.6g}" for value in values) + "]"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

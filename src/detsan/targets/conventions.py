@@ -1,0 +1,104 @@
+"""Rules that judge many boxes at once: are they in the units and the format that is expected?"""
+
+from collections.abc import Iterator
+from typing import get_args
+
+import numpy as np
+
+from detsan.targets.boxes import name_box, overshoot
+from detsan.targets.defect import Defect
+from detsan.targets.objects import BoxFormat, Flags, Floats, Objects, to_xyxy
+
+_SPELLED = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w, h"}
+
+_RELATIVE_LIMIT = 1.05  # relative boxes overshoot by rounding too
+_SMALLEST_IMAGE_PX = 16
+_FEWEST_MISFITS = 3  # fewer are bad boxes, not a convention
+_MISFIT_SHARE = 0.25
+_FIT_SHARE = 0.98
+_EDGE_SLACK_SHARE = 0.15  # of the mask's size
+
+
+def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
+    """Images all of whose boxes are in the other unit."""
+    magnitudes = np.abs(objects.boxes)
+    if objects.convention.relative:
+        # A single stray value is one bad box, not a change of units.
+        odd = (magnitudes > 2).sum(1) >= 3
+        units, expected = "pixels", "0..1"
+    else:
+        odd = (magnitudes <= _RELATIVE_LIMIT).all(1)
+        if not odd.any():
+            return
+        # Whole numbers are pixels: a box clipped to nothing, or one pixel in the corner.
+        odd &= ~(objects.canvas_xyxy.min(1) < _SMALLEST_IMAGE_PX)
+        fractions = odd & (objects.boxes != objects.boxes.round()).any(1)
+        odd &= np.isin(objects.image, objects.image[fractions])
+        units, expected = "0..1", "pixels"
+    ordinary_images = objects.image[unexplained & ~odd]
+    if len(rows := np.flatnonzero(unexplained & odd & ~np.isin(objects.image, ordinary_images))):
+        yield Defect(
+            "box-units",
+            rows,
+            lambda row: f"{name_box(objects, row)} is in {units} where {expected} is expected",
+        )
+
+
+def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
+    """Boxes that fit their masks, or else their images, only when read in another format."""
+    expected = objects.convention.format
+    for evidence, fits in (("masks", _fit_masks), ("images", _fit_images)):
+        judged = unexplained & _has_mask(objects) if evidence == "masks" else unexplained
+        total = np.count_nonzero(judged)
+        if not total:
+            continue
+        misfits = np.count_nonzero(judged & ~fits(objects, objects.corners))
+        if misfits < max(1 if evidence == "masks" else _FEWEST_MISFITS, _MISFIT_SHARE * total):
+            if evidence == "masks":
+                return  # the masks bear the boxes out, whatever the images' sizes say
+            continue
+        for actual in _others(expected):
+            fitting = judged & fits(objects, to_xyxy(objects.boxes, actual))
+            if np.count_nonzero(fitting) >= _FIT_SHARE * total:
+                yield _format_defect(objects, unexplained, actual, evidence)
+                return
+
+
+def _format_defect(objects: Objects, rows: Flags, actual: BoxFormat, evidence: str) -> Defect:
+    expected = objects.convention.format
+    message = (
+        f"boxes are {_SPELLED[actual]} where {_SPELLED[expected]} is expected: "
+        f"only then do they fit their {evidence}"
+    )
+    return Defect(
+        "box-format",
+        np.flatnonzero(rows),
+        lambda _: message,
+        certainty="proven" if evidence == "masks" else "likely",
+        help=f'Convert them where they are read: box_convert(boxes, "{actual}", "{expected}").',
+    )
+
+
+def _others(expected: BoxFormat) -> list[BoxFormat]:
+    return [other for other in get_args(BoxFormat) if other != expected]
+
+
+def _has_mask(objects: Objects) -> Flags:
+    if objects.masks is None:
+        return np.zeros(len(objects.boxes), dtype=bool)
+    return objects.masks.extent_xyxy[:, 2] > 0
+
+
+def _fit_images(objects: Objects, corners: Floats) -> Flags:
+    past, allowed = overshoot(objects, corners)
+    # A box of no size is what a crop leaves; only an inverted one speaks of another format.
+    upright = (corners[:, 2] >= corners[:, 0]) & (corners[:, 3] >= corners[:, 1])
+    return upright & ~(past > allowed)
+
+
+def _fit_masks(objects: Objects, corners: Floats) -> Flags:
+    assert objects.masks is not None
+    boxes, extents = objects.in_pixels(corners), objects.masks.extent_xyxy
+    sizes = extents[:, 2:] - extents[:, :2]
+    allowed = np.maximum(1.5, _EDGE_SLACK_SHARE * sizes)
+    return (np.abs(boxes - extents) <= np.concatenate([allowed, allowed], axis=1)).all(1)

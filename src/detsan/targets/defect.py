@@ -1,0 +1,31 @@
+"""What a target rule returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from detsan.findings import RULES, Certainty, Finding, Severity
+from detsan.targets.objects import Integers
+
+
+@dataclass(frozen=True)
+class Defect:
+    """One rule, broken by some rows. A rule says what its rows are: objects or images."""
+
+    rule: str
+    rows: Integers
+    describe: Callable[[int], str]  # the message for one row; lazy, as there may be a million
+    severity: Severity | None = None  # in a live run; None for the rule's own
+    certainty: Certainty = "proven"
+    why: str = ""
+    help: str = ""
+
+    def finding(self, row: int, **fields: Any) -> Finding:
+        """The finding for one row. The caller adds the place and the sample."""
+        own = {
+            "severity": self.severity or RULES[self.rule].severity,
+            "certainty": self.certainty,
+            "why": self.why,
+            "help": self.help,
+        }
+        return Finding(self.rule, self.describe(row), **(own | fields))

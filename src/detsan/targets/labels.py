@@ -1,0 +1,30 @@
+"""Rules over class labels."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from detsan.targets.defect import Defect
+from detsan.targets.objects import Classes, Objects
+
+
+def judge_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:
+    labels = objects.labels
+    if labels is None:
+        return
+    count = classes.count
+
+    def describe(row: int) -> str:
+        if count is None:
+            return f"label {labels[row]} is negative"
+        valid = f"{int(classes.background)} to {count - 1}"
+        background = ", and 0 for the background" if classes.background else ""
+        return f"label {labels[row]} is not a class: the labels are {valid}{background}"
+
+    unknown = labels < 0 if count is None else (labels < 0) | (labels >= count)
+    if unknown.any():
+        yield Defect("label-out-of-range", np.flatnonzero(unknown), describe)
+    if classes.background and len(rows := np.flatnonzero(labels == 0)):
+        yield Defect(
+            "label-is-background", rows, lambda _: "an object has label 0, which means background"
+        )

@@ -1,0 +1,95 @@
+"""The columns that the rules read: one row an object, for a batch or for a whole dataset."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+
+@dataclass(frozen=True)
+class BoxConvention:
+    format: BoxFormat = "xyxy"
+    relative: bool = False  # 0..1 of the image, not pixels
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Labels run from 0 to `count` - 1. With `background`, no object may have label 0."""
+
+    count: int | None = None
+    background: bool = False
+
+
+@dataclass(frozen=True)
+class MaskSummaries:
+    """What the rules need of each object's mask. A row of NaN means that it has no mask."""
+
+    extent_xyxy: Floats  # (N, 4) in pixels, far edges exclusive; all zero for an empty mask
+    value_range: Floats | None = None  # (N, 2) lowest and highest value; None where surely binary
+    fractional: Flags | None = None  # (N,) whether any value is not a whole number
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Objects as they were given, bad values included."""
+
+    boxes: Floats  # (N, 4) in `convention`
+    image: Integers  # (N,) rows of `image_size_hw`
+    image_size_hw: Floats  # (M, 2); NaN where the size is not known
+    convention: BoxConvention = field(default_factory=BoxConvention)
+    labels: Integers | None = None  # (N,)
+    masks: MaskSummaries | None = None
+
+    @cached_property
+    def canvas_xyxy(self) -> Floats:
+        """(N, 4): the width, height, width and height of each object's image."""
+        return self.image_size_hw[:, [1, 0, 1, 0]][self.image]
+
+    @cached_property
+    def corners(self) -> Floats:
+        """(N, 4) xyxy, in the boxes' own units."""
+        return to_xyxy(self.boxes, self.convention.format)
+
+    @cached_property
+    def pixels_xyxy(self) -> Floats:
+        return self.in_pixels(self.corners)
+
+    def in_pixels(self, corners: Floats) -> Floats:
+        return corners * self.canvas_xyxy if self.convention.relative else corners
+
+
+def to_xyxy(boxes: Floats, box_format: BoxFormat) -> Floats:
+    if box_format == "xyxy":
+        return boxes
+    point, size = boxes[:, :2], boxes[:, 2:]
+    near = point if box_format == "xywh" else point - size / 2
+    return np.concatenate([near, near + size], axis=1)
+
+
+def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
+    """Boxes round masks, from which of their rows (N, H) and columns (N, W) hold a pixel."""
+    extents = np.zeros((len(rows), 4))
+    if rows.size and columns.size:
+        extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)
+        extents[:, 2] = columns.shape[1] - columns[:, ::-1].argmax(1)
+        extents[:, 3] = rows.shape[1] - rows[:, ::-1].argmax(1)
+        extents[~rows.any(1)] = 0
+    return extents
+
+
+def summarize_masks(masks: NDArray[Any]) -> MaskSummaries:
+    """Summarize (N, H, W) masks. N may be 0."""
+    extents = extents_from_projections(masks.any(2), masks.any(1))
+    if masks.dtype == bool or not masks.size:
+        return MaskSummaries(extents)
+    value_range = np.stack([masks.min((1, 2)), masks.max((1, 2))], axis=1).astype(float)
+    fractional = (masks != masks.round()).any((1, 2)) if masks.dtype.kind == "f" else None
+    return MaskSummaries(extents, value_range, fractional)
