@@ -1,0 +1,36 @@
+"""Reading detection datasets into one table. Nothing here imports torch, or repairs anything.
+
+    dataset = read_dataset("data/cells")  # a folder, an annotation file or a data.yaml
+    split = split_for_training(dataset, seed=0)  # .train and .validation are image rows
+    for image in split.train:
+        pixels = load_image(dataset, image)  # (H, W, 3) uint8
+        rows = dataset.objects_of(image)
+        labels = dataset.objects.label[rows]  # from 0, into dataset.class_names
+        masks = load_masks(dataset, rows, pixels.shape[:2])  # (N, H, W) bool
+
+The table holds faulty values too: `detsan.lint.vet` says which rows can be trained on, and gives
+their boxes in pixels. `read_pixels` and `find_images` serve images that belong to no dataset.
+"""
+
+from detsan.datasets.folders import find_images
+from detsan.datasets.pixels import load_image, read_pixels
+from detsan.datasets.read import read_dataset
+from detsan.datasets.segmentation import load_masks, load_rles
+from detsan.datasets.splits import Split, split_for_training
+from detsan.datasets.table import Dataset, Format, ImageTable, MaskReading, ObjectTable
+
+__all__ = [
+    "Dataset",
+    "Format",
+    "ImageTable",
+    "MaskReading",
+    "ObjectTable",
+    "Split",
+    "find_images",
+    "load_image",
+    "load_masks",
+    "load_rles",
+    "read_dataset",
+    "read_pixels",
+    "split_for_training",
+]

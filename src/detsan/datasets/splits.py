@@ -1,0 +1,85 @@
+"""Naming a dataset's splits, and choosing the two that training needs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from detsan.datasets.table import Dataset
+from detsan.errors import DetsanError
+from detsan.findings import counted
+from detsan.targets.objects import Flags, Integers
+
+UNSPLIT = "all"
+
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "minival"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "trainval": "trainval",
+}
+_VALIDATION_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Split:
+    """Disjoint image rows, neither empty. `note` says what was decided for the user, if any."""
+
+    train: Integers
+    validation: Integers
+    note: str = ""
+
+
+def split_named(names: Iterable[str]) -> str | None:
+    """The split that the first telling name speaks of: "val" for instances_val2017."""
+    for name in names:
+        for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)):
+            if split := _SPLIT_OF_WORD.get(word.lower()):
+                return split
+    return None
+
+
+def split_for_training(dataset: Dataset, usable: Flags | None = None, seed: int = 0) -> Split:
+    """The dataset's own train and val splits, or else a seeded fifth of it for validation.
+
+    `usable` flags the images to choose from. A test split is never trained or validated on.
+    """
+    splits = {
+        name: rows if usable is None else rows[usable[rows]]
+        for name, rows in dataset.splits.items()
+    }
+    nothing = np.zeros(0, np.int64)
+    validation, test = splits.get("val", nothing), splits.get("test", nothing)
+    others = [rows for name, rows in splits.items() if name not in ("val", "test")]
+    train = splits.get("train", np.unique(np.concatenate([nothing, *others])))
+    apart = np.setdiff1d(train, validation)
+    if len(apart) and len(validation):
+        shared = len(train) - len(apart) if "train" in splits else 0
+        note = f"{counted(shared, 'image')} in both train and val: kept for validation only"
+        return Split(apart, validation, note if shared else "")
+    if len(train):
+        same = len(validation) > 0
+        reason = "every training image is also in val" if same else "there is no validation split"
+        return _hold_out(dataset, train, seed, reason)
+    return _hold_out(dataset, validation if len(validation) else test, seed, "there is one split")
+
+
+def _hold_out(dataset: Dataset, rows: Integers, seed: int, reason: str) -> Split:
+    if len(rows) < 2:
+        raise DetsanError(
+            f"{dataset.root} has {counted(len(rows), 'usable image')} to train on; "
+            "training and validation need one each at least"
+        )
+    shuffled = np.random.default_rng(seed).permutation(rows)
+    # Images with objects are shared out apart, so that neither side gets only backgrounds.
+    shows_objects = np.isin(shuffled, dataset.objects.image)
+    annotated, backgrounds = shuffled[shows_objects], shuffled[~shows_objects]
+    if len(annotated) < 2:
+        annotated, backgrounds = shuffled[np.argsort(shows_objects)], shuffled[:0]
+    held = np.union1d(
+        annotated[: max(1, round(len(annotated) * _VALIDATION_SHARE))],
+        backgrounds[: round(len(backgrounds) * _VALIDATION_SHARE)],
+    )
+    note = f"{reason}, so {len(held):,} of {len(rows):,} images are held out with seed {seed}"
+    return Split(np.setdiff1d(rows, held), held, note)

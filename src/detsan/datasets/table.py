@@ -1,0 +1,149 @@
+"""The columnar table that every reader fills. It keeps bad values, and where each came from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from detsan.findings import Finding, Location, Sample
+from detsan.targets.objects import BoxConvention, Flags, Floats, Integers
+
+Format = Literal["coco", "yolo", "voc", "masks"]
+MaskReading = Literal["instances", "classes", "components"]
+
+NO_ID = -1
+
+
+class Texts:
+    """Many strings in one buffer.
+
+    A forked loader worker copies every page whose Python objects it touches. A buffer has none.
+    """
+
+    def __init__(self, buffer: bytes, starts: Integers, lengths: Integers) -> None:
+        self.buffer, self.starts, self.lengths = buffer, starts, lengths
+
+    @classmethod
+    def pack(cls, items: Sequence[bytes]) -> "Texts":
+        lengths = np.fromiter(map(len, items), np.int64, len(items))
+        return cls(b"".join(items), np.cumsum(lengths) - lengths, lengths)
+
+    @classmethod
+    def of(cls, items: Sequence[str]) -> "Texts":
+        return cls.pack([item.encode(errors="surrogatepass") for item in items])
+
+    def take(self, rows: Integers) -> "Texts":
+        return Texts(self.buffer, self.starts[rows], self.lengths[rows])
+
+    def raw(self, row: int) -> bytes:
+        start = self.starts[row]
+        return self.buffer[start : start + self.lengths[row]]
+
+    def __getitem__(self, row: int) -> str:
+        return self.raw(row).decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return (self[row] for row in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+@dataclass(frozen=True)
+class ImageTable:
+    """One row an image, however many splits name it."""
+
+    file: Texts  # relative to the dataset's root, with forward slashes; it may not exist
+    declared_size_hw: Floats  # (M, 2) by the annotations, or of the mask file; NaN where not said
+    source: Integers  # (M,) its annotation file in `Dataset.sources`; -1 where it has none
+    damaged: Flags  # (M,) whether its annotations as a whole are absent or cannot be trusted
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+
+@dataclass(frozen=True)
+class ObjectTable:
+    """One row an annotation, ordered by image, and within an image as in the file."""
+
+    image: Integers  # (N,) rows of the image table
+    boxes: Floats  # (N, 4) as written, in `Dataset.convention`
+    label: Integers  # (N,) index into `Dataset.class_names`; -1 where the class is not declared
+    category_id: Integers  # (N,) the class as the file numbers it
+    crowd: Flags  # (N,) COCO's iscrowd: a region to ignore, not an object to find
+    difficult: Flags  # (N,) VOC's difficult
+    segmentation: Texts  # COCO's JSON (polygons in the boxes' units, or RLE); "" for no mask
+    source: Integers  # (N,) its file in `Dataset.sources`
+    position: Integers  # (N,) from 0, among the file's annotations, lines, objects or masks
+    id: Integers  # (N,) COCO's annotation id, or the value in a mask file; else NO_ID
+    line: Integers  # (N,) from 1; 0 where lines mean nothing
+
+    @property
+    def has_mask(self) -> Flags:
+        return self.segmentation.lengths > 0
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A detection dataset as its files give it. Images and objects are addressed by row."""
+
+    root: Path
+    format: Format
+    convention: BoxConvention
+    class_names: tuple[str, ...]
+    category_ids: tuple[int, ...]  # of each class, as the files number it
+    images: ImageTable
+    objects: ObjectTable
+    splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or the user's name
+    sources: Texts  # the annotation files, relative to the root
+    findings: tuple[Finding, ...] = ()  # about records that could not be read
+
+    @property
+    def name(self) -> str:
+        return self.root.resolve().name
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.objects.has_mask.any())
+
+    def image_path(self, image: int) -> Path:
+        return self.root / self.images.file[image]
+
+    def objects_of(self, image: int) -> Integers:
+        """The object rows of one image, ascending. There may be none."""
+        return np.arange(self._first_object[image], self._first_object[image + 1])
+
+    def sample(self, image: int) -> Sample:
+        """The image, as a finding names it."""
+        return Sample(self.name, int(image), self.images.file[image])
+
+    def locate_image(self, image: int) -> Location | None:
+        """The image's annotation file."""
+        source = self.images.source[image]
+        return None if source < 0 else Location(str(self.root / self.sources[source]))
+
+    def locate_object(self, row: int) -> Location:
+        """Where an object is written."""
+        objects = self.objects
+        file = str(self.root / self.sources[objects.source[row]])
+        if objects.line[row]:
+            return Location(file, line=int(objects.line[row]))
+        if self.format == "coco":
+            return Location(file, record=name_annotation(objects.id[row], objects.position[row]))
+        has_value = objects.id[row] != NO_ID
+        return Location(file, record=f"value {objects.id[row]}" if has_value else None)
+
+    @cached_property
+    def _first_object(self) -> Integers:
+        return np.searchsorted(self.objects.image, np.arange(len(self.images) + 1))
+
+
+def name_annotation(annotation_id: int, position: int) -> str:
+    """A COCO annotation by its id, or by its place where it has none that is a number."""
+    return f"annotations[{position}]" if annotation_id == NO_ID else f"annotation {annotation_id}"
