@@ -11,9 +11,9 @@ from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.targets.objects import Flags, Integers
 
-UNSPLIT = "all"
+UNSPLIT = "unsplit"  # the images that no split names
 
-_SPLIT_OF_WORD = {
+SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "minival"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -35,7 +35,7 @@ def split_named(names: Iterable[str]) -> str | None:
     """The split that the first telling name speaks of: "val" for instances_val2017."""
     for name in names:
         for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)):
-            if split := _SPLIT_OF_WORD.get(word.lower()):
+            if split := SPLIT_OF_WORD.get(word.lower()):
                 return split
     return None
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from detsan.findings import Finding, Location, Sample
@@ -27,7 +28,7 @@ class Texts:
         self.buffer, self.starts, self.lengths = buffer, starts, lengths
 
     @classmethod
-    def pack(cls, items: Sequence[bytes]) -> "Texts":
+    def pack(cls, items: Sequence[bytes | msgspec.Raw]) -> "Texts":
         lengths = np.fromiter(map(len, items), np.int64, len(items))
         return cls(b"".join(items), np.cumsum(lengths) - lengths, lengths)
 
@@ -72,7 +73,7 @@ class ObjectTable:
     image: Integers  # (N,) rows of the image table
     boxes: Floats  # (N, 4) as written, in `Dataset.convention`
     label: Integers  # (N,) index into `Dataset.class_names`; -1 where the class is not declared
-    category_id: Integers  # (N,) the class as the file numbers it
+    category_id: Integers  # (N,) the class as the files number it
     crowd: Flags  # (N,) COCO's iscrowd: a region to ignore, not an object to find
     difficult: Flags  # (N,) VOC's difficult
     segmentation: Texts  # COCO's JSON (polygons in the boxes' units, or RLE); "" for no mask
@@ -100,7 +101,7 @@ class Dataset:
     category_ids: tuple[int, ...]  # of each class, as the files number it
     images: ImageTable
     objects: ObjectTable
-    splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or the user's name
+    splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or "unsplit"
     sources: Texts  # the annotation files, relative to the root
     findings: tuple[Finding, ...] = ()  # about records that could not be read
 

@@ -1,0 +1,110 @@
+"""Listing a dataset's files once. Paths here are strings with forward slashes, for speed."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from detsan.errors import DetsanError
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".ppm", ".pgm", ".jp2", ".mpo", ".avif"),
+)
+_LITTER = ("__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir")
+
+
+class Listing:
+    """The files under a root, relative to it and sorted, without hidden ones."""
+
+    def __init__(self, root: Path, files: list[str] | None = None) -> None:
+        self.root = root
+        self.files = sorted(walk(root) if files is None else files)
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    @cached_property
+    def images(self) -> list[str]:
+        return self.with_suffix(*IMAGE_SUFFIXES)
+
+    def named(self, written: str) -> list[str]:
+        """The files with the same last part as a path, in any case and Unicode form."""
+        return self._by_name.get(folded(name_of(written)), [])
+
+    def relative(self, path: Path) -> str:
+        """How the listing spells a path, which is absolute where it lies outside the root."""
+        absolute, root = Path(os.path.abspath(path)), Path(os.path.abspath(self.root))
+        inside = absolute.is_relative_to(root)
+        return (absolute.relative_to(root) if inside else absolute).as_posix()
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            files[folded(name_of(file))].append(file)
+        return files
+
+
+def walk(folder: Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The files under a folder. Links are followed, but never back to a folder above them."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        if above and folder.name == "lost+found":
+            return
+        raise DetsanError(f"cannot list {folder}: {error.strerror}") from error
+    for entry in entries:
+        if entry.name.startswith((".", "~$")) or entry.name in _LITTER:
+            continue
+        linked = entry.is_symlink()
+        if os.path.isdir(entry) if linked else entry.is_dir():
+            yield from walk(Path(entry), f"{prefix}{entry.name}/", above | {real})
+        elif linked or entry.is_file():
+            yield prefix + entry.name
+
+
+def find_images(path: str | Path) -> list[Path]:
+    """The image at a path, or all the images under it, sorted. Finding none is an error."""
+    path = Path(path)
+    if os.path.isfile(path):
+        return [path]
+    if not os.path.isdir(path):
+        raise DetsanError(f"there is no file or folder {path}")
+    if not (images := Listing(path).images):
+        raise DetsanError(f"there is no image under {path}")
+    return [path / image for image in images]
+
+
+def as_posix(written: str) -> str:
+    """A path from an annotation file, with forward slashes and without quotes or "./"."""
+    path = written.strip().strip('"').replace("\\", "/")
+    return re.sub(r"(?<![^/])\./+|(?<=/)/+", "", path) if "./" in path or "//" in path else path
+
+
+def folded(name: str) -> str:
+    """The form in which Windows and macOS take two names for the same."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def stem_of(path: str) -> str:
+    name = name_of(path)
+    return name.rpartition(".")[0] or name
+
+
+def joined(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name

@@ -1,0 +1,120 @@
+"""Telling mask files from images, and finding whose they are."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from detsan.datasets.folders import Listing, folder_of, name_of, stem_of
+from detsan.datasets.matching import IMAGE_FOLDER, beside, pair, setting_of, split_of
+from detsan.errors import DetsanError
+
+_MASK_FOLDER = re.compile(
+    r"mask|segmentation|annot|label|instance|ground.?truth|(^|[\W_])(gt|segs?|anns?)($|[\W_])"
+    r"|^gt(fine|coarse)$",
+    re.IGNORECASE,
+)
+_MASK_WORD = r"(masks?|seg|segmentation|labels?|gt|inst|instances?)"
+_MASK_AFFIX = re.compile(rf"[_\-. ]{_MASK_WORD}$|^{_MASK_WORD}[_\- ]", re.IGNORECASE)
+_IMAGE_AFFIX = re.compile(r"[_\-. ](image|img|rgb)$|^(image|img)[_\- ]?", re.IGNORECASE)
+_OBJECT_NUMBER = re.compile(rf"([_\-. ]{_MASK_WORD})?[_\-. ]\d+$", re.IGNORECASE)
+_INSTANCE_FOLDER = re.compile(r"object|inst", re.IGNORECASE)
+_CLASS_FOLDER = re.compile(r"class|semantic", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class MaskLayout:
+    images: list[str]  # with or without masks
+    id_maps: dict[str, str]  # by image: one file that holds all its objects
+    object_files: dict[str, list[str]]  # by image: one file an object
+    orphans: list[str]  # masks of no image
+
+
+def find_layout(listing: Listing) -> MaskLayout:
+    masks = _prefer_instances([file for file in listing.images if _is_mask(file)])
+    images = [file for file in listing.images if not _is_mask(file)]
+    object_files = _owned_folders(masks, images)
+    owned = {file for files in object_files.values() for file in files}
+    free = [image for image in images if image not in object_files]
+    id_maps = _pair_id_maps([mask for mask in masks if mask not in owned], free)
+
+    strays = sorted(set(masks) - owned - set(id_maps.values()))
+    if id_maps:
+        _refuse_rivals(listing, id_maps, strays)
+    by_stem = defaultdict(list)
+    for image in free:
+        if image not in id_maps:
+            by_stem[split_of(image), stem_of(image)].append(image)
+    orphans = []
+    for mask in strays:
+        owners = by_stem.get((split_of(mask), _OBJECT_NUMBER.sub("", _bare_stem(mask))), [])
+        if len(owners) == 1:
+            object_files.setdefault(owners[0], []).append(mask)
+        else:
+            orphans.append(mask)
+    members = beside([*id_maps, *object_files], images)
+    return MaskLayout(members, id_maps, object_files, beside(id_maps.values(), orphans))
+
+
+def _is_mask(file: str) -> bool:
+    for folder in reversed(folder_of(file).split("/")):
+        if IMAGE_FOLDER.fullmatch(folder):
+            break
+        if _MASK_FOLDER.search(folder):
+            return True
+    return bool(_MASK_AFFIX.search(stem_of(file)))
+
+
+def _bare_stem(mask: str) -> str:
+    return _MASK_AFFIX.sub("", stem_of(mask), count=1)
+
+
+def _prefer_instances(masks: list[str]) -> list[str]:
+    """VOC and CVAT give a map of classes beside the map of objects."""
+    if not any(_INSTANCE_FOLDER.search(folder_of(mask)) for mask in masks):
+        return masks
+    return [mask for mask in masks if not _CLASS_FOLDER.search(folder_of(mask))]
+
+
+def _pair_id_maps(masks: list[str], images: list[str]) -> dict[str, str]:
+    """By the same stem, then without "_mask", then without "_img" too."""
+    pairs: dict[str, str] = {}
+    for stem in (stem_of, _bare_stem):
+        unused = sorted(set(masks) - set(pairs.values()))
+        pairs |= pair(unused, [image for image in images if image not in pairs], stem)
+    bare = {
+        f"{folder_of(image)}/{_IMAGE_AFFIX.sub('', stem_of(image), count=1)}.png": image
+        for image in images
+        if image not in pairs
+    }
+    unused = sorted(set(masks) - set(pairs.values()))
+    return pairs | {bare[name]: mask for name, mask in pair(unused, [*bare], _bare_stem).items()}
+
+
+def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
+    """Folders of one image's objects: ID/masks/ beside its one image, or masks/ID/."""
+    by_setting, by_stem, folders = defaultdict(list), defaultdict(list), defaultdict(list)
+    for image in images:
+        by_setting[setting_of(folder_of(image))].append(image)
+        by_stem[split_of(image), stem_of(image)].append(image)
+    for mask in masks:
+        folders[folder_of(mask)].append(mask)
+    owned: dict[str, list[str]] = {}
+    for folder, files in folders.items():
+        neighbours = by_setting.get(setting_of(folder), [])
+        if _pair_id_maps(files, neighbours):
+            continue
+        owners = neighbours or by_stem.get((split_of(folder), name_of(folder)), [])
+        if len(owners) == 1:
+            owned.setdefault(owners[0], []).extend(files)
+    return owned
+
+
+def _refuse_rivals(listing: Listing, id_maps: dict[str, str], strays: list[str]) -> None:
+    """Two folders of masks for the same images leave no way to choose."""
+    used = set(map(folder_of, id_maps.values()))
+    rivals = _pair_id_maps([mask for mask in strays if folder_of(mask) not in used], [*id_maps])
+    for image, rival in rivals.items():
+        raise DetsanError(
+            f"{listing.root / image} has two masks, {id_maps[image]} and {rival}. "
+            "Keep one folder of masks in the dataset."
+        )

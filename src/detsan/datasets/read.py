@@ -1,0 +1,133 @@
+"""From the path that a user gives to the reader that it needs."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+from detsan.datasets import coco, voc, yolo, yolo_config
+from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
+from detsan.datasets.mask_layout import find_layout
+from detsan.datasets.masks import read_masks
+from detsan.datasets.matching import ANNOTATION_FOLDER, IMAGE_FOLDER
+from detsan.datasets.splits import split_named
+from detsan.datasets.table import Dataset, Format, MaskReading
+from detsan.errors import DetsanError
+from detsan.findings import counted
+from detsan.findings.wording import suggestion
+
+_WHAT_IS_READ: dict[Format, str] = {
+    "coco": "COCO JSON",
+    "yolo": "YOLO labels",
+    "voc": "Pascal VOC XML",
+    "masks": "PNG masks",
+}
+
+
+def read_dataset(
+    path: str | Path, format: Format | None = None, masks: MaskReading | None = None
+) -> Dataset:
+    """Read a folder, a COCO file, a data.yaml or a Darknet .data file.
+
+    `format` overrides detection. `masks` says what the values of a mask file are: "instances" (one
+    object each), "classes" (one object for each blob of a value) or "components" (one object for
+    each blob of foreground). Without it they are instances, and a doubt of that is a finding.
+
+    Records that cannot be read become `Dataset.findings`. Raises DetsanError where the path is not
+    one detection dataset.
+    """
+    _check_choice("format", format, get_args(Format))
+    _check_choice("way to read masks", masks, get_args(MaskReading))
+    path = Path(os.path.expanduser(path))
+    if os.path.isdir(path):
+        dataset = _read_folder(path, format, masks)
+    elif os.path.isfile(path):
+        dataset = _read_file(path, format)
+    else:
+        raise DetsanError(f"there is no file or folder {path}")
+    if not len(dataset.images):
+        cause = f": {dataset.findings[0].message}" if dataset.findings else ""
+        raise DetsanError(f"found no images with {_WHAT_IS_READ[dataset.format]} in {path}{cause}")
+    return dataset
+
+
+def _check_choice(what: str, choice: str | None, choices: tuple[str, ...]) -> None:
+    if choice is not None and choice not in choices:
+        known = ", ".join(choices)
+        raise DetsanError(
+            f"{choice!r} is no {what}; choose from {known}.{suggestion(choice, choices)}"
+        )
+
+
+def _read_folder(folder: Path, format: Format | None, masks: MaskReading | None) -> Dataset:
+    listing = Listing(folder)
+    format = format or _detect(listing, prefer_masks=masks is not None)
+    if format == "masks":
+        return read_masks(listing, masks)
+    if format == "voc":
+        return voc.read_voc(listing)
+    if format == "coco":
+        if not (files := coco.find_annotations(listing)):
+            raise DetsanError(f"found no COCO JSON in {folder}")
+        return coco.read_coco(listing, files)
+    configs = yolo_config.find_configs(listing)
+    if len(configs) > 1:
+        raise DetsanError(
+            f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
+        )
+    config = yolo_config.read_config(folder / configs[0]) if configs else yolo_config.Config()
+    return yolo.read_yolo(listing, config)
+
+
+def _detect(listing: Listing, prefer_masks: bool) -> Format:
+    evidence: dict[Format, object] = {
+        "coco": coco.find_annotations(listing),
+        "yolo": yolo_config.find_configs(listing) or yolo.has_labels(listing),
+        "voc": voc.find_annotations(listing),
+    }
+    found = [format for format, files in evidence.items() if files]
+    # Masks often come beside other annotations, which name the classes and so say more.
+    if (prefer_masks or not found) and find_layout(listing).images:
+        return "masks"
+    if len(found) > 1:
+        raise DetsanError(
+            f"{listing.root} holds {' and '.join(_WHAT_IS_READ[format] for format in found)}. "
+            f"Choose with --format {'|'.join(found)}."
+        )
+    if not found:
+        raise DetsanError(
+            f"{listing.root} is not a dataset that detsan reads: it has "
+            f"{counted(len(listing.images), 'image')}, and no COCO JSON, Pascal VOC XML, "
+            "or YOLO labels or PNG masks that are named after them"
+        )
+    return found[0]
+
+
+def _read_file(path: Path, format: Format | None) -> Dataset:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and format in (None, "coco"):
+        listing = Listing(_root_of(path))
+        return coco.read_coco(listing, [listing.relative(path)])
+    if suffix in yolo_config.SUFFIXES and format in (None, "yolo"):
+        config = yolo_config.read_config(path)
+        if not (config.splits or config.names):
+            raise DetsanError(f"{path} does not describe a dataset: it has no train, val or names")
+        base = path.parent / config.base
+        return yolo.read_yolo(Listing(base if os.path.isdir(base) else path.parent), config)
+    if suffix in (".xml", ".txt", *IMAGE_SUFFIXES):
+        raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
+    if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
+        raise DetsanError(f"{path} is an archive. Unpack it, and give the folder.")
+    kind = _WHAT_IS_READ[format] if format else "a dataset"
+    raise DetsanError(f"{path} is not {kind}. Give a folder, a COCO .json, a data.yaml or a .data.")
+
+
+def _root_of(annotation_file: Path) -> Path:
+    """The file's folder, or the one above it where the images are kept apart."""
+    folder = annotation_file.parent
+    absolute = Path(os.path.abspath(folder))
+    above = folder.parent if folder.name not in ("", "..") else absolute.parent
+    if ANNOTATION_FOLDER.fullmatch(absolute.name):
+        return above
+    beside = [entry.name for entry in os.scandir(above) if entry.name != absolute.name]
+    apart = any(IMAGE_FOLDER.fullmatch(name) or split_named([name]) for name in beside)
+    return above if apart and not Listing(folder).images else folder

@@ -1,0 +1,155 @@
+"""YOLO and Darknet: one text file an image, with a box or a polygon on each line."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from detsan.datasets import text
+from detsan.datasets.builder import Builder, Record
+from detsan.datasets.folders import (
+    IMAGE_SUFFIXES,
+    Listing,
+    as_posix,
+    folder_of,
+    joined,
+    name_of,
+    stem_of,
+    walk,
+)
+from detsan.datasets.imagesets import add_image_sets
+from detsan.datasets.matching import beside, locate, pair, setting_of, split_of
+from detsan.datasets.table import Dataset
+from detsan.datasets.yolo_config import NAME_FILES, Config, find_names
+from detsan.datasets.yolo_labels import looks_like_labels, parse_row
+from detsan.errors import DetsanError
+from detsan.targets import BoxConvention
+
+_FILES_TO_SNIFF = 20
+
+
+def has_labels(listing: Listing) -> bool:
+    """Whether any text file that is named after an image holds YOLO rows."""
+    stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
+    for file in listing.with_suffix(".txt"):
+        if stem_of(file) in stems or stem_of(stem_of(file)) in stems:
+            folders[folder_of(file)].append(file)
+    for files in folders.values():
+        heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
+        if any(looks_like_labels(h) for h, _ in zip(heads, range(_FILES_TO_SNIFF), strict=False)):
+            return True
+    return False
+
+
+def read_yolo(listing: Listing, config: Config) -> Dataset:
+    builder = Builder(listing.root)
+    places = list(_find_splits(builder, listing, config))
+    listing = _with_outside_files(listing, [place for _, place in places])
+    for split, place in places:
+        for image_file in _images_of(listing, place):
+            builder.add_image(image_file, split)
+    listed = [image.file for image in builder.images]
+    label_files = [f for f in listing.with_suffix(".txt") if name_of(f).lower() not in NAME_FILES]
+    pairs = pair(label_files, sorted({*listed, *listing.images}))
+    if not places:
+        _add_unlisted_images(builder, listing, pairs)
+
+    for image, entry in enumerate(builder.images):
+        if label_file := pairs.get(entry.file):
+            _add_labels(builder, image, label_file, config.keypoints)
+    _report_orphans(builder, label_files, pairs)
+    used = {record.category_id for record in builder.records if record.category_id >= 0}
+    names = config.names or find_names(listing) or {number: str(number) for number in used}
+    return builder.finish("yolo", BoxConvention("cxcywh", relative=True), names)
+
+
+def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
+    """The folders and lists that the config names. One that is lost is looked for by its split."""
+    for split, entries in config.splits.items():
+        assert config.path is not None
+        for written in entries:
+            if place := config.resolve(written):
+                yield split, place
+            elif folders := {folder_of(f) for f in listing.images if split_of(f) == split}:
+                yield from ((split, listing.root / folder) for folder in sorted(folders))
+            else:
+                # Roboflow names a test folder whether or not it exports one.
+                builder.report(
+                    "image-missing",
+                    f"the {split} images are said to be in {written}, which is not there",
+                    listing.relative(config.path),
+                    severity="note" if split == "test" else "error",
+                )
+
+
+def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
+    """A config may name images outside the dataset's folder; their labels lie out there too."""
+    folders = set()
+    for place in places:
+        if os.path.isdir(place):
+            folders.add(listing.relative(place))
+        else:
+            listed = {folder_of(entry) for entry in _read_list(place)}
+            folders |= {listing.relative(place.parent / folder) for folder in listed}
+    outside = [folder for folder in folders if os.path.isabs(folder)]
+    twins = ["/labels/".join(f"{folder}/".rsplit("/images/", 1)).rstrip("/") for folder in outside]
+    files = [
+        joined(folder, file)
+        for folder in {*outside, *twins}
+        if folder != "/" and os.path.isdir(folder)
+        for file in walk(Path(folder))
+    ]
+    return Listing(listing.root, [*{*listing.files, *files}]) if files else listing
+
+
+def _read_list(path: Path) -> list[str]:
+    return [as_posix(line) for _, line in text.numbered_lines(text.read_text(path))]
+
+
+def _images_of(listing: Listing, place: Path) -> list[str]:
+    file = listing.relative(place)
+    if os.path.isdir(place):
+        prefix = "" if file == "." else f"{file}/"
+        return [image for image in listing.images if image.startswith(prefix)]
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return [file]
+    return locate(listing, _read_list(place), file)
+
+
+def _add_unlisted_images(builder: Builder, listing: Listing, pairs: dict[str, str]) -> None:
+    images = beside(pairs, listing.images)
+    for image_file in images:
+        builder.add_image(image_file)
+    if not add_image_sets(builder, listing):
+        for image_file in images:
+            builder.add_image(image_file, split_of(image_file))
+
+
+def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> None:
+    entry, before = builder.images[image], len(builder.records)
+    source = entry.source = builder.add_source(file)
+    try:
+        lines = text.numbered_lines(text.read_text(builder.root / file))
+    except DetsanError as error:
+        builder.report("annotation-syntax", str(error), file, image=image)
+        entry.damaged = True
+        return
+    for position, (line, content) in enumerate(lines):
+        try:
+            category, box, polygon = parse_row(content, keypoints)
+        except ValueError as error:
+            builder.report("annotation-syntax", str(error), file, line=line, image=image)
+        else:
+            record = Record(image, box, category, source, position, line, segmentation=polygon)
+            builder.records.append(record)
+    entry.damaged = bool(lines) and len(builder.records) == before
+
+
+def _report_orphans(builder: Builder, label_files: list[str], pairs: dict[str, str]) -> None:
+    """Label files with no image, among those that have one. A README is no label file."""
+    paired = set(pairs.values())
+    settings = {setting_of(folder_of(pairs[i.file])) for i in builder.images if i.file in pairs}
+    for file in label_files:
+        among_labels = file not in paired and setting_of(folder_of(file)) in settings
+        if among_labels and looks_like_labels(text.read_head(builder.root / file)):
+            builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)

@@ -1,0 +1,132 @@
+"""What describes a YOLO dataset: a data.yaml, a Darknet .data file, or only a file of names."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detsan.datasets import text
+from detsan.datasets.folders import Listing, as_posix, name_of, stem_of
+from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.errors import DetsanError
+
+SUFFIXES = (".yaml", ".yml", ".data")
+NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.txt")
+
+_CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.MULTILINE)
+_SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
+_USUAL_STEMS = ("data", "dataset", "obj")
+_MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path | None = None
+    base: str = ""  # data.yaml's `path`
+    splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
+    names: dict[int, str] = field(default_factory=dict)
+    keypoints: bool = False  # whether the numbers after a box are keypoints, not a polygon
+
+    def resolve(self, written: str) -> Path | None:
+        """The place that a path means: as written if that exists, else its longest ending here."""
+        assert self.path is not None
+        return next(filter(os.path.exists, _places(self.path.parent, self.base, written)), None)
+
+
+def find_configs(listing: Listing) -> list[str]:
+    """The nearest files that give classes and splits; of several, the one with the usual name."""
+    heads = {file: text.read_head(listing.root / file) for file in listing.with_suffix(*SUFFIXES)}
+    files = [
+        f for f, head in heads.items() if _CLASSES_KEY.search(head) and _SPLIT_KEY.search(head)
+    ]
+    depth = min((file.count("/") for file in files), default=0)
+    files = [file for file in files if file.count("/") == depth]
+    return [file for file in files if stem_of(file).lower() in _USUAL_STEMS] or files
+
+
+def read_config(path: Path) -> Config:
+    settings = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
+    splits: dict[str, list[str]] = {}
+    for key, value in settings.items():
+        entries = value if isinstance(value, list) else [value]
+        # Darknet's `eval` names a metric.
+        if (split := SPLIT_OF_WORD.get(key)) and key != "eval":
+            splits.setdefault(split, []).extend(as_posix(e) for e in entries if _is_given(e))
+    base = as_posix(settings["path"]) if _is_given(settings.get("path")) else ""
+    names = _names(Config(path, base), settings)
+    return Config(path, base, splits, names, "kpt_shape" in settings)
+
+
+def find_names(listing: Listing) -> dict[int, str]:
+    """The classes of a dataset with no config: from obj.names, classes.txt or the like."""
+    files = listing.with_suffix(".names", ".labels")
+    files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
+    if files:
+        return _read_names(listing.root / min(files, key=lambda file: file.count("/")))
+    for file in listing.with_suffix(".yaml", ".yml"):
+        if re.search(r"^names\s*:", text.read_head(listing.root / file), re.MULTILINE):
+            return read_config(listing.root / file).names
+    return {}
+
+
+def _places(folder: Path, base: str, written: str) -> Iterator[Path]:
+    yield folder / base / written
+    yield folder / written
+    parts = [part for part in written.split("/") if part not in ("", "..")]
+    # `path` is often relative to a folder above, or from another computer.
+    for home in (folder, folder / name_of(base.rstrip("/")), folder / base):
+        yield from (home.joinpath(*parts[start:]) for start in range(len(parts)))
+    yield Path(base, written)
+    yield folder / ".." / base / written
+
+
+def _is_given(value: Any) -> bool:
+    return isinstance(value, str) and value.strip() not in ("", "~", "null", "None")
+
+
+def _yaml_settings(path: Path) -> dict[str, Any]:
+    try:
+        # This loader builds only strings: no tag runs, and a class named "no" stays a word.
+        settings = yaml.load(text.read_text(path).expandtabs(2), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise DetsanError(f"{place} is not valid YAML: {problem}") from error
+    if not isinstance(settings, dict):
+        raise DetsanError(f"{path} does not describe a dataset: it has no train, val or names")
+    return {key.strip().lower(): value for key, value in settings.items()}
+
+
+def _darknet_settings(path: Path) -> dict[str, Any]:
+    pairs = (line.partition("=") for _, line in text.numbered_lines(text.read_text(path)))
+    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+
+
+def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
+    names = settings.get("names")
+    if isinstance(names, str) and _is_given(names):
+        file = config.resolve(as_posix(names))
+        if file and (found := _read_names(file)):
+            return found
+    elif isinstance(names, list | dict) and names:
+        entries = names.items() if isinstance(names, dict) else enumerate(names)
+        for number, name in (entries := list(entries)):
+            if not (re.fullmatch(r"\d{1,9}", str(number)) and isinstance(name, str)):
+                raise DetsanError(
+                    f"{config.path}: `names` must be a list of names, or map 0, 1, ... to names; "
+                    f"its entry {number} does not"
+                )
+        return {int(number): name for number, name in entries}
+    declared = settings.get("nc") or settings.get("classes")
+    if not (isinstance(declared, str) and re.fullmatch(r"\d{1,9}", declared)):
+        return {}
+    return {number: str(number) for number in range(min(int(declared), _MOST_CLASSES))}
+
+
+def _read_names(path: Path) -> dict[int, str]:
+    return dict(enumerate(filter(None, map(str.strip, text.read_text(path).split("\n")))))

@@ -1,0 +1,50 @@
+"""One row of a YOLO label file: a class, then a box or a polygon, in 0..1 of the image."""
+
+import math
+import re
+
+import msgspec
+
+from detsan.datasets import text
+from detsan.findings import counted
+
+Row = tuple[int, list[float], bytes]  # the class, its cxcywh box, and its polygon as COCO's JSON
+
+_NUMBER = r"[-+]?[\d.,]+(?:e[-+]?\d+)?"
+_ROW = re.compile(rf"\s*\d+(?:\.0*(?:e\+0+)?)?(?:[ \t]+{_NUMBER}){{4,}}\s*", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
+_HIGHEST_CLASS = 2**31
+
+
+def looks_like_labels(head: str) -> bool:
+    return any(_ROW.fullmatch(line) for _, line in text.numbered_lines(head)[:3])
+
+
+def parse_row(line: str, keypoints: bool) -> Row:
+    """Raises ValueError, with the cause."""
+    words = line.partition("#")[0].split()
+    try:
+        category, *values = map(float, words)
+    except ValueError:
+        raise ValueError(_why_not_numbers(line, words)) from None
+    if not (category.is_integer() and abs(category) < _HIGHEST_CLASS):
+        raise ValueError(f"the class {text.quoted(words[0])} is not a class number")
+    if len(values) == 4 or (keypoints and len(values) > 4):
+        return int(category), values[:4], b""
+    if len(values) < 6:
+        count = counted(len(words), "value")
+        raise ValueError(f"a row has {count}, where a box has 5: class, x, y, width and height")
+    if not all(map(math.isfinite, values)):
+        return int(category), [math.nan] * 4, b""
+    xs, ys = values[0::2], values[1::2]
+    left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+    box = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+    return int(category), box, msgspec.json.encode([values])
+
+
+def _why_not_numbers(line: str, words: list[str]) -> str:
+    if commas := [word for word in words if _DECIMAL_COMMA.fullmatch(word)]:
+        return f"{text.quoted(commas[0])} has a decimal comma"
+    if "," in line or ";" in line:
+        return f"{text.quoted(line)} is separated by commas or semicolons, not by spaces"
+    return f"{text.quoted(line)} is not a row of numbers"
