@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from detsan.datasets import segmentation, text
@@ -16,6 +17,7 @@ from detsan.errors import DetsanError
 from detsan.targets import BoxConvention
 
 _SECTION = re.compile(r'"(images|annotations|licenses)"\s*:\s*\[')
+_USUAL_NAME = re.compile(r"instances_\w+\.json|.*\.coco\.json")
 _OTHER_TASK_NAMES = ("captions", "image_info", "labels", "panoptic", "person_keypoints", "stuff")
 _SPLIT_ORDER = ("train", "val", "test", "trainval", None)
 _FILES_TO_SNIFF = 20  # in a folder; more than that are one file an image, which COCO is not
@@ -27,7 +29,8 @@ def find_annotations(listing: Listing) -> list[str]:
     for file in listing.with_suffix(".json"):
         folder = folder_of(file)
         hopeful = misses.get(folder, 0) < _FILES_TO_SNIFF or re.search("annot|coco", name_of(file))
-        if hopeful and _is_coco(text.read_head(listing.root / file)):
+        # One with a usual name is COCO whatever it holds, so that a spoilt split is not lost.
+        if _USUAL_NAME.fullmatch(name_of(file)) or (hopeful and _is_coco(listing.root / file)):
             files.append(file)
         else:
             misses[folder] = misses.get(folder, 0) + 1
@@ -38,6 +41,11 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_coco(listing: Listing, files: Sequence[str]) -> Dataset:
     builder = Builder(listing.root)
+    return builder.finish("coco", BoxConvention("xywh"), _add_files(builder, listing, files))
+
+
+def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict[int, str]:
+    """Gives the classes. The decoded files are freed on return, before the columns are built."""
     files = sorted(files, key=lambda file: _SPLIT_ORDER.index(_split_of(file)))
     documents = {file: read_document(listing.root / file) for file in files}
     if all(document.other_task for document in documents.values()):
@@ -47,21 +55,22 @@ def read_coco(listing: Listing, files: Sequence[str]) -> Dataset:
     classes = _Classes(builder, documents)
     claimed: dict[tuple[str | None, int], str] = {}
     for file, document in documents.items():
-        reader = _FileReader(builder, file, classes.category_of[file])
+        reader, split = _FileReader(builder, file, classes.category_of[file]), _split_of(file)
         for image in reader.add_images(document, listing):
-            if (rival := claimed.setdefault((_split_of(file), image), file)) != file:
+            if (rival := claimed.setdefault((split, image), file)) != file:
                 raise DetsanError(
                     f"{rival} and {file} in {listing.root} both annotate "
                     f"{builder.images[image].file}. Give the path of the one to read."
                 )
         reader.add_annotations(document.annotations)
-    return builder.finish("coco", BoxConvention("xywh"), classes.names)
+    return classes.names
 
 
-def _is_coco(head: str) -> bool:
+def _is_coco(path: Path) -> bool:
+    head = text.read_head(path)
     # A long list of categories may fill the head. Label Studio's notes.json has only a short one.
     long = len(head) > text.HEAD_BYTES // 8 and '"categories"' in head
-    return head.lstrip().startswith("{") and bool(long or _SECTION.search(head))
+    return not head.lstrip().startswith("[") and bool(long or _SECTION.search(head))
 
 
 def _split_of(file: str) -> str | None:
@@ -182,7 +191,9 @@ class _FileReader:
                     self._reject("id-dangling", message, annotation, position)
             elif image not in annotated:
                 box = annotation.bbox
-                if not (box and len(box) == 4) and not (box := self._mend(annotation, position)):
+                if not (box and len(box) == 4) and not (
+                    box := self._box_of_mask(annotation, position)
+                ):
                     faulty.add(image)
                     continue
                 category = self._category_of.get(annotation.category_id)
@@ -204,7 +215,7 @@ class _FileReader:
         taken = identifier in self._category_of.values()
         return identifier if isinstance(identifier, int) and not taken else NO_ID
 
-    def _mend(self, annotation: Annotation, position: int) -> tuple[float, ...] | None:
+    def _box_of_mask(self, annotation: Annotation, position: int) -> tuple[float, ...] | None:
         """The box of an annotation that gives only a mask. Any other lack of one is reported."""
         if annotation.bbox:
             message = f"a bbox has {len(annotation.bbox)} numbers, not 4"

@@ -29,7 +29,7 @@ class Annotation(msgspec.Struct, gc=False):
     id: Id | None = None
     bbox: tuple[float | None, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw()  # most of the file, and seldom needed
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class Category(msgspec.Struct, gc=False):
@@ -76,17 +76,14 @@ def read_document(path: Path) -> Document:
     """Raises DetsanError where the file as a whole is not JSON, or not shaped like COCO."""
     data = _as_utf8(text.read_bytes(path))
     try:
-        sections = _decode(data)
-    except msgspec.DecodeError:
-        data = _NOT_FINITE.sub(b"null", data)
         try:
             sections = _decode(data)
-        except msgspec.ValidationError as error:
-            raise DetsanError(f"{path} is not a COCO file: {error}") from error
-        except msgspec.DecodeError as error:
-            raise DetsanError(f"{path} cannot be read: {_with_line(str(error), data)}") from error
-    except RecursionError as error:
-        raise DetsanError(f"{path} cannot be read: its JSON is nested too deeply") from error
+        except msgspec.DecodeError:
+            sections = _decode(data := _NOT_FINITE.sub(b"null", data))
+    except msgspec.ValidationError as error:
+        raise DetsanError(f"{path} is not a COCO file: {error}") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DetsanError(f"{path} cannot be read: {_with_line(str(error), data)}") from error
     images, annotations = sections.images or [], sections.annotations or []
     other_task = _other_task(data, annotations) if images else "no list of images"
     return Document(images, annotations, sections.categories or [], other_task)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from detsan.datasets.folders import Listing, folder_of, name_of, stem_of
 from detsan.datasets.matching import IMAGE_FOLDER, beside, pair, setting_of, split_of
+from detsan.datasets.splits import SPLIT_OF_WORD
 from detsan.errors import DetsanError
 
 _MASK_FOLDER = re.compile(
@@ -100,8 +101,11 @@ def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
         folders[folder_of(mask)].append(mask)
     owned: dict[str, list[str]] = {}
     for folder, files in folders.items():
-        neighbours = by_setting.get(setting_of(folder), [])
-        if _pair_id_maps(files, neighbours):
+        setting = setting_of(folder)
+        neighbours = by_setting.get(setting, [])
+        # In a sample's own folder, mask_0.png beside image_0.png is only its first object.
+        of_one_sample = len(neighbours) == 1 < len(files) and not _names_a_split(setting)
+        if not of_one_sample and _pair_id_maps(files, neighbours):
             continue
         owners = neighbours or by_stem.get((split_of(folder), name_of(folder)), [])
         if len(owners) == 1:
@@ -109,11 +113,16 @@ def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
     return owned
 
 
+def _names_a_split(setting: tuple[str, ...]) -> bool:
+    return not setting or setting[-1] in SPLIT_OF_WORD
+
+
 def _refuse_rivals(listing: Listing, id_maps: dict[str, str], strays: list[str]) -> None:
     """Two folders of masks for the same images leave no way to choose."""
     used = set(map(folder_of, id_maps.values()))
     rivals = _pair_id_maps([mask for mask in strays if folder_of(mask) not in used], [*id_maps])
-    for image, rival in rivals.items():
+    if rivals:
+        image, rival = min(rivals.items())
         raise DetsanError(
             f"{listing.root / image} has two masks, {id_maps[image]} and {rival}. "
             "Keep one folder of masks in the dataset."

@@ -82,7 +82,8 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
     if id_maps.is_smoothed(regions):
         message = f"a mask has smoothed or JPEG edges, which give it {len(regions):,} values"
         if reading != "components":
-            mask.fault = ("mask-not-binary", message, "error")
+            remedy = "--masks components would take its brighter half"
+            mask.fault = ("mask-not-binary", f"{message}; {remedy}", "error")
             return mask
         mask.fault = ("mask-not-binary", f"{message}; its brighter half is taken", "note")
         id_map = id_maps.thresholded(id_map)

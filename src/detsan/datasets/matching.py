@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from pathlib import Path
 from urllib.parse import unquote
 
 from detsan.datasets.folders import Listing, folded, folder_of, joined, name_of, stem_of
@@ -47,6 +48,8 @@ def pair(
         exact[setting_of(folder_of(image)), stem_of(image)].append(image)
     for annotation in annotations:
         twins = exact.get((setting_of(folder_of(annotation)), stem(annotation)), [])
+        # masks/a.png is no second image beside images/a.jpg.
+        twins = [image for image in twins if not _among_annotations(image)] or twins
         pairs.update({image: annotation for image in twins if image not in pairs})
         if not twins:
             strays.append(annotation)
@@ -95,14 +98,14 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     votes = Counter(origin for origins in options for origin in origins)
 
     def rank(origin: str) -> tuple[bool, bool, int, int]:
-        # A sibling split may hold every name too, and more of them if one is lost here.
+        # A sibling split may hold every name too, and so more of them if one is lost here.
         own = split is not None and split_of_folder(origin) == split
         nearness = _shared_words(source, joined(origin, ""))
-        return own, 2 * votes[origin] > len(written), nearness, votes[origin]
+        return 2 * votes[origin] >= len(written), own, nearness, votes[origin]
 
     ranks = {origin: rank(origin) for origin in votes}
     home = max(ranks, key=ranks.__getitem__, default=folder_of(source))
-    files = []
+    files, here = [], os.path.join(listing.root, folder_of(source))
     for path, origins in zip(written, options, strict=True):
         if home in origins:
             files.append(origins[home])
@@ -110,8 +113,8 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
         fair = [o for o in origins if not _conflict(split_of_folder(o), split_of_folder(home))]
         if fair:
             files.append(origins[max(fair, key=ranks.__getitem__)])
-        elif os.path.isfile(elsewhere := listing.root / folder_of(source) / path):
-            files.append(listing.relative(elsewhere))
+        elif os.path.isfile(elsewhere := os.path.join(here, path)):
+            files.append(listing.relative(Path(elsewhere)))
         else:
             files.append(path if "/" in path and not home else joined(home, _tail(path, home)))
     return files
@@ -141,6 +144,12 @@ def _tail(path: str, home: str) -> str:
     """The part of a path to look for under a folder: all of it, unless it is from elsewhere."""
     foreign = path.startswith(("/", "../")) or ":" in path
     return name_of(path) if foreign and home else path
+
+
+def _among_annotations(file: str) -> bool:
+    folders = folder_of(file).split("/")
+    in_images = any(map(IMAGE_FOLDER.fullmatch, folders))
+    return not in_images and any(map(ANNOTATION_FOLDER.fullmatch, folders))
 
 
 def _conflict(one: str | None, other: str | None) -> bool:

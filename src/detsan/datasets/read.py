@@ -8,8 +8,7 @@ from detsan.datasets import coco, voc, yolo, yolo_config
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
 from detsan.datasets.mask_layout import find_layout
 from detsan.datasets.masks import read_masks
-from detsan.datasets.matching import ANNOTATION_FOLDER, IMAGE_FOLDER
-from detsan.datasets.splits import split_named
+from detsan.datasets.matching import ANNOTATION_FOLDER
 from detsan.datasets.table import Dataset, Format, MaskReading
 from detsan.errors import DetsanError
 from detsan.findings import counted
@@ -21,6 +20,7 @@ _WHAT_IS_READ: dict[Format, str] = {
     "voc": "Pascal VOC XML",
     "masks": "PNG masks",
 }
+_IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
 
 
 def read_dataset(
@@ -128,6 +128,5 @@ def _root_of(annotation_file: Path) -> Path:
     above = folder.parent if folder.name not in ("", "..") else absolute.parent
     if ANNOTATION_FOLDER.fullmatch(absolute.name):
         return above
-    beside = [entry.name for entry in os.scandir(above) if entry.name != absolute.name]
-    apart = any(IMAGE_FOLDER.fullmatch(name) or split_named([name]) for name in beside)
+    apart = any(os.path.isdir(above / name) for name in _IMAGE_FOLDERS)
     return above if apart and not Listing(folder).images else folder

@@ -60,7 +60,7 @@ class Regions:
         edges = np.column_stack([offsets + self.top[runs], offsets + self.bottom[runs]]).ravel()
         # A run that ends one column and another that starts the next are one run to COCO.
         distinct, times = np.unique(edges, return_counts=True)
-        lengths = np.diff(distinct[times == 1], prepend=0, append=height * width)
+        lengths: Integers = np.diff(distinct[times == 1], prepend=0, append=height * width)
         return lengths if lengths[-1] else lengths[:-1]
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -43,26 +43,38 @@ def split_named(names: Iterable[str]) -> str | None:
 def split_for_training(dataset: Dataset, usable: Flags | None = None, seed: int = 0) -> Split:
     """The dataset's own train and val splits, or else a seeded fifth of it for validation.
 
-    `usable` flags the images to choose from. A test split is never trained or validated on.
+    `usable` flags the images to choose from. A test split is used only if it is all there is.
     """
     splits = {
         name: rows if usable is None else rows[usable[rows]]
         for name, rows in dataset.splits.items()
     }
     nothing = np.zeros(0, np.int64)
-    validation, test = splits.get("val", nothing), splits.get("test", nothing)
-    others = [rows for name, rows in splits.items() if name not in ("val", "test")]
-    train = splits.get("train", np.unique(np.concatenate([nothing, *others])))
+    train, validation, test, rest = (
+        splits.get(n, nothing) for n in ("train", "val", "test", UNSPLIT)
+    )
+    if "train" not in splits:
+        return _choose(dataset, rest, validation, test, seed)
+    split = _choose(dataset, train, validation, test, seed)
+    unused = f"no split lists {counted(len(rest), 'image')}, so training does not use them"
+    notes = (split.note, unused if len(rest) else "")
+    return replace(split, note="; ".join(filter(None, notes)))
+
+
+def _choose(
+    dataset: Dataset, train: Integers, validation: Integers, test: Integers, seed: int
+) -> Split:
     apart = np.setdiff1d(train, validation)
     if len(apart) and len(validation):
-        shared = len(train) - len(apart) if "train" in splits else 0
+        shared = len(train) - len(apart)
         note = f"{counted(shared, 'image')} in both train and val: kept for validation only"
         return Split(apart, validation, note if shared else "")
     if len(train):
         same = len(validation) > 0
         reason = "every training image is also in val" if same else "there is no validation split"
         return _hold_out(dataset, train, seed, reason)
-    return _hold_out(dataset, validation if len(validation) else test, seed, "there is one split")
+    rows = validation if len(validation) else test
+    return _hold_out(dataset, rows, seed, "there are no training images")
 
 
 def _hold_out(dataset: Dataset, rows: Integers, seed: int, reason: str) -> Split:

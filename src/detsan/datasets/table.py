@@ -1,5 +1,6 @@
 """The columnar table that every reader fills. It keeps bad values, and where each came from."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +31,9 @@ class Texts:
     @classmethod
     def pack(cls, items: Sequence[bytes | msgspec.Raw]) -> "Texts":
         lengths = np.fromiter(map(len, items), np.int64, len(items))
-        return cls(b"".join(items), np.cumsum(lengths) - lengths, lengths)
+        buffer = io.BytesIO()  # bytes.join would take 80 bytes more for each item
+        buffer.writelines(items)
+        return cls(buffer.getvalue(), np.cumsum(lengths) - lengths, lengths)
 
     @classmethod
     def of(cls, items: Sequence[str]) -> "Texts":

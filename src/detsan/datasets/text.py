@@ -14,7 +14,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
+_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.I)
+_ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
 HEAD_BYTES = 65536
 
@@ -32,8 +33,11 @@ def wide_encoding(data: bytes) -> str | None:
 def decode(data: bytes) -> str:
     if encoding := wide_encoding(data):
         return data.decode(encoding, errors="replace")
-    declared = _DECLARED_ENCODING.match(data)
-    for encoding in ("utf-8-sig", declared[1].decode() if declared else "cp1252"):
+    encodings = ["utf-8-sig"]
+    if declared := _DECLARED_ENCODING.match(data):
+        # Any bytes pass for a one-byte encoding, so a stale declaration of one must not come first.
+        encodings.insert(1 if _ONE_BYTE.match(declared[1]) else 0, declared[1].decode())
+    for encoding in encodings:
         with suppress(UnicodeError, LookupError):
             return data.decode(encoding)
     return data.decode("cp1252", errors="replace")

@@ -21,6 +21,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _ROOT_TAG = re.compile(r"<annotation[\s>]")
 _DECLARATION = re.compile(r"\A(\s*)<\?xml[^>]*\?>")
 _OBJECT_OR_COMMENT = re.compile(r"<!--.*?-->|(<object[\s>/])", re.DOTALL)
+_MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 _FILES_TO_SNIFF = 5
 
 
@@ -82,8 +83,7 @@ def _is_voc(listing: Listing, file: str) -> bool:
 
 def _pair_with_images(listing: Listing, documents: dict[str, _Document]) -> dict[str, str]:
     """By the XML file's own name first, since <filename> goes stale when files are renamed."""
-    # Class and instance maps share their photograph's stem.
-    images = [image for image in listing.images if "segmentation" not in folder_of(image).lower()]
+    images = [image for image in listing.images if name_of(folder_of(image)) not in _MASK_FOLDERS]
     pairs = pair(documents, images)
     strays = sorted(set(documents) - set(pairs.values()))
     free = [image for image in images if image not in pairs]

@@ -11,7 +11,7 @@ import yaml
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, name_of, stem_of
-from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 from detsan.errors import DetsanError
 
 SUFFIXES = (".yaml", ".yml", ".data")
@@ -77,9 +77,11 @@ def _places(folder: Path, base: str, written: str) -> Iterator[Path]:
     yield folder / base / written
     yield folder / written
     parts = [part for part in written.split("/") if part not in ("", "..")]
+    # Without its split's name, train/images would mean the images of every split.
+    last = max((n for n, part in enumerate(parts) if split_named([part])), default=len(parts) - 1)
     # `path` is often relative to a folder above, or from another computer.
     for home in (folder, folder / name_of(base.rstrip("/")), folder / base):
-        yield from (home.joinpath(*parts[start:]) for start in range(len(parts)))
+        yield from (home.joinpath(*parts[start:]) for start in range(last + 1))
     yield Path(base, written)
     yield folder / ".." / base / written
 
@@ -89,9 +91,10 @@ def _is_given(value: Any) -> bool:
 
 
 def _yaml_settings(path: Path) -> dict[str, Any]:
+    content = text.read_text(path).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     try:
         # This loader builds only strings: no tag runs, and a class named "no" stays a word.
-        settings = yaml.load(text.read_text(path).expandtabs(2), yaml.BaseLoader)
+        settings = yaml.load(content, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
@@ -114,14 +117,14 @@ def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
         if file and (found := _read_names(file)):
             return found
     elif isinstance(names, list | dict) and names:
-        entries = names.items() if isinstance(names, dict) else enumerate(names)
-        for number, name in (entries := list(entries)):
+        entries = names if isinstance(names, dict) else dict(enumerate(names))
+        for number, name in entries.items():
             if not (re.fullmatch(r"\d{1,9}", str(number)) and isinstance(name, str)):
                 raise DetsanError(
                     f"{config.path}: `names` must be a list of names, or map 0, 1, ... to names; "
                     f"its entry {number} does not"
                 )
-        return {int(number): name for number, name in entries}
+        return {int(number): name or str(number) for number, name in entries.items()}
     declared = settings.get("nc") or settings.get("classes")
     if not (isinstance(declared, str) and re.fullmatch(r"\d{1,9}", declared)):
         return {}

@@ -32,8 +32,9 @@ class MaskSurvey:
 
     def faults(self) -> Iterator[Fault]:
         for (rule, left_out), messages in self._messages.items():
-            rows, severity = np.array(sorted(messages)), "error" if left_out else "warning"
-            yield Fault(Defect(rule, rows, messages.__getitem__, severity), "objects", left_out)
+            rows = np.array(sorted(messages))
+            defect = Defect(rule, rows, messages.__getitem__, "error" if left_out else "warning")
+            yield Fault(defect, "objects", left_out)
 
     def _read(self, row: int) -> list[Polygon]:
         """An object's polygons that can be drawn. Run lengths are measured on the way."""

@@ -31,7 +31,7 @@ def vet(dataset: Dataset, *, masks: bool = True) -> Verdict:
         faults += _judge_objects(dataset, drawn_on_hw, in_view, masks)
         # A sliver that passed for rounding may have nothing left after clipping.
         vanished = np.flatnonzero(_kept(faults, "objects", len(objects)) & ~(in_view > 0))
-    vanished = vanished[size_hw.all(1)[objects.image[vanished]]]
+    vanished = vanished[size_hw[objects.image[vanished], 0] > 0]
     message = "a box lies just outside its image, with nothing in view"
     faults.append(Fault(Defect("box-outside-image", vanished, lambda _: message), "objects"))
 

@@ -1,0 +1,145 @@
+import math
+
+import pytest
+from dataset_files import (
+    HEIGHT,
+    ROW,
+    SQUARE,
+    WIDTH,
+    annotation,
+    real_data,
+    rules,
+    voc_object,
+    write_coco,
+    write_voc,
+    write_yolo,
+)
+
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+
+OTHER = annotation(bbox=[40, 5, 10, 10], segmentation=[[40, 5, 50, 5, 50, 15]])
+PIXELS = HEIGHT * WIDTH
+
+
+def rle(counts, size=(HEIGHT, WIDTH)):
+    return {"size": size, "counts": counts}
+
+
+@pytest.mark.parametrize(
+    ("fields", "rule"),
+    [
+        ({"bbox": [10, 10, 0, 20]}, "box-degenerate"),
+        ({"bbox": [10, math.inf, 20, 20]}, "box-not-finite"),
+        ({"bbox": [100, 10, 20, 20]}, "box-outside-image"),
+        ({"category_id": 5}, "label-out-of-range"),
+        ({"category_id": ...}, "label-out-of-range"),
+        ({"category_id": 0}, "label-is-background"),
+        (OTHER, "box-duplicate"),
+    ],
+)
+def test_a_faulty_object_is_named_and_left_out(tmp_path, fields, rule):
+    categories = {0: "__background__", 1: "cat"}
+    file = write_coco(tmp_path, [OTHER, annotation(**fields)], categories=categories)
+    verdict = vet(read_dataset(tmp_path))
+    (finding,) = verdict.findings
+    assert (finding.rule, str(finding.location)) == (rule, f"{file}, annotation 2")
+    assert finding.samples[0].file == "train/a.jpg"
+    assert verdict.usable_objects.tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("segmentation", "rule"),
+    [
+        ([[10, 10, 30, 30]], "polygon-degenerate"),
+        ([SQUARE[:-1]], "polygon-degenerate"),
+        ([[10, 10, 20, 20, 30, 30]], "polygon-degenerate"),
+        ([[40, 30, 60, 30, 60, 45]], "mask-box-mismatch"),
+        (rle([PIXELS]), "mask-empty"),
+        (rle([10, 90], size=(10, 10)), "mask-size-mismatch"),
+        (rle([10, PIXELS]), "annotation-syntax"),
+        (rle("not RLE!"), "annotation-syntax"),
+        ([], "annotation-missing"),
+    ],
+)
+def test_a_faulty_mask_matters_only_where_masks_are_trained(tmp_path, segmentation, rule):
+    write_coco(tmp_path, [OTHER, annotation(segmentation=segmentation)])
+    dataset = read_dataset(tmp_path)
+    verdict, of_boxes = vet(dataset), vet(dataset, masks=False)
+    assert rules(verdict.findings) == [rule]
+    assert verdict.usable_objects.tolist() == [True, False]
+    assert not of_boxes.findings
+    assert of_boxes.usable_objects.all()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"segmentation": [[10, 10, 30, 30, 30, 10, 10, 30]]},
+        {"segmentation": [SQUARE, [10, 10, 11, 11, 12, 12]]},
+        {"segmentation": [], "iscrowd": 1},
+        {"category_id": 0},
+        {"bbox": [10, 10, 54.5, 20]},
+    ],
+    ids=["figure-of-eight", "flat-part", "crowd", "class-zero", "rounding"],
+)
+def test_near_misses_are_sound(tmp_path, fields):
+    write_coco(tmp_path, [OTHER, annotation(**fields)], categories={0: "dog", 1: "cat"})
+    verdict = vet(read_dataset(tmp_path))
+    assert not verdict.faults
+    assert verdict.usable_objects.all()
+
+
+def test_an_object_outlives_one_bad_polygon_of_several(tmp_path):
+    write_coco(tmp_path, [annotation(segmentation=[[1, 2], SQUARE])])
+    verdict = vet(read_dataset(tmp_path))
+    assert rules(verdict.faults) == ["polygon-degenerate"]
+    assert verdict.usable_objects.all()
+
+
+def test_a_box_that_the_frame_cuts_off_is_clipped_and_reported(tmp_path):
+    write_voc(tmp_path, "a", voc_object((50, 10, 74, 30)), voc_object((64, 10, 65, 30)))
+    verdict = vet(read_dataset(tmp_path))
+    assert rules(verdict.faults) == ["box-outside-image"] * 2
+    assert verdict.usable_objects.tolist() == [True, False]
+    assert verdict.boxes_xyxy[0].tolist() == [50, 10, 64, 30]
+
+
+def test_an_image_that_loses_every_object_is_no_background(tmp_path):
+    write_yolo(tmp_path, {"train/a": "7 0.5 0.5 0.2 0.2", "train/b": "", "train/c": "0 x"})
+    verdict = vet(read_dataset(tmp_path))
+    assert verdict.usable_images.tolist() == [False, True, False]
+    assert "an object has class 7, but the classes are 0 to 1" in str(verdict.findings)
+
+
+def test_a_box_among_polygons(tmp_path):
+    write_yolo(tmp_path, {"train/a": f"0 0.1 0.1 0.4 0.1 0.4 0.5\n{ROW}"})
+    (finding,) = vet(read_dataset(tmp_path)).findings
+    assert (finding.rule, finding.location.line) == ("annotation-mixed", 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "rule"), [("0 32 24 10 10", "box-units"), ("0 0,5 0,5 0,2 0,2", "annotation-syntax")]
+)
+def test_one_cause_is_one_finding_that_names_every_image(tmp_path, row, rule):
+    write_yolo(tmp_path, {f"train/{n}": row for n in range(12)})
+    (finding,) = vet(read_dataset(tmp_path)).findings
+    assert (finding.rule, finding.count) == (rule, 12)
+    assert len(finding.samples) == len(finding.evidence["places"]) == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "objects", "faulty"),
+    [
+        ("blood_cells", 364, 4888, ["BloodImage_00338.xml", "BloodImage_00343.xml"]),
+        ("nuclei", 250, 7109, []),
+        ("coco_100", 100, 852, []),
+        ("coco_yolo_48", 48, 351, ["000000000656.txt", "000000000659.txt"]),
+    ],
+)
+def test_real_datasets(name, images, objects, faulty):
+    dataset = read_dataset(real_data(name))
+    verdict = vet(dataset)
+    assert (len(dataset.images), len(dataset.objects)) == (images, objects)
+    assert [finding.location.file.rpartition("/")[2] for finding in verdict.faults] == faulty
+    assert verdict.usable_images.all()
