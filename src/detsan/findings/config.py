@@ -15,6 +15,8 @@ _KEYS: dict[str, tuple[type, str]] = {
     "ignore": (list, "a list of rule names"),
     "severity": (dict, "a table from rule name to severity"),
     "on-error": (str, "a string"),
+    "checks": (str, "a string"),
+    "bundles": (bool, "true or false"),
 }
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from detsan.findings.rules import RULES, Severity
@@ -26,6 +27,13 @@ class Location:
         if self.function and self.function != "<module>":
             place += f", in {self.function}"
         return f"{place}, {self.record}" if self.record else place
+
+    def nearby(self) -> "Location":
+        """The same place, by a relative path if it lies under the working folder."""
+        try:
+            return replace(self, file=str(Path(self.file).relative_to(Path.cwd())))
+        except (ValueError, OSError):
+            return self
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Terminal:
         self._write([self._headline(finding), *self._place(finding), *self._details(finding), ""])
 
     def concise(self, finding: Finding) -> None:
-        place = f"{_inert(str(finding.location))}: " if finding.location else ""
+        place = f"{_inert(str(finding.location.nearby()))}: " if finding.location else ""
         samples = f" ({_inert(str(finding.samples[0]))})" if finding.samples else ""
         self._write([f"{place}{self._headline(finding)}{samples}"])
 
@@ -75,7 +75,7 @@ class Terminal:
 
     def _place(self, finding: Finding) -> Iterator[str]:
         moment = _moment(finding)
-        where = [str(finding.location)] if finding.location else []
+        where = [str(finding.location.nearby())] if finding.location else []
         where += [f"({moment})"] if moment else []
         if where:
             yield f"  {self._paint('-->', 'frame')} {_inert(' '.join(where))}"
@@ -93,7 +93,9 @@ class Terminal:
     def _details(self, finding: Finding) -> Iterator[str]:
         if finding.origin:
             source = _source_line(finding.origin)
-            yield from self._labelled("origin", f"{finding.origin}{source and ': '}{source}")
+            yield from self._labelled(
+                "origin", f"{finding.origin.nearby()}{source and ': '}{source}"
+            )
         for sample in finding.samples[:_SAMPLES_SHOWN]:
             yield from self._labelled("sample", str(sample))
         if len(finding.samples) > _SAMPLES_SHOWN:

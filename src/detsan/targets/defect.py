@@ -22,7 +22,7 @@ class Defect:
 
     def finding(self, row: int, **fields: Any) -> Finding:
         """The finding for one row. The caller adds the place and the sample."""
-        own = {
+        own: dict[str, Any] = {
             "severity": self.severity or RULES[self.rule].severity,
             "certainty": self.certainty,
             "why": self.why,

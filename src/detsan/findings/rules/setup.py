@@ -94,4 +94,12 @@ RULES = (
         help="Read the traceback, and look at the samples of that batch.",
         example="KeyError: 'boxes'",
     ),
+    Rule(
+        "check-failed",
+        "note",
+        summary="One of detsan's own checks raised an exception.",
+        why="The run goes on unchanged, but that check may have missed something.",
+        help="This is a bug in detsan. Please report it, with the traceback in the JSON report.",
+        example="a tensor subclass that cannot be read",
+    ),
 )

@@ -1,0 +1,89 @@
+"""The target rules as one call, for any framework."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Sample
+from detsan.targets import BoxConvention, BoxFormat, Classes
+from detsan.targets.batch import NumpyArrays, judge_batch
+from detsan.targets.contract import Contract
+
+_FIELDS = {"boxes": (4,), "labels": (), "masks": (0, 0), "keypoints": (0, 3)}
+_OTHER_NAMES = {"bboxes": "boxes", "class_labels": "labels"}
+
+
+def check_targets(
+    images: Sequence[Any],
+    targets: Sequence[Mapping[str, Any]],
+    *,
+    box_format: BoxFormat = "xyxy",
+    num_classes: int | None = None,
+    relative: bool | None = None,
+    background: bool = False,
+    image_max: float | None = 1.0,
+) -> list[Finding]:
+    """Judge one batch, and return its findings; a sound batch gives an empty list.
+
+    Args:
+        images: Tensors, arrays or PIL images, or one stacked tensor.
+        targets: A dict an image, with "boxes" and any of "labels", "masks" and "keypoints".
+        box_format: "xyxy", "xywh" or "cxcywh".
+        num_classes: Labels must lie from 0 to this, exclusive.
+        relative: Whether boxes run from 0 to 1 and not in pixels. By default they are in pixels,
+            but "cxcywh" boxes, which are common in both units, go by the majority.
+        background: Whether label 0 is the background, which no object may have.
+        image_max: The value of white in float images, or None to accept any.
+
+    Each finding's samples give the guilty positions in the batch as their `index`.
+    """
+    if box_format not in get_args(BoxFormat):
+        raise DetsanError(f"box_format must be xyxy, xywh or cxcywh, not {box_format!r}")
+    if isinstance(targets, Mapping):
+        raise DetsanError("targets must be a list with one dict an image, not a single dict")
+    pixels = [_to_numpy(image) for image in images]
+    if any(not isinstance(image, np.ndarray) or image.ndim not in (2, 3) for image in pixels):
+        raise DetsanError("images must be a list of images, or a stack of shape (B, C, H, W)")
+    arrays = [_fields_to_numpy(target) for target in targets]
+    if relative is None:
+        relative = box_format == "cxcywh" and _mostly_relative(arrays)
+    contract = Contract(
+        BoxConvention(box_format, relative), Classes(num_classes, background), image_max=image_max
+    )
+    verdict = judge_batch(pixels, arrays, contract, NumpyArrays())
+    return [
+        replace(finding, samples=tuple(Sample("batch", p) for p in guilty), count=len(guilty) or 1)
+        for finding, guilty in verdict.findings
+    ]
+
+
+def _fields_to_numpy(target: Any) -> Any:
+    if not isinstance(target, Mapping):
+        return target
+    fields = {_OTHER_NAMES.get(key, key): value for key, value in target.items()}
+    for key in _FIELDS.keys() & fields.keys():
+        # An empty list has no shape to get wrong.
+        empty = isinstance(fields[key], list | tuple) and not fields[key]
+        fields[key] = np.zeros((0, *_FIELDS[key])) if empty else _to_numpy(fields[key])
+    return fields
+
+
+def _to_numpy(value: Any) -> Any:
+    """An array of numbers, or else the value as it is, for the rules to name."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return value
+    return array if array.dtype.kind in "biuf" else value
+
+
+def _mostly_relative(targets: list[Any]) -> bool:
+    boxes = [t.get("boxes") for t in targets if isinstance(t, dict)]
+    values = [b.ravel() for b in boxes if isinstance(b, np.ndarray)]
+    return bool(values) and 2 * sum((v <= 1.5).sum() for v in values) > sum(map(len, values))

@@ -1,0 +1,78 @@
+"""Watching a command, or a block of code."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from detsan.api.extras import require_train_extra
+from detsan.findings import Report
+from detsan.findings.config import load_config
+from detsan.launcher.launch import launch
+from detsan.launcher.settings import Checks, OnError, Settings
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    on_error: OnError | None = None,
+    checks: Checks | None = None,
+    bundles: bool | None = None,
+    rehearse: bool = False,
+    report: str | Path | None = None,
+) -> Report:
+    """Run a script or any command under the sanitizer, as `detsan run` does.
+
+    `summary["exit_status"]` of the result is the command's own, or minus the signal that killed
+    it. The file `report` is kept up to date while the command runs.
+    """
+    settings = choose_settings(select, ignore, on_error, checks, bundles)
+
+    def save(so_far: Report) -> None:
+        if report:
+            so_far.write(report)
+
+    words = [command] if isinstance(command, str) else command
+    result = launch([str(word) for word in words], settings, rehearse, save)
+    save(result)
+    return result
+
+
+@contextmanager
+def sanitize(
+    *,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    on_error: OnError | None = None,
+    checks: Checks | None = None,
+    bundles: bool | None = None,
+) -> Iterator[Report]:
+    """Watch a block of code. The report that it yields fills as findings are made.
+
+    An error raises `SanitizerError`, unless `on_error` is "report". Every hook is removed when
+    the block ends.
+    """
+    require_train_extra("detsan.sanitize", ("torch",))
+    from detsan import sanitizer
+
+    with sanitizer.sanitize(choose_settings(select, ignore, on_error, checks, bundles)) as session:
+        yield session.report
+
+
+def choose_settings(
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    on_error: str | None = None,
+    checks: str | None = None,
+    bundles: bool | None = None,
+) -> Settings:
+    """Arguments come first, then the environment, then pyproject.toml."""
+    config = load_config()
+    return Settings(
+        policy=config.policy(select, ignore),
+        on_error=config.choose("on-error", on_error, "stop"),
+        checks=config.choose("checks", checks or os.environ.get("DETSAN_CHECKS") or None, "auto"),
+        bundles=config.choose("bundles", bundles, True),
+    )

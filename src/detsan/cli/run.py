@@ -1,0 +1,85 @@
+"""`detsan run`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.findings import Report
+from detsan.findings.terminal import Terminal
+from detsan.launcher.settings import Checks, OnError
+
+# Everything from the script's name on belongs to the script.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="SCRIPT [ARGS] | -- COMMAND", show_default=False)
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    on_error: Annotated[
+        OnError | None,
+        typer.Option(help="At an error: stop (the default), report and go on, or open pdb."),
+    ] = None,
+    checks: Annotated[
+        Checks | None,
+        typer.Option(
+            help="Read values at each operator (eager) or once a step (deferred). "
+            "The default is eager on a CPU and deferred on a GPU."
+        ),
+    ] = None,
+    rehearse: Annotated[
+        bool,
+        typer.Option(
+            "--rehearse", help="Run two epochs of a few batches, and keep none of their files."
+        ),
+    ] = False,
+    bundles: Annotated[
+        bool | None,
+        typer.Option(
+            "--bundles/--no-bundles",
+            help="Save an error's batch and picture under .detsan/ (the default).",
+            show_default=False,
+        ),
+    ] = None,
+    select: Select = None,
+    ignore: Ignore = None,
+    report_file: ReportFile = None,
+    exit_zero: ExitZero = False,
+) -> None:
+    """Run an unmodified script, and every Python process it starts, under the sanitizer."""
+    from detsan.api import watching
+    from detsan.launcher.process import die_of
+
+    with reporting(report_file) as report:
+        result = watching.run(
+            ["-m"] * module + (command or []),
+            select=select,
+            ignore=ignore,
+            on_error=on_error,
+            checks=checks,
+            bundles=bundles,
+            rehearse=rehearse,
+            report=report_file,
+        )
+        report.findings, report.summary = result.findings, result.summary
+    _sum_up(report)
+    status = report.summary["exit_status"]
+    if status < 0:
+        die_of(-status)
+    if not status and not report.summary["processes"]:
+        status = 2
+    raise typer.Exit(status or int(bool(report.errors) and not exit_zero))
+
+
+def _sum_up(report: Report) -> None:
+    from detsan.launcher.merge import coverage_line
+
+    terminal = Terminal(sys.stderr)
+    # Findings were printed as they happened, perhaps hours ago and without their counts.
+    for finding in report.findings:
+        terminal.concise(finding)
+    terminal.tally(report.findings)
+    terminal.status(coverage_line(report.summary))

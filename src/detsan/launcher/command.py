@@ -1,0 +1,45 @@
+"""From what the user typed to a command line and an environment."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from detsan.errors import DetsanError
+from detsan.launcher.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+
+_INJECT = Path(__file__).with_name("inject")
+
+
+def resolve_command(words: Sequence[str]) -> list[str]:
+    """Put an interpreter before a script or `-m module`; leave any other command as it is."""
+    if not words or list(words) == ["-m"]:
+        raise DetsanError("nothing to run: give a script, -m MODULE, or -- and a command")
+    first = words[0]
+    if first == "-m" or (first.endswith(".py") and os.path.isfile(first)):
+        return [_interpreter(), *words]
+    if shutil.which(first):
+        return list(words)
+    if os.path.exists(first):
+        raise DetsanError(f"{first} is neither a Python script nor an executable")
+    raise DetsanError(f"no such script or command: {first}")
+
+
+def _interpreter() -> str:
+    """Our own, unless we were installed apart from torch, as pipx does."""
+    if find_spec("torch"):
+        return sys.executable
+    return shutil.which("python") or shutil.which("python3") or sys.executable
+
+
+def injecting_environment(folder: RunFolder, scratch: str | None) -> dict[str, str]:
+    paths = filter(None, [str(_INJECT), os.environ.get("PYTHONPATH")])
+    return {
+        **os.environ,
+        # Temporary files are often handed to native code, which cannot see the overlay.
+        **({"TMPDIR": os.path.join(scratch, "tmp")} if scratch else {}),
+        "PYTHONPATH": os.pathsep.join(paths),
+        ENVIRONMENT_VARIABLE: str(folder.path),
+    }

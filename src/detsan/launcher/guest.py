@@ -1,0 +1,37 @@
+"""The first thing that runs in each Python process of a watched command."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+from detsan.launcher.import_hooks import when_imported
+from detsan.launcher.journal import Journal
+from detsan.launcher.patches import Patches
+from detsan.launcher.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+from detsan.launcher.settings import Settings
+
+
+def enter(sanitizer_module: str) -> None:
+    """Sign in, and start the sanitizer if and when the process imports torch."""
+    folder = RunFolder(Path(os.environ[ENVIRONMENT_VARIABLE]))
+    try:
+        settings = Settings.from_json(folder.settings.read_text())
+    except OSError:
+        return  # the run is over, or this machine cannot see its folder
+    journal = Journal(folder)
+    journal.begin()
+    pid = os.getpid()
+    if settings.scratch:
+        from detsan.launcher.overlay import Overlay
+
+        Overlay(settings.scratch, untouched=[str(folder.path)]).install(Patches())
+
+    def start(_torch: object) -> None:
+        own = journal if os.getpid() == pid else Journal(folder)
+        own.begin()
+        try:
+            import_module(sanitizer_module).watch_process(settings, own)
+        except Exception as error:
+            own.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
+
+    when_imported("torch", start)

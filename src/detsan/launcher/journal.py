@@ -1,0 +1,111 @@
+"""What one process has seen, written as it happens so that it outlives a crash or a kill."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from detsan.findings import Finding
+from detsan.launcher.run_folder import RunFolder
+
+HELD = "held"  # the key of an error that its process is still looking into
+_PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str  # findings with one key are repeats of each other
+    finding: Finding
+    time: float
+    echo: bool = False  # probably the result of another process's failure
+
+
+class Journal:
+    """The writing end. A full disk or a lost folder never disturbs the watched process."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
+        self._progress: int | None = None
+
+    def begin(self) -> None:
+        self._append({})
+
+    def record(self, entry: Entry) -> None:
+        """Add an entry, or replace the earlier one with its key."""
+        finding = entry.finding.to_dict()
+        self._append({"key": entry.key, "finding": finding, "time": entry.time, "echo": entry.echo})
+
+    def withdraw(self, key: str) -> None:
+        self._append({"key": key, "finding": None})
+
+    def blind_spot(self, text: str) -> None:
+        self._append({"blind_spot": text})
+
+    def progress(self, state: dict[str, Any]) -> None:
+        """Overwrite the last known position. This runs at every batch."""
+        data = json.dumps(state).encode().ljust(_PROGRESS_BYTES)
+        with suppress(OSError):
+            if self._progress is None:
+                self.begin()
+                self._progress = os.open(f"{self.stem}.progress", os.O_WRONLY | os.O_CREAT, 0o666)
+            os.lseek(self._progress, 0, os.SEEK_SET)
+            os.write(self._progress, data)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        with suppress(OSError), open(f"{self.stem}.journal", "a", encoding="ascii") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+@dataclass
+class ProcessRecord:
+    """The reading end: the latest word of one process."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    blind_spots: list[str] = field(default_factory=list)
+    progress: dict[str, Any] = field(default_factory=dict)
+    crash: str = ""  # what faulthandler wrote
+    crash_time: float = field(default_factory=time.time)
+
+
+def read_journals(folder: RunFolder) -> list[ProcessRecord]:
+    return [_read_journal(path) for path in sorted(folder.live.glob("*.journal"))]
+
+
+def wait_for_cause(folder: RunFolder, seconds: float) -> None:
+    """Give another process time to report an error: launchers end them all at the first exit."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        entries = (entry for process in read_journals(folder) for entry in process.entries.values())
+        if any(e.finding.severity == "error" and not e.echo and e.key != HELD for e in entries):
+            return
+        time.sleep(0.2)
+
+
+def _read_journal(path: Path) -> ProcessRecord:
+    process = ProcessRecord()
+    for record in _records(path):
+        if "blind_spot" in record:
+            process.blind_spots.append(record["blind_spot"])
+        elif record.get("finding"):
+            finding = Finding.from_dict(record["finding"])
+            process.entries[record["key"]] = Entry(**record | {"finding": finding})
+        elif "key" in record:
+            process.entries.pop(record["key"], None)
+    process.progress = next(iter(_records(path.with_suffix(".progress"))), {})
+    with suppress(OSError):
+        process.crash = path.with_suffix(".crash").read_text(errors="replace")
+        process.crash_time = path.with_suffix(".crash").stat().st_mtime
+    return process
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    records = []
+    with suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):  # a kill may cut the last line short
+                records.append(json.loads(line))
+    return records

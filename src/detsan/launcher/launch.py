@@ -1,0 +1,76 @@
+"""One watched command, from start to report."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Report
+from detsan.findings.terminal import Terminal
+from detsan.launcher.command import injecting_environment, resolve_command
+from detsan.launcher.journal import Entry, read_journals
+from detsan.launcher.merge import merge_entries, summarize
+from detsan.launcher.overlay import remove_empty_folders
+from detsan.launcher.process import run_child
+from detsan.launcher.run_folder import RunFolder
+from detsan.launcher.settings import Settings
+
+
+def launch(
+    words: Sequence[str], settings: Settings, rehearse: bool, on_change: Callable[[Report], None]
+) -> Report:
+    """Run the command. `on_change` gets the report so far whenever its findings may differ."""
+    command = resolve_command(words)
+    folder = RunFolder.create()
+    journal_bytes = 0
+
+    def look() -> None:
+        nonlocal journal_bytes
+        with suppress(OSError, DetsanError):  # the final report will say what is wrong
+            size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
+            if size != journal_bytes:
+                journal_bytes = size
+                on_change(_collect(folder, settings)[0])
+
+    try:
+        with _scratch(rehearse) as scratch:
+            folder.settings.write_text(replace(settings, scratch=scratch).to_json())
+            status = run_child(command, injecting_environment(folder, scratch), look)
+        report, entries = _collect(folder, settings)
+        for entry in entries:
+            if folder.claim(entry.key):  # its process died, or left the decision to us
+                Terminal(sys.stderr).finding(entry.finding)
+    finally:
+        folder.tidy()
+    report.summary |= {"exit_status": status, "rehearsal": rehearse}
+    return report
+
+
+def _collect(folder: RunFolder, settings: Settings) -> tuple[Report, list[Entry]]:
+    processes = read_journals(folder)
+    entries = [e for e in merge_entries(processes) if settings.policy.wants(e.finding.rule)]
+    return Report([_nearby(entry.finding) for entry in entries], summarize(processes)), entries
+
+
+def _nearby(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        location=finding.location and finding.location.nearby(),
+        origin=finding.origin and finding.origin.nearby(),
+    )
+
+
+@contextmanager
+def _scratch(wanted: bool) -> Iterator[str | None]:
+    if not wanted:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="detsan-", ignore_cleanup_errors=True) as path:
+        os.mkdir(os.path.join(path, "tmp"))
+        try:
+            yield os.path.realpath(path)
+        finally:
+            remove_empty_folders(path)

@@ -1,0 +1,25 @@
+"""Changes to other people's objects, all of which can be undone."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+class Patches(ExitStack):
+    def set(self, owner: object, name: str, value: object) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, value)
+        self.callback(_restore, owner, name, original, value)
+
+    def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+        original = getattr(owner, name)
+        self.set(owner, name, functools.wraps(original)(make_wrapper(original)))
+
+
+def _restore(owner: object, name: str, original: object, ours: object) -> None:
+    # Whoever patched over us holds our wrapper, which does nothing once its session has ended.
+    if getattr(owner, name) is ours:
+        setattr(owner, name, original)

@@ -1,0 +1,66 @@
+"""The folder through which a run's processes talk, and in which its bundles stay."""
+
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+ENVIRONMENT_VARIABLE = "DETSAN_RUN"
+_HOME = ".detsan"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls) -> "RunFolder":
+        """Under the working folder, which the nodes of a cluster share where /tmp is their own."""
+        try:
+            home = Path.cwd() / _HOME
+            home.mkdir(exist_ok=True)
+            (home / ".gitignore").write_text("*\n")
+            return cls._create_in(home)
+        except OSError:
+            return cls._create_in(Path(tempfile.mkdtemp(prefix="detsan-")))
+
+    @classmethod
+    def _create_in(cls, home: Path) -> "RunFolder":
+        folder = cls(home / f"{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        folder.live.mkdir(parents=True)
+        return folder
+
+    @property
+    def live(self) -> Path:
+        """Everything that matters only while the run lasts."""
+        return self.path / "live"
+
+    @property
+    def settings(self) -> Path:
+        return self.live / "settings.json"
+
+    def claim(self, key: str) -> bool:
+        """True for the first process to ask, which is then the one to print that finding."""
+        try:
+            (self.live / f"{sha256(key.encode(errors='replace')).hexdigest()[:16]}.shown").touch(
+                exist_ok=False
+            )
+        except FileExistsError:
+            return False
+        except OSError:
+            pass  # better twice than never
+        return True
+
+    def tidy(self) -> None:
+        """Remove all but the bundles."""
+        shutil.rmtree(self.live, ignore_errors=True)
+        home = self.path.parent
+        with suppress(OSError):
+            self.path.rmdir()
+            if os.listdir(home) == [".gitignore"]:
+                (home / ".gitignore").unlink()
+            home.rmdir()

@@ -1,0 +1,1 @@
+"""What an error leaves behind, and running it again. docs/formats.md gives the format."""

@@ -1,0 +1,69 @@
+"""Every check of a session, and the order in which they see a step."""
+
+from typing import Any
+
+from torch import Tensor
+
+from detsan.sanitizer import internals
+from detsan.sanitizer.calls import Call
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.detectors.watch import DetectorWatch
+from detsan.sanitizer.failures import Failures
+from detsan.sanitizer.numerics.diagnosis import Diagnosis
+from detsan.sanitizer.numerics.shapes import ShapeWatch
+from detsan.sanitizer.numerics.terms import TermWatch
+from detsan.sanitizer.numerics.watch import NumericsWatch
+from detsan.sanitizer.operators.violations import Violations
+from detsan.sanitizer.ranks.monitor import RankMonitor
+from detsan.sanitizer.setup_checks import SetupWatch
+from detsan.sanitizer.stopping import Stopper
+
+
+class Checks:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.stopper = Stopper(context.reporter)
+        self.diagnosis = Diagnosis(context)
+        self.violations = Violations(context, self.diagnosis)
+        self.detectors = DetectorWatch(context, self.stopper.stop_if_due)
+        self.numerics = NumericsWatch(context, self.diagnosis)
+        self.terms = TermWatch(context)
+        self.shapes = ShapeWatch(context)
+        self.setup = SetupWatch(context)
+        self.ranks = RankMonitor(context)
+        self.failures = Failures(context, self.numerics, self.ranks)
+
+    def model_returned(self, call: Call, output: Any) -> None:
+        if self.terms.awaits_verdict:
+            self.end_step()
+        self.terms.model_returned(output, call.stack)
+
+    def before_backward(self, loss: Tensor | None, unscaled: Tensor | None) -> None:
+        self.terms.before_backward(loss, unscaled)
+        for call in self._context.calls.learning:
+            self.setup.model_trained(call)
+        if not self._context.timeline.steps:
+            self.ranks.start_if_distributed()
+            if not self.detectors.has_checked:
+                self._note_unknown_model()
+
+    def after_backward(self, loss: Tensor | None, scaled: bool) -> None:
+        self.terms.after_backward(self.numerics.after_backward(loss, scaled, self.terms.flags()))
+        self.diagnosis.tape.clear()
+        if self.numerics.is_suspicious:
+            self.shapes.forget()
+
+    def end_step(self, for_good: bool = False) -> None:
+        if abandoned := self.terms.step_ended():
+            self.numerics.step_abandoned(*abandoned, for_good)
+
+    def narrow(self) -> None:
+        self.diagnosis.tape.narrow()
+        self.terms.narrow()
+
+    def _note_unknown_model(self) -> None:
+        call = next(iter(self._context.calls.learning), None)
+        name = type(internals.uncompiled(call.module)).__name__ if call else "the model"
+        self._context.reporter.cannot_see(
+            f"the boxes, labels and masks given to {name}, whose conventions detsan does not know"
+        )

@@ -1,0 +1,35 @@
+"""What all the checks of one session share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from detsan.sanitizer.calls import CallLog
+from detsan.sanitizer.internals import Kernels
+from detsan.sanitizer.operators.guard import Guard
+from detsan.sanitizer.operators.launch import Violation
+from detsan.sanitizer.reporter import Reporter
+from detsan.sanitizer.samples.finder import SampleFinder
+from detsan.sanitizer.timeline import Timeline
+
+
+@dataclass
+class Context:
+    timeline: Timeline
+    calls: CallLog
+    finder: SampleFinder
+    reporter: Reporter
+    kernels: Kernels
+    guard: Guard
+    watching: bool = True  # false while we run the user's code ourselves, and after the session
+    loading: bool = False  # a dataset's own code is running
+
+    @contextmanager
+    def investigating(self) -> Iterator[list[Violation]]:
+        """Run the user's code unwatched. The guard still stops a bad kernel, and lists why."""
+        was_watching, self.watching = self.watching, False
+        try:
+            with self.guard.probing() as violations:
+                yield violations
+        finally:
+            self.watching = was_watching

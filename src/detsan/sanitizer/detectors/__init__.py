@@ -1,0 +1,1 @@
+"""The contract of torchvision's detectors, checked on entry to each."""

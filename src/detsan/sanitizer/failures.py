@@ -1,0 +1,118 @@
+"""Giving an exception its step and its samples."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+from detsan.errors import DetsanError, SanitizerError
+from detsan.findings import Finding
+from detsan.sanitizer import stacks, symptoms
+from detsan.sanitizer.calls import Call, NotRepeatableError, SoloMode, rerun
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.incident import Incident
+from detsan.sanitizer.numerics.watch import NumericsWatch
+from detsan.sanitizer.ranks.monitor import RankMonitor
+from detsan.sanitizer.samples.blame import Blame
+from detsan.sanitizer.samples.layout import Layout
+from detsan.sanitizer.samples.loaders import LoadFailure
+from detsan.sanitizer.timeline import Pass
+
+_OUTSIZED = 2.0  # times the batch's median
+_MAY_COME_OF_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
+_CAUGHT = "The script caught this and went on, without that batch."
+
+
+class Failures:
+    def __init__(self, context: Context, numerics: NumericsWatch, ranks: RankMonitor) -> None:
+        self._context, self._numerics, self._ranks = context, numerics, ranks
+        self._loading: tuple[int, Incident] | None = None  # by the exception's id
+
+    def load_failed(self, error: Exception, failure: LoadFailure, loader_pass: Pass) -> None:
+        """Whether it ends the run is not known yet."""
+        self.survived()
+        finding = failure.finding or symptoms.name_exception(failure.kinds, failure.message, True)
+        finding = replace(finding, stack=(*stacks.resolve(stacks.capture()), *failure.stack))
+        samples = tuple(filter(None, [failure.sample]))
+        blame = Blame(samples, evidence={"batch": [vars(sample) for sample in failure.batch]})
+        moment = self._context.timeline.moment(loader_pass, loader_pass.served)
+        incident = Incident(finding, blame=lambda: blame, moment=moment)
+        if failure.finding:
+            self._context.reporter.submit(incident)
+        else:
+            self._loading = id(error), incident
+
+    def survived(self) -> None:
+        if self._loading:
+            (_, incident), self._loading = self._loading, None
+            finding = replace(incident.finding, severity="warning", notes=(_CAUGHT,))
+            self._context.reporter.submit(replace(incident, finding=finding))
+
+    def ended_by(self, error: BaseException) -> None:
+        reporter, chain = self._context.reporter, list(_chain(error))
+        if self._loading and self._loading[0] in map(id, chain):
+            (_, incident), self._loading = self._loading, None
+            reporter.submit(incident)
+            return
+        self.survived()
+        if reporter.stopping or any(isinstance(e, SanitizerError | DetsanError) for e in chain):
+            return
+        kinds = [kind.__name__ for kind in type(error).__mro__]
+        finding = symptoms.name_exception(kinds, str(error))
+        frames = stacks.frames_of(error.__traceback__)
+        echo = symptoms.is_echo(kinds, str(error))
+        if (
+            finding.rule == "uncaught-exception"
+            and isinstance(error, _MAY_COME_OF_NAN)
+            and not echo
+        ):
+            reporter.submit_if_any(self._numerics.cause_of_ending(frames))
+        incident = Incident(finding, stacks.of_traceback(error.__traceback__), echo=echo)
+        incident.frame = next(filter(stacks.is_users, frames), None)
+        if echo:
+            self._ranks.lost_peer(incident.stack)
+        else:
+            incident.blame = partial(self._blame, finding, error)
+        reporter.submit(incident)
+
+    def _blame(self, finding: Finding, error: BaseException) -> Blame:
+        finder, call = self._context.finder, self._context.calls.latest
+        blame = None
+        if finding.rule == "out-of-memory":
+            blame = finder.by_evidence(call, _outsized, "its size")
+        elif finding.rule in ("model-config", "library-bug"):
+            blame = finder.nobody(finder.batch_of(call), "this does not depend on the data")
+        elif call and call.raised == id(error) and not self._context.reporter.stopping:
+            blame = finder.by_rerunning(call, partial(self._recurs, call, type(error)))
+        return blame or finder.unknown(finder.batch_of(call))
+
+    def _recurs(self, call: Call, kind: type[BaseException], inputs: Any) -> bool:
+        try:
+            with self._context.investigating():
+                rerun(call, inputs, SoloMode())
+        except NotRepeatableError:
+            raise
+        except Exception as error:
+            return type(error) is kind
+        return False
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(16):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _outsized(layout: Layout) -> set[int]:
+    """The sample with far more objects or pixels than the others, if there is one."""
+    samples = [layout.tensors_of(position) for position in range(layout.size)]
+    objects = [max((len(t) for t in own if t.dim() == 2), default=0) for own in samples]
+    values = [sum(tensor.numel() for tensor in own) for own in samples]
+    for sizes in (objects, values):
+        *others, largest = sorted(sizes)
+        if others and largest > max(_OUTSIZED * median(others), 32):
+            return {sizes.index(largest)}
+    return set()

@@ -1,0 +1,1 @@
+"""Watching losses and gradients, and finding where a NaN or an infinity was born."""

@@ -1,0 +1,217 @@
+"""Explaining a NaN or an infinity: where it was born, what kind of fault it is, and whose."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.calls import Call, NotRepeatableError, rerun, undisturbed
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.incident import Exhibit, Incident
+from detsan.sanitizer.numerics.history import History
+from detsan.sanitizer.numerics.origin import Origin, is_finite
+from detsan.sanitizer.numerics.tape import Tape
+from detsan.sanitizer.numerics.trace import Trace
+from detsan.sanitizer.operators.launch import Violation
+from detsan.sanitizer.samples.blame import Blame
+from detsan.sanitizer.samples.layout import Layout
+from detsan.sanitizer.samples.values import owners_by_position
+from detsan.sanitizer.trees import tensors_in
+
+_DATA_RULES = ("box", "label", "mask", "target", "image")
+_FRAMES_SEARCHED = 4
+
+
+class Diagnosis:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.history = History()
+        self.tape = Tape(context)
+
+    def by_rerunning(self, backward: bool = False) -> Incident | None:
+        """Run the step's module calls again, traced. None if it was born in none of them."""
+        calls = self._context.calls
+        for call in list(calls.learning) or filter(None, [calls.latest]):
+            with suppress(NotRepeatableError):
+                origin = self._trace(call, backward, call.inputs.fresh())
+                if origin and (incident := self.explain(origin, call, inside=True)):
+                    return incident
+        return None
+
+    def from_tape(self) -> Incident | None:
+        origin = self.tape.search()
+        incident = origin and self.explain(origin, self._context.calls.latest)
+        return incident and replace(incident, finding=replace(incident.finding, certainty="likely"))
+
+    def of_violation(self, violation: Violation) -> Incident | None:
+        incident = self.by_rerunning() or self.from_tape()
+        if incident is None:
+            return None
+        place = stacks.place_of(violation.demand.launch.stack)
+        note = f"It was caught at {place and place.nearby()}: {violation.finding.message}."
+        notes = (*incident.finding.notes, note)
+        return replace(incident, finding=replace(incident.finding, severity="error", notes=notes))
+
+    def unexplained(self, what: str, rule: str, stack: stacks.Stack) -> Incident:
+        """The finding for a value whose birth was not found."""
+        finder = self._context.finder
+        batch = finder.batch_of(self._context.calls.latest)
+        if self.history.has_exploded:
+            return Incident(self._divergence(what), stack, partial(self._blame_nobody, None))
+        note = "detsan could not find where it was born; this line is where it was seen."
+        return Incident(Finding(rule, what, notes=(note,)), stack, partial(finder.unknown, batch))
+
+    def explain(self, origin: Origin, call: Call | None, inside: bool = False) -> Incident | None:
+        """`inside` says that it came out of `call`, which may then be run again."""
+        if origin.operator is None:
+            return self._from_outside(origin, call)
+        what = origin.describe()
+        details = {"operator": internals.operator_name(origin.operator)}
+        exhibit = Exhibit("non-finite", details, (origin.args, origin.kwargs))
+        blame = cache(partial(self._blame, origin, call, inside))
+        if origin.is_empty_mean:
+            finding = Finding("empty-reduction", f"{origin.name} over no values makes the loss NaN")
+        elif self.history.has_exploded:
+            finding, blame = self._divergence(what), cache(partial(self._blame_nobody, call))
+        elif origin.overflows_half() or (
+            inside and call and self._is_sound_in_float32(origin, call)
+        ):
+            finding = Finding("half-overflow", f"{what}, in half precision only")
+        elif origin.gradient_of:
+            finding = Finding("non-finite-gradient", what)
+        elif self.history.is_rising and not blame().samples:
+            finding = replace(self._divergence(what), certainty="likely")
+        else:
+            finding = Finding("non-finite-value", what)
+        return Incident(replace(finding, evidence=details), origin.stack, blame, exhibit=exhibit)
+
+    def _trace(self, call: Call, backward: bool, inputs: Any) -> Origin | None:
+        trace = Trace(alone=True)
+
+        def search(output: Any) -> Origin | None:
+            results = sorted(tensors_in(output), key=Tensor.numel)
+            origin = trace.origin_among(t for t in results if t.is_floating_point())
+            if origin or not backward:
+                return origin
+            return trace.origin_among(_gradients(call, inputs, results))
+
+        with self._context.investigating() as violations:
+            try:
+                found: Origin | None = rerun(call, inputs, trace, search)
+            except NotRepeatableError:
+                raise
+            except Exception as error:
+                stopped = [violation.demand.launch.given for violation in violations[-1:]]
+                nearby = nan_locals(stacks.frames_of(error.__traceback__))
+                found = trace.origin_among([*tensors_in(stopped), *nearby])
+        return found
+
+    def _is_sound_in_float32(self, origin: Origin, call: Call) -> bool:
+        """Finds what one operator cannot show, such as an epsilon that half rounds to zero."""
+        in_half = any(tensor.dtype == torch.float16 for tensor in tensors_in(origin.args))
+        if not (in_half and call.autocast):
+            return False
+        backward = origin.gradient_of is not None
+        return self._trace(replace(call, autocast=[]), backward, call.inputs.fresh()) is None
+
+    def _from_outside(self, origin: Origin, call: Call | None) -> Incident | None:
+        """It was in the weights or in the batch before the step began."""
+        if call is None:
+            return None
+        for name, weight in (*call.module.named_parameters(), *call.module.named_buffers()):
+            if internals.storage_key(weight) == internals.storage_key(origin.result):
+                return self._in_weights(f"the weight {name} holds {origin.value}", call)
+        finder = self._context.finder
+        batch = finder.batch_of(call)
+        # The script may have spoiled a sound batch itself, and then its own line is the answer.
+        layout = batch.layout() if batch else next(iter(finder.layouts(call)), None)
+        positions = _holding_non_finite(layout) if layout else []
+        if layout is None or not positions:
+            return None
+        blame = partial(finder.guilty, layout, positions, "the offending value")
+        if batch and (born := self._in_dataset(batch.loader_pass.loader, batch.keys[positions[0]])):
+            return Incident(Finding("non-finite-value", born.describe()), born.stack, blame)
+        finding = Finding("non-finite-value", f"{origin.value} arrives in the model's input")
+        return Incident(finding, call.stack, blame)
+
+    def _in_weights(self, what: str, call: Call) -> Incident:
+        if self.history.has_exploded or self.history.is_rising:
+            return Incident(self._divergence(what), call.stack, partial(self._blame_nobody, call))
+        remedy = "Check the checkpoint that was loaded, and whatever else writes to the weights."
+        finder = self._context.finder
+        blame = partial(finder.nobody, finder.batch_of(call), "it was there before this batch")
+        return Incident(Finding("non-finite-value", what, help=remedy), call.stack, blame)
+
+    def _in_dataset(self, loader: Any, key: Any) -> Origin | None:
+        """Load the sample again, traced, in case its own transforms made the value."""
+        trace = Trace(alone=True)
+        with suppress(Exception), self._context.investigating(), undisturbed(), trace:
+            origin = trace.origin_among(tensors_in(loader.dataset[key]))
+            return origin if origin and origin.operator is not None else None
+        return None
+
+    def _divergence(self, what: str) -> Finding:
+        message = f"training has diverged: {what}"
+        return Finding("loss-diverged", message, notes=(self.history.describe(),))
+
+    def _blame_nobody(self, call: Call | None) -> Blame:
+        finder, earlier = self._context.finder, self._context.reporter.report.findings
+        batch = finder.batch_of(call)
+        warned = [
+            f.rule for f in earlier if f.rule.startswith(_DATA_RULES) and f.severity != "note"
+        ]
+        if not warned:
+            return finder.nobody(batch, "the weights had blown up before this batch")
+        note = f"The data may be the cause: see {warned[0]}, reported earlier."
+        return replace(finder.unknown(batch), notes=(note,))
+
+    def _blame(self, origin: Origin, call: Call | None, inside: bool) -> Blame:
+        finder = self._context.finder
+
+        def recurs(inputs: Any) -> bool:
+            assert call is not None
+            return self._trace(call, origin.gradient_of is not None, inputs) is not None
+
+        def by_position(layout: Layout) -> set[int]:
+            owners = owners_by_position(layout, ~origin.result.isfinite())
+            return owners if len(owners) < layout.size or layout.size == 1 else set()
+
+        return (
+            (call and inside and finder.by_rerunning(call, recurs))
+            or finder.by_evidence(call, by_position, "the place of the offending value")
+            or finder.unknown(finder.batch_of(call))
+        )
+
+
+def nan_locals(frames: list[FrameType]) -> Iterator[Tensor]:
+    """The tensors with NaN in the innermost of these frames, and scalars that are infinite."""
+    for frame in [f for f in frames if stacks.is_foreign(f)][:_FRAMES_SEARCHED]:
+        for value in list(frame.f_locals.values()):
+            for tensor in tensors_in(value if isinstance(value, Tensor | dict) else None):
+                readable = internals.has_values(tensor) and tensor.layout == torch.strided
+                if (
+                    readable
+                    and not is_finite(tensor)
+                    and (tensor.numel() == 1 or tensor.isnan().any())
+                ):
+                    yield tensor
+
+
+def _gradients(call: Call, inputs: Any, results: list[Tensor]) -> list[Tensor]:
+    """Of the call's loss terms, without touching `.grad` or waking DistributedDataParallel."""
+    terms = [tensor.sum() for tensor in results if tensor.requires_grad and tensor.numel() == 1]
+    leaves = [t for t in (*call.module.parameters(), *tensors_in(inputs)) if t.requires_grad]
+    if not terms or not leaves:
+        return []
+    return [g for g in torch.autograd.grad(terms, leaves, allow_unused=True) if g is not None]
+
+
+def _holding_non_finite(layout: Layout) -> list[int]:
+    return [n for n in range(layout.size) if not all(map(is_finite, layout.tensors_of(n)))]

@@ -1,0 +1,83 @@
+"""Mistakes in a loss that its shapes show: broadcasting, and a mean over nothing."""
+
+import math
+import sys
+from typing import Any
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.incident import Incident
+from detsan.sanitizer.internals import Arguments, Operator
+
+_MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward
+    binary_cross_entropy binary_cross_entropy_with_logits""".split()
+_NAN_HANDLERS = ["isnan", "isfinite", "nan_to_num", "nan_to_num_", "nansum"]
+_FRAMES_TO_LOSS = 8
+
+
+class ShapeWatch:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._empty: Incident | None = None
+        self._follows_nans = False
+
+    def install(self) -> None:
+        self._context.kernels.after("aten::broadcast_tensors", self._on_broadcast)
+        for name in _MEANS:
+            self._context.kernels.after(f"aten::{name}", self._on_mean)
+
+    def forget(self) -> None:
+        """The NaN has been accounted for."""
+        self._empty = None
+
+    def _on_broadcast(self, operator: Operator, args: Arguments, result: Any) -> None:
+        """PyTorch's losses broadcast here, before their own operator sees the shapes."""
+        tensors = args[0]
+        if len(tensors) != 2 or not (internals.has_values(tensors[0]) and self._context.watching):
+            return
+        # A single number is a constant to aim at, and an axis of length 1 repeats nothing.
+        repeated = any(t.dim() and t.numel() != result[0].numel() for t in tensors)
+        if repeated and result[0].numel() and (loss := _calling_loss()):
+            first, second = (tuple(tensor.shape) for tensor in tensors)
+            finding = Finding("loss-broadcast", f"{loss} compares shape {first} with {second}")
+            self._context.reporter.submit(Incident(finding, stacks.capture()))
+
+    def _on_mean(self, operator: Operator, args: Arguments, result: Any) -> None:
+        """It is no fault yet: sound code takes such a mean, and then tests for NaN."""
+        if not internals.has_values(args[0]) or args[0].numel() or not self._context.watching:
+            return
+        mean = result[0] if isinstance(result, tuple) else result
+        if not mean.numel() or not mean.isnan().any():  # a sum, or no reduction at all
+            return
+        name = internals.operator_name(operator)[6:].partition(".")[0].removesuffix("_forward")
+        message = f"{name} over no values, of shape {tuple(args[0].shape)}, gives NaN"
+        moment = self._context.timeline.moment()
+        self._empty = Incident(Finding("empty-reduction", message), stacks.capture(), moment=moment)
+        if not self._follows_nans:
+            self._follows_nans = True
+            self._context.kernels.after("aten::_local_scalar_dense", self._on_read)
+            for handler in _NAN_HANDLERS:
+                self._context.kernels.after(f"aten::{handler}", self._on_handled)
+
+    def _on_handled(self, operator: Operator, args: Arguments, result: Any) -> None:
+        if args[0].dim() <= 1 and self._context.watching and not stacks.called_by_us():
+            self._empty = None
+
+    def _on_read(self, operator: Operator, args: Arguments, value: Any) -> None:
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if is_nan and self._empty and self._context.watching and not stacks.called_by_us():
+            incident, self._empty = self._empty, None
+            self._context.reporter.submit(incident)
+
+
+def _calling_loss() -> str | None:
+    frame = sys._getframe()
+    for _ in range(_FRAMES_TO_LOSS):
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+        name = frame.f_code.co_name
+        if name.endswith("_loss") and frame.f_globals.get("__name__") == "torch.nn.functional":
+            return name
+    return None

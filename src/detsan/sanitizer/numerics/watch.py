@@ -1,0 +1,249 @@
+"""Checking each step's loss and gradients, with one read, before the weights change.
+
+A bad value is an error only once an optimizer is about to use it: until then the script, or its
+GradScaler, may still drop the step.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.incident import Incident
+from detsan.sanitizer.numerics.diagnosis import Diagnosis, nan_locals
+from detsan.sanitizer.numerics.retrial import Retrial
+from detsan.sanitizer.readback import all_finite
+from detsan.sanitizer.samples.batches import Batch
+from detsan.sanitizer.timeline import Pass
+
+_MOST_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
+_MOST_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
+_PATIENCE_S = 30
+_SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
+_DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
+
+
+@dataclass
+class Suspicion:
+    incident: Incident
+    explained: bool
+    loss_is_finite: bool
+    batch: Batch | None
+    is_latest: bool = True  # no other backward pass has come since
+
+
+class NumericsWatch:
+    def __init__(self, context: Context, diagnosis: Diagnosis) -> None:
+        self._context, self._diagnosis = context, diagnosis
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._suspicion: Suspicion | None = None
+        self._retrial: Retrial | None = None
+        self._diagnoses = self._skips = 0
+
+    @property
+    def is_suspicious(self) -> bool:
+        return bool(self._suspicion or self._retrial)
+
+    def after_backward(self, loss: Tensor | None, scaled: bool, also: list[Tensor]) -> list[Any]:
+        """`loss` is unscaled. `also` is read in the same transfer, and its values returned."""
+        weights = self._weights()
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if self._retrial:
+            self._conclude(self._retrial.judge(loss, gradients))
+            return self._context.guard.flush(also)
+        own = [torch.zeros(()) if loss is None else loss.detach().reshape(()), *_sizes(gradients)]
+        values = self._context.guard.flush([*also, *own])
+        loss_value, *sizes = values[len(also) :]
+        # A norm can overflow where every value is finite.
+        gradients_are_finite = all(map(math.isfinite, sizes)) or all_finite(gradients)
+        self._skips = 0 if gradients_are_finite else self._skips + 1
+        self._diagnosis.history.note_weights(weights)
+        if self._suspicion:
+            self._suspicion.is_latest = False
+            if gradients_are_finite or self._skips == 1 or scaled:
+                self._dismiss()
+        if math.isfinite(loss_value) and loss is not None:
+            self._record(loss_value)
+        if not math.isfinite(loss_value) or not (gradients_are_finite or scaled):
+            self._suspect(loss_value)
+        elif self._skips == _MOST_SKIPS:
+            self._suspect(loss_value)
+            self._dismiss(
+                f"GradScaler has skipped {_MOST_SKIPS} steps in a row: nothing is learned."
+            )
+        if self._suspicion and not self.optimizers:
+            self.before_update(None)
+        return values[: len(also)]
+
+    def before_update(
+        self, optimizer: Optimizer | None, again: Callable[[], Any] | None = None
+    ) -> None:
+        """`again` runs the step once more, where the optimizer was given a closure."""
+        suspicion = self._suspicion
+        if self._retrial:
+            self._drop_gradients()
+        if suspicion is None or self._retrial:
+            return
+        spoiled = not all_finite([w.grad for w in self._weights(optimizer) if w.grad is not None])
+        if optimizer and spoiled and internals.skips_bad_steps(optimizer):
+            return
+        if not spoiled and suspicion.loss_is_finite:
+            return  # the script has mended them, or they are another optimizer's
+        self._suspicion = None
+        incident = suspicion.incident
+        if incident.finding.rule == "empty-reduction" and not spoiled:
+            self._context.reporter.submit(incident)  # its gradient is zero, and harms nothing
+            return
+        incident.finding = replace(incident.finding, severity="error")
+        finding = self._context.reporter.place(incident.finding, incident.stack)
+        if finding is None or finding.severity != "error":
+            self._context.reporter.submit(incident)
+            return
+        self._drop_gradients()
+        if not self._context.reporter.stops(finding):
+            self._context.reporter.submit(_noted(incident, _DROPPED))
+        elif suspicion.explained:
+            self._context.reporter.submit(incident)
+        else:
+            self._context.reporter.hold(finding, incident.echo)
+            self._retrial = Retrial(self._context, self._diagnosis, incident, suspicion.batch)
+            if again and suspicion.is_latest:
+                self._retrial.run_now(again)
+                self._drop_gradients()
+
+    def before_batch(self, loader_pass: Pass) -> Batch | None:
+        """The batch to serve again, if the step is to be repeated."""
+        self._diagnosis.tape.clear()
+        if self._retrial is None:
+            return None
+        if not self._retrial.may_go_on(loader_pass):
+            self._conclude(self._retrial.fallback)
+            return None
+        return self._retrial.batch_to_serve()
+
+    def step_abandoned(self, terms: Sequence[Tensor], stack: stacks.Stack, for_good: bool) -> None:
+        """The model gave these loss terms, and no backward pass followed."""
+        if self._retrial or all_finite(terms):
+            return
+        incident, _ = self._diagnose("the loss is not finite", "non-finite-value", stack, False)
+        if for_good:
+            self._context.reporter.submit(incident)
+        else:
+            self._warn(incident, _SKIPPED)
+
+    def cause_of_ending(self, frames: list[FrameType]) -> Incident | None:
+        """The birth of a NaN that lies where the script raised or exited."""
+        if self._retrial or next(nan_locals(frames), None) is None:
+            return None
+        incident = self._diagnosis.by_rerunning() or self._diagnosis.from_tape()
+        if incident:
+            incident.finding = replace(incident.finding, severity="error", certainty="likely")
+        return incident
+
+    def finish(self) -> None:
+        if self._retrial:
+            self._conclude(self._retrial.fallback)
+        elif self._suspicion:
+            self._dismiss()
+
+    def forget(self) -> None:
+        self._suspicion = self._retrial = None
+
+    def _record(self, loss: float) -> None:
+        history = self._diagnosis.history
+        was_running_away = history.is_running_away
+        history.add(loss)
+        if history.is_running_away and not was_running_away:
+            message = f"the loss has grown from {history.first_loss:.3g} to {loss:.3g}"
+            finding = Finding("loss-diverged", message, "warning")
+            self._context.reporter.submit(Incident(finding, stacks.capture()))
+
+    def _suspect(self, loss: float) -> None:
+        if self._suspicion or self._context.reporter.stopping:
+            return
+        finite = math.isfinite(loss)
+        what = "the loss is finite, but a gradient is not" if finite else f"the loss is {loss}"
+        rule = "non-finite-gradient" if finite else "non-finite-value"
+        incident, explained = self._diagnose(what, rule, stacks.capture(), backward=finite)
+        if finite and not explained and internals.world_size() > 1:
+            incident.echo, incident.patience_s = True, _PATIENCE_S  # gradients are shared
+        incident.frame = stacks.user_frame() if self._context.reporter.debugs else None
+        batch = self._context.finder.batch_of(next(iter(self._context.calls.learning), None))
+        self._suspicion = Suspicion(incident, explained, finite, batch)
+
+    def _diagnose(
+        self, what: str, rule: str, stack: stacks.Stack, backward: bool
+    ) -> tuple[Incident, bool]:
+        """The best that can be said now, and whether it is proven."""
+        self._diagnoses += 1
+        incident = None
+        if self._diagnoses <= _MOST_DIAGNOSES or (not self._skips and backward):
+            with self._context.reporter.shield():
+                if found := self._diagnosis.by_rerunning(backward):
+                    return self._pinned(found), True
+                incident = None if backward else self._diagnosis.from_tape()
+        return self._pinned(incident or self._diagnosis.unexplained(what, rule, stack)), False
+
+    def _pinned(self, incident: Incident) -> Incident:
+        """Find its sample now, since it may be reported only after later batches."""
+        with self._context.reporter.shield():
+            blame = incident.blame()
+            incident.blame = lambda: blame
+            incident.moment = blame.moment or self._context.timeline.moment()
+        return incident
+
+    def _dismiss(self, note: str | None = None) -> None:
+        """No optimizer used it. A bad gradient alone is then no fault."""
+        suspicion, self._suspicion = self._suspicion, None
+        if suspicion and (note or not suspicion.loss_is_finite):
+            self._warn(suspicion.incident, note or _SKIPPED)
+
+    def _warn(self, incident: Incident, note: str) -> None:
+        incident.finding = replace(incident.finding, severity="warning")
+        self._context.reporter.submit(_noted(incident, note))
+
+    def _conclude(self, incident: Incident | None) -> None:
+        if incident and self._retrial:
+            self._retrial.end()
+            self._retrial = None
+            incident.finding = replace(incident.finding, severity="error")
+            self._context.reporter.submit(incident)
+            self._context.reporter.hold(None)
+
+    def _weights(self, optimizer: Optimizer | None = None) -> list[Tensor]:
+        if optimizers := [optimizer] if optimizer else list(self.optimizers):
+            return [
+                w for each in optimizers for group in each.param_groups for w in group["params"]
+            ]
+        return [w for call in self._context.calls.learning for w in call.module.parameters()]
+
+    def _drop_gradients(self) -> None:
+        for weight in self._weights():
+            if self.optimizers:
+                weight.grad = None  # with zeros, momentum and decay would still move the weights
+            elif weight.grad is not None:
+                weight.grad.zero_()
+
+
+def _sizes(gradients: list[Tensor]) -> list[Tensor]:
+    """A scalar a device, which is finite only if all its gradients are."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for gradient in gradients:
+        by_device.setdefault(gradient.device, []).append(internals.local_values(gradient))
+    with torch.no_grad():
+        return [torch.stack(list(internals.norms(group))).sum() for group in by_device.values()]
+
+
+def _noted(incident: Incident, note: str) -> Incident:
+    return replace(
+        incident, finding=replace(incident.finding, notes=(*incident.finding.notes, note))
+    )

@@ -1,0 +1,1 @@
+"""Checking an operator's arguments before its kernel runs."""

@@ -1,0 +1,129 @@
+"""Running the table's checks at the dispatcher.
+
+Eager checking reads each range at once, and stops before the kernel. Deferred checking, for
+accelerators, leaves the range on the device and hands the kernel clamped values, so that the CUDA
+context survives; `flush` then reads all the ranges in one transfer.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.errors import SanitizerError
+from detsan.launcher.import_hooks import when_imported
+from detsan.launcher.patches import Patches
+from detsan.launcher.settings import Checks
+from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.calls import Call
+from detsan.sanitizer.internals import Arguments
+from detsan.sanitizer.operators import table
+from detsan.sanitizer.operators.launch import Demand, Launch, Sink, Violation
+from detsan.sanitizer.readback import read_scalars
+
+_MOST_DEFERRED = 4096  # a loop that never reaches a flush must not grow without bound
+
+
+class Guard:
+    def __init__(
+        self,
+        kernels: internals.Kernels,
+        checks: Checks,
+        violated: Callable[[Violation], bool],
+        failed: Callable[[Exception], None],
+        current_call: Callable[[], Call | None],
+    ) -> None:
+        self._kernels, self.checks = kernels, checks
+        self._violated, self._failed, self._current_call = violated, failed, current_call
+        self._sink = Sink(self._on_violation, self.defers, self._defer)
+        self._deferred: deque[tuple[Demand, Tensor, Tensor]] = deque()
+        self._guards_backward = False
+
+    def install(self, patches: Patches) -> None:
+        self._kernels.probe()
+        self._guard(table.ATEN)
+        patches.callback(when_imported("torchvision", lambda _: self._guard(table.TORCHVISION)))
+
+    def guard_backward_too(self) -> None:
+        if not self._guards_backward:
+            self._guards_backward = True
+            self._guard(table.BACKWARD)
+
+    def defers(self, values: Tensor) -> bool:
+        if self.checks == "deferred":
+            return torch.utils.data.get_worker_info() is None  # a worker never comes to a flush
+        return self.checks == "auto" and not values.is_cpu
+
+    def flush(self, also: Sequence[Tensor] = ()) -> list[Any]:
+        """Judge every range recorded so far, in order. The one read brings back `also` too."""
+        if not self._deferred and not also:
+            return []
+        waiting = [self._deferred.popleft() for _ in range(len(self._deferred))]
+        values = read_scalars([*also, *(bound for _, *bounds in waiting for bound in bounds)])
+        lows, highs = values[len(also) :: 2], values[len(also) + 1 :: 2]
+        for (demand, _, _), lowest, highest in zip(waiting, lows, highs, strict=True):
+            if violation := demand.judge(lowest, highest):
+                self._violated(violation)
+        return values[: len(also)]
+
+    def forget(self) -> None:
+        self._deferred.clear()
+
+    @contextmanager
+    def probing(self) -> Iterator[list[Violation]]:
+        """Check eagerly and report nothing. An error ends the block's work by raising."""
+        seen: list[Violation] = []
+
+        def collect(violation: Violation) -> bool:
+            violation.demand.launch.stack = stacks.capture()
+            seen.append(violation)
+            if violation.finding.severity == "error":
+                raise SanitizerError(str(violation.finding))
+            return False
+
+        usual, self._sink = self._sink, Sink(collect)
+        try:
+            yield seen
+        finally:
+            self._sink = usual
+
+    def check(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Sequence[Any]:
+        """Return the arguments that the operator may safely run with."""
+        launch = Launch(name, args, kwargs, self._sink)
+        try:
+            check(launch)
+        except SanitizerError:
+            raise
+        except (IndexError, ValueError):
+            return args  # a wrong number of axes, for which the kernel has its own message
+        except Exception as error:
+            self._failed(error)
+            return args
+        return launch.args
+
+    def _guard(self, rows: dict[str, table.Check]) -> None:
+        for name, check in rows.items():
+            self._kernels.before(name, partial(self._check_if_real, name, check))
+
+    def _check_if_real(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
+        return self.check(name, check, args, kwargs) if internals.has_values(args[0]) else args
+
+    def _defer(self, demand: Demand, lowest: Tensor, highest: Tensor) -> None:
+        self._locate(demand.launch)
+        self._deferred.append((demand, lowest, highest))
+        if len(self._deferred) > _MOST_DEFERRED:
+            self.flush()
+
+    def _on_violation(self, violation: Violation) -> bool:
+        self._locate(violation.demand.launch)
+        violation.in_kernel = True
+        return self._violated(violation)
+
+    def _locate(self, launch: Launch) -> None:
+        if not launch.stack:
+            launch.stack, launch.call = stacks.capture(), self._current_call()
+            launch.in_backward = internals.in_backward()

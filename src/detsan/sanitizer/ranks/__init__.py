@@ -1,0 +1,1 @@
+"""Noticing when the ranks of a job part ways."""

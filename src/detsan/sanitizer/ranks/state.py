@@ -1,0 +1,116 @@
+"""What a rank tells the others about itself, and what comparing two such accounts proves."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any
+
+from detsan.findings import Location, counted
+
+_SAME_SIZE_EVERYWHERE = ("all_reduce", "allreduce", "broadcast")
+
+
+@dataclass(frozen=True)
+class Collective:
+    group: str
+    number: int  # the nth of its group, which is how ranks pair them up
+    name: str
+    sizes: list[list[int]]
+    finished: bool
+
+    def __str__(self) -> str:
+        if self.name not in _SAME_SIZE_EVERYWHERE:
+            return self.name
+        return f"{self.name} of {counted(sum(map(math.prod, self.sizes)), 'value')}"
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    time: float
+    collectives: list[Collective]  # the latest ones, oldest first
+    groups: dict[str, list[int]]  # the ranks of each of its groups
+    stack: tuple[Location, ...]
+    place: Location | None
+    epoch: int | None
+    step: int | None
+    backward_passes: int
+    has_left: bool  # it has ended, or left its groups, with no error of its own
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "RankState":
+        parts = {
+            "collectives": [Collective(**each) for each in record["collectives"]],
+            "stack": tuple(Location(**each) for each in record["stack"]),
+            "place": record["place"] and Location(**record["place"]),
+        }
+        return cls(**record | parts)
+
+    @property
+    def waiting_in(self) -> Collective | None:
+        return next((each for each in self.collectives if not each.finished), None)
+
+    def settled(self) -> "RankState":
+        return replace(self, collectives=[replace(c, finished=True) for c in self.collectives])
+
+    def last_number(self, group: str) -> int:
+        return max((each.number for each in self.collectives if each.group == group), default=0)
+
+    def describe(self) -> str:
+        passes = counted(self.backward_passes, "backward pass")
+        if self.has_left and self.place is None:
+            return f"Rank {self.rank} has ended, after {passes}."
+        where = f"at {self.place.nearby()}" if self.place else "outside the script"
+        waiting = f", in {self.waiting_in.name}" if self.waiting_in else ""
+        return f"Rank {self.rank} is {where}{waiting}, at step {self.step}, after {passes}."
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    message: str
+    ranks: tuple[RankState, RankState]
+
+
+def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
+    """Only what no amount of waiting could mend."""
+    for judge in (_different, _left_behind, _crossed):
+        for one, other in permutations(states, 2):
+            if message := next(judge(one, other), None):
+                return Mismatch(message, (one, other))
+    return None
+
+
+def _different(one: RankState, other: RankState) -> Iterator[str]:
+    theirs = {(each.group, each.number): each for each in other.collectives}
+    for own in one.collectives:
+        twin = theirs.get((own.group, own.number))
+        if twin and other.rank in one.groups.get(own.group, ()) and str(own) != str(twin):
+            yield f"rank {one.rank} calls {own} where rank {other.rank} calls {twin}"
+
+
+def _left_behind(one: RankState, other: RankState) -> Iterator[str]:
+    if other.has_left:
+        for own in _lacking_in(other, one, one.collectives):
+            yield f"rank {one.rank} calls {own}, but rank {other.rank} has finished without it"
+
+
+def _crossed(one: RankState, other: RankState) -> Iterator[str]:
+    """Each waits in a group that the other has yet to come to."""
+    if one.waiting_in and other.waiting_in and one.waiting_in.group != other.waiting_in.group:
+        for own in _lacking_in(other, one, [one.waiting_in]):
+            for theirs in _lacking_in(one, other, [other.waiting_in]):
+                yield (
+                    f"rank {one.rank} waits in {own} and rank {other.rank} in {theirs}, "
+                    "in different groups and each for the other"
+                )
+
+
+def _lacking_in(
+    other: RankState, one: RankState, collectives: list[Collective]
+) -> Iterator[Collective]:
+    for own in collectives:
+        if other.rank in one.groups.get(own.group, ()) and own.number > other.last_number(
+            own.group
+        ):
+            yield own

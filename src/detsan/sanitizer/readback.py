@@ -1,0 +1,89 @@
+"""Bringing values to the host. Each read of a GPU stalls it, so values travel together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from detsan.sanitizer import internals
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Without a graph, and without a subclass such as torchvision's BoundingBoxes."""
+    if type(tensor) is not Tensor:
+        tensor = tensor.as_subclass(Tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def read_arrays(tensors: Sequence[Tensor], together: bool) -> list[NDArray[Any]]:
+    """With `together`, in one transfer a device, as a GPU needs; else one by one."""
+    tensors = [plain(t).float() if t.dtype == torch.bfloat16 else plain(t) for t in tensors]
+    if not together:
+        return [tensor.cpu().numpy() for tensor in tensors]
+    arrays: dict[int, NDArray[Any]] = {}
+    for members in _group(tensors, lambda tensor: tensor.device):
+        # As bytes, tensors of any dtype can be joined, and none loses precision.
+        pieces = [tensors[n].contiguous().view(-1) for n in members]
+        data = torch.cat([_as_bytes(piece) for piece in pieces]).cpu().numpy()
+        start = 0
+        for n, piece in zip(members, pieces, strict=True):
+            end = start + piece.numel() * piece.element_size()
+            dtype = str(piece.dtype).removeprefix("torch.")
+            arrays[n] = data[start:end].copy().view(dtype).reshape(tensors[n].shape)
+            start = end
+    return [arrays[n] for n in range(len(tensors))]
+
+
+def read_scalars(scalars: Sequence[Tensor]) -> list[Any]:
+    """Many 0-dimensional tensors as Python numbers, in one transfer a device."""
+    groups = _group(scalars, lambda scalar: (scalar.device, scalar.dtype))
+    stacks = [torch.stack([scalars[n] for n in members]) for members in groups]
+    values: list[Any] = [None] * len(scalars)
+    for members, array in zip(groups, read_arrays(stacks, len(stacks) > 1), strict=True):
+        for n, value in zip(members, array.tolist(), strict=True):
+            values[n] = value
+    return values
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    floats = [plain(internals.local_values(t)) for t in tensors if t.is_floating_point()]
+    return all(read_scalars([tensor.isfinite().all() for tensor in floats]))
+
+
+def _as_bytes(flat: Tensor) -> Tensor:
+    # One element counts as contiguous whatever its stride, which a change of dtype refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _group(tensors: Sequence[Tensor], key: Any) -> list[list[int]]:
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for n, tensor in enumerate(tensors):
+        groups[key(tensor)].append(n)
+    return list(groups.values())
+
+
+class TorchArrays:
+    """The reductions that the target rules need, run on the tensors' own device."""
+
+    def __init__(self, deferred: bool) -> None:
+        self._deferred = deferred
+
+    def value_range(self, array: Tensor) -> Sequence[Tensor]:
+        return torch.aminmax(plain(array))
+
+    def project(self, masks: Tensor) -> Sequence[Tensor]:
+        masks = plain(masks)
+        masks = masks.view(torch.uint8) if masks.dtype == torch.bool else masks
+        projections = masks.amax(2), masks.amax(1)
+        if masks.dtype == torch.uint8:
+            return projections
+        lowest = masks.amin((1, 2))
+        if not masks.is_floating_point():
+            return (*projections, lowest, torch.zeros_like(lowest))
+        return (*projections, lowest, masks.frac().amax((1, 2)) != 0)
+
+    def read(self, arrays: list[Tensor]) -> list[NDArray[Any]]:
+        return read_arrays(arrays, self._deferred or not all(array.is_cpu for array in arrays))

@@ -1,0 +1,197 @@
+"""From an incident to a finding that is recorded, printed once, and acted on."""
+
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from types import FrameType
+
+from detsan.errors import SanitizerError
+from detsan.findings import Finding, Location, Report
+from detsan.findings.policy import matches
+from detsan.findings.terminal import Terminal
+from detsan.launcher.journal import HELD, Entry, Journal, wait_for_cause
+from detsan.launcher.merge import SAMPLES_KEPT, repeated
+from detsan.launcher.ownership import choose_location
+from detsan.launcher.settings import Settings
+from detsan.sanitizer import stacks
+from detsan.sanitizer.incident import Incident
+from detsan.sanitizer.samples.blame import Blame
+from detsan.sanitizer.timeline import Timeline
+
+_SUPPRESSION = re.compile(r"#\s*detsan:\s*ignore\b(?:\[([^\]]*)\])?")
+_MOST_BLAMES = 2 * SAMPLES_KEPT
+
+SaveBundle = Callable[[Finding, Incident, Blame], str | None]
+
+
+class Reporter:
+    def __init__(
+        self, settings: Settings, timeline: Timeline, journal: Journal | None, save: SaveBundle
+    ) -> None:
+        self.settings = settings
+        self.journal = journal
+        self.report = Report()
+        self.blind_spots: list[str] = []
+        self.stopping: Finding | None = None  # the error that ends the run
+        self._timeline = timeline
+        self._save = save
+        self._entries: dict[str, Entry] = {}
+        self._blames: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    def place(self, finding: Finding, stack: stacks.Stack) -> Finding | None:
+        """The finding with its lines and the user's severity, or None if they do not want it."""
+        frames = finding.stack or stacks.resolve(stack)
+        location, library = choose_location(frames)
+        if _suppressed(finding.rule, location):
+            return None
+        finding = replace(
+            finding, location=location, origin=finding.origin or library, stack=frames
+        )
+        return next(iter(self.settings.policy.apply([finding])), None)
+
+    @property
+    def debugs(self) -> bool:
+        return self.settings.on_error == "pdb"
+
+    def wants(self, rule: str) -> bool:
+        return self.settings.policy.wants(rule)
+
+    def stops(self, finding: Finding) -> bool:
+        return finding.severity == "error" and self.settings.on_error != "report"
+
+    def submit(self, incident: Incident) -> Finding | None:
+        finding = self.place(incident.finding, incident.stack)
+        if finding is None:
+            return None
+        key = f"{finding.rule} {finding.severity} {finding.location}"
+        with self._lock:
+            first = self._entries.get(key)
+            blame = self._blame(incident, key)
+            moment = incident.moment or blame.moment or self._timeline.moment()
+            finding = replace(
+                finding,
+                samples=blame.samples[:SAMPLES_KEPT],
+                notes=(*finding.notes, *blame.notes),
+                evidence={**finding.evidence, **blame.evidence},
+                **moment,
+            )
+            if first:
+                self._record_repeat(first, finding)
+            else:
+                finding = self._record_new(key, finding, incident, blame)
+            if self.stops(finding) and self.stopping is None:
+                self.stopping = finding
+                if incident.echo and self.journal:
+                    wait_for_cause(self.journal.folder, incident.patience_s)
+                elif self.debugs:
+                    _debug(incident.frame or stacks.user_frame())
+        return finding
+
+    def submit_if_any(self, incident: Incident | None) -> None:
+        if incident:
+            self.submit(incident)
+
+    def raise_if_stopping(self) -> None:
+        if self.stopping:
+            raise SanitizerError(str(self.stopping), self.stopping) from None
+
+    def hold(self, finding: Finding | None, echo: bool = False) -> None:
+        """Journal an error that is still being looked into, in case we die; None ends that."""
+        if self.journal is None:
+            return
+        if finding is None:
+            self.journal.withdraw(HELD)
+        else:
+            finding = replace(finding, **self._timeline.moment())
+            self.journal.record(Entry(HELD, finding, time.time(), echo))
+
+    def cannot_see(self, what: str) -> None:
+        if what not in self.blind_spots:
+            self.blind_spots.append(what)
+            if self.journal:
+                self.journal.blind_spot(what)
+
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """A bug in one of our checks becomes a note, and never ends the user's run."""
+        try:
+            yield
+        except SanitizerError:
+            raise
+        except Exception as error:
+            self.own_failure(error)
+
+    def own_failure(self, error: Exception) -> None:
+        summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        evidence = {"traceback": "".join(traceback.format_exception(error))}
+        self.submit(Incident(Finding("check-failed", summary, evidence=evidence), stacks.capture()))
+
+    def flush(self) -> None:
+        """Bring the journal's counts up to date."""
+        for entry in list(self._entries.values()):
+            if self.journal and entry.finding.count > 1:
+                self.journal.record(entry)
+
+    def forked(self, journal: Journal | None) -> None:
+        """The parent's findings are not the child's."""
+        self.journal, self.report, self.stopping = journal, Report(), None
+        self._entries, self._lock = {}, threading.RLock()
+
+    def _blame(self, incident: Incident, key: str) -> Blame:
+        self._blames[key] = self._blames.get(key, 0) + 1
+        if self._blames[key] > _MOST_BLAMES:
+            return Blame()
+        try:
+            return incident.blame()
+        except Exception as error:
+            self.own_failure(error)
+            return Blame()
+
+    def _record_new(self, key: str, finding: Finding, incident: Incident, blame: Blame) -> Finding:
+        self._store(Entry(key, finding, incident.time, incident.echo))
+        if finding.severity == "error" and self.settings.bundles and not incident.echo:
+            with self.shield():
+                finding = replace(finding, saved=self._save(finding, incident, blame))
+                self._store(Entry(key, finding, incident.time))
+        # Only the launcher can tell whether an echo has a cause elsewhere.
+        if self.journal is None or (not incident.echo and self.journal.folder.claim(key)):
+            with suppress(OSError, ValueError):  # stderr may be closed
+                Terminal(sys.stderr).finding(finding)
+        return finding
+
+    def _record_repeat(self, first: Entry, again: Finding) -> None:
+        finding = repeated(first.finding, again)
+        # Journalling each doubling keeps the file small however often a finding repeats.
+        doubled = finding.count.bit_length() > first.finding.count.bit_length()
+        grown = finding.samples != first.finding.samples
+        self._store(replace(first, finding=finding), journal=doubled or grown)
+
+    def _store(self, entry: Entry, journal: bool = True) -> None:
+        self._entries[entry.key] = entry
+        in_order = sorted(self._entries.values(), key=lambda known: known.time)
+        self.report.findings[:] = [known.finding for known in in_order]
+        if journal and self.journal:
+            self.journal.record(entry)
+
+
+def _suppressed(rule: str, location: Location | None) -> bool:
+    comment = _SUPPRESSION.search(stacks.source_at(location))
+    if comment is None:
+        return False
+    selectors = (comment[1] or "").replace(",", " ").split()
+    return not selectors or any(matches(selector, rule) for selector in selectors)
+
+
+def _debug(frame: FrameType | None) -> None:
+    import pdb
+
+    if frame is not None:
+        debugger = pdb.Pdb()
+        debugger.reset()
+        debugger.interaction(frame, None)

@@ -1,0 +1,108 @@
+"""The batches that loaders have served, and which of them a model is looking at.
+
+It is not always the newest: scripts prefetch, cache, filter and slice batches. So a sample is
+recognised by its content, and by its position only where nothing of its content is left.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.sanitizer.readback import plain
+from detsan.sanitizer.samples.layout import Layout
+from detsan.sanitizer.snapshot import RandomState, Snapshot
+from detsan.sanitizer.timeline import Pass
+from detsan.sanitizer.trees import SMALL, map_tensors, tensors_in
+
+_RECENT = 2
+_MOST_HELD = 1024
+
+
+@dataclass(eq=False)
+class Batch:
+    loader_pass: Pass
+    number: int  # within its pass
+    keys: Sequence[Any]  # the sampler's, one a sample; None in an iterable dataset
+    data: Snapshot
+    random: RandomState = field(default_factory=RandomState.now)
+    first_tensor: "weakref.ref[Tensor] | None" = None
+
+    def layout(self) -> Layout:
+        tree = self.data.tree
+        return Layout(tree if self.loader_pass.batched else [tree], len(self.keys))
+
+
+class Batches:
+    def __init__(self) -> None:
+        self._recent: deque[Batch] = deque()
+        self._held: dict[Batch, weakref.ref[Tensor]] = {}
+
+    @property
+    def newest(self) -> Batch | None:
+        """The batch that the script is presumably working on."""
+        newest = self._recent[-1] if self._recent else None
+        return newest if newest and not newest.loader_pass.exhausted else None
+
+    def add(self, loader_pass: Pass, keys: Sequence[Any], data: Any) -> Batch:
+        batch = Batch(loader_pass, loader_pass.served, keys, Snapshot(data))
+        first = next(tensors_in(data), None)
+        batch.first_tensor = None if first is None else weakref.ref(first)
+        self._recent.append(batch)
+        if len(self._recent) > _RECENT:
+            self._retire(self._recent.popleft())
+        return batch
+
+    def clear(self) -> None:
+        self._recent.clear()
+        self._held.clear()
+
+    def find(self, tensors: list[Tensor], position: int, size: int) -> tuple[Batch, int] | None:
+        """The batch and position of the sample that a model got at `position` of `size`."""
+        marks = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
+        best, best_score = [], 0
+        for batch in (*reversed(self._recent), *reversed(list(self._held))):
+            layout = batch.layout()
+            for place in sorted(range(layout.size), key=lambda place: place != position):
+                own = layout.tensors_of(place)
+                score = sum(any(_same(mark, tensor) for tensor in own) for mark in marks)
+                if score and score == len(marks) and place == position:
+                    return batch, place
+                if score > best_score:
+                    best, best_score = [], score
+                if score and score == best_score:
+                    best.append((batch, place))
+        if len({(id(b.loader_pass.loader.dataset), str(b.keys[place])) for b, place in best}) == 1:
+            return best[0]
+        newest = self.newest
+        if newest and len(newest.keys) == size and (not best or (newest, position) in best):
+            return newest, position
+        return None
+
+    def _retire(self, batch: Batch) -> None:
+        """Remember its small tensors for as long as the script keeps the batch."""
+        first = batch.first_tensor and batch.first_tensor()
+        if first is None or len(self._held) >= _MOST_HELD:
+            return
+        self._held[batch] = weakref.ref(first, lambda _: self._held.pop(batch, None))
+        batch.data = Snapshot(map_tensors(_without_bulk, batch.data.tree))
+
+
+def _without_bulk(tensor: Tensor) -> Tensor:
+    return tensor if tensor.numel() <= SMALL else torch.empty(tensor.shape, device="meta")
+
+
+def _is_distinctive(tensor: Tensor) -> bool:
+    """Many samples have the same few labels; hardly two have the same box."""
+    return not tensor.is_meta and tensor.numel() >= (4 if tensor.is_floating_point() else 16)
+
+
+def _same(mark: Tensor, tensor: Tensor) -> bool:
+    if mark.shape != tensor.shape or tensor.is_meta:
+        return False
+    other = plain(tensor).to(mark)
+    return bool(((mark == other) | ((mark != mark) & (other != other))).all())

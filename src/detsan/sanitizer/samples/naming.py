@@ -1,0 +1,176 @@
+"""From a sampler's index to the innermost dataset, its own index, and a file."""
+
+import mmap
+import operator
+import os
+import sys
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from detsan.findings import Sample
+from detsan.launcher.patches import Function, Patches
+from detsan.sanitizer import stacks
+
+_IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jp2", ".gif", ".pgm", ".ppm"),
+    *(".npy", ".npz", ".dcm", ".nii", ".nii.gz", ".exr", ".avif", ".heic"),
+)
+_NOT_THE_IMAGE = ("mask", "label", "annot", "seg", "depth")
+
+
+class SampleNames:
+    def __init__(self) -> None:
+        self._opened = _OpenedFiles()
+        self._watched: set[str] = set()
+
+    def name(self, dataset: Any, key: Any, position: int | None = None) -> Sample:
+        try:
+            index = operator.index(key)
+        except TypeError:
+            suffix = "" if key is None else f"[{key!r}]"
+            return Sample(f"{type(dataset).__name__}{suffix}", position=position)
+        layers = list(_layers(dataset, index))
+        files = (self._opened.get(*layer) or _listed_file(*layer) for layer in reversed(layers))
+        innermost, index = layers[-1]
+        return Sample(type(innermost).__name__, index, next(filter(None, files), None), position)
+
+    def being_loaded(self, frames: Iterable[FrameType]) -> Sample | None:
+        """The sample whose `__getitem__` is among these frames, which are innermost first."""
+        fetches = [fetch for fetch in map(_fetch_in, frames) if fetch]
+        return self.name(*fetches[-1]) if fetches else None
+
+    def watch_image_readers(self, patches: Patches) -> None:
+        """Note the file that each `__getitem__` opens, since many build its name on the spot."""
+        for module, function in (("PIL.Image", "open"), ("cv2", "imread")):
+            if module not in self._watched and hasattr(sys.modules.get(module), function):
+                self._watched.add(module)
+                patches.wrap(sys.modules[module], function, self._noting)
+
+    def _noting(self, original: Function) -> Function:
+        def read(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], str | os.PathLike):
+                with suppress(Exception):
+                    self._opened.note(os.fsdecode(args[0]))
+            return original(*args, **kwargs)
+
+        return read
+
+
+class _OpenedFiles:
+    """A fixed table in memory that forked workers share. A new entry overwrites an old one."""
+
+    _SLOTS, _SLOT_BYTES = 8192, 512
+
+    def __init__(self) -> None:
+        self._table = mmap.mmap(-1, self._SLOTS * self._SLOT_BYTES)
+        self._last_fetch: tuple[int, Any] | None = None
+
+    def note(self, path: str) -> None:
+        fetches = [fetch for fetch in map(_fetch_in, stacks.live_frames()) if fetch]
+        if not fetches:
+            return
+        dataset, index = fetches[0]
+        # A sample's first file is its image, unless it reads the mask first.
+        if (id(dataset), index) == self._last_fetch:
+            first = (self.get(dataset, index) or "").lower()
+            if not any(word in first and word not in path.lower() for word in _NOT_THE_IMAGE):
+                return
+        self._last_fetch = id(dataset), index
+        key, slot = self._slot(dataset, index)
+        record = key + os.fsencode(path)
+        if len(record) <= self._SLOT_BYTES:
+            self._table[slot] = record.ljust(self._SLOT_BYTES, b"\0")
+
+    def get(self, dataset: Any, index: int) -> str | None:
+        key, slot = self._slot(dataset, index)
+        record = self._table[slot].rstrip(b"\0")
+        return os.fsdecode(record[len(key) :]) if record.startswith(key) else None
+
+    def _slot(self, dataset: Any, index: int) -> tuple[bytes, slice]:
+        key = f"{id(dataset)} {int(index)} ".encode()
+        start = zlib.crc32(key) % self._SLOTS * self._SLOT_BYTES
+        return key, slice(start, start + self._SLOT_BYTES)
+
+
+def _fetch_in(frame: FrameType) -> tuple[Any, Any] | None:
+    code = frame.f_code
+    if code.co_name != "__getitem__" or code.co_argcount < 2:
+        return None
+    dataset, index = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+    is_dataset = isinstance(dataset, Dataset) or (
+        frame.f_back is not None and frame.f_back.f_code.co_filename.endswith("fetch.py")
+    )
+    return (dataset, index) if is_dataset else None
+
+
+def _layers(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
+    """The dataset and index at each level of wrapping, outermost first."""
+    for _ in range(32):
+        if index < 0:
+            index += len(dataset)
+        yield dataset, index
+        if isinstance(dataset, ConcatDataset):
+            part = bisect_right(dataset.cumulative_sizes, index)
+            index -= dataset.cumulative_sizes[part - 1] if part else 0
+            dataset = dataset.datasets[part]
+        elif isinstance(dataset, Subset):
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        elif (inner := _wrapped_by(dataset)) is not None:
+            dataset = inner
+        else:
+            return
+
+
+def _wrapped_by(dataset: Any) -> Any:
+    """The one dataset that this one only adds transforms to, if that is plainly what it does."""
+    attributes = list(getattr(dataset, "__dict__", {}).values())
+    inner = [value for value in attributes if isinstance(value, Dataset)]
+    with suppress(TypeError):
+        if len(inner) == 1 and len(inner[0]) == len(dataset):  # type: ignore[arg-type]
+            others = (value for value in attributes if value is not inner[0])
+            if not any(_is_column(value, len(dataset)) for value in others):  # it may reorder
+                return inner[0]
+    return None
+
+
+def _is_column(value: Any, length: int) -> bool:
+    with suppress(TypeError):
+        return not isinstance(value, str | bytes | dict | Dataset) and len(value) == length
+    return False
+
+
+def _listed_file(dataset: Any, index: int) -> str | None:
+    """The entry of whichever attribute lists one image file a sample."""
+    with suppress(Exception):
+        if hasattr(dataset, "coco") and hasattr(dataset, "ids"):
+            return str(dataset.coco.imgs[dataset.ids[index]]["file_name"])
+    attributes = getattr(dataset, "__dict__", {})
+    by_promise = sorted(attributes, key=lambda n: any(word in n.lower() for word in _NOT_THE_IMAGE))
+    for name in ("image_files", *by_promise):
+        with suppress(Exception):
+            column = getattr(dataset, name)
+            if _is_column(column, len(dataset)) and (
+                file := _file_in(getattr(column, "iloc", column)[index])
+            ):
+                return file
+    return None
+
+
+def _file_in(entry: Any) -> str | None:
+    if isinstance(entry, str | os.PathLike):
+        path = os.fsdecode(entry)
+        return path if path.lower().endswith(_IMAGE_SUFFIXES) else None
+    if isinstance(entry, dict):
+        entry = list(entry.values())
+    elif hasattr(entry, "iloc"):  # a row of a DataFrame
+        entry = entry.tolist()
+    if not isinstance(entry, list | tuple):
+        return None
+    paths = (value for value in entry if isinstance(value, str | os.PathLike))
+    return next(filter(None, map(_file_in, paths)), None)

@@ -1,0 +1,87 @@
+"""Tracing an offending value back to the targets, without running anything again."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from detsan.sanitizer.readback import plain
+from detsan.sanitizer.samples.layout import Layout
+from detsan.sanitizer.trees import SMALL
+
+_WIDEST_TABLE = 64
+
+
+def owners_of_index(
+    layout: Layout, index: Tensor, offending: Tensor, axis_size: int, image_sides: set[int]
+) -> set[int]:
+    """The samples from whose targets the offending entries of `index` were computed.
+
+    An index is a column of the targets: a class as it is, a relative coordinate times the grid's
+    size, or a pixel coordinate over the stride. A column is believed only if it accounts for the
+    sound entries as well, and only if all the columns that do so agree.
+    """
+    index, offending = plain(index).flatten().cpu(), offending.flatten().cpu()
+    every, wanted = index.unique().double(), index[offending].unique().double()
+    verdicts = set()
+    for column, owners in _columns(layout):
+        whole = bool((column == column.round()).all())
+        scales = {axis_size / side for side in image_sides} | {1 if whole else axis_size}
+        for scale in scales:
+            for derived in ((column * scale).floor(), (column * scale).trunc()):
+                if torch.isin(every, derived.double()).all():
+                    verdicts.add(frozenset(owners[torch.isin(derived.double(), wanted)].tolist()))
+    return set(verdicts.pop()) if len(verdicts) == 1 else set()
+
+
+def owners_of_label(layout: Layout, offending: Tensor, class_count: int) -> set[int]:
+    """The samples that hold an offending label, in a column that otherwise holds only classes."""
+    wanted = offending.unique().double().cpu()
+    verdicts = set()
+    for column, owners in _columns(layout):
+        holds = torch.isin(column.double(), wanted)
+        others = column[~holds]
+        if (
+            holds.any()
+            and ((others == others.round()) & (others >= 0) & (others < class_count)).all()
+        ):
+            verdicts.add(frozenset(owners[holds].tolist()))
+    return set(verdicts.pop()) if len(verdicts) == 1 else set()
+
+
+def owners_by_position(layout: Layout, offending: Tensor) -> set[int]:
+    """The samples of the offending entries, where an axis runs over the samples or the objects."""
+    if not offending.dim():
+        return set()
+    offending = offending.cpu()
+    tables = [rows for rows in layout.object_tables() if not rows.stacked]
+    if offending.dim() <= 2:
+        for rows in tables:
+            for axis in range(offending.dim()):
+                if offending.shape[axis] == len(rows.owners) > 0:
+                    return set(rows.owners[_along(offending, axis)].tolist())
+    if len(offending) == layout.size:
+        return set(_along(offending, 0).nonzero().flatten().tolist())
+    return set()
+
+
+def _along(flags: Tensor, axis: int) -> Tensor:
+    return flags.movedim(axis, 0).reshape(flags.shape[axis], -1).any(1)
+
+
+def _columns(layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each column of the targets, with the owners of its rows."""
+    for rows in layout.object_tables():
+        table, owners = plain(rows.tensor), rows.owners
+        if not table.numel() or table.numel() > 16 * SMALL or table.dim() > 3:
+            continue
+        if table.dim() == 3:  # padded: (samples, objects, fields)
+            table, owners = table.flatten(0, 1), owners.repeat_interleave(table.shape[1])
+        table = table.reshape(len(table), -1).cpu()
+        table = table if table.is_floating_point() else table.double()
+        if table.shape[1] <= _WIDEST_TABLE:
+            for number, column in enumerate(table.T):
+                if number != rows.position_column:
+                    yield column, owners
+        if rows.stacked and table.shape[1] > 1 and rows.tensor.dim() == 2:  # padded labels
+            yield table.flatten(), owners.repeat_interleave(table.shape[1])

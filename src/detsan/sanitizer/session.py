@@ -1,0 +1,173 @@
+"""One spell of watching: every hook put in place, and every hook taken away again."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import ClassVar
+
+from detsan.findings import Report
+from detsan.launcher.journal import Journal
+from detsan.launcher.patches import Patches
+from detsan.launcher.settings import Settings
+from detsan.sanitizer import internals
+from detsan.sanitizer.bundles.saving import BundleSaver
+from detsan.sanitizer.calls import CallLog
+from detsan.sanitizer.checks import Checks
+from detsan.sanitizer.context import Context
+from detsan.sanitizer.loop import Loop
+from detsan.sanitizer.operators.guard import Guard
+from detsan.sanitizer.rehearsal import Rehearsal
+from detsan.sanitizer.reporter import Reporter
+from detsan.sanitizer.samples.finder import SampleFinder
+from detsan.sanitizer.samples.loaders import LoaderWatch
+from detsan.sanitizer.timeline import Timeline
+
+_EXTENSIONS = (
+    "mmcv._ext",
+    "detectron2._C",
+    "maskrcnn_benchmark._C",
+    "MultiScaleDeformableAttention",
+)
+
+
+class Session:
+    active: ClassVar["Session | None"] = None
+
+    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
+        timeline, calls, kernels = Timeline(), CallLog(), internals.Kernels()
+        reporter = Reporter(settings, timeline, journal, BundleSaver(journal).save)
+        guard = Guard(
+            kernels,
+            "eager" if reporter.debugs else settings.checks,  # the debugger needs the frame alive
+            violated=lambda violation: self._checks.violations.receive(violation),
+            failed=reporter.own_failure,
+            current_call=lambda: calls.running,
+        )
+        self._context = Context(timeline, calls, SampleFinder(timeline), reporter, kernels, guard)
+        self._checks: Checks = Checks(self._context)
+        self._rehearsal = Rehearsal(timeline) if settings.scratch else None
+        self._loop = Loop(self._context, self._checks, self._rehearsal)
+        self._patches = Patches()
+        self.reporter = reporter
+
+    @property
+    def report(self) -> Report:
+        return self.reporter.report
+
+    def start(self) -> None:
+        context, checks, loop = self._context, self._checks, self._loop
+        Session.active = self
+        self._patches.callback(context.kernels.close)
+        loaders = LoaderWatch(context, loop)
+        parts: dict[str, Callable[[Patches], None]] = {
+            "operators' arguments": context.guard.install,
+            "the targets of torchvision's detectors": checks.detectors.install,
+            "which sample is at fault": loaders.install,
+            "module calls, so the birthplace of a NaN": loop.watch_modules,
+            "losses and gradients": loop.watch_backward,
+            "optimizer steps": loop.watch_optimizers,
+        }
+        for what, install in parts.items():
+            try:
+                install(self._patches)
+            except internals.Unavailable as reason:
+                self.reporter.cannot_see(f"{what} ({reason})")
+        checks.diagnosis.tape.install()
+        checks.terms.install()
+        checks.shapes.install()
+        if self._rehearsal:
+            self._rehearsal.install(self._patches)
+        loop.write_progress()
+
+    def failed(self, error: BaseException) -> None:
+        """An exception is ending the run."""
+        with self.reporter.shield():
+            self._settle()
+            self._checks.numerics.finish()
+            if isinstance(error, StopIteration) and self._rehearsal:
+                return
+            if isinstance(error, Exception):
+                self._checks.failures.ended_by(error)
+
+    def exiting(self, frames: list[FrameType]) -> None:
+        """The script is leaving with a failing status, perhaps because it has seen a NaN."""
+        with self.reporter.shield():
+            self._settle()
+            if self.reporter.stopping is None:
+                self.reporter.submit_if_any(self._checks.numerics.cause_of_ending(frames))
+
+    def finish(self) -> None:
+        """Judge what is still open, and sum up. The hooks stay."""
+        context, checks, timeline = self._context, self._checks, self._context.timeline
+        with self.reporter.shield():
+            self._settle()
+            checks.numerics.finish()
+            checks.failures.survived()
+            if self.reporter.stopping is None:
+                checks.end_step(for_good=context.finder.batches.newest is not None)
+            checks.ranks.finish()
+            self._note_blind_spots()
+        self.reporter.flush()
+        self._loop.write_progress()
+        counts = {"steps": timeline.steps, "batches": timeline.batches, "samples": timeline.samples}
+        self.report.summary |= {**counts, "not_seen": self.reporter.blind_spots}
+
+    def close(self) -> None:
+        self._context.watching = False
+        self._patches.close()
+        self._context.calls.clear()
+        self._context.finder.batches.clear()
+        Session.active = None
+
+    def forked(self) -> None:
+        """What the parent has seen, and has yet to judge, is not the child's."""
+        journal = self.reporter.journal
+        self.reporter.forked(journal and Journal(journal.folder))
+        self._context.timeline.forked()
+        self._context.guard.forget()
+        self._checks.violations.forget()
+        self._checks.numerics.forget()
+
+    def _settle(self) -> None:
+        self._context.calls.running = None
+        self._context.guard.flush()
+        self._checks.violations.settle()
+
+    def _note_blind_spots(self) -> None:
+        if internals.has_compiled_code():
+            self.reporter.cannot_see("operators and targets inside torch.compile's graphs")
+        loaded = {name for name in _EXTENSIONS if name in sys.modules}
+        if extensions := sorted(loaded | internals.extension_namespaces()):
+            self.reporter.cannot_see(f"the operators of {', '.join(extensions)}")
+
+
+@contextmanager
+def sanitize(settings: Settings) -> Iterator[Session]:
+    """Watch a block. Inside another session, as under `detsan run`, that one's settings hold."""
+    if Session.active:
+        yield Session.active
+        return
+    session = Session(settings)
+    try:
+        session.start()
+        try:
+            yield session
+        except BaseException as error:
+            session.failed(error)
+            raise
+        finally:
+            session.finish()
+    finally:
+        session.close()
+    session.reporter.raise_if_stopping()
+
+
+def _after_fork() -> None:
+    if Session.active:
+        Session.active.forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,88 @@
+"""Call stacks that are cheap to take, and are turned into lines only for a finding."""
+
+import linecache
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+
+from detsan.findings import Location
+from detsan.launcher.ownership import choose_location, owner_of
+
+Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
+
+
+def capture(frame: FrameType | None = None) -> Stack:
+    """Holds no frame, since a frame would keep its tensors alive."""
+    stack = []
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack
+
+
+def of_traceback(traceback: TracebackType | None) -> Stack:
+    """From where it was raised out to the start of its thread."""
+    stack = capture(traceback.tb_frame.f_back) if traceback and traceback.tb_frame.f_back else []
+    while traceback is not None:
+        stack.insert(0, (traceback.tb_frame.f_code, traceback.tb_lasti))
+        traceback = traceback.tb_next
+    return stack
+
+
+def frames_of(traceback: TracebackType | None) -> list[FrameType]:
+    """Innermost first."""
+    frames: list[FrameType] = []
+    while traceback is not None:
+        frames.insert(0, traceback.tb_frame)
+        traceback = traceback.tb_next
+    return frames
+
+
+def live_frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame() -> FrameType | None:
+    return next(filter(is_users, live_frames()), None)
+
+
+def is_users(frame: FrameType) -> bool:
+    return owner_of(frame.f_code.co_filename) == "user"
+
+
+def is_foreign(frame: FrameType) -> bool:
+    """The user's code or a library's, as opposed to Python's, torch's and ours."""
+    return owner_of(frame.f_code.co_filename) in ("user", "library")
+
+
+def called_by_us() -> bool:
+    """From an operator's hook: whether it was the sanitizer that called the operator."""
+    caller = sys._getframe(2).f_back  # past the hook and its kernel
+    return caller is not None and owner_of(caller.f_code.co_filename) == "sanitizer"
+
+
+def resolve(stack: Stack) -> tuple[Location, ...]:
+    """Outermost first, without our own frames."""
+    return tuple(
+        Location(code.co_filename, _line_at(code, offset), code.co_name)
+        for code, offset in reversed(stack)
+        if owner_of(code.co_filename) != "sanitizer"
+    )
+
+
+def place_of(stack: Stack) -> Location | None:
+    return choose_location(resolve(stack))[0]
+
+
+def source_at(location: Location | None) -> str:
+    return linecache.getline(location.file, location.line or 0) if location else ""
+
+
+def _line_at(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
