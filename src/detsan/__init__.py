@@ -8,8 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from detsan.api.callback import SanitizerCallback
     from detsan.api.check_targets import check_targets
-    from detsan.errors import DetsanError
+    from detsan.api.demo import demo
+    from detsan.api.predict import predict
+    from detsan.api.replay import replay
+    from detsan.api.train import train
+    from detsan.api.watching import run, sanitize
+    from detsan.errors import DetsanError, SanitizerError
     from detsan.findings import Finding, Report
 
 __version__ = "0.1.0"
@@ -18,14 +24,30 @@ __all__ = [
     "DetsanError",
     "Finding",
     "Report",
+    "SanitizerCallback",
+    "SanitizerError",
     "check_targets",
+    "demo",
+    "predict",
+    "replay",
+    "run",
+    "sanitize",
+    "train",
 ]
 
 _HOMES = {
     "DetsanError": "errors",
     "Finding": "findings",
     "Report": "findings",
+    "SanitizerCallback": "api.callback",
+    "SanitizerError": "errors",
     "check_targets": "api.check_targets",
+    "demo": "api.demo",
+    "predict": "api.predict",
+    "replay": "api.replay",
+    "run": "api.watching",
+    "sanitize": "api.watching",
+    "train": "api.train",
 }
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from detsan import __version__
-from detsan.cli import explain
+from detsan.cli import demo, explain, predict, replay, run, train
 from detsan.errors import DetsanError
 from detsan.findings.terminal import Terminal
 
@@ -21,7 +21,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(replay.replay)
+app.command()(train.train)
+app.command()(predict.predict)
 app.command()(explain.explain)
+app.command()(demo.demo)
 
 
 def _show_version(asked: bool) -> None:

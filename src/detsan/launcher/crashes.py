@@ -1,6 +1,7 @@
 """A finding for a process that died of a fatal signal, from what faulthandler wrote."""
 
 import re
+from dataclasses import replace
 
 from detsan.findings import Finding, Location
 from detsan.launcher.journal import Entry, ProcessRecord
@@ -10,7 +11,8 @@ _CAUSE = re.compile(r"Fatal Python error: (.+)")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
-def crash_entry(process: ProcessRecord) -> Entry | None:
+def crash_entry(process: ProcessRecord, echoes: list[Finding]) -> Entry | None:
+    """`echoes` are what the other processes said when they lost this one."""
     cause = _CAUSE.search(process.crash)
     if not cause:
         return None
@@ -19,18 +21,40 @@ def crash_entry(process: ProcessRecord) -> Entry | None:
     crashed = [text for text in threads if text.startswith("Current thread")]
     frames = next(filter(None, map(_FRAME.findall, [*crashed, *reversed(threads)])), [])
     stack = tuple(Location(file, int(line), name) for file, line, name in reversed(frames))
-    location, origin = choose_location(stack)
     progress = process.progress
-    finding = Finding(
+    collective = next((f for f in stack if f.file.endswith("distributed_c10d.py")), None)
+    if collective and cause[1] == "Aborted" and not any(map(_FRAME.search, crashed)):
+        finding = _mismatched_sizes(collective, progress.get("rank"), echoes)
+    else:
+        finding = _native_crash(cause[1], progress.get("batch"))
+    location, origin = choose_location(stack)
+    moment = {key: progress.get(key) for key in ("phase", "epoch", "step", "rank")}
+    finding = replace(finding, location=location, origin=origin, stack=stack, **moment)
+    # A file's time is coarser than the clock, and the crash is the last thing a process does.
+    time = max([process.crash_time, *(entry.time for entry in process.entries.values())])
+    return Entry(f"crash {location}", finding, time)
+
+
+def _native_crash(cause: str, batch: list[int] | None) -> Finding:
+    return Finding(
         "uncaught-exception",
-        f"the process crashed in native code: {cause[1].lower()}",
+        f"the process crashed in native code: {cause.lower()}",
         why="No check came before it, so this gives the line, the step and the batch.",
         help="Look at that batch's samples, and at any compiled extension that the line calls.",
-        location=location,
-        origin=origin,
-        stack=stack,
-        notes=(f"Its batch held indices {progress['batch']}.",) if progress.get("batch") else (),
-        evidence={"batch": progress.get("batch")},
-        **{key: progress.get(key) for key in ("phase", "epoch", "step", "rank")},
+        notes=(f"The sampler's indices for its batch were {batch}.",) if batch else (),
+        evidence={"batch": batch},
     )
-    return Entry(f"crash {location}", finding, process.crash_time)
+
+
+def _mismatched_sizes(collective: Location, rank: int | None, echoes: list[Finding]) -> Finding:
+    """Gloo aborts at once, before the ranks can compare their collectives."""
+    return Finding(
+        "rank-divergence",
+        f"rank {rank} aborted in {collective.function}, as gloo does when ranks pass different sizes",
+        certainty="likely",
+        notes=tuple(
+            f"Rank {echo.rank} was at {echo.location.nearby()}, at step {echo.step}."
+            for echo in echoes
+            if echo.location and echo.rank is not None
+        ),
+    )

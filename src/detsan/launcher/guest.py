@@ -1,6 +1,7 @@
 """The first thing that runs in each Python process of a watched command."""
 
 import os
+import traceback
 from importlib import import_module
 from pathlib import Path
 
@@ -22,9 +23,7 @@ def enter(sanitizer_module: str) -> None:
     journal.begin()
     pid = os.getpid()
     if settings.scratch:
-        from detsan.launcher.overlay import Overlay
-
-        Overlay(settings.scratch, untouched=[str(folder.path)]).install(Patches())
+        _divert_writes(settings.scratch, folder)
 
     def start(_torch: object) -> None:
         own = journal if os.getpid() == pid else Journal(folder)
@@ -35,3 +34,14 @@ def enter(sanitizer_module: str) -> None:
             own.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
 
     when_imported("torch", start)
+
+
+def _divert_writes(scratch: str, folder: RunFolder) -> None:
+    try:
+        from detsan.launcher.overlay import Overlay
+
+        Overlay(scratch, untouched=[str(folder.path)]).install(Patches())
+    except Exception:
+        # Python would carry on, and the rehearsal would write over real checkpoints.
+        traceback.print_exc()
+        os._exit(2)

@@ -92,7 +92,9 @@ def _read_journal(path: Path) -> ProcessRecord:
             process.blind_spots.append(record["blind_spot"])
         elif record.get("finding"):
             finding = Finding.from_dict(record["finding"])
-            process.entries[record["key"]] = Entry(**record | {"finding": finding})
+            process.entries[record["key"]] = Entry(
+                record["key"], finding, record["time"], record["echo"]
+            )
         elif "key" in record:
             process.entries.pop(record["key"], None)
     process.progress = next(iter(_records(path.with_suffix(".progress"))), {})

@@ -37,7 +37,8 @@ def launch(
 
     try:
         with _scratch(rehearse) as scratch:
-            folder.settings.write_text(replace(settings, scratch=scratch).to_json())
+            settings = replace(settings, scratch=scratch)
+            folder.settings.write_text(settings.to_json())
             status = run_child(command, injecting_environment(folder, scratch), look)
         report, entries = _collect(folder, settings)
         for entry in entries:
@@ -52,7 +53,9 @@ def launch(
 def _collect(folder: RunFolder, settings: Settings) -> tuple[Report, list[Entry]]:
     processes = read_journals(folder)
     entries = [e for e in merge_entries(processes) if settings.policy.wants(e.finding.rule)]
-    return Report([_nearby(entry.finding) for entry in entries], summarize(processes)), entries
+    return Report(
+        [_nearby(entry.finding) for entry in entries], summarize(processes, bool(settings.scratch))
+    ), entries
 
 
 def _nearby(finding: Finding) -> Finding:

@@ -13,7 +13,8 @@ SAMPLES_KEPT = 20
 def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
     """In the order they happened, repeats joined, and echoes dropped where a cause is known."""
     entries = [entry for process in processes for entry in process.entries.values()]
-    entries += filter(None, map(crash_entry, processes))
+    echoes = [entry.finding for entry in entries if entry.echo]
+    entries += filter(None, (crash_entry(process, echoes) for process in processes))
     entries.sort(key=lambda entry: entry.time)
     if any(entry.finding.severity == "error" and not entry.echo for entry in entries):
         entries = [entry for entry in entries if not entry.echo]
@@ -40,14 +41,16 @@ def _identity(sample: Sample) -> Sample:
     return sample if sample.index is None else replace(sample, position=None)
 
 
-def summarize(processes: list[ProcessRecord]) -> dict[str, Any]:
+def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]:
     blind_spots = [spot for process in processes for spot in process.blind_spots]
     if processes and not any(process.progress for process in processes):
         blind_spots.append("no process imported torch")
     totals = {
         key: sum(process.progress.get(key, 0) for process in processes)
-        for key in ("steps", "batches", "samples")
+        for key in ("steps", "batches", "samples", "validated")
     }
+    if not totals.pop("validated") and rehearsal:
+        blind_spots.append("the rehearsal reached no validation")
     return {"processes": len(processes), **totals, "not_seen": list(dict.fromkeys(blind_spots))}
 
 
@@ -61,5 +64,7 @@ def coverage_line(summary: dict[str, Any]) -> str:
         f"watched {counted(summary['processes'], 'process')}, "
         f"{counted(summary['steps'], 'training step')} and {counted(summary['samples'], 'sample')}"
     )
+    if summary.get("rehearsal"):
+        watched += " in a rehearsal, and kept none of its files"
     unseen = "; ".join(summary["not_seen"])
     return f"{watched}. Not seen: {unseen}" if unseen else watched

@@ -21,6 +21,8 @@ from typing import Any
 from detsan.launcher.import_hooks import when_imported
 from detsan.launcher.patches import Function, Patches
 
+_READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
+_CHANGING = ("chmod", "chown", "utime", "truncate", "setxattr")
 _REPLACED = """open stat lstat access listdir scandir mkdir rmdir remove unlink rename replace
     symlink link readlink chmod utime truncate""".split()
 _os = SimpleNamespace(**{name: getattr(os, name) for name in _REPLACED})
@@ -52,10 +54,10 @@ class Overlay:
 
     def install(self, patches: Patches) -> None:
         for owner in (builtins, io):
-            patches.wrap(owner, "open", lambda _: self._open)
-        for name in ("stat", "lstat", "access", "readlink"):
+            patches.set(owner, "open", self._open)
+        for name in filter(vars(os).get, _READING):
             patches.wrap(os, name, partial(self._redirected, self.to_read))
-        for name in ("chmod", "utime", "truncate"):
+        for name in filter(vars(os).get, _CHANGING):
             patches.wrap(os, name, partial(self._redirected, partial(self.to_write, keep=True)))
         own: dict[str, Function] = {
             "open": self._os_open,
@@ -76,8 +78,8 @@ class Overlay:
                 patches.set(
                     accessor, name, staticmethod(io.open if name == "open" else getattr(os, name))
                 )
-        for module, *row in _NATIVE:
-            when_imported(module, partial(self._redirect_native, patches, *row))
+        for module, name, position, writes in _NATIVE:
+            when_imported(module, partial(self._redirect_native, patches, name, position, writes))
 
     def to_read(self, path: Any, dir_fd: int | None = None) -> Any:
         real = self._real(path, dir_fd)

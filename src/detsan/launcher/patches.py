@@ -11,8 +11,9 @@ Function = Callable[..., Any]
 class Patches(ExitStack):
     def set(self, owner: object, name: str, value: object) -> None:
         original = getattr(owner, name)
+        inherited = name not in vars(owner)
         setattr(owner, name, value)
-        self.callback(_restore, owner, name, original, value)
+        self.callback(_restore, owner, name, None if inherited else original, value)
 
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
@@ -21,5 +22,9 @@ class Patches(ExitStack):
 
 def _restore(owner: object, name: str, original: object, ours: object) -> None:
     # Whoever patched over us holds our wrapper, which does nothing once its session has ended.
-    if getattr(owner, name) is ours:
+    if getattr(owner, name) is not ours:
+        return
+    if original is None:
+        delattr(owner, name)
+    else:
         setattr(owner, name, original)

@@ -61,6 +61,17 @@ class Checks:
         self.diagnosis.tape.narrow()
         self.terms.narrow()
 
+    def forget(self) -> None:
+        for check in (
+            self.violations,
+            self.numerics,
+            self.terms,
+            self.shapes,
+            self.failures,
+            self.ranks,
+        ):
+            check.forget()
+
     def _note_unknown_model(self) -> None:
         call = next(iter(self._context.calls.learning), None)
         name = type(internals.uncompiled(call.module)).__name__ if call else "the model"

@@ -22,7 +22,11 @@ class Context:
     kernels: Kernels
     guard: Guard
     watching: bool = True  # false while we run the user's code ourselves, and after the session
-    loading: bool = False  # a dataset's own code is running
+
+    @property
+    def loading(self) -> bool:
+        """Whether a dataset's own code is running."""
+        return self.guard.in_dataset
 
     @contextmanager
     def investigating(self) -> Iterator[list[Violation]]:

@@ -49,6 +49,9 @@ class Failures:
             finding = replace(incident.finding, severity="warning", notes=(_CAUGHT,))
             self._context.reporter.submit(replace(incident, finding=finding))
 
+    def forget(self) -> None:
+        self._loading = None
+
     def ended_by(self, error: BaseException) -> None:
         reporter, chain = self._context.reporter, list(_chain(error))
         if self._loading and self._loading[0] in map(id, chain):
@@ -70,11 +73,11 @@ class Failures:
             reporter.submit_if_any(self._numerics.cause_of_ending(frames))
         incident = Incident(finding, stacks.of_traceback(error.__traceback__), echo=echo)
         incident.frame = next(filter(stacks.is_users, frames), None)
-        if echo:
-            self._ranks.lost_peer(incident.stack)
-        else:
+        if not echo:
             incident.blame = partial(self._blame, finding, error)
         reporter.submit(incident)
+        if echo:
+            self._ranks.lost_peer(incident.stack)
 
     def _blame(self, finding: Finding, error: BaseException) -> Blame:
         finder, call = self._context.finder, self._context.calls.latest

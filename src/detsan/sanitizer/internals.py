@@ -41,6 +41,10 @@ is_compiling: Callable[[], bool] = getattr(
 )
 
 
+def is_tracing() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
 def hide_from_compiler(function: Function, with_callees: bool = True) -> Function:
     """Keep Dynamo from compiling this function's frames, without importing Dynamo."""
     frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
@@ -178,8 +182,7 @@ def _kernel(operator: Operator, hooks: _Hooks) -> Function:
             args = before(args, kwargs)
         keys &= below
         if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
-            # In `x / 2` the number arrives unwrapped, and redispatch would refuse it.
-            result = operator._op_dk(keys.highestPriorityTypeId(), *args, **kwargs)
+            result = _call_with_number(operator, keys, args, kwargs)
         else:
             result = redispatch(keys, *args, **kwargs)
         for after in afters:
@@ -187,6 +190,19 @@ def _kernel(operator: Operator, hooks: _Hooks) -> Function:
         return result
 
     return hide_from_compiler(kernel)
+
+
+def _call_with_number(operator: Operator, keys: Any, args: Arguments, kwargs: Any) -> Any:
+    """In `x / 2` the number arrives unwrapped, and redispatch would refuse it."""
+    tensor = next((arg for arg in args[:2] if isinstance(arg, Tensor)), None)
+    if tensor is not None and tensor.is_meta:  # a compiler is asking, and only for the dtype
+        number = args[1] if tensor is args[0] else args[0]
+        kind: Any = {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(number), number)
+        stand_in = tensor.new_empty((), dtype=torch.result_type(tensor, kind))
+        pair = (tensor, stand_in) if tensor is args[0] else (stand_in, tensor)
+        return operator._handle.redispatch_boxed(keys, *pair, *args[2:], **kwargs)
+    with torch._C._DisablePythonDispatcher():  # which would send it back to us
+        return operator._op_dk(keys.highestPriorityTypeId(), *args, **kwargs)
 
 
 def _composite_kernel(operator: Operator, hooks: _Hooks) -> Function:
@@ -216,20 +232,20 @@ class OperatorMode(TorchDispatchMode):
     """Sees every operator of its thread and of that thread's backward pass. It is slow."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.active = True
 
     def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)
 
     def start(self) -> None:
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
         """Modes form a stack, so one that the script has covered stays, and does nothing."""
         self.active = False
         if _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -330,6 +346,9 @@ class LoaderListener(Protocol):
 
     def next_batch(self, iterator: object, fetch: Callable[[], Any]) -> Any: ...
 
+    def loading(self, load: Callable[[], Any]) -> Any:
+        """Runs the dataset's own code, in a worker or in the main process."""
+
     def describe_worker_failure(self, error: BaseException) -> object: ...
 
     def worker_failed(self, description: object) -> None: ...
@@ -362,6 +381,9 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
 
         return announce
 
+    fetchers = torch.utils.data._utils.fetch
+    for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
+        patches.wrap(fetcher, "fetch", lambda f: lambda *a: listener.loading(lambda: f(*a)))
     patches.wrap(base, "__init__", beginning)
     patches.wrap(base, "_reset", beginning)
     patches.wrap(base, "_next_index", lambda f: lambda it: listener.index_drawn(it, lambda: f(it)))

@@ -108,13 +108,6 @@ class Loop:
             raise SystemExit(0)
         return again
 
-    def loading(self, fetch: Callable[[], Any]) -> Any:
-        was_loading, self._context.loading = self._context.loading, True
-        try:
-            return fetch()
-        finally:
-            self._context.loading = was_loading
-
     def after_batch(self, batch: Batch) -> None:
         self._checks.setup.batch_served(batch)
         self._checks.ranks.start_if_distributed()
@@ -136,6 +129,7 @@ class Loop:
                 "batches": timeline.batches,
                 "samples": timeline.samples,
             }
+            counts["validated"] = timeline.validated
             journal.progress({**counts, **timeline.moment(), "batch": indices})
 
     # The points themselves

@@ -8,8 +8,6 @@ from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
 
-import torch
-
 from detsan.errors import SanitizerError
 from detsan.launcher.journal import Journal
 from detsan.launcher.ownership import owner_of
@@ -82,8 +80,7 @@ class _Endings:
                 self._fail(error)
                 raise
             finally:
-                if torch.utils.data.get_worker_info() is None:
-                    self._session.finish()
+                self._session.finish()
 
         return run
 
@@ -92,8 +89,7 @@ class _Endings:
         error = getattr(sys, "last_value", None)
         if error and not hasattr(sys, "ps1"):
             self._fail(error)
-        if torch.utils.data.get_worker_info() is None:
-            self._session.finish()
+        self._session.finish()
         self._session.close()  # Python kernels must not outlive the interpreter
 
 

@@ -41,6 +41,7 @@ class Reporter:
         self._timeline = timeline
         self._save = save
         self._entries: dict[str, Entry] = {}
+        self._holding = False
         self._blames: dict[str, int] = {}
         self._lock = threading.RLock()
 
@@ -62,6 +63,9 @@ class Reporter:
     def wants(self, rule: str) -> bool:
         return self.settings.policy.wants(rule)
 
+    def knows(self, placed: Finding) -> bool:
+        return _key(placed) in self._entries
+
     def stops(self, finding: Finding) -> bool:
         return finding.severity == "error" and self.settings.on_error != "report"
 
@@ -69,7 +73,7 @@ class Reporter:
         finding = self.place(incident.finding, incident.stack)
         if finding is None:
             return None
-        key = f"{finding.rule} {finding.severity} {finding.location}"
+        key = _key(finding)
         with self._lock:
             first = self._entries.get(key)
             blame = self._blame(incident, key)
@@ -102,8 +106,9 @@ class Reporter:
             raise SanitizerError(str(self.stopping), self.stopping) from None
 
     def hold(self, finding: Finding | None, echo: bool = False) -> None:
-        """Journal an error that is still being looked into, in case we die; None ends that."""
-        if self.journal is None:
+        """Journal a finding that is still being looked into, in case we die; None ends that."""
+        was_holding, self._holding = self._holding, finding is not None
+        if self.journal is None or not (was_holding or finding):
             return
         if finding is None:
             self.journal.withdraw(HELD)
@@ -178,6 +183,10 @@ class Reporter:
         self.report.findings[:] = [known.finding for known in in_order]
         if journal and self.journal:
             self.journal.record(entry)
+
+
+def _key(finding: Finding) -> str:
+    return f"{finding.rule} {finding.severity} {finding.location}"
 
 
 def _suppressed(rule: str, location: Location | None) -> bool:

@@ -76,7 +76,7 @@ class Session:
                 self.reporter.cannot_see(f"{what} ({reason})")
         checks.diagnosis.tape.install()
         checks.terms.install()
-        checks.shapes.install()
+        checks.shapes.install(self._patches)
         if self._rehearsal:
             self._rehearsal.install(self._patches)
         loop.write_progress()
@@ -110,7 +110,8 @@ class Session:
             checks.ranks.finish()
             self._note_blind_spots()
         self.reporter.flush()
-        self._loop.write_progress()
+        if timeline.batches or timeline.steps:
+            self._loop.write_progress()
         counts = {"steps": timeline.steps, "batches": timeline.batches, "samples": timeline.samples}
         self.report.summary |= {**counts, "not_seen": self.reporter.blind_spots}
 
@@ -119,6 +120,7 @@ class Session:
         self._patches.close()
         self._context.calls.clear()
         self._context.finder.batches.clear()
+        self._context.timeline.release()
         Session.active = None
 
     def forked(self) -> None:
@@ -127,8 +129,7 @@ class Session:
         self.reporter.forked(journal and Journal(journal.folder))
         self._context.timeline.forked()
         self._context.guard.forget()
-        self._checks.violations.forget()
-        self._checks.numerics.forget()
+        self._checks.forget()
 
     def _settle(self) -> None:
         self._context.calls.running = None

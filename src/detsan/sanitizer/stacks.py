@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 from detsan.findings import Location
-from detsan.launcher.ownership import choose_location, owner_of
+from detsan.launcher.ownership import Owner, choose_location, owner_of
 
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 
@@ -60,10 +60,10 @@ def is_foreign(frame: FrameType) -> bool:
     return owner_of(frame.f_code.co_filename) in ("user", "library")
 
 
-def called_by_us() -> bool:
-    """From an operator's hook: whether it was the sanitizer that called the operator."""
+def operator_caller() -> Owner:
+    """From an operator's hook: whose code called the operator."""
     caller = sys._getframe(2).f_back  # past the hook and its kernel
-    return caller is not None and owner_of(caller.f_code.co_filename) == "sanitizer"
+    return owner_of(caller.f_code.co_filename) if caller else "runtime"
 
 
 def resolve(stack: Stack) -> tuple[Location, ...]:

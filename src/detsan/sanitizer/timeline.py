@@ -37,6 +37,7 @@ class Timeline:
     def __init__(self) -> None:
         self.current: Pass | None = None
         self.batches = self.samples = self.steps = 0
+        self.validated = 0  # model calls that do not learn, since training began
         self._training: Pass | None = None
         self._learning: bool | None = None
         self._rank: int | None = None
@@ -55,6 +56,7 @@ class Timeline:
 
     def model_called(self, learning: bool) -> None:
         self._learning = learning
+        self.validated += self.steps > 0 and not learning
 
     def backward_began(self) -> None:
         self._learning = True
@@ -86,7 +88,7 @@ class Timeline:
         """As `moment`, but past the end of a training pass it is still that pass's last step."""
         moment, last = self.moment(), self.current
         if last and last.exhausted and last.epoch is not None:
-            moment.update(epoch=last.epoch, step=last.first_step + last.served - 1)
+            moment["epoch"], moment["step"] = last.epoch, last.first_step + last.served - 1
         return moment
 
     def rank(self) -> int | None:
@@ -95,6 +97,10 @@ class Timeline:
         elif self._rank is None and os.environ.get("RANK", "").isdigit():
             self._rank = int(os.environ["RANK"])
         return self._rank
+
+    def release(self) -> None:
+        """A loader's persistent workers live as long as it does."""
+        self.current = self._training = None
 
     def forked(self) -> None:
         self.batches = self.samples = self.steps = 0

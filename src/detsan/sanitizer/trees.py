@@ -32,7 +32,7 @@ def rebuild(node: Any, replaced: dict[Any, Any]) -> Any:
         return replaced
     twin = copy.copy(node)
     for key, value in replaced.items():
-        (twin if isinstance(node, list | Mapping) else vars(twin))[key] = value  # type: ignore[index]
+        (twin if isinstance(node, list | Mapping) else vars(twin))[key] = value
     return twin
 
 

@@ -87,7 +87,7 @@ def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
 
 def summarize_masks(masks: NDArray[Any]) -> MaskSummaries:
     """Summarize (N, H, W) masks. N may be 0."""
-    extents = extents_from_projections(masks.any(axis=2), masks.any(axis=1))
+    extents = extents_from_projections(np.asarray(masks.any(2)), np.asarray(masks.any(1)))
     if masks.dtype == bool or not masks.size:
         return MaskSummaries(extents)
     value_range = np.stack([masks.min((1, 2)), masks.max((1, 2))], axis=1).astype(float)

@@ -38,10 +38,11 @@ def _objects(arrays: list[NDArray[Any]], size_hw: tuple[int, ...]) -> tuple[NDAr
     """Boxes in pixels and their labels. A table's last four columns are its box."""
     table = next((a for a in arrays if a.ndim == 2 and 4 <= a.shape[1] <= 6), np.zeros((0, 4)))
     boxes = table[:, -4:].astype(float)
+    labels: Any
     if table.shape[1] > 4:
         labels = table[:, -5]
     else:
-        labels = next((a.ravel() for a in arrays if a.size == len(table) and a.ndim), None)  # type: ignore[arg-type]
+        labels = next((a.ravel() for a in arrays if a.size == len(table) and a.ndim), None)
     if boxes.size and np.nanmedian(np.abs(boxes)) <= _RELATIVE:  # as in YOLO and DETR
         boxes = to_xyxy(boxes, "cxcywh") * np.tile(size_hw[::-1], 2)
     return boxes, None if labels is None else [f"{label:g}" for label in labels]

@@ -8,7 +8,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from detsan.findings import Finding
@@ -71,7 +70,7 @@ class DetectorWatch:
             self._context.reporter.submit(Incident(finding, stacks.capture()))
 
     def _is_live(self) -> bool:
-        return self._context.watching and not torch.jit.is_tracing()
+        return self._context.watching and not internals.is_tracing()
 
     def _check(self, model: Any, images: Any, targets: Any) -> None:
         if not (self._is_live() and _are_images(images)):

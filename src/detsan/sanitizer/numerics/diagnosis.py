@@ -47,7 +47,7 @@ class Diagnosis:
 
     def from_tape(self) -> Incident | None:
         origin = self.tape.search()
-        incident = origin and self.explain(origin, self._context.calls.latest)
+        incident = self.explain(origin, self._context.calls.latest) if origin else None
         return incident and replace(incident, finding=replace(incident.finding, certainty="likely"))
 
     def of_violation(self, violation: Violation) -> Incident | None:

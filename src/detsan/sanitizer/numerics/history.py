@@ -57,4 +57,5 @@ class History:
 
 
 def _size(weight: Tensor) -> Tensor:
-    return internals.local_values(weight.detach()).float().norm()
+    size: Tensor = internals.local_values(weight.detach()).float().norm()
+    return size

@@ -5,6 +5,7 @@ gradients are dropped meanwhile, so the weights stay as they were.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -21,8 +22,15 @@ _MOST_STEPS = 3  # a script that prefetches works on the batch a step after it i
 
 class Retrial:
     def __init__(
-        self, context: Context, diagnosis: Diagnosis, fallback: Incident, batch: Batch | None
+        self,
+        context: Context,
+        diagnosis: Diagnosis,
+        fallback: Incident,
+        batch: Batch | None,
+        notes: tuple[str, ...] = (),
     ) -> None:
+        """With no batch, the steps that come anyway are traced."""
+        self._notes = notes
         self.fallback = fallback  # what to report if the value does not come back
         self._context, self._diagnosis, self._batch = context, diagnosis, batch
         self._served = False
@@ -37,8 +45,10 @@ class Retrial:
         step()
 
     def may_go_on(self, loader_pass: Pass) -> bool:
-        """Not into validation, nor for ever."""
-        return self._batch is not None and loader_pass.loader is self._batch.loader_pass.loader
+        """Not into validation."""
+        if self._batch is None:
+            return loader_pass is self._context.timeline.current
+        return loader_pass.loader is self._batch.loader_pass.loader
 
     def batch_to_serve(self) -> Batch | None:
         if self._served or self._batch is None:
@@ -58,6 +68,9 @@ class Retrial:
         incident = self._diagnosis.explain(origin, call)
         if incident is None:
             return self.fallback
+        severity = self.fallback.finding.severity
+        notes = (*incident.finding.notes, *self._notes)
+        incident.finding = replace(incident.finding, severity=severity, notes=notes)
         incident.moment, incident.frame = self.fallback.moment, self.fallback.frame
         return incident
 

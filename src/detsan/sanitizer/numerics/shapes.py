@@ -1,10 +1,13 @@
 """Mistakes in a loss that its shapes show: broadcasting, and a mean over nothing."""
 
-import math
 import sys
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from detsan.findings import Finding
+from detsan.launcher.patches import Function, Patches
 from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
@@ -22,7 +25,8 @@ class ShapeWatch:
         self._empty: Incident | None = None
         self._follows_nans = False
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
+        self._patches = patches
         self._context.kernels.after("aten::broadcast_tensors", self._on_broadcast)
         for name in _MEANS:
             self._context.kernels.after(f"aten::{name}", self._on_mean)
@@ -55,18 +59,34 @@ class ShapeWatch:
         moment = self._context.timeline.moment()
         self._empty = Incident(Finding("empty-reduction", message), stacks.capture(), moment=moment)
         if not self._follows_nans:
-            self._follows_nans = True
-            self._context.kernels.after("aten::_local_scalar_dense", self._on_read)
-            for handler in _NAN_HANDLERS:
-                self._context.kernels.after(f"aten::{handler}", self._on_handled)
+            self._follow_nans()
+
+    def _follow_nans(self) -> None:
+        self._follows_nans = True
+        for handler in _NAN_HANDLERS:
+            self._context.kernels.after(f"aten::{handler}", self._on_handled)
+        self._context.kernels.after("aten::_local_scalar_dense", self._on_read)
+        for method in ("tolist", "numpy"):  # these pass no operator
+            self._patches.wrap(Tensor, method, self._noting_read)
+
+    def _noting_read(self, original: Function) -> Function:
+        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            values = original(tensor, *args, **kwargs)
+            if self._empty and tensor.dim() <= 1:
+                self._on_read(None, (tensor,), values)
+            return values
+
+        return read
 
     def _on_handled(self, operator: Operator, args: Arguments, result: Any) -> None:
-        if args[0].dim() <= 1 and self._context.watching and not stacks.called_by_us():
+        # Printing a tensor tests for NaN too, and handles nothing.
+        if args[0].dim() <= 1 and stacks.operator_caller() in ("user", "library"):
             self._empty = None
 
-    def _on_read(self, operator: Operator, args: Arguments, value: Any) -> None:
-        is_nan = isinstance(value, float) and math.isnan(value)
-        if is_nan and self._empty and self._context.watching and not stacks.called_by_us():
+    def _on_read(self, operator: Operator, args: Arguments, values: Any) -> None:
+        if self._empty is None or not self._context.watching or not args[0].is_floating_point():
+            return
+        if np.isnan(values).any() and stacks.operator_caller() != "sanitizer":
             incident, self._empty = self._empty, None
             self._context.reporter.submit(incident)
 

@@ -138,6 +138,9 @@ class TermWatch:
                 self._judge_unreached(term, step, step.loss)
         return None
 
+    def forget(self) -> None:
+        self._step = None
+
     def _judge_unreached(self, term: _Term, step: _Step, loss: Tensor) -> None:
         total = sum(float(each.value) for each in step.terms)
         counted = (

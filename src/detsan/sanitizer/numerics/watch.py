@@ -29,6 +29,7 @@ _MOST_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad ste
 _MOST_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
 _PATIENCE_S = 30
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
+_ENDLESS = f"GradScaler has skipped {_MOST_SKIPS} steps in a row, so nothing is being learned."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
 
 
@@ -76,10 +77,7 @@ class NumericsWatch:
         if not math.isfinite(loss_value) or not (gradients_are_finite or scaled):
             self._suspect(loss_value)
         elif self._skips == _MOST_SKIPS:
-            self._suspect(loss_value)
-            self._dismiss(
-                f"GradScaler has skipped {_MOST_SKIPS} steps in a row: nothing is learned."
-            )
+            self._report_endless_skips()
         if self._suspicion and not self.optimizers:
             self.before_update(None)
         return values[: len(also)]
@@ -89,7 +87,7 @@ class NumericsWatch:
     ) -> None:
         """`again` runs the step once more, where the optimizer was given a closure."""
         suspicion = self._suspicion
-        if self._retrial:
+        if self._retrial and not (optimizer and internals.skips_bad_steps(optimizer)):
             self._drop_gradients()
         if suspicion is None or self._retrial:
             return
@@ -180,13 +178,23 @@ class NumericsWatch:
         batch = self._context.finder.batch_of(next(iter(self._context.calls.learning), None))
         self._suspicion = Suspicion(incident, explained, finite, batch)
 
+    def _report_endless_skips(self) -> None:
+        what, stack = "no gradient is finite at any scale", stacks.capture()
+        incident, explained = self._diagnose(what, "non-finite-gradient", stack, backward=True)
+        incident.finding = replace(incident.finding, severity="warning")
+        incident = _noted(incident, _ENDLESS)
+        if explained:
+            self._context.reporter.submit(incident)
+        else:  # the next step will fail in the same way
+            self._retrial = Retrial(self._context, self._diagnosis, incident, None, (_ENDLESS,))
+
     def _diagnose(
         self, what: str, rule: str, stack: stacks.Stack, backward: bool
     ) -> tuple[Incident, bool]:
         """The best that can be said now, and whether it is proven."""
         self._diagnoses += 1
         incident = None
-        if self._diagnoses <= _MOST_DIAGNOSES or (not self._skips and backward):
+        if self._diagnoses <= _MOST_DIAGNOSES:
             with self._context.reporter.shield():
                 if found := self._diagnosis.by_rerunning(backward):
                     return self._pinned(found), True
@@ -201,11 +209,11 @@ class NumericsWatch:
             incident.moment = blame.moment or self._context.timeline.moment()
         return incident
 
-    def _dismiss(self, note: str | None = None) -> None:
+    def _dismiss(self) -> None:
         """No optimizer used it. A bad gradient alone is then no fault."""
         suspicion, self._suspicion = self._suspicion, None
-        if suspicion and (note or not suspicion.loss_is_finite):
-            self._warn(suspicion.incident, note or _SKIPPED)
+        if suspicion and not suspicion.loss_is_finite:
+            self._warn(suspicion.incident, _SKIPPED)
 
     def _warn(self, incident: Incident, note: str) -> None:
         incident.finding = replace(incident.finding, severity="warning")
@@ -215,7 +223,6 @@ class NumericsWatch:
         if incident and self._retrial:
             self._retrial.end()
             self._retrial = None
-            incident.finding = replace(incident.finding, severity="error")
             self._context.reporter.submit(incident)
             self._context.reporter.hold(None)
 

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from detsan.errors import SanitizerError
@@ -42,6 +41,7 @@ class Guard:
         self._sink = Sink(self._on_violation, self.defers, self._defer)
         self._deferred: deque[tuple[Demand, Tensor, Tensor]] = deque()
         self._guards_backward = False
+        self.in_dataset = False
 
     def install(self, patches: Patches) -> None:
         self._kernels.probe()
@@ -54,9 +54,10 @@ class Guard:
             self._guard(table.BACKWARD)
 
     def defers(self, values: Tensor) -> bool:
-        if self.checks == "deferred":
-            return torch.utils.data.get_worker_info() is None  # a worker never comes to a flush
-        return self.checks == "auto" and not values.is_cpu
+        if not values.is_cpu:
+            return self.checks != "eager"
+        # A dataset's own code runs on the CPU in either mode, and in a worker no flush would come.
+        return self.checks == "deferred" and not self.in_dataset
 
     def flush(self, also: Sequence[Tensor] = ()) -> list[Any]:
         """Judge every range recorded so far, in order. The one read brings back `also` too."""

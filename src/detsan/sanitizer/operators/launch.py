@@ -53,8 +53,13 @@ class Violation:
     def finding(self) -> Finding:
         demand, launch = self.demand, self.demand.launch
         value = self.value if isinstance(self.value, int) else f"{self.value:.6g}"
-        facts = {"operator": launch.display_name, "value": value, "axis": demand.axis}
-        facts |= {"low": demand.low, "high": demand.high, "size": demand.high + 1}
+        facts: dict[str, Any] = {"operator": launch.display_name, "value": value}
+        facts |= {
+            "axis": demand.axis,
+            "low": demand.low,
+            "high": demand.high,
+            "size": demand.high + 1,
+        }
         message = demand.precondition.message.format(**facts)
         evidence = {
             "operator": launch.name,

@@ -43,14 +43,15 @@ class Violations:
             return False
         if launch.in_backward and self._has_repaired:
             return True  # the gradient of a fault that is already known
-        in_worker = torch.utils.data.get_worker_info() is not None
-        if context.loading or in_worker:
+        if context.loading:
             violation.loading = context.finder.names.being_loaded(stacks.live_frames())
             finding = replace(finding, samples=tuple(filter(None, [violation.loading])))
         if context.reporter.debugs:
             violation.frame = stacks.user_frame()
         stops = context.reporter.stops(finding)
-        if not in_worker:
+        if torch.utils.data.get_worker_info() is None:
+            if not self._waiting and not context.reporter.knows(finding):
+                context.reporter.hold(finding)
             self._queue(violation)
         elif not stops:  # a worker reaches no safe point; its errors leave with the exception
             context.reporter.submit(self._incident(violation))

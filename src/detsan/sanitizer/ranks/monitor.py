@@ -71,6 +71,9 @@ class RankMonitor:
             self._done.set()
             self._publish([], has_left=not self._context.reporter.report.errors)
 
+    def forget(self) -> None:
+        self._folder, self._done = None, threading.Event()
+
     def _watch(self) -> None:
         counters, since = None, time.monotonic()
         while not self._done.wait(_POLL_S):

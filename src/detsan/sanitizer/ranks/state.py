@@ -40,7 +40,7 @@ class RankState:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "RankState":
-        parts = {
+        parts: dict[str, Any] = {
             "collectives": [Collective(**each) for each in record["collectives"]],
             "stack": tuple(Location(**each) for each in record["stack"]),
             "place": record["place"] and Location(**record["place"]),

@@ -64,7 +64,8 @@ class Batches:
     def find(self, tensors: list[Tensor], position: int, size: int) -> tuple[Batch, int] | None:
         """The batch and position of the sample that a model got at `position` of `size`."""
         marks = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
-        best, best_score = [], 0
+        best: list[tuple[Batch, int]] = []
+        best_score = 0
         for batch in (*reversed(self._recent), *reversed(list(self._held))):
             layout = batch.layout()
             for place in sorted(range(layout.size), key=lambda place: place != position):
@@ -85,7 +86,7 @@ class Batches:
 
     def _retire(self, batch: Batch) -> None:
         """Remember its small tensors for as long as the script keeps the batch."""
-        first = batch.first_tensor and batch.first_tensor()
+        first = batch.first_tensor() if batch.first_tensor else None
         if first is None or len(self._held) >= _MOST_HELD:
             return
         self._held[batch] = weakref.ref(first, lambda _: self._held.pop(batch, None))

@@ -32,8 +32,6 @@ class LoopListener(Protocol):
     def before_batch(self, loader_pass: Pass) -> Batch | None:
         """Returns a batch to serve again in place of the next one, if there is one."""
 
-    def loading(self, fetch: Callable[[], Any]) -> Any: ...
-
     def after_batch(self, batch: Batch) -> None: ...
 
     def load_failed(self, error: Exception, failure: LoadFailure, loader_pass: Pass) -> None: ...
@@ -77,7 +75,7 @@ class LoaderWatch:
             return again.data.fresh()
         self._worker_failure = None
         try:
-            data = self._loop.loading(fetch)
+            data = fetch()
         except StopIteration:
             loader_pass.exhausted = True
             raise
@@ -91,6 +89,14 @@ class LoaderWatch:
             self._timeline.batch_served(loader_pass, len(keys))
             self._loop.after_batch(batch)
         return data
+
+    def loading(self, load: Callable[[], Any]) -> Any:
+        guard = self._context.guard
+        was_loading, guard.in_dataset = guard.in_dataset, True
+        try:
+            return load()
+        finally:
+            guard.in_dataset = was_loading
 
     def describe_worker_failure(self, error: BaseException) -> LoadFailure | None:
         self._reporter.hold(None)  # the main process reports it from here on

@@ -1,0 +1,111 @@
+"""Real processes on loopback."""
+
+import pytest
+from scripts import ENVIRONMENT, free_port, indices, is_blamed, only, run_script, torchrun
+
+JOB = """
+    import time
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+    def main():
+        dist.init_process_group("gloo")
+        rank, other = dist.get_rank(), dist.new_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv2d(1, 1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        data = TensorDataset(torch.rand(16, 1, 2, 2), torch.arange(16) - 7.0)
+        for images, gaps in DataLoader(data, 2, sampler=DistributedSampler(data, shuffle=False)):
+            loss = model(images).square().mean()
+            {step}
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        {ending}
+        dist.destroy_process_group()
+
+    {start}
+"""
+
+
+def run_job(folder, step="", ending="dist.barrier()"):
+    return run_script(
+        folder, JOB.format(step=step, ending=ending, start="main()"), command=torchrun()
+    )
+
+
+SKIP = "if 0 in gaps: continue"
+CROSSED = "[dist.barrier(group) for group in (None, other)[:: 1 - 2 * rank]]"
+
+
+@pytest.mark.parametrize(
+    ("step", "ending", "message"),
+    [
+        (SKIP, "dist.barrier()", "rank 0 calls all_reduce of 2 values where rank 1 calls barrier"),
+        (SKIP, "", "rank 1 has finished without it"),
+        ("dist.all_reduce(torch.zeros(5 - (0 in gaps)))", "", "all_reduce"),
+        ("", CROSSED, "each for the other"),
+    ],
+)
+def test_ranks_that_part_ways(tmp_path, step, ending, message):
+    outcome = run_job(tmp_path, step, ending)
+    finding = only(outcome.report.findings, "rank-divergence", "error")
+    assert outcome.status == 1
+    assert message in finding.message
+    assert finding.location.file == "train.py"
+
+
+def test_a_slow_rank_and_one_that_works_alone_are_left_in_peace(tmp_path):
+    step = "time.sleep(7 * (0 in gaps)); dist.all_gather_object([None] * 2, 'x' * rank)"
+    outcome = run_job(tmp_path, step, ending="time.sleep(6 * (rank == 0))")
+    assert (outcome.status, outcome.report.findings) == (0, [])
+    assert outcome.report.summary["steps"] == 8
+
+
+def test_a_nan_is_reported_by_the_rank_that_made_it(tmp_path):
+    outcome = run_job(tmp_path, "loss = loss * torch.special.digamma(gaps.abs()).sum()  # blame")
+    finding = only(outcome.report.findings, "non-finite-value", "error")
+    assert is_blamed(finding, tmp_path)
+    assert (finding.rank, finding.step, indices(finding)) == (1, 1, [7])
+
+
+def test_spawned_ranks_give_the_first_cause_only(tmp_path):
+    start = """def spawned(rank):
+        __import__("os").environ["RANK"] = str(rank)
+        main()
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(spawned, nprocs=2)
+    """
+    source = JOB.format(step="1 / (0 not in gaps)  # blame", ending="", start=start)
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    outcome = run_script(tmp_path, source, env=ENVIRONMENT | rendezvous)
+    finding = only(outcome.report.findings, "uncaught-exception")
+    assert is_blamed(finding, tmp_path)
+    assert (finding.rank, finding.step) == (1, 1)
+
+
+def test_lightnings_own_ranks(tmp_path):
+    source = """
+        import lightning, torch
+        import kit
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.model = kit.faster_rcnn()
+
+            def training_step(self, batch):
+                return sum(self.model(*batch).values())  # blame
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        def bad_label(image, target):
+            target["labels"][0] = 9
+
+        batches = kit.loader(kit.Spoiled(bad_label), shuffle=False)
+        kit.trainer(accelerator="cpu", devices=2, strategy="ddp").fit(Module(), batches)
+    """
+    finding = only(run_script(tmp_path, source).report.findings, "label-out-of-range")
+    assert is_blamed(finding, tmp_path)
+    assert indices(finding) == [5]

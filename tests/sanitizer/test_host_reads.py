@@ -1,0 +1,103 @@
+"""Deferred checking must not stall a GPU. Without one, that is shown on tensors with no values."""
+
+import kit
+import pytest
+import torch
+from operator_cases import CASES
+from scripts import watch
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from detsan.sanitizer import stacks
+from detsan.sanitizer.internals import Kernels
+from detsan.sanitizer.operators import table
+from detsan.sanitizer.operators.guard import Guard
+from detsan.sanitizer.operators.launch import Launch, Sink
+
+ROWS = table.ATEN | table.TORCHVISION
+READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
+
+
+def launches_of(name):
+    """The guarded calls that one case makes."""
+    call, good, *_ = CASES[name]
+    seen, kernels = [], Kernels()
+    for row in ROWS:
+        kernels.before(row, lambda args, kwargs, row=row: seen.append((row, args, kwargs)) or args)
+    try:
+        call(good)
+    finally:
+        kernels.close()
+    return seen
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.add(func.__name__.partition(".")[0])
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_deferred_check_reads_no_value_and_an_eager_one_does(name):
+    def fail(error):
+        raise error
+
+    def check(mode, row, inputs):
+        Guard(Kernels(), mode, fail, fail, lambda: None).check(row, ROWS[row], *inputs)
+
+    row, *inputs = launches_of(name)[0]
+    inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
+    with Operators() as operators:
+        check("auto", row, inputs)
+    assert "aminmax" in operators.names
+    assert not operators.names & {"_to_copy", "_local_scalar_dense", "nonzero", "equal"}
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        check("eager", row, inputs)
+
+
+def test_a_check_defers_on_a_fake_cuda_device():
+    deferred = []
+    with FakeTensorMode():
+        values = torch.empty(3, 4, device="cuda")
+        index = torch.empty(2, dtype=torch.long, device="cuda")
+        sink = Sink(pytest.fail, lambda t: t.is_cuda, lambda _, *bounds: deferred.extend(bounds))
+        launch = Launch("aten::index_select", (values, 0, index), {}, sink)
+        table.along_axis(launch)
+    assert [bound.device.type for bound in deferred] == ["cuda", "cuda"]
+    assert launch.args[2] is not index
+
+
+class OurReads(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        caller = stacks.capture()[1][0].co_filename
+        # Each transfer is one `cpu`; what follows it is on the host.
+        self.count += "/detsan/" in caller and getattr(func, "__name__", "") in READS - {"numpy"}
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_whole_step_takes_three_reads():
+    model, reads = kit.mask_rcnn().train(), OurReads()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train():
+        for step, (images, targets) in enumerate(kit.loader(kit.Blocks(12))):
+            reads.count *= step > 2
+            with reads:
+                loss = sum(model(images, targets).values())
+            # Through the tensor's method, a function mode would be switched off meanwhile.
+            with reads:
+                torch.autograd.backward(loss)
+                optimizer.step()
+
+    assert not watch(train, checks="deferred")
+    assert reads.count == 3 * 4

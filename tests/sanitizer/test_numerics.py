@@ -1,0 +1,323 @@
+import math
+import sys
+
+import kit
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+import yolo_kit
+from scripts import indices, is_blamed, only, watch
+from yolo_kit import Detector, Spoiled, at_objects
+
+pytestmark = pytest.mark.usefixtures("_both_modes")
+
+
+def log_sizes(output, rows):
+    wanted = torch.log(rows[:, 4:6] / 0.2)  # blame
+    return F.mse_loss(at_objects(output, rows)[:, 3:5], wanted)
+
+
+def log_sizes_with_a_finite_gradient(output, rows):
+    wanted = rows[:, 4:6].clone().log_()  # blame
+    return F.l1_loss(at_objects(output, rows)[:, 3:5], wanted)
+
+
+def after_a_masked_nan(output, rows):
+    zeros = torch.zeros(len(rows))
+    masked = torch.where(zeros > 0, zeros / zeros, 1.0)
+    wanted = torch.special.ndtri(rows[:, 4])  # blame
+    return ((at_objects(output, rows)[:, 3] - wanted) * masked).square().mean()
+
+
+def root_in_backward(output, rows):
+    return (at_objects(output, rows)[:, 3].square() * rows[:, 4]).sqrt().mean()  # blame
+
+
+def softmax_over_nothing(output, rows):
+    scores = at_objects(output, rows).masked_fill(rows[:, 4:5] == 0, -math.inf)
+    return scores.softmax(1)[:, 0].mean()  # blame
+
+
+LOSSES = {
+    log_sizes: "non-finite-value",
+    log_sizes_with_a_finite_gradient: "non-finite-value",
+    after_a_masked_nan: "non-finite-value",
+    root_in_backward: "non-finite-gradient",
+    softmax_over_nothing: "non-finite-value",
+}
+
+
+def batches(index=10):
+    return yolo_kit.loader(Spoiled(3, 0.0, index))
+
+
+def last_sample():
+    return [index for batch in batches().batch_sampler for index in batch][-1]
+
+
+def fit_outside(model, loader, loss_of, accumulate=1):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step, (images, rows) in enumerate(loader, 1):
+        loss_of(model(images), rows).backward()
+        if step % accumulate == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def assert_caught(findings, model, rule="non-finite-value", samples=(10,), severity="error"):
+    finding = only(findings, rule, severity)
+    assert is_blamed(finding)
+    assert indices(finding) == list(samples)
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    return finding
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_born_inside_the_model(loss):
+    model = Detector(loss)
+    finding = assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model, LOSSES[loss])
+    assert finding.certainty == "proven"
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_born_outside_the_model(loss):
+    model = yolo_kit.network()
+    finding = assert_caught(watch(lambda: fit_outside(model, batches(), loss)), model, LOSSES[loss])
+    assert finding.certainty == "proven"
+
+
+def test_the_message_gives_the_operator_and_its_input():
+    (finding,) = watch(lambda: yolo_kit.fit(Detector(log_sizes), batches()))
+    assert finding.message == "log makes infinity from 0"
+
+
+def test_born_in_a_loss_module():
+    class Criterion(torch.nn.Module):
+        forward = staticmethod(root_in_backward)
+
+    model = yolo_kit.network()
+    findings = watch(lambda: fit_outside(model, batches(), Criterion()))
+    assert_caught(findings, model, "non-finite-gradient")
+
+
+def test_with_accumulation():
+    model = yolo_kit.network()
+    assert_caught(watch(lambda: fit_outside(model, batches(), after_a_masked_nan, 3)), model)
+
+
+def test_in_the_last_batch_of_the_run():
+    model, index = yolo_kit.network(), last_sample()
+    loader = list(batches(index).batch_sampler)
+    data = Spoiled(3, 0.0, index)
+    loader = torch.utils.data.DataLoader(data, batch_sampler=loader, collate_fn=yolo_kit.collate)
+    assert_caught(
+        watch(lambda: fit_outside(model, loader, after_a_masked_nan)), model, samples=[index]
+    )
+
+
+def test_behind_a_prefetcher():
+    def one_ahead(loader):
+        waiting = None
+        for batch in loader:
+            if waiting:
+                yield waiting
+            waiting = [tensor.clone() for tensor in batch]
+        yield waiting
+
+    model = yolo_kit.network()
+    assert_caught(
+        watch(lambda: fit_outside(model, one_ahead(batches()), after_a_masked_nan)), model
+    )
+
+
+def test_with_cached_batches():
+    model = yolo_kit.network()
+    finding = assert_caught(watch(lambda: fit_outside(model, list(batches()), log_sizes)), model)
+    assert finding.certainty == "likely"
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = yolo_kit.network()
+
+    def training_step(self, batch):
+        return after_a_masked_nan(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+@pytest.mark.parametrize("index", [0, 23])
+def test_under_lightning(index):
+    module = Module()
+    loader = torch.utils.data.DataLoader(Spoiled(3, 0.0, index), 4, collate_fn=yolo_kit.collate)
+    assert_caught(watch(lambda: kit.trainer().fit(module, loader)), module, samples=[index])
+
+
+def test_a_script_that_raises_on_a_nan_loss_is_told_the_origin_first():
+    model = yolo_kit.network()
+
+    def train():
+        for images, rows in batches():
+            loss = log_sizes(model(images), rows)
+            if not loss.isfinite():
+                raise ValueError("the loss is not finite")
+            loss.backward()
+
+    cause, effect = watch(train, raises=[ValueError])
+    assert_caught([cause], model)
+    assert effect.rule == "uncaught-exception"
+
+
+@pytest.mark.parametrize(("leave", "severity"), [(sys.exit, "error"), (None, "warning")])
+def test_a_script_that_tests_its_loss_before_backward(leave, severity):
+    model = Detector(log_sizes)
+
+    def train():
+        for batch in batches():
+            loss = model(*batch)
+            if loss.isfinite():
+                loss.backward()
+            elif leave:
+                leave(1)
+
+    assert_caught(watch(train, raises=[SystemExit]), model, severity=severity)
+
+
+def test_gradients_that_the_script_mends_are_no_fault():
+    model = Detector(root_in_backward)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train():
+        for batch in batches():
+            optimizer.zero_grad()
+            model(*batch).backward()
+            for weight in model.parameters():
+                weight.grad.nan_to_num_(0, 0, 0)
+            optimizer.step()
+
+    assert not watch(train)
+
+
+def test_reporting_drops_the_step_and_goes_on():
+    model = Detector(log_sizes)
+    findings = watch(lambda: yolo_kit.fit(model, batches(), epochs=2), on_error="report")
+    finding = assert_caught(findings, model)
+    assert finding.count == 2
+    assert "dropped" in finding.notes[0]
+
+
+def test_born_in_the_dataset():
+    class Standardised(yolo_kit.GridBlocks):
+        def __getitem__(self, index):
+            image, rows = super().__getitem__(index)
+            image = image * (index != 7)
+            return image / image.max(), rows  # blame
+
+    model = Detector(log_sizes)
+    findings = watch(lambda: yolo_kit.fit(model, yolo_kit.loader(Standardised())))
+    assert_caught(findings, model, samples=[7])
+
+
+def test_a_nan_that_becomes_an_index():
+    def by_level(output, rows):
+        level = (rows[:, 4] / rows[:, 4]).long()  # blame
+        return at_objects(output, rows).gather(1, level[:, None]).mean()
+
+    model = Detector(by_level)
+    assert (
+        "caught at" in assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model).notes[0]
+    )
+
+
+def test_a_nan_that_trips_an_assertion():
+    def with_assertion(output, rows):
+        ratio = rows[:, 4] / rows[:, 4]  # blame
+        assert (ratio >= 0).all()
+        return output.mean()
+
+    model = Detector(with_assertion)
+    assert_caught(watch(lambda: yolo_kit.fit(model, batches()), raises=[AssertionError])[:1], model)
+
+
+def test_weights_that_were_loaded_with_nan():
+    model = Detector(log_sizes)
+    model.net[1].bias.data[3] = math.nan
+    finding = only(watch(lambda: yolo_kit.fit(model, batches())), "non-finite-value")
+    assert "net.1.bias" in finding.message
+    assert not finding.samples
+
+
+def area_in_half(output, rows):
+    sizes = (rows[:, 4:6] * 640).half()
+    area = sizes[:, 0] * sizes[:, 1]  # blame
+    return -(at_objects(output, rows)[:, 0].sigmoid().half() * 1000 / area).float().log().mean()
+
+
+def test_half_overflow_is_followed_through_finite_values():
+    model = Detector(area_in_half)
+    findings = watch(lambda: yolo_kit.fit(model, yolo_kit.loader(Spoiled(3, 2.0))))
+    assert_caught(findings, model, "half-overflow")
+
+
+def fit_scaled(model, loader, loss_of, fused=False, epochs=1):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    for _ in range(epochs):
+        for images, rows in loader:
+            with torch.autocast("cpu", torch.float16):
+                loss = loss_of(model(images), rows)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_steps_that_a_scaler_skips_are_no_fault(fused):
+    scales, loader = [], yolo_kit.loader(yolo_kit.GridBlocks(48))
+    assert not watch(
+        lambda: scales.append(fit_scaled(yolo_kit.network(), loader, log_sizes, fused))
+    )
+    assert scales[0] < 2.0**22
+
+
+def test_an_overflowing_loss_under_a_scaler_is_a_warning():
+    model, loader = yolo_kit.network(), yolo_kit.loader(Spoiled(3, 2.0))
+    findings = watch(lambda: fit_scaled(model, loader, area_in_half))
+    assert_caught(findings, model, "half-overflow", severity="warning")
+
+
+def test_a_scaler_that_skips_every_step_is_reported():
+    def always(output, rows):
+        return (output * 0).sqrt().mean()  # blame
+
+    loader = yolo_kit.loader(yolo_kit.GridBlocks(), 1)
+    findings = watch(lambda: fit_scaled(yolo_kit.network(), loader, always, epochs=2))
+    finding = only(findings, "non-finite-gradient", "warning")
+    assert "in a row" in finding.notes[0]
+    assert is_blamed(finding)
+
+
+def test_large_finite_gradients_are_no_fault():
+    model = Detector(lambda output, rows: (output - output.detach()).sum() * 1e25)
+    assert not watch(lambda: model(*next(iter(batches()))).backward())
+
+
+@pytest.mark.parametrize("rate", [3.0, 50.0, 1e7])
+@pytest.mark.parametrize("build", [kit.faster_rcnn, kit.mask_rcnn])
+def test_divergence_blames_no_sample(build, rate):
+    findings = watch(lambda: kit.fit(build(), kit.loader(kit.Blocks()), epochs=4, lr=rate))
+    assert {finding.rule for finding in findings if finding.severity != "note"} == {"loss-diverged"}
+    assert not any(finding.samples for finding in findings)
+
+
+def test_a_fault_in_every_sample_blames_none():
+    model = Detector(lambda output, rows: (output * 0).sqrt().mean())
+    finding = only(watch(lambda: yolo_kit.fit(model, batches())), "non-finite-gradient")
+    assert finding.notes[0].startswith("No sample is at fault")
+    assert len(finding.evidence["batch"]) == 4
