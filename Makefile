@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs gpu
 
 demo: .venv/installed
 	$(BIN)/detsan demo
@@ -14,6 +14,16 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m detsan.findings.reference > docs/rules.md
+
+# On a machine with a CUDA device.
+gpu: .venv/installed
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/overhead.py launch-bound
+	$(BIN)/python benchmarks/overhead.py resnet
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -54,7 +55,7 @@ class Training:
     def time(self, count):
         """The median seconds of a step."""
         stamps = [clock() for _ in self.steps(WARM_UP + count)][WARM_UP - 1 :]
-        return statistics.median(b - a for a, b in zip(stamps, stamps[1:], strict=False))
+        return statistics.median(b - a for a, b in pairwise(stamps))
 
 
 def clock():

@@ -66,7 +66,7 @@ def test_a_check_defers_on_a_fake_cuda_device():
     with FakeTensorMode():
         values = torch.empty(3, 4, device="cuda")
         index = torch.empty(2, dtype=torch.long, device="cuda")
-        sink = Sink(pytest.fail, lambda t: t.is_cuda, lambda _, *bounds: deferred.extend(bounds))
+        sink = Sink(pytest.fail, lambda t: t.is_cuda, lambda _, t: deferred.extend(t.aminmax()))
         launch = Launch("aten::index_select", (values, 0, index), {}, sink)
         table.along_axis(launch)
     assert [bound.device.type for bound in deferred] == ["cuda", "cuda"]

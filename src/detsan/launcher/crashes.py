@@ -50,7 +50,7 @@ def _mismatched_sizes(collective: Location, rank: int | None, echoes: list[Findi
     """Gloo aborts at once, before the ranks can compare their collectives."""
     return Finding(
         "rank-divergence",
-        f"rank {rank} aborted in {collective.function}, as gloo does when ranks pass different sizes",
+        f"rank {rank} aborted in {collective.function}, as gloo does on tensors of unlike size",
         certainty="likely",
         notes=tuple(
             f"Rank {echo.rank} was at {echo.location.nearby()}, at step {echo.step}."

@@ -35,6 +35,7 @@ class Call:
     random: RandomState = field(default_factory=RandomState.now)
     autocast: list[tuple[str, torch.dtype]] = field(default_factory=internals.autocast_state)
     stack: stacks.Stack = field(default_factory=stacks.capture)
+    frame_id: int = 0  # of the frame that it runs in, at which inner stacks may stop
     raised: int | None = None  # the id of its exception, which itself would keep tensors alive
 
 

@@ -180,7 +180,7 @@ def _kernel(operator: Operator, hooks: _Hooks) -> Function:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         for before in befores:
             args = before(args, kwargs)
-        keys &= below
+        keys = keys & below
         if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
             result = _call_with_number(operator, keys, args, kwargs)
         else:
@@ -263,6 +263,11 @@ class OperatorMode(TorchDispatchMode):
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_builtin_gradient() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def running_node() -> Node | None:

@@ -3,6 +3,7 @@
 These points are also the only ones at which a finding is looked into, and a run is stopped.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +29,6 @@ _STEPS_TO_LEARN = 3  # after these, hooks that the script has had no use for are
 class Loop:
     def __init__(self, context: Context, checks: Checks, rehearsal: Rehearsal | None) -> None:
         self._context, self._checks, self._rehearsal = context, checks, rehearsal
-        self._in_backward = False
         self._unscaled: Tensor | None = None
 
     def watch_modules(self, patches: Patches) -> None:
@@ -36,11 +36,17 @@ class Loop:
 
         def watching(original: Function) -> Function:
             def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or calls.running or self._in_backward or not context.watching:
+                if (
+                    is_compiling()
+                    or calls.running
+                    or context.guard.in_backward
+                    or not context.watching
+                ):
                     return original(module, *args, **kwargs)
                 began = self._begin_call(module, args, kwargs)
                 if began is None:
                     return original(module, *args, **kwargs)
+                began.frame_id = id(sys._getframe())
                 try:
                     output = original(module, *args, **kwargs)
                 except Exception as error:
@@ -59,7 +65,11 @@ class Loop:
     def watch_backward(self, patches: Patches) -> None:
         def watching(original: Function) -> Function:
             def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-                if internals.is_compiling() or self._in_backward or not self._context.watching:
+                if (
+                    internals.is_compiling()
+                    or self._context.guard.in_backward
+                    or not self._context.watching
+                ):
                     original(tensors, *args, **kwargs)
                     return
                 with self._backward_pass(tensors):
@@ -180,16 +190,16 @@ class Loop:
         # Autograd has saved the indices as they were, so deferred checks cannot wait past here.
         with self._safe_point(flush=True):
             checks.before_backward(loss, value)
-        self._in_backward = True
+        self._context.guard.in_backward = True
         try:
             yield
         except Exception:
-            self._in_backward = False
+            self._context.guard.in_backward = False
             with self._safe_point(flush=True):
                 pass
             raise
         finally:
-            self._in_backward = False
+            self._context.guard.in_backward = False
         with self._safe_point():
             checks.after_backward(value, scaled)
             context.timeline.backward_ended()

@@ -11,11 +11,11 @@ from detsan.launcher.ownership import Owner, choose_location, owner_of
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 
 
-def capture(frame: FrameType | None = None) -> Stack:
-    """Holds no frame, since a frame would keep its tensors alive."""
+def capture(frame: FrameType | None = None, until: int = 0) -> Stack:
+    """Holds no frame, since a frame would keep its tensors alive. `until` is the id of one."""
     stack = []
     frame = frame or sys._getframe(1)
-    while frame is not None:
+    while frame is not None and id(frame) != until:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return stack

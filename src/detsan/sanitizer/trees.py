@@ -47,6 +47,8 @@ def tensors_in(node: Any, depth: int = 0) -> Iterator[Tensor]:
 def map_tensors(change: Callable[[Tensor], Any], node: Any, depth: int = 0) -> Any:
     if isinstance(node, Tensor):
         return change(node)
+    if type(node) is dict and depth < _DEEPEST:  # the usual case, for which speed matters
+        return {key: map_tensors(change, value, depth + 1) for key, value in node.items()}
     inside = children(node) if depth < _DEEPEST else {}
     if not inside:
         return node

@@ -102,7 +102,8 @@ def duplicates(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     # Sorting one mixed key is far quicker than sorting by every column, and leaves few to compare.
     key = objects.boxes @ (1.0, np.pi, np.e, np.sqrt(2)) + objects.image * 104729.1
     order = candidates[np.argsort(key[candidates], kind="stable")]
-    tied = np.isclose(key[order[1:]], key[order[:-1]], rtol=1e-13, atol=0)
+    key = key[order]
+    tied = key[1:] - key[:-1] <= 1e-13 * np.abs(key[1:])
     if not tied.any():
         return
     suspects = np.union1d(order[1:][tied], order[:-1][tied])

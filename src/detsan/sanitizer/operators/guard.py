@@ -40,8 +40,9 @@ class Guard:
         self._violated, self._failed, self._current_call = violated, failed, current_call
         self._sink = Sink(self._on_violation, self.defers, self._defer)
         self._deferred: deque[tuple[Demand, Tensor, Tensor]] = deque()
+        self._recorded: set[tuple[Any, ...]] = set()
         self._guards_backward = False
-        self.in_dataset = False
+        self.in_dataset = self.in_backward = False
 
     def install(self, patches: Patches) -> None:
         self._kernels.probe()
@@ -63,6 +64,7 @@ class Guard:
         """Judge every range recorded so far, in order. The one read brings back `also` too."""
         if not self._deferred and not also:
             return []
+        self._recorded.clear()
         waiting = [self._deferred.popleft() for _ in range(len(self._deferred))]
         values = read_scalars([*also, *(bound for _, *bounds in waiting for bound in bounds)])
         lows, highs = values[len(also) :: 2], values[len(also) + 1 :: 2]
@@ -73,6 +75,7 @@ class Guard:
 
     def forget(self) -> None:
         self._deferred.clear()
+        self._recorded.clear()
 
     @contextmanager
     def probing(self) -> Iterator[list[Violation]]:
@@ -80,7 +83,7 @@ class Guard:
         seen: list[Violation] = []
 
         def collect(violation: Violation) -> bool:
-            violation.demand.launch.stack = stacks.capture()
+            violation.demand.launch.own_stack = stacks.capture()
             seen.append(violation)
             if violation.finding.severity == "error":
                 raise SanitizerError(str(violation.finding))
@@ -108,14 +111,25 @@ class Guard:
 
     def _guard(self, rows: dict[str, table.Check]) -> None:
         for name, check in rows.items():
-            self._kernels.before(name, partial(self._check_if_real, name, check))
+            self._kernels.before(name, partial(self._check_if_needed, name, check))
 
-    def _check_if_real(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
-        return self.check(name, check, args, kwargs) if internals.has_values(args[0]) else args
+    def _check_if_needed(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
+        if not internals.has_values(args[0]):
+            return args
+        # Torch's own gradients use only the arguments that were checked on the way forward.
+        if self.in_backward and not self._guards_backward and internals.in_builtin_gradient():
+            return args
+        return self.check(name, check, args, kwargs)
 
-    def _defer(self, demand: Demand, lowest: Tensor, highest: Tensor) -> None:
+    def _defer(self, demand: Demand, values: Tensor) -> None:
+        # One index often selects from several tensors of one length.
+        if values is demand.values and not values.is_inference():
+            key = id(values), internals.version_of(values), demand.low, demand.high, demand.written
+            if key in self._recorded:
+                return
+            self._recorded.add(key)
         self._locate(demand.launch)
-        self._deferred.append((demand, lowest, highest))
+        self._deferred.append((demand, *values.aminmax()))
         if len(self._deferred) > _MOST_DEFERRED:
             self.flush()
 
@@ -125,6 +139,7 @@ class Guard:
         return self._violated(violation)
 
     def _locate(self, launch: Launch) -> None:
-        if not launch.stack:
-            launch.stack, launch.call = stacks.capture(), self._current_call()
-            launch.in_backward = internals.in_backward()
+        if not launch.own_stack:
+            call = launch.call = self._current_call()
+            launch.own_stack = stacks.capture(until=call.frame_id if call else 0)
+            launch.in_backward = self.in_backward

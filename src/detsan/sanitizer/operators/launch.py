@@ -14,7 +14,7 @@ from detsan.sanitizer import stacks
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.operators.preconditions import WRAPPED_WRITE, Precondition
 
-_FEW = 64  # up to here, a Python list gives the range sooner than a kernel does
+_FEW = 32  # up to here, a Python list gives the range sooner than a kernel does
 
 
 @dataclass(slots=True)
@@ -81,16 +81,20 @@ class Violation:
 class Launch:
     """A check reads `args`, and puts there what `require` returns."""
 
-    __slots__ = ("args", "call", "given", "in_backward", "kwargs", "name", "sink", "stack")
+    __slots__ = ("args", "call", "given", "in_backward", "kwargs", "name", "own_stack", "sink")
 
     def __init__(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sink: "Sink"
     ) -> None:
         self.name, self.given, self.args, self.kwargs = name, args, list(args), kwargs
         self.sink = sink
-        self.stack: stacks.Stack = []
+        self.own_stack: stacks.Stack = []  # only as far out as its module call
         self.call: Call | None = None  # the module call that it is part of
         self.in_backward = False
+
+    @property
+    def stack(self) -> stacks.Stack:
+        return self.own_stack + self.call.stack if self.call else self.own_stack
 
     @property
     def display_name(self) -> str:
@@ -112,11 +116,9 @@ class Launch:
         if not count:
             return values
         sink = self.sink
-        defers = sink.defers(values) and low <= high  # with no safe value, waiting is no use
-        if defers:
+        if sink.defers(values) and low <= high:  # with no safe value, waiting is no use
             compact = _compact(values)
-            demand = Demand(self, values, low, high, precondition, axis, written)
-            sink.defer(demand, *torch.aminmax(compact))
+            sink.defer(Demand(self, values, low, high, precondition, axis, written), compact)
             return _clamp(compact, values, low, high) if precondition.repairs else values
         if count <= _FEW and values.dtype is torch.int64 and values.dim() == 1:
             listed = values.tolist()
@@ -145,7 +147,7 @@ class Sink:
 
     violated: Callable[[Violation], bool]  # false if the user wants the operator left alone
     defers: Callable[[Tensor], bool] = lambda values: False
-    defer: Callable[[Demand, Tensor, Tensor], None] = lambda demand, lowest, highest: None
+    defer: Callable[[Demand, Tensor], None] = lambda demand, values: None
 
 
 def _compact(values: Tensor) -> Tensor:
@@ -159,7 +161,9 @@ def _compact(values: Tensor) -> Tensor:
 
 def _clamp(compact: Tensor, values: Tensor, low: float, high: float) -> Tensor:
     """Values in range keep every bit."""
-    if compact.is_floating_point():
+    if compact.dtype is torch.int64:
+        safe = compact.clamp(low, high)
+    elif compact.is_floating_point():
         largest = torch.finfo(compact.dtype).max
         safe = compact.nan_to_num(max(low, 0)).clamp_(max(low, -largest), min(high, largest))
     else:

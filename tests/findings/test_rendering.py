@@ -1,0 +1,112 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scripts import BIN
+
+from detsan import DetsanError, Finding, Report
+from detsan.findings import RULES, Location, Sample
+from detsan.findings.reference import rule_reference
+from detsan.findings.terminal import Terminal
+
+HERE = Path(__file__).parent
+FINDING = Finding(
+    "target-count-mismatch",
+    "3 boxes but 1 mask",
+    why="Because.",
+    help="Mend it.",
+    count=2,
+    location=Location("train.py", 2, "training_step"),
+    phase="train",
+    epoch=0,
+    step=5,
+    rank=0,
+    samples=(Sample("Scans", 11, "scans/0011.png", 1),),
+    saved=".detsan/run/rank-0/step-5",
+)
+
+
+def render(finding):
+    stream = io.StringIO()
+    Terminal(stream).finding(finding)
+    return stream.getvalue()
+
+
+def test_the_look(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("linecache.cache", {})
+    (tmp_path / "train.py").write_text(
+        "def training_step():\n    losses = model(images, targets)\n"
+    )
+    assert render(FINDING).splitlines() == [
+        "error[target-count-mismatch]: 3 boxes but 1 mask (2 times)",
+        "  --> train.py:2, in training_step (epoch 0, step 5, rank 0)",
+        "  |",
+        "2 |     losses = model(images, targets)",
+        "  |",
+        "sample: Scans[11], scans/0011.png, item 1 of its batch",
+        "   why: Because.",
+        "  help: Mend it.",
+        " saved: .detsan/run/rank-0/step-5 (for `detsan replay`)",
+        "",
+    ]
+
+
+def test_colour_is_only_for_those_who_want_it(monkeypatch):
+    assert "\x1b" not in render(FINDING)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "\x1b[1;31m" in render(FINDING)
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in render(FINDING)
+
+
+def test_a_file_name_cannot_drive_the_terminal():
+    text = render(Finding("image-missing", "gone", samples=(Sample(file="a\x1b[2J\nb\udcff.png"),)))
+    assert r"a\x1b[2J\nb\udcff.png" in text
+
+
+def test_a_report_of_the_first_format_opens_whole():
+    assert Report.read(HERE / "report-schema-1.json") == Report([FINDING], {"steps": 5})
+
+
+def test_a_report_is_strict_json(tmp_path):
+    evidence = {"value": float("nan"), "box": np.array([1.5, np.inf])}
+    Report([Finding("box-not-finite", "", evidence=evidence)]).write(tmp_path / "report.json")
+    document = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert document["findings"][0]["evidence"] == {"value": "nan", "box": [1.5, "inf"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"schema": 2}', "later detsan"), ("[]", "not a detsan report")]
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (tmp_path / "report.json").write_text(text)
+    with pytest.raises(DetsanError, match=message):
+        Report.read(tmp_path / "report.json")
+
+
+def test_the_reference_page_is_up_to_date():
+    assert (HERE.parents[1] / "docs" / "rules.md").read_text() == rule_reference(), (
+        "run `make docs`"
+    )
+
+
+def explain(*words):
+    return subprocess.run([BIN / "detsan", "explain", *words], capture_output=True, text=True)
+
+
+def test_explaining_a_rule():
+    assert RULES["box-units"].example in explain("box-units").stdout
+    assert all(name in explain().stdout for name in RULES)
+    unknown = explain("box-unit")
+    assert unknown.returncode == 2
+    assert "Did you mean box-units?" in unknown.stderr
+
+
+def test_the_command_line_loads_nothing_heavy():
+    code = "import sys, detsan.cli; print({'torch', 'numpy', 'PIL'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
