@@ -1,0 +1,28 @@
+"""The detectors, behind one interface.
+
+model = find_model("mask-rcnn")
+config = model.small(sizes, BackboneChoice("resnet18.a1_in1k"))  # plain data, to store
+detector = config.build(class_count=3, weights=HUB)
+losses = detector(images, targets)
+detections = detector.eval().detect(images)
+"""
+
+from detsan.models.backbone import HUB, BackboneChoice, Weights, find_weights
+from detsan.models.catalogue import MODELS, DetectorConfig, Model, find_model
+from detsan.models.detector import Detections, Detector, Target
+from detsan.models.sizing import ObjectSizes
+
+__all__ = [
+    "HUB",
+    "MODELS",
+    "BackboneChoice",
+    "Detections",
+    "Detector",
+    "DetectorConfig",
+    "Model",
+    "ObjectSizes",
+    "Target",
+    "Weights",
+    "find_model",
+    "find_weights",
+]

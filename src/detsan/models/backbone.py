@@ -1,0 +1,127 @@
+"""Feature extractors from timm, and their pretrained weights."""
+
+from pathlib import Path
+from typing import Any, Final, Literal
+
+import msgspec
+import timm
+import torch
+from timm.layers.norm_act import freeze_batch_norm_2d
+from torch import Tensor, nn
+
+from detsan.errors import DetsanError
+from detsan.findings.wording import suggestion
+
+HUB: Final = "hub"
+Weights = Literal["hub"] | Path | None  # None where they are random, or come from a checkpoint
+
+# Edges and textures suit any data, and their large maps are the dearest to differentiate.
+_FROZEN_STRIDE = 4
+
+
+class BackboneChoice(msgspec.Struct, frozen=True):
+    name: str  # timm's
+    pretrained: bool = True
+
+
+class Backbone(nn.Module):
+    """Gives one (B, C, H / stride, W / stride) map for each of `strides`.
+
+    A pretrained backbone keeps its first stage and its BatchNorm statistics: a detector's batches
+    are too small to estimate better ones.
+    """
+
+    def __init__(self, choice: BackboneChoice, strides: tuple[int, ...], weights: Weights) -> None:
+        super().__init__()
+        stages = _find_stages(choice.name, strides)
+        indices = [stages[stride][0] for stride in strides]
+        body = _download(choice.name, indices) if weights == HUB else _create(choice.name, indices)
+        self.channels: list[int] = body.feature_info.channels()
+        self.mean: tuple[float, ...] = body.pretrained_cfg["mean"]
+        self.std: tuple[float, ...] = body.pretrained_cfg["std"]
+        if choice.pretrained:
+            body = freeze_batch_norm_2d(body)  # type: ignore[no-untyped-call, unused-ignore]
+            if _FROZEN_STRIDE in stages:
+                _freeze_through(body, stages[_FROZEN_STRIDE][1])
+        if isinstance(weights, Path):
+            _load_file(body, weights, choice.name)
+        self.body: nn.Module = body
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        features: list[Tensor] = self.body(images.contiguous(memory_format=torch.channels_last))
+        return features
+
+
+def find_weights(given: str | Path) -> Weights:
+    """Read the user's "hub", "none" or name of a file."""
+    if given in (HUB, "none"):
+        return HUB if given == HUB else None
+    if not Path(given).is_file():
+        raise DetsanError(f"there is no weights file {given}")
+    return Path(given)
+
+
+def _create(name: str, indices: list[int], *, pretrained: bool = False) -> Any:
+    return timm.create_model(name, pretrained, features_only=True, out_indices=indices)
+
+
+def _find_stages(name: str, strides: tuple[int, ...]) -> dict[int, tuple[int, str]]:
+    """The index and module name of the last stage at each stride."""
+    if ":" not in name and not timm.is_model(name):
+        raise DetsanError(
+            f"timm has no model named {name!r}.{suggestion(name, timm.list_models())}"
+        )
+    try:
+        with torch.device("meta"):
+            outline: Any = timm.create_model(name, features_only=True)
+    except Exception as error:  # timm raises many kinds, for a bad tag or a model with no stages
+        raise DetsanError(f"cannot use {name} as a backbone: {error}") from error
+    stages = {
+        stage["reduction"]: (index, stage["module"])
+        for index, stage in enumerate(outline.feature_info.info)
+    }
+    if outline.pretrained_cfg.get("fixed_input_size") or not stages.keys() >= set(strides):
+        raise DetsanError(
+            f"cannot use {name} as a backbone: it must take images of any size and give features "
+            f"at strides {', '.join(map(str, strides))}, as ResNets and ConvNeXts do"
+        )
+    return stages
+
+
+def _download(name: str, indices: list[int]) -> Any:
+    try:
+        return _create(name, indices, pretrained=True)
+    except Exception as error:  # the hub's client and its HTTP library each have their own
+        raise DetsanError(
+            f"cannot get the weights of {name} from the Hugging Face hub ({type(error).__name__}). "
+            "Offline, pass --backbone-weights FILE, or --backbone-weights none to start at random"
+        ) from error
+
+
+def _load_file(body: nn.Module, path: Path, name: str) -> None:
+    # timm's own loader passes over missing keys, so a wrong file would load nothing, silently.
+    try:
+        given = {_dotted(k): v for k, v in timm.models.load_state_dict(str(path)).items()}
+    except Exception as error:  # unpickling can raise anything
+        raise DetsanError(f"{path} is not a PyTorch or safetensors state dict") from error
+    state = body.state_dict()
+    for key, tensor in state.items():
+        if getattr(given.get(_dotted(key)), "shape", None) != tensor.shape:
+            raise DetsanError(
+                f"{path} does not hold weights of {name}: it has no {key} of shape "
+                f"{tuple(tensor.shape)}. Name its architecture with --backbone"
+            )
+    body.load_state_dict({key: given[_dotted(key)] for key in state})
+
+
+def _freeze_through(body: nn.Module, last_module: str) -> None:
+    prefix = _dotted(last_module) + "."
+    named = list(body.named_parameters())
+    inside = [place for place, (key, _) in enumerate(named) if _dotted(key).startswith(prefix)]
+    for _, parameter in named[: max(inside, default=-1) + 1]:
+        parameter.requires_grad_(False)
+
+
+def _dotted(key: str) -> str:
+    """A feature extractor renames `stages.0` to `stages_0`; this spelling suits both."""
+    return key.replace("_", ".")

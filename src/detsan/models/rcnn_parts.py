@@ -1,0 +1,95 @@
+"""Where our R-CNNs differ from torchvision's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import box_iou, clip_boxes_to_image
+
+from detsan.models.backbone import Backbone
+from detsan.models.detector import Target
+
+_PerImage = list[Tensor]
+
+_JITTER = 0.2  # the furthest that an edge moves, as a share of its box's side
+
+
+class Pyramid(nn.Module):
+    """A backbone and its FPN, with levels named "0", "1" and so on from the finest."""
+
+    def __init__(self, stages: Backbone, fpn: nn.Module) -> None:
+        super().__init__()
+        self.stages, self.fpn = stages, fpn
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        features = {str(level): maps for level, maps in enumerate(self.stages(images))}
+        pyramid: dict[str, Tensor] = self.fpn(features)
+        return pyramid
+
+
+class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
+    """The loader resizes images, off the training process, and `Detections` pastes masks."""
+
+    def __init__(self, backbone: Backbone, coarsest_stride: int) -> None:
+        # torchvision heeds `_skip_resize` only in training. The sanitizer reads it too.
+        super().__init__(0, 0, backbone.mean, backbone.std, coarsest_stride, _skip_resize=True)
+
+    def resize(self, image: Tensor, target: Target | None = None) -> tuple[Tensor, Target | None]:
+        return image, target
+
+    def postprocess(self, result: list[Target], *sizes: object) -> list[Target]:
+        return result
+
+
+class RegionHeads(RoIHeads):  # type: ignore[misc]
+    """torchvision's heads, with two aids for a brief training. Both are off until they are set.
+
+    `jittered_boxes` copies of an image's objects join its proposals, so that the heads have enough
+    to learn from before the proposer is any good, and for rare classes too.
+
+    With a `voting_iou`, each detection becomes the mean of the candidates that overlap it, weighted
+    by score. A briefly trained head places boxes noisily, and NMS keeps only one of its guesses.
+    """
+
+    jittered_boxes: int = 0
+    voting_iou: float | None = None
+
+    def select_training_samples(self, proposals: _PerImage, targets: list[Target]) -> Any:
+        if self.jittered_boxes:
+            proposals = [
+                torch.cat([regions, _jittered(target, self.jittered_boxes)])
+                for regions, target in zip(proposals, targets, strict=True)
+            ]
+        return super().select_training_samples(proposals, targets)
+
+    def postprocess_detections(
+        self, logits: Tensor, deltas: Tensor, proposals: _PerImage, sizes_hw: list[tuple[int, int]]
+    ) -> tuple[_PerImage, _PerImage, _PerImage]:
+        boxes, scores, labels = super().postprocess_detections(logits, deltas, proposals, sizes_hw)
+        if self.voting_iou is None:
+            return boxes, scores, labels
+        counts = [len(regions) for regions in proposals]
+        candidates = self.box_coder.decode(deltas, proposals).split(counts)  # each (P, classes, 4)
+        chances = logits.softmax(-1).split(counts)  # each (P, classes)
+        for image, size_hw in enumerate(sizes_hw):
+            for label in labels[image].unique().tolist():
+                winners = labels[image] == label
+                voters = clip_boxes_to_image(candidates[image][:, label], size_hw)
+                near = box_iou(boxes[image][winners], voters) >= self.voting_iou
+                votes = near * chances[image][:, label]
+                means = votes @ voters / votes.sum(1, keepdim=True)
+                boxes[image][winners] = clip_boxes_to_image(means, size_hw)  # rounding overshoots
+        return boxes, scores, labels
+
+
+def _jittered(target: Target, count: int) -> Tensor:
+    """(count, 4) boxes near the objects, each class as likely as another; none for no objects."""
+    boxes, labels = target["boxes"], target["labels"]
+    if not len(boxes):
+        return boxes
+    class_sizes = (labels[:, None] == labels).sum(1)
+    chosen = boxes[torch.multinomial(1 / class_sizes, count, replacement=True)]
+    sides = (chosen[:, 2:] - chosen[:, :2]).repeat(1, 2)
+    return chosen + sides * torch.empty_like(chosen).uniform_(-_JITTER, _JITTER)

@@ -1,0 +1,104 @@
+import pytest
+import torch
+from torchvision.models.detection import maskrcnn_resnet50_fpn
+from torchvision.models.detection.roi_heads import project_masks_on_boxes
+from torchvision.ops import box_iou
+
+from detsan.models import MODELS, BackboneChoice, Detections, ObjectSizes
+from detsan.models.rcnn import _detections
+from detsan.models.rcnn_parts import _jittered
+
+SCRATCH = BackboneChoice("resnet10t", pretrained=False)
+
+
+def build(model):
+    sizes_hw = torch.tensor([[20.0, 24.0], [30.0, 28.0]]).numpy()
+    sizes = ObjectSizes(sizes_hw, sizes_hw[:, 0] * 0 + 64, torch.tensor([0, 1]).numpy(), 2)
+    torch.manual_seed(0)
+    return model.small(sizes, SCRATCH).build(class_count=2)
+
+
+def sample(count=2, height=48, width=64):
+    boxes = torch.tensor([[2.0, 3, 26, 23], [30, 10, 58, 40]])[:count]
+    masks = torch.zeros(count, height, width, dtype=torch.uint8)
+    for mask, (x1, y1, x2, y2) in zip(masks, boxes.int(), strict=True):
+        mask[y1:y2, x1:x2] = 1
+    target = {"boxes": boxes, "labels": torch.arange(count), "masks": masks}
+    return torch.rand(3, height, width), target
+
+
+@pytest.fixture(params=MODELS.values(), ids=list(MODELS))
+def model(request):
+    return request.param
+
+
+@pytest.mark.parametrize("count", [2, 0])
+def test_every_learning_parameter_gets_a_finite_gradient(model, count):
+    detector = build(model)
+    image, target = sample(count)
+    losses = detector([image, image], [target, target])
+    sum(losses.values()).backward()
+    assert ("mask" in losses) == model.masks
+    assert all(p.grad.isfinite().all() for p in detector.parameters() if p.requires_grad)
+    assert target["labels"].tolist() == list(range(count))
+
+
+def test_losses_in_eval_mode_touch_no_statistics(model):
+    detector = build(model).eval()
+    before = {name: value.clone() for name, value in detector.state_dict().items()}
+    assert any("running_mean" in name for name in before)
+    image, target = sample()
+    assert all(loss.isfinite() for loss in detector([image], [target]).values())
+    assert all(torch.equal(before[name], value) for name, value in detector.state_dict().items())
+    assert not any(module.training for module in detector.modules())
+
+
+@pytest.mark.parametrize("size_hw", [(48, 64), (5, 200)])
+def test_detections_are_in_the_images_pixels_with_labels_from_zero(model, size_hw):
+    with torch.no_grad():
+        (found,) = build(model).eval().detect([torch.rand(3, *size_hw)])
+    assert set(found.labels.tolist()) <= {0, 1}
+    assert len(found.scores)
+    assert (found.boxes_xyxy[:, 2:] <= torch.tensor(size_hw[::-1])).all()
+    shapes = [mask.shape for mask in found.masks(size_hw)]
+    assert shapes == [size_hw] * len(found.scores) * model.masks
+
+
+def test_jittered_boxes_stay_near_their_objects_and_serve_a_rare_class_equally():
+    common, rare = [0.0, 0, 10, 10], [50.0, 50, 90, 60]
+    target = {"boxes": torch.tensor([common] * 19 + [rare]), "labels": torch.arange(20) // 19}
+    torch.manual_seed(0)
+    overlaps, nearest = box_iou(_jittered(target, 1000), torch.tensor([common, rare])).max(1)
+    assert 0.35 < overlaps.min() < overlaps.max() < 1
+    assert nearest.float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_pasting_undoes_the_way_that_mask_targets_are_cut():
+    y, x = torch.meshgrid(torch.arange(32.0), torch.arange(32.0), indexing="ij")
+    mask = (x - 14.2).hypot((y - 11.6) * 1.3) < 5
+    box = torch.tensor([[8.3, 6.6, 20.9, 17.2]])
+    grid = project_masks_on_boxes(mask[None], box, torch.tensor([0]), 28)
+    raw = {"boxes": box, "labels": torch.tensor([1]), "scores": torch.ones(1), "masks": grid[None]}
+    (pasted,) = _detections(raw).masks((32, 32))
+    assert torch.equal(pasted, mask)
+
+
+def test_resized_detections_keep_masks_and_boxes_together():
+    box = torch.tensor([[2.0, 1, 6, 5]])
+    found = Detections(box, torch.zeros(1), torch.ones(1), torch.ones(1, 20, 20), box)
+    resized = found.resized((10, 10), (20, 40))
+    (mask,) = resized.masks((20, 40))
+    assert resized.boxes_xyxy.tolist() == [[8, 2, 24, 10]]
+    assert mask[2:10, 8:24].all()
+    assert mask.sum() == 8 * 16
+
+
+def test_the_full_preset_has_the_shape_of_torchvisions_mask_rcnn():
+    def shapes(network):
+        return sorted(tuple(p.shape) for p in network.parameters() if p.ndim > 1)
+
+    with torch.device("meta"):
+        ours = MODELS["mask-rcnn"].full(BackboneChoice("resnet50")).build(class_count=90).network
+        stock = maskrcnn_resnet50_fpn(weights_backbone=None)
+    assert shapes(ours) == shapes(stock)
+    assert ours.rpn.anchor_generator.sizes == stock.rpn.anchor_generator.sizes
