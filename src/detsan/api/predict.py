@@ -1,0 +1,32 @@
+"""`detsan.predict`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from detsan.api.extras import require_train_extra
+from detsan.datasets import find_images
+from detsan.errors import DetsanError
+from detsan.findings.terminal import Terminal
+
+
+def predict(
+    run: str | Path, images: str | Path, *, out: str | Path, min_score: float | None = None
+) -> dict[str, Any]:
+    """Find objects in an image or a folder of them, with a run's folder or one of its checkpoints.
+
+    Writes `out`/predictions.json and `out`/pictures/, and returns the former: a COCO document whose
+    annotations carry scores, in the images' own pixels. With no `min_score` it holds every
+    detection, as AP needs, and the pictures show those that score 0.5 or more.
+    """
+    require_train_extra("prediction")
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise DetsanError(f"the least score must be from 0 to 1, not {min_score}")
+    files = find_images(images)
+
+    from detsan.training.prediction import predict_files
+    from detsan.training.run_folder import find_checkpoint
+
+    root = Path(images) if Path(images).is_dir() else Path(images).parent
+    checkpoint = find_checkpoint(Path(run))
+    return predict_files(checkpoint, root, files, Path(out), min_score, Terminal(sys.stderr))

@@ -1,0 +1,11 @@
+"""`detsan demo`."""
+
+
+def demo() -> None:
+    """Show a catch and a guarded training, on generated data.
+
+    It needs no network, takes about two minutes, and writes a new folder in the current one.
+    """
+    from detsan.api import demo as api
+
+    api.demo()

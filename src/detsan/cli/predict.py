@@ -1,0 +1,31 @@
+"""`detsan predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def predict(
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
+    ],
+    images: Annotated[
+        Path, typer.Argument(metavar="IMAGES", help="An image, or a folder to search.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="A folder for predictions.json and the pictures.")
+    ],
+    min_score: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S",
+            help="Keep and draw detections from this score up. "
+            "Without it, all are kept, as AP needs, and those from 0.5 are drawn.",
+        ),
+    ] = None,
+) -> None:
+    """Find objects in images, with a trained detector."""
+    from detsan.api import predict as api
+
+    api.predict(run, images, out=out, min_score=min_score)

@@ -1,0 +1,43 @@
+"""Telling the user, before the first step, what is left out and what will be done."""
+
+from detsan.findings import counted
+from detsan.findings.terminal import Terminal
+from detsan.training.devices import choose_device
+from detsan.training.selection import Selection
+from detsan.training.settings import RunSettings
+
+
+def tally(selection: Selection) -> dict[str, int]:
+    """The summary of a run's report."""
+    verdict, split = selection.verdict, selection.split
+    return {
+        "images": len(verdict.usable_images),
+        "objects": len(verdict.usable_objects),
+        "images_left_out": int((~verdict.usable_images).sum()),
+        "objects_left_out": int((~verdict.usable_objects).sum()),
+        "train_images": len(split.train),
+        "validation_images": len(split.validation),
+    }
+
+
+def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -> None:
+    counts = tally(selection)
+    left_out = [
+        counted(counts[f"{noun}s_left_out"], noun)
+        for noun in ("image", "object")
+        if counts[f"{noun}s_left_out"]
+    ]
+    if left_out:
+        terminal.status(f"left out {' and '.join(left_out)}; your files are unchanged")
+    if selection.split.note:
+        terminal.status(selection.split.note)
+    terminal.status(
+        f"training on {counted(counts['train_images'], 'image')} and validating on "
+        f"{counts['validation_images']:,}, with {counted(len(settings.categories), 'class')}"
+    )
+    backbone, schedule = settings.detector.backbone, settings.schedule
+    terminal.status(
+        f"{settings.model} on {'' if backbone.pretrained else 'untrained '}{backbone.name}, "
+        f"up to {settings.image_size.longer} px, {counted(schedule.epochs, 'epoch')} "
+        f"in batches of {schedule.batch_size}, on {choose_device().type}"
+    )

@@ -1,0 +1,63 @@
+"""The files of a training run."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from detsan.errors import DetsanError
+from detsan.files import write_atomically
+from detsan.training.settings import RunSettings
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "settings.json"
+        self.findings = path / "findings.json"
+        self.metrics = path / "metrics.json"
+        self.history = path / "metrics.csv"  # Lightning's CSV logger chooses this name
+        self.tensorboard = path / "tensorboard"
+        self.best = path / "best.ckpt"
+        self.last = path / "last.ckpt"
+
+    def require_unused(self) -> None:
+        """Other files may be there, such as a job's log, but none that a run would write."""
+        if self.path.exists() and not self.path.is_dir():
+            raise DetsanError(f"{self.path} is a file; the run needs a folder")
+        ours = (self.settings, self.metrics, self.history, self.tensorboard, self.best, self.last)
+        if taken := next((path for path in ours if path.exists()), None):
+            raise DetsanError(
+                f"{self.path} already holds a run ({taken.name}), and a run is never overwritten: "
+                "choose another folder"
+            )
+
+    def start(self, settings: RunSettings) -> None:
+        self.require_unused()
+        _write_json(self.settings, msgspec.to_builtins(settings))
+
+    def write_metrics(self, metrics: Mapping[str, float]) -> None:
+        _write_json(self.metrics, metrics)
+
+
+def find_checkpoint(run: Path) -> Path:
+    """A run folder's best checkpoint, or the checkpoint that `run` itself names."""
+    if run.is_file():
+        return run
+    if not run.exists():
+        raise DetsanError(f"there is no run at {run}")
+    best = RunFolder(run).best
+    if not best.is_file():
+        raise DetsanError(f"{run} holds no {best.name}: give the folder that `detsan train` wrote")
+    return best
+
+
+def _write_json(path: Path, values: Mapping[str, Any]) -> None:
+    try:
+        write_atomically(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+    except OSError as error:
+        raise DetsanError(f"cannot write {path}: {error.strerror}") from error

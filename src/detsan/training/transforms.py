@@ -1,0 +1,50 @@
+"""Resizing and augmenting one sample. Every random choice comes from the generator passed in."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2 import functional as F
+
+from detsan.models import Target
+from detsan.training.settings import Augmentation, ImageSize
+
+_COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
+
+
+def to_input(pixels: NDArray[np.uint8], size: ImageSize) -> Tensor:
+    """(H, W, 3) bytes as a detector takes them: (3, h, w) floats from 0 to 1."""
+    height, width = size.fit(*pixels.shape[:2])
+    resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
+
+
+def resize_mask(mask: NDArray[np.bool_], size_hw: tuple[int, int]) -> NDArray[np.bool_]:
+    """A mask too thin to fill half of any pixel keeps those that it comes nearest to filling."""
+    if mask.shape == size_hw:
+        return mask
+    plane = Image.fromarray(mask.astype(np.float32))
+    coverage = np.asarray(plane.resize(size_hw[::-1], Image.Resampling.BILINEAR))
+    most = coverage.max()
+    resized: NDArray[np.bool_] = coverage > (0.5 if most > 0.75 else most / 2)
+    return resized
+
+
+def augment(
+    image: Tensor, target: Target, augmentation: Augmentation, rng: np.random.Generator
+) -> tuple[Tensor, Target]:
+    if rng.random() < augmentation.flip:
+        image, target = image.flip(-1), _mirrored(target, width=image.shape[-1])
+    if augmentation.colour:
+        for change in _COLOUR_CHANGES:
+            image = change(image, 1 + augmentation.colour * rng.uniform(-1, 1))
+    return image, target
+
+
+def _mirrored(target: Target, width: int) -> Target:
+    x1, y1, x2, y2 = target["boxes"].unbind(1)
+    changed = {"boxes": torch.stack([width - x2, y1, width - x1, y2], dim=1)}
+    if "masks" in target:
+        changed["masks"] = target["masks"].flip(-1)
+    return target | changed

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import detsan
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+from detsan.models import find_model
+from detsan.training.presets import Choices, resolve
+from detsan.training.selection import select
+
+COLOURS = {3: (255, 60, 60), 17: (60, 60, 255)}
+
+
+def write_split(root, split, count, rng):
+    """Images of two sizes, with a red and a blue block. The first image has none."""
+    (root / split).mkdir(parents=True)
+    images, annotations = [], []
+    for number in range(count):
+        height, width = (24, 32) if number % 2 else (32, 30)
+        pixels = rng.integers(0, 40, (height, width, 3), np.uint8)
+        for left, category in zip((1, 16), rng.permutation(list(COLOURS)), strict=True):
+            if number:
+                x, y, w, h = (int(v) for v in rng.integers((left, 0, 8, 9), (left + 3, 9, 12, 15)))
+                pixels[y : y + h, x : x + w] = COLOURS[category]
+                outline = [x, y, x + w, y, x + w, y + h, x, y + h]
+                annotations.append(
+                    {
+                        "image_id": number + 1,
+                        "category_id": int(category),
+                        "bbox": [x, y, w, h],
+                        "area": w * h,
+                        "segmentation": [outline],
+                        "iscrowd": 0,
+                    }
+                )
+        Image.fromarray(pixels).save(root / split / f"{split}{number}.png")
+        file = f"{split}{number}.png"
+        images.append({"id": number + 1, "file_name": file, "height": height, "width": width})
+    if split == "train":
+        annotations.append(annotations[0] | {"bbox": [5, 5, 0, 4]})
+    annotations.append(annotations[2] | {"iscrowd": 1, "bbox": [0, 0, 30, 32]})
+    document = {
+        "images": images,
+        "categories": [{"id": 3, "name": "red"}, {"id": 17, "name": "blue"}],
+        "annotations": [{"id": n + 1, **record} for n, record in enumerate(annotations)],
+    }
+    (root / split / "annotations.json").write_text(json.dumps(document))
+
+
+@pytest.fixture(scope="session")
+def blocks(tmp_path_factory):
+    """A COCO dataset with gaps in its category ids, a crowd in each split and one flat box."""
+    root, rng = tmp_path_factory.mktemp("blocks"), np.random.default_rng(0)
+    write_split(root, "train", 10, rng)
+    write_split(root, "val", 5, rng)
+    return root
+
+
+@pytest.fixture(scope="session")
+def selection(blocks):
+    dataset = read_dataset(blocks)
+    return select(dataset, vet(dataset), masks=True, seed=0)
+
+
+@pytest.fixture(scope="session")
+def settings(selection):
+    return resolve(Choices(find_model("mask-rcnn"), "small", "resnet10t", None), selection)
+
+
+@pytest.fixture(scope="session")
+def run(blocks, tmp_path_factory):
+    """Just enough training to find some of the blocks."""
+    out = tmp_path_factory.mktemp("run")
+    options = {"backbone": "resnet10t", "backbone_weights": "none", "epochs": 7}
+    return detsan.train(blocks, model="mask-rcnn", out=out, **options)

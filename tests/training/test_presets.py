@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+from detsan.models import find_model
+from detsan.training.presets import Choices, resolve
+from detsan.training.selection import select
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+
+
+def test_the_full_preset_is_the_published_recipe(selection):
+    settings = resolve(Choices(find_model("mask-rcnn"), "full", batch_size=16), selection)
+    schedule = settings.schedule
+    assert (schedule.optimizer, schedule.learning_rate, schedule.epochs) == ("sgd", 0.02, 26)
+    assert settings.image_size.fit(480, 640) == (800, 1067)
+    assert settings.image_size.fit(300, 900) == (444, 1333)
+    shares = [schedule.rate_share(step, 2600) for step in (1599, 1600, 2199, 2200)]
+    assert shares == pytest.approx([1, 0.1, 0.1, 0.01])
+
+
+def test_the_small_schedule_warms_up_and_then_falls_to_nothing(settings):
+    shares = [settings.schedule.rate_share(step, 500) for step in range(500)]
+    assert 0 < shares[0] < 0.1
+    assert max(shares) > 0.95
+    assert 0 < shares[-1] < 1e-3
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the real datasets are not beside the checkout")
+def test_blood_cells_are_shrunk_and_lose_only_their_two_flat_boxes():
+    dataset = read_dataset(DATA / "blood_cells")
+    selection = select(dataset, vet(dataset, masks=False), masks=False, seed=0)
+    settings = resolve(Choices(find_model("faster-rcnn"), "small"), selection)
+    assert (~selection.verdict.usable_objects).sum() == 2
+    assert settings.image_size.longer <= 320
+    assert settings.detector.strides == (4, 8)

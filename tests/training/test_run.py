@@ -1,0 +1,131 @@
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+import detsan
+from detsan.errors import SanitizerError
+from detsan.training import loading
+from detsan.training.checkpoints import CheckpointWriter, load_detector
+
+QUICK = {"model": "faster-rcnn", "backbone": "resnet10t", "backbone_weights": "none", "epochs": 1}
+
+
+def test_metrics_are_those_of_the_best_validation(run):
+    metrics = json.loads((run.folder / "metrics.json").read_text())
+    with open(run.folder / "metrics.csv") as history:
+        validations = [row for row in csv.DictReader(history) if row["val/mask_ap"]]
+    assert metrics == {"format": 1, **run.metrics}
+    assert [row["epoch"] for row in validations] == ["2", "5", "6"]
+    best = max(float(row["val/mask_ap"]) for row in validations)
+    assert metrics["mask_ap"] == pytest.approx(best)
+    assert metrics["mask_ap50"] > 0.2
+
+
+def test_each_loss_term_is_logged_apart(run):
+    columns = (run.folder / "metrics.csv").read_text().splitlines()[0].split(",")
+    for term in ("objectness", "proposal", "class", "box", "mask"):
+        assert {f"train/loss_{term}", f"val/loss_{term}"} <= set(columns)
+    assert list((run.folder / "tensorboard").glob("events.*"))
+
+
+def test_the_flat_box_is_the_only_fault_and_is_counted(run):
+    faults = [finding.rule for finding in run.report.findings if finding.severity != "note"]
+    assert faults == ["box-degenerate"]
+    assert run.report.summary["objects_left_out"] == 1
+    assert detsan.Report.read(run.folder / "findings.json").summary == run.report.summary
+
+
+def test_checkpoints_hold_no_code_and_the_last_holds_the_optimizer(run):
+    best, last = (torch.load(run.folder / f"{n}.ckpt", weights_only=True) for n in ("best", "last"))
+    assert best["detsan"]["format"] == last["detsan"]["format"] == 1
+    assert last["optimizer_states"]
+    assert last["global_step"] == 7 * 5
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(run, tmp_path):
+    checkpoint = torch.load(run.folder / "best.ckpt", weights_only=True)
+    checkpoint["detsan"]["format"] += 1
+    torch.save(checkpoint, tmp_path / "later.ckpt")
+    with pytest.raises(detsan.DetsanError, match="later detsan"):
+        load_detector(tmp_path / "later.ckpt")
+
+
+def test_a_failed_save_leaves_the_earlier_checkpoint(settings, tmp_path):
+    writer, path = CheckpointWriter(settings), tmp_path / "last.ckpt"
+    writer.save_checkpoint({"epoch": 1}, path)
+    with pytest.raises(TypeError):
+        writer.save_checkpoint({"epoch": (n for n in "not picklable")}, path)
+    assert torch.load(path, weights_only=True)["epoch"] == 1
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_run_is_never_overwritten(blocks, run):
+    before = (run.folder / "best.ckpt").read_bytes()
+    with pytest.raises(detsan.DetsanError, match="already holds a run"):
+        detsan.train(blocks, out=run.folder, **QUICK)
+    assert (run.folder / "best.ckpt").read_bytes() == before
+
+
+def test_the_same_seed_gives_the_same_weights(blocks, tmp_path):
+    def weights(name):
+        run = detsan.train(blocks, out=tmp_path / name, **QUICK)
+        assert set(run.metrics) == {"box_ap", "box_ap50", "epoch"}
+        return load_detector(run.folder / "last.ckpt")[0].state_dict()
+
+    torch.testing.assert_close(weights("first"), weights("second"), rtol=0, atol=0)
+
+
+def test_strict_refuses_a_fault_and_writes_nothing(blocks, tmp_path):
+    with pytest.raises(SanitizerError, match="box-degenerate"):
+        detsan.train(blocks, out=tmp_path / "run", strict=True, **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_sanitizer_stops_a_fault_that_arises_while_loading(blocks, tmp_path, monkeypatch):
+    def spoil(image, target, *_):
+        return image, target | {"labels": target["labels"] + 5}
+
+    monkeypatch.setattr(loading, "augment", spoil)
+    report = detsan.Report()
+    with pytest.raises(SanitizerError):
+        detsan.train(blocks, out=tmp_path, report=report, **QUICK)
+    finding = report.findings[-1]
+    assert finding.rule == "label-out-of-range"
+    assert finding.samples[0].file.endswith(".png")
+    assert not (tmp_path / "last.ckpt").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "detr"}, "no model 'detr'"),
+        ({"preset": "huge"}, "no preset 'huge'"),
+        ({"epochs": 0}, "epochs must be 1 or more"),
+        ({"seed": -1}, "seed must be from 0"),
+        ({"backbone": "resnet11t"}, "timm has no model"),
+        ({"backbone_weights": "absent.pt"}, "no weights file"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(blocks, tmp_path, options, message):
+    with pytest.raises(detsan.DetsanError, match=message):
+        detsan.train(blocks, out=tmp_path / "run", **QUICK | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_mask_rcnn_is_refused_boxes_and_any_model_is_refused_no_objects(tmp_path):
+    data = tmp_path / "data"
+    (data / "images").mkdir(parents=True)
+    Image.new("RGB", (32, 32)).save(data / "images" / "a.png")
+    shutil.copy(data / "images" / "a.png", data / "images" / "b.png")
+    (data / "labels").mkdir()
+    (data / "data.yaml").write_text("train: images\nnames: [cat]\n")
+    (data / "labels" / "a.txt").write_text("")
+    with pytest.raises(detsan.DetsanError, match="no sound object"):
+        detsan.train(data, out=tmp_path / "run", **QUICK)
+    (data / "labels" / "a.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(detsan.DetsanError, match="has only boxes"):
+        detsan.train(data, out=tmp_path / "run", **QUICK | {"model": "mask-rcnn"})
