@@ -9,6 +9,7 @@ Each uses a CUDA device if there is one.
 
 import argparse
 import gc
+import multiprocessing
 import random
 import resource
 import statistics
@@ -28,7 +29,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import kit
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WARM_UP = 4  # the sanitizer watches more operators in its first three steps
+WARM_UP = 16  # the sanitizer looks at more in its first steps
+
+
+class Ready(kit.Blocks):
+    """Samples that take no time to load, so that loading hides no overhead."""
+
+    SAMPLES = tuple(kit.Blocks(16))
+
+    def __getitem__(self, index):
+        image, target = self.SAMPLES[index % len(self.SAMPLES)]
+        return image.detach(), dict(target)
 
 
 class Training:
@@ -37,13 +48,11 @@ class Training:
     def __init__(self, model):
         self.model = model.to(DEVICE).train()
         self.optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
-        self.samples = list(kit.Blocks(16))
 
     def steps(self, count):
         """Yields after each step."""
         torch.manual_seed(0)
-        order = [n % len(self.samples) for n in range(2 * count)]
-        for images, targets in kit.loader(self.samples, shuffle=False, sampler=order):
+        for images, targets in kit.loader(Ready(2 * count), shuffle=False):
             images = [image.to(DEVICE) for image in images]
             targets = [{key: value.to(DEVICE) for key, value in t.items()} for t in targets]
             loss = sum(self.model(images, targets).values())
@@ -69,27 +78,50 @@ def clock():
 def sanitized(checks):
     with detsan.sanitize(checks=checks) as report:
         yield
-    assert all(finding.rule == "box-unmatched" for finding in report.findings), report.findings
+    assert all(finding.rule == "box-unmatched" for finding in report.findings)
 
 
-def side_by_side(training, rounds, steps):
-    ways = {
-        "plain": nullcontext,
-        "plain again": nullcontext,
-        "detsan, eager": lambda: sanitized("eager"),
-        "detsan, deferred": lambda: sanitized("deferred"),
-        "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
-    }
-    seconds = {name: [] for name in ways}
+WAYS = {
+    "plain": nullcontext,
+    "plain again": nullcontext,
+    "detsan, eager": lambda: sanitized("eager"),
+    "detsan, deferred": lambda: sanitized("deferred"),
+    "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
+}
+
+
+def take_turns(way, build, turns):
+    """One endless training, which runs a few steps whenever it is asked to."""
+    torch.set_num_threads(1)
+    with WAYS[way]():
+        steps = Training(build()).steps(10**6)
+        for _ in range(WARM_UP):
+            next(steps)
+        while turns.recv():
+            next(steps)  # the caches were another process's
+            start = clock()
+            next(steps), next(steps)
+            turns.send((clock() - start) / 2)
+
+
+def side_by_side(build, rounds):
+    """A process for each way, and short turns, so that a busy machine slows them all alike."""
+    processes = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "fork")
+    pipes, seconds = {}, {way: [] for way in WAYS}
+    for way in WAYS:
+        pipes[way], turns = processes.Pipe()
+        processes.Process(target=take_turns, args=(way, build, turns), daemon=True).start()
     for _ in range(rounds):
-        for name in random.sample(list(ways), len(ways)):
-            with ways[name]():
-                seconds[name].append(training.time(steps))
+        for way in random.sample(list(WAYS), len(WAYS)):
+            pipes[way].send(True)
+            seconds[way].append(pipes[way].recv())
+    for pipe in pipes.values():
+        pipe.send(False)
     print(f"plain step: {1000 * statistics.median(seconds['plain']):.1f} ms on {DEVICE}")
-    for name in list(ways)[1:]:
-        ratios = [own / plain for own, plain in zip(seconds[name], seconds["plain"], strict=True)]
+    for way in list(WAYS)[1:]:
+        ratios = [own / plain for own, plain in zip(seconds[way], seconds["plain"], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
-        print(f"{name:<18}{middle:.2f} times (quartiles {low:.2f} to {high:.2f})")
+        print(f"{way:<18}{middle:.2f} times (quartiles {low:.2f} to {high:.2f})")
 
 
 class OwnTime:
@@ -146,14 +178,14 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("what", choices=["launch-bound", "resnet", "memory"])
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=201)
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.what == "launch-bound":
-        side_by_side(Training(kit.mask_rcnn()), options.rounds, steps=12)
+        side_by_side(kit.mask_rcnn, options.rounds)
     elif options.what == "memory":
         memory(Training(kit.mask_rcnn()), 10_000)
     elif DEVICE.type == "cuda":  # there, time in Python says little about time on the device
-        side_by_side(Training(resnet_mask_rcnn()), options.rounds, steps=12)
+        side_by_side(resnet_mask_rcnn, options.rounds)
     else:
         timed_directly(Training(resnet_mask_rcnn()), steps=6)

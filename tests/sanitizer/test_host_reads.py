@@ -17,7 +17,7 @@ from detsan.sanitizer.operators.guard import Guard
 from detsan.sanitizer.operators.launch import Launch, Sink
 
 ROWS = table.ATEN | table.TORCHVISION
-READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
+READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 
 
 def launches_of(name):
@@ -80,8 +80,7 @@ class OurReads(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         caller = stacks.capture()[1][0].co_filename
-        # Each transfer is one `cpu`; what follows it is on the host.
-        self.count += "/detsan/" in caller and getattr(func, "__name__", "") in READS - {"numpy"}
+        self.count += "/detsan/" in caller and getattr(func, "__name__", "") in READS
         return func(*args, **(kwargs or {}))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from detsan.findings import Finding, Location
 from detsan.launcher.journal import Entry, ProcessRecord
@@ -28,7 +29,7 @@ def crash_entry(process: ProcessRecord, echoes: list[Finding]) -> Entry | None:
     else:
         finding = _native_crash(cause[1], progress.get("batch"))
     location, origin = choose_location(stack)
-    moment = {key: progress.get(key) for key in ("phase", "epoch", "step", "rank")}
+    moment: dict[str, Any] = {key: progress.get(key) for key in ("phase", "epoch", "step", "rank")}
     finding = replace(finding, location=location, origin=origin, stack=stack, **moment)
     # A file's time is coarser than the clock, and the crash is the last thing a process does.
     time = max([process.crash_time, *(entry.time for entry in process.entries.values())])

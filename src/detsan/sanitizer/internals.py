@@ -115,6 +115,7 @@ class _Hooks:
     library: Any  # its kernels are uninstalled when it is collected
     before: list[Before] = field(default_factory=list)
     after: list[After] = field(default_factory=list)
+    rescue: Before | None = None
 
 
 class Kernels:
@@ -135,6 +136,11 @@ class Kernels:
     def before(self, name: str, hook: Before) -> None:
         if hooks := self._hooks_of(name):
             hooks.before.append(hook)
+
+    def rescue(self, name: str, hook: Before) -> None:
+        """If the kernel raises IndexError, it is run once more with what the hook returns."""
+        if hooks := self._hooks_of(name):
+            hooks.rescue = hook
 
     def after(self, name: str, hook: After) -> None:
         if hooks := self._hooks_of(name):
@@ -184,7 +190,14 @@ def _kernel(operator: Operator, hooks: _Hooks) -> Function:
         if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
             result = _call_with_number(operator, keys, args, kwargs)
         else:
-            result = redispatch(keys, *args, **kwargs)
+            try:
+                result = redispatch(keys, *args, **kwargs)
+            except IndexError:
+                if hooks.rescue is None:
+                    raise
+                result = None
+            if result is None and hooks.rescue:
+                result = redispatch(keys, *hooks.rescue(args, kwargs), **kwargs)
         for after in afters:
             after(operator, args, result)
         return result
@@ -308,6 +321,8 @@ def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
 
 def local_values(gradient: Tensor) -> Tensor:
     """The dense values that this process holds of a sparse or sharded gradient."""
+    if type(gradient) is Tensor and not gradient.is_sparse:
+        return gradient
     if gradient.is_sparse:
         return gradient._values()
     return getattr(gradient, "_local_tensor", gradient)

@@ -1,7 +1,4 @@
-"""Following the script's training loop, and calling each check at its point in it.
-
-These points are also the only ones at which a finding is looked into, and a run is stopped.
-"""
+"""Following the script's training loop, and calling each check at its point in it."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +16,7 @@ from detsan.sanitizer.checks import Checks
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.rehearsal import Rehearsal
+from detsan.sanitizer.safe_point import SafePoint
 from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.samples.loaders import LoadFailure
 from detsan.sanitizer.timeline import Pass
@@ -29,6 +27,7 @@ _STEPS_TO_LEARN = 3  # after these, hooks that the script has had no use for are
 class Loop:
     def __init__(self, context: Context, checks: Checks, rehearsal: Rehearsal | None) -> None:
         self._context, self._checks, self._rehearsal = context, checks, rehearsal
+        self._safe_point = SafePoint(context, checks.violations, checks.stopper)
         self._unscaled: Tensor | None = None
 
     def watch_modules(self, patches: Patches) -> None:
@@ -109,7 +108,7 @@ class Loop:
 
     def before_batch(self, loader_pass: Pass) -> Batch | None:
         again = None
-        with self._safe_point(flush=True):
+        with self._safe_point.after_flush():
             self._checks.failures.survived()
             self._checks.end_step()
             again = self._checks.numerics.before_batch(loader_pass)
@@ -144,25 +143,12 @@ class Loop:
 
     # The points themselves
 
-    @contextmanager
-    def _safe_point(self, flush: bool = False) -> Iterator[None]:
-        context, checks = self._context, self._checks
-        if flush:
-            with context.reporter.shield():
-                context.guard.flush()
-        checks.violations.settle()
-        checks.stopper.stop_if_due()
-        with context.reporter.shield():
-            yield
-        checks.violations.settle()
-        checks.stopper.stop_if_due()
-
     @internals.hide_from_compiler
     def _begin_call(self, module: nn.Module, args: Arguments, kwargs: Any) -> Call | None:
         context, call = self._context, None
         if context.loading or not is_worth_keeping(module, args):
             return None
-        with self._safe_point():
+        with self._safe_point:
             call = context.calls.begin(module, args, kwargs)
             context.timeline.model_called(call.grad_enabled and module.training)
             self._checks.setup.model_called(call)
@@ -173,7 +159,8 @@ class Loop:
     def _end_call(self, call: Call, output: Any) -> None:
         self._context.calls.running = None
         # In training, deferred checks wait for the backward pass; here none is coming.
-        with self._safe_point(flush=not call.grad_enabled or call.raised is not None):
+        waits = call.grad_enabled and call.raised is None
+        with self._safe_point if waits else self._safe_point.after_flush():
             if call.grad_enabled and output is not None:
                 self._checks.model_returned(call, output)
 
@@ -188,19 +175,19 @@ class Loop:
         value = unscaled if scaled else loss
         context.timeline.backward_began()
         # Autograd has saved the indices as they were, so deferred checks cannot wait past here.
-        with self._safe_point(flush=True):
+        with self._safe_point.after_flush():
             checks.before_backward(loss, value)
         self._context.guard.in_backward = True
         try:
             yield
         except Exception:
             self._context.guard.in_backward = False
-            with self._safe_point(flush=True):
+            with self._safe_point.after_flush():
                 pass
             raise
         finally:
             self._context.guard.in_backward = False
-        with self._safe_point():
+        with self._safe_point:
             checks.after_backward(value, scaled)
             context.timeline.backward_ended()
             context.calls.expire()
@@ -235,5 +222,5 @@ class Loop:
 
     @internals.hide_from_compiler
     def _before_update(self, optimizer: Optimizer, again: Callable[[], Any] | None) -> None:
-        with self._safe_point(flush=True):
+        with self._safe_point.after_flush():
             self._checks.numerics.before_update(optimizer, again)

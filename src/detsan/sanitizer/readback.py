@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,20 +22,18 @@ def plain(tensor: Tensor) -> Tensor:
 
 def read_arrays(tensors: Sequence[Tensor], together: bool) -> list[NDArray[Any]]:
     """With `together`, in one transfer a device, as a GPU needs; else one by one."""
-    tensors = [plain(t).float() if t.dtype == torch.bfloat16 else plain(t) for t in tensors]
+    tensors = [plain(t).float() if t.dtype is torch.bfloat16 else plain(t) for t in tensors]
     if not together:
-        return [tensor.cpu().numpy() for tensor in tensors]
+        return [(tensor if tensor.is_cpu else tensor.cpu()).numpy() for tensor in tensors]
     arrays: dict[int, NDArray[Any]] = {}
     for members in _group(tensors, lambda tensor: tensor.device):
         # As bytes, tensors of any dtype can be joined, and none loses precision.
-        pieces = [tensors[n].contiguous().view(-1) for n in members]
-        data = torch.cat([_as_bytes(piece) for piece in pieces]).cpu().numpy()
+        data = torch.cat([_as_bytes(tensors[n]) for n in members]).cpu().numpy()
         start = 0
-        for n, piece in zip(members, pieces, strict=True):
-            end = start + piece.numel() * piece.element_size()
-            dtype = str(piece.dtype).removeprefix("torch.")
-            arrays[n] = data[start:end].copy().view(dtype).reshape(tensors[n].shape)
-            start = end
+        for n in members:
+            dtype = _numpy_dtype(tensors[n].dtype)
+            arrays[n] = np.ndarray(tensors[n].shape, dtype, data, start)
+            start += arrays[n].nbytes
     return [arrays[n] for n in range(len(tensors))]
 
 
@@ -53,9 +53,14 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     return all(read_scalars([tensor.isfinite().all() for tensor in floats]))
 
 
-def _as_bytes(flat: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
     # One element counts as contiguous whatever its stride, which a change of dtype refuses.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> "np.dtype[Any]":
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def _group(tensors: Sequence[Tensor], key: Any) -> list[list[int]]:

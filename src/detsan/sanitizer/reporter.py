@@ -60,9 +60,6 @@ class Reporter:
     def debugs(self) -> bool:
         return self.settings.on_error == "pdb"
 
-    def wants(self, rule: str) -> bool:
-        return self.settings.policy.wants(rule)
-
     def knows(self, placed: Finding) -> bool:
         return _key(placed) in self._entries
 

@@ -31,10 +31,10 @@ class Snapshot:
 
     def _keep(self, tensor: Tensor) -> Tensor:
         needs_grad = tensor.requires_grad
-        kept = tensor.detach() if needs_grad else tensor
-        if kept.numel() <= SMALL:
-            kept = kept.clone()
+        if tensor.numel() <= SMALL:
+            kept = (tensor.detach() if needs_grad else tensor).clone()
         else:
+            kept = tensor.detach()  # another object, so that we can tell when the script's dies
             self._shared.append((kept, internals.version_of(kept)))
         return kept.requires_grad_() if needs_grad else kept
 

@@ -1,5 +1,6 @@
 """Call stacks that are cheap to take, and are turned into lines only for a finding."""
 
+import contextlib
 import linecache
 import sys
 from collections.abc import Iterator
@@ -11,10 +12,16 @@ from detsan.launcher.ownership import Owner, choose_location, owner_of
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 
 
-def capture(frame: FrameType | None = None, until: int = 0) -> Stack:
+def capture(skip: int = 0, until: int = 0) -> Stack:
     """Holds no frame, since a frame would keep its tensors alive. `until` is the id of one."""
+    try:
+        return of_frame(sys._getframe(1 + skip), until)
+    except ValueError:  # a native thread called us
+        return []
+
+
+def of_frame(frame: FrameType | None, until: int = 0) -> Stack:
     stack = []
-    frame = frame or sys._getframe(1)
     while frame is not None and id(frame) != until:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
@@ -23,7 +30,7 @@ def capture(frame: FrameType | None = None, until: int = 0) -> Stack:
 
 def of_traceback(traceback: TracebackType | None) -> Stack:
     """From where it was raised out to the start of its thread."""
-    stack = capture(traceback.tb_frame.f_back) if traceback and traceback.tb_frame.f_back else []
+    stack = of_frame(traceback.tb_frame.f_back) if traceback else []
     while traceback is not None:
         stack.insert(0, (traceback.tb_frame.f_code, traceback.tb_lasti))
         traceback = traceback.tb_next
@@ -71,7 +78,7 @@ def resolve(stack: Stack) -> tuple[Location, ...]:
     return tuple(
         Location(code.co_filename, _line_at(code, offset), code.co_name)
         for code, offset in reversed(stack)
-        if owner_of(code.co_filename) != "sanitizer"
+        if owner_of(code.co_filename) != "sanitizer" and code.co_filename != contextlib.__file__
     )
 
 

@@ -120,12 +120,11 @@ def _gather_objects(
     ]
     masks = None
     if any("masks" in sample for sample in held.values()):
-        table = np.concatenate(
-            [_mask_rows(s.get("masks"), n) for s, n in zip(held.values(), counts, strict=True)]
-        )
+        table = _mask_table([sample.get("masks") for sample in held.values()], counts)
         masks = MaskSummaries(table[:, :4], table[:, 4:6], table[:, 6] > 0)
-    with np.errstate(invalid="ignore"):
-        whole_labels = np.concatenate(labels).astype(np.int64)
+    whole_labels: NDArray[Any] = np.concatenate(labels)
+    if whole_labels.dtype != np.int64:
+        whole_labels = np.nan_to_num(whole_labels, nan=-1, posinf=-1, neginf=-1).astype(np.int64)
     return Objects(
         boxes=np.concatenate([sample["boxes"][0] for sample in held.values()], dtype=np.float64),
         image=np.repeat(list(held), counts),
@@ -134,6 +133,14 @@ def _gather_objects(
         labels=whole_labels,
         masks=masks,
     )
+
+
+def _mask_table(projections: list[Any], counts: list[int]) -> NDArray[np.float64]:
+    forms = {each and tuple(part.shape[1:] for part in each) for each in projections}
+    if len(forms) == 1:  # images of one size need only one pass
+        joined = [np.concatenate(parts) for parts in zip(*projections, strict=True)]
+        return _mask_rows(joined, sum(counts))
+    return np.concatenate([_mask_rows(*pair) for pair in zip(projections, counts, strict=True)])
 
 
 def _mask_rows(projection: list[NDArray[Any]] | None, count: int) -> NDArray[np.float64]:

@@ -101,4 +101,4 @@ def _fit_masks(objects: Objects, corners: Floats) -> Flags:
     boxes, extents = objects.in_pixels(corners), objects.masks.extent_xyxy
     sizes = extents[:, 2:] - extents[:, :2]
     allowed = np.maximum(1.5, _EDGE_SLACK_SHARE * sizes)
-    return np.asarray((np.abs(boxes - extents) <= np.tile(allowed, 2)).all(1))
+    return np.asarray((np.abs(boxes - extents) <= allowed[:, [0, 1, 0, 1]]).all(1))

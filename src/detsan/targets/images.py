@@ -24,7 +24,7 @@ def judge_image(dtype: str, lowest: float, highest: float, contract: Contract) -
             return None
         return Finding("image-range", f"an image is {dtype}, and the model takes only floats")
     white = contract.image_max
-    if white is None:
+    if white is None or (lowest >= 0 and _ONE_GREY_LEVEL * white < highest <= white):
         return None
     span = f"an image runs from {lowest:.4g} to {highest:.4g}, where 0 to {white:g} is expected"
     if highest > _FAR_ABOVE * white:

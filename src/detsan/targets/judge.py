@@ -8,6 +8,8 @@ from detsan.targets import boxes, conventions, labels, masks
 from detsan.targets.defect import Defect
 from detsan.targets.objects import Classes, Flags, Objects
 
+_FAIR_PX = 2
+
 # Each takes the objects and the rows that no earlier rule has explained.
 _GEOMETRY_RULES: tuple[Callable[[Objects, Flags], Iterator[Defect]], ...] = (
     boxes.not_finite,
@@ -31,7 +33,7 @@ def judge_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     defects = []
     unexplained = np.ones(len(objects.boxes), dtype=bool)
     with np.errstate(all="ignore"):
-        for rule in _GEOMETRY_RULES:
+        for rule in (boxes.duplicates,) if _plainly_sound(objects) else _GEOMETRY_RULES:
             for defect in list(rule(objects, unexplained)):
                 defects.append(defect)
                 if defect.severity != "note":
@@ -39,3 +41,19 @@ def judge_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
         defects += labels.judge_labels(objects, classes or Classes())
         defects += masks.not_binary(objects)
     return defects
+
+
+def _plainly_sound(objects: Objects) -> bool:
+    """Boxes of a fair size, inside their images and tight round their masks.
+
+    Nearly every training batch is so, and this takes a fraction of the time that the rules do.
+    """
+    corners = objects.pixels_xyxy
+    if not len(corners) or not corners.min() >= 0:
+        return False
+    far = corners[:, 2:]
+    if not (
+        (far - corners[:, :2]).min() > _FAIR_PX and (objects.canvas_xyxy[:, 2:] - far).min() >= 0
+    ):
+        return False
+    return objects.masks is None or bool(np.abs(corners - objects.masks.extent_xyxy).max() <= 1)

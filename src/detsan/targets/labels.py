@@ -13,6 +13,8 @@ def judge_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:
     if labels is None:
         return
     count = classes.count
+    if not len(labels) or (labels.min() >= classes.background and labels.max() < (count or np.inf)):
+        return
 
     def describe(row: int) -> str:
         if count is None:

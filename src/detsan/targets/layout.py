@@ -1,6 +1,7 @@
 """Rules over the keys, shapes and dtypes of one sample. They read no values."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from detsan.findings import Finding, counted
@@ -12,11 +13,16 @@ _NOUNS = {"labels": "label", "masks": "mask", "keypoints": "keypoint row"}
 
 
 def dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return _name_of(array.dtype)
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_float(array: Any) -> bool:
-    return "float" in str(array.dtype)
+    return "float" in dtype_name(array)
 
 
 def image_size_hw(image: Any, contract: Contract) -> tuple[int, int]:

@@ -45,7 +45,7 @@ def not_binary(objects: Objects) -> Iterator[Defect]:
     masks = objects.masks
     if masks is None or masks.value_range is None:
         return
-    lowest, highest = masks.value_range.T
+    lowest, highest = masks.value_range[:, 0], masks.value_range[:, 1]
     odd = (lowest < 0) | (highest > 1)
     if masks.fractional is not None:
         odd |= masks.fractional

@@ -81,7 +81,7 @@ def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
         extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)
         extents[:, 2] = columns.shape[1] - columns[:, ::-1].argmax(1)
         extents[:, 3] = rows.shape[1] - rows[:, ::-1].argmax(1)
-        extents[~rows.any(1)] = 0
+        extents *= rows.any(1, keepdims=True)
     return extents
 
 

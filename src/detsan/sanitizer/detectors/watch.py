@@ -24,13 +24,19 @@ from detsan.targets import Objects
 from detsan.targets.anchors import POOR_OVERLAP, best_overlap
 from detsan.targets.batch import Verdict, judge_batch
 
+_ANCHOR_PERIOD = 16  # a poor fit is only a note, so after these many batches it is sampled
+
 
 class DetectorWatch:
     def __init__(self, context: Context, stop_if_due: Callable[[], None]) -> None:
         self._context, self._stop_if_due = context, stop_if_due
         self._judged = threading.local()  # the transform of the detector that was just checked
         self._arrays = TorchArrays(context.guard.checks == "deferred")
-        self.has_checked = False
+        self._batches = 0
+
+    @property
+    def has_checked(self) -> bool:
+        return self._batches > 0
 
     def install(self, patches: Patches) -> None:
         def patch(detection: ModuleType) -> None:
@@ -75,7 +81,6 @@ class DetectorWatch:
     def _check(self, model: Any, images: Any, targets: Any) -> None:
         if not (self._is_live() and _are_images(images)):
             return
-        self.has_checked = True
         with self._context.reporter.shield():
             self._judge(model, images, targets)
         self._stop_if_due()
@@ -88,7 +93,9 @@ class DetectorWatch:
             verdict = Verdict([(Finding("target-malformed", message, help=remedy), [])])
         else:
             verdict = judge_batch(images, targets, contract, self._arrays)
-        if verdict.objects and not verdict.findings and context.reporter.wants("box-unmatched"):
+        self._batches += 1
+        sampled = self._batches <= _ANCHOR_PERIOD or self._batches % _ANCHOR_PERIOD == 0
+        if verdict.objects and not verdict.findings and sampled:
             verdict.findings += _unmatched(model, verdict.objects)
         if not verdict.findings:
             return

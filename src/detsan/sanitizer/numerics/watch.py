@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -21,7 +22,7 @@ from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.numerics.diagnosis import Diagnosis, nan_locals
 from detsan.sanitizer.numerics.retrial import Retrial
-from detsan.sanitizer.readback import all_finite
+from detsan.sanitizer.readback import all_finite, plain
 from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.timeline import Pass
 
@@ -61,9 +62,9 @@ class NumericsWatch:
         if self._retrial:
             self._conclude(self._retrial.judge(loss, gradients))
             return self._context.guard.flush(also)
-        own = [torch.zeros(()) if loss is None else loss.detach().reshape(()), *_sizes(gradients)]
+        own = _loss_and_norms(loss, gradients)
         values = self._context.guard.flush([*also, *own])
-        loss_value, *sizes = values[len(also) :]
+        loss_value, *sizes = chain.from_iterable(values[len(also) :])
         # A norm can overflow where every value is finite.
         gradients_are_finite = all(map(math.isfinite, sizes)) or all_finite(gradients)
         self._skips = 0 if gradients_are_finite else self._skips + 1
@@ -241,13 +242,16 @@ class NumericsWatch:
                 weight.grad.zero_()
 
 
-def _sizes(gradients: list[Tensor]) -> list[Tensor]:
-    """A scalar a device, which is finite only if all its gradients are."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for gradient in gradients:
-        by_device.setdefault(gradient.device, []).append(internals.local_values(gradient))
+def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:
+    """A vector a device. The loss comes first, or 0 in its place."""
+    groups: dict[torch.device, list[Tensor]] = {}
+    for gradient in map(internals.local_values, gradients):
+        groups.setdefault(gradient.device, []).append(gradient)
     with torch.no_grad():
-        return [torch.stack(list(internals.norms(group))).sum() for group in by_device.values()]
+        first = torch.zeros(()) if loss is None else plain(loss).reshape(())
+        scalars = {device: list(internals.norms(group)) for device, group in groups.items()}
+        own = scalars.pop(first.device, [])
+        return [torch.stack(each) for each in ([first, *own], *scalars.values())]
 
 
 def _noted(incident: Incident, note: str) -> Incident:

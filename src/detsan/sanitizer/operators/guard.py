@@ -5,7 +5,6 @@ accelerators, leaves the range on the device and hands the kernel clamped values
 context survives; `flush` then reads all the ranges in one transfer.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,9 +21,10 @@ from detsan.sanitizer.calls import Call
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.operators import table
 from detsan.sanitizer.operators.launch import Demand, Launch, Sink, Violation
-from detsan.sanitizer.readback import read_scalars
+from detsan.sanitizer.operators.ledger import Ledger
 
-_MOST_DEFERRED = 4096  # a loop that never reaches a flush must not grow without bound
+_READ = "aten::index.Tensor"
+_CHECK_DEPTH = 7  # our own frames above `_locate`, at the least; each one visited costs time
 
 
 class Guard:
@@ -39,14 +39,15 @@ class Guard:
         self._kernels, self.checks = kernels, checks
         self._violated, self._failed, self._current_call = violated, failed, current_call
         self._sink = Sink(self._on_violation, self.defers, self._defer)
-        self._deferred: deque[tuple[Demand, Tensor, Tensor]] = deque()
-        self._recorded: set[tuple[Any, ...]] = set()
+        self._ledger = Ledger()
         self._guards_backward = False
         self.in_dataset = self.in_backward = False
 
     def install(self, patches: Patches) -> None:
         self._kernels.probe()
-        self._guard(table.ATEN)
+        self._guard({name: check for name, check in table.ATEN.items() if name != _READ})
+        self._kernels.before(_READ, self._check_read)
+        self._kernels.rescue(_READ, partial(self._check_if_needed, _READ, table.ATEN[_READ]))
         patches.callback(when_imported("torchvision", lambda _: self._guard(table.TORCHVISION)))
 
     def guard_backward_too(self) -> None:
@@ -62,20 +63,13 @@ class Guard:
 
     def flush(self, also: Sequence[Tensor] = ()) -> list[Any]:
         """Judge every range recorded so far, in order. The one read brings back `also` too."""
-        if not self._deferred and not also:
-            return []
-        self._recorded.clear()
-        waiting = [self._deferred.popleft() for _ in range(len(self._deferred))]
-        values = read_scalars([*also, *(bound for _, *bounds in waiting for bound in bounds)])
-        lows, highs = values[len(also) :: 2], values[len(also) + 1 :: 2]
-        for (demand, _, _), lowest, highest in zip(waiting, lows, highs, strict=True):
-            if violation := demand.judge(lowest, highest):
-                self._violated(violation)
-        return values[: len(also)]
+        violations, values = self._ledger.settle(also)
+        for violation in violations:
+            self._violated(violation)
+        return values
 
     def forget(self) -> None:
-        self._deferred.clear()
-        self._recorded.clear()
+        self._ledger = Ledger()
 
     @contextmanager
     def probing(self) -> Iterator[list[Violation]]:
@@ -107,11 +101,18 @@ class Guard:
         except Exception as error:
             self._failed(error)
             return args
-        return launch.args
+        safe, launch.args = launch.args, []
+        return safe
 
     def _guard(self, rows: dict[str, table.Check]) -> None:
         for name, check in rows.items():
             self._kernels.before(name, partial(self._check_if_needed, name, check))
+
+    def _check_read(self, args: Arguments, kwargs: Any) -> Any:
+        """The commonest operator by far. A CPU checks it safely, so we look only if that fails."""
+        if args[0].is_cpu and not self._sink.defers(args[0]):
+            return args
+        return self._check_if_needed(_READ, table.advanced_index, args, kwargs)
 
     def _check_if_needed(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
         if not internals.has_values(args[0]):
@@ -122,16 +123,11 @@ class Guard:
         return self.check(name, check, args, kwargs)
 
     def _defer(self, demand: Demand, values: Tensor) -> None:
-        # One index often selects from several tensors of one length.
-        if values is demand.values and not values.is_inference():
-            key = id(values), internals.version_of(values), demand.low, demand.high, demand.written
-            if key in self._recorded:
-                return
-            self._recorded.add(key)
-        self._locate(demand.launch)
-        self._deferred.append((demand, *values.aminmax()))
-        if len(self._deferred) > _MOST_DEFERRED:
-            self.flush()
+        if self._ledger.record(demand, values):
+            self._locate(demand.launch)
+            demand.launch.drop_bulk()
+            if self._ledger.is_nearly_full:  # a loop that never comes to a safe point
+                self.flush()
 
     def _on_violation(self, violation: Violation) -> bool:
         self._locate(violation.demand.launch)
@@ -141,5 +137,5 @@ class Guard:
     def _locate(self, launch: Launch) -> None:
         if not launch.own_stack:
             call = launch.call = self._current_call()
-            launch.own_stack = stacks.capture(until=call.frame_id if call else 0)
+            launch.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame_id if call else 0)
             launch.in_backward = self.in_backward

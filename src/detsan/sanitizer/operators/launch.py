@@ -14,6 +14,7 @@ from detsan.sanitizer import stacks
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.operators.preconditions import WRAPPED_WRITE, Precondition
 
+_BULK = 2**18  # elements
 _FEW = 32  # up to here, a Python list gives the range sooner than a kernel does
 
 
@@ -117,7 +118,7 @@ class Launch:
             return values
         sink = self.sink
         if sink.defers(values) and low <= high:  # with no safe value, waiting is no use
-            compact = _compact(values)
+            compact = values if values.is_contiguous() else _compact(values)
             sink.defer(Demand(self, values, low, high, precondition, axis, written), compact)
             return _clamp(compact, values, low, high) if precondition.repairs else values
         if count <= _FEW and values.dtype is torch.int64 and values.dim() == 1:
@@ -135,6 +136,15 @@ class Launch:
         if wanted and precondition.repairs and low <= high:
             return _clamp(_compact(values), values, low, high)
         return values
+
+    def drop_bulk(self) -> None:
+        """A deferred check waits for most of a step, and must not keep large tensors alive."""
+        first = self.given[0]
+        if first.numel() > _BULK:
+            self.given = (
+                torch.empty(first.shape, dtype=first.dtype, device="meta"),
+                *self.given[1:],
+            )
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
         """A breach that the shapes alone show."""
@@ -165,7 +175,9 @@ def _clamp(compact: Tensor, values: Tensor, low: float, high: float) -> Tensor:
         safe = compact.clamp(low, high)
     elif compact.is_floating_point():
         largest = torch.finfo(compact.dtype).max
-        safe = compact.nan_to_num(max(low, 0)).clamp_(max(low, -largest), min(high, largest))
+        safe = compact.nan_to_num(max(low, 0))
+        if low > -largest or high < largest:
+            safe.clamp_(max(low, -largest), min(high, largest))
     else:
         safe = compact.clamp(low, min(high, torch.iinfo(compact.dtype).max))
     return safe if compact is values else safe.expand_as(values)

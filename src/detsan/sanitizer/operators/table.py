@@ -28,7 +28,7 @@ def _axis_size(tensor: Tensor, axis: int) -> int:
 
 
 def advanced_index(launch: Launch, written: bool = False) -> None:
-    source, indices = launch.args[:2]
+    source, indices = launch.args[0], launch.args[1]
     axis = 0
     safe = launch.args[1] = list(indices)
     if len(indices) > 1 and any(index is not None and not index.numel() for index in indices):
@@ -156,7 +156,7 @@ def regions_backward(launch: Launch) -> None:
 
 def _region_rows(launch: Launch, images: int, reach: float | None = None) -> None:
     rois = launch.args[1]
-    image, box = rois[:, :1], rois[:, 1:]
+    image, box = rois.split_with_sizes((1, rois.shape[1] - 1), 1)
     safe_image = launch.require(image, 0, images - 1, need.ROI_IMAGE)
     if reach is None:
         safe_box = launch.require(box, -_FINITE, _FINITE, need.ROI_FINITE)

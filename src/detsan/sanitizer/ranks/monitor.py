@@ -94,7 +94,7 @@ class RankMonitor:
         if counters != last_counters or time.time() - last_time > _LONG_WAIT_S / 4:
             self._published = counters, time.time()
             main = sys._current_frames().get(threading.main_thread().ident or 0)
-            self._publish(stacks.capture(main), has_left=internals.world_size() == 1)
+            self._publish(stacks.of_frame(main), has_left=internals.world_size() == 1)
         if not waiting:
             return
         call.touch()
