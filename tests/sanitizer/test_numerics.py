@@ -314,6 +314,18 @@ def test_divergence_blames_no_sample(build, rate):
     findings = watch(lambda: kit.fit(build(), kit.loader(kit.Blocks()), epochs=4, lr=rate))
     assert {finding.rule for finding in findings if finding.severity != "note"} == {"loss-diverged"}
     assert not any(finding.samples for finding in findings)
+    assert {finding.location.function for finding in findings} == {"fit"}
+
+
+def test_born_in_a_library_it_is_placed_at_the_call_of_the_model():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    model[0].weight.data.fill_(1e38)
+
+    def train():
+        output = model(torch.full((1, 1), 9.0))  # blame
+        output.backward()
+
+    assert is_blamed(only(watch(train), "non-finite-value"))
 
 
 def test_a_fault_in_every_sample_blames_none():

@@ -216,6 +216,16 @@ def test_any_exception_gets_its_step_and_its_sample():
     assert (finding.message, indices(finding), is_blamed(finding)) == ("KeyError: 5", [10], True)
 
 
+@pytest.mark.usefixtures("_both_modes")
+def test_a_defective_library_blames_no_sample(monkeypatch):
+    monkeypatch.setattr(torch, "randperm", lambda n, **_: torch.arange(n) + 2**33)
+    batches = kit.loader(kit.Blocks(), shuffle=False)
+    finding = only(watch(lambda: kit.fit(kit.faster_rcnn(), batches)), "index-out-of-bounds")
+    assert finding.notes[0].startswith("No sample is at fault")
+    assert (finding.samples, finding.location.function) == ((), "fit")
+    assert finding.origin.file.endswith("detection/_utils.py")
+
+
 def test_it_says_when_it_cannot_tell():
     def train():
         for step, _ in enumerate(kit.loader(kit.Blocks(), shuffle=False)):

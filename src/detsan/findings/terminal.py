@@ -93,9 +93,8 @@ class Terminal:
     def _details(self, finding: Finding) -> Iterator[str]:
         if finding.origin:
             source = _source_line(finding.origin)
-            yield from self._labelled(
-                "origin", f"{finding.origin.nearby()}{source and ': '}{source}"
-            )
+            place = str(finding.origin.nearby()).rpartition(f"site-packages{os.sep}")[2]
+            yield from self._labelled("origin", f"{place}{source and ': '}{source}")
         for sample in finding.samples[:_SAMPLES_SHOWN]:
             yield from self._labelled("sample", str(sample))
         if len(finding.samples) > _SAMPLES_SHOWN:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,10 @@ class NotRepeatableError(Exception):
 class Call:
     module: nn.Module
     inputs: Snapshot  # of (args, kwargs)
+    stack: stacks.Stack
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     random: RandomState = field(default_factory=RandomState.now)
     autocast: list[tuple[str, torch.dtype]] = field(default_factory=internals.autocast_state)
-    stack: stacks.Stack = field(default_factory=stacks.capture)
     frame_id: int = 0  # of the frame that it runs in, at which inner stacks may stop
     raised: int | None = None  # the id of its exception, which itself would keep tensors alive
 
@@ -51,7 +52,7 @@ class CallLog:
     def begin(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Call:
         if self._stale:
             self.clear()
-        call = self.latest = Call(module, Snapshot((args, kwargs)))
+        call = self.latest = Call(module, Snapshot((args, kwargs)), stacks.capture())
         if call.grad_enabled:
             self.learning.append(call)
         return call
@@ -104,6 +105,11 @@ def rerun(
                 precision.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
             output = call.module(*args, **kwargs)
         return then(output)
+
+
+def as_first_run(call: Call, stack: stacks.Stack) -> stacks.Stack:
+    """A stack that was taken in `rerun`, as it would have been in the call itself."""
+    return [*takewhile(lambda entry: entry[0] is not rerun.__code__, stack), *call.stack]
 
 
 @contextmanager

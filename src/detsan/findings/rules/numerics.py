@@ -41,10 +41,7 @@ RULES = (
         "loss-diverged",
         "error",
         summary="The input is sound, and the loss grows without bound.",
-        why=(
-            "Each step overshoots further than the last, until the numbers overflow. No sample "
-            "is at fault."
-        ),
+        why="Each step overshoots further than the last, until the numbers overflow.",
         help=(
             "Lower the learning rate, warm it up over the first few hundred steps, and clip "
             "gradients."

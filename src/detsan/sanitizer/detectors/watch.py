@@ -71,7 +71,7 @@ class DetectorWatch:
     def _enter_heads(self, heads: Any, features: Any, proposals: Any, *_: Any, **__: Any) -> None:
         if self._is_live() and (empty := [n for n, p in enumerate(proposals) if not len(p)]):
             message = f"item {empty[0]} of the batch gets no proposals"
-            remedy = "Look at rpn_score_thresh, and at whether the anchors cover your objects."
+            remedy = "Look at rpn_score_thresh and the anchors, unless the loss is diverging."
             finding = Finding("box-unmatched", message, help=remedy)
             self._context.reporter.submit(Incident(finding, stacks.capture()))
 

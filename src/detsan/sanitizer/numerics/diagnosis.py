@@ -12,7 +12,7 @@ from torch import Tensor
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals, stacks
-from detsan.sanitizer.calls import Call, NotRepeatableError, rerun, undisturbed
+from detsan.sanitizer.calls import Call, NotRepeatableError, as_first_run, rerun, undisturbed
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Exhibit, Incident
 from detsan.sanitizer.numerics.history import History
@@ -111,6 +111,8 @@ class Diagnosis:
                 stopped = [violation.demand.launch.given for violation in violations[-1:]]
                 nearby = nan_locals(stacks.frames_of(error.__traceback__))
                 found = trace.origin_among([*tensors_in(stopped), *nearby])
+        if found:
+            found.stack = as_first_run(call, found.stack)
         return found
 
     def _is_sound_in_float32(self, origin: Origin, call: Call) -> bool:
