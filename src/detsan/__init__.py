@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from detsan.api.callback import SanitizerCallback
+    from detsan.api.check import check
     from detsan.api.check_targets import check_targets
     from detsan.api.demo import demo
     from detsan.api.predict import predict
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "SanitizerCallback",
     "SanitizerError",
+    "check",
     "check_targets",
     "demo",
     "predict",
@@ -41,6 +43,7 @@ _HOMES = {
     "Report": "findings",
     "SanitizerCallback": "api.callback",
     "SanitizerError": "errors",
+    "check": "api.check",
     "check_targets": "api.check_targets",
     "demo": "api.demo",
     "predict": "api.predict",

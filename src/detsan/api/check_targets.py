@@ -11,9 +11,7 @@ from detsan.findings import Finding, Sample
 from detsan.targets import BoxConvention, BoxFormat, Classes
 from detsan.targets.batch import NumpyArrays, judge_batch
 from detsan.targets.contract import Contract
-
-_FIELDS = {"boxes": (4,), "labels": (), "masks": (0, 0), "keypoints": (0, 3)}
-_OTHER_NAMES = {"bboxes": "boxes", "class_labels": "labels"}
+from detsan.targets.conversion import are_mostly_relative, target_to_numpy, to_numpy
 
 
 def check_targets(
@@ -44,12 +42,12 @@ def check_targets(
         raise DetsanError(f"box_format must be xyxy, xywh or cxcywh, not {box_format!r}")
     if isinstance(targets, Mapping):
         raise DetsanError("targets must be a list with one dict an image, not a single dict")
-    pixels = [_to_numpy(image) for image in images]
+    pixels = [to_numpy(image) for image in images]
     if any(not isinstance(image, np.ndarray) or image.ndim not in (2, 3) for image in pixels):
         raise DetsanError("images must be a list of images, or a stack of shape (B, C, H, W)")
-    arrays = [_fields_to_numpy(target) for target in targets]
+    arrays = [target_to_numpy(target) for target in targets]
     if relative is None:
-        relative = box_format == "cxcywh" and _mostly_relative(arrays)
+        relative = box_format == "cxcywh" and are_mostly_relative(arrays)
     contract = Contract(
         BoxConvention(box_format, relative), Classes(num_classes, background), image_max=image_max
     )
@@ -58,32 +56,3 @@ def check_targets(
         replace(finding, samples=tuple(Sample("batch", p) for p in guilty), count=len(guilty) or 1)
         for finding, guilty in verdict.findings
     ]
-
-
-def _fields_to_numpy(target: Any) -> Any:
-    if not isinstance(target, Mapping):
-        return target
-    fields = {_OTHER_NAMES.get(key, key): value for key, value in target.items()}
-    for key in _FIELDS.keys() & fields.keys():
-        # An empty list has no shape to get wrong.
-        empty = isinstance(fields[key], list | tuple) and not fields[key]
-        fields[key] = np.zeros((0, *_FIELDS[key])) if empty else _to_numpy(fields[key])
-    return fields
-
-
-def _to_numpy(value: Any) -> Any:
-    """An array of numbers, or else the value as it is, for the rules to name."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return value
-    return array if array.dtype.kind in "biuf" else value
-
-
-def _mostly_relative(targets: list[Any]) -> bool:
-    boxes = [t.get("boxes") for t in targets if isinstance(t, dict)]
-    values = [b.ravel() for b in boxes if isinstance(b, np.ndarray)]
-    return bool(values) and 2 * sum((v <= 1.5).sum() for v in values) > sum(map(len, values))

@@ -46,6 +46,9 @@ class Terminal:
         gravest = next(finding for finding in findings if finding.severity == levels[0])
         self.status(f"{parts}. For more, run `detsan explain {gravest.rule}`")
 
+    def line(self, text: str) -> None:
+        self._write([_inert(text)])
+
     def status(self, text: str) -> None:
         self._write([f"{self._paint('detsan:', 'strong')} {_inert(text)}"])
 

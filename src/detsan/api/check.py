@@ -1,0 +1,196 @@
+"""Checking a dataset's files, or a torch Dataset's samples."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from detsan.api.extras import require_train_extra
+from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Policy, Report, counted
+from detsan.findings.config import load_config
+from detsan.lint.faults import condense
+from detsan.lint.inspection import ImageDepth, Progress, inspect
+from detsan.lint.suppressions import Suppressions, subjects_of
+from detsan.targets import BoxFormat
+
+if TYPE_CHECKING:
+    from detsan.lint.page.content import Content
+
+_REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
+_NOT_SEEN: dict[ImageDepth, list[str]] = {
+    "decode": [],
+    "headers": ["the images' pixels, so neither truncated files nor re-encoded copies"],
+    "none": ["the image files"],
+}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    findings: list[Finding]
+    summary: dict[str, Any]
+    root: Path
+    content: Callable[[], "Content"]
+
+
+def check(
+    dataset: Any,
+    *,
+    format: Format | None = None,
+    masks: MaskReading | None = None,
+    images: ImageDepth = "decode",
+    model: Any = None,
+    num_classes: int | None = None,
+    box_format: BoxFormat | None = None,
+    draws: int = 3,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    suppressions: str | Path | None = None,
+    write_suppressions: bool = False,
+    html: str | Path | None = None,
+) -> Report:
+    """Find what is wrong with a dataset. Nothing is printed but a progress bar.
+
+    Args:
+        dataset: A folder, an annotation file, a torch Dataset, or "module:factory" for one.
+        format, masks: How to read files, where that cannot be detected.
+        images: "decode" every image file, read only their "headers", or open "none".
+        model: For a Dataset, the model whose classes and conventions it must suit.
+        num_classes, box_format: For a Dataset, what neither it nor the model says.
+        draws: How many times each sample of a Dataset goes through its transforms.
+        suppressions: A file of findings to pass over. With `write_suppressions` it is brought up
+            to date, so that it covers all of today's errors and warnings.
+        html: Where to write a page with the faulty images.
+    """
+    _check_choice("images", images, get_args(ImageDepth))
+    _check_choice("box_format", box_format, (*get_args(BoxFormat), None))
+    if write_suppressions and not suppressions:
+        raise DetsanError("say which file to write, with --suppressions FILE")
+    policy = load_config().policy(select, ignore)
+    path = Path(suppressions or "")
+    is_new = not suppressions or (write_suppressions and not path.exists())
+    accepted = Suppressions() if is_new else Suppressions.read(path)
+
+    if isinstance(dataset, str | os.PathLike) and not _is_reference(dataset):
+        if model is not None or num_classes is not None or box_format is not None:
+            raise DetsanError("a model, a class count or a box format is only for a torch Dataset")
+        outcome = _check_files(dataset, format, masks, images, policy, accepted)
+    else:
+        wanted = model, num_classes, box_format, draws, html is not None
+        outcome = _check_samples(dataset, wanted, policy, accepted)
+
+    report = Report(outcome.findings, outcome.summary | {"suppressed": accepted.count})
+    if write_suppressions:
+        faults = [finding for finding in report.findings if finding.severity != "note"]
+        written = accepted.write(path, subjects_of(faults, outcome.root), policy)
+        report.summary["suppressions_written"] = written
+    elif images == "decode":  # a shallower check cannot tell that an entry is not needed
+        unused = accepted.unused(policy)
+        report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
+    if html:
+        from detsan.lint.page.rendering import write_page
+
+        write_page(Path(html), report, outcome.content(), coverage_line(report), outcome.root)
+    return report
+
+
+def coverage_line(report: Report) -> str:
+    summary = report.summary
+    line = (
+        f"checked {counted(summary['images'], 'image')} and {counted(summary['objects'], 'object')}"
+    )
+    if "draws" in summary:
+        line += f", in {counted(summary['draws'], 'draw')} each"
+    else:
+        splits = ", ".join(f"{name} {size:,}" for name, size in summary["splits"].items())
+        line += f" ({summary['format']}: {splits})"
+    if summary["suppressed"]:
+        line += f"; {summary['suppressed']:,} suppressed"
+    return f"{line}. Not seen: {'; '.join(summary['not_seen'])}" if summary["not_seen"] else line
+
+
+def _check_files(
+    path: Any,
+    format: Format | None,
+    masks: MaskReading | None,
+    images: ImageDepth,
+    policy: Policy,
+    accepted: Suppressions,
+) -> _Outcome:
+    dataset = read_dataset(path, format, masks)
+    with _progress_bar("images") as progress:
+        inspection = accepted.filter_inspection(inspect(dataset, images, progress))
+    summary = {
+        "format": dataset.format,
+        "images": len(dataset.images),
+        "objects": len(dataset.objects),
+        "classes": len(dataset.class_names),
+        "splits": {name: len(rows) for name, rows in dataset.splits.items()},
+        "not_seen": list(_NOT_SEEN[images]),
+    }
+
+    def content() -> "Content":
+        from detsan.lint.page.of_files import content_of
+
+        return content_of(inspection, policy, with_pictures=images != "none")
+
+    return _Outcome(_in_order(policy.apply(inspection.findings())), summary, dataset.root, content)
+
+
+def _check_samples(
+    dataset: Any, wanted: tuple[Any, ...], policy: Policy, accepted: Suppressions
+) -> _Outcome:
+    require_train_extra("checking a torch Dataset", ("torch",))
+    from detsan.draws import factories
+    from detsan.draws.survey import MOST_OF_A_STREAM, Request, Survey
+
+    model, *rest = wanted
+    request = Request(factories.load(model) if isinstance(model, str) else model, *rest)
+    if request.draws < 1:
+        raise DetsanError(f"draws must be 1 or more, not {request.draws}")
+    survey = Survey(factories.load(dataset) if isinstance(dataset, str) else dataset, request)
+    with _progress_bar("draws") as progress:
+        findings = policy.apply(accepted.filter_findings(survey.run(progress), Path()))
+    not_seen = []
+    if request.model is None and request.num_classes is None:
+        not_seen.append("labels past the last class, for which give a model or a class count")
+    if survey.is_stream and survey.harvest.images == MOST_OF_A_STREAM:
+        not_seen.append("the rest of the stream")
+    summary = {"images": survey.harvest.images, "objects": survey.harvest.objects}
+    more = {"draws": request.draws, "not_seen": not_seen}
+    return _Outcome(
+        list(condense(findings)), summary | more, Path.cwd(), lambda: survey.content(findings)
+    )
+
+
+def _is_reference(name: Any) -> bool:
+    return isinstance(name, str) and bool(_REFERENCE.fullmatch(name)) and not os.path.exists(name)
+
+
+def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise DetsanError(f"{name} must be {' or '.join(filter(None, choices))}, not {value!r}")
+
+
+def _in_order(findings: list[Finding]) -> list[Finding]:
+    """The user may have changed severities."""
+    return sorted(findings, key=lambda f: ("error", "warning", "note").index(f.severity))
+
+
+@contextmanager
+def _progress_bar(what: str) -> Iterator[Progress]:
+    """Logs and pipes get none, and are spared rich's import."""
+    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    with Bar(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(what, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

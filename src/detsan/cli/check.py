@@ -1,0 +1,134 @@
+"""`detsan check`."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.errors import DetsanError
+from detsan.findings import Report, counted, github
+from detsan.findings.terminal import Terminal
+
+_Output = Literal["full", "concise", "json", "github"]
+_FOR_A_DATASET = "For a torch Dataset:"
+
+
+def check(
+    dataset: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATASET",
+            help="A folder, an annotation file or a data.yaml; MODULE:FACTORY for a torch Dataset.",
+        ),
+    ],
+    format: Annotated[
+        Literal["coco", "yolo", "voc", "masks"] | None,
+        typer.Option(help="Where detection cannot tell."),
+    ] = None,
+    masks: Annotated[
+        Literal["instances", "classes", "components"] | None,
+        typer.Option(help="What a PNG mask's values mean."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Read only the images' headers.")] = False,
+    no_images: Annotated[
+        bool, typer.Option("--no-images", help="Read only the annotations.")
+    ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:FACTORY", help=f"{_FOR_A_DATASET} the model that it must suit."
+        ),
+    ] = None,
+    num_classes: Annotated[
+        int | None, typer.Option(metavar="N", help=f"{_FOR_A_DATASET} labels must be below this.")
+    ] = None,
+    box_format: Annotated[
+        Literal["xyxy", "xywh", "cxcywh"] | None,
+        typer.Option(help=f"{_FOR_A_DATASET} where its samples do not say."),
+    ] = None,
+    draws: Annotated[
+        int, typer.Option(metavar="N", help=f"{_FOR_A_DATASET} how often to draw each sample.")
+    ] = 3,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with the faulty images drawn.")
+    ] = None,
+    output_format: Annotated[_Output, typer.Option(help="How to print the findings.")] = "full",
+    statistics: Annotated[
+        bool, typer.Option("--statistics", help="Print only a count for each rule.")
+    ] = False,
+    suppressions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Pass over the findings that this file lists."),
+    ] = None,
+    write_suppressions: Annotated[
+        bool,
+        typer.Option("--write-suppressions", help="Make that file cover today's findings."),
+    ] = False,
+    select: Select = None,
+    ignore: Ignore = None,
+    report_file: ReportFile = None,
+    exit_zero: ExitZero = False,
+) -> None:
+    """Find what is wrong with a dataset, before training does."""
+    from detsan.api import check as api
+
+    with reporting(report_file) as report:
+        if quick and no_images:
+            raise DetsanError("give --quick or --no-images, not both")
+        result = api.check(
+            dataset,
+            format=format,
+            masks=masks,
+            images="none" if no_images else "headers" if quick else "decode",
+            model=model,
+            num_classes=num_classes,
+            box_format=box_format,
+            draws=draws,
+            select=select,
+            ignore=ignore,
+            suppressions=suppressions,
+            write_suppressions=write_suppressions,
+            html=html,
+        )
+        report.findings, report.summary = result.findings, result.summary
+    if statistics:
+        _count(report)
+    else:
+        _show(report, output_format)
+    terminal = Terminal(sys.stderr)
+    for unused in report.summary.get("unused_suppressions", ()):
+        terminal.status(f"this suppression is not needed: {unused['rule']} in {unused['file']}")
+    terminal.tally(report.findings)
+    terminal.status(api.coverage_line(report))
+    if html:
+        terminal.status(f"the page is {html}")
+    if write_suppressions:
+        written = counted(report.summary["suppressions_written"], "suppression")
+        terminal.status(f"{suppressions} now holds {written}")
+    raise typer.Exit(int(bool(report.errors) and not (exit_zero or write_suppressions)))
+
+
+def _show(report: Report, output_format: _Output) -> None:
+    terminal = Terminal(sys.stdout)
+    if output_format == "json":
+        sys.stdout.buffer.write(report.to_json().encode(errors="backslashreplace"))
+        sys.stdout.flush()
+        return
+    for finding in report.findings:
+        if output_format == "github":
+            terminal.line(github.annotation(finding))
+        elif output_format == "concise":
+            terminal.concise(finding)
+        else:
+            terminal.finding(finding)
+
+
+def _count(report: Report) -> None:
+    counts: Counter[tuple[str, str]] = Counter()
+    for finding in report.findings:
+        counts[finding.severity, finding.rule] += finding.count
+    for (severity, rule), count in counts.most_common():
+        print(f"{count:>9,}  {severity:<8} {rule}", flush=True)

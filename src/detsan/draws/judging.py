@@ -1,0 +1,132 @@
+"""Drawing a few samples, and applying the target rules to them."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from detsan.draws.forms import Drawn, as_numpy, understand
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Sample
+from detsan.launcher.ownership import choose_location
+from detsan.lint.page.content import picture_url, sides_of
+from detsan.sanitizer import stacks
+from detsan.sanitizer.readback import TorchArrays
+from detsan.sanitizer.symptoms import name_exception
+from detsan.targets import Objects
+from detsan.targets.batch import NumpyArrays, Verdict, judge_batch
+from detsan.targets.contract import Contract
+from detsan.targets.judge import judge_objects
+from detsan.targets.objects import Floats
+
+Draw = tuple[Sample, int, Drawn | Finding]  # with its seed; a finding if it failed to load
+
+
+@dataclass
+class Harvest:
+    """What some draws showed. It can be pickled, to leave a worker."""
+
+    findings: list[Finding] = field(default_factory=list)
+    pictures: dict[Sample, str] = field(default_factory=dict)
+    labels: Counter[int] = field(default_factory=Counter)
+    sides_px: list[Floats] = field(default_factory=list)
+    images: int = 0
+    objects: int = 0
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def attempt(load: Callable[[], Any]) -> Drawn | Finding:
+    try:
+        return understand(load())
+    except StopIteration:
+        raise
+    except DetsanError as error:
+        return Finding("target-malformed", str(error))
+    except Exception as error:
+        kinds = [kind.__name__ for kind in type(error).__mro__]
+        stack = stacks.resolve(stacks.of_traceback(error.__traceback__))
+        location, library = choose_location(stack)
+        finding = name_exception(kinds, str(error), while_loading=True)
+        return replace(finding, location=location, origin=library)
+
+
+def judge_draws(draws: Iterable[Draw], contract: Contract, count: bool, pictures: bool) -> Harvest:
+    """They are judged together, since one image is too little to judge a box format by."""
+    harvest, loaded = Harvest(), []
+    for sample, seed, drawn in draws:
+        harvest.images += count
+        if isinstance(drawn, Finding):
+            harvest.findings.append(replace(drawn, samples=(sample,), evidence={"seed": seed}))
+        else:
+            loaded.append((sample, seed, drawn))
+    verdict = _judge([drawn for _, _, drawn in loaded], contract)
+    for position, finding in _one_by_one(verdict, [drawn for _, _, drawn in loaded], contract):
+        sample, seed, drawn = loaded[position]
+        evidence = {**finding.evidence, "seed": seed}
+        harvest.findings.append(replace(finding, samples=(sample,), evidence=evidence))
+        if pictures and sample not in harvest.pictures:
+            with suppress(ValueError, TypeError, IndexError):  # the finding names the bad shape
+                harvest.pictures[sample] = _picture(drawn, contract)
+    if count and (objects := verdict.objects):
+        harvest.objects = len(objects.boxes)
+        harvest.labels.update([] if objects.labels is None else objects.labels.tolist())
+        harvest.sides_px.append(sides_of(objects.pixels_xyxy))
+    return harvest
+
+
+def _judge(drawn: list[Drawn], contract: Contract) -> Verdict:
+    if contract.torchvision:
+        images, targets = [each.image for each in drawn], [each.target for each in drawn]
+        return judge_batch(images, targets, contract, TorchArrays(deferred=False))
+    pairs = [as_numpy(each) for each in drawn]
+    return judge_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
+
+
+def _one_by_one(
+    verdict: Verdict, drawn: list[Drawn], contract: Contract
+) -> Iterator[tuple[int, Finding]]:
+    """A batch's finding gives the values of its first sample only."""
+    for finding, positions in verdict.findings:
+        for position in positions:
+            alone = (own for own, _ in _judge([drawn[position]], contract).findings)
+            same = (
+                own for own in alone if (own.rule, own.severity) == (finding.rule, finding.severity)
+            )
+            yield position, next(same, finding)
+
+
+def _picture(drawn: Drawn, contract: Contract) -> str:
+    image, target = as_numpy(drawn)
+    if image.ndim == 3 and len(image) <= 4:
+        image = np.moveaxis(image, 0, -1)
+    values = np.nan_to_num(np.atleast_3d(image)[..., :3].astype(np.float32), posinf=0, neginf=0)
+    lowest, highest = min(values.min(), 0), values.max()
+    pixels = ((values - lowest) / (highest - lowest or 1) * 255).astype(np.uint8)
+    pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
+    objects: Objects | None = _judge([drawn], contract).objects
+    if objects is None:
+        return picture_url(pixels, np.zeros((0, 4)), None, (), ())
+    guilty = [row for defect in judge_objects(objects, contract.classes) for row in defect.rows]
+    labels = None if objects.labels is None else objects.labels.tolist()
+    return picture_url(pixels, objects.pixels_xyxy, labels, target.get("masks", ()), guilty)

@@ -1,0 +1,161 @@
+"""Going through a whole Dataset, several times over."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from detsan.draws.expectations import choose_contract
+from detsan.draws.forms import Drawn
+from detsan.draws.judging import (
+    Draw,
+    Harvest,
+    attempt,
+    judge_draws,
+    random_state_kept,
+    seed_everything,
+)
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Sample
+from detsan.launcher.patches import Patches
+from detsan.lint.page.content import MOST_CARDS, Card, Content, take_turns
+from detsan.sanitizer.samples.naming import SampleNames
+from detsan.targets import BoxFormat
+from detsan.targets.contract import Contract
+
+MOST_OF_A_STREAM = 10_000  # an IterableDataset may never end
+_TOGETHER = 16
+_WORTH_WORKERS = 1_000  # draws
+_MOST_WORKERS = 8
+_SYMPTOMS_OF_A_FORMAT = ("box-degenerate", "box-outside-image", "mask-box-mismatch")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    num_classes: int | None
+    box_format: BoxFormat | None
+    draws: int
+    pictures: bool
+
+
+class Survey:
+    def __init__(self, dataset: Any, request: Request) -> None:
+        self.is_stream = isinstance(dataset, IterableDataset)
+        if not self.is_stream and not (
+            hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        ):
+            hint = "; give its .dataset" if isinstance(dataset, DataLoader) else ""
+            raise DetsanError(f"a {type(dataset).__name__} is not a Dataset{hint}")
+        self._dataset, self._request, self._names = dataset, request, SampleNames()
+        self.name = type(dataset).__name__
+        self.harvest = Harvest()
+
+    def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
+        """One finding for each rule that a sample breaks, in however many of its draws."""
+        with Patches() as patches, random_state_kept():
+            self._names.watch_image_readers(patches)
+            self._contract = self._choose_contract()
+            total = self._request.draws * (
+                MOST_OF_A_STREAM if self.is_stream else len(self._dataset)
+            )
+            for done, part in enumerate(self._harvests(), 1):
+                self._gather(part)
+                progress(min(done * _TOGETHER, total), total)
+        return self._findings()
+
+    def content(self, findings: list[Finding]) -> Content:
+        by_rule: dict[str, list[Sample]] = defaultdict(list)
+        by_sample: dict[Sample, list[Finding]] = defaultdict(list)
+        for finding in findings:
+            by_rule[finding.rule].append(finding.samples[0])
+            by_sample[finding.samples[0]].append(finding)
+        faulty, harvest = take_turns(by_rule.values()), self.harvest
+        cards = [Card(str(s), by_sample[s], harvest.pictures.get(s)) for s in faulty[:MOST_CARDS]]
+        counts = {f"label {label}": {"all": n} for label, n in harvest.labels.items()}
+        sides_px = np.concatenate([np.zeros(0), *harvest.sides_px])
+        return Content(self.name, cards, len(faulty) - len(cards), counts, sides_px)
+
+    def __getitem__(self, part: tuple[int, int]) -> Harvest:
+        """What a loader's worker calls."""
+        draw, start = part
+        return self._judge(self._drawn(draw, start), draw)
+
+    def _choose_contract(self) -> Contract:
+        first = next(self._streamed(0), []) if self.is_stream else self._drawn(0, 0)
+        if not first:
+            raise DetsanError(f"{self.name} has no samples")
+        loaded = [drawn for _, _, drawn in first if isinstance(drawn, Drawn)]
+        failures = [drawn for _, _, drawn in first if isinstance(drawn, Finding)]
+        if not loaded and failures[0].rule == "target-malformed":
+            raise DetsanError(failures[0].message)
+        request = self._request
+        return choose_contract(loaded, request.model, request.num_classes, request.box_format)
+
+    def _harvests(self) -> Iterator[Harvest]:
+        draws = range(self._request.draws)
+        if self.is_stream:
+            return (self._judge(part, draw) for draw in draws for part in self._streamed(draw))
+        parts = [
+            (draw, start) for draw in draws for start in range(0, len(self._dataset), _TOGETHER)
+        ]
+        if len(parts) * _TOGETHER < _WORTH_WORKERS or sys.platform != "linux":
+            return map(self.__getitem__, parts)
+        # Forked workers need no Dataset that can be pickled.
+        workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+        loader: Any = partial(DataLoader, batch_size=None, multiprocessing_context="fork")
+        harvests: Iterator[Harvest] = iter(loader(self, sampler=parts, num_workers=workers))
+        return harvests
+
+    def _drawn(self, draw: int, start: int) -> list[Draw]:
+        size, draws = len(self._dataset), []
+        for index in range(start, min(start + _TOGETHER, size)):
+            seed_everything(seed := draw * size + index)
+            drawn = attempt(partial(self._dataset.__getitem__, index))
+            draws.append((self._names.name(self._dataset, index), seed, drawn))
+        return draws
+
+    def _streamed(self, draw: int) -> Iterator[list[Draw]]:
+        seed_everything(draw)
+        load = partial(next, iter(self._dataset))
+        # An iterator, not a generator, so that the stream's StopIteration simply ends it.
+        draws = map(lambda n: (Sample(self.name, n), draw, attempt(load)), count())  # noqa: C417
+        limited = islice(draws, MOST_OF_A_STREAM)
+        return iter(lambda: list(islice(limited, _TOGETHER)), [])
+
+    def _judge(self, draws: list[Draw], draw: int) -> Harvest:
+        wants_pictures = self._request.pictures and len(self.harvest.pictures) < 4 * MOST_CARDS
+        return judge_draws(draws, self._contract, count=draw == 0, pictures=wants_pictures)
+
+    def _gather(self, part: Harvest) -> None:
+        whole = self.harvest
+        whole.findings += part.findings
+        if len(whole.pictures) < 4 * MOST_CARDS:
+            whole.pictures = part.pictures | whole.pictures
+        whole.labels += part.labels
+        whole.sides_px += part.sides_px
+        whole.images += part.images
+        whole.objects += part.objects
+
+    def _findings(self) -> list[Finding]:
+        repeats: dict[tuple[Any, ...], list[Finding]] = defaultdict(list)
+        for finding in self.harvest.findings:
+            repeats[finding.rule, finding.severity, finding.samples[0]].append(finding)
+        misformatted = sum(rule == "box-format" for rule, _, _ in repeats)
+        findings, draws = [], self._request.draws
+        for (rule, _, _), group in repeats.items():
+            if rule in _SYMPTOMS_OF_A_FORMAT and 2 * misformatted > self.harvest.images:
+                continue
+            note = (
+                f"It shows in {len(group)} of {draws} draws, so it depends on a random transform. "
+                f"Seed torch, NumPy and random with {group[0].evidence['seed']} to get it again."
+            )
+            findings.append(replace(group[0], notes=(note,) * (len(group) < draws)))
+        return findings

@@ -1,0 +1,76 @@
+"""What the page shows, whichever kind of dataset it came from."""
+
+import base64
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from detsan.drawing import draw_objects
+from detsan.findings import Finding
+from detsan.targets.objects import Floats
+
+MOST_CARDS = 500  # at about 40 kB each
+_LONGEST_SIDE = 640
+
+Key = TypeVar("Key")
+
+
+@dataclass
+class Card:
+    """One faulty image."""
+
+    name: str
+    findings: list[Finding] = field(default_factory=list)
+    picture: str | None = None  # a data URL
+
+
+@dataclass
+class Content:
+    title: str
+    cards: list[Card]
+    cards_left_out: int
+    class_counts: Mapping[str, Mapping[str, int]]  # by class, then by split
+    sides_px: Floats  # (N,) the square root of each box's area
+
+
+def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
+    """So that a fault of the whole dataset does not crowd the rare ones off the page."""
+    interleaved = chain.from_iterable(zip_longest(*by_rule))
+    return list(dict.fromkeys(key for key in interleaved if key is not None))
+
+
+def picture_url(
+    pixels: NDArray[np.uint8],
+    boxes_xyxy: Floats,
+    labels: Sequence[object] | None,
+    masks: Iterable[ArrayLike],
+    guilty: Iterable[int],
+) -> str:
+    """It is shrunk before it is drawn on, so that thin lines stay visible."""
+    image = Image.fromarray(pixels)
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    zoom = image.width / pixels.shape[1]
+    shrunk = (_nearest(np.asarray(mask), zoom) for mask in masks)
+    drawn = draw_objects(np.asarray(image), boxes_xyxy * zoom, labels, shrunk, guilty, min_side=400)
+    encoded = io.BytesIO()
+    drawn.save(encoded, "JPEG", quality=80, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def _nearest(mask: NDArray[Any], zoom: float) -> NDArray[Any]:
+    if mask.ndim != 2:
+        return mask
+    rows, columns = ((np.arange(int(side * zoom)) / zoom).astype(int) for side in mask.shape)
+    return np.asarray(mask[np.ix_(rows, columns)])
+
+
+def sides_of(boxes_xyxy: Floats) -> Floats:
+    with np.errstate(all="ignore"):
+        sides = np.sqrt((boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]).clip(0).prod(1))
+    return np.asarray(sides[np.isfinite(sides) & (sides > 0)])

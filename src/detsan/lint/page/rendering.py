@@ -1,0 +1,82 @@
+"""From the content to the file."""
+
+import os
+import secrets
+from collections import Counter
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from detsan.errors import DetsanError
+from detsan.files import write_atomically
+from detsan.findings import Finding, Location, Report, counted
+from detsan.lint.page.content import Card, Content
+from detsan.targets.objects import Floats
+
+_MOST_CLASSES = 100
+_SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class _Bin:
+    label: str
+    count: int
+    share: float  # of the tallest
+
+
+def write_page(path: Path, report: Report, content: Content, coverage: str, root: Path) -> None:
+    def place(location: Location) -> str:
+        return str(location).removeprefix(os.path.join(root, ""))
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"counted": counted, "place": place}
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    classes = sorted(content.class_counts.items(), key=lambda item: -sum(item[1].values()))
+    page = template.render(
+        content=content,
+        cards=sorted(content.cards, key=_gravity),
+        findings=report.findings,
+        coverage=coverage,
+        rules=_rules(report.findings),
+        classes=classes[:_MOST_CLASSES],
+        classes_left_out=len(classes[_MOST_CLASSES:]),
+        largest_class=max([1, *(sum(counts.values()) for _, counts in classes)]),
+        splits=list(dict.fromkeys(split for _, counts in classes for split in counts)),
+        sizes=_histogram(content.sides_px),
+        nonce=secrets.token_hex(8),
+    )
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise DetsanError(f"cannot write the page to {path}: {error.strerror}") from error
+
+
+def _gravity(card: Card) -> tuple[int, str]:
+    return min((_SEVERITIES.index(f.severity) for f in card.findings), default=0), card.name
+
+
+def _rules(findings: list[Finding]) -> list[tuple[str, str, int]]:
+    """Each rule with its gravest severity and its count, in the report's order."""
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        counts[finding.rule] += finding.count
+    gravest = {finding.rule: finding.severity for finding in reversed(findings)}
+    return [(rule, gravest[rule], count) for rule, count in counts.items()]
+
+
+def _histogram(sides_px: Floats) -> list[_Bin]:
+    """Two bins an octave."""
+    if not len(sides_px):
+        return []
+    steps = np.floor(2 * np.log2(sides_px)).clip(-2, 28).astype(int)
+    first = steps.min() // 2 * 2
+    counts = np.bincount(steps - first).tolist()
+    return [
+        _Bin(
+            f"{2 ** ((first + n) / 2):.0f}" if first + n >= 0 else "<1", count, count / max(counts)
+        )
+        for n, count in enumerate(counts)
+    ]

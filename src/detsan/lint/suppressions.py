@@ -1,0 +1,140 @@
+"""The file that says which findings are known and accepted. Annotation files have no comments."""
+
+import glob
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from detsan.datasets import text
+from detsan.errors import DetsanError
+from detsan.files import write_atomically
+from detsan.findings import RULES, Finding, Policy
+from detsan.findings.policy import matches
+from detsan.lint.faults import Fault
+from detsan.lint.inspection import Inspection
+from detsan.targets.objects import Integers
+
+FORMAT = 1
+
+Subject = tuple[str, str]  # a rule, and the file that it is broken in
+
+
+class Suppression(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    rule: str  # a name or a prefix
+    file: str = "*"  # a pattern for the image, or for the annotation file where there is no image
+    reason: str = ""
+
+
+class _Document(msgspec.Struct):
+    format: int
+    suppressions: list[Suppression]
+
+
+class Suppressions:
+    """Remembers what it was asked about, and which entries answered."""
+
+    def __init__(self, entries: Iterable[Suppression] = ()) -> None:
+        self._entries = list(entries)
+        self._exact: dict[Subject, Suppression] = {}
+        self._patterns: dict[str, list[Suppression]] = defaultdict(list)
+        for entry in self._entries:
+            for rule in (rule for rule in RULES if matches(entry.rule, rule)):
+                self._exact[rule, entry.file] = entry
+                if any(character in entry.file for character in "*?["):
+                    self._patterns[rule].append(entry)
+        self._used: set[Suppression] = set()
+        self.count = 0
+
+    @classmethod
+    def read(cls, path: Path) -> "Suppressions":
+        try:
+            document = msgspec.json.decode(text.read_text(path))
+            if isinstance(document, dict) and document.get("format", FORMAT) not in range(
+                FORMAT + 1
+            ):
+                raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
+            entries = msgspec.convert(document, _Document).suppressions
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DetsanError(f"{path} is not a suppression file: {error}") from error
+        try:
+            Policy(ignore=tuple({entry.rule for entry in entries}))
+        except DetsanError as error:
+            raise DetsanError(f"{path}: {error}") from error
+        return cls(msgspec.structs.replace(e, file=e.file.replace("\\", "/")) for e in entries)
+
+    def unused(self, policy: Policy) -> list[Suppression]:
+        """An entry for a rule that was not asked for may still be needed."""
+        return [
+            entry
+            for entry in self._entries
+            if entry not in self._used
+            and any(matches(entry.rule, rule) and policy.wants(rule) for rule in RULES)
+        ]
+
+    def write(self, path: Path, subjects: Iterable[Subject], policy: Policy) -> int:
+        """Keep the entries that are still needed, with their reasons, and add these."""
+        stale = set(self.unused(policy))
+        entries = [entry for entry in self._entries if entry not in stale]
+        entries += [Suppression(rule, glob.escape(file)) for rule, file in sorted(set(subjects))]
+        lines = [json.dumps(msgspec.to_builtins(entry), ensure_ascii=False) for entry in entries]
+        listed = ",".join(f"\n  {line}" for line in lines)  # one a line, for readable diffs
+        try:
+            write_atomically(path, f'{{"format": {FORMAT}, "suppressions": [{listed}\n]}}\n')
+        except OSError as error:
+            raise DetsanError(f"cannot write {path}: {error.strerror}") from error
+        return len(entries)
+
+    def filter_inspection(self, inspection: Inspection) -> Inspection:
+        if not self._entries:
+            return inspection
+        faults = tuple(self._filter_fault(inspection, fault) for fault in inspection.faults)
+        others = self.filter_findings(inspection.others, inspection.dataset.root)
+        return replace(inspection, faults=faults, others=tuple(others))
+
+    def filter_findings(self, findings: Iterable[Finding], root: Path) -> Iterator[Finding]:
+        for finding in findings:
+            covered = [self._covers(finding.rule, file) for file in _files_of(finding, root)]
+            if not any(covered):
+                yield finding
+            elif not all(covered):
+                kept = zip(finding.samples, covered, strict=True)
+                yield replace(finding, samples=tuple(sample for sample, gone in kept if not gone))
+
+    def _filter_fault(self, inspection: Inspection, fault: Fault) -> Fault:
+        images, files = images_of(inspection, fault), inspection.dataset.images.file
+        covered = [n for n in np.unique(images) if self._covers(fault.defect.rule, files[n])]
+        rows = fault.defect.rows[~np.isin(images, covered)]
+        return replace(fault, defect=replace(fault.defect, rows=rows))
+
+    def _covers(self, rule: str, file: str) -> bool:
+        patterns = (entry for entry in self._patterns[rule] if fnmatchcase(file, entry.file))
+        entry = self._exact.get((rule, file)) or next(patterns, None)
+        if entry:
+            self._used.add(entry)
+            self.count += 1
+        return entry is not None
+
+
+def images_of(inspection: Inspection, fault: Fault) -> Integers:
+    """The image of each of the fault's rows."""
+    rows = fault.defect.rows
+    return rows if fault.table == "images" else inspection.dataset.objects.image[rows]
+
+
+def subjects_of(findings: Iterable[Finding], root: Path) -> Iterator[Subject]:
+    return ((finding.rule, file) for finding in findings for file in _files_of(finding, root))
+
+
+def _files_of(finding: Finding, root: Path) -> list[str]:
+    if finding.samples:
+        return [sample.file or f"{sample.dataset}[{sample.index}]" for sample in finding.samples]
+    return [
+        Path(os.path.relpath(finding.location.file, root)).as_posix() if finding.location else "."
+    ]
