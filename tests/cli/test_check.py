@@ -142,6 +142,9 @@ def test_the_page_draws_filters_and_keeps_names_as_text(tmp_path):
         visible(browser, "[data-filter=box-degenerate]")[0].click()
         (card,) = visible(browser, "figure")
         assert name in card.text
+        width = card.size["width"]
+        visible(browser, "img")[0].click()
+        assert card.size["width"] > 2 * width
         assert len(visible(browser, "details")) == 1
         visible(browser, "[data-filter='']")[0].click()
         assert len(visible(browser, "figure")) == 2
