@@ -12,24 +12,28 @@ if TYPE_CHECKING:
     from detsan.api.check import check
     from detsan.api.check_targets import check_targets
     from detsan.api.demo import demo
+    from detsan.api.fix import fix
     from detsan.api.predict import predict
     from detsan.api.replay import replay
     from detsan.api.train import train
     from detsan.api.watching import run, sanitize
     from detsan.errors import DetsanError, SanitizerError
     from detsan.findings import Finding, Report
+    from detsan.fixes import Repair
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DetsanError",
     "Finding",
+    "Repair",
     "Report",
     "SanitizerCallback",
     "SanitizerError",
     "check",
     "check_targets",
     "demo",
+    "fix",
     "predict",
     "replay",
     "run",
@@ -40,12 +44,14 @@ __all__ = [
 _HOMES = {
     "DetsanError": "errors",
     "Finding": "findings",
+    "Repair": "fixes",
     "Report": "findings",
     "SanitizerCallback": "api.callback",
     "SanitizerError": "errors",
     "check": "api.check",
     "check_targets": "api.check_targets",
     "demo": "api.demo",
+    "fix": "api.fix",
     "predict": "api.predict",
     "replay": "api.replay",
     "run": "api.watching",

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from detsan import __version__
-from detsan.cli import check, demo, explain, predict, replay, run, train
+from detsan.cli import check, demo, explain, fix, predict, replay, run, train
 from detsan.errors import DetsanError
 from detsan.findings.terminal import Terminal
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(replay.replay)
 app.command()(check.check)
+app.command()(fix.fix)
 app.command()(train.train)
 app.command()(predict.predict)
 app.command()(explain.explain)

@@ -1,0 +1,51 @@
+"""`detsan.fix`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from detsan.api.check import _progress_bar
+from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.errors import DetsanError
+from detsan.findings.config import load_config
+from detsan.fixes import Repair, Request, preview, write_copy
+
+
+def fix(
+    dataset: str | Path,
+    *,
+    out: str | Path | None = None,
+    diff: bool = False,
+    unsafe_fixes: bool = False,
+    format: Format | None = None,
+    masks: MaskReading | None = None,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+) -> Repair:
+    """Write a repaired copy of a dataset, in its format and layout. The source is never written.
+
+    Args:
+        dataset: A folder, which is copied whole; or a COCO file, a data.yaml or a .data file,
+            which is copied with the files that it uses.
+        out: A new or empty folder for the copy, and for its list of changes, detsan-changes.json.
+        diff: Only find out what would change. Then `out` is not needed, and not written.
+        unsafe_fixes: Also make the guesses, such as another box format.
+        format, masks: How to read the files, where that cannot be detected.
+        select, ignore: The rules to repair and to report.
+
+    Gives the `changes`, and the `findings` that are left. Nothing is printed but a progress bar.
+    """
+    if not isinstance(dataset, str | os.PathLike):
+        raise DetsanError(
+            f"only files can be repaired: give a path, not a {type(dataset).__name__}"
+        )
+    if not (diff or out):
+        raise DetsanError("say where the copy goes with --out DIR, or preview it with --diff")
+    policy = load_config().policy(select, ignore)
+    path = Path(os.path.expanduser(dataset))
+    source = read_dataset(path, format, masks)
+    with _progress_bar("images") as progress:
+        request = Request(path, source, masks, policy, unsafe_fixes, progress)
+        if diff or not out:
+            return preview(request)
+        return write_copy(request, Path(os.path.expanduser(out)))

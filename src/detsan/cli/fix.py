@@ -1,0 +1,98 @@
+"""`detsan fix`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from detsan.findings import counted
+from detsan.findings.terminal import Terminal
+
+if TYPE_CHECKING:
+    from detsan.fixes import Repair
+
+
+def fix(
+    dataset: Annotated[
+        Path,
+        typer.Argument(metavar="DATASET", help="A folder, an annotation file or a data.yaml."),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the copy.")
+    ] = None,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Show every change, and make no copy.")
+    ] = False,
+    unsafe_fixes: Annotated[
+        bool,
+        typer.Option("--unsafe-fixes", help="Also guess: box formats, units, class names, sizes."),
+    ] = False,
+    format: Annotated[
+        Literal["coco", "yolo", "voc", "masks"] | None,
+        typer.Option(help="Where detection cannot tell."),
+    ] = None,
+    masks: Annotated[
+        Literal["instances", "classes", "components"] | None,
+        typer.Option(help="What a PNG mask's values mean."),
+    ] = None,
+    select: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RULES", help="Fix only these rules: names, or prefixes such as box."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="RULES", help="Neither fix nor report these rules.")
+    ] = None,
+) -> None:
+    """Write a repaired copy of a dataset. The dataset itself is never changed."""
+    from detsan.api import fix as api
+    from detsan.fixes import rendering
+
+    # A scheduler's or a container's stop then clears away half a copy, as Ctrl-C does.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        repair = api.fix(
+            dataset,
+            out=out,
+            diff=diff,
+            unsafe_fixes=unsafe_fixes,
+            format=format,
+            masks=masks,
+            select=select,
+            ignore=ignore,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    terminal = Terminal(sys.stdout)
+    for line in (rendering.as_diff if diff else rendering.listed)(repair.changes):
+        terminal.line(line)
+    if repair.findings:
+        terminal.line("Would be left as it is:" if diff else "Left as it was:")
+    for finding in repair.findings:
+        terminal.concise(finding)
+    _conclude(repair, None if diff else out)
+    raise typer.Exit(int(bool(repair.errors)))
+
+
+def _conclude(repair: "Repair", out: Path | None) -> None:
+    from detsan.fixes import CHANGE_LIST
+
+    terminal, summary = Terminal(sys.stderr), repair.summary
+    changes = counted(len(repair.changes), "change")
+    kept = " and ".join(
+        _share(summary[f"{noun}s_after"], summary[f"{noun}s_before"], noun)
+        for noun in ("image", "object")
+    )
+    if out:
+        terminal.status(f"made {changes}; {out} holds {kept}, and the list in {CHANGE_LIST}")
+    else:
+        terminal.status(f"would make {changes}, which leaves {kept}; nothing was written")
+    if repair.guessable:
+        rules = ", ".join(repair.guessable)
+        terminal.status(f"there is a guess for {rules}: see it with --unsafe-fixes --diff")
+    terminal.tally(repair.findings)
+
+
+def _share(after: int, before: int, noun: str) -> str:
+    return f"{after:,} of {counted(before, noun)}" if after < before else counted(after, noun)

@@ -1,0 +1,203 @@
+"""The copy while it is being repaired. Every write goes through here, and only to its own files."""
+
+import os
+import re
+from bisect import bisect, insort
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from detsan.datasets.table import Texts
+from detsan.findings import Location
+from detsan.fixes.changes import Change, Difference
+from detsan.fixes.edits import Edit, Fix, Removal, Splice
+from detsan.fixes.plain_text import PlainText, read_plainly
+
+ENCODING_RULE = "annotation-syntax"
+
+_COMMA = re.compile(r"\s*,\s*")
+
+
+class Draft:
+    def __init__(self, root: Path, files: Iterable[str], for_darknet: Iterable[str] = ()) -> None:
+        self.root = root
+        self.files = set(files)
+        self.changes: list[Change] = []
+        self._for_darknet = set(for_darknet)
+        self._texts: dict[str, PlainText] = {}
+        self._line_starts: dict[str, list[int]] = {}
+        self._source_lines: dict[str, list[int]] = {}  # of the files that have lost lines
+
+    def text(self, file: str) -> str:
+        """The text that splices count in; none for a file that is not the draft's own."""
+        return self._read(file).text
+
+    def line_span(self, file: str, line: int) -> tuple[int, int]:
+        """Where a line starts and ends, its line ending included."""
+        starts = self._starts(file)
+        return starts[line - 1], starts[line] if line < len(starts) else len(self.text(file))
+
+    def relative(self, location: Location) -> Location:
+        """A finding's place, by its path in the draft."""
+        return replace(location, file=Path(os.path.relpath(location.file, self.root)).as_posix())
+
+    def in_source(self, location: Location) -> Location:
+        """A place in the draft, by the line that it had before any was dropped."""
+        lines = self._source_lines.get(location.file, [])
+        known = location.line is not None and location.line <= len(lines)
+        return (
+            replace(location, line=lines[location.line - 1])
+            if known and location.line
+            else location
+        )
+
+    def recode(self, file: str) -> None:
+        """Save a text file as plain UTF-8, unless it is so already or its bytes are no text."""
+        plain = self._read(file)
+        if plain.oddity and not re.search("[\0\ufffd]", plain.text):
+            self._save(file, plain.text)
+        del self._texts[file]
+
+    def apply(self, fixes: Iterable[Fix], image_files: Texts) -> int:
+        """Make the fixes that do not collide, earlier ones first, and say how many those are.
+
+        One that has to wait is found again when the draft is next inspected, if it is still needed.
+        """
+        taken, claims = [], _Claims()
+        for fix in fixes:
+            edits = [edit for edit in fix.edits if self._changes_something(edit)]
+            if edits and claims.take(fix, edits):
+                image = None if fix.image is None else image_files[fix.image]
+                differences = tuple(map(self._difference, edits))
+                place = self.in_source(fix.location)
+                self.changes.append(
+                    Change(fix.rule, fix.action, fix.reason, fix.safe, place, image, differences)
+                )
+                taken.append(edits)
+        self._make([edit for edits in taken for edit in edits])
+        return len(taken)
+
+    def write(self, file: str, content: bytes) -> None:
+        # In a preview the file is a link to the source, which must not be written through.
+        (self.root / file).unlink(missing_ok=True)
+        (self.root / file).write_bytes(content)
+
+    def _read(self, file: str) -> PlainText:
+        if file not in self._texts:
+            data = (self.root / file).read_bytes() if file in self.files else b""
+            self._texts[file] = read_plainly(file, data, for_darknet=file in self._for_darknet)
+        return self._texts[file]
+
+    def _starts(self, file: str) -> list[int]:
+        if file not in self._line_starts:
+            self._line_starts[file] = [
+                0,
+                *(end.end() for end in re.finditer("\n", self.text(file))),
+            ]
+        return self._line_starts[file]
+
+    def _changes_something(self, edit: Edit) -> bool:
+        if edit.file not in self.files:
+            return False
+        return (
+            not isinstance(edit, Splice) or self.text(edit.file)[edit.start : edit.end] != edit.text
+        )
+
+    def _difference(self, edit: Edit) -> Difference:
+        if not isinstance(edit, Splice):
+            return Difference(edit.file, removed=isinstance(edit, Removal))
+        line = None
+        if not _is_json(edit.file):
+            line = self.in_source(
+                Location(edit.file, bisect(self._starts(edit.file), edit.start))
+            ).line
+        return Difference(edit.file, line, self.text(edit.file)[edit.start : edit.end], edit.text)
+
+    def _make(self, edits: Sequence[Edit]) -> None:
+        splices = defaultdict(list)
+        for edit in edits:
+            if isinstance(edit, Splice):
+                splices[edit.file].append(edit)
+            elif isinstance(edit, Removal):
+                (self.root / edit.file).unlink(missing_ok=True)
+                self.files.discard(edit.file)
+            else:
+                self.write(edit.file, edit.content())
+        for file, of_file in splices.items():
+            of_file.sort(key=lambda splice: (splice.start, splice.end))
+            if not _is_json(file):
+                self._forget_lines(file, of_file)
+            self._save(file, _spliced(self.text(file), of_file))
+        self._texts.clear()
+        self._line_starts.clear()
+
+    def _save(self, file: str, text: str) -> None:
+        if oddity := self._read(file).oddity:
+            action, differences = "save a file as plain UTF-8", (Difference(file),)
+            self.changes.append(
+                Change(ENCODING_RULE, action, oddity, True, Location(file), None, differences)
+            )
+        self.write(file, text.encode(errors="replace"))
+
+    def _forget_lines(self, file: str, splices: Sequence[Splice]) -> None:
+        starts = self._starts(file)
+        lines = self._source_lines.setdefault(file, list(range(1, len(starts) + 1)))
+        for splice in reversed(splices):
+            lost = self.text(file).count("\n", splice.start, splice.end) - splice.text.count("\n")
+            first = bisect(starts, splice.start) - 1
+            del lines[first : first + max(lost, 0)]
+
+
+class _Claims:
+    """What the fixes that were taken so far will touch."""
+
+    def __init__(self) -> None:
+        self._rows: set[int | None] = set()
+        self._images_left_out: set[int | None] = set()
+        self._whole_files: set[str] = set()
+        self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+
+    def take(self, fix: Fix, edits: Sequence[Edit]) -> bool:
+        if fix.row in self._rows or fix.image in self._images_left_out:
+            return False
+        if any(map(self._collides, edits)):
+            return False
+        if fix.row is not None:
+            self._rows.add(fix.row)
+        if fix.leaves_out:
+            self._images_left_out.add(fix.image)
+        for edit in edits:
+            if isinstance(edit, Splice):
+                insort(self._spans[edit.file], (edit.start, edit.end))
+            else:
+                self._whole_files.add(edit.file)
+        return True
+
+    def _collides(self, edit: Edit) -> bool:
+        spans = self._spans[edit.file]
+        if not isinstance(edit, Splice):
+            return edit.file in self._whole_files or bool(spans)
+        place = bisect(spans, (edit.start, edit.end))
+        return edit.file in self._whole_files or any(
+            (start < edit.end and edit.start < end) or (start, end) == (edit.start, edit.end)
+            for start, end in spans[max(place - 1, 0) : place + 1]
+        )
+
+
+def _is_json(file: str) -> bool:
+    """Such a file is often one line, so its records go by their ids."""
+    return file.lower().endswith(".json")
+
+
+def _spliced(text: str, splices: Sequence[Splice]) -> str:
+    pieces: list[str] = []
+    offset = 0
+    for splice in splices:
+        pieces += filter(None, (text[offset : splice.start], splice.text))
+        offset = splice.end
+        if splice.item and (comma := _COMMA.match(text, offset)):
+            offset = comma.end()
+        elif splice.item:  # the last of its list, so the comma before it goes
+            pieces[-1] = pieces[-1].rstrip().removesuffix(",")
+    return "".join([*pieces, text[offset:]])

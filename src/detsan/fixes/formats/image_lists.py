@@ -1,0 +1,109 @@
+"""Text files that list a split's images: by path in YOLO, and by stem in VOC."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from detsan.datasets import Dataset
+from detsan.datasets.folders import (
+    IMAGE_SUFFIXES,
+    Listing,
+    as_posix,
+    folded,
+    folder_of,
+    name_of,
+    stem_of,
+)
+from detsan.datasets.matching import locate
+from detsan.datasets.text import numbered_lines
+from detsan.findings import Location
+from detsan.fixes.draft import Draft
+from detsan.fixes.edits import Edit, Fix, Splice
+from detsan.fixes.formats.paths import leads_to, relative_to, stale_path
+from detsan.fixes.inventory import Inventory
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    file: str
+    line: int
+    written: str
+    is_path: bool
+
+
+class ImageLists:
+    def __init__(self, draft: Draft, dataset: Dataset, inventory: Inventory) -> None:
+        self._draft, self._dataset, self._inventory = draft, dataset, inventory
+
+    def unlist(self, image: int) -> list[Edit]:
+        entries = self._entries.get(self._dataset.images.file[image], [])
+        return [edit for entry in entries for edit in self.unlist_line(entry.file, entry.line)]
+
+    def unlist_line(self, file: str, line: int) -> list[Edit]:
+        return [Splice(file, *self._draft.line_span(file, line))]
+
+    def repoint(self) -> Iterator[Fix]:
+        fixes = [
+            self._repointed(entry, image)
+            for image, entries in self._entries.items()
+            for entry in entries
+            if entry.is_path
+            and image in self._draft.files
+            and not leads_to(entry.written, image, ("", folder_of(entry.file)))
+        ]
+        return iter(sorted(fixes, key=lambda fix: (fix.location.file, fix.location.line)))
+
+    def _repointed(self, entry: _Entry, image: str) -> Fix:
+        path = image
+        # Ultralytics starts from the list's folder after "./"; Darknet, from where it is run.
+        if entry.file in self._inventory.named_lists and not self._inventory.is_darknet:
+            path = "./" + relative_to(image, folder_of(entry.file))
+        start, _ = self._draft.line_span(entry.file, entry.line)
+        start = self._draft.text(entry.file).index(entry.written, start)
+        splice = Splice(entry.file, start, start + len(entry.written), path)
+        return stale_path(Location(entry.file, entry.line), entry.written, splice)
+
+    @cached_property
+    def _entries(self) -> dict[str, list[_Entry]]:
+        """By the image that they mean. One that could mean several is left alone."""
+        entries = defaultdict(list)
+        listing = Listing(self._draft.root, list(self._dataset.images.file))
+        for file in self._inventory.lists:
+            listed = [
+                _Entry(file, line, written, self._is_path(file, written))
+                for line, written in numbered_lines(self._draft.text(file))
+            ]
+            paths = [entry for entry in listed if entry.is_path]
+            images = locate(listing, [as_posix(entry.written) for entry in paths], file)
+            for entry, image in zip(paths, images, strict=True):
+                entries[image].append(entry)
+            for entry in listed:
+                if not entry.is_path and len(named := self._images_named(entry)) == 1:
+                    entries[named[0]].append(entry)
+        return entries
+
+    def _is_path(self, file: str, written: str) -> bool:
+        path = as_posix(written)
+        looks_it = "/" in path and path.lower().endswith(IMAGE_SUFFIXES)
+        # "a.jpg a_mask.png" is two paths.
+        one = not any(f"{suffix} " in path.lower() for suffix in IMAGE_SUFFIXES)
+        return file in self._inventory.named_lists or (looks_it and one)
+
+    def _images_named(self, entry: _Entry) -> list[str]:
+        # A name may hold spaces, or be followed by a flag or by the path of its annotation.
+        for written in (as_posix(entry.written), as_posix(entry.written.split()[0])):
+            name = folded(name_of(written))
+            if images := self._by_name.get(name) or self._by_name.get(stem_of(name)):
+                home = entry.file.lower().partition("imagesets/")[0]
+                images = [image for image in images if image.lower().startswith(home)] or images
+                return [i for i in images if folder_of(i).endswith(folder_of(written))] or images
+        return []
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        images = defaultdict(list)
+        for image in self._dataset.images.file:
+            for name in {stem_of(image), name_of(image)}:
+                images[folded(name)].append(image)
+        return images

@@ -1,0 +1,56 @@
+"""Editing datasets of mask files, where an object is a file or a value in one."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+from detsan.datasets.folders import Listing
+from detsan.datasets.mask_layout import MaskLayout, find_layout
+from detsan.findings import Finding
+from detsan.fixes.edits import Edit, Fix, Removal, Rewrite
+from detsan.fixes.formats.editor import Editor, image_of
+from detsan.fixes.pictures import resized_mask
+from detsan.targets.objects import Integers
+
+
+class MaskEditor(Editor):
+    def text_files(self) -> list[str]:
+        return list(self.inventory.lists)
+
+    def mend(self, finding: Finding) -> Iterator[Fix]:
+        yield from super().mend(finding)
+        if finding.rule == "mask-empty" and finding.location:
+            place = self.draft.relative(finding.location)
+            edits, image = [Removal(place.file)], image_of(finding)
+            yield Fix(
+                finding.rule, "drop an object", finding.message, place, edits, image, drops=True
+            )
+
+    def leave_out(self, image: int) -> list[Edit]:
+        files = [self.dataset.images.file[image], *self._masks_of(image)]
+        return [*map(Removal, files), *self.lists.unlist(image)]
+
+    def count_records(self, image: int) -> int:
+        return len(self._masks_of(image))
+
+    def drop(self, row: int) -> list[Edit]:
+        objects = self.dataset.objects
+        sources = objects.source[self.dataset.objects_of(objects.image[row])]
+        alone_in_its_file = (sources == objects.source[row]).sum() == 1
+        return [Removal(self.file_of(row))] if alone_in_its_file else []
+
+    def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
+        root, (height, width) = self.draft.root, map(int, size_hw)
+        return [
+            Rewrite(file, partial(resized_mask, root / file, height, width))
+            for file in self._masks_of(image)
+        ]
+
+    def _masks_of(self, image: int) -> list[str]:
+        file, layout = self.dataset.images.file[image], self._layout
+        return (
+            [layout.id_maps[file]] if file in layout.id_maps else layout.object_files.get(file, [])
+        )
+
+    @cached_property
+    def _layout(self) -> MaskLayout:
+        return find_layout(Listing(self.draft.root))

@@ -1,0 +1,28 @@
+"""Paths that are written in annotation files, as an ordinary loader follows them."""
+
+import posixpath
+from collections.abc import Iterable
+
+from detsan.datasets.text import quoted
+from detsan.findings import Location
+from detsan.fixes.edits import Fix, Splice
+
+PATH_RULE = "image-missing"
+
+
+def leads_to(written: str, file: str, folders: Iterable[str]) -> bool:
+    """Whether the path reaches a file of the copy from one of its folders, with no guesswork."""
+    return any(posixpath.normpath(posixpath.join(folder, written)) == file for folder in folders)
+
+
+def relative_to(file: str, folder: str) -> str:
+    return posixpath.relpath(f"/{file}", f"/{folder}")
+
+
+def stale_path(place: Location, written: str, splice: Splice, image: int | None = None) -> Fix:
+    """These are made whatever is selected if the path leaves the copy, perhaps for the source."""
+    path = written.strip('"').replace("\\", "/")
+    away = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
+    cause = "has backslashes" if "\\" in written else "is not where that lies in the copy"
+    reason = f"{quoted(written)} {cause}"
+    return Fix(PATH_RULE, "correct a path", reason, place, [splice], image, required=away)

@@ -1,0 +1,115 @@
+"""Making a data.yaml or a Darknet .data file point into the copy, with its comments kept."""
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from detsan.datasets import Dataset
+from detsan.datasets.folders import as_posix, folder_of
+from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.findings import Location
+from detsan.fixes.draft import Draft
+from detsan.fixes.edits import Fix, Splice
+from detsan.fixes.formats.paths import leads_to, relative_to, stale_path
+from detsan.fixes.inventory import Inventory
+
+_DARKNET_SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(\S.*?)[ \t\r]*$", re.MULTILINE)
+_ANCHOR = re.compile(r"(&\S+\s+)?")
+_PLAIN_WORD = re.compile(r"[\w./][\w./-]*")
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: str
+    value: str
+    line: int
+    start: int  # of the value
+    end: int
+
+
+def repoint_config(draft: Draft, dataset: Dataset, inventory: Inventory) -> Iterator[Fix]:
+    if not (file := inventory.config_file):
+        return
+    text, darknet = draft.text(file), inventory.is_darknet
+    settings = list(_darknet_settings(text) if darknet else _yaml_settings(text))
+    # Darknet is run from the dataset's root. Loaders of YAML start from the file, and its `path`.
+    start = "" if darknet else folder_of(file)
+    meant = [(s, place) for s in settings if (place := _meant(s, dataset, inventory))]
+    for base in (setting for setting in settings if setting.key == "path" and not darknet):
+        folder = posixpath.normpath(posixpath.join(start, base.value))
+        inside = folder in inventory.folders
+        if inside and all(leads_to(s.value, place, [folder]) for s, place in meant):
+            return
+        yield replace(_without(draft, file, base), required=True)
+    for setting, place in meant:
+        if not leads_to(setting.value, place, {start, folder_of(file)}):
+            path = relative_to(place, start)
+            written = (
+                path
+                if darknet or _PLAIN_WORD.fullmatch(path)
+                else json.dumps(path, ensure_ascii=False)
+            )
+            splice = Splice(file, setting.start, setting.end, written)
+            yield replace(
+                stale_path(Location(file, setting.line), setting.value, splice), required=True
+            )
+
+
+def _meant(setting: _Setting, dataset: Dataset, inventory: Inventory) -> str | None:
+    """The place in the copy of what a setting names."""
+    assert inventory.config is not None
+    split = SPLIT_OF_WORD.get(setting.key) if setting.key != "eval" else None
+    if setting.key == "backup":  # or training on the copy would write into the source
+        return inventory.homes.place(Path(setting.value)) if os.path.isabs(setting.value) else None
+    if not (split or setting.key == "names") or setting.value in ("", "~", "null", "None"):
+        return None
+    if found := inventory.config.resolve(as_posix(setting.value)):
+        return inventory.homes.place(found)
+    # The reader then looks for the split by its name.
+    folders = {
+        folder_of(dataset.images.file[image]) for image in dataset.splits.get(split or "", ())
+    }
+    alone = len(inventory.config.splits.get(split or "", ())) == 1
+    return posixpath.commonpath(folders) if folders and alone else None
+
+
+def _without(draft: Draft, file: str, base: _Setting) -> Fix:
+    """With no `path`, loaders start from the file itself, so the copy can be moved anywhere."""
+    start, end = draft.line_span(file, base.line)
+    alone = re.fullmatch(
+        r"""\s*["']?path["']?\s*:\s*""", draft.text(file)[start : base.start], re.I
+    )
+    whole_line = alone and base.end <= end and not draft.text(file).lstrip().startswith("{")
+    splice = Splice(file, start, end) if whole_line else Splice(file, base.start, base.end, '""')
+    return stale_path(Location(file, base.line), base.value, splice)
+
+
+def _darknet_settings(text: str) -> Iterator[_Setting]:
+    for match in _DARKNET_SETTING.finditer(text):
+        line = text.count("\n", 0, match.start(2)) + 1
+        yield _Setting(match[1].lower(), match[2], line, *match.span(2))
+
+
+def _yaml_settings(text: str) -> Iterator[_Setting]:
+    """The values that are one string, and each entry of a split that is a list."""
+    root = yaml.compose(text, yaml.BaseLoader)
+    for key_node, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        key = str(key_node.value).strip().lower()
+        listed = isinstance(value, yaml.SequenceNode) and key in SPLIT_OF_WORD
+        for node in value.value if listed else [value]:
+            if (
+                isinstance(node, yaml.ScalarNode)
+                and node.value
+                and node.start_mark
+                and node.end_mark
+            ):
+                anchor = _ANCHOR.match(text, node.start_mark.index)
+                assert anchor is not None
+                end = len(text[: node.end_mark.index].rstrip())
+                yield _Setting(key, node.value, node.start_mark.line + 1, anchor.end(), end)

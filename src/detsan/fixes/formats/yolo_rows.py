@@ -1,0 +1,59 @@
+"""Rewriting one row of a YOLO label file, and reading the rows that only look wrong."""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import count
+
+_WORD = re.compile(r"\S+")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2},\d{3}(?!\d)")
+DIGITS = 6
+
+
+def words_of(row: str) -> list[str]:
+    return row.partition("#")[0].split()
+
+
+def spelled(value: float) -> str:
+    """One digit more than corners are kept to, where a centre between two of them needs it."""
+    return f"{value + 0.0:.{DIGITS + 1}f}".removesuffix("0")
+
+
+def with_words(row: str, words: Mapping[int, str]) -> str:
+    """The row with some words replaced, and its spacing and comment as they were."""
+    places = count()
+    return _WORD.sub(lambda word: words.get(next(places), word[0]), row)
+
+
+def with_numbers(row: str, numbers: Iterable[str]) -> str:
+    """The row's class and comment, with other numbers between them."""
+    content, mark, comment = row.partition("#")
+    return " ".join([content.split()[0], *numbers, *([mark + comment] if mark else [])])
+
+
+def plain_meaning(row: str, classes: Mapping[str, int]) -> tuple[str, str] | None:
+    """What to do to a row that cannot be read, and the row that results, if there is no doubt."""
+    content, mark, comment = row.partition("#")
+    fields = [
+        field.strip()
+        for field in content.strip().rstrip(",;").split(";" if ";" in content else ",")
+    ]
+    pointed = re.sub(r"(?<=\d),(?=\d)", ".", content)
+    name, *numbers = content.rsplit(maxsplit=4)
+    readings = {
+        "correct decimal commas": "." not in content and not _THOUSANDS.search(content) and pointed,
+        # With no point at all, 0,0,5,0,5,0,2,0,2 is as much a box as a polygon.
+        "separate a row by spaces": (";" in content or "." in content or len(fields) == 5)
+        and not any(" " in field for field in fields)
+        and " ".join(fields).replace(",", "."),
+        "give a class by its number": name in classes and " ".join([str(classes[name]), *numbers]),
+    }
+    for action, reading in readings.items():
+        if reading and reading != content and _is_row(reading.split()):
+            return action, f"{reading.rstrip()} {mark}{comment}".rstrip()
+    return None
+
+
+def _is_row(words: list[str]) -> bool:
+    shaped = len(words) >= 5 and len(words) % 2 == 1
+    return shaped and all(map(_NUMBER.fullmatch, words)) and float(words[0]).is_integer()

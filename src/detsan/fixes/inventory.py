@@ -1,0 +1,207 @@
+"""Which files make up a dataset, and where each goes in its copy."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from detsan.datasets import Dataset
+from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, stem_of
+from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.datasets.table import Texts
+from detsan.datasets.text import read_text
+from detsan.datasets.yolo_config import NAME_FILES, Config, find_configs, read_config
+from detsan.errors import DetsanError
+from detsan.fixes.changes import CHANGE_LIST
+
+_HISTORIES = (".git", ".hg", ".svn", ".dvc")  # of the source, and untrue of the copy
+_TERMS = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
+_NAMES_KEY = re.compile(r"""^\s*names\s*[:=][ \t]*["']?([^\s"'\[{#][^"'#\r\n]*)""", re.MULTILINE)
+_OUTSIDE = "external"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Paths in the copy are strings, relative to its root. Paths in the source are absolute."""
+
+    files: dict[str, Path]
+    folders: dict[str, Path]
+    config: Config | None  # the source's data.yaml or .data file
+    entry: str  # what to read in the copy: "" for its folder, else a file
+    lists: tuple[str, ...]  # of images: those that the config names, then the others
+    named_lists: tuple[str, ...]
+    class_files: tuple[str, ...]
+    homes: "Homes"
+
+    @property
+    def config_file(self) -> str | None:
+        return self.homes.place(self.config.path) if self.config and self.config.path else None
+
+    @property
+    def is_darknet(self) -> bool:
+        return (self.config_file or "").lower().endswith(".data")
+
+    def moved(self, dataset: Dataset, root: Path) -> Dataset:
+        """The source's table, with the paths that its files have in the copy at `root`."""
+
+        def places(files: Texts) -> Texts:
+            return Texts.of([self.homes.place(dataset.root / file) or file for file in files])
+
+        images = replace(dataset.images, file=places(dataset.images.file))
+        return replace(dataset, root=root, images=images, sources=places(dataset.sources))
+
+    def copy_to(self, root: Path, *, link: bool) -> list[str]:
+        """Give the files that arrived. An image that may not be read is then a missing one."""
+        for folder in self.folders:
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        return [file for file, path in self.files.items() if _copy(path, root / file, link)]
+
+
+class Homes:
+    """Files under the root keep their places. Those outside it keep theirs among each other."""
+
+    def __init__(self, root: Path, config: Path | None, used: Iterable[Path]) -> None:
+        self.root, self._config = _absolute(root), config and _absolute(config)
+        outside = [path for path in used if not path.is_relative_to(self.root)]
+        self._above, self._prefix = None, Path()
+        if outside:
+            above = Path(os.path.commonpath([path.parent for path in outside]))
+            # The folder's own name may be all that says "images" or "train".
+            self._above = above.parent if any(p.parent == above for p in outside) else above
+            tops = {path.relative_to(self._above).parts[0] for path in outside}
+            while any(os.path.lexists(self.root / self._prefix / top) for top in tops):
+                self._prefix /= _OUTSIDE
+        self._outside = {*outside, *(parent for path in outside for parent in path.parents)}
+
+    def place(self, path: Path) -> str | None:
+        """None for a path that is no part of the dataset."""
+        path = _absolute(path)
+        if path.is_relative_to(self.root):
+            return path.relative_to(self.root).as_posix()
+        if path == self._config:
+            return path.name
+        if self._above and path in self._outside and path.is_relative_to(self._above):
+            return (self._prefix / path.relative_to(self._above)).as_posix()
+        return None
+
+
+def take_inventory(given: Path, dataset: Dataset) -> Inventory:
+    """A folder is copied whole. Of the folder round a given file, only what that file uses is."""
+    root, config = _absolute(dataset.root), _config_of(given, dataset)
+    named = [_absolute(place) for place in _named_places(config)]
+    used = [_absolute(root / file) for file in (*dataset.images.file, *dataset.sources)]
+    used = [path for path in (*used, *named) if os.path.isfile(path)]
+    homes = Homes(root, config.path if config else None, used)
+    paths = [*used, *(place for place in named if os.path.isdir(place))]
+    if config and config.path:
+        paths.append(_absolute(config.path))
+    paths += _walk(root) if os.path.isdir(given) else _companions(dataset, used, root)
+
+    placed = {
+        place: path for path in paths if (place := homes.place(path)) not in (None, CHANGE_LIST)
+    }
+    files = {str(place): path for place, path in sorted(placed.items()) if os.path.isfile(path)}
+    folders = {str(place): path for place, path in placed.items() if place not in files}
+    folders |= {
+        os.path.dirname(file) or ".": path.parent for file, path in files.items() if "/" in file
+    }
+    names = config and _names_file(config)
+    named_lists = [
+        file
+        for path in named
+        if path != names and (file := homes.place(path)) in files and not _is_image(str(file))
+    ]
+    lists = [] if dataset.format == "coco" else filter(_is_list, files)
+    class_files = [file for file, path in files.items() if path == names or _is_class_file(file)]
+    return Inventory(
+        files=files,
+        folders={".": root} | folders,
+        config=config,
+        entry="" if os.path.isdir(given) else homes.place(given) or "",
+        lists=tuple(dict.fromkeys(map(str, (*named_lists, *lists)))),
+        named_lists=tuple(dict.fromkeys(map(str, named_lists))),
+        class_files=tuple(class_files if dataset.format == "yolo" else ()),
+        homes=homes,
+    )
+
+
+def _config_of(given: Path, dataset: Dataset) -> Config | None:
+    if dataset.format != "yolo":
+        return None
+    if not os.path.isdir(given):
+        return read_config(given)
+    return next((read_config(given / file) for file in find_configs(Listing(given))), None)
+
+
+def _named_places(config: Config | None) -> Iterator[Path]:
+    if config:
+        written = (entry for entries in config.splits.values() for entry in entries)
+        yield from filter(None, (*map(config.resolve, written), _names_file(config)))
+
+
+def _names_file(config: Config) -> Path | None:
+    assert config.path is not None
+    written = _NAMES_KEY.search(read_text(config.path))
+    place = written and config.resolve(as_posix(written[1]))
+    return _absolute(place) if place and os.path.isfile(place) else None
+
+
+def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
+    """The terms of use; and in YOLO, where no file lists the labels, all that lies among them."""
+    yield from (
+        path
+        for path in root.iterdir()
+        if _TERMS.match(path.name) or _is_class_file(path.name)
+        if path.is_file()
+    )
+    if dataset.format == "yolo":
+        for folder in {path.parent for path in used if path.parent != root}:
+            yield from (path for path in folder.iterdir() if path.is_file())
+
+
+def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Files and folders, hidden ones too. Links are followed, but never back to a folder above."""
+    real = os.path.realpath(folder)
+    if real in above or (above and folder.name == "lost+found"):
+        return
+    yield folder
+    for path in folder.iterdir():
+        if path.name in _HISTORIES:
+            continue
+        if os.path.isdir(path):
+            yield from _walk(path, above | {real})
+        elif os.path.isfile(path):
+            yield path
+
+
+def _copy(path: Path, target: Path, link: bool) -> bool:
+    if not os.access(path, os.R_OK):
+        if _is_image(path.name):
+            return False
+        raise DetsanError(f"cannot read {path}: Permission denied")
+    # Windows lets few users make links.
+    if link and os.name != "nt":
+        target.symlink_to(path)
+    else:
+        shutil.copyfile(path, target)
+    return True
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _is_image(file: str) -> bool:
+    return file.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _is_list(file: str) -> bool:
+    named_after_split = stem_of(file).lower() in SPLIT_OF_WORD
+    return file.lower().endswith(".txt") and (named_after_split or "imagesets/" in file.lower())
+
+
+def _is_class_file(file: str) -> bool:
+    name = os.path.basename(file).lower()
+    return name in NAME_FILES or name.endswith((".names", ".labels"))

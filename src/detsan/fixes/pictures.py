@@ -1,0 +1,35 @@
+"""The two cases where pixels are written anew. Every other picture is copied as it is."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from PIL import ExifTags, Image, ImageOps
+
+from detsan.datasets.pixels import annotated_size, opened, orientation_of
+
+_QUALITY = 95
+
+
+def without_orientation(path: Path, declared_hw: tuple[float, ...]) -> bytes:
+    """The picture the way up that it was annotated, and with no tag that would turn it."""
+    with opened(path) as image:
+        _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
+        upright = ImageOps.exif_transpose(image) if turn else image
+        assert upright is not None
+        exif = upright.getexif()
+        exif.pop(ExifTags.Base.Orientation, None)
+        profile = image.info.get("icc_profile")
+        return _encoded(upright, image.format, exif=exif, icc_profile=profile, quality=_QUALITY)
+
+
+def resized_mask(path: Path, height: int, width: int) -> bytes:
+    """By nearest neighbour, since any blend of two ids is a third."""
+    with opened(path) as mask:
+        return _encoded(mask.resize((width, height), Image.Resampling.NEAREST), mask.format)
+
+
+def _encoded(image: Image.Image, format: str | None, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG" if format == "MPO" else format, **options)
+    return buffer.getvalue()

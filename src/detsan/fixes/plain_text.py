@@ -1,0 +1,67 @@
+"""A text file as ordinary loaders want it: UTF-8, with no mark and with usual line endings."""
+
+import codecs
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from detsan.datasets.text import decode, wide_encoding
+
+_DECLARED_ENCODING = re.compile(r"""\A(\s*<\?xml[^>]*encoding=["'])(?!utf-?8["'])[\w-]+""", re.I)
+_LONE_RETURN = re.compile(r"\r(?!\n)")
+_MARK = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"
+
+
+@dataclass(frozen=True)
+class PlainText:
+    text: str
+    oddity: str | None  # how the file's bytes differ from this text, if they do
+
+
+def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
+    """Lines count as they do for the readers. Only Darknet trips on CRLF, so other files keep it."""
+    text, suffix = decode(data), file.rpartition(".")[2].lower()
+    oddity = _odd_encoding(data)
+    if suffix == "json":
+        return PlainText(text.removeprefix(_MARK), oddity)
+    tidied = _LONE_RETURN.sub("\n", text.replace(_MARK, "").rstrip(_DOS_END_OF_FILE))
+    if for_darknet:
+        tidied = tidied.replace("\r\n", "\n")
+    if tidied != text:
+        oddity = oddity or "its line endings or marks are those of another system"
+    if suffix in ("yaml", "yml") and (spaced := _with_plain_spaces(tidied)) != tidied:
+        tidied, oddity = (
+            spaced,
+            oddity or "it has tabs or no-break spaces, which YAML does not take",
+        )
+    if suffix == "xml" and not (oddity is None and data.isascii()):
+        declared = _DECLARED_ENCODING.sub(r"\1utf-8", tidied)
+        if declared != tidied:
+            tidied, oddity = declared, oddity or "it declares an encoding that it does not have"
+    return PlainText(tidied, oddity)
+
+
+def _odd_encoding(data: bytes) -> str | None:
+    if wide := wide_encoding(data):
+        return f"it is in {wide[:6].upper()}"
+    if data.startswith(codecs.BOM_UTF8):
+        return "it starts with a byte order mark"
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return "it is not in UTF-8"
+    return None
+
+
+def _with_plain_spaces(text: str) -> str:
+    spaced = text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    return text if spaced == text or _settings(spaced) == _settings(text) else spaced
+
+
+def _settings(text: str) -> object:
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        return None

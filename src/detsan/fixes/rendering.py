@@ -1,0 +1,58 @@
+"""Changes as lines for a person."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from textwrap import dedent
+
+from detsan.findings import Location
+from detsan.fixes.changes import CHANGE_LIST, Change, Difference
+
+_MOST_LISTED = 10
+_WIDEST = 200
+
+
+def listed(changes: Sequence[Change]) -> Iterator[str]:
+    """The first few changes of each kind."""
+    for headline, group in _grouped(changes):
+        yield headline
+        yield from (f"  {_about(change)}" for change in group[:_MOST_LISTED])
+        if len(group) > _MOST_LISTED:
+            yield f"  and {len(group) - _MOST_LISTED:,} more, which {CHANGE_LIST} lists"
+        yield ""
+
+
+def as_diff(changes: Sequence[Change]) -> Iterator[str]:
+    """Every change, with its text. It goes by records, since a COCO file is often one line."""
+    for headline, group in _grouped(changes):
+        yield headline
+        for change in group:
+            yield f"  {_about(change)}"
+            file = change.location.file
+            for difference in change.differences:
+                if difference.before is not None and difference.file != file:
+                    yield f"    in {Location(file := difference.file, difference.line)}"
+                yield from (f"    {line}" for line in _lines(difference))
+        yield ""
+
+
+def _grouped(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
+    groups = defaultdict(list)
+    for change in changes:
+        groups[change.safe, change.rule, change.action].append(change)
+    for (safe, rule, action), group in groups.items():
+        repeats = f" ({len(group):,} times)" if len(group) > 1 else ""
+        yield f"{'fix' if safe else 'guess'}[{rule}]: {action}{repeats}", group
+
+
+def _about(change: Change) -> str:
+    # A COCO record does not show whose it is.
+    image = f" ({change.image})" if change.image and change.location.record else ""
+    return f"{change.location}{image}: {change.reason}"
+
+
+def _lines(difference: Difference) -> Iterator[str]:
+    if difference.removed:
+        yield f"- the file {difference.file}"
+    for sign, text in (("-", difference.before), ("+", difference.after)):
+        for line in dedent((text or "").lstrip(",").expandtabs(2)).strip("\r\n").splitlines():
+            yield f"{sign} {line}" if len(line) <= _WIDEST else f"{sign} {line[:_WIDEST]} ..."

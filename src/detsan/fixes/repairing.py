@@ -1,0 +1,142 @@
+"""From a dataset to its repaired copy.
+
+The dataset is copied first, and from then on only the copy is read. One fix can uncover the next
+fault, as a row that can be read at last turns out to pass the edge. So the copy is inspected and
+edited in rounds until a round changes nothing, which is also why a second repair changes nothing.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from detsan.datasets import Dataset, MaskReading, read_dataset
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Location, Policy
+from detsan.fixes.changes import CHANGE_LIST, Repair, change_list
+from detsan.fixes.destination import check_destination, filling
+from detsan.fixes.draft import ENCODING_RULE, Draft
+from detsan.fixes.formats import EDITORS
+from detsan.fixes.inventory import Inventory, take_inventory
+from detsan.fixes.planning import guessable, plan
+from detsan.fixes.survey import Survey
+from detsan.lint.inspection import Progress, inspect
+
+_MOST_ROUNDS = 12  # an object takes one fix a round, and none has been seen to need half as many
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path  # as it was given: a folder, or a file in one
+    dataset: Dataset
+    masks: MaskReading | None
+    policy: Policy
+    unsafe: bool
+    progress: Progress | None = None
+
+
+def write_copy(request: Request, out: Path) -> Repair:
+    """Raises DetsanError, and leaves `out` as it was, where the copy cannot be made."""
+    try:
+        inventory = take_inventory(request.path, request.dataset)
+        check_destination(out, inventory.folders.values())
+        with filling(out) as root:
+            draft = _draft(inventory, root, link=False)
+            repair = _repair(request, inventory, draft)
+            draft.write(CHANGE_LIST, change_list(repair.changes, repair.summary))
+    except OSError as error:
+        raise _failure(error, f"cannot make the copy in {out}") from error
+    return repair
+
+
+def preview(request: Request) -> Repair:
+    """What `write_copy` would do. It is rehearsed in a temporary folder of links to the source."""
+    try:
+        inventory = take_inventory(request.path, request.dataset)
+        with TemporaryDirectory(prefix="detsan-") as scratch:
+            draft = _draft(inventory, Path(scratch, request.dataset.name or "copy"), link=True)
+            repair = _repair(request, inventory, draft)
+    except OSError as error:
+        raise _failure(error, "cannot rehearse the repair") from error
+    return replace(repair, findings=tuple(_in_source(f, draft, inventory) for f in repair.findings))
+
+
+def _draft(inventory: Inventory, root: Path, link: bool) -> Draft:
+    configs = (inventory.config_file or "", *inventory.named_lists, *inventory.class_files)
+    return Draft(root, inventory.copy_to(root, link=link), configs if inventory.is_darknet else ())
+
+
+def _repair(request: Request, inventory: Inventory, draft: Draft) -> Repair:
+    source, policy = request.dataset, request.policy
+    moved = inventory.moved(source, draft.root)
+    _make_self_contained(moved, inventory, draft, policy)
+    dataset = _read_copy(request, inventory, draft)
+    _check_same(moved, dataset, draft)
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        inspection = inspect(dataset, "decode", request.progress)
+        survey = Survey(inspection, EDITORS[dataset.format](draft, dataset, inventory))
+        if not (
+            rounds_left and draft.apply(plan(survey, policy, request.unsafe), dataset.images.file)
+        ):
+            break
+        dataset = _read_copy(request, inventory, draft)
+    summary = {
+        "images_before": len(source.images),
+        "objects_before": len(source.objects),
+        "images_after": len(dataset.images),
+        "objects_after": len(dataset.objects),
+    }
+    findings = sorted(policy.apply(inspection.findings()), key=lambda f: f.severity != "error")
+    rules = () if request.unsafe else tuple(sorted(guessable(survey, policy)))
+    return Repair(tuple(draft.changes), tuple(findings), rules, summary)
+
+
+def _make_self_contained(
+    moved: Dataset, inventory: Inventory, draft: Draft, policy: Policy
+) -> None:
+    editor = EDITORS[moved.format](draft, moved, inventory)
+    if policy.wants(ENCODING_RULE):
+        for file in dict.fromkeys(editor.text_files()):
+            draft.recode(file)
+    fixes = (fix for fix in editor.repoint() if fix.required or policy.wants(fix.rule))
+    draft.apply(fixes, moved.images.file)
+
+
+def _read_copy(request: Request, inventory: Inventory, draft: Draft) -> Dataset:
+    try:
+        return read_dataset(draft.root / inventory.entry, request.dataset.format, request.masks)
+    except DetsanError as error:
+        raise DetsanError(
+            f"the repairs would leave no dataset of {request.path}, so no copy is made. "
+            f"`detsan check` shows its faults, and --ignore holds a repair back. ({error})"
+        ) from error
+
+
+def _check_same(source: Dataset, copy: Dataset, draft: Draft) -> None:
+    """Before any repair, the copy must read as its source does, or the wrong things would go."""
+    before, after = (draft.files.intersection(dataset.images.file) for dataset in (source, copy))
+    if before != after or len(source.objects) != len(copy.objects):
+        example = f", as with {min(before ^ after)}" if before != after else ""
+        raise DetsanError(
+            f"a copy of this dataset would not read as the dataset does{example}. "
+            "Put its images and annotations under one folder, and give that folder."
+        )
+
+
+def _in_source(finding: Finding, draft: Draft, inventory: Inventory) -> Finding:
+    """A finding about a rehearsal, at the place in the source that the user can open."""
+
+    def moved(location: Location | None) -> Location | None:
+        if location is None:
+            return None
+        place = draft.in_source(draft.relative(location))
+        return replace(place, file=os.fspath(inventory.files.get(place.file, place.file)))
+
+    return replace(
+        finding, location=moved(finding.location), origin=moved(finding.origin), evidence={}
+    )
+
+
+def _failure(error: OSError, doing: str) -> DetsanError:
+    place = f" ({error.filename})" if error.filename else ""
+    return DetsanError(f"{doing}: {error.strerror or error}{place}")

@@ -1,0 +1,65 @@
+"""What every remedy works from: one inspection of the draft, and the editor of its format."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from detsan.datasets import Dataset
+from detsan.findings import Location
+from detsan.fixes.edits import Edit, Fix
+from detsan.fixes.formats import Editor
+from detsan.lint.faults import Fault
+from detsan.lint.inspection import Inspection
+from detsan.targets.objects import Flags, Floats
+
+# Until these are settled, nobody knows where the edges of the annotated picture are.
+_FRAME_IN_DOUBT = ("image-size-mismatch", "image-orientation")
+
+
+@dataclass(frozen=True)
+class Survey:
+    inspection: Inspection
+    editor: Editor
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.inspection.dataset
+
+    @cached_property
+    def size_hw(self) -> Floats:
+        """(N, 2): the size of each object's image."""
+        return self.inspection.image_size_hw[self.dataset.objects.image]
+
+    @cached_property
+    def framed(self) -> Flags:
+        """(N,): whether an object's image is surely the one that it was drawn on."""
+        sure = np.ones(len(self.dataset.images), bool)
+        for fault in self.inspection.faults:
+            if fault.table == "images" and fault.defect.rule in _FRAME_IN_DOUBT:
+                sure[fault.defect.rows] = False
+        return sure[self.dataset.objects.image]
+
+    def fix(self, fault: Fault, row: int, action: str, edits: Sequence[Edit]) -> Fix:
+        """A fix for one row of a fault, whichever table that is in."""
+        rule, reason, dataset = fault.defect.rule, fault.defect.describe(row), self.dataset
+        if fault.table == "images":
+            place = Location(self.editor.annotation_file(row) or dataset.images.file[row])
+            return Fix(rule, action, reason, place, edits, row)
+        place = self.editor.draft.relative(dataset.locate_object(row))
+        return Fix(rule, action, reason, place, edits, int(dataset.objects.image[row]), row)
+
+    def drop(self, fault: Fault, row: int) -> Fix:
+        return replace(self.fix(fault, row, "drop an object", self.editor.drop(row)), drops=True)
+
+    def leave_out(self, rule: str, reason: str, image: int) -> Fix:
+        place, edits = Location(self.dataset.images.file[image]), self.editor.leave_out(image)
+        return Fix(rule, "leave out an image", reason, place, edits, image, leaves_out=True)
+
+
+Remedy = Callable[[Survey, Fault], Iterator[Fix]]
+
+
+def rows_of(fault: Fault) -> list[int]:
+    return [int(row) for row in fault.defect.rows]
