@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from detsan.errors import SanitizerError
@@ -23,7 +24,7 @@ from detsan.sanitizer.operators import table
 from detsan.sanitizer.operators.launch import Demand, Launch, Sink, Violation
 from detsan.sanitizer.operators.ledger import Ledger
 
-_READ = "aten::index.Tensor"
+_READ, _WRITE = "aten::index.Tensor", "aten::_index_put_impl_"
 _CHECK_DEPTH = 7  # our own frames above `_locate`, at the least; each one visited costs time
 
 
@@ -45,8 +46,7 @@ class Guard:
 
     def install(self, patches: Patches) -> None:
         self._kernels.probe()
-        self._guard({name: check for name, check in table.ATEN.items() if name != _READ})
-        self._kernels.before(_READ, self._check_read)
+        self._guard(table.ATEN)
         self._kernels.rescue(_READ, partial(self._check_if_needed, _READ, table.ATEN[_READ]))
         patches.callback(when_imported("torchvision", lambda _: self._guard(table.TORCHVISION)))
 
@@ -106,36 +106,39 @@ class Guard:
 
     def _guard(self, rows: dict[str, table.Check]) -> None:
         for name, check in rows.items():
-            self._kernels.before(name, partial(self._check_if_needed, name, check))
+            is_hot = name in (_READ, _WRITE)
+            hook = self._check_indexing if is_hot else self._check_if_needed
+            self._kernels.before(name, partial(hook, name, check))
 
-    def _check_read(self, args: Arguments, kwargs: Any) -> Any:
-        """The commonest operator by far. A CPU checks it safely, so we look only if that fails."""
-        if args[0].is_cpu and not self._sink.defers(args[0]):
+    def _check_indexing(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
+        """Indexing is nine calls in ten, so those that need no check leave at once."""
+        if name == _READ and self.checks != "deferred" and args[0].is_cpu:
+            return args  # a CPU checks a read safely, and `rescue` looks into a failure
+        indices = args[1]
+        if len(indices) == 1 and indices[0] is not None and indices[0].dtype is torch.bool:
             return args
-        return self._check_if_needed(_READ, table.advanced_index, args, kwargs)
+        return self._check_if_needed(name, check, args, kwargs)
 
     def _check_if_needed(self, name: str, check: table.Check, args: Arguments, kwargs: Any) -> Any:
-        if not internals.has_values(args[0]):
-            return args
         # Torch's own gradients use only the arguments that were checked on the way forward.
         if self.in_backward and not self._guards_backward and internals.in_builtin_gradient():
             return args
-        return self.check(name, check, args, kwargs)
+        return self.check(name, check, args, kwargs) if internals.has_values(args[0]) else args
 
     def _defer(self, demand: Demand, values: Tensor) -> None:
-        if self._ledger.record(demand, values):
+        if self._ledger.record(demand, values) and not demand.launch.own_stack:
             self._locate(demand.launch)
             demand.launch.drop_bulk()
             if self._ledger.is_nearly_full:  # a loop that never comes to a safe point
                 self.flush()
 
     def _on_violation(self, violation: Violation) -> bool:
-        self._locate(violation.demand.launch)
+        if not violation.demand.launch.own_stack:
+            self._locate(violation.demand.launch)
         violation.in_kernel = True
         return self._violated(violation)
 
     def _locate(self, launch: Launch) -> None:
-        if not launch.own_stack:
-            call = launch.call = self._current_call()
-            launch.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame_id if call else 0)
-            launch.in_backward = self.in_backward
+        call = launch.call = self._current_call()
+        launch.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame_id if call else 0)
+        launch.in_backward = self.in_backward

@@ -19,13 +19,11 @@ class _Page:
     def __init__(self, like: Tensor) -> None:
         with torch.inference_mode(False):
             self.ranges = torch.zeros(CAPACITY, 2, dtype=like.dtype, device=like.device)
-        self._slots: dict[int, tuple[Tensor, ...]] = {}
+        self.slots: dict[int, tuple[Tensor, ...]] = {}
 
-    def slot(self, number: int) -> tuple[Tensor, ...]:
-        if number not in self._slots:
-            with torch.inference_mode(False):
-                self._slots[number] = self.ranges[number].unbind()
-        return self._slots[number]
+    def new_slot(self, number: int) -> tuple[Tensor, ...]:
+        with torch.inference_mode(False):
+            return self.slots.setdefault(number, self.ranges[number].unbind())
 
 
 class Ledger:
@@ -49,7 +47,7 @@ class Ledger:
         kind = values.device, values.dtype
         page = self._pages.get(kind) or self._pages.setdefault(kind, _Page(values))
         number = self._free.pop()
-        torch.aminmax(values, out=page.slot(number))
+        torch.aminmax(values, out=page.slots.get(number) or page.new_slot(number))
         self._entries[number] = demand, page
         return True
 
@@ -72,5 +70,7 @@ def _judge(
     entries: dict[int, tuple[Demand, _Page]], ranges: dict[_Page, list[list[float]]]
 ) -> Iterator[Violation]:
     for number, (demand, page) in entries.items():
-        if violation := demand.judge(*ranges[page][number]):
+        lowest, highest = ranges[page][number]
+        is_plain = 0 <= lowest and demand.low <= lowest and highest <= demand.high
+        if not is_plain and (violation := demand.judge(lowest, highest)):
             yield violation
