@@ -118,3 +118,31 @@ def test_a_loop_that_counts_iterations_ends_with_its_short_loader(tmp_path):
     outcome = run_script(tmp_path, source, "--rehearse")
     assert (outcome.status, outcome.report.findings, outcome.report.summary["steps"]) == (0, [], 3)
     assert "reached no validation" in outcome.err
+
+
+def test_no_write_reaches_a_real_file_through_a_link(tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.pt").write_text(name)
+    os.symlink("one", tmp_path / "latest")
+    os.symlink("one/model.pt", tmp_path / "first.pt")
+    source = """
+        import os
+        from pathlib import Path
+
+        os.symlink("two", "next")
+        os.replace("next", "latest")
+        print(Path("latest/model.pt").read_text(), os.readlink("latest"))
+        Path("latest/model.pt").write_text("new two")
+        os.mkdir("latest/logs")
+        os.symlink("first.pt", "best.pt")
+        Path("best.pt").write_text("new one")
+        print([Path(p).read_text() for p in ("one/model.pt", "two/model.pt", "first.pt")])
+        os.remove("best.pt")
+        print(sorted(os.listdir("latest")), os.path.exists("best.pt"), os.path.exists("first.pt"))
+    """
+    (tmp_path / "train.py").touch()
+    before = files_in(tmp_path)
+    rehearsed = run_script(tmp_path, source, "--rehearse")
+    assert files_in(tmp_path) | {"train.py": b""} == before
+    assert rehearsed.out == run_script(tmp_path, source).out, rehearsed.err
