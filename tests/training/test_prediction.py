@@ -58,9 +58,16 @@ def test_the_users_own_pictures_folder_is_not_written(blocks, run, tmp_path):
         detsan.predict(run.folder, blocks / "val", out=tmp_path)
 
 
+def test_a_run_cut_short_offers_its_last_checkpoint(blocks, run, tmp_path):
+    last = shutil.copy(run.folder / "last.ckpt", tmp_path)
+    with pytest.raises(detsan.DetsanError, match=r"give .*last\.ckpt"):
+        detsan.predict(tmp_path, blocks / "val", out=tmp_path)
+    assert detsan.predict(last, blocks / "val" / "val1.png", out=tmp_path)["annotations"]
+
+
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("absent", "no run at"), ("val", "holds no best.ckpt"), ("val/val0.png", "not a detsan")],
+    [("absent", "no run at"), ("val", "holds no checkpoint"), ("val/val0.png", "not a detsan")],
 )
 def test_what_is_not_a_run_is_refused(blocks, tmp_path, path, message):
     with pytest.raises(detsan.DetsanError, match=message):

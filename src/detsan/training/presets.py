@@ -15,7 +15,7 @@ from detsan.training.settings import Augmentation, Category, ImageSize, RunSetti
 # Work is counted in pixels; the heads cost an image about as much as these many.
 _SMALL_WORK = 120e6
 _BOX_HEAD_WORK = 30e3
-_MASK_HEAD_WORK = 50e3
+_MASK_HEAD_WORK = 30e3
 _LEVEL_WORK_SHARE = 0.3  # what each pyramid level after the second adds to a pixel
 _SMALL_MOST_EPOCHS = 40
 _SMALL_VALIDATIONS = 3

@@ -10,7 +10,7 @@ from rich.progress import Progress
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """While it is up, what is written to `sys.stderr` appears above it. It leaves no trace."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     if console.is_terminal or console.is_jupyter:
         with Progress(console=console, transient=True) as bar:
             yield bar

@@ -50,10 +50,12 @@ def find_checkpoint(run: Path) -> Path:
         return run
     if not run.exists():
         raise DetsanError(f"there is no run at {run}")
-    best = RunFolder(run).best
-    if not best.is_file():
-        raise DetsanError(f"{run} holds no {best.name}: give the folder that `detsan train` wrote")
-    return best
+    folder = RunFolder(run)
+    if folder.best.is_file():
+        return folder.best
+    if folder.last.is_file():
+        raise DetsanError(f"{run} has not been validated yet; to use it anyway, give {folder.last}")
+    raise DetsanError(f"{run} holds no checkpoint: give the folder that `detsan train` wrote")
 
 
 def _write_json(path: Path, values: Mapping[str, Any]) -> None:

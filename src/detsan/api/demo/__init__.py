@@ -16,7 +16,7 @@ from detsan.findings.terminal import Terminal
 
 _SCRIPT = "train_cells.py"
 _FAULT = "target-count-mismatch"
-_EPOCHS = 6
+_EPOCHS = 5
 
 
 def demo() -> Path:

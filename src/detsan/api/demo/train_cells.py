@@ -1,5 +1,7 @@
 """Mask R-CNN in Lightning, as people write it. It has one bug, and knows nothing of detsan."""
 
+import logging
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,8 @@ def collate(samples: list[Any]) -> Any:
 
 
 if __name__ == "__main__":
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
     loader = DataLoader(Cells(Path("cells/train")), batch_size=2, collate_fn=collate)
     trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True)
     trainer.fit(Segmenter(), loader)
