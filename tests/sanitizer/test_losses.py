@@ -1,8 +1,10 @@
 """Losses that raise nothing, and teach nothing or the wrong thing."""
 
+import math
 from operator import methodcaller
 
 import kit
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,11 +64,32 @@ def detach(losses):
     return 2 * sum(losses.values())
 
 
+def builtin_min(losses):
+    terms = [min(term, torch.tensor(0.7)) for term in losses.values()]  # blame
+    return 3 * sum(terms)
+
+
+def replace_the_total(losses):
+    total = sum(losses.values())
+    return torch.tensor(0.5, requires_grad=True) if total > 0.5 else total  # blame
+
+
+def add_a_number(losses):
+    first, *rest = losses.values()
+    return first.item() + 2 * sum(rest)  # blame
+
+
+def add_a_copy(losses):
+    first, *rest = losses.values()
+    return first.detach() + sum(rest).sqrt()  # blame
+
+
+CAPS = [clamp_each, clamp_the_stack, minimum, where, write_into_the_stack]
+CUTS = [overwrite, detach, builtin_min, replace_the_total, add_a_number, add_a_copy]
+
+
 @pytest.mark.usefixtures("_both_modes")
-@pytest.mark.parametrize(
-    "combine",
-    [clamp_each, clamp_the_stack, minimum, where, write_into_the_stack, overwrite, detach],
-)
+@pytest.mark.parametrize("combine", CAPS + CUTS)
 def test_a_term_without_a_gradient(combine):
     assert is_blamed(only(combined_by(combine), "loss-clamped", "warning"))
 
@@ -101,6 +124,19 @@ SOUND = {
     "the better of two": lambda losses: torch.minimum(*stacked(losses).view(2, 2).sum(0)),
     "weights": lambda losses: (stacked(losses)[None] * torch.tensor([1, 0, 2, 1])).sum(),
     "a weight written back": reweighted,
+    "a bounded divisor": lambda losses: stacked(losses).sum() / stacked(losses).sum().clamp(0, 0.1),
+    "a bound in a formula": lambda losses: -(stacked(losses).sum().clamp(max=0.5)).log(),
+    "a bounded factor": lambda losses: stacked(losses).sum() * stacked(losses).sum().clamp(max=0.5),
+    "a term of 0 that is replaced": lambda losses: (
+        stacked(losses).sum() + torch.where(torch.tensor(False), 0 * stacked(losses).sum(), 0)
+    ),
+    "a mended mean over nothing": lambda losses: (
+        stacked(losses).sum() + stacked(losses)[None][:0].mean().nan_to_num()
+    ),
+    "a running total for the log": lambda losses: (
+        sum(term.detach() for term in losses.values()),
+        sum(losses.values()),
+    )[1],
     "a bounded learned scale": lambda losses: (
         sum(losses.values()) * torch.tensor(5.0, requires_grad=True).clamp(max=1)
     ),
@@ -112,11 +148,49 @@ def test_sound_ways_to_combine_terms(name):
     assert not combined_by(SOUND[name])
 
 
-def test_a_term_that_is_plainly_left_out_is_a_note():
-    def without_one(losses):
-        return sum(term for name, term in losses.items() if name != "loss_box_reg")
+def filtered(losses):
+    return sum(term for name, term in losses.items() if name != "loss_box_reg")
 
-    assert "loss_box_reg" in only(combined_by(without_one), "loss-clamped", "note").message
+
+def popped(losses):
+    losses.pop("loss_box_reg")
+    return sum(losses.values())
+
+
+def weighted_from_zero(losses):
+    return torch.zeros(()) + 2 * filtered(losses) + 0.0
+
+
+@pytest.mark.parametrize("combine", [filtered, popped, weighted_from_zero])
+def test_a_term_that_is_plainly_left_out_is_a_note(combine):
+    assert "loss_box_reg" in only(combined_by(combine), "loss-clamped", "note").message
+
+
+def outputs_combined_by(pack, combine):
+    model = yolo_kit.Detector(
+        lambda output, rows: pack(output.square().mean(), output.abs().mean())
+    )
+    batches = yolo_kit.loader(yolo_kit.GridBlocks(8))
+    return watch(lambda: [combine(model(*batch)).backward() for batch in batches])
+
+
+def test_terms_in_a_tuple():
+    findings = outputs_combined_by(lambda *terms: terms, lambda t: t[0] + t[1].item())  # blame
+    assert is_blamed(only(findings, "loss-clamped", "warning"))
+    assert not outputs_combined_by(lambda *terms: terms, lambda terms: terms[0])
+
+
+@pytest.mark.parametrize(
+    ("used", "name", "warnings"),
+    [("classification", "bbox_regression", 1), ("box", "mean_iou", 0), ("loss", "loss_box", 0)],
+)
+def test_a_term_is_told_from_a_measure_and_from_a_part_of_a_total(used, name, warnings):
+    def combine(output):
+        output[name] = output[name].item()
+        return output[used]
+
+    findings = outputs_combined_by(lambda a, b: {used: a, name: b}, combine)
+    assert [finding.rule for finding in findings] == ["loss-clamped"] * warnings
 
 
 def test_one_backward_pass_a_term():
@@ -176,6 +250,11 @@ def test_a_mean_over_nothing_that_is_handled():
             torch.tensor(float("nan")).item()
 
     assert not watch(handle)
+
+
+def test_a_mean_over_nothing_that_is_handled_as_a_number():
+    assert not watch(lambda: math.isnan(NOTHING.mean()))
+    assert not watch(lambda: np.nanmean([each.mean().item() for each in (NOTHING, torch.ones(1))]))
 
 
 def test_a_mean_over_nothing_in_a_training_loss_does_not_stop_the_run():

@@ -3,6 +3,7 @@ import sys
 
 import kit
 import lightning
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -187,6 +188,131 @@ def test_a_script_that_tests_its_loss_before_backward(leave, severity):
     assert_caught(watch(train, raises=[SystemExit]), model, severity=severity)
 
 
+@pytest.mark.parametrize(("leave", "severity"), [(sys.exit, "error"), (None, "warning")])
+def test_a_script_that_tests_its_own_loss_before_backward(leave, severity):
+    model = yolo_kit.network()
+
+    def train():
+        for images, rows in batches():
+            loss = log_sizes(model(images), rows)
+            if loss.isfinite():
+                loss.backward()
+            elif leave:
+                leave(1)
+
+    assert_caught(watch(train, raises=[SystemExit]), model, severity=severity)
+
+
+def for_each_anchor(output, rows):
+    return log_sizes(output, rows.repeat(3, 1)[1:])
+
+
+def for_each_image(output, rows):
+    counts = rows[:, 0].long().bincount(minlength=len(output))
+    return sum(cells.square().sum() / n for cells, n in zip(output, counts, strict=True))  # blame
+
+
+def mean_of_each_image(output, rows):
+    own = [rows[rows[:, 0] == n] for n in range(len(output))]
+    return sum(at_objects(output, each).mean() for each in own)  # blame
+
+
+class WithoutObjects(yolo_kit.GridBlocks):
+    def __getitem__(self, index):
+        image, rows = super().__getitem__(index)
+        return image, rows[:0] if index == 10 else rows
+
+
+@pytest.mark.parametrize("keep", [iter, list])
+def test_a_flat_box_is_found_among_repeated_rows(keep):
+    model = yolo_kit.network()
+    assert_caught(watch(lambda: fit_outside(model, keep(batches()), for_each_anchor)), model)
+
+
+def test_a_flat_box_is_not_blamed_for_another_kind_of_fault():
+    def steep(output, rows):
+        return (output.mean() + 1000).exp()
+
+    loader = torch.utils.data.DataLoader(Spoiled(3, 0.0, 0), 4, collate_fn=yolo_kit.collate)
+    finding = only(
+        watch(lambda: fit_outside(yolo_kit.network(), loader, steep)), "non-finite-value"
+    )
+    assert not finding.samples
+
+
+@pytest.mark.parametrize(
+    ("loss", "rule", "severity"),
+    [
+        (for_each_image, "non-finite-value", "error"),
+        (mean_of_each_image, "empty-reduction", "warning"),
+    ],
+)
+def test_an_image_with_no_objects(loss, rule, severity):
+    model, loader = yolo_kit.network(), yolo_kit.loader(WithoutObjects())
+    assert_caught(watch(lambda: fit_outside(model, loader, loss)), model, rule, severity=severity)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_with_two_batches(order):
+    model = yolo_kit.network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    sound = yolo_kit.loader(torch.utils.data.Subset(yolo_kit.GridBlocks(54), range(30, 54)))
+
+    def train():
+        for pair in zip(*[batches(), sound][::order], strict=True):
+            sum(log_sizes(model(images), rows) for images, rows in pair).backward()
+            optimizer.step()
+
+    assert_caught(watch(train), model)
+
+
+def test_a_validation_loss_is_a_warning_and_a_measure_is_none():
+    def validate(loss):
+        model = Detector(loss)
+        return model, watch(torch.no_grad()(lambda: [model(*batch) for batch in batches()]))
+
+    model, findings = validate(log_sizes)
+    assert_caught(findings, model, severity="warning")
+    assert not validate(lambda output, rows: {"recall": log_sizes(output, rows)})[1]
+
+
+def exponential_sizes(output, rows):
+    sizes = at_objects(output, rows)[:, 3:5].exp()  # blame
+    return F.mse_loss(sizes, rows[:, 4:6] * 64)
+
+
+def test_one_large_step_that_makes_exp_overflow_is_divergence():
+    model = Detector(exponential_sizes)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.5)
+
+    def train():
+        for batch in batches():
+            model(*batch).backward()
+            optimizer.step()
+
+    assert_caught(watch(train), model, "loss-diverged", samples=())
+
+
+def test_one_huge_image_that_makes_exp_overflow_is_not():
+    class Bright(yolo_kit.GridBlocks):
+        def __getitem__(self, index):
+            image, rows = super().__getitem__(index)
+            return image * (1e8 if index == 10 else 1), rows
+
+    model = Detector(lambda output, rows: output.abs().exp().mean())  # blame
+    loader = torch.utils.data.DataLoader(Bright(), 4, collate_fn=yolo_kit.collate)
+    assert_caught(watch(lambda: yolo_kit.fit(model, loader)), model)
+
+
+def test_a_second_models_loss_is_not_compared_with_the_firsts():
+    def train():
+        for offset in (0, 1e6):
+            model = Detector(lambda output, rows, offset=offset: output.mean() + offset)
+            yolo_kit.fit(model, batches())
+
+    assert not watch(train)
+
+
 def test_gradients_that_the_script_mends_are_no_fault():
     model = Detector(root_in_backward)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -241,6 +367,39 @@ def test_a_nan_that_trips_an_assertion():
 
     model = Detector(with_assertion)
     assert_caught(watch(lambda: yolo_kit.fit(model, batches()), raises=[AssertionError])[:1], model)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_born_in_numpy_it_is_placed_at_its_first_use():
+    def by_numpy(output, rows):
+        wanted = torch.from_numpy(np.log(rows[:, 4].numpy()))
+        return F.mse_loss(at_objects(output, rows)[:, 3], wanted)  # blame
+
+    model = Detector(by_numpy)
+    assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model)
+
+
+def test_born_in_a_custom_functions_own_gradient():
+    class Root(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            return values.abs().sqrt()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient / 0  # blame
+
+    model = Detector(lambda output, rows: Root.apply(output).mean())
+    assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model, "non-finite-gradient", ())
+
+
+def test_a_cross_entropy_that_ignores_every_target_is_a_mean_over_nothing():
+    def ignoring(output, rows):
+        return F.cross_entropy(at_objects(output, rows), torch.full((len(rows),), -100))  # blame
+
+    model = Detector(ignoring)
+    findings = watch(lambda: yolo_kit.fit(model, batches()))
+    assert_caught(findings, model, "empty-reduction", (), "warning")
 
 
 def test_weights_that_were_loaded_with_nan():

@@ -1,6 +1,7 @@
 """Naming the guilty sample, through every kind of loader and batch."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,15 @@ def without_the_first(batches):
     return ((images[1:], targets[1:]) for images, targets in batches)
 
 
+def from_a_thread(batches):
+    with ThreadPoolExecutor(1) as pool:
+        batches = iter(batches)
+        coming = pool.submit(next, batches, None)
+        while batch := coming.result():
+            coming = pool.submit(next, batches, None)
+            yield batch
+
+
 LOADERS = {
     "workers": lambda: kit.loader(spoiled(), num_workers=2),
     "persistent workers": lambda: kit.loader(spoiled(), num_workers=2, persistent_workers=True),
@@ -54,6 +64,13 @@ LOADERS = {
     "no batching": lambda: (([i], [t]) for i, t in data.DataLoader(spoiled(), None, True)),
     "a prefetcher": lambda: one_ahead(kit.loader(spoiled())),
     "cached batches": lambda: list(kit.loader(spoiled(), shuffle=False)),
+    "a collate function that sorts": lambda: data.DataLoader(
+        spoiled(), 4, collate_fn=lambda batch: kit.collate(batch[::-1])
+    ),
+    "a collate function that drops": lambda: data.DataLoader(
+        spoiled(), 4, collate_fn=lambda batch: kit.collate(batch[1:])
+    ),
+    "a thread that prefetches": lambda: from_a_thread(kit.loader(spoiled(), shuffle=False)),
     "a filtered batch": lambda: without_the_first(kit.loader(spoiled(), 4, shuffle=False)),
 }
 
@@ -203,6 +220,33 @@ def test_batches_of_models_with_no_known_contract(collate, labels_of):
     batches = data.DataLoader(yolo_kit.Spoiled(0, 5), 4, True, collate_fn=collate)
     findings = watch(lambda: [model(batch).backward() for batch in batches])
     assert indices(only(findings, "label-out-of-range")) == [10]
+
+
+def by_flat_cell(output, rows):
+    image, row, column = yolo_kit.cells(rows)
+    return output.flatten(2)[image, :, row * yolo_kit.GRID + column].mean()
+
+
+def by_python_numbers(output, rows):
+    cells = zip(*(each.tolist() for each in yolo_kit.cells(rows)), strict=True)
+    return sum(output[image, 0, row, column] for image, row, column in cells)
+
+
+def by_shifted_label(output, rows):
+    return F.cross_entropy(yolo_kit.at_objects(output, rows), rows[:, 1].long() * 2 + 3)
+
+
+@pytest.mark.usefixtures("_both_modes")
+@pytest.mark.parametrize(
+    ("loss", "column", "value"),
+    [(by_flat_cell, 2, 1.0), (by_python_numbers, 2, 1.0), (by_shifted_label, 0, 2.0)],
+)
+def test_a_loss_outside_the_model_whose_index_is_no_column_of_the_targets(loss, column, value):
+    model, batches = yolo_kit.network(), yolo_kit.loader(yolo_kit.Spoiled(column, value))
+    (finding,) = watch(
+        lambda: [loss(model(x), rows).backward() for x, rows in batches], [IndexError]
+    )
+    assert indices(finding) == [10]
 
 
 def test_any_exception_gets_its_step_and_its_sample():

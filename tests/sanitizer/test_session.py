@@ -15,6 +15,7 @@ from torchvision.models import detection
 
 import detsan
 from detsan.sanitizer.detectors import models
+from detsan.sanitizer.numerics.shapes import ShapeWatch
 
 
 def hooks():
@@ -76,6 +77,13 @@ def test_a_bug_in_a_check_is_a_note(monkeypatch):
     assert report.summary["steps"] == 2
 
 
+def test_a_bug_in_a_hook_on_an_operator_is_a_note(monkeypatch):
+    monkeypatch.setattr(ShapeWatch, "_on_mean", lambda *_: {}["oops"])
+    with detsan.sanitize() as report:
+        assert torch.ones(2).mean() == 1
+    only(report.findings, "check-failed", "note")
+
+
 def test_a_torch_without_a_hook_says_what_is_not_checked(monkeypatch):
     monkeypatch.delattr(torch._C, "_dispatch_keyset_full_after")
     image, target = kit.Blocks()[0]
@@ -107,6 +115,17 @@ def test_compiled_code_runs_as_one_graph_and_is_a_blind_spot():
     assert not report.findings
     assert torch.equal(value, model(*batch))
     assert any("torch.compile" in spot for spot in report.summary["not_seen"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_holds_none_of_our_operators():
+    model, image = yolo_kit.network(), torch.rand(1, 3, 8, 8)
+    with detsan.sanitize() as report:
+        traced = torch.jit.trace(model, image)
+        with torch.no_grad():
+            torch.vmap(yolo_kit.Detector(lambda output, _: output.mean()))(image[None], image)
+    assert "clone" not in str(traced.inlined_graph)
+    assert not report.findings
 
 
 def test_the_debugger_opens_at_the_fault_with_its_tensors(monkeypatch, capsys):

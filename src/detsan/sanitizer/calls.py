@@ -57,6 +57,13 @@ class CallLog:
             self.learning.append(call)
         return call
 
+    @property
+    def awaits_backward(self) -> bool:
+        return not self._stale and any(call.module.training for call in self.learning)
+
+    def of_step(self) -> list[Call]:
+        return list(self.learning) or list(filter(None, [self.latest]))
+
     def expire(self) -> None:
         """The next call belongs to another step."""
         self._stale = True

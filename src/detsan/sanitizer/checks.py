@@ -9,9 +9,11 @@ from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.detectors.watch import DetectorWatch
 from detsan.sanitizer.failures import Failures
+from detsan.sanitizer.numerics import graph
+from detsan.sanitizer.numerics.caps import CapWatch
 from detsan.sanitizer.numerics.diagnosis import Diagnosis
 from detsan.sanitizer.numerics.shapes import ShapeWatch
-from detsan.sanitizer.numerics.terms import TermWatch
+from detsan.sanitizer.numerics.terms import TermWatch, losses_in
 from detsan.sanitizer.numerics.watch import NumericsWatch
 from detsan.sanitizer.operators.violations import Violations
 from detsan.sanitizer.ranks.monitor import RankMonitor
@@ -26,20 +28,27 @@ class Checks:
         self.diagnosis = Diagnosis(context)
         self.violations = Violations(context, self.diagnosis)
         self.detectors = DetectorWatch(context, self.stopper.stop_if_due)
-        self.numerics = NumericsWatch(context, self.diagnosis)
-        self.terms = TermWatch(context)
         self.shapes = ShapeWatch(context)
+        self.numerics = NumericsWatch(context, self.diagnosis, self.shapes)
+        self.terms = TermWatch(context)
+        self.caps = CapWatch(context)
         self.setup = SetupWatch(context)
         self.ranks = RankMonitor(context)
         self.failures = Failures(context, self.numerics, self.ranks)
 
     def model_returned(self, call: Call, output: Any) -> None:
+        if not call.grad_enabled:
+            self.numerics.validated(call, losses_in(output))
+            return
         if self.terms.awaits_verdict:
             self.end_step()
         self.terms.model_returned(output, call.stack)
 
     def before_backward(self, loss: Tensor | None, unscaled: Tensor | None) -> None:
-        self.terms.before_backward(loss, unscaled)
+        root = None if loss is None else loss.grad_fn
+        top = graph.top_of(root)
+        self.caps.before_backward(root, [node for node, holds_terms in top.items() if holds_terms])
+        self.terms.before_backward(loss, unscaled, top)
         for call in self._context.calls.learning:
             self.setup.model_trained(call)
         if not self._context.timeline.steps:
@@ -48,7 +57,7 @@ class Checks:
                 self._note_unknown_model()
 
     def after_backward(self, loss: Tensor | None, scaled: bool) -> None:
-        self.terms.after_backward(self.numerics.after_backward(loss, scaled, self.terms.flags()))
+        self.caps.after_backward(self.numerics.after_backward(loss, scaled, self.caps.flags()))
         self.diagnosis.tape.clear()
         if self.numerics.is_suspicious:
             self.shapes.forget()
@@ -57,9 +66,16 @@ class Checks:
         if abandoned := self.terms.step_ended():
             self.numerics.step_abandoned(*abandoned, for_good)
 
+    def before_batch(self) -> None:
+        self.failures.survived()
+        if self.terms.is_idle and self._context.calls.awaits_backward:
+            self.numerics.step_skipped()
+        self.end_step()
+
     def narrow(self) -> None:
         self.diagnosis.tape.narrow()
         self.terms.narrow()
+        self.caps.narrow()
 
     def forget(self) -> None:
         for check in (

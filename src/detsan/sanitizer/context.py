@@ -1,5 +1,6 @@
 """What all the checks of one session share."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,11 +23,12 @@ class Context:
     kernels: Kernels
     guard: Guard
     watching: bool = True  # false while we run the user's code ourselves, and after the session
+    loading_thread: int | None = None
 
     @property
     def loading(self) -> bool:
-        """Whether a dataset's own code is running."""
-        return self.guard.in_dataset
+        """Whether a dataset's own code is running, in this thread."""
+        return self.guard.in_dataset and self.loading_thread == threading.get_ident()
 
     @contextmanager
     def investigating(self) -> Iterator[list[Violation]]:

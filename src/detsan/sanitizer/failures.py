@@ -1,10 +1,13 @@
 """Giving an exception its step and its samples."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
+
+import torch
 
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding
@@ -17,10 +20,12 @@ from detsan.sanitizer.ranks.monitor import RankMonitor
 from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.samples.loaders import LoadFailure
+from detsan.sanitizer.samples.values import owners_of_index
 from detsan.sanitizer.timeline import Pass
 
 _OUTSIZED = 2.0  # times the batch's median
 _MAY_COME_OF_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
+_BOUNDS = re.compile(r"index (\d+) is out of bounds for dimension \d+ with size (\d+)")
 _CAUGHT = "The script caught this and went on, without that batch."
 
 
@@ -88,6 +93,10 @@ class Failures:
             blame = finder.nobody(finder.batch_of(call), "this does not depend on the data")
         elif call and call.raised == id(error) and not self._context.reporter.stopping:
             blame = finder.by_rerunning(call, partial(self._recurs, call, type(error)))
+        if blame is None and (bounds := _BOUNDS.search(str(error))):
+            owners = partial(_owners_of_index, int(bounds[1]), int(bounds[2]))
+            calls = self._context.calls.of_step()
+            blame = finder.in_one_batch(calls, owners, "the offending value")
         return blame or finder.unknown(finder.batch_of(call))
 
     def _recurs(self, call: Call, kind: type[BaseException], inputs: Any) -> bool:
@@ -107,6 +116,17 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _owners_of_index(index: int, size: int, layout: Layout) -> set[int]:
+    """For a Python number, which torch checks itself. One value is weak evidence, so it must
+    lead to one sample, and be no more than a rounding past the axis.
+    """
+    if index != size:
+        return set()
+    entry = torch.tensor([index])
+    owners = owners_of_index(layout, entry, entry == index, size, layout.image_sides())
+    return owners if len(owners) == 1 else set()
 
 
 def _outsized(layout: Layout) -> set[int]:

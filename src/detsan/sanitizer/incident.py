@@ -29,6 +29,7 @@ class Incident:
     moment: Moment | None = None  # None for now
     exhibit: Exhibit | None = None
     frame: FrameType | None = None  # kept only for the debugger
+    is_provisional: bool = False  # repeating the step may show an earlier place
     echo: bool = False  # probably the result of another process's failure
     patience_s: float = 0  # how long an echo waits for its cause to be reported
     time: float = field(default_factory=time.time)

@@ -1,6 +1,7 @@
 """Following the script's training loop, and calling each check at its point in it."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,7 @@ class Loop:
         self._context, self._checks, self._rehearsal = context, checks, rehearsal
         self._safe_point = SafePoint(context, checks.violations, checks.stopper)
         self._unscaled: Tensor | None = None
+        self._training_thread: int | None = None
 
     def watch_modules(self, patches: Patches) -> None:
         context, calls, is_compiling = self._context, self._context.calls, internals.is_compiling
@@ -93,7 +95,7 @@ class Loop:
         def noting(original: Function) -> Function:
             def build(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
                 original(optimizer, *args, **kwargs)
-                self._checks.numerics.optimizers.add(optimizer)
+                self._checks.numerics.optimizer_built(optimizer)
 
             return build
 
@@ -108,9 +110,10 @@ class Loop:
 
     def before_batch(self, loader_pass: Pass) -> Batch | None:
         again = None
+        if self._training_thread not in (None, threading.get_ident()) and not self._rehearsal:
+            return None  # a prefetcher's own thread, which may ask at any point of a step
         with self._safe_point.after_flush():
-            self._checks.failures.survived()
-            self._checks.end_step()
+            self._checks.before_batch()
             again = self._checks.numerics.before_batch(loader_pass)
             self._context.calls.expire()
         if self._rehearsal and self._rehearsal.is_over(loader_pass):
@@ -146,7 +149,7 @@ class Loop:
     @internals.hide_from_compiler
     def _begin_call(self, module: nn.Module, args: Arguments, kwargs: Any) -> Call | None:
         context, call = self._context, None
-        if context.loading or not is_worth_keeping(module, args):
+        if context.loading or internals.is_tracing() or not is_worth_keeping(module, args):
             return None
         with self._safe_point:
             call = context.calls.begin(module, args, kwargs)
@@ -161,7 +164,7 @@ class Loop:
         # In training, deferred checks wait for the backward pass; here none is coming.
         waits = call.grad_enabled and call.raised is None
         with self._safe_point if waits else self._safe_point.after_flush():
-            if call.grad_enabled and output is not None:
+            if output is not None:
                 self._checks.model_returned(call, output)
 
     @contextmanager
@@ -174,6 +177,7 @@ class Loop:
         scaled = loss is not None and unscaled is not None and unscaled.numel() == 1
         value = unscaled if scaled else loss
         context.timeline.backward_began()
+        self._training_thread = threading.get_ident()
         # Autograd has saved the indices as they were, so deferred checks cannot wait past here.
         with self._safe_point.after_flush():
             checks.before_backward(loss, value)

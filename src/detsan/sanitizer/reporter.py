@@ -73,7 +73,7 @@ class Reporter:
         key = _key(finding)
         with self._lock:
             first = self._entries.get(key)
-            blame = self._blame(incident, key)
+            blame = self._blame(incident, key, self.stops(finding))
             moment = incident.moment or blame.moment or self._timeline.moment()
             finding = replace(
                 finding,
@@ -145,12 +145,15 @@ class Reporter:
         self.journal, self.report, self.stopping = journal, Report(), None
         self._entries, self._lock = {}, threading.RLock()
 
-    def _blame(self, incident: Incident, key: str) -> Blame:
+    def _blame(self, incident: Incident, key: str, is_last: bool) -> Blame:
         self._blames[key] = self._blames.get(key, 0) + 1
         if self._blames[key] > _MOST_BLAMES:
             return Blame()
         try:
-            return incident.blame()
+            blame = incident.blame()
+            return (
+                replace(blame, samples=blame.confirmed()) if is_last and blame.confirmed else blame
+            )
         except Exception as error:
             self.own_failure(error)
             return Blame()

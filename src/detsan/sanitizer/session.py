@@ -11,7 +11,7 @@ from detsan.findings import Report
 from detsan.launcher.journal import Journal
 from detsan.launcher.patches import Patches
 from detsan.launcher.settings import Settings
-from detsan.sanitizer import internals
+from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.bundles.saving import BundleSaver
 from detsan.sanitizer.calls import CallLog
 from detsan.sanitizer.checks import Checks
@@ -36,8 +36,9 @@ class Session:
     active: ClassVar["Session | None"] = None
 
     def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
-        timeline, calls, kernels = Timeline(), CallLog(), internals.Kernels()
+        timeline, calls = Timeline(), CallLog()
         reporter = Reporter(settings, timeline, journal, BundleSaver(journal).save)
+        kernels = internals.Kernels(reporter.own_failure)
         guard = Guard(
             kernels,
             "eager" if reporter.debugs else settings.checks,  # the debugger needs the frame alive
@@ -76,6 +77,7 @@ class Session:
                 self.reporter.cannot_see(f"{what} ({reason})")
         checks.diagnosis.tape.install()
         checks.terms.install()
+        checks.caps.install()
         checks.shapes.install(self._patches)
         if self._rehearsal:
             self._rehearsal.install(self._patches)
@@ -90,6 +92,8 @@ class Session:
                 return
             if isinstance(error, Exception):
                 self._checks.failures.ended_by(error)
+            elif isinstance(error, SystemExit) and error.code:
+                self.exiting(stacks.frames_of(error.__traceback__))
 
     def exiting(self, frames: list[FrameType]) -> None:
         """The script is leaving with a failing status, perhaps because it has seen a NaN."""

@@ -69,7 +69,7 @@ def is_foreign(frame: FrameType) -> bool:
 
 def operator_caller() -> Owner:
     """From an operator's hook: whose code called the operator."""
-    caller = sys._getframe(2).f_back  # past the hook and its kernel
+    caller = sys._getframe(3).f_back  # past the hook and the two frames of its kernel
     return owner_of(caller.f_code.co_filename) if caller else "runtime"
 
 

@@ -1,6 +1,6 @@
 """Explaining a NaN or an infinity: where it was born, what kind of fault it is, and whose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -20,6 +20,7 @@ from detsan.sanitizer.numerics.origin import Origin, is_finite
 from detsan.sanitizer.numerics.tape import Tape
 from detsan.sanitizer.numerics.trace import Trace
 from detsan.sanitizer.operators.launch import Violation
+from detsan.sanitizer.samples import oddities
 from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.samples.values import owners_by_position
@@ -35,10 +36,9 @@ class Diagnosis:
         self.history = History()
         self.tape = Tape(context)
 
-    def by_rerunning(self, backward: bool = False) -> Incident | None:
+    def by_rerunning(self, backward: bool = False, calls: Sequence[Call] = ()) -> Incident | None:
         """Run the step's module calls again, traced. None if it was born in none of them."""
-        calls = self._context.calls
-        for call in list(calls.learning) or filter(None, [calls.latest]):
+        for call in calls or self._context.calls.of_step():
             with suppress(NotRepeatableError):
                 origin = self._trace(call, backward, call.inputs.fresh())
                 if origin and (incident := self.explain(origin, call, inside=True)):
@@ -71,7 +71,7 @@ class Diagnosis:
     def explain(self, origin: Origin, call: Call | None, inside: bool = False) -> Incident | None:
         """`inside` says that it came out of `call`, which may then be run again."""
         if origin.operator is None:
-            return self._from_outside(origin, call)
+            return self._from_outside(origin, call) or self._from_elsewhere(origin, call)
         what = origin.describe()
         details = {"operator": internals.operator_name(origin.operator)}
         exhibit = Exhibit("non-finite", details, (origin.args, origin.kwargs))
@@ -86,6 +86,9 @@ class Diagnosis:
             finding = Finding("half-overflow", f"{what}, in half precision only")
         elif origin.gradient_of:
             finding = Finding("non-finite-gradient", what)
+        elif self._has_outgrown(origin, call, blame()):
+            finding = replace(self._divergence(what), certainty="likely")
+            blame = cache(partial(self._blame_nobody, call))
         elif self.history.is_rising and not blame().samples:
             finding = replace(self._divergence(what), certainty="likely")
         else:
@@ -113,7 +116,25 @@ class Diagnosis:
                 found = trace.origin_among([*tensors_in(stopped), *nearby])
         if found:
             found.stack = as_first_run(call, found.stack)
+            given = {internals.storage_key(t) for t in tensors_in(inputs) if not t.is_sparse}
+            found.is_foreign = (
+                found.operator is None and internals.storage_key(found.result) not in given
+            )
         return found
+
+    def _has_outgrown(self, origin: Origin, call: Call | None, blame: Blame) -> bool:
+        """Whether trained weights overflow on ordinary samples, as one large step can make them."""
+        if not (origin.is_overflow and origin.of_weights and self.history.recent):
+            return False
+        places = [sample.position for sample in blame.samples if sample.position is not None]
+        layout = (
+            blame.batch.layout()
+            if blame.batch
+            else next(iter(self._context.finder.layouts(call)), None)
+        )
+        if layout is None or layout.size == 1:
+            return self.history.is_rising or not blame.samples
+        return not any(oddities.is_outsized(layout, n) for n in places or range(layout.size))
 
     def _is_sound_in_float32(self, origin: Origin, call: Call) -> bool:
         """Finds what one operator cannot show, such as an epsilon that half rounds to zero."""
@@ -134,7 +155,7 @@ class Diagnosis:
         batch = finder.batch_of(call)
         # The script may have spoiled a sound batch itself, and then its own line is the answer.
         layout = batch.layout() if batch else next(iter(finder.layouts(call)), None)
-        positions = _holding_non_finite(layout) if layout else []
+        positions = sorted(oddities.with_non_finite_values(layout)) if layout else []
         if layout is None or not positions:
             return None
         blame = partial(finder.guilty, layout, positions, "the offending value")
@@ -142,6 +163,15 @@ class Diagnosis:
             return Incident(Finding("non-finite-value", born.describe()), born.stack, blame)
         finding = Finding("non-finite-value", f"{origin.value} arrives in the model's input")
         return Incident(finding, call.stack, blame)
+
+    def _from_elsewhere(self, origin: Origin, call: Call | None) -> Incident | None:
+        if not origin.is_foreign:
+            return None
+        message = f"{origin.value} is first used here, and no operator of this call made it"
+        remedy = "Look at what NumPy or plain Python computes for this line."
+        finding = Finding("non-finite-value", message, help=remedy)
+        blame = partial(self._blame, origin, call, inside=True)
+        return Incident(finding, origin.stack, blame, is_provisional=True)
 
     def _in_weights(self, what: str, call: Call) -> Incident:
         if self.history.has_exploded or self.history.is_rising:
@@ -185,18 +215,37 @@ class Diagnosis:
             owners = owners_by_position(layout, ~origin.result.isfinite())
             return owners if len(owners) < layout.size or layout.size == 1 else set()
 
+        def by_oddity(layout: Layout) -> set[int]:
+            if origin.operator is None:
+                return set()
+            if origin.is_empty_mean or (origin.name == "div" and origin.result.numel() == 1):
+                return oddities.without_objects(layout) or by_flatness(layout)
+            return by_flatness(layout)
+
+        def by_flatness(layout: Layout) -> set[int]:
+            return oddities.with_flat_boxes(layout) if origin.meets_zero else set()
+
+        def by_both(layout: Layout) -> set[int]:
+            owners = by_position(layout)
+            return owners if owners & by_oddity(layout) else set()
+
+        calls = [call] if call and inside else self._context.calls.of_step()
         return (
             (call and inside and finder.by_rerunning(call, recurs))
-            or finder.by_evidence(call, by_position, "the place of the offending value")
+            or finder.in_one_batch(calls, by_both, "the place of the offending value")
+            or finder.in_one_batch(calls, by_position, "the place of the offending value")
+            or finder.in_one_batch(calls, by_oddity, "having no objects, or a box with no area")
             or finder.unknown(finder.batch_of(call))
         )
 
 
-def nan_locals(frames: list[FrameType]) -> Iterator[Tensor]:
+def nan_locals(frames: list[FrameType], losses_only: bool = False) -> Iterator[Tensor]:
     """The tensors with NaN in the innermost of these frames, and scalars that are infinite."""
     for frame in [f for f in frames if stacks.is_foreign(f)][:_FRAMES_SEARCHED]:
         for value in list(frame.f_locals.values()):
             for tensor in tensors_in(value if isinstance(value, Tensor | dict) else None):
+                if losses_only and not (tensor.requires_grad and tensor.numel() == 1):
+                    continue
                 readable = internals.has_values(tensor) and tensor.layout == torch.strided
                 if (
                     readable
@@ -213,7 +262,3 @@ def _gradients(call: Call, inputs: Any, results: list[Tensor]) -> list[Tensor]:
     if not terms or not leaves:
         return []
     return [g for g in torch.autograd.grad(terms, leaves, allow_unused=True) if g is not None]
-
-
-def _holding_non_finite(layout: Layout) -> list[int]:
-    return [n for n in range(layout.size) if not all(map(is_finite, layout.tensors_of(n)))]

@@ -12,6 +12,21 @@ from detsan.sanitizer.internals import Arguments, Operator
 from detsan.sanitizer.stacks import Stack
 from detsan.sanitizer.trees import map_tensors, tensors_in
 
+_GROWING = {
+    "exp",
+    "expm1",
+    "mul",
+    "add",
+    "sum",
+    "mean",
+    "convolution",
+    "addmm",
+    "mm",
+    "bmm",
+    "mse_loss",
+}
+_NEEDING_SIZE = {"log", "log2", "log10", "sqrt", "rsqrt", "div", "reciprocal"}
+
 
 def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.is_meta:
@@ -27,6 +42,8 @@ class Origin:
     kwargs: dict[str, Any] = field(default_factory=dict)
     stack: Stack = field(default_factory=list)  # of the forward pass, for a gradient too
     gradient_of: str | None = None  # the forward operator, if it was born in the backward pass
+    is_foreign: bool = False  # neither an operator made it, nor was it among the call's inputs
+    of_weights: bool = False  # its arguments were computed from the weights
 
     @property
     def name(self) -> str:
@@ -45,8 +62,25 @@ class Origin:
 
     @property
     def is_empty_mean(self) -> bool:
+        if self.operator is not None and self.name.startswith("nll_loss"):
+            return self.gradient_of is None and self.value == "NaN"  # every target is ignored
         first = next(tensors_in(self.args), None)
         return first is not None and not first.numel() and self.gradient_of is None
+
+    @property
+    def is_overflow(self) -> bool:
+        """Too large a result, as opposed to a pole or an argument outside the domain."""
+        is_power = self.name == "pow" and all(abs(value) > 1 for value in self._inputs_there())
+        return (
+            (is_power or self.name in _GROWING)
+            and self.gradient_of is None
+            and not self.is_deliberate
+        )
+
+    @property
+    def meets_zero(self) -> bool:
+        """As a logarithm, a root or a division does that gets 0 or less."""
+        return self.name in _NEEDING_SIZE and any(value <= 0 for value in self._inputs_there())
 
     def overflows_half(self) -> bool:
         """Whether this very operator would have given finite values in float32."""

@@ -1,22 +1,28 @@
 """Mistakes in a loss that its shapes show: broadcasting, and a mean over nothing."""
 
 import sys
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from detsan.findings import Finding
+from detsan.launcher.ownership import Owner, owner_of
 from detsan.launcher.patches import Function, Patches
 from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.internals import Arguments, Operator
+from detsan.sanitizer.samples.blame import Blame
+from detsan.sanitizer.samples.oddities import without_objects
 
 _MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward
     binary_cross_entropy binary_cross_entropy_with_logits""".split()
 _NAN_HANDLERS = ["isnan", "isfinite", "nan_to_num", "nan_to_num_", "nansum"]
-_FRAMES_TO_LOSS = 8
+_NAN_HANDLERS_BY_NAME = {*_NAN_HANDLERS, "nanmean", "nanmedian", "isna", "dropna"}
+_FRAMES_TO_LOSS = 9
 
 
 class ShapeWatch:
@@ -34,6 +40,18 @@ class ShapeWatch:
     def forget(self) -> None:
         """The NaN has been accounted for."""
         self._empty = None
+
+    def empty_mean(self) -> Incident | None:
+        """This step's mean over nothing, if the script has not dealt with it."""
+        finder, calls = self._context.finder, self._context.calls
+        if self._empty is None or self._empty.moment != self._context.timeline.moment():
+            return None
+
+        def blame() -> Blame:
+            found = finder.in_one_batch(calls.of_step(), without_objects, "having no objects")
+            return found or finder.unknown(finder.batch_of(calls.latest))
+
+        return replace(self._empty, blame=blame)
 
     def _on_broadcast(self, operator: Operator, args: Arguments, result: Any) -> None:
         """PyTorch's losses broadcast here, before their own operator sees the shapes."""
@@ -73,7 +91,7 @@ class ShapeWatch:
         def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             values = original(tensor, *args, **kwargs)
             if self._empty and tensor.dim() <= 1:
-                self._on_read(None, (tensor,), values)
+                self._judge_read(tensor, values, owner_of(sys._getframe(1).f_code.co_filename))
             return values
 
         return read
@@ -84,11 +102,23 @@ class ShapeWatch:
             self._empty = None
 
     def _on_read(self, operator: Operator, args: Arguments, values: Any) -> None:
-        if self._empty is None or not self._context.watching or not args[0].is_floating_point():
+        if self._empty:
+            self._judge_read(args[0], values, stacks.operator_caller())
+
+    def _judge_read(self, tensor: Tensor, values: Any, reader: Owner) -> None:
+        if not (self._empty and self._context.watching and tensor.is_floating_point()):
             return
-        if np.isnan(values).any() and stacks.operator_caller() != "sanitizer":
+        if reader != "sanitizer" and np.isnan(values).any():
             incident, self._empty = self._empty, None
-            self._context.reporter.submit(incident)
+            if not _reader_expects_nan():
+                self._context.reporter.submit(incident)
+
+
+def _reader_expects_nan() -> bool:
+    """What `math` and NumPy do with a number passes no operator, but shows in the code's names."""
+    frames = filter(stacks.is_foreign, stacks.live_frames())
+    named = next((f for f in islice(frames, 3) if not f.f_code.co_name.endswith("comp>")), None)
+    return named is not None and not _NAN_HANDLERS_BY_NAME.isdisjoint(named.f_code.co_names)
 
 
 def _calling_loss() -> str | None:

@@ -61,4 +61,6 @@ class Tape:
         if context.watching and context.timeline.has_begun and internals.has_values(result):
             self._used.add(internals.operator_name(operator))
             kept = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
-            self._entries.append(Origin(result.detach(), operator, kept, stack=stacks.capture()))
+            origin = Origin(result.detach(), operator, kept, stack=stacks.capture())
+            origin.of_weights = isinstance(args[0], Tensor) and args[0].requires_grad
+            self._entries.append(origin)

@@ -107,17 +107,20 @@ class Trace(OperatorMode):
     def _born(
         self, operator: Operator, args: Arguments, kwargs: dict[str, Any], output: Tensor
     ) -> Origin:
+        of_weights = any(tensor.requires_grad for tensor in tensors_in(args))
         args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
         origin = Origin(output.detach().clone(), operator, args, kwargs, stacks.capture())
+        origin.of_weights = of_weights
         if (node := internals.running_node()) is not None and not torch.is_grad_enabled():
-            origin.stack = self._forward.get(internals.node_number(node), origin.stack)
+            if internals.in_builtin_gradient():  # a custom function's has lines of its own
+                origin.stack = self._forward.get(internals.node_number(node), origin.stack)
             origin.gradient_of = _forward_name(node.name())
         if origin.overflows_half():
             self._overflows.add(origin)
         return origin
 
     def _origin_of(self, tensor: Tensor) -> Origin:
-        return self._origins.get(_key(tensor)) or Origin(tensor)
+        return self._origins.get(_key(tensor)) or Origin(tensor, stack=stacks.capture())
 
     def _forget(self, new: Tensor) -> None:
         """Its address may have been another tensor's."""

@@ -18,10 +18,13 @@ from torch.optim import Optimizer
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.numerics.diagnosis import Diagnosis, nan_locals
+from detsan.sanitizer.numerics.history import History
 from detsan.sanitizer.numerics.retrial import Retrial
+from detsan.sanitizer.numerics.shapes import ShapeWatch
 from detsan.sanitizer.readback import all_finite, plain
 from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.timeline import Pass
@@ -29,8 +32,10 @@ from detsan.sanitizer.timeline import Pass
 _MOST_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
 _MOST_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
 _PATIENCE_S = 30
+_NOT_FINITE = "the loss is not finite"
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
 _ENDLESS = f"GradScaler has skipped {_MOST_SKIPS} steps in a row, so nothing is being learned."
+_UNLEARNED = "No gradient was taken, so the weights are unharmed, but this loss means nothing."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
 
 
@@ -44,21 +49,26 @@ class Suspicion:
 
 
 class NumericsWatch:
-    def __init__(self, context: Context, diagnosis: Diagnosis) -> None:
-        self._context, self._diagnosis = context, diagnosis
+    def __init__(self, context: Context, diagnosis: Diagnosis, shapes: ShapeWatch) -> None:
+        self._context, self._diagnosis, self._shapes = context, diagnosis, shapes
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._suspicion: Suspicion | None = None
         self._retrial: Retrial | None = None
-        self._diagnoses = self._skips = 0
+        self._diagnoses = self._validations_diagnosed = self._skips = 0
 
     @property
     def is_suspicious(self) -> bool:
         return bool(self._suspicion or self._retrial)
 
+    def optimizer_built(self, optimizer: Optimizer) -> None:
+        """It may be for another model, whose loss is not to be compared with this one's."""
+        self.optimizers.add(optimizer)
+        self._diagnosis.history = History()
+
     def after_backward(self, loss: Tensor | None, scaled: bool, also: list[Tensor]) -> list[Any]:
         """`loss` is unscaled. `also` is read in the same transfer, and its values returned."""
         weights = self._weights()
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradients = [g for weight in weights if (g := weight.grad) is not None and not g.is_meta]
         if self._retrial:
             self._conclude(self._retrial.judge(loss, gradients))
             return self._context.guard.flush(also)
@@ -133,11 +143,32 @@ class NumericsWatch:
         """The model gave these loss terms, and no backward pass followed."""
         if self._retrial or all_finite(terms):
             return
-        incident, _ = self._diagnose("the loss is not finite", "non-finite-value", stack, False)
+        incident, _ = self._diagnose(_NOT_FINITE, "non-finite-value", stack, False)
         if for_good:
             self._context.reporter.submit(incident)
         else:
             self._warn(incident, _SKIPPED)
+
+    def step_skipped(self) -> None:
+        """No backward pass came, and the loss is the script's own. It may have seen a NaN."""
+        if not self.is_suspicious and list(
+            nan_locals(list(stacks.live_frames()), losses_only=True)
+        ):
+            incident, _ = self._diagnose(_NOT_FINITE, "non-finite-value", stacks.capture(), False)
+            self._warn(incident, _SKIPPED)
+
+    def validated(self, call: Call, losses: Sequence[Tensor]) -> None:
+        """The model gave these losses without a gradient."""
+        losses = list(filter(internals.has_values, losses))
+        if not losses or self.is_suspicious or self._validations_diagnosed >= _MOST_DIAGNOSES:
+            return
+        if all_finite(losses):
+            return
+        self._validations_diagnosed += 1
+        incident = self._diagnosis.by_rerunning(calls=[call])
+        # A mean over nothing is often handled, and is reported when it is not.
+        if incident and incident.finding.rule != "empty-reduction":
+            self._warn(incident, _UNLEARNED)
 
     def cause_of_ending(self, frames: list[FrameType]) -> Incident | None:
         """The birth of a NaN that lies where the script raised or exited."""
@@ -198,8 +229,9 @@ class NumericsWatch:
         if self._diagnoses <= _MOST_DIAGNOSES:
             with self._context.reporter.shield():
                 if found := self._diagnosis.by_rerunning(backward):
-                    return self._pinned(found), True
-                incident = None if backward else self._diagnosis.from_tape()
+                    return self._pinned(found), not found.is_provisional
+                if not backward:
+                    incident = self._diagnosis.from_tape() or self._shapes.empty_mean()
         return self._pinned(incident or self._diagnosis.unexplained(what, rule, stack)), False
 
     def _pinned(self, incident: Incident) -> Incident:

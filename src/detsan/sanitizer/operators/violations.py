@@ -133,10 +133,20 @@ class Violations:
                 return values.owners_of_label(layout, given[offending], int(demand.high) + 1)
             return set() if source else values.owners_by_position(layout, offending)
 
+        def placed(layout: Layout) -> set[int]:
+            owners = set()
+            if source == "label":
+                owners = values.owners_by_position(layout, offending)
+            elif source == "index":
+                owners = values.owners_by_image_index(layout, demand.launch.given, offending)
+            return owners if len(owners) < layout.size or layout.size == 1 else set()
+
+        calls = [inside] if inside else self._context.calls.of_step()
         return (
-            finder.by_evidence(call, derived, "the offending value")
+            finder.in_one_batch(calls, derived, "the offending value")
             or (inside and finder.by_rerunning(inside, partial(self._recurs, violation, inside)))
-            or finder.by_evidence(call, suggested, "the offending value")
+            or finder.in_one_batch(calls, suggested, "the offending value")
+            or finder.in_one_batch(calls, placed, "the place of the offending value")
             or finder.unknown(finder.batch_of(call))
         )
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detsan.sanitizer import internals
 from detsan.sanitizer.readback import plain
 from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.snapshot import RandomState, Snapshot
@@ -61,6 +62,14 @@ class Batches:
         self._recent.clear()
         self._held.clear()
 
+    def sharing_memory(self, tensor: Tensor) -> Batch | None:
+        """The kept batch whose images these are. Their values are too large to remember."""
+        firsts = ((batch, first()) for batch, first in list(self._held.items()))
+        key = internals.storage_key(tensor)
+        return next(
+            (b for b, t in firsts if t is not None and internals.storage_key(t) == key), None
+        )
+
     def find(self, tensors: list[Tensor], position: int, size: int) -> tuple[Batch, int] | None:
         """The batch and position of the sample that a model got at `position` of `size`."""
         marks = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
@@ -91,6 +100,11 @@ class Batches:
             return
         self._held[batch] = weakref.ref(first, lambda _: self._held.pop(batch, None))
         batch.data = Snapshot(map_tensors(_without_bulk, batch.data.tree))
+
+
+def shares_content(tensors: list[Tensor], others: list[Tensor]) -> bool:
+    marks = (plain(t).cpu() for t in tensors if t.is_floating_point() and _is_distinctive(t))
+    return any(_same(mark, other) for mark in marks for other in others)
 
 
 def _without_bulk(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The answer to "which sample?": some, none, or we cannot tell."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,3 +19,5 @@ class Blame:
     moment: Moment | None = None
     batch: Batch | None = None
     tensors: list[Tensor] = field(default_factory=list)  # of the first guilty sample, to draw it
+    # The samples, after loading them again. That may disturb the dataset, so the run must be over.
+    confirmed: Callable[[], tuple[Sample, ...]] | None = None

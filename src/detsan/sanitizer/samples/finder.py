@@ -1,19 +1,23 @@
 """Deciding which samples are guilty, and saying plainly when none is or when we cannot tell."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from detsan.findings import Sample
-from detsan.sanitizer.calls import Call, NotRepeatableError
-from detsan.sanitizer.samples.batches import Batch, Batches
+from detsan.sanitizer.calls import Call, NotRepeatableError, undisturbed
+from detsan.sanitizer.samples.batches import Batch, Batches, shares_content
 from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.samples.naming import SampleNames
 from detsan.sanitizer.snapshot import Snapshot
 from detsan.sanitizer.timeline import Timeline
+from detsan.sanitizer.trees import tensors_in
 
 _MOST_RERUNS = 64
 
@@ -37,7 +41,10 @@ class SampleFinder:
     def batch_of(self, call: Call | None) -> Batch | None:
         layout = self._layout_of(call) if call else None
         if layout and layout.size:
-            found = self.batches.find(layout.tensors_of(0), 0, layout.size)
+            own = layout.tensors_of(0)
+            if own and (kept := self.batches.sharing_memory(own[0])):
+                return kept
+            found = self.batches.find(own, 0, layout.size)
             return found[0] if found else self.batches.newest
         return self.batches.newest
 
@@ -49,9 +56,10 @@ class SampleFinder:
 
     def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Blame:
         """Blame the samples that these tensors came from; they are keyed by position."""
-        samples, batch = [], None
+        samples, batch, is_single_batch = [], None, True
         for position, own in tensors.items():
             if found := self.batches.find(own, position, size):
+                is_single_batch &= batch in (None, found[0])
                 batch, place = found
                 samples.append(
                     self.names.name(batch.loader_pass.loader.dataset, batch.keys[place], place)
@@ -61,7 +69,10 @@ class SampleFinder:
         if not samples:
             return self._about(self.batches.newest)
         first = next(iter(tensors.values()))
-        return replace(self._about(batch), samples=tuple(samples), evidence={}, tensors=first)
+        blame = replace(self._about(batch), samples=tuple(samples), evidence={}, tensors=first)
+        if (batch := batch or self.batches.newest) and is_single_batch:
+            blame = replace(blame, confirmed=partial(self._by_reloading, batch, tensors, samples))
+        return blame
 
     def nobody(self, batch: Batch | None, reason: str) -> Blame:
         blame = self._about(batch)
@@ -86,6 +97,19 @@ class SampleFinder:
             if positions := owners(layout):
                 return self.guilty(layout, positions, method)
         return None
+
+    def in_one_batch(
+        self, calls: Sequence[Call], owners: Callable[[Layout], set[int]], method: str
+    ) -> Blame | None:
+        """As `by_evidence`, in a step that may have several batches. Only one may fit."""
+        blames: dict[Batch | None, Blame] = {}
+        latest_first: list[Call | None] = [*reversed(calls)]
+        for call in latest_first or [None]:
+            if blame := self.by_evidence(call, owners, method):
+                blames.setdefault(blame.batch, blame)
+        if len(blames) > 1:
+            blames.pop(None, None)  # a loss module's inputs, which no batch holds
+        return blames.popitem()[1] if len(blames) == 1 else None
 
     def by_rerunning(self, call: Call, fails: Fails) -> Blame | None:
         """Run the call with each sample in turn in every place. None if that settles nothing."""
@@ -114,6 +138,32 @@ class SampleFinder:
         if layout.has_strays:  # they were the same in every run, and may hold the fault
             return None
         return self.nobody(batch, "it fails with any one sample of the batch in every place")
+
+    def _by_reloading(
+        self, batch: Batch, tensors: dict[int, list[Tensor]], presumed: list[Sample]
+    ) -> tuple[Sample, ...]:
+        """A collate function may sort or drop samples. Where loading one again shows that, the
+        samples are renamed; random transforms show nothing, and change nothing.
+        """
+        loader = batch.loader_pass.loader
+        if loader.collate_fn is default_collate or not 1 < len(batch.keys) <= _MOST_RERUNS:
+            return tuple(presumed)
+
+        @cache
+        def load(place: int) -> list[Tensor]:
+            with suppress(Exception), undisturbed():
+                return list(tensors_in(loader.dataset[batch.keys[place]]))
+            return []
+
+        samples = []
+        for own, sample in zip(tensors.values(), presumed, strict=True):
+            named = sample.position if sample.index is not None else None
+            if named is None or not shares_content(own, load(named)):
+                places = [n for n in range(len(batch.keys)) if shares_content(own, load(n))]
+                if len(places) == 1:
+                    sample = self.names.name(loader.dataset, batch.keys[places[0]], sample.position)
+            samples.append(sample)
+        return tuple(samples)
 
     def _layout_of(self, call: Call) -> Layout:
         """A loss module gets no images to count, so it goes by the size of the newest batch."""

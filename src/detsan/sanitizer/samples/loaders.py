@@ -1,5 +1,6 @@
 """Following DataLoaders: the indices behind each batch, and the sample behind each failure."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -93,6 +94,7 @@ class LoaderWatch:
     def loading(self, load: Callable[[], Any]) -> Any:
         guard = self._context.guard
         was_loading, guard.in_dataset = guard.in_dataset, True
+        self._context.loading_thread = threading.get_ident()
         try:
             return load()
         finally:

@@ -1,6 +1,7 @@
 """Tracing an offending value back to the targets, without running anything again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,18 @@ def owners_by_position(layout: Layout, offending: Tensor) -> set[int]:
     if len(offending) == layout.size:
         return set(_along(offending, 0).nonzero().flatten().tolist())
     return set()
+
+
+def owners_by_image_index(layout: Layout, args: Sequence[Any], offending: Tensor) -> set[int]:
+    """In `output[image, :, row, column]`, the images that go with the offending entries."""
+    source, indices = args[:2]
+    if not isinstance(indices, list | tuple) or source.dim() < 3 or len(source) != layout.size:
+        return set()
+    images = indices[0]
+    if images is None or images.dtype == torch.bool or images.shape != offending.shape:
+        return set()
+    owners = set(images[offending].tolist())
+    return owners if owners <= set(range(layout.size)) else set()
 
 
 def _along(flags: Tensor, axis: int) -> Tensor:

@@ -1,0 +1,112 @@
+"""Every use of torch's private API.
+
+Each hook raises `Unavailable` on a torch that lacks what it needs, and the session then says what
+is not checked and carries on.
+"""
+
+from detsan.sanitizer.internals.autograd import (
+    in_backward,
+    in_builtin_gradient,
+    newest_node_number,
+    node_number,
+    running_node,
+    saved_by,
+    shape_of,
+)
+from detsan.sanitizer.internals.collectives import (
+    as_if_alone,
+    collective_history,
+    group_members,
+    has_unfinished,
+    job_name,
+    world_size,
+)
+from detsan.sanitizer.internals.common import Arguments, Node, Operator, Unavailable
+from detsan.sanitizer.internals.compiler import (
+    has_compiled_code,
+    hide_from_compiler,
+    is_compiled,
+    is_compiling,
+    is_tracing,
+    uncompiled,
+)
+from detsan.sanitizer.internals.dispatcher import (
+    After,
+    Before,
+    Kernels,
+    OperatorMode,
+    extension_namespaces,
+    find_operator,
+    is_view,
+    operator_name,
+    written_arguments,
+)
+from detsan.sanitizer.internals.loaders import (
+    LoaderListener,
+    task_being_sent,
+    task_is_finished,
+    watch_loaders,
+)
+from detsan.sanitizer.internals.tensors import (
+    has_values,
+    is_alias,
+    local_values,
+    norms,
+    storage_key,
+    version_of,
+)
+from detsan.sanitizer.internals.training import (
+    autocast_state,
+    optimizer_hooks,
+    skips_bad_steps,
+    wrap_module_calls,
+)
+
+__all__ = [
+    "After",
+    "Arguments",
+    "Before",
+    "Kernels",
+    "LoaderListener",
+    "Node",
+    "Operator",
+    "OperatorMode",
+    "Unavailable",
+    "as_if_alone",
+    "autocast_state",
+    "collective_history",
+    "extension_namespaces",
+    "find_operator",
+    "group_members",
+    "has_compiled_code",
+    "has_unfinished",
+    "has_values",
+    "hide_from_compiler",
+    "in_backward",
+    "in_builtin_gradient",
+    "is_alias",
+    "is_compiled",
+    "is_compiling",
+    "is_tracing",
+    "is_view",
+    "job_name",
+    "local_values",
+    "newest_node_number",
+    "node_number",
+    "norms",
+    "operator_name",
+    "optimizer_hooks",
+    "running_node",
+    "saved_by",
+    "shape_of",
+    "skips_bad_steps",
+    "storage_key",
+    "task_being_sent",
+    "task_is_finished",
+    "uncompiled",
+    "version_of",
+    "watch_loaders",
+    "world_size",
+    "wrap_module_calls",
+    "written_arguments",
+]

@@ -1,0 +1,40 @@
+"""The backward pass and its graph's nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from detsan.sanitizer.internals.common import Node
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_builtin_gradient() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def newest_node_number() -> int:
+    """The number of the node that autograd made for the operator now running."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def shape_of(node: Node) -> Sequence[int] | None:
+    """Of the first tensor that the node's operator made."""
+    metadata = getattr(node, "_input_metadata", None)
+    return metadata[0].shape if metadata else None
+
+
+def saved_by(node: Node, name: str) -> Any:
+    return getattr(node, f"_saved_{name}", None)

@@ -1,0 +1,210 @@
+"""Operators, and hooks around their kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from detsan.launcher.patches import Function
+from detsan.sanitizer.internals.common import Arguments, Operator, Unavailable, need
+from detsan.sanitizer.internals.compiler import hide_from_compiler
+
+
+def find_operator(name: str) -> Operator | None:
+    """'aten::gather.out' as an operator, or None where this torch has no such one."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    try:
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def operator_name(operator: Operator) -> str:
+    schema = operator._schema
+    return f"{schema.name}.{schema.overload_name}".rstrip(".")
+
+
+def written_arguments(operator: Operator) -> list[int]:
+    arguments = enumerate(operator._schema.arguments)
+    return [n for n, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def is_view(operator: Operator) -> bool:
+    returns = operator._schema.returns
+    return bool(returns and returns[0].alias_info and not returns[0].alias_info.is_write)
+
+
+def extension_namespaces() -> set[str]:
+    """The operator libraries beyond torch's own that this process has loaded native code for."""
+    paths = [path for path in torch.ops.loaded_libraries if "/torchvision/" not in path]
+    return {path.rpartition("/")[2].partition(".")[0] for path in paths}
+
+
+Before = Callable[[Arguments, dict[str, Any]], Any]  # returns the positional arguments to run with
+After = Callable[[Operator, Arguments, Any], None]  # gets the result too
+
+
+@dataclass
+class _Hooks:
+    library: Any  # its kernels are uninstalled when it is collected
+    failed: Callable[[Exception], None] | None
+    before: list[Before] = field(default_factory=list)
+    after: list[After] = field(default_factory=list)
+    rescue: Before | None = None
+
+    def run_after(self, operator: Operator, args: Arguments, result: Any) -> None:
+        try:
+            for after in self.after:
+                after(operator, args, result)
+        except Exception as error:
+            if self.failed is None:
+                raise
+            self.failed(error)
+
+
+class Kernels:
+    """Python functions that run around operators, on every device, in any thread and in
+    TorchScript. They sit at BackendSelect: below autograd, just above the real kernel.
+
+    Operators go by name. One that this torch lacks is passed over.
+    """
+
+    def __init__(self, failed: Callable[[Exception], None] | None = None) -> None:
+        """`failed` gets what a hook raises after its operator, and the script does not."""
+        self._hooks: dict[str, _Hooks] = {}
+        self._failed = failed
+
+    @staticmethod
+    def probe() -> None:
+        need(torch._C, "_dispatch_keyset_full_after")
+        need(getattr(torch.ops.aten.index.Tensor, "_handle", None), "redispatch_boxed")
+
+    def before(self, name: str, hook: Before) -> None:
+        if hooks := self._hooks_of(name):
+            hooks.before.append(hook)
+
+    def rescue(self, name: str, hook: Before) -> None:
+        """If the kernel raises IndexError, it is run once more with what the hook returns."""
+        if hooks := self._hooks_of(name):
+            hooks.rescue = hook
+
+    def after(self, name: str, hook: After) -> None:
+        if hooks := self._hooks_of(name):
+            hooks.after.append(hook)
+
+    def remove(self, name: str, hook: After) -> None:
+        """An operator with no hook left runs at full speed again."""
+        hooks = self._hooks.get(name)
+        if hooks and hook in hooks.after:
+            hooks.after.remove(hook)
+            if not hooks.before and not hooks.after:
+                self._hooks.pop(name).library._destroy()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].library._destroy()
+
+    def _hooks_of(self, name: str) -> _Hooks | None:
+        if name in self._hooks:
+            return self._hooks[name]
+        try:
+            self.probe()
+        except Unavailable:
+            return None
+        if (operator := find_operator(name)) is None:
+            return None
+        library = torch.library.Library(operator.namespace, "IMPL")
+        hooks = self._hooks[name] = _Hooks(library, self._failed)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
+            # These are taken apart at the autograd key, or at the backend's in inference mode.
+            for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
+                hooks.library.impl(operator, _composite_kernel(operator, hooks), key)
+        else:
+            kernel = _kernel(operator, hooks)
+            hooks.library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+        return hooks
+
+
+def _kernel(operator: Operator, hooks: _Hooks) -> Function:
+    redispatch, befores, afters = operator._handle.redispatch_boxed, hooks.before, hooks.after
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(operator._schema.name[6:])
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        for before in befores:
+            args = before(args, kwargs)
+        keys = keys & below
+        if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
+            result = _call_with_number(operator, keys, args, kwargs)
+        else:
+            try:
+                result = redispatch(keys, *args, **kwargs)
+            except IndexError:
+                if hooks.rescue is None:
+                    raise
+                result = None
+            if result is None and hooks.rescue:
+                result = redispatch(keys, *hooks.rescue(args, kwargs), **kwargs)
+        if afters:
+            hooks.run_after(operator, args, result)
+        return result
+
+    return hide_from_compiler(kernel)
+
+
+def _call_with_number(operator: Operator, keys: Any, args: Arguments, kwargs: Any) -> Any:
+    """In `x / 2` the number arrives unwrapped, and redispatch would refuse it."""
+    tensor = next((arg for arg in args[:2] if isinstance(arg, Tensor)), None)
+    if tensor is not None and tensor.is_meta:  # a compiler is asking, and only for the dtype
+        number = args[1] if tensor is args[0] else args[0]
+        kind: Any = {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(number), number)
+        stand_in = tensor.new_empty((), dtype=torch.result_type(tensor, kind))
+        pair = (tensor, stand_in) if tensor is args[0] else (stand_in, tensor)
+        return operator._handle.redispatch_boxed(keys, *pair, *args[2:], **kwargs)
+    with torch._C._DisablePythonDispatcher():  # which would send it back to us
+        return operator._op_dk(keys.highestPriorityTypeId(), *args, **kwargs)
+
+
+def _composite_kernel(operator: Operator, hooks: _Hooks) -> Function:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        for before in hooks.before:
+            args = before(args, kwargs)
+        result = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        hooks.run_after(operator, args, result)
+        return result
+
+    return hide_from_compiler(kernel)
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator of its thread and of that thread's backward pass. It is slow."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.active = True
+
+    def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
+
+    def start(self) -> None:
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def stop(self) -> None:
+        """Modes form a stack, so one that the script has covered stays, and does nothing."""
+        self.active = False
+        if _get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        return self.run(func, args, kwargs) if self.active else func(*args, **kwargs)

@@ -1,0 +1,44 @@
+"""What a tensor holds, and where."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def has_values(tensor: Any) -> bool:
+    """Compilers trace with tensors that have none, and a CUDA graph's cannot be read."""
+    if type(tensor) is not Tensor and (
+        not isinstance(tensor, Tensor) or type(tensor).__module__.startswith("torch._subclasses")
+    ):
+        return False
+    return tensor.is_cpu or not (
+        tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_alias(one: Tensor, other: Tensor) -> bool:
+    return (storage_key(one), one.storage_offset()) == (storage_key(other), other.storage_offset())
+
+
+def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+def local_values(gradient: Tensor) -> Tensor:
+    """The dense values that this process holds of a sparse or sharded gradient."""
+    if type(gradient) is Tensor and not gradient.is_sparse:
+        return gradient
+    if gradient.is_sparse:
+        return gradient._values()
+    return getattr(gradient, "_local_tensor", gradient)

@@ -1,0 +1,36 @@
+"""Module calls, optimizers and mixed precision."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from detsan.launcher.patches import Function, Patches
+from detsan.sanitizer.internals.common import need
+
+
+def wrap_module_calls(patches: Patches, make_wrapper: Callable[[Function], Function]) -> None:
+    need(nn.Module, "_call_impl", "_wrapped_call_impl")
+    patches.wrap(nn.Module, "_call_impl", make_wrapper)
+
+
+def skips_bad_steps(optimizer: torch.optim.Optimizer) -> bool:
+    """GradScaler calls a fused optimizer even for a step that it is to skip."""
+    return getattr(optimizer, "found_inf", None) is not None
+
+
+def autocast_state() -> list[tuple[str, torch.dtype]]:
+    if hasattr(torch, "get_autocast_dtype"):
+        enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        return [(kind, torch.get_autocast_dtype(kind)) for kind in enabled]
+    state = [("cpu", torch.get_autocast_cpu_dtype())] * torch.is_autocast_cpu_enabled()
+    return state + [("cuda", torch.get_autocast_gpu_dtype())] * torch.is_autocast_enabled()
+
+
+def optimizer_hooks() -> Any:
+    """The module with the public hook functions, which `torch.optim` hides."""
+    module = sys.modules["torch.optim.optimizer"]
+    need(module, "register_optimizer_step_pre_hook")
+    return module

@@ -1,0 +1,89 @@
+"""Questions about the top of the autograd graph, where a loss is put together from scalars."""
+
+import math
+from collections.abc import Callable, Collection
+
+from detsan.sanitizer import internals
+from detsan.sanitizer.internals import Node
+
+MOST_TERMS = 64
+_DEEPEST = 200
+_NEAR = 8  # operators from a term to the values that it sums up
+_SUMS = ("AddB", "SumB", "MeanB", "Stack", "Cat", "ToCopy", "View", "Unsqueeze", "Squeeze")
+_FORMULAS = ("LogB", "Rsub", "Neg", "Pow", "Sqrt", "Abs", "Exp", "Atan")
+
+
+def children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def top_of(root: Node | None) -> dict[Node, bool]:
+    """The nodes near the root, and whether each made a scalar or a short vector of scalars."""
+    seen: dict[Node, bool] = {}
+    if root:
+        _holds_terms(root, seen, 0)
+    return seen
+
+
+def _holds_terms(node: Node, seen: dict[Node, bool], depth: int) -> bool:
+    if node not in seen:
+        shape = internals.shape_of(node)
+        seen[node] = False
+        is_short = shape is not None and len(shape) <= 1 and math.prod(shape) <= MOST_TERMS
+        if is_short and depth < _DEEPEST:
+            below = [_holds_terms(child, seen, depth + 1) for child in children(node)]
+            seen[node] = not shape or (bool(below) and all(below))
+    return seen[node]
+
+
+def leads_to(
+    root: Node | None, wanted: Node, follow: Callable[[Node], list[Node]] = children
+) -> bool:
+    """A node older than the wanted one cannot lead to it, which keeps the search short."""
+    oldest, waiting, seen = internals.node_number(wanted), [root] if root else [], set()
+    while waiting:
+        node = waiting.pop()
+        if node is wanted:
+            return True
+        if node not in seen and internals.node_number(node) >= oldest:
+            seen.add(node)
+            waiting += follow(node)
+    return False
+
+
+def addends(node: Node) -> list[Node]:
+    """The children that may be loss terms, as opposed to parts of a term's own formula."""
+    name, below = node.name(), children(node)
+    if name.startswith("Div"):
+        return list(filter(None, [node.next_functions[0][0]]))
+    is_product = name.startswith("MulB") and sum(map(comes_from_tensors, below)) > 1
+    return [] if is_product or name.startswith(_FORMULAS) else below
+
+
+def comes_from_tensors(node: Node) -> bool:
+    """As opposed to a learned scalar."""
+    below = [node]
+    while below and not internals.shape_of(below[0]):
+        below = children(below[0])
+    return bool(below)
+
+
+def is_weighted_sum(node: Node | None, terms: Collection[Node]) -> bool:
+    """Whether it is only these terms, each times a constant, and constants."""
+    if node is None or node in terms:
+        return True
+    name, below = node.name(), children(node)
+    scales = name.startswith(("MulB", "DivB")) and len(below) == 1 and addends(node)
+    if name.endswith("AccumulateGrad"):  # as in torch.tensor(0.0, requires_grad=True)
+        return math.prod(internals.shape_of(node) or ()) <= MOST_TERMS
+    return bool(scales or name.startswith(_SUMS)) and all(is_weighted_sum(n, terms) for n in below)
+
+
+def comes_from_nothing(node: Node) -> bool:
+    """Whether a tensor of no values lies just below, as for an image with no objects."""
+    level = {node}
+    for _ in range(_NEAR):
+        level = {child for each in level for child in children(each)}
+        if any(0 in (internals.shape_of(each) or ()) for each in level):
+            return True
+    return False
