@@ -1,11 +1,16 @@
 """Writing small datasets to disk, for the tests of `datasets` and `lint`."""
 
 import json
+import os
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+
+from detsan.datasets import read_dataset
+from detsan.lint import inspect
 
 WIDTH, HEIGHT = 64, 48
 SQUARE = [10, 10, 30, 10, 30, 30, 10, 30]
@@ -36,7 +41,8 @@ def photo(path, width=WIDTH, height=HEIGHT, orientation=None):
     exif = Image.Exif()
     if orientation:
         exif[ExifTags.Base.Orientation] = orientation
-    noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    seed = zlib.crc32(os.fsencode(Path(*path.parts[-2:])))  # so that no two splits share a picture
+    noise = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     return save(path, noise, exif=exif)
 
 
@@ -108,6 +114,12 @@ def write_masks(root, **masks):
 def split_files(dataset):
     files = dataset.images.file
     return {name: [files[row] for row in rows] for name, rows in dataset.splits.items()}
+
+
+def complaints(path, images="decode"):
+    """The errors and warnings of a whole check."""
+    findings = inspect(read_dataset(path), images).findings()
+    return [finding for finding in findings if finding.severity != "note"]
 
 
 def rules(findings):

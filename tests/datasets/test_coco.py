@@ -20,6 +20,7 @@ from dataset_files import (
 from pycocotools import mask as coco_mask
 
 from detsan.datasets import load_masks, load_rles, read_dataset
+from detsan.datasets.table import Field
 from detsan.errors import DetsanError
 
 SIZE = (HEIGHT, WIDTH)
@@ -98,7 +99,7 @@ def test_an_annotation_with_only_a_mask_gets_its_box(tmp_path):
     write_coco(tmp_path, [annotation(bbox=...), annotation(bbox=[], segmentation=rle)])
     dataset = read_dataset(tmp_path)
     assert dataset.objects.boxes.tolist() == [[10, 10, 20, 20], [4, 6, 8, 8]]
-    assert {finding.severity for finding in dataset.findings} == {"note"}
+    assert (dataset.objects.lacks & Field.BBOX).all()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -176,17 +177,45 @@ def test_two_images_with_one_id_are_both_in_doubt(tmp_path):
     ("content", "cause"),
     [
         ("", "truncated"),
-        ('{"images": [],\n}', "trailing comma.*line 2"),
+        ('{"images": [],\n}', "trailing comma"),
         ("[1]", "not a COCO file"),
-        ('{"info": ' + "[" * 100_000, "cannot be read"),
+        ('{"info": ' + "[" * 100_000, "nested too deeply"),
     ],
     ids=["empty", "comma", "list", "deep"],
 )
-def test_a_spoilt_split_is_not_passed_over(tmp_path, content, cause):
+def test_a_spoilt_split_is_reported_and_hides_no_other(tmp_path, content, cause):
     write_coco(tmp_path, [annotation()])
-    write(tmp_path / "annotations" / "instances_val.json", content)
+    file = write(tmp_path / "annotations" / "instances_val.json", content)
+    dataset = read_dataset(tmp_path)
+    (finding,) = dataset.findings
+    assert (finding.rule, finding.location.file) == ("annotation-syntax", str(file))
+    assert cause in finding.message
+    assert len(dataset.objects) == 1
     with pytest.raises(DetsanError, match=rf"instances_val\.json.*{cause}"):
-        read_dataset(tmp_path)
+        read_dataset(file)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("last", ["images", "annotations"])
+def test_a_long_file_keeps_each_mask_with_its_record(tmp_path, indent, last):
+    annotations = [
+        annotation(segmentation=[[n, 0, 1, 1, 2, 0]], parts=[{"n": n}, {"say": '"},{"'}])
+        for n in range(3000)
+    ]
+    annotations[1500]["bbox"] = "wide"
+    annotations[2000]["bbox"] = [math.nan] * 4
+    document = {"info": {"annotations": [{}, {}]}} | coco_document(annotations)
+    document[last] = document.pop(last)
+    dataset = read_dataset(write(tmp_path / "x.json", json.dumps(document, indent=indent)))
+    firsts = [json.loads(mask)[0][0] for mask in dataset.objects.segmentation]
+    assert firsts == dataset.objects.position.tolist() == [n for n in range(3000) if n != 1500]
+    assert [finding.location.record for finding in dataset.findings] == ["annotation 1501"]
+
+
+def test_namesakes_in_two_splits_stay_apart_without_their_images(tmp_path):
+    for split in ("train", "val"):
+        write(tmp_path / f"instances_{split}.json", json.dumps(coco_document([annotation()])))
+    assert split_files(read_dataset(tmp_path)) == {"train": ["train/a.jpg"], "val": ["val/a.jpg"]}
 
 
 def test_captions_are_not_detection_data(tmp_path):

@@ -3,7 +3,6 @@ import pytest
 from dataset_files import HEIGHT, ROW, WIDTH, photo, rules, save, split_files, write, write_yolo
 
 from detsan.datasets import load_masks, read_dataset
-from detsan.errors import DetsanError
 
 BOTH = {"train/a": ROW, "val/a": "1 0.5 0.5 0.5 0.5"}
 SPLITS = {"train": ["images/train/a.jpg"], "val": ["images/val/a.jpg"]}
@@ -123,7 +122,20 @@ def test_a_lost_split_is_an_error_unless_it_is_the_test_split(tmp_path):
     assert [finding.severity for finding in read_dataset(tmp_path).findings] == ["error", "note"]
 
 
-def test_broken_yaml_names_its_line(tmp_path):
+def test_broken_yaml_names_its_line_and_hides_no_labels(tmp_path):
     write_yolo(tmp_path, BOTH, "train: images/train\nnames: a: b")
-    with pytest.raises(DetsanError, match=r"data\.yaml:2 is not valid YAML"):
-        read_dataset(tmp_path)
+    dataset = read_dataset(tmp_path)
+    (finding,) = dataset.findings
+    assert (finding.rule, finding.location.line) == ("annotation-syntax", 2)
+    assert split_files(dataset) == SPLITS
+
+
+@pytest.mark.parametrize("config", [None, "train: images/train\nval: images/val\nnc: 2"])
+def test_labels_of_a_split_that_lost_every_image(tmp_path, config):
+    write_yolo(tmp_path, BOTH, config)
+    (tmp_path / "images/val/a.jpg").unlink()
+    (finding,) = read_dataset(tmp_path).findings
+    assert (finding.rule, finding.location.file) == (
+        "image-missing",
+        f"{tmp_path}/labels/val/a.txt",
+    )

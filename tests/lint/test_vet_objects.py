@@ -114,8 +114,11 @@ def test_an_image_that_loses_every_object_is_no_background(tmp_path):
 
 def test_a_box_among_polygons(tmp_path):
     write_yolo(tmp_path, {"train/a": f"0 0.1 0.1 0.4 0.1 0.4 0.5\n{ROW}"})
-    (finding,) = vet(read_dataset(tmp_path)).findings
-    assert (finding.rule, finding.location.line) == ("annotation-mixed", 2)
+    for masks in (True, False):
+        verdict = vet(read_dataset(tmp_path), masks=masks)
+        (finding,) = verdict.findings
+        assert (finding.rule, finding.location.line) == ("annotation-mixed", 2 if masks else 1)
+        assert verdict.usable_objects.tolist() == [True, not masks]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Collecting what a reader finds, row by row, into the table."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -10,11 +11,29 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
+from detsan.datasets import text
+from detsan.datasets.folders import as_posix, name_of
 from detsan.datasets.splits import UNSPLIT
 from detsan.datasets.table import NO_ID, Dataset, Format, ImageTable, ObjectTable, Texts
 from detsan.findings import Finding, Location, Sample
 from detsan.targets import BoxConvention
+from detsan.targets.objects import Integers
+
+Columns = dict[str, NDArray[Any]]  # of `ObjectTable`, by name
+
+_COLUMN_TYPES: dict[str, type[Any]] = {
+    "image": np.int64,
+    "category_id": np.int64,
+    "crowd": bool,
+    "difficult": bool,
+    "source": np.int32,
+    "position": np.int32,
+    "id": np.int64,
+    "line": np.int32,
+    "lacks": np.uint8,
+}
 
 
 class Record(msgspec.Struct, gc=False):
@@ -30,6 +49,7 @@ class Record(msgspec.Struct, gc=False):
     segmentation: bytes | msgspec.Raw = b""
     crowd: bool = False
     difficult: bool = False
+    lacks: int = 0
 
 
 class ImageRecord(msgspec.Struct, gc=False):
@@ -50,7 +70,9 @@ class Builder:
         self._sources: list[str] = []
         self._row_of_file: dict[str, int] = {}
         self._splits: dict[str, set[int]] = defaultdict(set)
+        self._blocks: list[tuple[Columns, Texts]] = []
         self._findings: list[Finding] = []
+        self._quirks: list[Finding] = []
 
     def add_source(self, file: str) -> int:
         self._sources.append(file)
@@ -69,6 +91,54 @@ class Builder:
         # Tools that could not open the image write a size of zero.
         if height and width and 0 < height < math.inf and 0 < width < math.inf:
             self.images[image].size_hw = (height, width)
+
+    def add_objects(self, columns: Columns, masks: Texts, rows: Integers) -> None:
+        """Some rows of these columns, for a reader with too many to make records of."""
+        zeros = {name: np.zeros(len(rows), kind) for name, kind in _COLUMN_TYPES.items()}
+        if len(rows) < len(masks):
+            columns, masks = {name: c[rows] for name, c in columns.items()}, masks.take(rows)
+        self._blocks.append((zeros | columns, masks))
+
+    def annotated_images(self) -> Integers:
+        """The image of each object that `add_objects` has taken."""
+        return np.concatenate([np.zeros(0, np.int64), *(c["image"] for c, _ in self._blocks)])
+
+    def read_text(self, file: str) -> str:
+        data = text.read_bytes(self.root / file)
+        self.note_encoding(file, text.odd_encoding(data))
+        return text.as_text(data)
+
+    def note_encoding(self, file: str, odd_encoding: str | None) -> None:
+        if odd_encoding:
+            self.note_quirk("file-encoding", f"{name_of(file)} is in {odd_encoding}", file)
+
+    def note_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
+        """Say once if a file's paths lead to their images only on the computer that wrote them."""
+        for path, image in zip(written, found, strict=True):
+            if "\\" in path:
+                cause = "has backslashes, which part folders only on Windows"
+            elif (path.startswith("/") or path[1:3] == ":/") and not os.path.exists(path):
+                cause = "is from another computer"
+            elif not image.endswith(path) and name_of(as_posix(path)) != name_of(image):
+                cause = f"is not spelt as its file is, {name_of(image)!r}"
+            else:
+                continue
+            self.note_quirk("path-not-portable", f"the path {text.quoted(path)} {cause}", file)
+            return
+
+    def note_quirk(self, rule: str, message: str, file: str, **fields: Any) -> None:
+        location = Location(str(self.root / file))
+        self._quirks.append(Finding(rule, message, location=location, **fields))
+
+    def report_spoilt(self, file: str, error: text.SpoiltFileError) -> None:
+        self.report(
+            "annotation-syntax",
+            f"{name_of(file)} {error.problem}",
+            file,
+            line=error.line,
+            why="Nothing in this file is used or checked.",
+            help="Mend the file, or export it again.",
+        )
 
     def report(
         self,
@@ -102,6 +172,7 @@ class Builder:
             splits={name: np.array(sorted(rows)) for name, rows in self._named_splits().items()},
             sources=Texts.of(self._sources),
             findings=tuple(self._findings),
+            quirks=tuple(self._quirks),
         )
 
     def _named_splits(self) -> dict[str, set[int]]:
@@ -126,25 +197,26 @@ class Builder:
         )
 
     def _object_table(self, category_ids: Sequence[int]) -> ObjectTable:
-        records = self.records
-        order = np.argsort([record.image for record in records], kind="stable")
-
-        def column(name: str, dtype: type[Any]) -> Any:
-            return np.fromiter(map(attrgetter(name), records), dtype, len(records))[order]
-
-        corners = chain.from_iterable(map(attrgetter("box"), records))
-        category_id = column("category_id", np.int64)
+        blocks = self._blocks or [_as_columns(self.records)]
+        order = np.argsort(np.concatenate([c["image"] for c, _ in blocks]), kind="stable")
+        columns = {
+            name: np.concatenate([c[name] for c, _ in blocks]).take(order, axis=0)
+            for name in blocks[0][0]
+        }
+        category_id = columns["category_id"]
         declared = np.isin(category_id, category_ids)
         return ObjectTable(
-            image=column("image", np.int64),
-            boxes=np.fromiter(corners, float, 4 * len(records)).reshape(-1, 4)[order],
             label=np.where(declared, np.searchsorted(category_ids, category_id), -1),
-            category_id=category_id,
-            crowd=column("crowd", bool),
-            difficult=column("difficult", bool),
-            segmentation=Texts.pack([record.segmentation for record in records]).take(order),
-            source=column("source", np.int32),
-            position=column("position", np.int32),
-            id=column("id", np.int64),
-            line=column("line", np.int32),
+            segmentation=Texts.chain([masks for _, masks in blocks]).take(order),
+            **columns,
         )
+
+
+def _as_columns(records: Sequence[Record]) -> tuple[Columns, Texts]:
+    columns = {
+        name: np.fromiter(map(attrgetter(name), records), kind, len(records))
+        for name, kind in _COLUMN_TYPES.items()
+    }
+    corners = chain.from_iterable(map(attrgetter("box"), records))
+    columns["boxes"] = np.fromiter(corners, float, 4 * len(records)).reshape(-1, 4)
+    return columns, Texts.pack([record.segmentation for record in records])

@@ -17,7 +17,8 @@ from detsan.datasets.mask_layout import find_layout
 from detsan.datasets.matching import split_of
 from detsan.datasets.pixels import UnreadableImageError, in_threads
 from detsan.datasets.regions import Regions
-from detsan.datasets.segmentation import Rle, compress
+from detsan.datasets.run_lengths import Rle
+from detsan.datasets.segmentation import compress
 from detsan.datasets.table import NO_ID, Dataset, MaskReading
 from detsan.findings import Severity
 from detsan.targets import BoxConvention

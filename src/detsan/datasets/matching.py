@@ -25,6 +25,11 @@ def split_of(file: str) -> str | None:
     return split_of_folder(folder_of(file))
 
 
+def split_of_source(file: str) -> str | None:
+    """The split that an annotation file or a list is for, by its name or else its folders."""
+    return split_named([stem_of(file)]) or split_of(file)
+
+
 @lru_cache(maxsize=4096)
 def setting_of(folder: str) -> tuple[str, ...]:
     """A folder without its role, so that images/train and labels/train are the same."""
@@ -93,7 +98,7 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     Names repeat across splits, so the paths vote for the folder that they start from. One that
     is nowhere comes back as the place where it was expected.
     """
-    split = split_named([stem_of(source)]) or split_of(source)
+    split = split_of_source(source)
     options = [_origins(listing, path) for path in written]
     votes = Counter(origin for origins in options for origin in origins)
 
@@ -104,7 +109,9 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
         return 2 * votes[origin] >= len(written), own, nearness, votes[origin]
 
     ranks = {origin: rank(origin) for origin in votes}
-    home = max(ranks, key=ranks.__getitem__, default=folder_of(source))
+    if not ranks:
+        return _expected(listing, written, source)
+    home = max(ranks, key=ranks.__getitem__)
     files, here = [], os.path.join(listing.root, folder_of(source))
     for path, origins in zip(written, options, strict=True):
         if home in origins:
@@ -120,9 +127,27 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     return files
 
 
+def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str]:
+    """Where none of the images is in the dataset: they lie outside it, or did not come with it."""
+    here, split = folder_of(source), split_of_source(source)
+    # Two splits may each have a 0001.jpg, and these must not become one image.
+    home = here if split in (None, split_of(source)) else split or here
+
+    def place(path: str) -> str:
+        if "/" not in path:
+            return joined(home, path)
+        if os.path.isfile(elsewhere := os.path.join(listing.root, here, path)):
+            return listing.relative(Path(elsewhere))
+        return path if split_of(path) or not home else joined(home, _tail(path, home))
+
+    return list(map(place, written))
+
+
 def _origins(listing: Listing, written: str) -> dict[str, str]:
     """The files that end most like a path, by the folder from which they are reached that way."""
-    files = listing.named(written) or listing.named(unquote(written))
+    files = listing.named(written) or ("%" in written and listing.named(unquote(written)))
+    if not files:
+        return {}
     if "/" not in written:
         exact_last = sorted(files, key=lambda file: name_of(file) == written)
         return {folder_of(file): file for file in exact_last}

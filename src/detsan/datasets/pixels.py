@@ -1,7 +1,9 @@
 """Opening image files, and loading them as 8-bit RGB."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import stat
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from detsan.datasets.limits import MOST_PIXELS
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 
@@ -20,6 +23,7 @@ Result = TypeVar("Result")
 
 _QUARTER_TURNS = (5, 6, 7, 8)
 _MOST_THREADS = 8
+_ITEMS_A_TASK = 16
 
 
 class UnreadableImageError(DetsanError):
@@ -31,31 +35,78 @@ class UnreadableImageError(DetsanError):
         return f"cannot read {self.path}: {self.reason}"
 
 
+class _LiftedLimit:
+    """Sets Pillow's limit on pixels aside while any thread has an image open.
+
+    Aerial photographs and slides pass that limit, and it is one for the whole process.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._holders = threading.Lock(), 0
+        self._usual: int | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                Image.MAX_IMAGE_PIXELS = self._usual
+
+
+_OUR_LIMIT = _LiftedLimit()
+_TOO_LARGE = f"it passes the limit of {MOST_PIXELS:,} pixels"
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path | str) -> Iterator[Image.Image]:
     """An open image. Whatever Pillow raises in the block becomes `UnreadableImageError`."""
     try:
-        with Image.open(path) as image:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file")
+        with _OUR_LIMIT, Image.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(Path(path), _TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        reason = "it is not an image" if os.path.getsize(path) else "it is empty"
-        raise UnreadableImageError(path, reason) from error
+        raise UnreadableImageError(Path(path), _what_it_is(path)) from error
     except Exception as error:  # the decoders share no base class
-        raise UnreadableImageError(path, getattr(error, "strerror", None) or str(error)) from error
+        reason = getattr(error, "strerror", None) or str(error)
+        raise UnreadableImageError(Path(path), reason) from error
 
 
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def _what_it_is(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        head = file.read(32)
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run git lfs pull"
+    return "it is not an image" if head else "it is empty"
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map`, for work on image files: Pillow releases the GIL while it decodes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(min(cores or 1, _MOST_THREADS)) as pool:
-        yield from pool.map(work, items)
+    threads = min(cores or 1, _MOST_THREADS)
+    step = min(len(items) // threads + 1, _ITEMS_A_TASK)
+    tasks = (items[start : start + step] for start in range(0, len(items), step))
+    with ThreadPoolExecutor(threads) as pool:
+        for results in pool.map(lambda task: list(map(work, task)), tasks):
+            yield from results
 
 
 def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation that is left to the loader; 1 is upright."""
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    # A PNG's own getexif decodes the whole image, to look for a tag after the pixels.
+    exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+    orientation = exif.get(ExifTags.Base.Orientation)
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
@@ -87,11 +138,18 @@ def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) 
         _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
         if turn:
             image = ImageOps.exif_transpose(image) or image
-        if image.mode.startswith(("I", "F")):
-            return np.repeat(_to_bytes(np.asarray(image))[..., None], 3, axis=2)
-        if image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
-            image = image.convert("RGBA")
-        return np.array(image.convert("RGB"))
+        return np.array(in_eight_bits(image, "RGB"))
+
+
+def in_eight_bits(image: Image.Image, mode: str) -> Image.Image:
+    """An image of any depth, converted to "L" or "RGB"."""
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_bytes(np.asarray(image)))
+    elif image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
+        image = image.convert("RGBA")
+    elif image.mode == "LAB":  # Pillow converts it to nothing else
+        image = image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _to_bytes(values: NDArray[Any]) -> Pixels:

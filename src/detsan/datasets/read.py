@@ -1,10 +1,13 @@
 """From the path that a user gives to the reader that it needs."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from detsan.datasets import coco, voc, yolo, yolo_config
+from detsan.datasets import coco, text, voc, yolo, yolo_config
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
 from detsan.datasets.mask_layout import find_layout
 from detsan.datasets.masks import read_masks
@@ -19,6 +22,13 @@ _WHAT_IS_READ: dict[Format, str] = {
     "yolo": "YOLO labels",
     "voc": "Pascal VOC XML",
     "masks": "PNG masks",
+}
+_NATIVE_FORMATS = {  # by a word near the start of their files
+    "<annotations>": "CVAT's own XML",
+    '"shapes"': "LabelMe's JSON",
+    '"completed_by"': "Label Studio's own JSON",
+    '"coordinates"': "CreateML JSON",
+    '"shape_attributes"': "VGG Image Annotator's JSON",
 }
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
 
@@ -38,16 +48,27 @@ def read_dataset(
     _check_choice("format", format, get_args(Format))
     _check_choice("way to read masks", masks, get_args(MaskReading))
     path = Path(os.path.expanduser(path))
-    if os.path.isdir(path):
-        dataset = _read_folder(path, format, masks)
-    elif os.path.isfile(path):
-        dataset = _read_file(path, format)
-    else:
+    if not os.path.exists(path):
         raise DetsanError(f"there is no file or folder {path}")
+    with collector_paused():
+        is_folder = os.path.isdir(path)
+        dataset = _read_folder(path, format, masks) if is_folder else _read_file(path, format)
     if not len(dataset.images):
         cause = f": {dataset.findings[0].message}" if dataset.findings else ""
         raise DetsanError(f"found no images with {_WHAT_IS_READ[dataset.format]} in {path}{cause}")
     return dataset
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Parsing makes millions of lists and no cycles, so looking for cycles is time lost."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _check_choice(what: str, choice: str | None, choices: tuple[str, ...]) -> None:
@@ -94,6 +115,8 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
             f"Choose with --format {'|'.join(found)}."
         )
     if not found:
+        for file in listing.with_suffix(".json", ".xml")[:5]:
+            _refuse_native(listing.root / file)
         raise DetsanError(
             f"{listing.root} is not a dataset that detsan reads: it has "
             f"{counted(len(listing.images), 'image')}, and no COCO JSON, Pascal VOC XML, "
@@ -102,15 +125,24 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
     return found[0]
 
 
+def _refuse_native(path: Path) -> None:
+    head = text.read_head(path)
+    for word, name in _NATIVE_FORMATS.items():
+        if word in head and '"images"' not in head and '"categories"' not in head:
+            raise DetsanError(f"{path} is {name}. Export it as COCO, YOLO or Pascal VOC.")
+
+
 def _read_file(path: Path, format: Format | None) -> Dataset:
     suffix = path.suffix.lower()
+    if format is None:
+        _refuse_native(path)
     if suffix == ".json" and format in (None, "coco"):
         listing = Listing(_root_of(path))
         return coco.read_coco(listing, [listing.relative(path)])
     if suffix in yolo_config.SUFFIXES and format in (None, "yolo"):
         config = yolo_config.read_config(path)
-        if not (config.splits or config.names):
-            raise DetsanError(f"{path} does not describe a dataset: it has no train, val or names")
+        if not (config.splits or config.names or config.spoilt):
+            raise DetsanError(f"{path} {yolo_config.NO_DATASET}")
         base = path.parent / config.base
         return yolo.read_yolo(Listing(base if os.path.isdir(base) else path.parent), config)
     if suffix in (".xml", ".txt", *IMAGE_SUFFIXES):

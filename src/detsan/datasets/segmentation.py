@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.targets.objects import Flags, Integers
@@ -15,26 +16,8 @@ Polygon = list[float]  # x, y, x, y, ...
 CocoRle = dict[str, Any]  # as pycocotools takes it: "size", and "counts" as bytes
 
 
-class Rle(msgspec.Struct):
-    """COCO's run lengths: down the columns, starting with a run of background."""
-
-    size: tuple[int, int]
-    counts: str | list[int]
-
-    def runs(self) -> Integers:
-        """The lengths. Raises ValueError unless they cover the mask exactly."""
-        counts = self.counts
-        try:
-            runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
-        except OverflowError as error:
-            raise ValueError("a run is longer than any image") from error
-        height, width = self.size
-        if (runs < 0).any() or runs.sum() != height * width:
-            raise ValueError(f"its runs do not add up to {width} x {height} pixels")
-        return runs
-
-
 _DECODER = msgspec.json.Decoder(list[Polygon] | Rle, strict=False)
+_LIST_DECODER = msgspec.json.Decoder(list[list[Polygon] | Rle], strict=False)
 _BARE_DECODER = msgspec.json.Decoder(Polygon, strict=False)
 
 
@@ -50,6 +33,14 @@ def parse(segmentation: bytes | msgspec.Raw) -> list[Polygon] | Rle:
     return shape
 
 
+def parse_many(dataset: Dataset, rows: Integers) -> list[list[Polygon] | Rle]:
+    """As `parse`, and quicker. Raises ValueError unless every one is written in the usual way."""
+    try:
+        return _LIST_DECODER.decode(b"[%b]" % dataset.objects.segmentation.with_commas(rows))
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from error
+
+
 def is_drawable(polygon: Polygon) -> bool:
     return len(polygon) >= 6 and len(polygon) % 2 == 0
 
@@ -62,8 +53,8 @@ def compress(runs: Integers, size_hw: tuple[int, int]) -> CocoRle:
 def extent_of(shape: list[Polygon] | Rle) -> tuple[float, float, float, float]:
     """The xyxy box round a mask; all zero for an empty one."""
     if isinstance(shape, Rle):
-        x, y, width, height = coco_mask.toBbox(compress(shape.runs(), shape.size)).tolist()
-        return x, y, x + width, y + height
+        left, top, right, bottom = extents_of([shape])[0].tolist()
+        return left, top, right, bottom
     xs = [x for polygon in shape for x in polygon[0::2]]
     ys = [y for polygon in shape for y in polygon[1::2]]
     return (min(xs), min(ys), max(xs), max(ys)) if ys else (0, 0, 0, 0)
@@ -113,22 +104,4 @@ def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
     if not polygons:
         return np.array([height * width])
     drawn = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
-    return _decompress(drawn["counts"].decode())
-
-
-def _decompress(text: str) -> Integers:
-    """COCO's strings: signed numbers, five bits to a character, relative to the last but one.
-
-    pycocotools does not give the lengths out, and trusts them when it writes pixels.
-    """
-    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - 48
-    if not len(codes) or codes[-1] & 32 or ((codes < 0) | (codes > 63)).any():
-        raise ValueError("its counts are not a compressed RLE")
-    lasts = np.flatnonzero(codes & 32 == 0)
-    widths = np.diff(lasts, prepend=-1)
-    firsts = lasts - widths + 1
-    places = np.arange(len(codes)) - np.repeat(firsts, widths)
-    runs: Integers = np.add.reduceat((codes & 31) << 5 * places, firsts)
-    runs -= (codes[lasts] >> 4 & 1) << 5 * widths
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
+    return Rle((height, width), drawn["counts"].decode()).runs()

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntFlag
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -19,13 +20,22 @@ MaskReading = Literal["instances", "classes", "components"]
 NO_ID = -1
 
 
+class Field(IntFlag):
+    """The fields of a COCO annotation that detsan can do without, and pycocotools cannot."""
+
+    ID = 1
+    BBOX = 2
+    AREA = 4
+    ISCROWD = 8
+
+
 class Texts:
     """Many strings in one buffer.
 
     A forked loader worker copies every page whose Python objects it touches. A buffer has none.
     """
 
-    def __init__(self, buffer: bytes, starts: Integers, lengths: Integers) -> None:
+    def __init__(self, buffer: bytes | bytearray, starts: Integers, lengths: Integers) -> None:
         self.buffer, self.starts, self.lengths = buffer, starts, lengths
 
     @classmethod
@@ -39,12 +49,31 @@ class Texts:
     def of(cls, items: Sequence[str]) -> "Texts":
         return cls.pack([item.encode(errors="surrogatepass") for item in items])
 
+    @classmethod
+    def chain(cls, parts: Sequence["Texts"]) -> "Texts":
+        """End to end. The first part's buffer grows in place if it can, as it may be huge."""
+        buffer, starts = parts[0].buffer, [parts[0].starts]
+        for part in parts[1:]:
+            starts.append(part.starts + len(buffer))
+            buffer += part.buffer
+        return cls(buffer, np.concatenate(starts), np.concatenate([p.lengths for p in parts]))
+
     def take(self, rows: Integers) -> "Texts":
         return Texts(self.buffer, self.starts[rows], self.lengths[rows])
 
     def raw(self, row: int) -> bytes:
         start = self.starts[row]
-        return self.buffer[start : start + self.lengths[row]]
+        return bytes(self.buffer[start : start + self.lengths[row]])
+
+    def with_commas(self, rows: Integers) -> bytes:
+        """These texts, joined. Those that lie so in the buffer already are copied in one piece."""
+        starts = self.starts[rows]
+        ends = starts + self.lengths[rows]
+        apart = starts[1:] != ends[:-1] + 1
+        apart[~apart] = np.frombuffer(self.buffer, np.uint8)[ends[:-1][~apart]] != ord(",")
+        firsts, lasts = starts[1:][apart].tolist(), ends[:-1][apart].tolist()
+        spans = zip([*starts[:1], *firsts], [*lasts, *ends[-1:]], strict=True)
+        return b",".join([self.buffer[start:end] for start, end in spans])
 
     def __getitem__(self, row: int) -> str:
         return self.raw(row).decode(errors="surrogatepass")
@@ -84,6 +113,7 @@ class ObjectTable:
     position: Integers  # (N,) from 0, among the file's annotations, lines, objects or masks
     id: Integers  # (N,) COCO's annotation id, or the value in a mask file; else NO_ID
     line: Integers  # (N,) from 1; 0 where lines mean nothing
+    lacks: Integers  # (N,) the `Field`s that a COCO annotation does not give
 
     @property
     def has_mask(self) -> Flags:
@@ -107,8 +137,9 @@ class Dataset:
     splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or "unsplit"
     sources: Texts  # the annotation files, relative to the root
     findings: tuple[Finding, ...] = ()  # about records that could not be read
+    quirks: tuple[Finding, ...] = ()  # what was read without doubt, but trips other tools
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.root.resolve().name
 

@@ -1,10 +1,16 @@
 """Reading text files in whichever encoding and line ending they were saved with."""
 
 import codecs
+import os
 import re
-from contextlib import suppress
+import stat
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 
+from detsan.datasets.limits import MEBIBYTE, MOST_TEXT_BYTES
 from detsan.errors import DetsanError
 
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
@@ -18,9 +24,21 @@ _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)"
 _ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
 HEAD_BYTES = 65536
+MARKED_UTF8 = "UTF-8 with a byte order mark"
 
 
-def wide_encoding(data: bytes) -> str | None:
+class SpoiltFileError(DetsanError):
+    """A file that cannot be read as a whole. `problem` goes on from its name: "is empty"."""
+
+    def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
+        super().__init__(path, problem, line)
+        self.path, self.problem, self.line = path, problem, line
+
+    def __str__(self) -> str:
+        return f"{self.path}{f':{self.line}' if self.line else ''} {self.problem}"
+
+
+def wide_encoding(data: bytes | bytearray) -> str | None:
     """UTF-16 or UTF-32, by the byte order mark or by the zero half of a first ASCII character."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
@@ -30,10 +48,26 @@ def wide_encoding(data: bytes) -> str | None:
     return None
 
 
+def odd_encoding(data: bytes | bytearray) -> str | None:
+    """How a file was saved, where that is not as plain UTF-8."""
+    if wide := wide_encoding(data):
+        return wide[:6].upper()
+    if data.isascii():
+        return None
+    # In pieces, since one emoji makes a whole decoded file four times its size.
+    pieces = (data[start : start + MEBIBYTE] for start in range(0, len(data), MEBIBYTE))
+    try:
+        for _ in codecs.iterdecode(map(bytes, pieces), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return "a Windows code page"
+    return MARKED_UTF8 if data.startswith(codecs.BOM_UTF8) else None
+
+
 def decode(data: bytes) -> str:
     if encoding := wide_encoding(data):
         return data.decode(encoding, errors="replace")
-    encodings = ["utf-8-sig"]
+    data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]
     if declared := _DECLARED_ENCODING.match(data):
         # Any bytes pass for a one-byte encoding, so a stale declaration of one must not come first.
         encodings.insert(1 if _ONE_BYTE.match(declared[1]) else 0, declared[1].decode())
@@ -43,32 +77,64 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-def read_bytes(path: Path, limit: int = -1) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(limit)
-    except OSError as error:
-        raise DetsanError(f"cannot read {path}: {error.strerror}") from error
+def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
+    with _opened(path, most) as (file, _):
+        return file.read()
 
 
-def read_text(path: Path, limit: int = -1) -> str:
-    """The file's text, with "\\n" for every line ending. Joined files hold marks in the middle."""
-    text = decode(read_bytes(path, limit)).replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
+def read_buffer(path: Path, most: int) -> bytearray:
+    """As `read_bytes`, for a caller that will write over them."""
+    with _opened(path, most) as (file, size):
+        buffer = bytearray(size)
+        del buffer[file.readinto(buffer) :]
+        return buffer
+
+
+def as_text(data: bytes) -> str:
+    """With "\\n" for every line ending. Joined files hold byte order marks in the middle."""
+    text = decode(data).replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+    return as_text(read_bytes(path, most))
 
 
 def read_head(path: Path) -> str:
     """Enough of a file to tell its kind; nothing if it cannot be read."""
     try:
-        return read_text(path, HEAD_BYTES)
-    except DetsanError:
+        with _opened(path, None) as (file, _):
+            head = file.read(HEAD_BYTES)
+    except SpoiltFileError:
         return ""
+    return as_text(head)
+
+
+@contextmanager
+def _opened(path: Path, most: int | None) -> Iterator[tuple[BufferedReader, int]]:
+    """A file and its size."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
+            raise SpoiltFileError(path, "is not a regular file")
+        if most is not None and status.st_size > most:
+            size, limit = -(-status.st_size // MEBIBYTE), most // MEBIBYTE
+            raise SpoiltFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
+        with open(path, "rb") as file:
+            yield file, status.st_size
+    except OSError as error:
+        raise SpoiltFileError(path, f"cannot be read: {error.strerror}") from error
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
     """The stripped lines with their numbers from 1, without blank ones and comments."""
     lines = enumerate(map(str.strip, text.split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def plain_name(name: str) -> str:
+    """A class's name without what hands vary: its case, and the way that its words are parted."""
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quoted(text: str, limit: int = 60) -> str:

@@ -12,9 +12,9 @@ from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing, as_posix, folder_of, joined, name_of, stem_of
 from detsan.datasets.imagesets import add_image_sets
+from detsan.datasets.limits import MOST_XML_BYTES
 from detsan.datasets.matching import beside, pair, split_of
 from detsan.datasets.table import Dataset
-from detsan.errors import DetsanError
 from detsan.targets import BoxConvention
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -114,14 +114,14 @@ def _parse(listing: Listing, file: str) -> _Document | None:
     """None for sound XML of another kind."""
     try:
         # The text is decoded already, and editors leave the declared encoding untrue.
-        content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file))
+        content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MOST_XML_BYTES))
         root = ElementTree.fromstring(content)
     except ParseError as error:
         return _Document(faults=[(f"the XML is broken: {error}", error.position[0])])
     except DefusedXmlException:
         return _Document(faults=[("the XML declares entities, which are not expanded", None)])
-    except DetsanError as error:
-        return _Document(faults=[(str(error), None)])
+    except text.SpoiltFileError as error:
+        return _Document(faults=[(f"{name_of(file)} {error.problem}", None)])
     if root.tag != "annotation":
         return None
 

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from detsan.datasets import text
@@ -18,21 +19,23 @@ from detsan.datasets.folders import (
     walk,
 )
 from detsan.datasets.imagesets import add_image_sets
-from detsan.datasets.matching import beside, locate, pair, setting_of, split_of
+from detsan.datasets.matching import ANNOTATION_FOLDER, beside, locate, pair, setting_of, split_of
 from detsan.datasets.table import Dataset
 from detsan.datasets.yolo_config import NAME_FILES, Config, find_names
 from detsan.datasets.yolo_labels import looks_like_labels, parse_row
-from detsan.errors import DetsanError
 from detsan.targets import BoxConvention
 
 _FILES_TO_SNIFF = 20
 
 
 def has_labels(listing: Listing) -> bool:
-    """Whether any text file that is named after an image holds YOLO rows."""
+    """Whether any text file that is named after an image holds YOLO rows.
+
+    Where there are no images at all, any text file will do.
+    """
     stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
     for file in listing.with_suffix(".txt"):
-        if stem_of(file) in stems or stem_of(stem_of(file)) in stems:
+        if not stems or stem_of(file) in stems or stem_of(stem_of(file)) in stems:
             folders[folder_of(file)].append(file)
     for files in folders.values():
         heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
@@ -43,24 +46,46 @@ def has_labels(listing: Listing) -> bool:
 
 def read_yolo(listing: Listing, config: Config) -> Dataset:
     builder = Builder(listing.root)
+    if config.path:
+        _report_config(builder, listing, config)
     places = list(_find_splits(builder, listing, config))
     listing = _with_outside_files(listing, [place for _, place in places])
     for split, place in places:
-        for image_file in _images_of(listing, place):
+        for image_file in _images_of(builder, listing, place):
             builder.add_image(image_file, split)
     listed = [image.file for image in builder.images]
     label_files = [f for f in listing.with_suffix(".txt") if name_of(f).lower() not in NAME_FILES]
     pairs = pair(label_files, sorted({*listed, *listing.images}))
-    if not places:
-        _add_unlisted_images(builder, listing, pairs)
+    if not (listed or listing.images):
+        pairs = {_image_for(file): file for file in label_files if _holds_labels(builder, file)}
+        _add_unlisted_images(builder, listing, list(pairs))
+    elif not places:
+        _add_unlisted_images(builder, listing, beside(pairs, listing.images))
+    if config.spoilt and not builder.images:
+        raise config.spoilt
 
     for image, entry in enumerate(builder.images):
         if label_file := pairs.get(entry.file):
             _add_labels(builder, image, label_file, config.keypoints)
-    _report_orphans(builder, label_files, pairs)
+    folders = {folder_of(pairs.get(image.file, image.file)) for image in builder.images}
+    folders |= {listing.relative(place) for _, place in places}
+    if not places:
+        folders |= set(filter(_is_label_folder, set(map(folder_of, label_files))))
+    _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
     used = {record.category_id for record in builder.records if record.category_id >= 0}
     names = config.names or find_names(listing) or {number: str(number) for number in used}
     return builder.finish("yolo", BoxConvention("cxcywh", relative=True), names)
+
+
+def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
+    assert config.path is not None
+    file = listing.relative(config.path)
+    if config.spoilt:
+        builder.report_spoilt(file, config.spoilt)
+        return
+    builder.note_encoding(file, text.odd_encoding(text.read_bytes(config.path)))
+    paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
+    builder.note_paths(file, paths, paths)
 
 
 def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
@@ -72,7 +97,7 @@ def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator
                 yield split, place
             elif folders := {folder_of(f) for f in listing.images if split_of(f) == split}:
                 yield from ((split, listing.root / folder) for folder in sorted(folders))
-            else:
+            elif listing.images:  # with none at all, each is reported by itself
                 # Roboflow names a test folder whether or not it exports one.
                 builder.report(
                     "image-missing",
@@ -89,8 +114,9 @@ def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
         if os.path.isdir(place):
             folders.add(listing.relative(place))
         else:
-            listed = {folder_of(entry) for entry in _read_list(place)}
-            folders |= {listing.relative(place.parent / folder) for folder in listed}
+            with suppress(text.SpoiltFileError):  # it is reported when its images are read
+                listed = {folder_of(as_posix(entry)) for entry in _entries(text.read_text(place))}
+                folders |= {listing.relative(place.parent / folder) for folder in listed}
     outside = [folder for folder in folders if os.path.isabs(folder)]
     twins = ["/labels/".join(f"{folder}/".rsplit("/images/", 1)).rstrip("/") for folder in outside]
     files = [
@@ -102,22 +128,34 @@ def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
     return Listing(listing.root, [*{*listing.files, *files}]) if files else listing
 
 
-def _read_list(path: Path) -> list[str]:
-    return [as_posix(line) for _, line in text.numbered_lines(text.read_text(path))]
+def _entries(content: str) -> list[str]:
+    return [line for _, line in text.numbered_lines(content)]
 
 
-def _images_of(listing: Listing, place: Path) -> list[str]:
+def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
     file = listing.relative(place)
     if os.path.isdir(place):
         prefix = "" if file == "." else f"{file}/"
         return [image for image in listing.images if image.startswith(prefix)]
     if file.lower().endswith(IMAGE_SUFFIXES):
         return [file]
-    return locate(listing, _read_list(place), file)
+    try:
+        written = _entries(builder.read_text(file))
+    except text.SpoiltFileError as error:
+        builder.report_spoilt(file, error)
+        return []
+    images = locate(listing, list(map(as_posix, written)), file)
+    builder.note_paths(file, written, images)
+    return images
 
 
-def _add_unlisted_images(builder: Builder, listing: Listing, pairs: dict[str, str]) -> None:
-    images = beside(pairs, listing.images)
+def _image_for(label_file: str) -> str:
+    """Where the image would be. Annotation tools export labels without images by default."""
+    folders = ["images" if part == "labels" else part for part in label_file.split("/")[:-1]]
+    return "/".join([*folders, f"{stem_of(label_file)}.jpg"])
+
+
+def _add_unlisted_images(builder: Builder, listing: Listing, images: list[str]) -> None:
     for image_file in images:
         builder.add_image(image_file)
     if not add_image_sets(builder, listing):
@@ -129,9 +167,9 @@ def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> Non
     entry, before = builder.images[image], len(builder.records)
     source = entry.source = builder.add_source(file)
     try:
-        lines = text.numbered_lines(text.read_text(builder.root / file))
-    except DetsanError as error:
-        builder.report("annotation-syntax", str(error), file, image=image)
+        lines = text.numbered_lines(builder.read_text(file))
+    except text.SpoiltFileError as error:
+        builder.report("annotation-syntax", f"{name_of(file)} {error.problem}", file, image=image)
         entry.damaged = True
         return
     for position, (line, content) in enumerate(lines):
@@ -145,11 +183,18 @@ def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> Non
     entry.damaged = bool(lines) and len(builder.records) == before
 
 
-def _report_orphans(builder: Builder, label_files: list[str], pairs: dict[str, str]) -> None:
-    """Label files with no image, among those that have one. A README is no label file."""
-    paired = set(pairs.values())
-    settings = {setting_of(folder_of(pairs[i.file])) for i in builder.images if i.file in pairs}
-    for file in label_files:
-        among_labels = file not in paired and setting_of(folder_of(file)) in settings
-        if among_labels and looks_like_labels(text.read_head(builder.root / file)):
+def _report_orphans(builder: Builder, unpaired: list[str], folders: set[str]) -> None:
+    """Label files with no image, in the dataset's own folders or their twins for labels."""
+    settings = set(map(setting_of, folders))
+    for file in unpaired:
+        if setting_of(folder_of(file)) in settings and _holds_labels(builder, file):
             builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)
+
+
+def _is_label_folder(folder: str) -> bool:
+    return any(map(ANNOTATION_FOLDER.fullmatch, folder.split("/")))
+
+
+def _holds_labels(builder: Builder, file: str) -> bool:
+    """A README or a list of images is no label file."""
+    return looks_like_labels(text.read_head(builder.root / file))

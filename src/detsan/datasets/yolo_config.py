@@ -11,8 +11,8 @@ import yaml
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, name_of, stem_of
+from detsan.datasets.limits import MOST_NESTING, MOST_YAML_ALIASES, MOST_YAML_BYTES
 from detsan.datasets.splits import SPLIT_OF_WORD, split_named
-from detsan.errors import DetsanError
 
 SUFFIXES = (".yaml", ".yml", ".data")
 NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.txt")
@@ -21,6 +21,7 @@ _CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
 _MOST_CLASSES = 100_000
+NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Config:
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
     names: dict[int, str] = field(default_factory=dict)
     keypoints: bool = False  # whether the numbers after a box are keypoints, not a polygon
+    spoilt: text.SpoiltFileError | None = None  # why nothing could be read from `path`
 
     def resolve(self, written: str) -> Path | None:
         """The place that a path means: as written if that exists, else its longest ending here."""
@@ -41,7 +43,11 @@ def find_configs(listing: Listing) -> list[str]:
     """The nearest files that give classes and splits; of several, the one with the usual name."""
     heads = {file: text.read_head(listing.root / file) for file in listing.with_suffix(*SUFFIXES)}
     files = [
-        f for f, head in heads.items() if _CLASSES_KEY.search(head) and _SPLIT_KEY.search(head)
+        file
+        for file, head in heads.items()
+        # A long list of names may fill the head.
+        if _CLASSES_KEY.search(head)
+        and (_SPLIT_KEY.search(head) or len(head) > text.HEAD_BYTES // 4)
     ]
     depth = min((file.count("/") for file in files), default=0)
     files = [file for file in files if file.count("/") == depth]
@@ -49,6 +55,14 @@ def find_configs(listing: Listing) -> list[str]:
 
 
 def read_config(path: Path) -> Config:
+    """One that cannot be read comes back empty, since the labels can be found without it."""
+    try:
+        return _read_config(path)
+    except text.SpoiltFileError as error:
+        return Config(error.path, spoilt=error)
+
+
+def _read_config(path: Path) -> Config:
     settings = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
     splits: dict[str, list[str]] = {}
     for key, value in settings.items():
@@ -91,18 +105,32 @@ def _is_given(value: Any) -> bool:
 
 
 def _yaml_settings(path: Path) -> dict[str, Any]:
-    content = text.read_text(path).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    content = text.read_text(path, MOST_YAML_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     try:
+        _require_modest(path, content)
         # This loader builds only strings: no tag runs, and a class named "no" stays a word.
         settings = yaml.load(content, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two from wild escapes
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise DetsanError(f"{place} is not valid YAML: {problem}") from error
+        line = mark.line + 1 if mark else None
+        raise text.SpoiltFileError(path, f"is not valid YAML: {problem}", line) from error
     if not isinstance(settings, dict):
-        raise DetsanError(f"{path} does not describe a dataset: it has no train, val or names")
+        raise text.SpoiltFileError(path, NO_DATASET)
     return {key.strip().lower(): value for key, value in settings.items()}
+
+
+def _require_modest(path: Path, content: str) -> None:
+    """Refuse deep nesting and alias bombs from the parser's events, before anything is built."""
+    depth = aliases = 0
+    for event in yaml.parse(content, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MOST_NESTING:
+            raise text.SpoiltFileError(path, f"is nested past the limit of {MOST_NESTING} levels")
+        if aliases > MOST_YAML_ALIASES:
+            raise text.SpoiltFileError(path, f"passes the limit of {MOST_YAML_ALIASES} aliases")
 
 
 def _darknet_settings(path: Path) -> dict[str, Any]:
@@ -114,15 +142,17 @@ def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
     names = settings.get("names")
     if isinstance(names, str) and _is_given(names):
         file = config.resolve(as_posix(names))
-        if file and (found := _read_names(file)):
+        if file and os.path.isfile(file) and (found := _read_names(file)):
             return found
     elif isinstance(names, list | dict) and names:
         entries = names if isinstance(names, dict) else dict(enumerate(names))
         for number, name in entries.items():
             if not (re.fullmatch(r"\d{1,9}", str(number)) and isinstance(name, str)):
-                raise DetsanError(
-                    f"{config.path}: `names` must be a list of names, or map 0, 1, ... to names; "
-                    f"its entry {number} does not"
+                assert config.path is not None
+                raise text.SpoiltFileError(
+                    config.path,
+                    "must give `names` as a list of names, or map 0, 1, ... to names; "
+                    f"its entry {number} does not",
                 )
         return {int(number): name or str(number) for number, name in entries.items()}
     declared = settings.get("nc") or settings.get("classes")

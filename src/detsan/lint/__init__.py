@@ -1,6 +1,8 @@
 """Rules over a whole dataset. Nothing here imports torch.
 
-    verdict = vet(dataset, masks=True)  # masks=False where only boxes are trained on
+    findings = inspect(dataset, images="headers").findings()  # every rule
+
+    verdict = vet(dataset, masks=True)  # only the rules that bear on training
     split = split_for_training(dataset, verdict.usable_images, seed=0)
     rows = dataset.objects_of(image)
     rows = rows[verdict.usable_objects[rows]]
@@ -9,7 +11,9 @@
 Each finding names its annotation file, its line or record, and its image.
 """
 
+from detsan.lint.faults import Fault
+from detsan.lint.inspection import ImageDepth, Inspection, Progress, inspect
 from detsan.lint.verdict import Verdict
 from detsan.lint.vetting import vet
 
-__all__ = ["Verdict", "vet"]
+__all__ = ["Fault", "ImageDepth", "Inspection", "Progress", "Verdict", "inspect", "vet"]

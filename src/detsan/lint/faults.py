@@ -1,8 +1,9 @@
 """A broken rule, with the rows that broke it and what training does about them."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -10,47 +11,65 @@ import numpy as np
 from detsan.datasets import Dataset
 from detsan.findings import Finding, Severity
 from detsan.targets import Defect
+from detsan.targets.objects import Flags, Integers
+
+Table = Literal["images", "objects"]
+Purpose = Literal["any", "boxes", "masks"]  # any tool's use of a dataset, or our own training
 
 # Up to this many repeats of a rule are told one by one; more have one cause, and are one finding.
 _MOST_APART = 10
 _MOST_PLACES = 100
 _ONE_CAUSE = ("box-format", "box-units", "mask-merged")
+_PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in messages of one kind
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
 class Fault:
     defect: Defect
-    table: Literal["images", "objects"]  # whose rows the defect holds
+    table: Table  # whose rows the defect holds
     left_out: bool = True
+    one_cause: bool = False  # whether even a few rows are one finding
+    twins: Mapping[int, int] = field(default_factory=dict)  # a second image, to name with a row
 
     def findings(self, dataset: Dataset) -> Iterator[Finding]:
         rows = self.defect.rows
-        if len(rows) <= _MOST_APART:
+        if len(rows) <= (1 if self.one_cause else _MOST_APART):
             yield from (self._finding(dataset, row) for row in rows)
             return
-        images = rows if self.table == "images" else np.unique(dataset.objects.image[rows])
         first = [self._finding(dataset, row) for row in rows[:_MOST_PLACES]]
-        yield replace(_merge(first), count=len(rows), samples=tuple(map(dataset.sample, images)))
+        samples = tuple(map(dataset.sample, self._images(dataset, rows)))
+        yield replace(_merge(first), count=len(rows), samples=samples)
 
     def _finding(self, dataset: Dataset, row: int) -> Finding:
-        if self.table == "images":
-            location, sample = dataset.locate_image(row), dataset.sample(row)
-        else:
-            location, sample = (
-                dataset.locate_object(row),
-                dataset.sample(dataset.objects.image[row]),
-            )
-        return self.defect.finding(row, location=location, samples=(sample,))
+        locate = dataset.locate_image if self.table == "images" else dataset.locate_object
+        samples = tuple(map(dataset.sample, self._images(dataset, np.array([row]))))
+        return self.defect.finding(row, location=locate(row), samples=samples)
+
+    def _images(self, dataset: Dataset, rows: Integers) -> Iterable[int]:
+        images = (rows if self.table == "images" else dataset.objects.image[rows]).tolist()
+        twins = [self.twins[image] for image in images] if self.twins else []
+        return dict.fromkeys(images + twins)
+
+
+def kept_rows(faults: Iterable[Fault], table: Table, count: int) -> Flags:
+    """The rows of a table that no fault leaves out."""
+    kept = np.ones(count, bool)
+    for fault in faults:
+        if fault.table == table and fault.left_out:
+            kept[fault.defect.rows] = False
+    return kept
 
 
 def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Join the repeats that have one cause, and put errors first."""
     groups = defaultdict(list)
     for finding in findings:
-        groups[finding.severity, finding.rule, finding.help].append(finding)
+        # A thousand decimal commas must not hide one row that is cut short.
+        kind = _PARTICULARS.sub("", finding.message) if finding.rule == "annotation-syntax" else ""
+        groups[finding.severity, finding.rule, finding.help, finding.why, kind].append(finding)
     condensed: list[Finding] = []
-    for (severity, rule, _), group in groups.items():
+    for (severity, rule, *_), group in groups.items():
         apart = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MOST_APART
         condensed += group if apart or len(group) == 1 else [_merge(group)]
     return tuple(sorted(condensed, key=lambda finding: _SEVERITIES.index(finding.severity)))

@@ -1,69 +1,42 @@
 """Rules over image files: are they there, whole, and the pictures that were annotated?"""
 
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.pixels import (
-    UnreadableImageError,
-    annotated_size,
-    in_threads,
-    opened,
-    orientation_of,
-)
+from detsan.datasets.pixels import annotated_size
 from detsan.lint.faults import Fault
+from detsan.lint.probes import Probes
 from detsan.targets import Defect
-from detsan.targets.objects import Integers
+from detsan.targets.objects import Flags, Floats, Integers, to_xyxy
 
 
-@dataclass(frozen=True)
-class Probe:
-    """What opening an image showed."""
-
-    size_hw: tuple[int, int] = (0, 0)  # as `load_image` gives it
-    orientation: int = 1
-    turned: bool = False
-    rule: str | None = None  # why it cannot be used
-    message: str = ""
-
-
-def probe_images(dataset: Dataset) -> list[Probe]:
-    def probe(image: int) -> Probe:
-        return _probe(dataset.image_path(image), tuple(dataset.images.declared_size_hw[image]))
-
-    return list(in_threads(probe, range(len(dataset.images))))
-
-
-def judge_images(dataset: Dataset, probes: list[Probe], size_hw: Integers) -> Iterator[Fault]:
+def judge_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
+    each = probes.of_image
     for rule in ("image-missing", "image-unreadable", "image-range"):
-        rows = np.flatnonzero([probe.rule == rule for probe in probes])
-        yield Fault(Defect(rule, rows, lambda row: probes[row].message, "error"), "images")
-    yield _size_mismatch(dataset, size_hw)
-    yield _orientation(probes)
-    yield from _unannotated(dataset, size_hw)
+        rows = np.flatnonzero([probe.rule == rule for probe in each])
+        yield Fault(Defect(rule, rows, lambda row: each[row].message, "error"), "images")
+    yield _size_mismatch(dataset, probes.size_hw)
+    yield _orientation(dataset, probes)
+    yield from _unannotated(dataset, probes.were_read | (probes.depth == "none"))
 
 
-def _probe(path: Path, declared_hw: tuple[float, ...]) -> Probe:
-    if not os.path.exists(path):
-        return Probe(rule="image-missing", message=f"{path.name} is not there")
-    try:
-        with opened(path) as image:
-            stored_hw, orientation = (image.height, image.width), orientation_of(image)
-            # Only decoding finds a file that is cut short. A JPEG allows it at an eighth the size.
-            image.draft("L", (1, 1))
-            image.load()
-            strange = np.count_nonzero(~np.isfinite(np.asarray(image))) if image.mode == "F" else 0
-    except UnreadableImageError as error:
-        return Probe(rule="image-unreadable", message=f"{path.name} cannot be read: {error.reason}")
-    size_hw, turned = annotated_size(stored_hw, orientation, declared_hw)
-    if strange:
-        message = f"{path.name} has pixels that are not finite: {strange:,} of them"
-        return Probe(size_hw, rule="image-range", message=message)
-    return Probe(size_hw, orientation, turned)
+def size_drawn_on(dataset: Dataset, loaded_hw: Integers) -> Floats:
+    """(M, 2) the size to judge objects by, so that one wrong size is one finding.
+
+    Where the declared size is not the file's it is the declared one, unless the boxes pass it and
+    fit the file.
+    """
+    declared, real = dataset.images.declared_size_hw, np.where(loaded_hw > 0, loaded_hw, np.nan)
+    size_hw = np.where(np.isnan(declared) | (np.abs(declared - real) < 1), real, declared)
+    rows = np.flatnonzero(np.take((np.abs(declared - real) >= 1).any(1), dataset.objects.image))
+    images = dataset.objects.image[rows]
+    reach_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
+    past_declared, past_real = (images[(reach_hw > s[images]).any(1)] for s in (declared, real))
+    fitting = np.setdiff1d(past_declared, past_real)
+    size_hw[fitting] = real[fitting]
+    return size_hw
 
 
 def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
@@ -80,25 +53,27 @@ def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
     return Fault(Defect(rule, rows, describe, "error"), "images")
 
 
-def _orientation(probes: list[Probe]) -> Fault:
+def _orientation(dataset: Dataset, probes: Probes) -> Fault:
     def describe(row: int) -> str:
-        probe = probes[row]
-        reading = "turns it upright" if probe.turned else "keeps it as stored, by its declared size"
+        probe, declared_hw = probes.of_image[row], tuple(dataset.images.declared_size_hw[row])
+        _, turned = annotated_size(probe.stored_hw, probe.orientation, declared_hw)
+        reading = "turns it upright" if turned else "keeps it as stored, by its declared size"
         return f"an image has EXIF orientation {probe.orientation}; detsan {reading}"
 
-    rows = np.flatnonzero([probe.orientation != 1 for probe in probes])
+    rows = np.flatnonzero([probe.orientation != 1 for probe in probes.of_image])
     return Fault(Defect("image-orientation", rows, describe), "images", left_out=False)
 
 
-def _unannotated(dataset: Dataset, size_hw: Integers) -> Iterator[Fault]:
+def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
     """No label file is how YOLO says "background"; test images often have none in any format."""
-    lacking = (dataset.images.source < 0) & size_hw.all(1)
+    lacking = (dataset.images.source < 0) & present
     withheld = np.zeros_like(lacking)
     if "test" in dataset.splits and lacking[dataset.splits["test"]].all():
         withheld[dataset.splits["test"]] = True
     rule, rows = "annotation-missing", np.flatnonzero(lacking & ~withheld)
-    message = "a test image has no annotations"
-    yield Fault(Defect(rule, np.flatnonzero(withheld), lambda _: message, "note"), "images")
+    message, why = "a test image has no annotations", "No score can be measured on it."
+    unscored = Defect(rule, np.flatnonzero(withheld), lambda _: message, "note", why=why)
+    yield Fault(unscored, "images")
     if dataset.format != "yolo":
         yield Fault(Defect(rule, rows, lambda _: "an image has no annotation file"), "images")
         return
@@ -112,4 +87,4 @@ def _unannotated(dataset: Dataset, size_hw: Integers) -> Iterator[Fault]:
 
 def _unlabelled_split(name: str, rows: Integers) -> Fault:
     message = f"no image of the {name} split has a label file"
-    return Fault(Defect("annotation-missing", rows, lambda _: message), "images")
+    return Fault(Defect("annotation-missing", rows, lambda _: message), "images", one_cause=True)

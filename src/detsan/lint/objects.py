@@ -8,41 +8,81 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.datasets.table import NO_ID
-from detsan.lint.faults import Fault
+from detsan.findings import counted
+from detsan.lint.faults import Fault, Purpose, kept_rows
+from detsan.lint.segmentations import MaskSurvey, mixed_kinds
 from detsan.targets import Classes, Defect, MaskSummaries, Objects, judge_objects
-from detsan.targets.objects import Flags, Floats, Integers
+from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 # An object that the frame cuts off is often boxed whole. With less in view, the box is astray.
 _LEAST_SHARE_IN_VIEW = 0.25
 # Drawn apart from a sound box, a thin or rotated mask may differ from it.
 _IN_DOUBT = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
+# Matching holds about nine matrices of objects by anchors: 14 GB for these, and 200,000 anchors.
+_MOST_IN_AN_IMAGE = 2_000
 
 
-def judge_table(
-    dataset: Dataset, judged: Flags, size_hw: Floats, extent_xyxy: Floats | None, in_view: Floats
+def judge_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
+    """The faults of boxes, labels and masks, in images of these sizes."""
+    count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
+    # The boxes of mask files are made from the masks, so the two cannot disagree.
+    drawn_apart = dataset.has_masks and dataset.format != "masks"
+    if drawn_apart and purpose != "boxes":
+        survey = MaskSurvey(dataset, size_hw)
+        faults, extent_xyxy = list(survey.faults()), survey.extent_xyxy
+    # Most boxes are made from their masks, so that of a faulty mask is no second fault.
+    judged = kept_rows(faults, "objects", count)
+    for rows in _sources_of_one_convention(dataset):
+        faults += _judge_rows(dataset, rows[judged[rows]], size_hw, extent_xyxy)
+    if drawn_apart:
+        faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
+    return [*faults, _crowded(dataset)]
+
+
+def clip_boxes(dataset: Dataset, size_hw: Floats) -> Floats:
+    """(N, 4) xyxy in pixels, cut to their images."""
+    objects = Objects(dataset.objects.boxes, dataset.objects.image, size_hw, dataset.convention)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.fmin(objects.pixels_xyxy.clip(0), objects.canvas_xyxy))
+
+
+def _judge_rows(
+    dataset: Dataset, rows: Integers, size_hw: Floats, extent_xyxy: Floats | None
 ) -> Iterator[Fault]:
-    """The faults of the `judged` objects. `in_view` is the share of each box inside its image."""
-    for rows in _sources_of_one_convention(dataset, judged):
-        objects = Objects(
-            boxes=dataset.objects.boxes[rows],
-            image=dataset.objects.image[rows],
-            image_size_hw=size_hw,
-            convention=dataset.convention,
-            labels=dataset.objects.label[rows],
-            masks=None if extent_xyxy is None else MaskSummaries(extent_xyxy[rows]),
-        )
-        for defect in judge_objects(objects, _classes(dataset)):
-            yield from _faults(dataset, _in_table(defect, rows), in_view)
+    objects = Objects(
+        boxes=_by_column(dataset.objects.boxes, rows),
+        image=dataset.objects.image[rows],
+        image_size_hw=size_hw,
+        convention=dataset.convention,
+        labels=dataset.objects.label[rows],
+        masks=None if extent_xyxy is None else MaskSummaries(_by_column(extent_xyxy, rows)),
+    )
+    for defect in judge_objects(objects, _classes(dataset)):
+        defect = _in_table(defect, rows)
+        if defect.rule == "box-outside-image":
+            yield from _outside(dataset, defect, size_hw)
+        elif defect.rule == "label-out-of-range":
+            yield Fault(_undeclared_class(dataset, defect), "objects")
+        elif defect.rule == "box-duplicate" and extent_xyxy is not None:
+            yield Fault(replace(defect, rows=_with_same_mask(dataset, defect.rows)), "objects")
+        else:
+            certain = defect.certainty == "proven" and defect.rule not in _IN_DOUBT
+            yield Fault(replace(defect, severity="error") if certain else defect, "objects")
 
 
-def _sources_of_one_convention(dataset: Dataset, judged: Flags) -> Iterator[Integers]:
+def _by_column(values: Floats, rows: Integers) -> Floats:
+    """The rules work column by column, which is much quicker where each column lies together."""
+    return np.asfortranarray(values.take(rows, axis=0))
+
+
+def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
     """Each COCO file came from one export. One file an image is too little to judge a format by."""
     if dataset.format != "coco":
-        yield np.flatnonzero(judged)
+        yield np.arange(len(dataset.objects))
         return
     for source in range(len(dataset.sources)):
-        yield np.flatnonzero(judged & (dataset.objects.source == source))
+        yield np.flatnonzero(dataset.objects.source == source)
 
 
 def _classes(dataset: Dataset) -> Classes:
@@ -61,23 +101,43 @@ def _in_table(defect: Defect, rows: Integers) -> Defect:
     )
 
 
-def _faults(dataset: Dataset, defect: Defect, in_view: Floats) -> Iterator[Fault]:
+def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Fault]:
+    """Boxes that pass the edge are clipped, unless too little of them is in view."""
+    objects, rows = dataset.objects, defect.rows
+    whole = to_xyxy(objects.boxes[rows], dataset.convention.format)
+    canvas = 1 if dataset.convention.relative else size_hw[objects.image[rows]][:, [1, 0, 1, 0]]
+    clipped = np.fmin(whole.clip(0), canvas)
+    in_view = ((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(1)
     if defect.severity == "note":
-        yield Fault(defect, "objects", left_out=False)
-    elif defect.rule == "box-outside-image":
-        astray = ~(in_view[defect.rows] >= _LEAST_SHARE_IN_VIEW)
-        yield Fault(replace(defect, rows=defect.rows[astray], severity="error"), "objects")
-        clipped = replace(
-            defect,
-            rows=defect.rows[~astray],
-            describe=lambda row: f"{defect.describe(row)}; detsan clips it",
-        )
-        yield Fault(clipped, "objects", left_out=False)
-    elif defect.rule == "label-out-of-range":
-        yield Fault(_undeclared_class(dataset, defect), "objects")
-    else:
-        certain = defect.certainty == "proven" and defect.rule not in _IN_DOUBT
-        yield Fault(replace(defect, severity="error") if certain else defect, "objects")
+        # A sliver that passed for rounding may have nothing left after clipping.
+        message, gone = "a box lies just outside its image, with nothing in view", ~(in_view > 0)
+        yield Fault(replace(defect, rows=rows[~gone]), "objects", left_out=False)
+        yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
+        return
+    astray = ~(in_view >= _LEAST_SHARE_IN_VIEW)
+    yield Fault(replace(defect, rows=rows[astray], severity="error"), "objects")
+    cut = replace(
+        defect, rows=rows[~astray], describe=lambda row: f"{defect.describe(row)}; detsan clips it"
+    )
+    yield Fault(cut, "objects", left_out=False)
+
+
+def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:
+    """Two objects that cross may share a box. They are one only if their masks agree too."""
+    objects, firsts = dataset.objects, dict[tuple[int, int, bytes, bytes], int]()
+    for row in np.flatnonzero(np.isin(objects.image, objects.image[rows])).tolist():
+        shape = objects.boxes[row].tobytes(), objects.segmentation.raw(row)
+        firsts.setdefault((objects.image[row], objects.label[row], *shape), row)
+    return np.setdiff1d(rows, list(firsts.values()))
+
+
+def _crowded(dataset: Dataset) -> Fault:
+    counts = np.bincount(dataset.objects.image[~dataset.objects.crowd])
+    rows = np.flatnonzero(counts > _MOST_IN_AN_IMAGE)
+    defect = Defect(
+        "image-crowded", rows, lambda row: f"an image has {counted(counts[row], 'object')}"
+    )
+    return Fault(defect, "images", left_out=False)
 
 
 def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:

@@ -2,18 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, compress
+from typing import Any
 
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.segmentation import Polygon, Rle, extent_of, is_drawable, parse
+from detsan.datasets.read import collector_paused
+from detsan.datasets.run_lengths import Rle, extents_of
+from detsan.datasets.segmentation import Polygon, parse, parse_many
 from detsan.findings import counted
-from detsan.lint.faults import Fault
+from detsan.lint import polygons
+from detsan.lint.faults import Fault, Purpose
 from detsan.targets import Defect
-from detsan.targets.objects import Flags, Floats
+from detsan.targets.objects import Flags, Floats, Integers
 
-_OBJECTS_AT_ONCE = 10_000  # bounds the memory that decoded polygons take
+_BYTES_AT_ONCE = 1 << 17  # of JSON: few enough numbers to stay in the processor's cache
 
 
 class MaskSurvey:
@@ -24,10 +28,14 @@ class MaskSurvey:
         self._messages: dict[tuple[str, bool], dict[int, str]] = defaultdict(dict)
         # In pixels; NaN where an object has no mask, or a faulty one.
         self.extent_xyxy: Floats = np.full((len(dataset.objects), 4), np.nan)
-        rows = np.flatnonzero(dataset.objects.has_mask).tolist()
-        for start in range(0, len(rows), _OBJECTS_AT_ONCE):
-            batch = rows[start : start + _OBJECTS_AT_ONCE]
-            self._measure([(row, polygon) for row in batch for polygon in self._read(row)])
+        column, rows = dataset.objects.segmentation, np.flatnonzero(dataset.objects.has_mask)
+        rows = rows[np.argsort(column.starts[rows])]
+        is_rle = np.frombuffer(column.buffer, np.uint8)[column.starts[rows]] == ord("{")
+        with collector_paused():
+            for batch in self._batches(rows[~is_rle]):
+                self._measure_polygons(*self._parsed(batch))
+            for batch in self._batches(rows[is_rle]):
+                self._measure_rles(*self._parsed(batch))
         self._to_image()
 
     def faults(self) -> Iterator[Fault]:
@@ -36,75 +44,105 @@ class MaskSurvey:
             defect = Defect(rule, rows, messages.__getitem__, "error" if left_out else "warning")
             yield Fault(defect, "objects", left_out)
 
-    def _read(self, row: int) -> list[Polygon]:
-        """An object's polygons that can be drawn. Run lengths are measured on the way."""
-        try:
-            shape = parse(self._dataset.objects.segmentation.raw(row))
-            if isinstance(shape, Rle):
-                self._measure_rle(row, shape)
-                return []
-        except ValueError as error:
-            self._messages["annotation-syntax", True][row] = f"a mask cannot be read: {error}"
-            return []
-        drawable = list(filter(is_drawable, shape))
-        if len(drawable) < len(shape):
-            size = len(next(polygon for polygon in shape if not is_drawable(polygon)))
-            what = f"an odd count of numbers, {size}" if size % 2 else counted(size // 2, "point")
-            rest = "; the object's other polygons are used" if drawable else ""
-            self._messages["polygon-degenerate", not drawable][row] = f"a polygon has {what}{rest}"
-        return drawable
+    def _batches(self, rows: Integers) -> list[Integers]:
+        batch = self._dataset.objects.segmentation.lengths[rows].cumsum() // _BYTES_AT_ONCE
+        return np.split(rows, np.flatnonzero(np.diff(batch)) + 1)
 
-    def _measure_rle(self, row: int, rle: Rle) -> None:
-        height, width = self._size_hw[self._dataset.objects.image[row]]
-        if np.isnan(height) or rle.size == (height, width):
-            self.extent_xyxy[row] = extent_of(rle)
-        else:
-            self._messages["mask-size-mismatch", True][row] = (
-                f"a mask is {rle.size[1]} x {rle.size[0]}, but its image is {width:g} x {height:g}"
+    def _parsed(self, rows: Integers) -> tuple[Integers, list[Any]]:
+        """The rows that can be read, and their shapes."""
+        try:
+            return rows, parse_many(self._dataset, rows)
+        except ValueError:
+            shapes = {}
+        for row in rows.tolist():
+            try:
+                shapes[row] = parse(self._dataset.objects.segmentation.raw(row))
+            except ValueError as error:
+                self._unreadable(row, error)
+        return np.array(list(shapes), np.int64), list(shapes.values())
+
+    def _unreadable(self, row: int, error: ValueError) -> None:
+        reason = str(error).replace("`", "")
+        self._messages["annotation-syntax", True][row] = f"a mask cannot be read: {reason}"
+
+    def _measure_rles(self, rows: Integers, masks: list[Rle]) -> None:
+        try:
+            extents = extents_of(masks)
+        except ValueError as error:
+            if len(rows) == 1:
+                self._unreadable(int(rows[0]), error)
+            else:
+                for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+                    self._measure_rles(rows[half], masks[half])
+            return
+        sizes_hw = self._size_hw[self._dataset.objects.image[rows]]
+        misfit = (np.abs(np.reshape([mask.size for mask in masks], (-1, 2)) - sizes_hw) > 0).any(1)
+        self.extent_xyxy[rows[~misfit]] = extents[~misfit]
+        for n in np.flatnonzero(misfit):
+            (own_height, own_width), (height, width) = masks[n].size, sizes_hw[n]
+            self._messages["mask-size-mismatch", True][rows[n]] = (
+                f"a mask is {own_width} x {own_height}, but its image is {width:g} x {height:g}"
             )
 
-    def _measure(self, polygons: list[tuple[int, Polygon]]) -> None:
-        if not polygons:
+    def _measure_polygons(self, rows: Integers, shapes: list[list[Polygon]]) -> None:
+        parts = list(chain.from_iterable(shapes))
+        owner = np.repeat(rows, np.fromiter(map(len, shapes), np.int64, len(shapes)))
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        drawable = (sizes >= 6) & (sizes % 2 == 0)
+        if not drawable.all():
+            self._undrawable(owner[~drawable], sizes[~drawable], set(owner[drawable].tolist()))
+            parts, owner, sizes = list(compress(parts, drawable)), owner[drawable], sizes[drawable]
+        if not parts:
             return
-        rows = np.array([row for row, _ in polygons])
-        sizes = np.array([len(polygon) // 2 for _, polygon in polygons])
-        numbers = chain.from_iterable(polygon for _, polygon in polygons)
-        points = np.fromiter(numbers, float, 2 * sizes.sum()).reshape(-1, 2)
-        starts = sizes.cumsum() - sizes
-        # Unsigned triangles from the first vertex: a figure of eight has an area too.
-        x, y = (points - np.repeat(points[starts], sizes, axis=0)).T
-        areas = np.add.reduceat(np.abs(x * np.roll(y, -1) - y * np.roll(x, -1)), starts)
-        objects, firsts = np.unique(rows, return_index=True)
-        near = np.minimum.reduceat(points, starts[firsts])
-        far = np.maximum.reduceat(points, starts[firsts])
-        solid = np.add.reduceat(areas, firsts) > 1e-9 * (far - near).prod(1)
-        self.extent_xyxy[objects[solid]] = np.hstack([near, far])[solid]
-        for row in objects[~solid].tolist():
+        extents, solid = polygons.measure(parts, sizes // 2)
+        if len(firsts := np.flatnonzero(np.diff(owner, prepend=-1))) < len(owner):
+            near, far = extents[:, :2], extents[:, 2:]
+            extents = np.hstack(
+                [np.minimum.reduceat(near, firsts), np.maximum.reduceat(far, firsts)]
+            )
+            owner, solid = owner[firsts], np.logical_or.reduceat(solid, firsts)
+        self.extent_xyxy[owner] = extents
+        for row in owner[~solid].tolist():
+            self.extent_xyxy[row] = np.nan
+            self._messages["polygon-degenerate", False].pop(row, None)
             self._messages["polygon-degenerate", True][row] = "a polygon has no area"
+
+    def _undrawable(self, rows: Integers, sizes: Integers, with_others: set[int]) -> None:
+        for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
+            what = f"an odd count of numbers, {size}" if size % 2 else counted(size // 2, "point")
+            rest = "; the object's other polygons are used" if row in with_others else ""
+            self._messages["polygon-degenerate", not rest][row] = f"a polygon has {what}{rest}"
 
     def _to_image(self) -> None:
         """Into pixels, and cut to the image as drawing would."""
-        canvas = self._size_hw[:, [1, 0, 1, 0]][self._dataset.objects.image]
-        extents = self.extent_xyxy * (canvas if self._dataset.convention.relative else 1)
-        extents = extents.clip(0, np.where(np.isnan(canvas), np.inf, canvas))
-        extents[(extents[:, 2:] <= extents[:, :2]).any(1)] = 0
-        self.extent_xyxy = extents
+        extents, sides = self.extent_xyxy, self._size_hw[:, [1, 0, 1, 0]]
+        canvas = np.where(np.isnan(sides), np.inf, sides).take(self._dataset.objects.image, axis=0)
+        if self._dataset.convention.relative:
+            extents *= np.where(np.isinf(canvas), np.nan, canvas)
+        extents.clip(0, canvas, out=extents)
+        extents[(extents[:, 2] <= extents[:, 0]) | (extents[:, 3] <= extents[:, 1])] = 0
 
 
-def lacking_masks(dataset: Dataset, unexplained: Flags) -> Iterator[Fault]:
-    """Objects with only a box, where masks are to be trained on. A crowd needs none."""
+def mixed_kinds(dataset: Dataset, unexplained: Flags, purpose: Purpose) -> Iterator[Fault]:
+    """Objects with only a box, beside others that have masks. A crowd needs none."""
     objects = dataset.objects
+    masked = objects.has_mask & ~objects.crowd
     lacking = unexplained & ~objects.has_mask & ~objects.crowd
+    of_masks = purpose == "masks" or (purpose == "any" and masked.sum() >= lacking.sum())
     if dataset.format == "yolo":
-        mixed = lacking & np.isin(objects.source, objects.source[objects.has_mask])
-        message = "a row is a box, among rows that are polygons"
-        yield Fault(Defect("annotation-mixed", np.flatnonzero(mixed), lambda _: message), "objects")
+        files = objects.source
+        mixed = np.isin(files, np.intersect1d(files[masked], files[lacking]))
+        odd, usual = ("box", "polygons") if of_masks else ("polygon", "boxes")
+        rows = np.flatnonzero(mixed & (lacking if of_masks else masked))
+        message = f"a row is a {odd}, among rows that are {usual}"
+        yield Fault(Defect("annotation-mixed", rows, lambda _: message), "objects", of_masks)
         lacking &= ~mixed
-    defect = Defect(
-        "annotation-missing",
-        np.flatnonzero(lacking),
-        lambda _: "an object has a box but no mask, while others have both",
-        why="A mask head cannot learn from it.",
-        help="Draw its mask, or train a model of boxes only.",
-    )
-    yield Fault(defect, "objects")
+    if of_masks:
+        defect = Defect(
+            "annotation-missing",
+            np.flatnonzero(lacking),
+            lambda _: "an object has a box but no mask, while others have both",
+            why="A mask head cannot learn from it.",
+            help="Draw its mask, or train a model of boxes only.",
+        )
+        yield Fault(defect, "objects")

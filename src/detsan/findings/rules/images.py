@@ -72,6 +72,28 @@ RULES = (
         example="JPEGImages/0011.jpg, and no Annotations/0011.xml",
     ),
     Rule(
+        "file-encoding",
+        "note",
+        summary="An annotation file has a byte order mark, or is not UTF-8.",
+        why=(
+            "detsan reads it. Python's json and many trainers refuse it, or take the mark for "
+            "part of the first class."
+        ),
+        help="Save the file as UTF-8 without a byte order mark.",
+        example='a labels file saved by Notepad as "UTF-8 with BOM"',
+    ),
+    Rule(
+        "path-not-portable",
+        "note",
+        summary="A path leads to its image only on the computer that wrote it.",
+        why=(
+            "detsan finds the image by its name. A loader that opens the path as written does "
+            "not find it."
+        ),
+        help="Write relative paths, with forward slashes, spelt as the files are.",
+        example=r'"file_name": "images\\train\\0042.jpg"',
+    ),
+    Rule(
         "id-duplicate",
         "error",
         summary="An id is used twice.",

@@ -1,0 +1,158 @@
+"""A COCO file's annotations as columns. Only one batch of them is ever Python objects."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from detsan.datasets import segmentation
+from detsan.datasets.coco_records import Annotation, Broken, Id, decode_records
+from detsan.datasets.table import NO_ID, Field, Texts
+from detsan.targets.objects import Flags, Integers
+
+SHAPELESS = "an annotation has neither a bbox nor a segmentation"
+
+_BATCH = 1024  # few enough to stay in the processor's cache
+_NO_MASK = b'[]{}"nul \t\r\n'  # exporters of boxes write [], [[]], {}, "" or null, some indented
+_LONGEST_NO_MASK = 64
+
+
+class Ids:
+    """A column of references, which are nearly always integers, but may be strings or absent."""
+
+    _FIRST_CODE = -(2**63)  # those are given codes from below the lowest `Number`
+
+    def __init__(self) -> None:
+        self._batches: list[Integers] = []
+        self._code_of: dict[str | None, int] = {}
+
+    def add(self, ids: list[Any]) -> None:
+        if set(map(type, ids)) != {int}:
+            ids = [i if isinstance(i, int) else self._code(i) for i in ids]
+        self._batches.append(np.fromiter(ids, np.int64, len(ids)))
+
+    @property
+    def distinct(self) -> list[Id | None]:
+        return self._factored[0]
+
+    def __getitem__(self, row: int) -> Id | None:
+        return self.distinct[int(self._factored[1][row])]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._batches))
+
+    def mapped(self, number_of: Callable[[Any], int]) -> Integers:
+        distinct, index = self._factored
+        return np.fromiter(map(number_of, distinct), np.int64, len(distinct))[index]
+
+    def _code(self, identifier: str | None) -> int:
+        return self._code_of.setdefault(identifier, self._FIRST_CODE + len(self._code_of))
+
+    @cached_property
+    def _factored(self) -> tuple[list[Id | None], Integers]:
+        codes, index = np.unique(np.concatenate(self._batches), return_inverse=True)
+        return [*self._code_of, *codes[len(self._code_of) :].tolist()], index
+
+
+class Annotations:
+    """The records that can be read, one row each, and the `broken` ones by their position.
+
+    Masks are most of a file, so they get no second buffer: they are moved to the front of `data`,
+    over the records that have been read. This uses up both `data` and `records`, which view it.
+    """
+
+    def __init__(self, data: bytearray, records: list[msgspec.Raw]) -> None:
+        self.image_ids, self.category_ids = Ids(), Ids()
+        self.broken: dict[int, Broken] = {}
+        self.text_id: str | None = None  # the first annotation id that is a string
+        self._data, self._mask_bytes = data, 0
+        starts = range(0, len(records) or 1, _BATCH)
+        batches = [self._add(records[start : start + _BATCH], start) for start in starts]
+        records.clear()
+        with suppress(BufferError):  # while a view of it lives
+            del data[self._mask_bytes :]
+        self.columns = {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
+        self.masks = Texts(data, self.columns.pop("mask_start"), self.columns.pop("mask_length"))
+
+    def _add(self, records: list[msgspec.Raw], start: int) -> dict[str, NDArray[Any]]:
+        batch: list[Any] = decode_records(records, Annotation)
+        position = np.arange(start, start + len(batch), dtype=np.int32)
+        unboxed = np.zeros(len(batch), bool)
+        if Broken in set(map(type, batch)) or {len(a.bbox or ()) for a in batch} != {4}:
+            unboxed[:] = [isinstance(a, Annotation) and not a.bbox for a in batch]
+            batch = list(map(_with_box, batch))
+            sound = np.array([isinstance(a, Annotation) for a in batch], bool)
+            self.broken |= {start + n: batch[n] for n in np.flatnonzero(~sound).tolist()}
+            batch = [a for a in batch if isinstance(a, Annotation)]
+            position, unboxed = position[sound], unboxed[sound]
+        self.image_ids.add([a.image_id for a in batch])
+        self.category_ids.add([a.category_id for a in batch])
+        ids, crowds = [a.id for a in batch], [a.iscrowd for a in batch]
+        no_area = np.array([type(a.area) not in (float, int) for a in batch], bool)
+        lacks = (
+            _are_none(ids) * Field.ID.value
+            | unboxed * Field.BBOX.value
+            | no_area * Field.AREA.value
+            | _are_none(crowds) * Field.ISCROWD.value
+        )
+        corners = chain.from_iterable([a.bbox for a in batch])
+        mask_start, mask_length = self._keep_masks([a.segmentation for a in batch])
+        return {
+            "boxes": np.fromiter(corners, float, 4 * len(batch)).reshape(-1, 4),
+            "crowd": np.fromiter(crowds, bool, len(batch)),
+            "position": position,
+            "id": self._numbered(ids),
+            "lacks": lacks.astype(np.uint8),
+            "mask_start": mask_start,
+            "mask_length": mask_length,
+        }
+
+    def _numbered(self, ids: list[Id | None]) -> Integers:
+        if set(map(type, ids)) != {int}:
+            self.text_id = self.text_id or next((i for i in ids if isinstance(i, str)), None)
+            ids = [i if isinstance(i, int) else NO_ID for i in ids]
+        return np.fromiter(ids, np.int64, len(ids))
+
+    def _keep_masks(self, masks: Sequence[msgspec.Raw]) -> tuple[Integers, Integers]:
+        lengths = np.fromiter(map(len, masks), np.int64, len(masks))
+        starts = self._mask_bytes + (lengths + 1).cumsum() - (lengths + 1)
+        text = b",".join([*masks, b""])
+        if not text.lstrip(_NO_MASK + b","):
+            return starts, np.zeros_like(lengths)
+        self._data[self._mask_bytes : self._mask_bytes + len(text)] = text
+        self._mask_bytes += len(text)
+        short = np.flatnonzero(lengths <= _LONGEST_NO_MASK).tolist()
+        lengths[[row for row in short if not _is_mask(masks[row])]] = 0
+        return starts, lengths
+
+
+def _is_mask(written: msgspec.Raw) -> bool:
+    return bool(bytes(written).lstrip(_NO_MASK))
+
+
+def _are_none(values: list[Any]) -> Flags:
+    return np.fromiter(map(is_, values, repeat(None)), bool, len(values))
+
+
+def _with_box(annotation: Annotation | Broken) -> Annotation | Broken:
+    """One that gives only a mask gets the box round it. Any other lack of a box is a fault."""
+    if isinstance(annotation, Broken) or len(annotation.bbox or ()) == 4:
+        return annotation
+    if annotation.bbox:
+        reason = f"a bbox has {len(annotation.bbox)} numbers, not 4"
+    elif not _is_mask(annotation.segmentation):
+        reason = SHAPELESS
+    else:
+        try:
+            x1, y1, x2, y2 = segmentation.extent_of(segmentation.parse(annotation.segmentation))
+        except ValueError as error:
+            reason = f"an annotation has no bbox, and its mask cannot be read: {error}"
+        else:
+            return msgspec.structs.replace(annotation, bbox=(x1, y1, x2 - x1, y2 - y1))
+    return Broken(reason, annotation.id, annotation.image_id)

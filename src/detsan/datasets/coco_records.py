@@ -1,0 +1,66 @@
+"""The records of a COCO file: decoded together where they are sound, one by one where not."""
+
+from dataclasses import dataclass
+from types import GenericAlias
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**63 - 1)]
+Id = Number | str
+RecordT = TypeVar("RecordT")
+
+
+class Image(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str = ""
+    coco_url: str | None = None  # LVIS has only this
+    height: float | None = None
+    width: float | None = None
+
+
+class Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id | None = None
+    id: Id | None = None
+    bbox: tuple[float | None, ...] | None = None
+    segmentation: msgspec.Raw = msgspec.Raw()  # most of the file, and seldom needed
+    iscrowd: bool | float | None = None
+    area: Any = None  # we never use it, so no value of it spoils the record
+
+
+class Category(msgspec.Struct, gc=False):
+    id: Id
+    name: str | int | None = None
+
+
+@dataclass(frozen=True)
+class Broken:
+    """A record that does not fit its type, and as much of it as helps to name it."""
+
+    reason: str
+    id: Any = None
+    image_id: Any = None
+
+
+def decode_records(records: list[msgspec.Raw], kind: type[RecordT]) -> list[RecordT | Broken]:
+    """Each record is JSON already, but may be of any shape."""
+    decoder = msgspec.json.Decoder(GenericAlias(list, kind), strict=False)
+    try:
+        decoded: list[RecordT | Broken] = decoder.decode(b"[%b]" % b",".join(records))
+    except msgspec.ValidationError:
+        return [_decode_one(record, decoder) for record in records]
+    return decoded
+
+
+def _decode_one(record: msgspec.Raw, decoder: msgspec.json.Decoder[Any]) -> Any:
+    try:
+        return decoder.decode(b"[%b]" % record)[0]
+    except msgspec.ValidationError as error:
+        reason = str(error).replace("`", "").replace(" - at $[0].", " in ").split(" - at $")[0]
+    reason = reason[0].lower() + reason[1:]
+    try:
+        fields = msgspec.json.decode(record, type=dict[str, Any])
+    except msgspec.ValidationError:
+        return Broken(reason)
+    return Broken(reason, fields.get("id"), fields.get("image_id"))

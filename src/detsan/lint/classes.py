@@ -1,0 +1,151 @@
+"""Rules over a dataset's classes: how they are spelt, and how they fall into the splits."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from detsan.datasets import Dataset
+from detsan.datasets.text import plain_name
+from detsan.findings import Finding, Location, Severity, counted
+from detsan.lint.faults import Fault
+from detsan.targets import Defect
+from detsan.targets.objects import Flags, Integers
+
+_SHORTEST_CASELESS = 3  # K and k may well be two chess pieces
+_SHORTEST_WORD = 6  # below this, one letter parts real words: horse and house, crate and crane
+_RARER_BY = 5  # a slip is rare beside the word that was meant
+_MOST_CLASSES_FOR_SLIPS = 300  # a larger vocabulary has rare words that are one letter apart
+_LONG_TAIL = 5  # classes that are each in one or two images
+_CHANCE = 0.05
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: int
+    meant: int  # the label of the more common spelling
+    is_slip: bool  # whether letters differ, and not only case or spaces
+
+
+def find_variants(dataset: Dataset) -> list[Variant]:
+    """Among the classes that have objects: Roboflow declares an unused one under a used name."""
+    names, counts = dataset.class_names, _counts(dataset, dataset.objects.label)
+    used = [label for label in np.argsort(-counts, kind="stable").tolist() if counts[label]]
+    variants, first_of = [], dict[str, int]()
+    for label in used:
+        plain = plain_name(names[label])
+        key = plain if len(plain) >= _SHORTEST_CASELESS else names[label].strip()
+        # Parted otherwise, the same digits are other numbers: 1_11 and 11_1.
+        meant = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
+        if meant != label:
+            variants.append(Variant(label, meant, is_slip=False))
+    if len(first_of) > _MOST_CLASSES_FOR_SLIPS:
+        return variants
+    sound: list[int] = []
+    for label in first_of.values():
+        common = (other for other in sound if counts[other] >= _RARER_BY * counts[label])
+        word = next((other for other in common if _is_slip(names[label], names[other])), None)
+        if word is None:
+            sound.append(label)
+        else:
+            variants.append(Variant(label, word, is_slip=True))
+    return variants
+
+
+def misspelt(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
+    """The objects with the rarer spelling are the ones to mend."""
+    names, counts = dataset.class_names, _counts(dataset, dataset.objects.label)
+
+    def fault(variant: Variant) -> Fault:
+        rare, meant = names[variant.label], names[variant.meant]
+        beside = f"{meant!r}, which has {counted(counts[variant.meant], 'object')}"
+        relation = "is declared a second time, after" if rare == meant else "looks like"
+        defect = Defect(
+            "class-name-variant",
+            np.flatnonzero(dataset.objects.label == variant.label),
+            lambda _: f"the class {rare!r} {relation} {beside}",
+            certainty="likely" if variant.is_slip else "proven",
+            help=f"If they are one class, call it {meant!r} everywhere, under one id.",
+        )
+        return Fault(defect, "objects", left_out=False, one_cause=True)
+
+    return map(fault, variants)
+
+
+def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[Finding]:
+    """Classes that only one of two splits has. A misspelt class counts as the one meant."""
+    showing = _images_showing(dataset, variants)
+    if "train" not in showing:
+        return
+    told = np.zeros(len(dataset.class_names), bool)
+    for present, absent in (("val", "train"), ("test", "train"), ("train", "val")):
+        if present not in showing or absent not in showing:
+            continue
+        missing = (showing[present] > 0) & (showing[absent] == 0) & ~told
+        told |= missing
+        # With a long tail of rare classes, any split leaves some of them on one side.
+        overall = showing[present] + showing[absent]
+        long_tail = np.isin(overall, (1, 2)).sum() >= _LONG_TAIL
+        sizes = len(dataset.splits[present]), len(dataset.splits[absent])
+        chance = (sizes[0] / sum(sizes)) ** overall * np.count_nonzero(overall)
+        expected = long_tail & (chance > _CHANCE)
+        yield from _absent(dataset, missing & ~expected, present, absent, "warning")
+        yield from _absent(dataset, missing & expected, present, absent, "note")
+
+
+def _images_showing(dataset: Dataset, variants: list[Variant]) -> dict[str, Integers]:
+    """For each split that has objects, how many of its images show each class."""
+    count, objects = len(dataset.class_names), dataset.objects
+    label_of = np.arange(count)
+    for variant in reversed(variants):
+        label_of[variant.label] = label_of[variant.meant]
+    declared = objects.label >= 0
+    pairs = np.sort(objects.image[declared] * count + label_of[objects.label[declared]])
+    images, labels = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count or 1)
+    showing = {
+        name: _counts(dataset, labels[np.isin(images, members)])
+        for name, members in dataset.splits.items()
+    }
+    return {name: counts for name, counts in showing.items() if counts.any()}
+
+
+def _absent(
+    dataset: Dataset, classes: Flags, present: str, absent: str, severity: Severity
+) -> Iterator[Finding]:
+    if not (names := [dataset.class_names[label] for label in np.flatnonzero(classes)]):
+        return
+    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    yield Finding(
+        "class-missing-from-split",
+        f"{listed} {'is' if len(names) == 1 else 'are'} in {present} but not in {absent}",
+        severity=severity,
+        location=Location(str(dataset.root)),
+        evidence={"classes": names},
+    )
+
+
+def _counts(dataset: Dataset, labels: Integers) -> Integers:
+    return np.bincount(labels[labels >= 0], minlength=len(dataset.class_names))
+
+
+def _is_slip(one: str, other: str) -> bool:
+    """Whether two names differ by one slip within one word. Numbers and codes never do."""
+    words, other_words = (re.findall(r"[^\W\d_]+|\d+|[^\w\s-]", n.casefold()) for n in (one, other))
+    if len(words) != len(other_words):
+        return False
+    differing = [pair for pair in zip(words, other_words, strict=True) if pair[0] != pair[1]]
+    if len(differing) != 1 or not "".join(differing[0]).isalpha():
+        return False
+    short, long = sorted(differing[0], key=len)
+    at = next((n for n, (a, b) in enumerate(zip(short, long, strict=False)) if a != b), len(short))
+    if not at or len(short) < _SHORTEST_CASELESS:  # people get the first letter right
+        return False
+    if len(short) == len(long):
+        swapped = short[:at] + short[at : at + 2][::-1] + short[at + 2 :] == long
+        return swapped or (len(long) >= _SHORTEST_WORD and short[at + 1 :] == long[at + 1 :])
+    plural_or_doubled = long == f"{short}s" or long[at] == long[at - 1]
+    return short[at:] == long[at + 1 :] and (plural_or_doubled or len(long) >= _SHORTEST_WORD)

@@ -1,0 +1,105 @@
+"""Telling whether two files show one picture, though saved at another size or quality."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
+
+from detsan.datasets.pixels import in_eight_bits, opened, orientation_of
+
+Thumbnails = NDArray[np.uint8]  # (N, THUMBNAIL_BYTES)
+
+_SIDE = 16
+THUMBNAIL_BYTES = _SIDE * _SIDE
+
+# Differences are in grey levels.
+_BLANK_RANGE = 2
+_THUMBNAIL_MEAN, _THUMBNAIL_MOST = 2.0, 12
+_NEAREST = 3
+_QUERIES_AT_ONCE = 128
+
+_LONGEST_COMPARED = 512
+_BLUR_PX = (1.0, 3.0, 3.0)  # of Y, Cb and Cr: JPEG keeps colour more coarsely
+_LEAST_ALLOWED, _MOST_ALLOWED = 6, 24
+_MOST_SHARE_OF_RANGE = 0.15
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def thumbnail(image: Image.Image, orientation: int) -> bytes:
+    """A small, grey and upright square. This decodes the image."""
+    return _shrunk(image, orientation, "L", (_SIDE, _SIDE)).tobytes()
+
+
+def are_blank(thumbnails: Thumbnails) -> NDArray[np.bool_]:
+    return np.asarray(np.ptp(thumbnails, axis=1) <= _BLANK_RANGE)
+
+
+def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, int]]:
+    """For each query, the few others that may show its picture, nearest first.
+
+    A copy keeps its brightness, so each query meets only the others that are about as bright.
+    """
+    brightness, of_others = queries.mean(1), others.mean(1)
+    order, other_order = np.argsort(brightness), np.argsort(of_others, kind="stable")
+    of_others = of_others[other_order]
+    points = others[other_order] - np.float32(128)  # small numbers keep float32 exact
+    lengths = np.einsum("ij,ij->i", points, points)
+    for start in range(0, len(order), _QUERIES_AT_ONCE):
+        rows = order[start : start + _QUERIES_AT_ONCE]
+        span = brightness[rows[[0, -1]]] + (-_THUMBNAIL_MEAN, _THUMBNAIL_MEAN)
+        window = slice(*np.searchsorted(of_others, span))
+        block = queries[rows] - np.float32(128)
+        distances = lengths[window] - 2 * block @ points[window].T + (block**2).sum(1)[:, None]
+        close = distances <= THUMBNAIL_BYTES * (2 * _THUMBNAIL_MEAN) ** 2
+        for n in np.flatnonzero(close.any(1)):
+            near = np.flatnonzero(close[n])
+            near = other_order[window][near[np.argsort(distances[n, near], kind="stable")]]
+            for other in near[:_NEAREST].tolist():
+                if np.abs(others[other] - queries[rows[n]].astype(int)).max() <= _THUMBNAIL_MOST:
+                    yield int(rows[n]), other
+
+
+def same_picture(one: Path, other: Path) -> bool:
+    """Saving again errs a little all over. The next frame of a film differs much in one place."""
+    sizes = _upright_size(one), _upright_size(other)
+    resized = sizes[0] != sizes[1]  # which may have been done crudely
+    size = np.minimum(*sizes) / (4 if resized else 2)
+    width, height = np.ceil(size * min(1, _LONGEST_COMPARED / size.max())).astype(int).tolist()
+    first, second = (_softened(path, (width, height)) for path in (one, other))
+    difference = np.abs(first - second).max(0)
+    usual = float(np.percentile(difference, 90))
+    contrast = int(np.ptp(first, axis=(1, 2)).max())
+    allowed = min(_LEAST_ALLOWED + (6 if resized else 3) * usual, _MOST_ALLOWED)
+    return bool(difference.max() <= min(allowed, _MOST_SHARE_OF_RANGE * contrast))
+
+
+def _upright_size(path: Path) -> tuple[int, int]:
+    with opened(path) as image:
+        return image.size[::-1] if orientation_of(image) >= 5 else image.size
+
+
+def _softened(path: Path, size_wh: tuple[int, int]) -> NDArray[np.int16]:
+    """(3, H, W) Y, Cb and Cr, without the fine detail on which encoders and filters differ."""
+    with opened(path) as image:
+        bands = _shrunk(image, orientation_of(image), "RGB", size_wh).convert("YCbCr").split()
+    pairs = zip(bands, _BLUR_PX, strict=True)
+    return np.array([band.filter(ImageFilter.GaussianBlur(px)) for band, px in pairs], np.int16)
+
+
+def _shrunk(image: Image.Image, orientation: int, mode: str, size: tuple[int, int]) -> Image.Image:
+    width, height = size[::-1] if orientation >= 5 else size
+    # A JPEG decoded at a fraction of its size ends within its last pixel: `box` says where.
+    _, box = image.draft(mode, (2 * width, 2 * height)) or (None, None)
+    small = in_eight_bits(image, mode).resize((width, height), Image.Resampling.BILINEAR, box)
+    return small.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else small

@@ -1,0 +1,81 @@
+import shutil
+
+import numpy as np
+import pytest
+from dataset_files import ROW, complaints, rules, save, write_yolo
+from PIL import ExifTags, Image, ImageDraw
+
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+
+SPLITS = "train: images/train\nval: images/val\nnc: 1\n"
+SIDEWAYS = Image.Exif()
+SIDEWAYS[ExifTags.Base.Orientation] = 6
+
+
+def scene(x=100):
+    """A fixed backdrop, with one small object at `x`."""
+    patches = np.random.default_rng(0).integers(0, 160, (6, 8, 3), np.uint8)
+    picture = Image.fromarray(patches).resize((320, 240))
+    ImageDraw.Draw(picture).rectangle((x, 100, x + 10, 110), fill="white")
+    return picture
+
+
+@pytest.fixture
+def files(tmp_path):
+    """The paths of a training image and a validation image, beside an innocent one."""
+    write_yolo(tmp_path, dict.fromkeys(["train/a", "train/other", "val/b"], ROW), SPLITS)
+    return save(tmp_path / "images/train/a.jpg", scene(), quality=92), tmp_path / "images/val/b.jpg"
+
+
+@pytest.mark.parametrize("depth", ["decode", "headers"])
+def test_a_copy_names_both_files(tmp_path, files, depth):
+    shutil.copyfile(*files)
+    (finding,) = complaints(tmp_path, depth)
+    assert (finding.rule, finding.certainty) == ("split-leak", "proven")
+    assert [s.file for s in finding.samples] == ["images/val/b.jpg", "images/train/a.jpg"]
+    assert not complaints(tmp_path, "none")
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (lambda picture: picture, {"quality": 40}),
+        (lambda picture: picture, {"format": "PNG"}),
+        (lambda picture: picture.resize((160, 120)), {}),
+        (lambda picture: picture.resize((416, 416)), {}),
+        (lambda picture: picture.transpose(Image.Transpose.ROTATE_90), {"exif": SIDEWAYS}),
+    ],
+    ids=["coarser", "png", "halved", "stretched", "sideways"],
+)
+def test_a_picture_saved_again(tmp_path, files, change, options):
+    save(files[1], change(scene()), **options)
+    verdict = vet(read_dataset(tmp_path))
+    assert [f.certainty for f in verdict.findings if f.rule == "split-leak"] == ["likely"]
+    assert verdict.usable_images.all()
+
+
+@pytest.mark.parametrize("size", [(320, 240), (240, 180)])
+def test_the_next_frame_is_another_picture(tmp_path, files, size):
+    save(files[1], scene(x=104).resize(size), quality=92)
+    assert not complaints(tmp_path)
+
+
+@pytest.mark.parametrize("depth", ["decode", "headers"])
+def test_blank_images_and_copies_within_a_split_are_no_leak(tmp_path, files, depth):
+    for file in files:
+        save(file, Image.new("RGB", (64, 48), "grey"))
+    shutil.copyfile(tmp_path / "images/train/other.jpg", tmp_path / "images/train/again.jpg")
+    assert not complaints(tmp_path, depth)
+
+
+def test_one_folder_for_two_splits_is_one_finding(tmp_path):
+    labels = dict.fromkeys(["train/a", "train/b"], ROW)
+    write_yolo(tmp_path, labels, "train: images/train\nval: images/train\nnc: 1")
+    assert rules(complaints(tmp_path, "none")) == ["split-leak"]
+    assert not vet(read_dataset(tmp_path)).findings
+
+
+def test_val_may_stand_in_for_test(tmp_path):
+    write_yolo(tmp_path, dict.fromkeys(["train/a", "val/a"], ROW), f"{SPLITS}test: images/val")
+    assert not complaints(tmp_path)
