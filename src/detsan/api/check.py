@@ -2,20 +2,19 @@
 
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from detsan.api.extras import require_train_extra
+from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
 from detsan.lint.faults import condense
-from detsan.lint.inspection import ImageDepth, Progress, inspect
+from detsan.lint.inspection import ImageDepth, inspect
 from detsan.lint.suppressions import Suppressions, subjects_of
 from detsan.targets import BoxFormat
 
@@ -123,7 +122,7 @@ def _check_files(
     accepted: Suppressions,
 ) -> _Outcome:
     dataset = read_dataset(path, format, masks)
-    with _progress_bar("images") as progress:
+    with progress_bar("images") as progress:
         inspection = accepted.filter_inspection(inspect(dataset, images, progress))
     summary = {
         "format": dataset.format,
@@ -154,7 +153,7 @@ def _check_samples(
     if request.draws < 1:
         raise DetsanError(f"draws must be 1 or more, not {request.draws}")
     survey = Survey(factories.load(dataset) if isinstance(dataset, str) else dataset, request)
-    with _progress_bar("draws") as progress:
+    with progress_bar("draws") as progress:
         findings = policy.apply(accepted.filter_findings(survey.run(progress), Path()))
     not_seen = []
     if request.model is None and request.num_classes is None:
@@ -180,17 +179,3 @@ def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
 def _in_order(findings: list[Finding]) -> list[Finding]:
     """The user may have changed severities."""
     return sorted(findings, key=lambda f: ("error", "warning", "note").index(f.severity))
-
-
-@contextmanager
-def _progress_bar(what: str) -> Iterator[Progress]:
-    """Logs and pipes get none, and are spared rich's import."""
-    if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress as Bar
-
-    with Bar(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(what, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

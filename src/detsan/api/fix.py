@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from detsan.api.check import _progress_bar
+from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
 from detsan.errors import DetsanError
 from detsan.findings.config import load_config
@@ -44,7 +44,7 @@ def fix(
     policy = load_config().policy(select, ignore)
     path = Path(os.path.expanduser(dataset))
     source = read_dataset(path, format, masks)
-    with _progress_bar("images") as progress:
+    with progress_bar("images") as progress:
         request = Request(path, source, masks, policy, unsafe_fixes, progress)
         if diff or not out:
             return preview(request)

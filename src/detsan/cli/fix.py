@@ -91,7 +91,10 @@ def _conclude(repair: "Repair", out: Path | None) -> None:
     if repair.guessable:
         rules = ", ".join(repair.guessable)
         terminal.status(f"there is a guess for {rules}: see it with --unsafe-fixes --diff")
-    terminal.tally(repair.findings)
+    if repair.findings:
+        terminal.tally(repair.findings)
+    else:
+        terminal.status("no finding is left")
 
 
 def _share(after: int, before: int, noun: str) -> str:

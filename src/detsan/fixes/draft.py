@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from detsan.datasets.limits import MOST_TEXT_BYTES
 from detsan.datasets.table import Texts
 from detsan.findings import Location
 from detsan.fixes.changes import Change, Difference
 from detsan.fixes.edits import Edit, Fix, Removal, Splice
 from detsan.fixes.plain_text import PlainText, read_plainly
 
-ENCODING_RULE = "annotation-syntax"
+ENCODING_RULE = "file-encoding"
 
 _COMMA = re.compile(r"\s*,\s*")
 
@@ -45,12 +46,9 @@ class Draft:
     def in_source(self, location: Location) -> Location:
         """A place in the draft, by the line that it had before any was dropped."""
         lines = self._source_lines.get(location.file, [])
-        known = location.line is not None and location.line <= len(lines)
-        return (
-            replace(location, line=lines[location.line - 1])
-            if known and location.line
-            else location
-        )
+        if location.line is None or location.line > len(lines):
+            return location
+        return replace(location, line=lines[location.line - 1])
 
     def recode(self, file: str) -> None:
         """Save a text file as plain UTF-8, unless it is so already or its bytes are no text."""
@@ -85,7 +83,12 @@ class Draft:
 
     def _read(self, file: str) -> PlainText:
         if file not in self._texts:
-            data = (self.root / file).read_bytes() if file in self.files else b""
+            path = self.root / file
+            # A file that the readers refuse for its size stays as it is.
+            readable = file in self.files and (
+                _is_json(file) or path.stat().st_size <= MOST_TEXT_BYTES
+            )
+            data = path.read_bytes() if readable else b""
             self._texts[file] = read_plainly(file, data, for_darknet=file in self._for_darknet)
         return self._texts[file]
 

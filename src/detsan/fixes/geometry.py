@@ -51,6 +51,11 @@ def clip_polygon(points: Floats) -> Floats:
     return points.clip(0, 1) if len(points) >= 3 else points[:0]
 
 
+def box_areas(boxes: Floats, box_format: BoxFormat) -> Floats:
+    corners = to_xyxy(boxes, box_format)
+    return np.asarray((corners[:, 2:] - corners[:, :2]).prod(1))
+
+
 def polygon_area(points: Floats) -> float:
     x, y = points.T
     return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)

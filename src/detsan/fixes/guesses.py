@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from difflib import get_close_matches
 from functools import partial
+from itertools import chain
 from typing import get_args
 
 import numpy as np
 
-from detsan.datasets.pixels import annotated_size, opened, orientation_of
 from detsan.datasets.segmentation import extent_of, parse
 from detsan.fixes.edits import Fix, Rewrite
 from detsan.fixes.geometry import from_xyxy
 from detsan.fixes.pictures import without_orientation
 from detsan.fixes.remedies import drop_objects, leave_out_images
 from detsan.fixes.survey import Remedy, Survey, rows_of
+from detsan.lint.classes import find_variants
 from detsan.lint.faults import Fault
 from detsan.targets import BoxFormat, MaskSummaries, Objects, judge_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
@@ -75,6 +75,20 @@ def _box_from_mask(survey: Survey, fault: Fault) -> Iterator[Fix]:
             yield survey.fix(fault, row, "take a box from its mask", edits)
 
 
+def _revive_boxes(survey: Survey, fault: Fault) -> Iterator[Fix]:
+    """A box that was dragged up or to the left is saved inside out by some tools."""
+    yield from _box_from_mask(survey, fault)
+    box_format = survey.dataset.convention.format
+    corners = to_xyxy(survey.dataset.objects.boxes[fault.defect.rows], box_format)
+    ordered = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    solid = (ordered[:, 2:] > ordered[:, :2]).all(1)
+    boxes = from_xyxy(ordered[solid], box_format)
+    for row, box in zip(fault.defect.rows[solid].tolist(), boxes, strict=True):
+        yield survey.fix(
+            fault, row, "put a box's corners in order", survey.editor.set_box(row, box)
+        )
+
+
 def _refit_lone_box(survey: Survey, fault: Fault) -> Iterator[Fix]:
     """Where an image has several, its masks may be swapped, and new boxes would only hide that."""
     misfits = Counter(survey.dataset.objects.image[fault.defect.rows].tolist())
@@ -95,59 +109,49 @@ def _settle_labels(survey: Survey, fault: Fault) -> Iterator[Fix]:
     if not shifts or min(used) < 0 or len(used) == 1 < len(declared):
         yield from drop_objects(survey, fault)
         return
-    reason = (
-        f"objects have the classes {min(used)} to {max(used)}, not {declared[0]} to {declared[-1]}"
-    )
-    shift = replace(fault, defect=replace(fault.defect, describe=lambda _: reason))
-    action = f"shift every class by {shifts[0]:+}"
-    fixes = []
-    for row, category in enumerate(objects.category_id.tolist()):
-        edits = survey.editor.set_class(row, declared.index(category + shifts[0]))
-        fixes.append(survey.fix(shift, row, action, edits))
-    # All or none: half a shift could never be found again.
-    yield replace(
-        fixes[0], edits=[edit for fix in fixes for edit in fix.edits], image=None, row=None
-    )
+    reason = f"the classes in use are {min(used)} to {max(used)}, one off those declared"
+    edits = [
+        edit
+        for row, category in enumerate(objects.category_id.tolist())
+        for edit in survey.editor.set_class(row, declared.index(category + shifts[0]))
+    ]
+    # One fix for them all: half a shift could never be found again.
+    fix = survey.fix(fault, rows_of(fault)[0], f"shift every class by {shifts[0]:+}", edits)
+    yield replace(fix, reason=reason, image=None, row=None)
 
 
 def _merge_classes(survey: Survey, fault: Fault) -> Iterator[Fix]:
+    """The rare class stays declared, so that the others keep their numbers."""
     names, labels = survey.dataset.class_names, survey.dataset.objects.label
-    rare = set(labels[fault.defect.rows].tolist())
-    by_use = [label for label, _ in Counter(labels[labels >= 0].tolist()).most_common()]
-    usual = {_bare(names[label]): label for label in reversed(by_use) if label not in rare}
-    nearest = {label: get_close_matches(_bare(names[label]), usual, n=1) for label in rare}
+    meant = {variant.label: variant.meant for variant in find_variants(survey.dataset)}
     for row in rows_of(fault):
-        for label in (usual[name] for name in nearest[labels[row]]):
-            action = f"merge the class {names[labels[row]]!r} into {names[label]!r}"
-            yield survey.fix(fault, row, action, survey.editor.set_class(row, label))
-
-
-def _bare(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+        label = meant[labels[row]]
+        action = f"merge the class {names[labels[row]]!r} into {names[label]!r}"
+        yield survey.fix(fault, row, action, survey.editor.set_class(row, label))
 
 
 def _settle_size(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """If the boxes fit the file, its declared size is wrong. If not, the picture was resized."""
+    """Either the picture was resized after it was annotated, or only its declared size is wrong."""
     dataset, editor = survey.dataset, survey.editor
     for image in rows_of(fault):
-        real_hw, rows = _real_size(survey, image), dataset.objects_of(image)
-        factor_xy = (real_hw / dataset.images.declared_size_hw[image])[::-1]
-        resized = abs(factor_xy[0] / factor_xy[1] - 1) <= _SAME_SHAPE
-        far = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, 2:]
+        real_hw, rows = survey.inspection.loaded_size_hw[image], dataset.objects_of(image)
+        declared_hw = dataset.images.declared_size_hw[image]
+        factor_xy = (real_hw / declared_hw)[::-1]
+        same_shape = abs(factor_xy[0] / factor_xy[1] - 1) <= _SAME_SHAPE
+        reach_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
+        fit_file, fit_declared = (not (reach_hw > size).any() for size in (real_hw, declared_hw))
+        enlarged = fit_declared and factor_xy[0] > 1
         edits = editor.set_size(image, real_hw)
         if dataset.format == "masks":
-            yield survey.fix(fault, image, "resize a mask to its image", edits if resized else [])
-        elif not (far > real_hw[::-1] + 1).any() and not (resized and factor_xy[0] > 1):
+            yield survey.fix(
+                fault, image, "resize a mask to its image", edits if same_shape else []
+            )
+        elif same_shape and (enlarged or not fit_file):
+            if all(scaled := [editor.scale(row, factor_xy) for row in rows]):
+                edits += chain.from_iterable(scaled)
+                yield survey.fix(fault, image, "scale objects to their resized image", edits)
+        elif fit_file:
             yield survey.fix(fault, image, "correct a declared size", edits)
-        elif resized and all(scaled := [editor.scale(row, factor_xy) for row in rows] or [edits]):
-            edits += [edit for of_object in scaled[: len(rows)] for edit in of_object]
-            yield survey.fix(fault, image, "scale objects to their resized image", edits)
-
-
-def _real_size(survey: Survey, image: int) -> Integers:
-    with opened(survey.dataset.image_path(image)) as picture:
-        stored_hw = (picture.height, picture.width)
-        return np.array(annotated_size(stored_hw, orientation_of(picture), None)[0])
 
 
 def _remove_orientation(survey: Survey, fault: Fault) -> Iterator[Fix]:
@@ -166,15 +170,24 @@ def _leave_out_unannotated(survey: Survey, fault: Fault) -> Iterator[Fix]:
         yield from leave_out_images(survey, fault)
 
 
+def _leave_out_twins(survey: Survey, fault: Fault) -> Iterator[Fix]:
+    """The one in the earlier split goes, so that scores stay comparable with those from before."""
+    leak_of = {twin: row for row, twin in fault.twins.items()}
+    twins = np.array(sorted(leak_of), np.int64)
+    defect = replace(fault.defect, rows=twins, describe=lambda t: fault.defect.describe(leak_of[t]))
+    return leave_out_images(survey, replace(fault, defect=defect))
+
+
 GUESSES: dict[tuple[str, str], Remedy] = {
     ("images", "annotation-missing"): _leave_out_unannotated,
     ("images", "image-orientation"): _remove_orientation,
     ("images", "image-range"): leave_out_images,
     ("images", "image-size-mismatch"): _settle_size,
     ("images", "mask-size-mismatch"): _settle_size,
+    ("images", "split-leak"): _leave_out_twins,
     ("objects", "annotation-mixed"): _outline_boxes,
     ("objects", "annotation-syntax"): drop_objects,
-    ("objects", "box-degenerate"): _box_from_mask,
+    ("objects", "box-degenerate"): _revive_boxes,
     ("objects", "box-format"): _convert_format,
     ("objects", "box-not-finite"): _box_from_mask,
     ("objects", "box-units"): _convert_units,

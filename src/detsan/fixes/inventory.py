@@ -5,10 +5,11 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from detsan.datasets import Dataset
-from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, stem_of
+from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folder_of, stem_of
 from detsan.datasets.splits import SPLIT_OF_WORD
 from detsan.datasets.table import Texts
 from detsan.datasets.text import read_text
@@ -27,7 +28,7 @@ class Inventory:
     """Paths in the copy are strings, relative to its root. Paths in the source are absolute."""
 
     files: dict[str, Path]
-    folders: dict[str, Path]
+    folders: dict[str, Path]  # the dataset's own, not those that only hold a stray image of it
     config: Config | None  # the source's data.yaml or .data file
     entry: str  # what to read in the copy: "" for its folder, else a file
     lists: tuple[str, ...]  # of images: those that the config names, then the others
@@ -37,7 +38,11 @@ class Inventory:
 
     @property
     def config_file(self) -> str | None:
-        return self.homes.place(self.config.path) if self.config and self.config.path else None
+        """None also for one that cannot be read, which is copied as it is."""
+        config = self.config
+        return (
+            self.homes.place(config.path) if config and config.path and not config.spoilt else None
+        )
 
     @property
     def is_darknet(self) -> bool:
@@ -54,7 +59,7 @@ class Inventory:
 
     def copy_to(self, root: Path, *, link: bool) -> list[str]:
         """Give the files that arrived. An image that may not be read is then a missing one."""
-        for folder in self.folders:
+        for folder in {*self.folders, *map(folder_of, self.files)}:
             (root / folder).mkdir(parents=True, exist_ok=True)
         return [file for file, path in self.files.items() if _copy(path, root / file, link)]
 
@@ -67,13 +72,16 @@ class Homes:
         outside = [path for path in used if not path.is_relative_to(self.root)]
         self._above, self._prefix = None, Path()
         if outside:
-            above = Path(os.path.commonpath([path.parent for path in outside]))
-            # The folder's own name may be all that says "images" or "train".
-            self._above = above.parent if any(p.parent == above for p in outside) else above
+            self._above = Path(os.path.commonpath([path.parent for path in outside]))
             tops = {path.relative_to(self._above).parts[0] for path in outside}
+            if any(path.parent == self._above for path in outside):
+                self._prefix /= _OUTSIDE
             while any(os.path.lexists(self.root / self._prefix / top) for top in tops):
                 self._prefix /= _OUTSIDE
         self._outside = {*outside, *(parent for path in outside for parent in path.parents)}
+
+    def places(self, paths: Iterable[Path]) -> dict[str, Path]:
+        return {place: path for path in paths if (place := self.place(path))}
 
     def place(self, path: Path) -> str | None:
         """None for a path that is no part of the dataset."""
@@ -94,34 +102,27 @@ def take_inventory(given: Path, dataset: Dataset) -> Inventory:
     used = [_absolute(root / file) for file in (*dataset.images.file, *dataset.sources)]
     used = [path for path in (*used, *named) if os.path.isfile(path)]
     homes = Homes(root, config.path if config else None, used)
-    paths = [*used, *(place for place in named if os.path.isdir(place))]
-    if config and config.path:
-        paths.append(_absolute(config.path))
+    paths = [*used, *filter(os.path.isdir, named)]
+    paths += [_absolute(config.path)] if config and config.path else []
     paths += _walk(root) if os.path.isdir(given) else _companions(dataset, used, root)
+    placed = homes.places(paths)
+    placed.pop(CHANGE_LIST, None)  # of an earlier repair
+    files = {place: path for place, path in sorted(placed.items()) if os.path.isfile(path)}
+    folders = {place: path for place, path in placed.items() if place not in files}
+    inner = {path.parent for path in files.values() if path.is_relative_to(root)}
 
-    placed = {
-        place: path for path in paths if (place := homes.place(path)) not in (None, CHANGE_LIST)
-    }
-    files = {str(place): path for place, path in sorted(placed.items()) if os.path.isfile(path)}
-    folders = {str(place): path for place, path in placed.items() if place not in files}
-    folders |= {
-        os.path.dirname(file) or ".": path.parent for file, path in files.items() if "/" in file
-    }
-    names = config and _names_file(config)
-    named_lists = [
-        file
-        for path in named
-        if path != names and (file := homes.place(path)) in files and not _is_image(str(file))
-    ]
+    names = _names_file(config) if config else None
+    named_files = homes.places(path for path in named if path != names).keys() & files.keys()
+    named_lists = sorted(filterfalse(_is_image, named_files))
     lists = [] if dataset.format == "coco" else filter(_is_list, files)
     class_files = [file for file, path in files.items() if path == names or _is_class_file(file)]
     return Inventory(
         files=files,
-        folders={".": root} | folders,
+        folders=homes.places([root, *sorted(inner)]) | folders,
         config=config,
         entry="" if os.path.isdir(given) else homes.place(given) or "",
-        lists=tuple(dict.fromkeys(map(str, (*named_lists, *lists)))),
-        named_lists=tuple(dict.fromkeys(map(str, named_lists))),
+        lists=tuple(dict.fromkeys((*named_lists, *lists))),
+        named_lists=tuple(named_lists),
         class_files=tuple(class_files if dataset.format == "yolo" else ()),
         homes=homes,
     )
@@ -142,7 +143,8 @@ def _named_places(config: Config | None) -> Iterator[Path]:
 
 
 def _names_file(config: Config) -> Path | None:
-    assert config.path is not None
+    if config.spoilt or not config.path:
+        return None
     written = _NAMES_KEY.search(read_text(config.path))
     place = written and config.resolve(as_posix(written[1]))
     return _absolute(place) if place and os.path.isfile(place) else None
@@ -150,12 +152,8 @@ def _names_file(config: Config) -> Path | None:
 
 def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
     """The terms of use; and in YOLO, where no file lists the labels, all that lies among them."""
-    yield from (
-        path
-        for path in root.iterdir()
-        if _TERMS.match(path.name) or _is_class_file(path.name)
-        if path.is_file()
-    )
+    beside = (p for p in root.iterdir() if _TERMS.match(p.name) or _is_class_file(p.name))
+    yield from filter(Path.is_file, beside)
     if dataset.format == "yolo":
         for folder in {path.parent for path in used if path.parent != root}:
             yield from (path for path in folder.iterdir() if path.is_file())

@@ -1,12 +1,11 @@
 """A text file as ordinary loaders want it: UTF-8, with no mark and with usual line endings."""
 
-import codecs
 import re
 from dataclasses import dataclass
 
 import yaml
 
-from detsan.datasets.text import decode, wide_encoding
+from detsan.datasets.text import decode, odd_encoding
 
 _DECLARED_ENCODING = re.compile(r"""\A(\s*<\?xml[^>]*encoding=["'])(?!utf-?8["'])[\w-]+""", re.I)
 _LONE_RETURN = re.compile(r"\r(?!\n)")
@@ -21,9 +20,9 @@ class PlainText:
 
 
 def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
-    """Lines count as they do for the readers. Only Darknet trips on CRLF, so other files keep it."""
+    """Lines count as the readers count them. Only Darknet trips on CRLF, so others keep it."""
     text, suffix = decode(data), file.rpartition(".")[2].lower()
-    oddity = _odd_encoding(data)
+    oddity = (encoding := odd_encoding(data)) and f"it is in {encoding}"
     if suffix == "json":
         return PlainText(text.removeprefix(_MARK), oddity)
     tidied = _LONE_RETURN.sub("\n", text.replace(_MARK, "").rstrip(_DOS_END_OF_FILE))
@@ -43,25 +42,14 @@ def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
     return PlainText(tidied, oddity)
 
 
-def _odd_encoding(data: bytes) -> str | None:
-    if wide := wide_encoding(data):
-        return f"it is in {wide[:6].upper()}"
-    if data.startswith(codecs.BOM_UTF8):
-        return "it starts with a byte order mark"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return "it is not in UTF-8"
-    return None
-
-
 def _with_plain_spaces(text: str) -> str:
     spaced = text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     return text if spaced == text or _settings(spaced) == _settings(text) else spaced
 
 
-def _settings(text: str) -> object:
+def _settings(text: str) -> list[str] | None:
+    """As the parser's events, in which no alias is expanded."""
     try:
-        return yaml.load(text, yaml.BaseLoader)
+        return list(map(repr, yaml.parse(text, yaml.BaseLoader)))
     except yaml.YAMLError:
         return None

@@ -17,6 +17,7 @@ from detsan.lint.faults import Fault
 _OF_WHOLE_FILES = ("annotation-missing", "id-dangling", "id-duplicate", "id-unsafe")
 
 
+@np.errstate(all="ignore")  # faulty numbers may be of any size
 def plan(survey: Survey, policy: Policy, unsafe: bool) -> list[Fix]:
     """The fixes to make. Of two that collide the earlier is made, so removals come first."""
     offers = _offers(survey, policy, unsafe)
@@ -25,6 +26,7 @@ def plan(survey: Survey, policy: Policy, unsafe: bool) -> list[Fix]:
     return sorted(fixes, key=lambda fix: (not fix.leaves_out, not fix.drops, fix.row is not None))
 
 
+@np.errstate(all="ignore")
 def guessable(survey: Survey, policy: Policy) -> set[str]:
     """The rules for which there is an unsafe fix."""
     guesses = (_guesses(survey, fault) for fault in _faults(survey, policy))

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from detsan.fixes.edits import Fix
-from detsan.fixes.geometry import clip_boxes
+from detsan.fixes.geometry import box_areas, clip_boxes
 from detsan.fixes.survey import Remedy, Survey, rows_of
 from detsan.lint.faults import Fault
+
+_LEAST_SHARE_IN_VIEW = 0.25 - 1e-9  # what training keeps, whichever way the arithmetic rounds
 
 
 def drop_objects(survey: Survey, fault: Fault) -> Iterator[Fix]:
@@ -27,11 +29,14 @@ def leave_out_images(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 def _clip(survey: Survey, fault: Fault) -> Iterator[Fix]:
     """A box with little or nothing in view is astray, and its sliver would show no object."""
-    dataset, rows = survey.dataset, fault.defect.rows[survey.framed[fault.defect.rows]]
-    clipped = clip_boxes(dataset.objects.boxes[rows], dataset.convention, survey.size_hw[rows])
-    astray = fault.left_out and fault.defect.rule == "box-outside-image"
-    for row, box in zip(rows.tolist(), clipped, strict=True):
-        if astray or np.isnan(box).any() or not (edits := survey.editor.clip(row, box)):
+    dataset, rows = survey.dataset, fault.defect.rows
+    rows = rows[survey.framed[dataset.objects.image[rows]]]
+    boxes, box_format = dataset.objects.boxes[rows], dataset.convention.format
+    clipped = clip_boxes(boxes, dataset.convention, survey.size_hw[rows])
+    shares = box_areas(clipped, box_format) / box_areas(boxes, box_format)
+    least = 0 if fault.defect.severity == "note" else _LEAST_SHARE_IN_VIEW
+    for row, box, share in zip(rows.tolist(), clipped, shares, strict=True):
+        if not (share >= least and (edits := survey.editor.clip(row, box))):
             yield survey.drop(fault, row)
         else:
             fix = survey.fix(fault, row, "clip an object to its image", edits)
@@ -42,11 +47,19 @@ def _drop_polygons(survey: Survey, fault: Fault) -> Iterator[Fix]:
     for row in rows_of(fault):
         if edits := survey.editor.drop_bad_polygons(row):
             yield survey.fix(fault, row, "drop a polygon", edits)
-        else:
+        elif fault.left_out:
             yield survey.drop(fault, row)
 
 
+def _declare_sizes(survey: Survey, fault: Fault) -> Iterator[Fix]:
+    unsized = np.isnan(survey.dataset.images.declared_size_hw[:, 0]) & survey.framed
+    for image in rows_of(fault):
+        if unsized[image] and (size_hw := survey.inspection.loaded_size_hw[image]).all():
+            yield survey.fix(fault, image, "fill in a size", survey.editor.set_size(image, size_hw))
+
+
 REMEDIES: dict[tuple[str, str], Remedy] = {
+    ("images", "annotation-missing"): _declare_sizes,
     ("images", "image-missing"): leave_out_images,
     ("images", "image-unreadable"): leave_out_images,
     ("objects", "box-not-finite"): drop_objects,

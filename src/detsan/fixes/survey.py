@@ -34,12 +34,12 @@ class Survey:
 
     @cached_property
     def framed(self) -> Flags:
-        """(N,): whether an object's image is surely the one that it was drawn on."""
+        """(M,): whether an image, as it is loaded, is surely the one that was annotated."""
         sure = np.ones(len(self.dataset.images), bool)
         for fault in self.inspection.faults:
             if fault.table == "images" and fault.defect.rule in _FRAME_IN_DOUBT:
                 sure[fault.defect.rows] = False
-        return sure[self.dataset.objects.image]
+        return sure
 
     def fix(self, fault: Fault, row: int, action: str, edits: Sequence[Edit]) -> Fix:
         """A fix for one row of a fault, whichever table that is in."""

@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from detsan.datasets.segmentation import Rle, extent_of, is_drawable, parse
+from detsan.datasets.run_lengths import Rle
+from detsan.datasets.segmentation import extent_of, is_drawable, parse
+from detsan.datasets.table import Field
 from detsan.findings import Finding
 from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats import coco_ids
@@ -18,6 +20,7 @@ from detsan.fixes.formats.json_text import Item
 from detsan.fixes.geometry import polygon_area
 from detsan.targets.objects import Floats, Integers
 
+_COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
 _RELATIVE_LIMIT = 2  # no polygon in pixels stays under this
 
 
@@ -45,6 +48,8 @@ class CocoEditor(Editor):
             yield Fix(finding.rule, action, *about, edits, image, drops=True, safe=False)
 
     def complete(self, rule: str, file: str) -> Iterator[Fix]:
+        if file not in self.dataset.sources:
+            return
         document = self._document(file)
         if rule == "id-dangling":
             yield from coco_ids.drop_dangling(document)
@@ -115,8 +120,11 @@ class CocoEditor(Editor):
         return self._update(row, {key: values[key] for key in changed if key in fields})
 
     def set_class(self, row: int, label: int) -> list[Edit]:
+        """Files may number their classes differently, so it goes by name, and then by number."""
         document, name = self._document(self.file_of(row)), self.dataset.class_names[label]
-        ids = [c.id for c in document.items("categories") if document.fields(c).get("name") == name]
+        categories = document.items("categories")
+        ids = [c.id for c in categories if str(document.fields(c).get("name", c.id)) == name]
+        ids.sort(key=lambda id: id != self.dataset.category_ids[label])
         return self._update(row, {"category_id": ids[0]}) if ids else []
 
     def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
@@ -131,10 +139,12 @@ class CocoEditor(Editor):
     def _fill_in(self, document: CocoFile) -> Iterator[Fix]:
         objects = self.dataset.objects
         source = list(self.dataset.sources).index(document.file)
-        for row in np.flatnonzero(objects.source == source).tolist():
+        for row in np.flatnonzero((objects.source == source) & (objects.lacks > 0)).tolist():
             annotation, box = self._annotation(row)[1], objects.boxes[row]
             fields = document.fields(annotation)
-            lacking = [key for key in ("bbox", "area", "iscrowd") if fields.get(key) in (None, [])]
+            lacking = [
+                key for key, field in _COMPUTABLE.items() if objects.lacks[row] & field.value
+            ]
             if lacking and np.isfinite(box).all():
                 known = {"bbox": list(map(tidy, box)), "area": _area(fields, box), "iscrowd": 0}
                 edits = document.update(annotation, {key: known[key] for key in lacking})

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from detsan.datasets import Dataset
+from detsan.datasets.folders import folder_of
 from detsan.findings import Finding
 from detsan.fixes.draft import Draft
 from detsan.fixes.edits import Edit, Fix, Removal
@@ -40,7 +41,8 @@ class Editor:
             if place.line and place.file in self.inventory.lists:
                 edits = self.lists.unlist_line(place.file, place.line)
                 yield Fix(finding.rule, "drop a list entry", finding.message, place, edits)
-            elif not place.line and place.file != self.inventory.config_file:
+            # Where a whole folder has no images, they are more likely elsewhere than lost.
+            elif not place.line and self._is_among_paired(place.file):
                 action = "leave out annotations that have no image"
                 yield Fix(finding.rule, action, finding.message, place, [Removal(place.file)])
 
@@ -99,6 +101,13 @@ class Editor:
 
     def file_of(self, row: int) -> str:
         return self.dataset.sources[self.dataset.objects.source[row]]
+
+    def _is_among_paired(self, file: str) -> bool:
+        return file != self.inventory.config_file and folder_of(file) in self._paired_folders
+
+    @cached_property
+    def _paired_folders(self) -> set[str]:
+        return set(map(folder_of, self.dataset.sources))
 
     @cached_property
     def _readers(self) -> Counter[str | None]:

@@ -7,7 +7,7 @@ from detsan.datasets.text import quoted
 from detsan.findings import Location
 from detsan.fixes.edits import Fix, Splice
 
-PATH_RULE = "image-missing"
+PATH_RULE = "path-not-portable"
 
 
 def leads_to(written: str, file: str, folders: Iterable[str]) -> bool:
@@ -23,6 +23,6 @@ def stale_path(place: Location, written: str, splice: Splice, image: int | None 
     """These are made whatever is selected if the path leaves the copy, perhaps for the source."""
     path = written.strip('"').replace("\\", "/")
     away = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
-    cause = "has backslashes" if "\\" in written else "is not where that lies in the copy"
+    cause = "has backslashes" if "\\" in written else "does not lead to the right place in the copy"
     reason = f"{quoted(written)} {cause}"
     return Fix(PATH_RULE, "correct a path", reason, place, [splice], image, required=away)

@@ -32,11 +32,9 @@ class VocEditor(Editor):
             return
         place = self.draft.relative(finding.location)
         xml, rows = self._xml(place.file), self.dataset.objects_of(image)
-        start, end = (
-            self.draft.line_span(place.file, place.line)
-            if xml.root.children and place.line
-            else (0, 0)
-        )
+        if not (place.line and xml.root.children):
+            return
+        start, end = self.draft.line_span(place.file, place.line)
         read = set(self.dataset.objects.position[rows].tolist())
         for position, entry in enumerate(xml.root.walk("object")):
             if position not in read and start <= entry.start < end:

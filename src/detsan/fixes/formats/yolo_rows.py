@@ -1,7 +1,7 @@
 """Rewriting one row of a YOLO label file, and reading the rows that only look wrong."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 
 _WORD = re.compile(r"\S+")
@@ -34,24 +34,24 @@ def with_numbers(row: str, numbers: Iterable[str]) -> str:
 def plain_meaning(row: str, classes: Mapping[str, int]) -> tuple[str, str] | None:
     """What to do to a row that cannot be read, and the row that results, if there is no doubt."""
     content, mark, comment = row.partition("#")
-    fields = [
-        field.strip()
-        for field in content.strip().rstrip(",;").split(";" if ";" in content else ",")
-    ]
-    pointed = re.sub(r"(?<=\d),(?=\d)", ".", content)
-    name, *numbers = content.rsplit(maxsplit=4)
-    readings = {
-        "correct decimal commas": "." not in content and not _THOUSANDS.search(content) and pointed,
-        # With no point at all, 0,0,5,0,5,0,2,0,2 is as much a box as a polygon.
-        "separate a row by spaces": (";" in content or "." in content or len(fields) == 5)
-        and not any(" " in field for field in fields)
-        and " ".join(fields).replace(",", "."),
-        "give a class by its number": name in classes and " ".join([str(classes[name]), *numbers]),
-    }
-    for action, reading in readings.items():
-        if reading and reading != content and _is_row(reading.split()):
-            return action, f"{reading.rstrip()} {mark}{comment}".rstrip()
+    for action, reading in _readings(content.strip(), classes):
+        if reading != content.strip() and _is_row(reading.split()):
+            return action, f"{reading} {mark}{comment}".rstrip()
     return None
+
+
+def _readings(content: str, classes: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    if "." not in content and not _THOUSANDS.search(content):
+        yield "correct decimal commas", re.sub(r"(?<=\d),(?=\d)", ".", content)
+    separator = ";" if ";" in content else ","
+    fields = [field.strip() for field in content.rstrip(separator).split(separator)]
+    # With no point at all, 0,0,5,0,5,0,2,0,2 is as much a box as a polygon.
+    certain = separator == ";" or "." in content or len(fields) == 5
+    if certain and not any(" " in field for field in fields):
+        yield "separate a row by spaces", " ".join(fields).replace(",", ".")
+    name, *numbers = content.rsplit(maxsplit=4)
+    if name in classes:
+        yield "give a class by its number", " ".join([str(classes[name]), *numbers])
 
 
 def _is_row(words: list[str]) -> bool:

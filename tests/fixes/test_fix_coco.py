@@ -1,0 +1,166 @@
+import json
+import math
+
+import pytest
+from dataset_files import SQUARE, annotation, coco_document, photo, write, write_coco
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import detsan
+
+FILE = "annotations/instances_train.json"
+
+
+def box(*numbers, **fields):
+    sound = {"bbox": list(numbers), "segmentation": [], "area": numbers[2] * numbers[3]}
+    return annotation(**sound | {"iscrowd": 0} | fields)
+
+
+def annotations(copy):
+    return json.loads(copy.text(FILE))["annotations"]
+
+
+def perfect_score(path):
+    truth = COCO(path)
+    found = [entry | {"score": 1} for entry in truth.dataset["annotations"]]
+    evaluation = COCOeval(truth, truth.loadRes(found), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return evaluation.stats[0]
+
+
+@pytest.mark.parametrize("style", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_every_other_byte_survives(source, repaired, style):
+    def text(*entries):
+        document = {"note": "é ]}", "own": [math.nan]} | coco_document(entries)
+        return json.dumps(document, **style).replace("0.125", "1.250E-1")
+
+    kept = box(1, 1, 9, 9, id=7, attributes={"z": 0.125, "a": None})
+    write_coco(source, [])
+    write(source / FILE, text(box(1, 1, 0, 5), kept, box(math.nan, 1, 5, 5), kept | {"id": 9}))
+    assert repaired(source).text(FILE) == text(kept)
+
+
+def test_clipping_moves_an_area_that_was_the_boxs_own(source, repaired):
+    write_coco(source, [box(54, 1.5, 20, 10), box(-2, 20, 10, 10, area=33), box(1, 1, 5, 5)])
+    first, second, _ = annotations(repaired(source))
+    assert (first["bbox"], first["area"]) == ([54, 1.5, 10, 10], 100)
+    assert (second["bbox"], second["area"]) == ([0, 20, 8, 10], 33)
+
+
+def test_a_degenerate_polygon_goes_and_takes_its_object_only_if_it_is_all_there_is(
+    source, repaired
+):
+    line = [1, 1, 5, 5]
+    write_coco(source, [annotation(segmentation=[line, SQUARE]), annotation(segmentation=[line])])
+    assert [entry["segmentation"] for entry in annotations(repaired(source))] == [[SQUARE]]
+
+
+def test_the_copy_evaluates_in_pycocotools(source, repaired):
+    boxes = [box(8 * n, 1, 6, 6, id=number) for n, number in enumerate([0, 4, 4, "2", "x"])]
+    write_coco(source, [*boxes, box(1, 20, 5, 4, id=6, area=..., iscrowd=...)])
+    copy = repaired(source)
+    assert perfect_score(copy.root / FILE) == pytest.approx(1)
+    ids = [entry["id"] for entry in annotations(copy)]
+    assert (ids[1], ids[3], ids[5]) == (4, 2, 6)
+    assert annotations(copy)[5]["area"] == 20
+    assert copy.left == []
+
+
+def test_a_missing_area_is_the_masks(source, repaired):
+    triangle = annotation(segmentation=[SQUARE[:6]], iscrowd=0)
+    runs = {"size": [48, 64], "counts": [0, 5, 43, 5, 48 * 64 - 53]}
+    crowd = annotation(bbox=[0, 0, 2, 5], segmentation=runs, iscrowd=1)
+    write_coco(source, [triangle, crowd, box(1, 1, 5, 5, segmentation=[[1, 1, 6, 1, 6, 6]])])
+    assert [entry["area"] for entry in annotations(repaired(source))] == [200, 10, 25]
+
+
+def test_ids_in_strings_become_numbers_and_a_missing_size_is_filled_in(source, repaired):
+    document = coco_document([box(1, 1, 5, 5, image_id="1", category_id="1")])
+    document["images"] = [{"id": 1, "file_name": "a.jpg"}]
+    write_coco(source, [])
+    write(source / FILE, json.dumps(document))
+    assert json.loads(repaired(source).text(FILE)) == coco_document([box(1, 1, 5, 5)])
+
+
+def test_a_rare_spelling_is_merged_on_request(source, repaired):
+    entries = [box(n, 1, 5, 5, category_id=1 if n else 2) for n in range(4)]
+    write_coco(source, entries, categories={1: "cat", 2: "Cat"})
+    assert repaired(source).touched == []
+    assert {a["category_id"] for a in annotations(repaired(source, unsafe_fixes=True))} == {1}
+
+
+def test_a_missing_image_takes_its_annotations_with_it(source, repaired):
+    entries = [box(1, 1, 5, 5), box(1, 1, 5, 5, image_id=2), annotation(image_id=2, bbox="x")]
+    write_coco(source, [*entries, box(1, 1, 5, 5, image_id=99)], files=("a.jpg", "b.jpg"))
+    (source / "train/b.jpg").unlink()
+    copy = repaired(source)
+    assert json.loads(copy.text(FILE)) == coco_document(entries[:1])
+    assert copy.left == []
+
+
+def test_images_that_were_never_downloaded_keep_their_annotations(source, repaired):
+    write(source / FILE, json.dumps(coco_document([box(1, 1, 5, 5)], ("a.jpg", "b.jpg"))))
+    copy = repaired(source)
+    assert copy.touched == []
+    assert set(copy.left) == {"image-missing"}
+
+
+def test_annotations_that_all_dangle_stay(source, repaired):
+    write_coco(source, [box(1, 1, 5, 5, image_id=7), box(1, 1, 5, 5, image_id=8)])
+    assert repaired(source).touched == []
+
+
+@pytest.mark.parametrize("written", ["D:\\yard\\train\\b.jpg", "{source}/train/b.jpg", "B.JPG"])
+def test_file_names_start_from_one_folder(source, repaired, written):
+    document = coco_document([box(1, 1, 5, 5)], ("a.jpg", written.format(source=source)))
+    write_coco(source, [], files=("a.jpg", "b.jpg"))
+    write(source / FILE, json.dumps(document))
+    images = json.loads(repaired(source).text(FILE))["images"]
+    assert [image["file_name"] for image in images] == ["a.jpg", "b.jpg"]
+
+
+def test_corners_become_sizes_only_on_request(source, repaired):
+    corners = [[30, 20, 60, 40], [40, 30, 50, 45], [35, 5, 62, 20]]
+    write_coco(source, [box(*numbers) for numbers in corners])
+    assert repaired(source).touched == []
+    first = annotations(repaired(source, unsafe_fixes=True))[0]
+    assert (first["bbox"], first["area"]) == ([30, 20, 30, 20], 600)
+
+
+def test_a_guess_saves_an_object_that_the_safe_fix_drops(source, repaired):
+    write_coco(source, [annotation(bbox=[math.nan, 10, 20, 20]), annotation(bbox=[9, 9, 22, 22])])
+    assert len(annotations(repaired(source))) == 1
+    assert annotations(repaired(source, unsafe_fixes=True))[0]["bbox"] == [10, 10, 20, 20]
+
+
+def test_a_stray_image_does_not_make_its_folder_the_datasets(source, tmp_path):
+    write_coco(source, [box(1, 1, 5, 5)], files=("a.jpg", "../../stray.jpg"))
+    assert detsan.fix(source, out=tmp_path / "copy").summary["images_after"] == 2
+
+
+def test_a_given_file_is_copied_with_only_what_it_uses(source, tmp_path, contents):
+    path = write_coco(source, [box(1, 1, 5, 5)])
+    write_coco(source, [box(1, 1, 5, 5)], split="val")
+    write(source / "LICENSE", "terms")
+    detsan.fix(path, out=tmp_path / "copy")
+    assert sorted(contents(tmp_path / "copy")) == ["LICENSE", FILE, "train/a.jpg"]
+
+
+@pytest.mark.parametrize("written", ["../../outside/{}.jpg", "{outside}/{}.jpg"])
+def test_a_file_name_leads_no_write_out_of_the_copy(source, tmp_path, contents, written):
+    outside = tmp_path / "outside"
+    photo(outside / "sound.jpg")
+    write(outside / "broken.jpg", b"not a picture")
+    files = ["a.jpg", *(written.format(s, outside=outside) for s in ("sound", "broken", "gone"))]
+    write_coco(source, [])
+    entries = [box(1, 1, 5, 5, image_id=n) for n in (1, 2, 3, 4)]
+    write(source / FILE, json.dumps(coco_document(entries, files)))
+    before, out = contents(tmp_path), tmp_path / "copy"
+    repair = detsan.fix(source, out=out)
+    assert {f: data for f, data in contents(tmp_path).items() if f[:5] != "copy/"} == before
+    images = json.loads((out / FILE).read_text())["images"]
+    paths = [(out / "train" / image["file_name"]).resolve() for image in images]
+    assert paths == [out / "train/a.jpg", out / "external/sound.jpg"]
+    assert not repair.errors

@@ -1,0 +1,96 @@
+import numpy as np
+from dataset_files import photo, real_data, voc_object, voc_text, write, write_voc
+from PIL import ExifTags, Image
+
+import detsan
+
+FILE = "Annotations/a.xml"
+FLAT = voc_object((10, 10, 10, 30))
+
+
+def test_comments_attributes_and_parts_survive(source, repaired):
+    part = "<part><name>ear</name><bndbox><xmax>99</xmax></bndbox></part>"
+    comment = "<!-- <object> -->"
+    extra = f"{part}<own by='a > b'/>"
+    write_voc(source, "a", comment, FLAT, voc_object((40, 10, "\n 70\n", 30), extra=extra))
+    clipped = voc_object((40, 10, "\n 64\n", 30), extra=extra)
+    assert repaired(source).text(FILE) == voc_text(comment, clipped)
+
+
+def test_an_emptied_image_leaves_its_lists_and_masks(source, repaired):
+    write_voc(source, "a", FLAT)
+    write_voc(source, "ab", voc_object())
+    write(source / "ImageSets/Main/train.txt", "a\nab\nnever\n")
+    write(source / "ImageSets/Main/cat_train.txt", "a  1\nab -1\n")
+    photo(source / "SegmentationObject/a.png")
+    copy = repaired(source)
+    assert copy.text("ImageSets/Main/train.txt") == "ab\n"
+    assert copy.text("ImageSets/Main/cat_train.txt") == "ab -1\n"
+    assert not {FILE, "JPEGImages/a.jpg", "SegmentationObject/a.png"} & copy.files.keys()
+    assert copy.left == []
+
+
+def test_decimal_commas_and_a_stale_filename(source, repaired):
+    write_voc(source, "a")
+    write(source / FILE, voc_text(voc_object(("10,5", 10, 30, 30)), file="IMG_1.jpg"))
+    assert repaired(source).text(FILE) == voc_text(voc_object((10.5, 10, 30, 30)))
+
+
+def test_a_recoded_file_declares_its_new_encoding(source, repaired):
+    text = '<?xml version="1.0" encoding="{}"?>\n' + voc_text(voc_object(name="猫"))
+    write_voc(source, "a")
+    write(source / FILE, text.format("gb2312").encode("gb2312"))
+    assert repaired(source).text(FILE) == text.format("utf-8")
+
+
+def test_broken_xml_stays_as_it_was(source, repaired):
+    write_voc(source, "a", "<object><name>cat</object>")
+    write_voc(source, "b", voc_object())
+    copy = repaired(source, unsafe_fixes=True)
+    assert (copy.touched, copy.left) == ([], ["annotation-syntax"])
+
+
+def test_no_box_is_clipped_to_a_size_that_is_in_doubt(source, repaired):
+    write_voc(source, "a", voc_object((10, 10, 60, 40)), width=40, height=40)
+    assert repaired(source).touched == []
+    guessed = repaired(source, unsafe_fixes=True)
+    assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
+
+
+def test_boxes_follow_an_image_that_was_resized(source, repaired):
+    write_voc(source, "a", voc_object((20, 20, 120, 80)), width=128, height=96)
+    guessed = repaired(source, unsafe_fixes=True)
+    assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
+
+
+def test_boxes_that_pass_a_small_declared_size_are_not_enlarged(source, repaired):
+    write_voc(source, "a", voc_object((10, 10, 60, 40)), width=32, height=24)
+    guessed = repaired(source, unsafe_fixes=True)
+    assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
+
+
+def test_a_box_that_is_inside_out_is_turned_on_request(source, repaired):
+    write_voc(source, "a", voc_object((30, 10, 12, 30)), voc_object())
+    guessed = repaired(source, unsafe_fixes=True)
+    assert guessed.text(FILE) == voc_text(voc_object((12, 10, 30, 30)), voc_object())
+
+
+def test_a_rare_spelling_is_merged_on_request(source, repaired):
+    cats = [voc_object((n, 10, n + 9, 30)) for n in range(1, 40, 3)]
+    write_voc(source, "a", *cats, voc_object(name="Cat"))
+    assert repaired(source).repair.guessable == ("class-name-variant",)
+    assert repaired(source, unsafe_fixes=True).text(FILE) == voc_text(*cats, voc_object())
+
+
+def test_a_sideways_photo_is_turned_on_request(source, repaired):
+    write_voc(source, "a", voc_object())
+    photo(source / "JPEGImages/a.jpg", width=48, height=64, orientation=6)
+    with Image.open(repaired(source, unsafe_fixes=True).root / "JPEGImages/a.jpg") as image:
+        assert np.shape(image) == (48, 64, 3)
+        assert ExifTags.Base.Orientation not in image.getexif()
+
+
+def test_the_real_boxes_without_area_are_dropped():
+    repair = detsan.fix(real_data("blood_cells"), diff=True, select=["box-degenerate"])
+    assert [change.image[-9:] for change in repair.changes] == ["00338.jpg", "00343.jpg"]
+    assert repair.summary["objects_after"] == 4886
