@@ -1,6 +1,6 @@
 """Train the small preset on two public datasets, and check its AP with pycocotools.
 
-    python benchmarks/train_small.py DATA [nuclei] [blood_cells] [--seed N] [--out DIR]
+    python benchmarks/train_small.py DATA [nuclei] [blood_cells] [yolo] [--seed N] [--out DIR]
 
 DATA holds `nuclei` (2018 Data Science Bowl, as SPLIT/ID/images and SPLIT/ID/masks) and
 `blood_cells` (BCCD, as Pascal VOC). The ground truth is read here, without detsan's readers, so the
@@ -53,6 +53,7 @@ def blood_cells_truth(root: Path) -> Truth:
 
 @dataclass(frozen=True)
 class Case:
+    dataset: str
     model: str
     images: str  # a folder that holds the validation images
     truth: Callable[[Path], Truth]
@@ -62,8 +63,11 @@ class Case:
 
 
 CASES = {
-    "nuclei": Case("mask-rcnn", "val", nuclei_truth, "mask_ap", 0.46, 0),
-    "blood_cells": Case("faster-rcnn", "JPEGImages", blood_cells_truth, "box_ap", 0.55, 2),
+    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_truth, "mask_ap", 0.46, 0),
+    "blood_cells": Case(
+        "blood_cells", "faster-rcnn", "JPEGImages", blood_cells_truth, "box_ap", 0.55, 2
+    ),
+    "yolo": Case("blood_cells", "yolov3", "JPEGImages", blood_cells_truth, "box_ap", 0.50, 2),
 }
 
 
@@ -120,7 +124,7 @@ def measure(case: Case, dataset: Path, out: Path, seed: int) -> bool:
         f"{flat} zero-area boxes named, of {case.flat_boxes}": flat == case.flat_boxes,
     }
     for text, met in results.items():
-        print(f"{'ok    ' if met else 'MISSED'} {dataset.name}: {text}", flush=True)
+        print(f"{'ok    ' if met else 'MISSED'} {case.model}, {dataset.name}: {text}", flush=True)
     return all(results.values())
 
 
@@ -133,7 +137,10 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out = given.out or Path(scratch)
-        met = [measure(CASES[n], given.data / n, out / n, given.seed) for n in given.names]
+        met = [
+            measure(CASES[n], given.data / CASES[n].dataset, out / n, given.seed)
+            for n in given.names
+        ]
     sys.exit(0 if all(met) else 1)
 
 

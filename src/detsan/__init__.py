@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from detsan.api.check import check
     from detsan.api.check_targets import check_targets
     from detsan.api.demo import demo
+    from detsan.api.export import export
     from detsan.api.fix import fix
     from detsan.api.predict import predict
     from detsan.api.replay import replay
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "check_targets",
     "demo",
+    "export",
     "fix",
     "predict",
     "replay",
@@ -51,6 +53,7 @@ _HOMES = {
     "check": "api.check",
     "check_targets": "api.check_targets",
     "demo": "api.demo",
+    "export": "api.export",
     "fix": "api.fix",
     "predict": "api.predict",
     "replay": "api.replay",

@@ -5,7 +5,7 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 from torchvision.ops import box_iou
 
 from detsan.models import MODELS, BackboneChoice, Detections, ObjectSizes
-from detsan.models.rcnn import _detections
+from detsan.models.rcnn import RCNNConfig, _detections, small_rcnn
 from detsan.models.rcnn_parts import _jittered
 
 SCRATCH = BackboneChoice("resnet10t", pretrained=False)
@@ -15,7 +15,7 @@ def build(model):
     sizes_hw = torch.tensor([[20.0, 24.0], [30.0, 28.0]]).numpy()
     sizes = ObjectSizes(sizes_hw, sizes_hw[:, 0] * 0 + 64, torch.tensor([0, 1]).numpy(), 2)
     torch.manual_seed(0)
-    return model.small(sizes, SCRATCH).build(class_count=2)
+    return small_rcnn(sizes, SCRATCH, masks=model.masks).build(class_count=2)
 
 
 def sample(count=2, height=48, width=64):
@@ -27,9 +27,9 @@ def sample(count=2, height=48, width=64):
     return torch.rand(3, height, width), target
 
 
-@pytest.fixture(params=MODELS.values(), ids=list(MODELS))
+@pytest.fixture(params=["mask-rcnn", "faster-rcnn"])
 def model(request):
-    return request.param
+    return MODELS[request.param]
 
 
 @pytest.mark.parametrize("count", [2, 0])
@@ -98,7 +98,54 @@ def test_the_full_preset_has_the_shape_of_torchvisions_mask_rcnn():
         return sorted(tuple(p.shape) for p in network.parameters() if p.ndim > 1)
 
     with torch.device("meta"):
-        ours = MODELS["mask-rcnn"].full(BackboneChoice("resnet50")).build(class_count=90).network
+        ours = RCNNConfig(BackboneChoice("resnet50"), masks=True).build(class_count=90).network
         stock = maskrcnn_resnet50_fpn(weights_backbone=None)
     assert shapes(ours) == shapes(stock)
     assert ours.rpn.anchor_generator.sizes == stock.rpn.anchor_generator.sizes
+
+
+def drawn_by_the_samplers(detector, image, target):
+    """For the proposer and then the heads: the negative boxes, and the count of positives."""
+    rpn, heads, drawn = detector.network.rpn, detector.network.roi_heads, []
+    assign, sample_anchors = rpn.assign_targets_to_anchors, rpn.fg_bg_sampler
+    select, anchors = heads.select_training_samples, []
+
+    def note_anchors(labels):
+        positives, negatives = sample_anchors(labels)
+        drawn.append((anchors[0][negatives[0].bool()], positives[0].sum()))
+        return positives, negatives
+
+    def note_regions(*arguments):
+        regions, _, labels, _ = chosen = select(*arguments)
+        drawn.append((regions[0][labels[0] == 0], labels[0].count_nonzero()))
+        return chosen
+
+    rpn.assign_targets_to_anchors = lambda boxes, t: anchors.extend(boxes) or assign(boxes, t)
+    rpn.fg_bg_sampler, heads.select_training_samples = note_anchors, note_regions
+    detector([image], [target])
+    return drawn
+
+
+@pytest.mark.parametrize("ignoring", [True, False])
+def test_neither_sampler_draws_a_negative_in_an_ignore_region(model, ignoring):
+    image, target = sample(height=96, width=128)
+    if ignoring:
+        target["ignore"] = torch.zeros(96, 128, dtype=torch.bool)
+        target["ignore"][:, :64] = True  # over both objects
+    drawn = drawn_by_the_samplers(build(model), image, target)
+    assert len(drawn) == 2
+    for negatives, positives in drawn:
+        left, right = negatives[:, 0].clamp(min=0), negatives[:, 2].clamp(max=128)
+        reaches_in = (64 - left) / (right - left) > 0.3
+        assert reaches_in.any() != ignoring
+        assert len(negatives)
+        assert positives
+
+
+def test_a_batch_that_is_wholly_ignored_gives_every_weight_a_gradient_of_zero(model):
+    detector, (image, target) = build(model), sample(count=0)
+    target["ignore"] = torch.ones(48, 64, dtype=torch.bool)
+    loss = sum(detector([image], [target]).values())
+    loss.backward()
+    assert loss == 0
+    assert not any(p.grad.any() for p in detector.parameters() if p.requires_grad)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 def counted(count: int, noun: str) -> str:
     """'1 box', '3 boxes', '1,200 images'."""
-    ending = "es" if noun.endswith(("s", "x", "ch")) else "s"
+    ending = "es" if noun.endswith(("s", "x", "tch")) else "s"
     return f"{count:,} {noun}{ending if count != 1 else ''}"
 
 

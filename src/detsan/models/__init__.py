@@ -1,7 +1,6 @@
 """The detectors, behind one interface.
 
-model = find_model("mask-rcnn")
-config = model.small(sizes, BackboneChoice("resnet18.a1_in1k"))  # plain data, to store
+config = RCNNConfig(BackboneChoice("resnet50.a1_in1k"), masks=True)  # plain data, to store
 detector = config.build(class_count=3, weights=HUB)
 losses = detector(images, targets)
 detections = detector.eval().detect(images)

@@ -23,6 +23,9 @@ class BackboneChoice(msgspec.Struct, frozen=True):
     name: str  # timm's
     pretrained: bool = True
 
+    def __str__(self) -> str:
+        return self.name if self.pretrained else f"untrained {self.name}"
+
 
 class Backbone(nn.Module):
     """Gives one (B, C, H / stride, W / stride) map for each of `strides`.

@@ -1,36 +1,30 @@
 """The models that can be asked for by name."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from detsan.errors import DetsanError
-from detsan.models.backbone import BackboneChoice
-from detsan.models.rcnn import RCNNConfig, small_rcnn
-from detsan.models.sizing import ObjectSizes
+from detsan.models.rcnn import RCNNConfig
+from detsan.models.yolo.detector import YOLOConfig
 
-# Plain data that `build`s a detector. Stored configs carry a tag, so this can become a union.
-DetectorConfig: TypeAlias = RCNNConfig
+# Plain data that has a `name` and `build`s a detector. Stored configs are told apart by a tag.
+DetectorConfig: TypeAlias = RCNNConfig | YOLOConfig
 
 
 @dataclass(frozen=True)
 class Model:
-    """A kind of detector, and how to configure it for each preset."""
-
     name: str
-    masks: bool  # whether it trains on masks and predicts them
-    small: Callable[[ObjectSizes, BackboneChoice], DetectorConfig]
-    full: Callable[[BackboneChoice], DetectorConfig]
-
-
-def _rcnn(name: str, *, masks: bool) -> Model:
-    return Model(name, masks, partial(small_rcnn, masks=masks), partial(RCNNConfig, masks=masks))
+    family: Literal["rcnn", "yolo"]
+    masks: bool = False  # whether it trains on masks and predicts them
 
 
 MODELS = {
     model.name: model
-    for model in (_rcnn("mask-rcnn", masks=True), _rcnn("faster-rcnn", masks=False))
+    for model in (
+        Model("mask-rcnn", "rcnn", masks=True),
+        Model("faster-rcnn", "rcnn"),
+        Model("yolov3", "yolo"),
+    )
 }
 
 

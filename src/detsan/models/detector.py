@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 # "boxes": (N, 4) xyxy pixels. "labels": (N,) from 0, with no background class.
 # "masks": (N, H, W) of 0 and 1, for a detector that segments. N may be 0.
+# "ignore": (H, W) booleans, if there are places where no background may be learned.
 Target = dict[str, Tensor]
 
 
@@ -42,6 +43,8 @@ class Detections:
 
 class Detector(nn.Module, ABC):
     """Images are (3, H, W) floats from 0 to 1, of any sizes. A detector never resizes them."""
+
+    beginning: str | None = None  # what a user should be told of the weights that it starts from
 
     @abstractmethod
     def forward(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:

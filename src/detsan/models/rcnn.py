@@ -11,14 +11,14 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
+from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
 from detsan.models.backbone import Backbone, BackboneChoice, Weights
 from detsan.models.detector import Detections, Detector, Target
-from detsan.models.rcnn_parts import NormalizeAndPad, Pyramid, RegionHeads
+from detsan.models.rcnn_parts import NormalizeAndPad, Proposer, Pyramid, RegionHeads
 from detsan.models.sizing import ObjectSizes
 
 _BOX_POOL = 7
@@ -44,9 +44,7 @@ class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
     train_proposals: int = 2000
     test_proposals: int = 1000
     stride_16_side: int = 224  # regions of this side are pooled at stride 16; of half, at stride 8
-    samples_per_bin: int = (
-        2  # along each side of a pooled cell; 0 takes as many as the region needs
-    )
+    samples_per_bin: int = 2  # along each side of a pooled cell; 0 takes as many as it needs
     rois_per_image: int = 512
     positive_share: float = 0.25
     jittered_boxes: int = 0
@@ -57,6 +55,10 @@ class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
     group_norm: bool = False
     voting_iou: float | None = None
     max_detections: int = 100
+
+    @property
+    def name(self) -> str:
+        return str(self.backbone)
 
     def build(self, class_count: int, weights: Weights = None) -> "RCNN":
         return RCNN(self, class_count, weights)
@@ -148,11 +150,11 @@ def _pyramid(backbone: Backbone, config: RCNNConfig) -> nn.Module:
     return Pyramid(backbone, fpn)
 
 
-def _proposer(config: RCNNConfig) -> RegionProposalNetwork:
+def _proposer(config: RCNNConfig) -> Proposer:
     ratios = (config.anchor_ratios,) * len(config.anchor_sizes)
     anchors = AnchorGenerator(config.anchor_sizes, ratios)
     proposals = {"training": config.train_proposals, "testing": config.test_proposals}
-    return RegionProposalNetwork(
+    return Proposer(
         anchors,
         RPNHead(config.pyramid_channels, anchors.num_anchors_per_location()[0]),
         fg_iou_thresh=0.7,

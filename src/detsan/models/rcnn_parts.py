@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from detsan.models.backbone import Backbone
 from detsan.models.detector import Target
+from detsan.models.ignoring import is_no_background
 
 _PerImage = list[Tensor]
 
@@ -43,8 +45,25 @@ class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
         return result
 
 
+class Proposer(RegionProposalNetwork):  # type: ignore[misc]
+    """torchvision's, but it draws no negative in an ignore region."""
+
+    def assign_targets_to_anchors(self, anchors: _PerImage, targets: list[Target]) -> Any:
+        labels, boxes = super().assign_targets_to_anchors(anchors, targets)
+        return _without_ignored_negatives(labels, anchors, targets), boxes
+
+    def compute_loss(
+        self, objectness: Tensor, deltas: Tensor, labels: _PerImage, *rest: Any
+    ) -> Any:
+        if not (torch.cat(labels) >= 0).any():  # the whole batch is ignored
+            return 0 * objectness.sum(), 0 * deltas.sum()
+        return super().compute_loss(objectness, deltas, labels, *rest)
+
+
 class RegionHeads(RoIHeads):  # type: ignore[misc]
-    """torchvision's heads, with two aids for a brief training. Both are off until they are set.
+    """torchvision's heads, which here draw no negative in an ignore region.
+
+    They have two aids for a brief training, both off until they are set.
 
     `jittered_boxes` copies of an image's objects join its proposals, so that the heads have enough
     to learn from before the proposer is any good, and for rare classes too.
@@ -56,13 +75,36 @@ class RegionHeads(RoIHeads):  # type: ignore[misc]
     jittered_boxes: int = 0
     voting_iou: float | None = None
 
+    def forward(
+        self, features: Any, proposals: _PerImage, sizes_hw: Any, targets: Any = None
+    ) -> Any:
+        self._targets, self._drew_nothing = targets, False
+        try:
+            found, losses = super().forward(features, proposals, sizes_hw, targets)
+        finally:
+            self._targets = None
+        return found, {
+            name: 0 * loss for name, loss in losses.items()
+        } if self._drew_nothing else losses
+
+    def assign_targets_to_proposals(self, proposals: _PerImage, *truth: _PerImage) -> Any:
+        matches, labels = super().assign_targets_to_proposals(proposals, *truth)
+        return matches, _without_ignored_negatives(labels, proposals, self._targets)
+
     def select_training_samples(self, proposals: _PerImage, targets: list[Target]) -> Any:
         if self.jittered_boxes:
             proposals = [
                 torch.cat([regions, _jittered(target, self.jittered_boxes)])
                 for regions, target in zip(proposals, targets, strict=True)
             ]
-        return super().select_training_samples(proposals, targets)
+        drawn = super().select_training_samples(proposals, targets)
+        regions, matches, labels, deltas = map(list, drawn)
+        if not any(map(len, regions)):
+            # torchvision cannot run on no region, and each weight must get a gradient on each rank.
+            self._drew_nothing = True
+            regions[0], deltas[0] = regions[0].new_ones(1, 4).cumsum(1), deltas[0].new_zeros(1, 4)
+            matches[0], labels[0] = matches[0].new_zeros(1), labels[0].new_zeros(1)
+        return regions, matches, labels, deltas
 
     def postprocess_detections(
         self, logits: Tensor, deltas: Tensor, proposals: _PerImage, sizes_hw: list[tuple[int, int]]
@@ -82,6 +124,18 @@ class RegionHeads(RoIHeads):  # type: ignore[misc]
                 means = votes @ voters / votes.sum(1, keepdim=True)
                 boxes[image][winners] = clip_boxes_to_image(means, size_hw)  # rounding overshoots
         return boxes, scores, labels
+
+
+def _without_ignored_negatives(
+    labels: _PerImage, boxes: _PerImage, targets: list[Target]
+) -> _PerImage:
+    """The samplers pass over the label -1."""
+    return [
+        own.masked_fill((own == 0) & is_no_background(regions, target["ignore"]), -1)
+        if "ignore" in target
+        else own
+        for own, regions, target in zip(labels, boxes, targets, strict=True)
+    ]
 
 
 def _jittered(target: Target, count: int) -> Tensor:

@@ -35,9 +35,15 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
         f"training on {counted(counts['train_images'], 'image')} and validating on "
         f"{counts['validation_images']:,}, with {counted(len(settings.categories), 'class')}"
     )
-    backbone, schedule = settings.detector.backbone, settings.schedule
+    regions = int((selection.is_region & selection.verdict.usable_objects).sum())
+    ignored = [counted(len(selection.ignore_masks), "mask")] * bool(selection.ignore_masks)
+    ignored += [counted(regions, "crowd or difficult object")] * bool(regions)
+    if ignored:
+        terminal.status(f"ignoring the regions of {' and '.join(ignored)}")
+    schedule = settings.schedule
+    side = max(settings.augmentation.longer_sides, default=settings.image_size.longer)
     terminal.status(
-        f"{settings.model} on {'' if backbone.pretrained else 'untrained '}{backbone.name}, "
-        f"up to {settings.image_size.longer} px, {counted(schedule.epochs, 'epoch')} "
+        f"{settings.model} on {settings.detector.name}, "
+        f"up to {side} px, {counted(schedule.epochs, 'epoch')} "
         f"in batches of {schedule.batch_size}, on {choose_device().type}"
     )

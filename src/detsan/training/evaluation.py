@@ -4,13 +4,18 @@ import io
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 
+import numpy as np
+import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detsan.datasets import load_rles
 from detsan.models import Detections
+from detsan.models.ignoring import covered_share
 from detsan.training.coco import Record, numbered, to_records
 from detsan.training.selection import Selection
+
+_MOSTLY = 0.5
 
 
 class Evaluator:
@@ -23,7 +28,13 @@ class Evaluator:
     def records(self, image: int, found: Detections, input_hw: Sequence[int]) -> list[Record]:
         """What was `found` in an image that had been resized to `input_hw`."""
         size_hw = self._selection.size_hw(image)
-        return to_records(found.resized(input_hw, size_hw), image, size_hw, self._labels)
+        found = found.resized(input_hw, size_hw)
+        records = to_records(found, image, size_hw, self._labels)
+        if (region := self._selection.masked_in(image)) is not None:
+            shares = covered_share(found.boxes_xyxy.cpu(), torch.from_numpy(region))
+            for record, share in zip(records, shares.tolist(), strict=True):
+                record["in_ignore_region"] = share >= _MOSTLY
+        return records
 
     def score(self, records_by_image: Mapping[int, list[Record]]) -> dict[str, float]:
         """`box_ap` and `box_ap50`, then the same for masks where they are trained, from 0 to 1."""
@@ -47,7 +58,7 @@ class Evaluator:
                 "category_id": int(objects.label[row]),
                 "bbox": [x1, y1, x2 - x1, y2 - y1],
                 "area": (x2 - x1) * (y2 - y1),
-                "iscrowd": int(objects.crowd[row]),
+                "iscrowd": int(selection.is_region[row]),
             }
             for row, (x1, y1, x2, y2) in zip(rows, boxes, strict=True)
         ]
@@ -79,6 +90,10 @@ def _precision(truth: COCO, found: COCO, kind: str) -> tuple[float, float]:
     evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, float("inf")]], ["all"]
     evaluation.params.maxDets = [100]
     evaluation.evaluate()
+    for result in filter(None, evaluation.evalImgs):
+        # As with a crowd, but for every class: only a detection that matched nothing is excused.
+        excused = [found.anns[n].get("in_ignore_region", False) for n in result["dtIds"]]
+        result["dtIgnore"] |= (result["dtMatches"] == 0) & np.array(excused, bool)
     evaluation.accumulate()
     precision = evaluation.eval["precision"][..., 0, 0]  # (IoU, recall, class)
     precision = precision[:, :, precision[0, 0] >= 0]

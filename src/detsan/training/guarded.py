@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Policy, Report
 from detsan.findings.terminal import Terminal
 from detsan.lint import vet
+from detsan.models import Detector
+from detsan.models.darknet.cfg import DarknetFileError
 from detsan.sanitizer import Settings, sanitize
 from detsan.training import briefing
 from detsan.training.callbacks import describe_scores
@@ -18,6 +21,7 @@ from detsan.training.fitting import fit, rehearse
 from detsan.training.presets import Choices, resolve
 from detsan.training.run_folder import RunFolder
 from detsan.training.selection import Selection, select
+from detsan.training.settings import RunSettings
 
 
 class GuardedTraining:
@@ -31,10 +35,7 @@ class GuardedTraining:
         """The best checkpoint's metrics. Nothing is written until the input is known to be good."""
         self._folder.require_unused()
         selection = self._select(dataset, choices, strict=strict)
-        settings = resolve(choices, selection)
-        briefing.show_plan(self._terminal, selection, settings)
-        torch.manual_seed(settings.seed)
-        detector = settings.detector.build(len(settings.categories), choices.weights)
+        settings, detector = self._build(choices, selection)
 
         with self._watching():
             rehearse(detector, selection, settings)
@@ -50,13 +51,30 @@ class GuardedTraining:
         self._report.write(self._folder.findings)
         watched = Report()
         try:
-            with sanitize(Settings(policy=self._policy, on_error="stop")) as session:
+            # The anchors were fitted to these objects, and are not the user's to change.
+            policy = replace(self._policy, ignore=(*self._policy.ignore, "box-unmatched"))
+            with sanitize(Settings(policy=policy, on_error="stop")) as session:
                 watched = session.report
                 yield
         finally:
             self._report.findings += watched.findings
             self._report.summary = watched.summary | self._report.summary
             self._report.write(self._folder.findings)
+
+    def _build(self, choices: Choices, selection: Selection) -> tuple[RunSettings, Detector]:
+        try:
+            settings = resolve(choices, selection)
+            briefing.show_plan(self._terminal, selection, settings)
+            torch.manual_seed(settings.seed)
+            detector = settings.detector.build(len(settings.categories), choices.weights)
+        except DarknetFileError as error:
+            self._report.findings += error.findings
+            for finding in error.findings:
+                self._terminal.finding(finding)
+            raise SanitizerError(str(error), error.findings[0]) from None
+        if detector.beginning:
+            self._terminal.status(detector.beginning)
+        return settings, detector
 
     def _select(self, dataset: Dataset, choices: Choices, *, strict: bool) -> Selection:
         model = choices.model
@@ -73,6 +91,12 @@ class GuardedTraining:
         if strict and (faults := [finding for finding in findings if finding.severity != "note"]):
             self._terminal.status("not training: --strict refuses a dataset with faults")
             raise SanitizerError(str(faults[0]), faults[0])
-        selection = select(dataset, verdict, masks=model.masks, seed=choices.seed)
+        selection = select(
+            dataset,
+            verdict,
+            masks=model.masks,
+            seed=choices.seed,
+            ignore_masks=choices.ignore_masks,
+        )
         self._report.summary |= briefing.tally(selection)
         return selection

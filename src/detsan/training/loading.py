@@ -14,12 +14,14 @@ from detsan.datasets import load_image, load_masks
 from detsan.models import Target
 from detsan.targets.objects import Integers
 from detsan.training.devices import choose_device, loader_workers
+from detsan.training.ignore_masks import resize_region
 from detsan.training.selection import Selection
-from detsan.training.settings import RunSettings
+from detsan.training.settings import ImageSize, RunSettings
 from detsan.training.transforms import augment, resize_mask, to_input
 
 # A sliver that is sound in its file could lose its width to float32 rounding when mirrored.
 _THINNEST_BOX_PX = 0.01
+_BATCHES_AT_A_SIZE = 10
 
 
 class Sample(NamedTuple):
@@ -43,6 +45,7 @@ class Samples(Dataset[Sample]):
 
     def __init__(self, selection: Selection, settings: RunSettings, epoch: int | None) -> None:
         self._selection, self._settings, self._epoch = selection, settings, epoch
+        self.sizes: dict[int, ImageSize] = {}  # of the images that are not to have the usual one
         dataset = selection.dataset
         self.image_files: Sequence[Path] = [dataset.image_path(row) for row in range(len(self))]
 
@@ -50,7 +53,8 @@ class Samples(Dataset[Sample]):
         return len(self._selection.dataset.images)
 
     def __getitem__(self, index: int) -> Sample:
-        image = to_input(load_image(self._selection.dataset, index), self._settings.image_size)
+        size = self.sizes.get(index, self._settings.image_size)
+        image = to_input(load_image(self._selection.dataset, index), size)
         target = self._target(index, (image.shape[1], image.shape[2]))
         if self._epoch is not None:
             rng = np.random.default_rng((self._settings.seed, self._epoch, index))
@@ -73,6 +77,8 @@ class Samples(Dataset[Sample]):
                 (mask,) = load_masks(selection.dataset, rows[place : place + 1], own_hw)
                 masks[place] = resize_mask(mask, size_hw)
             target["masks"] = torch.from_numpy(masks)
+        if (region := selection.ignored_in(index)) is not None:
+            target["ignore"] = torch.from_numpy(resize_region(region, size_hw))
         return target
 
 
@@ -87,17 +93,28 @@ class DetectionData(LightningDataModule):
         epoch = self.trainer.current_epoch if self.trainer else 0
         rng = np.random.default_rng((self._settings.seed, epoch))
         order = rng.permutation(self._selection.split.train)
-        return self._loader(order, epoch, self._settings.schedule.batch_size)
+        samples, batch_size = (
+            Samples(self._selection, self._settings, epoch),
+            self._settings.schedule.batch_size,
+        )
+        if sides := self._settings.augmentation.longer_sides:
+            drawn = rng.choice(sides, len(order))[
+                np.arange(len(order)) // (_BATCHES_AT_A_SIZE * batch_size)
+            ]
+            samples.sizes = {
+                row: ImageSize(s, s) for row, s in zip(order.tolist(), drawn.tolist(), strict=True)
+            }
+        return self._loader(samples, order, batch_size)
 
     def val_dataloader(self) -> DataLoader[Sample]:
         # Padding an image to the size of another would change its detections.
-        return self._loader(self._selection.split.validation, epoch=None, batch_size=1)
+        samples = Samples(self._selection, self._settings, epoch=None)
+        return self._loader(samples, self._selection.split.validation, batch_size=1)
 
-    def _loader(self, rows: Integers, epoch: int | None, batch_size: int) -> DataLoader[Sample]:
-        samples = Subset(Samples(self._selection, self._settings, epoch), rows.tolist())
+    def _loader(self, samples: Samples, rows: Integers, batch_size: int) -> DataLoader[Sample]:
         device = choose_device()
         return DataLoader(
-            samples,
+            Subset(samples, rows.tolist()),
             batch_size,
             collate_fn=_collate,
             num_workers=loader_workers(device),

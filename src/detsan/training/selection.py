@@ -1,14 +1,20 @@
 """The part of a dataset that a run trains and validates on."""
 
+import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from detsan.datasets import Dataset, Split, split_for_training
+from detsan.datasets import Dataset, Split, load_masks, split_for_training
 from detsan.errors import DetsanError
 from detsan.lint import Verdict
 from detsan.models import ObjectSizes
 from detsan.targets.objects import Flags, Integers
+from detsan.training.ignore_masks import match_ignore_masks, read_ignore_mask, resize_region
 
 
 @dataclass(frozen=True)
@@ -19,20 +25,46 @@ class Selection:
     verdict: Verdict
     split: Split
     masks: bool
+    ignore_masks: Mapping[int, Path]  # by image
+
+    @cached_property
+    def is_region(self) -> Flags:
+        """Crowds and difficult objects are places to ignore, not objects to find."""
+        return self.dataset.objects.crowd | self.dataset.objects.difficult
 
     def annotations_of(self, image: int) -> Integers:
-        """What an image is evaluated against: its sound objects and its crowds."""
+        """What an image is evaluated against: its sound objects and regions."""
         rows = self.dataset.objects_of(image)
         return rows[self.verdict.usable_objects[rows]]
 
     def objects_of(self, image: int) -> Integers:
-        """What an image teaches. A crowd is a region, not an object to find."""
+        """What an image teaches."""
         rows = self.annotations_of(image)
-        return rows[~self.dataset.objects.crowd[rows]]
+        return rows[~self.is_region[rows]]
+
+    def ignored_in(self, image: int) -> Flags | None:
+        """(H, W) where an image teaches no background; None if there is no such place."""
+        rows, size_hw = self.annotations_of(image), self.size_hw(image)
+        rows, region = rows[self.is_region[rows]], self.masked_in(image)
+        if not len(rows):
+            return region
+        region = np.zeros(size_hw, bool) if region is None else region
+        for row in rows:
+            if (mask := self._mask_of(row, size_hw)) is not None:
+                region |= mask
+            else:
+                left, top, right, bottom = self.verdict.boxes_xyxy[row]
+                region[int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = True
+        return region
+
+    def masked_in(self, image: int) -> Flags | None:
+        """(H, W) the part of that which comes from the user's own ignore mask."""
+        path = self.ignore_masks.get(image)
+        return None if path is None else resize_region(read_ignore_mask(path), self.size_hw(image))
 
     def objects_in(self, images: Integers) -> Flags:
-        objects = self.dataset.objects
-        return self.verdict.usable_objects & ~objects.crowd & np.isin(objects.image, images)
+        is_there = np.isin(self.dataset.objects.image, images)
+        return self.verdict.usable_objects & ~self.is_region & is_there
 
     def size_hw(self, image: int) -> tuple[int, int]:
         height, width = self.verdict.image_size_hw[image].tolist()
@@ -48,13 +80,25 @@ class Selection:
             most_in_an_image=int(np.bincount(images).max()),
         )
 
+    def _mask_of(self, row: int, size_hw: tuple[int, int]) -> Flags | None:
+        """A model of boxes has not had the masks vetted, so a faulty one gives way to its box."""
+        with suppress(DetsanError):
+            mask: Flags = load_masks(self.dataset, [row], size_hw)[0]
+            return mask if mask.any() else None
+        return None
 
-def select(dataset: Dataset, verdict: Verdict, *, masks: bool, seed: int) -> Selection:
+
+def select(
+    dataset: Dataset, verdict: Verdict, *, masks: bool, seed: int, ignore_masks: Path | None = None
+) -> Selection:
     """Split what `verdict` left usable. Both sides are sure to hold an object."""
     if not verdict.usable_objects.any():
         raise DetsanError(f"{dataset.root} has no sound object to train on")
     split = split_for_training(dataset, verdict.usable_images, seed)
-    selection = Selection(dataset, verdict, split, masks)
+    matched = (
+        match_ignore_masks(ignore_masks, dataset, verdict.image_size_hw) if ignore_masks else {}
+    )
+    selection = Selection(dataset, verdict, split, masks, matched)
     for name, images in (("training", split.train), ("validation", split.validation)):
         if not selection.objects_in(images).any():
             raise DetsanError(f"the {name} images of {dataset.root} hold no sound object")

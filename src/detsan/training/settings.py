@@ -22,6 +22,7 @@ class ImageSize(Struct, frozen=True):
 class Augmentation(Struct, frozen=True):
     flip: float = 0.5  # the chance of a mirror image
     colour: float = 0.0  # brightness, contrast and saturation change by up to this share
+    longer_sides: tuple[int, ...] = ()  # if any, one is drawn afresh for every ten batches
 
 
 class Schedule(Struct, frozen=True):
@@ -62,3 +63,4 @@ class RunSettings(Struct, frozen=True):
     augmentation: Augmentation
     schedule: Schedule
     detector: DetectorConfig
+    ignore_masks: str | None = None

@@ -45,6 +45,5 @@ def augment(
 def _mirrored(target: Target, width: int) -> Target:
     x1, y1, x2, y2 = target["boxes"].unbind(1)
     changed = {"boxes": torch.stack([width - x2, y1, width - x1, y2], dim=1)}
-    if "masks" in target:
-        changed["masks"] = target["masks"].flip(-1)
+    changed |= {key: target[key].flip(-1) for key in ("masks", "ignore") if key in target}
     return target | changed

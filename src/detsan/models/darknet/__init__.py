@@ -1,0 +1,1 @@
+"""Darknet's own files: a network from a .cfg, and its parameters from a .weights."""

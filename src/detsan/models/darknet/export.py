@@ -1,0 +1,30 @@
+"""A trained network as the files that Darknet and OpenCV read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from detsan.errors import DetsanError
+from detsan.files import write_atomically
+from detsan.models.darknet.cfg import parse, render
+from detsan.models.darknet.network import DarknetNetwork
+from detsan.models.darknet.weights import save_weights
+from detsan.models.detector import Detector
+from detsan.models.yolo.detector import YOLO, FromCfg
+
+
+def write_darknet_files(detector: Detector, class_names: Sequence[str], stem: Path) -> list[Path]:
+    """STEM.cfg, STEM.weights and STEM.names."""
+    if not (isinstance(detector, YOLO) and isinstance(source := detector.config.network, FromCfg)):
+        raise DetsanError(
+            "only a Darknet network has Darknet files: train yolov3 with --preset full or --cfg"
+        )
+    assert isinstance(detector.network, DarknetNetwork)
+    sections = parse(source.text, source.name)
+    for section in sections:
+        if section.kind == "yolo":
+            section.values.setdefault("thresh", "0")  # OpenCV would zero the scores below 0.2
+    cfg, weights, names = (stem.with_name(f"{stem.name}.{s}") for s in ("cfg", "weights", "names"))
+    save_weights(detector.network, weights)
+    write_atomically(cfg, render(sections))
+    write_atomically(names, "".join(f"{' '.join(name.split())}\n" for name in class_names))
+    return [cfg, weights, names]

@@ -1,0 +1,205 @@
+"""The network that a .cfg describes. Whatever cannot be built is a finding on its line."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detsan.models.darknet.cfg import DarknetFileError, Section
+from detsan.models.yolo.grid import Scale
+from detsan.models.yolo.head import NORM_EPS, start_as_background
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "leaky": lambda: nn.LeakyReLU(0.1, inplace=True),
+    "linear": nn.Identity,
+    "relu": nn.ReLU,
+    "mish": nn.Mish,
+    "logistic": nn.Sigmoid,
+}
+# Later forks added these. At any other value the layer computes something that we do not.
+_NEUTRAL = {"groups": 1, "dilation": 1, "scale_x_y": 1, "new_coords": 0, "antialiasing": 0}
+
+
+@dataclass(frozen=True)
+class _Step:
+    inputs: tuple[int, ...]  # layer numbers; -1 is the image
+    channels: int
+    stride: float
+
+
+class DarknetNetwork(nn.Module):
+    """Takes (B, 3, H, W) from 0 to 1, and gives the raw map that enters each [yolo] layer."""
+
+    def __init__(self, sections: list[Section]) -> None:
+        super().__init__()
+        net, *self.sections = sections
+        if net.count("channels", 3) != 3:
+            raise net.fault("channels", "detsan loads images as RGB, so channels must be 3")
+        self.layers = nn.ModuleList()
+        self.scales: list[Scale] = []
+        self._steps = {-1: _Step((), 3, 1)}
+        for number, section in enumerate(self.sections):
+            self._add(number, section)
+        self._outputs = [n for n, section in enumerate(self.sections) if section.kind == "yolo"]
+        if not self._outputs:
+            raise self.sections[-1].fault(None, "the network has no [yolo] layer")
+        self.class_count = self.sections[self._outputs[0]].count("classes")
+        self._check_outputs()
+        self.coarsest_stride = math.ceil(max(step.stride for step in self._steps.values()))
+        self._reused = {n for at, step in self._steps.items() for n in step.inputs if n != at - 1}
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        values = images.contiguous(memory_format=torch.channels_last)
+        kept = {-1: values}
+        for number, layer in enumerate(self.layers):
+            inputs = self._steps[number].inputs
+            values = layer(*(values if n == number - 1 else kept[n] for n in inputs))
+            if number in self._reused or number in self._outputs:
+                kept[number] = values
+        return [kept[number] for number in self._outputs]
+
+    def _add(self, number: int, section: Section) -> None:
+        builders = {
+            "convolutional": self._convolution,
+            "maxpool": self._pool,
+            "upsample": self._upsample,
+            "route": self._route,
+            "shortcut": self._shortcut,
+            "yolo": self._yolo,
+        }
+        if section.kind not in builders:
+            known = ", ".join(builders)
+            raise section.fault(
+                None, f"[{section.kind}] is not a layer of YOLOv3: those are {known}"
+            )
+        for key, neutral in _NEUTRAL.items():
+            if section.number(key, float, float(neutral)) != neutral:
+                raise section.fault(key, f"{key}={section.values[key]} is not part of YOLOv3")
+        layer, self._steps[number] = builders[section.kind](number, section)
+        self.layers.append(layer)
+
+    def _convolution(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        before = self._steps[number - 1]
+        filters, size, stride = (section.count(key, 1) for key in ("filters", "size", "stride"))
+        padding = size // 2 if section.number("pad", int, 0) else section.number("padding", int, 0)
+        if 2 * padding != size - 1:
+            raise section.fault("pad", "the convolution must keep its cells in place: set pad=1")
+        normalized = bool(section.number("batch_normalize", int, 0))
+        layer = nn.Sequential(
+            nn.Conv2d(before.channels, filters, size, stride, padding, bias=not normalized),
+            nn.BatchNorm2d(filters, NORM_EPS) if normalized else nn.Identity(),
+            _activation(section, "logistic"),
+        )
+        return layer, _Step((number - 1,), filters, before.stride * stride)
+
+    def _pool(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        before, stride = self._steps[number - 1], section.count("stride", 1)
+        step = _Step((number - 1,), before.channels, before.stride * stride)
+        return _MaxPool(section.count("size", stride), stride), step
+
+    def _upsample(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        before, factor = self._steps[number - 1], section.count("stride", 2)
+        step = _Step((number - 1,), before.channels, before.stride / factor)
+        return nn.Upsample(scale_factor=factor), step
+
+    def _route(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        inputs = self._earlier(number, section, "layers")
+        steps = [self._steps[n] for n in inputs]
+        if len({step.stride for step in steps}) != 1:
+            strides = " and ".join(f"{step.stride:g}" for step in steps)
+            raise section.fault("layers", f"the route joins layers of strides {strides}")
+        return _Route(), _Step(inputs, sum(step.channels for step in steps), steps[0].stride)
+
+    def _shortcut(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        inputs, before = (
+            (number - 1, *self._earlier(number, section, "from")),
+            self._steps[number - 1],
+        )
+        if len({(self._steps[n].channels, self._steps[n].stride) for n in inputs}) != 1:
+            raise section.fault("from", "the shortcut adds layers of different shapes")
+        return _Shortcut(_activation(section, "linear")), _Step(
+            inputs, before.channels, before.stride
+        )
+
+    def _yolo(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+        sides = section.numbers("anchors", float)
+        if len(sides) % 2 or not all(0 < side < math.inf for side in sides) or not sides:
+            raise section.fault("anchors", "anchors must be pairs of a width and a height, above 0")
+        anchors = list(zip(sides[::2], sides[1::2], strict=True))
+        mask = section.numbers("mask", int) if "mask" in section.values else range(len(anchors))
+        if not mask or not set(mask) <= set(range(len(anchors))):
+            raise section.fault("mask", f"mask must choose from anchors 0 to {len(anchors) - 1}")
+        before = self._steps[number - 1]
+        if before.stride < 1 or number == 0:
+            raise section.fault(None, "a [yolo] layer must follow a convolution on a coarser grid")
+        self.scales.append(Scale(int(before.stride), tuple(anchors[n] for n in mask)))
+        return nn.Identity(), _Step((number - 1,), before.channels, before.stride)
+
+    def _earlier(self, number: int, section: Section, key: str) -> tuple[int, ...]:
+        inputs = tuple(n + number if n < 0 else n for n in section.numbers(key, int))
+        if not inputs or not all(0 <= n < number for n in inputs):
+            raise section.fault(key, f"{key} must name layers before this one, which is {number}")
+        return inputs
+
+    def _check_outputs(self) -> None:
+        """All heads are judged, since whoever forgets one has usually forgotten the others."""
+        faults = []
+        for number, scale in zip(self._outputs, self.scales, strict=True):
+            head, before = self.sections[number], self.sections[number - 1]
+            classes, filters = head.count("classes"), self._steps[number].channels
+            wanted = len(scale.anchors) * (5 + classes)
+            if classes != self.class_count:
+                message = (
+                    f"classes={classes} here, but {self.class_count} in the first [yolo] layer"
+                )
+                faults.append(head.fault("classes", message, "Give every [yolo] the same classes."))
+            elif filters != wanted:
+                message = (
+                    f"filters={filters}, but classes={classes} on line {head.place('classes').line}"
+                )
+                remedy = (
+                    f"Set filters={wanted}: {len(scale.anchors)} anchors x (5 + {classes} classes)."
+                )
+                faults.append(before.fault("filters", f"{message} needs {wanted}", remedy))
+            elif isinstance(layer := self.layers[number - 1], nn.Sequential):
+                start_as_background(layer[0], len(scale.anchors))
+        if faults:
+            raise DarknetFileError(*(finding for fault in faults for finding in fault.findings))
+
+
+def _activation(section: Section, default: str) -> nn.Module:
+    name = section.values.get("activation", default)
+    if name not in _ACTIVATIONS:
+        raise section.fault("activation", f"activation must be one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]()
+
+
+class _MaxPool(nn.Module):
+    """Darknet pads by one less than the window, and puts the odd cell at the far edges."""
+
+    def __init__(self, size: int, stride: int) -> None:
+        super().__init__()
+        self._size, self._stride = size, stride
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self._size != self._stride:
+            values = F.pad(values, [(self._size - 1) // 2, self._size // 2] * 2, mode="replicate")
+        return F.max_pool2d(values, self._size, self._stride)
+
+
+class _Route(nn.Module):
+    def forward(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class _Shortcut(nn.Module):
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
+        activated: Tensor = self.activation(sum(others, first))
+        return activated

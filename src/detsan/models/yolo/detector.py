@@ -1,0 +1,153 @@
+"""YOLOv3 as a detector, on a timm backbone or on the network of a Darknet .cfg."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import batched_nms, box_iou, clip_boxes_to_image
+
+from detsan.models.backbone import HUB, Backbone, BackboneChoice, Weights
+from detsan.models.darknet.cfg import parse
+from detsan.models.darknet.network import DarknetNetwork
+from detsan.models.darknet.weights import load_weights
+from detsan.models.detector import Detections, Detector, Target
+from detsan.models.yolo.grid import Grid, Scale
+from detsan.models.yolo.head import TimmNetwork
+from detsan.models.yolo.loss import LossConfig, yolo_loss
+
+_GREY = 0.5  # Darknet's letterbox
+_LEAST_SCORE = 0.005
+_MOST_CANDIDATES = 3000
+
+
+class OnTimm(msgspec.Struct, frozen=True, tag="timm"):
+    backbone: BackboneChoice
+    scales: tuple[Scale, ...]  # finest first
+    widths: tuple[int, ...] = (128, 256, 512)
+    pairs: int = 3
+
+    @property
+    def name(self) -> str:
+        return str(self.backbone)
+
+    def build(self, class_count: int, weights: Weights) -> TimmNetwork:
+        backbone = Backbone(self.backbone, tuple(scale.stride for scale in self.scales), weights)
+        return TimmNetwork(backbone, self.scales, self.widths, self.pairs, class_count)
+
+
+class FromCfg(msgspec.Struct, frozen=True, tag="darknet"):
+    name: str  # the file, or the published network
+    text: str
+
+    def build(self, class_count: int, weights: Weights) -> DarknetNetwork:
+        network = DarknetNetwork(parse(self.text, self.name))
+        if network.class_count != class_count:
+            head = next(section for section in network.sections if section.kind == "yolo")
+            raise head.fault(
+                "classes",
+                f"classes={network.class_count}, but the dataset has {class_count}",
+                f"In each [yolo] set classes={class_count}, and in the convolution above it "
+                f"filters={len(network.scales[0].anchors) * (5 + class_count)}.",
+            )
+        return network
+
+
+class YOLOConfig(msgspec.Struct, frozen=True, tag="yolo"):
+    """The defaults are Darknet's."""
+
+    network: OnTimm | FromCfg
+    loss: LossConfig = LossConfig()
+    nms_iou: float = 0.45
+    voting_iou: float | None = None  # a detection is the mean of the candidates this near to it
+    max_detections: int = 100
+
+    @property
+    def name(self) -> str:
+        return self.network.name
+
+    def build(self, class_count: int, weights: Weights = None) -> "YOLO":
+        return YOLO(self, class_count, weights)
+
+
+class YOLO(Detector):
+    def __init__(self, config: YOLOConfig, class_count: int, weights: Weights = None) -> None:
+        super().__init__()
+        self.config = config
+        self.network = config.network.build(class_count, weights)
+        if isinstance(self.network, DarknetNetwork):
+            self.beginning = _start_from(weights, self.network)
+        self.network.to(memory_format=torch.channels_last)
+        self._grids: dict[tuple[object, ...], Grid] = {}
+
+    def forward(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
+        raw, grid = self.predict_slots(images)
+        ignored = None
+        if any("ignore" in target for target in targets):
+            regions = [t.get("ignore", raw.new_zeros(0, 0, dtype=torch.bool)) for t in targets]
+            ignored = grid.touching(_padded(regions, grid.size_hw, 0))
+        with torch.autocast(raw.device.type, enabled=False):
+            return yolo_loss(raw, grid, targets, ignored, self.config.loss)
+
+    def detect(self, images: list[Tensor]) -> list[Detections]:
+        raw, grid = self.predict_slots(images)
+        with torch.autocast(raw.device.type, enabled=False):
+            scores = raw[..., 4:5].sigmoid() * raw[..., 5:].sigmoid()
+            each = zip(grid.decode(raw), scores, images, strict=True)
+            return [self._best(boxes, own, image.shape[1:]) for boxes, own, image in each]
+
+    def predict_slots(self, images: list[Tensor]) -> tuple[Tensor, Grid]:
+        """(B, S, F) raw values. The letterbox is at the far edges, so pixels keep their places."""
+        stride = self.network.coarsest_stride
+        height, width = (
+            -(-max(i.shape[axis] for i in images) // stride) * stride for axis in (1, 2)
+        )
+        key = height, width, images[0].device
+        if key not in self._grids:
+            self._grids = dict(list(self._grids.items())[-15:])
+            with torch.inference_mode(False):
+                self._grids[key] = Grid.of(self.network.scales, (height, width), images[0].device)
+        grid = self._grids[key]
+        return grid.flatten(self.network(_padded(images, (height, width), _GREY))), grid
+
+    def pretrained_parameters(self) -> Iterator[nn.Parameter]:
+        network = self.config.network
+        if isinstance(network, OnTimm) and network.backbone.pretrained:
+            yield from self.network.get_submodule("backbone").parameters()
+
+    def _best(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
+        """Each class of a slot is a candidate of its own, as classes do not exclude each other."""
+        best, places = scores.flatten().topk(min(_MOST_CANDIDATES, scores.numel()))
+        boxes, labels = (
+            clip_boxes_to_image(boxes[places // scores.shape[1]], size_hw),
+            places % scores.shape[1],
+        )
+        likely = (best >= _LEAST_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        boxes, best, labels = boxes[likely], best[likely], labels[likely]
+        kept = batched_nms(boxes, best, labels, self.config.nms_iou)[: self.config.max_detections]
+        winners = boxes[kept]
+        if self.config.voting_iou is not None:
+            near = (box_iou(winners, boxes) >= self.config.voting_iou) & (
+                labels[kept, None] == labels
+            )
+            votes = near * best.square()
+            winners = clip_boxes_to_image(votes @ boxes / votes.sum(1, keepdim=True), size_hw)
+        return Detections(winners, labels[kept], best[kept])
+
+
+def _start_from(weights: Weights, network: DarknetNetwork) -> str | None:
+    if isinstance(weights, Path):
+        layers = load_weights(network, weights)
+        return f"{weights.name} gave the weights of {layers} layers, of {len(network.layers) - 1}"
+    if weights == HUB:
+        return "starting from random weights; Darknet's own go in with --backbone-weights FILE"
+    return None
+
+
+def _padded(planes: list[Tensor], size_hw: tuple[int, int], value: float) -> Tensor:
+    height, width = size_hw
+    return torch.stack(
+        [F.pad(p, (0, width - p.shape[-1], 0, height - p.shape[-2]), value=value) for p in planes]
+    )

@@ -1,0 +1,72 @@
+"""YOLOv3's head on any backbone: from the coarsest map to the finest, each joined with the last."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detsan.models.backbone import Backbone
+from detsan.models.yolo.grid import Scale
+
+NORM_EPS = 1e-6  # Darknet's, which OpenCV uses too
+_FIRST_OBJECTNESS = 0.01
+
+
+class TimmNetwork(nn.Module):
+    """Takes (B, 3, H, W) from 0 to 1, and gives a raw map for each scale, finest first."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        scales: Sequence[Scale],
+        widths: Sequence[int],
+        pairs: int,
+        classes: int,
+    ) -> None:
+        """At each scale, `pairs` of a 1 x 1 convolution to its width and a 3 x 3 to twice that."""
+        super().__init__()
+        self.backbone, self.scales, self.coarsest_stride = backbone, list(scales), scales[-1].stride
+        self.register_buffer("mean", torch.tensor(backbone.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(backbone.std).view(3, 1, 1), persistent=False)
+        self.trunks, self.predictors, self.bridges = (nn.ModuleList() for _ in range(3))
+        for level, (channels, width) in enumerate(zip(backbone.channels, widths, strict=True)):
+            if level + 1 < len(widths):
+                self.bridges.append(_block(widths[level + 1], width, 1))
+                channels += width
+            trunk = [_block(channels, width, 1)]
+            for _ in range(pairs - 1):
+                trunk += [_block(width, 2 * width, 3), _block(2 * width, width, 1)]
+            output = nn.Conv2d(2 * width, len(scales[level].anchors) * (5 + classes), 1)
+            start_as_background(output, len(scales[level].anchors))
+            self.trunks.append(nn.Sequential(*trunk))
+            self.predictors.append(nn.Sequential(_block(width, 2 * width, 3), output))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        features = self.backbone((images - self.get_buffer("mean")) / self.get_buffer("std"))
+        maps: list[Tensor] = []
+        branch = None
+        for level, own in reversed(list(enumerate(features))):
+            if branch is not None:
+                own = torch.cat(
+                    [F.interpolate(self.bridges[level](branch), scale_factor=2), own], 1
+                )
+            branch = self.trunks[level](own)
+            maps.insert(0, self.predictors[level](branch))
+        return maps
+
+
+def start_as_background(output: nn.Module, anchors: int) -> None:
+    """Nearly every slot is background, and learning that would swamp the first steps."""
+    if isinstance(bias := output.bias, Tensor):
+        with torch.no_grad():
+            bias.view(anchors, -1)[:, 4] = math.log(_FIRST_OBJECTNESS / (1 - _FIRST_OBJECTNESS))
+
+
+def _block(inputs: int, outputs: int, size: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False),
+        nn.BatchNorm2d(outputs, NORM_EPS),
+        nn.LeakyReLU(0.1, inplace=True),
+    )

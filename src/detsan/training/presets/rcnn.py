@@ -1,0 +1,51 @@
+"""The presets of Faster R-CNN and Mask R-CNN."""
+
+import math
+
+from detsan.models.rcnn import RCNNConfig, small_rcnn
+from detsan.training.presets.choices import (
+    SMALL_BACKBONE,
+    Choices,
+    Recipe,
+    pixels_of_an_epoch,
+    small_schedule,
+)
+from detsan.training.selection import Selection
+from detsan.training.settings import Augmentation, ImageSize, Schedule
+
+# The small preset does a fixed amount of work, so that a run does not depend on its machine.
+# Work is counted in pixels.
+_SMALL_WORK = 120e6
+_HEAD_WORK = 30e3  # what the box head costs an image, and the mask head too
+_LEVEL_WORK_SHARE = 0.3  # what each pyramid level after the second adds to a pixel
+
+
+def small(choices: Choices, selection: Selection) -> Recipe:
+    """Minutes on a CPU, with the architecture fitted to the objects."""
+    sizes = selection.object_sizes()
+    side = sizes.image_side()
+    detector = small_rcnn(
+        sizes.at(side), choices.backbone_or(SMALL_BACKBONE), masks=selection.masks
+    )
+    work = pixels_of_an_epoch(selection, side) * (
+        1 + _LEVEL_WORK_SHARE * (len(detector.strides) - 2)
+    )
+    work += len(selection.split.train) * _HEAD_WORK * (1 + selection.masks)
+    schedule = small_schedule(choices, selection, _SMALL_WORK / work, batch_size=2, rate=1e-3)
+    return Recipe(ImageSize(side, side), Augmentation(colour=0.15), schedule, detector)
+
+
+def full(choices: Choices, selection: Selection) -> Recipe:
+    """torchvision's COCO recipe, its rate scaled from 16 images a step to the batch size."""
+    batch_size = choices.batch_size or 2
+    schedule = Schedule(
+        choices.epochs or 26,
+        batch_size,
+        "sgd",
+        learning_rate=0.02 * batch_size / 16,
+        weight_decay=1e-4,
+        warmup_steps=min(1000, math.ceil(len(selection.split.train) / batch_size)),
+        drops=(16 / 26, 22 / 26),
+    )
+    detector = RCNNConfig(choices.backbone_or("resnet50.a1_in1k"), selection.masks)
+    return Recipe(ImageSize(800, 1333), Augmentation(), schedule, detector)

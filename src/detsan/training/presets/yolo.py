@@ -1,0 +1,92 @@
+"""The presets of YOLOv3."""
+
+import math
+from pathlib import Path
+
+from detsan.datasets.text import read_text
+from detsan.models import BackboneChoice, ObjectSizes
+from detsan.models.darknet.cfg import parse
+from detsan.models.darknet.layouts import LAYOUTS
+from detsan.models.yolo.anchors import fit_anchors
+from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.yolo.grid import Scale
+from detsan.models.yolo.loss import LossConfig
+from detsan.training.presets.choices import (
+    SMALL_BACKBONE,
+    Choices,
+    Recipe,
+    pixels_of_an_epoch,
+    small_schedule,
+)
+from detsan.training.selection import Selection
+from detsan.training.settings import Augmentation, ImageSize, Schedule
+
+_SMALL_WORK = 200e6  # pixels, whatever the machine
+_SMALL_WIDTHS = {4: 32, 8: 48, 16: 96, 32: 128}  # by stride
+# These learn much sooner than Darknet's own loss, and leave the network and its files the same.
+_QUICK_LOSS = LossConfig("diou", shared_anchor_iou=0.4, spared_iou=None, graded_objectness=True)
+
+_PUBLISHED_SIDE = 416
+_PUBLISHED_SIDES = tuple(range(320, 609, 32))
+
+
+def small(choices: Choices, selection: Selection) -> Recipe:
+    """Minutes on a CPU: a narrow head at the scales that the objects need."""
+    sizes = selection.object_sizes()
+    side = sizes.image_side()
+    network: OnTimm | FromCfg
+    if choices.cfg:
+        network, side = _darknet(choices.cfg, selection, side)
+    else:
+        strides = sizes.at(side).strides()
+        scales = _scales(sizes.at(side), strides)
+        widths = tuple(_SMALL_WIDTHS[stride] for stride in strides)
+        network = OnTimm(choices.backbone_or(SMALL_BACKBONE), scales, widths, pairs=2)
+    most = max(100, round(1.25 * sizes.most_in_an_image))
+    detector = YOLOConfig(network, _QUICK_LOSS, nms_iou=0.5, voting_iou=0.6, max_detections=most)
+    epochs = _SMALL_WORK / pixels_of_an_epoch(selection, side)
+    schedule = small_schedule(choices, selection, epochs, batch_size=4, rate=2e-3)
+    return Recipe(ImageSize(side, side), Augmentation(colour=0.15), schedule, detector)
+
+
+def full(choices: Choices, selection: Selection) -> Recipe:
+    """Darknet's COCO recipe: 500,200 steps of 64 images, which is 273 epochs."""
+    network: OnTimm | FromCfg
+    if choices.backbone:
+        side, backbone = (
+            _PUBLISHED_SIDE,
+            BackboneChoice(choices.backbone, choices.weights is not None),
+        )
+        network = OnTimm(backbone, _scales(selection.object_sizes().at(side), (8, 16, 32)))
+    else:
+        network, side = _darknet(choices.cfg or "yolov3", selection, _PUBLISHED_SIDE)
+    epochs, batch_size = choices.epochs or 273, choices.batch_size or 8
+    steps = epochs * math.ceil(len(selection.split.train) / batch_size)
+    schedule = Schedule(
+        epochs,
+        batch_size,
+        "sgd",
+        learning_rate=1e-3 * batch_size / 64,
+        weight_decay=5e-4,
+        warmup_steps=min(1000, steps // 4),
+        drops=(0.8, 0.9),
+    )
+    sides = tuple(max(32, 32 * round(s * side / _PUBLISHED_SIDE / 32)) for s in _PUBLISHED_SIDES)
+    augmentation = Augmentation(colour=0.4, longer_sides=sides)
+    return Recipe(ImageSize(side, side), augmentation, schedule, YOLOConfig(network))
+
+
+def _darknet(cfg: str, selection: Selection, side: int) -> tuple[FromCfg, int]:
+    """With its image side. A file keeps its own size and anchors; a name gets fitted anchors."""
+    if cfg in LAYOUTS:
+        layout, count = LAYOUTS[cfg]
+        anchors = fit_anchors(selection.object_sizes().at(side), count)
+        return FromCfg(cfg, layout(len(selection.dataset.class_names), anchors, side)), side
+    text = read_text(Path(cfg))
+    net = parse(text, cfg)[0]
+    return FromCfg(cfg, text), max(net.count("width"), net.count("height"))
+
+
+def _scales(sizes: ObjectSizes, strides: tuple[int, ...]) -> tuple[Scale, ...]:
+    anchors = fit_anchors(sizes, 3 * len(strides))
+    return tuple(Scale(s, tuple(anchors[3 * n : 3 * n + 3])) for n, s in enumerate(strides))

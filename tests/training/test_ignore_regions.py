@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from dataset_files import SQUARE, annotation, save, voc_object, write, write_coco, write_voc
+from msgspec.structs import replace
+from PIL import Image
+
+from detsan import DetsanError
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+from detsan.models import Detections
+from detsan.training.evaluation import Evaluator
+from detsan.training.loading import DetectionData, Samples
+from detsan.training.selection import select
+from detsan.training.settings import Augmentation, ImageSize
+
+CORNER = np.zeros((48, 64), np.uint8)
+CORNER[:12, 44:] = 255
+
+
+def selection_of(root, ignore_masks=None):
+    dataset = read_dataset(root)
+    return select(
+        dataset, vet(dataset, masks=False), masks=False, seed=0, ignore_masks=ignore_masks
+    )
+
+
+@pytest.fixture
+def voc(tmp_path):
+    for stem in "ab":
+        write_voc(tmp_path / "data", stem, voc_object())
+    return tmp_path / "data"
+
+
+def painted_on_a_clear_layer():
+    return np.dstack([np.full((48, 64, 3), 200, np.uint8), CORNER])
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("a.png", CORNER // 255),
+        ("a.PNG", CORNER.astype(np.uint16) * 256),
+        ("deep/a.png", np.dstack([0 * CORNER, 0 * CORNER, CORNER // 255])),
+        ("a.png", np.dstack([CORNER] * 3 + [np.full_like(CORNER, 255)])),
+        ("a.png", painted_on_a_clear_layer()),
+        ("a.png", Image.fromarray(CORNER).convert("1")),
+        ("a.png", CORNER[::4, ::4]),
+        ("a.jpg", CORNER),
+    ],
+)
+def test_masks_as_people_save_them(voc, tmp_path, name, pixels):
+    save(tmp_path / "masks" / name, pixels)
+    selection = selection_of(voc, tmp_path / "masks")
+    assert np.array_equal(selection.ignored_in(0), CORNER > 0)
+    assert selection.ignored_in(1) is None
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "no folder"),
+        ({"a_mask.png": CORNER}, "such as a.png"),
+        ({"a.png": CORNER.T}, "48 x 64, but its image is 64 x 48"),
+        ({"x/a.png": CORNER, "y/a.png": CORNER}, "may be the ignore mask"),
+        ({"a.png": b"not a picture"}, "cannot read"),
+    ],
+)
+def test_masks_that_do_not_fit(voc, tmp_path, files, message):
+    for name, content in files.items():
+        (write if isinstance(content, bytes) else save)(tmp_path / "masks" / name, content)
+    with pytest.raises(DetsanError, match=message):
+        selection_of(voc, tmp_path / "masks")
+
+
+def test_a_difficult_object_is_a_region_and_no_target(voc):
+    write_voc(voc, "a", voc_object(), voc_object((44, 0, 64, 12), extra="<difficult>1</difficult>"))
+    selection = selection_of(voc)
+    assert np.array_equal(selection.ignored_in(0), CORNER > 0)
+    assert len(selection.objects_of(0)) == 1
+
+
+def test_a_crowd_is_ignored_by_its_mask_or_else_by_its_box(tmp_path):
+    crowds = [
+        annotation(iscrowd=1, bbox=[0, 0, 40, 40], segmentation=[SQUARE]),
+        annotation(iscrowd=1, bbox=[44, 0, 20, 12], segmentation=...),
+    ]
+    objects = [annotation(), annotation(image_id=2)]
+    write_coco(tmp_path, [*objects, *crowds], files=("a.jpg", "b.jpg"))
+    expected = CORNER > 0
+    expected[10:30, 10:30] = True
+    assert np.array_equal(selection_of(tmp_path).ignored_in(0), expected)
+
+
+def test_a_region_follows_every_augmentation(voc, tmp_path, settings):
+    for stem in "ab":
+        save(tmp_path / "masks" / f"{stem}.png", CORNER)
+        save(voc / "JPEGImages" / f"{stem}.jpg", CORNER, format="PNG")
+    selection, sides = selection_of(voc, tmp_path / "masks"), set()
+    settings = replace(settings, augmentation=Augmentation(longer_sides=(32, 96, 160)))
+    for seed in range(12):
+        data = DetectionData(selection, replace(settings, seed=seed))
+        ((image,), (target,), _), *_ = data.train_dataloader()
+        assert target["ignore"][image[0] > 0.5].all()
+        assert target["ignore"].float().mean() < 1.2 * (CORNER > 0).mean()
+        sides.add((image.shape[2], bool(target["ignore"][0, 0])))
+    assert {side for side, _ in sides} == {32, 96, 160}
+    assert {flipped for _, flipped in sides} == {True, False}
+
+
+def test_a_thin_region_survives_shrinking(voc, tmp_path, settings):
+    line = np.zeros((48, 64), np.uint8)
+    line[20] = 1
+    save(tmp_path / "masks" / "a.png", line)
+    small = replace(settings, image_size=ImageSize(16, 16))
+    assert (
+        Samples(selection_of(voc, tmp_path / "masks"), small, None)[0].target["ignore"].sum() == 16
+    )
+
+
+@pytest.mark.parametrize(
+    ("stray", "masked", "ap"),
+    [((46, 1, 60, 11), True, 1.0), ((46, 1, 60, 11), False, 0.5), ((46, 8, 60, 28), True, 0.5)],
+)
+def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray, masked, ap):
+    region = CORNER.copy()
+    region[5:35, 5:35] = 1  # the labelled object still has to be found
+    save(tmp_path / "masks" / "a.png", region)
+    evaluator = Evaluator(selection_of(voc, tmp_path / "masks" if masked else None))
+    boxes = torch.tensor([stray, (10, 10, 30, 30)], dtype=torch.float32)
+    found = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
+    assert evaluator.score({0: evaluator.records(0, found, (48, 64))})["box_ap"] == pytest.approx(
+        ap
+    )
