@@ -21,7 +21,7 @@ from detsan.training.presets.choices import (
 from detsan.training.selection import Selection
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
-_SMALL_WORK = 200e6  # pixels, whatever the machine
+_SMALL_WORK = 120e6  # pixels, whatever the machine
 _SMALL_WIDTHS = {4: 32, 8: 48, 16: 96, 32: 128}  # by stride
 # These learn much sooner than Darknet's own loss, and leave the network and its files the same.
 _QUICK_LOSS = LossConfig("diou", shared_anchor_iou=0.4, spared_iou=None, graded_objectness=True)
@@ -46,7 +46,8 @@ def small(choices: Choices, selection: Selection) -> Recipe:
     detector = YOLOConfig(network, _QUICK_LOSS, nms_iou=0.5, voting_iou=0.6, max_detections=most)
     epochs = _SMALL_WORK / pixels_of_an_epoch(selection, side)
     schedule = small_schedule(choices, selection, epochs, batch_size=4, rate=2e-3)
-    return Recipe(ImageSize(side, side), Augmentation(colour=0.15), schedule, detector)
+    sides = tuple(round(side * zoom) for zoom in (0.85, 0.92, 1.0, 1.06, 1.12))
+    return Recipe(ImageSize(side, side), Augmentation(0.5, 0.15, sides), schedule, detector)
 
 
 def full(choices: Choices, selection: Selection) -> Recipe:
