@@ -200,7 +200,7 @@ def test_a_spoilt_split_is_reported_and_hides_no_other(tmp_path, content, cause)
 def test_a_long_file_keeps_each_mask_with_its_record(tmp_path, indent, last):
     annotations = [
         annotation(segmentation=[[n, 0, 1, 1, 2, 0]], parts=[{"n": n}, {"say": '"},{"'}])
-        for n in range(3000)
+        for n in range(9000)
     ]
     annotations[1500]["bbox"] = "wide"
     annotations[2000]["bbox"] = [math.nan] * 4
@@ -208,8 +208,15 @@ def test_a_long_file_keeps_each_mask_with_its_record(tmp_path, indent, last):
     document[last] = document.pop(last)
     dataset = read_dataset(write(tmp_path / "x.json", json.dumps(document, indent=indent)))
     firsts = [json.loads(mask)[0][0] for mask in dataset.objects.segmentation]
-    assert firsts == dataset.objects.position.tolist() == [n for n in range(3000) if n != 1500]
+    assert firsts == dataset.objects.position.tolist() == [n for n in range(9000) if n != 1500]
     assert [finding.location.record for finding in dataset.findings] == ["annotation 1501"]
+
+
+def test_a_fault_late_in_a_long_file_names_its_line(tmp_path):
+    lines = json.dumps(coco_document([annotation()] * 5000), indent=1).split("\n")
+    lines.insert(-500, "oops")
+    with pytest.raises(DetsanError, match=rf"x\.json:{len(lines) - 500} cannot be read"):
+        read_dataset(write(tmp_path / "x.json", "\n".join(lines)))
 
 
 def test_namesakes_in_two_splits_stay_apart_without_their_images(tmp_path):

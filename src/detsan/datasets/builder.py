@@ -198,11 +198,9 @@ class Builder:
 
     def _object_table(self, category_ids: Sequence[int]) -> ObjectTable:
         blocks = self._blocks or [_as_columns(self.records)]
-        order = np.argsort(np.concatenate([c["image"] for c, _ in blocks]), kind="stable")
-        columns = {
-            name: np.concatenate([c[name] for c, _ in blocks]).take(order, axis=0)
-            for name in blocks[0][0]
-        }
+        columns = {name: _end_to_end([c[name] for c, _ in blocks]) for name in blocks[0][0]}
+        order = np.argsort(columns["image"], kind="stable")
+        columns = {name: column.take(order, axis=0) for name, column in columns.items()}
         category_id = columns["category_id"]
         declared = np.isin(category_id, category_ids)
         return ObjectTable(
@@ -210,6 +208,10 @@ class Builder:
             segmentation=Texts.chain([masks for _, masks in blocks]).take(order),
             **columns,
         )
+
+
+def _end_to_end(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _as_columns(records: Sequence[Record]) -> tuple[Columns, Texts]:

@@ -1,7 +1,6 @@
 """A COCO file's annotations as columns. Only one batch of them is ever Python objects."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain, repeat
 from operator import is_
@@ -12,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detsan.datasets import segmentation
-from detsan.datasets.coco_records import Annotation, Broken, Id, decode_records
+from detsan.datasets.coco_records import Annotation, Broken, Id
 from detsan.datasets.table import NO_ID, Field, Texts
 from detsan.targets.objects import Flags, Integers
 
 SHAPELESS = "an annotation has neither a bbox nor a segmentation"
 
-_BATCH = 1024  # few enough to stay in the processor's cache
 _NO_MASK = b'[]{}"nul \t\r\n'  # exporters of boxes write [], [[]], {}, "" or null, some indented
 _LONGEST_NO_MASK = 64
 
@@ -31,11 +29,13 @@ class Ids:
     def __init__(self) -> None:
         self._batches: list[Integers] = []
         self._code_of: dict[str | None, int] = {}
+        self._count = 0
 
     def add(self, ids: list[Any]) -> None:
         if set(map(type, ids)) != {int}:
             ids = [i if isinstance(i, int) else self._code(i) for i in ids]
         self._batches.append(np.fromiter(ids, np.int64, len(ids)))
+        self._count += len(ids)
 
     @property
     def distinct(self) -> list[Id | None]:
@@ -45,7 +45,7 @@ class Ids:
         return self.distinct[int(self._factored[1][row])]
 
     def __len__(self) -> int:
-        return sum(map(len, self._batches))
+        return self._count
 
     def mapped(self, number_of: Callable[[Any], int]) -> Integers:
         distinct, index = self._factored
@@ -61,27 +61,29 @@ class Ids:
 
 
 class Annotations:
-    """The records that can be read, one row each, and the `broken` ones by their position.
+    """The records that can be read, one row each, and the `broken` ones by their position."""
 
-    Masks are most of a file, so they get no second buffer: they are moved to the front of `data`,
-    over the records that have been read. This uses up both `data` and `records`, which view it.
-    """
-
-    def __init__(self, data: bytearray, records: list[msgspec.Raw]) -> None:
+    def __init__(self) -> None:
         self.image_ids, self.category_ids = Ids(), Ids()
         self.broken: dict[int, Broken] = {}
         self.text_id: str | None = None  # the first annotation id that is a string
-        self._data, self._mask_bytes = data, 0
-        starts = range(0, len(records) or 1, _BATCH)
-        batches = [self._add(records[start : start + _BATCH], start) for start in starts]
-        records.clear()
-        with suppress(BufferError):  # while a view of it lives
-            del data[self._mask_bytes :]
-        self.columns = {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
-        self.masks = Texts(data, self.columns.pop("mask_start"), self.columns.pop("mask_length"))
+        self._batches: list[dict[str, NDArray[Any]]] = []
+        self._masks = bytearray()
+        self.add([])
 
-    def _add(self, records: list[msgspec.Raw], start: int) -> dict[str, NDArray[Any]]:
-        batch: list[Any] = decode_records(records, Annotation)
+    def __len__(self) -> int:
+        return len(self.image_ids) + len(self.broken)
+
+    def table(self) -> tuple[dict[str, NDArray[Any]], Texts]:
+        """The columns and the masks. They are given once, and not kept."""
+        batches, self._batches = self._batches, []
+        columns = {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
+        spans = columns.pop("mask_start"), columns.pop("mask_length")
+        return columns, Texts(np.frombuffer(self._masks, np.uint8), *spans)
+
+    def add(self, batch: list[Any]) -> None:
+        """The next records of the file, each an `Annotation` or `Broken`."""
+        start = len(self)
         position = np.arange(start, start + len(batch), dtype=np.int32)
         unboxed = np.zeros(len(batch), bool)
         if Broken in set(map(type, batch)) or {len(a.bbox or ()) for a in batch} != {4}:
@@ -103,7 +105,7 @@ class Annotations:
         )
         corners = chain.from_iterable([a.bbox for a in batch])
         mask_start, mask_length = self._keep_masks([a.segmentation for a in batch])
-        return {
+        columns: dict[str, NDArray[Any]] = {
             "boxes": np.fromiter(corners, float, 4 * len(batch)).reshape(-1, 4),
             "crowd": np.fromiter(crowds, bool, len(batch)),
             "position": position,
@@ -112,6 +114,7 @@ class Annotations:
             "mask_start": mask_start,
             "mask_length": mask_length,
         }
+        self._batches.append(columns)
 
     def _numbered(self, ids: list[Id | None]) -> Integers:
         if set(map(type, ids)) != {int}:
@@ -121,12 +124,11 @@ class Annotations:
 
     def _keep_masks(self, masks: Sequence[msgspec.Raw]) -> tuple[Integers, Integers]:
         lengths = np.fromiter(map(len, masks), np.int64, len(masks))
-        starts = self._mask_bytes + (lengths + 1).cumsum() - (lengths + 1)
+        starts = len(self._masks) + (lengths + 1).cumsum() - (lengths + 1)
         text = b",".join([*masks, b""])
         if not text.lstrip(_NO_MASK + b","):
             return starts, np.zeros_like(lengths)
-        self._data[self._mask_bytes : self._mask_bytes + len(text)] = text
-        self._mask_bytes += len(text)
+        self._masks += text  # with its commas, so that neighbours can be parsed as one list
         short = np.flatnonzero(lengths <= _LONGEST_NO_MASK).tolist()
         lengths[[row for row in short if not _is_mask(masks[row])]] = 0
         return starts, lengths

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from detsan.datasets.builder import Builder
-from detsan.datasets.coco_annotations import Annotations, Ids
+from detsan.datasets.builder import Builder, Columns
+from detsan.datasets.coco_annotations import Ids
 from detsan.datasets.coco_classes import spellings
 from detsan.datasets.coco_json import Document
 from detsan.datasets.coco_records import Broken, Id, Image
@@ -51,20 +51,21 @@ class FileReader:
             aliases = {s: row for i, row in self._image_of.items() for s in spellings(i)}
             self._image_of = aliases | self._image_of
         image = annotations.image_ids.mapped(lambda i: self._image_of.get(i, _NO_IMAGE))
-        self._report_dangling(annotations, np.flatnonzero(image == _NO_IMAGE))
+        columns, masks = annotations.table()
+        self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
         faulty = [self._reject("annotation-syntax", b, n) for n, b in annotations.broken.items()]
 
         # An image that two splits share keeps the objects of the first.
         annotated = self._builder.annotated_images()
         kept = np.flatnonzero((image != _NO_IMAGE) & ~np.isin(image, annotated))
-        columns = annotations.columns | {
+        columns |= {
             "image": image,
             "category_id": _categories(annotations.category_ids, category_of),
             "source": np.full(len(image), self._source, np.int32),
         }
         if not any(isinstance(e, Image) and e.file_name for e in self._document.images):
             columns["lacks"] = columns["lacks"] & ~np.uint8(Field.ISCROWD)  # LVIS has no crowds
-        self._builder.add_objects(columns, annotations.masks, kept)
+        self._builder.add_objects(columns, masks, kept)
         if lost := [row for row in faulty if row is not None]:
             for row in np.setdiff1d(lost, self._builder.annotated_images()):
                 self._builder.images[row].damaged = True
@@ -94,10 +95,11 @@ class FileReader:
             self._builder.note_quirk("id-unsafe", message, self._file)
         return bool(kinds)
 
-    def _report_dangling(self, annotations: Annotations, rows: Integers) -> None:
-        ids, positions = (annotations.columns[name][rows].tolist() for name in ("id", "position"))
+    def _report_dangling(self, columns: Columns, rows: Integers) -> None:
+        image_ids = self._document.annotations.image_ids
+        ids, positions = (columns[name][rows].tolist() for name in ("id", "position"))
         for row, number, position in zip(rows.tolist(), ids, positions, strict=True):
-            if (image_id := annotations.image_ids[row]) not in self._lost_images:
+            if (image_id := image_ids[row]) not in self._lost_images:
                 message = f"no image has the id {image_id!r}"
                 self._report("id-dangling", message, name_annotation(number, position), None)
 

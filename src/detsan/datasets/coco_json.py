@@ -3,16 +3,27 @@
 import codecs
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from detsan.datasets import text
 from detsan.datasets.coco_annotations import SHAPELESS, Annotations
-from detsan.datasets.coco_records import Broken, Category, Image, decode_records
+from detsan.datasets.coco_records import (
+    Annotation,
+    Broken,
+    Buffer,
+    Category,
+    Image,
+    decode_list,
+    decode_records,
+)
+from detsan.datasets.json_pieces import Rest, take_pieces
 from detsan.datasets.limits import MOST_JSON_BYTES
 
 _OTHER_TASKS = {b'"segments_info"': "panoptic segments", b'"caption"': "captions"}
+_RECORDS_AT_ONCE = 1024
 _BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
 # Python writes these words, which JSON lacks. Each pattern starts with its word, to scan quickly.
 _NOT_FINITE = [
@@ -40,52 +51,70 @@ class Document:
 
 def read_document(path: Path) -> Document:
     """Raises `SpoiltFileError` where the file as a whole is not JSON, or not shaped like COCO."""
-    data = text.read_buffer(path, MOST_JSON_BYTES)
-    if odd_encoding := text.odd_encoding(data):
-        if odd_encoding == text.MARKED_UTF8:
-            del data[: len(codecs.BOM_UTF8)]
-        else:
-            data = bytearray(text.decode(bytes(data)).encode(errors="replace"))
+    annotations = Annotations()
     try:
-        try:
-            sections = msgspec.json.decode(data, type=_Sections)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            sections = msgspec.json.decode(data := _with_nulls(data), type=_Sections)
-        return _document(data, sections, odd_encoding)
-    except msgspec.ValidationError as error:
-        raise text.SpoiltFileError(path, f"is not a COCO file: {error}") from error
-    except msgspec.DecodeError as error:
-        offset = _BYTE_OFFSET.search(str(error))
-        line = data.count(b"\n", 0, int(offset[1])) + 1 if offset else None
-        raise text.SpoiltFileError(path, f"cannot be read: {error}", line) from error
+        with text.opened(path, MOST_JSON_BYTES) as file:
+            rest = take_pieces(file, "annotations", partial(_add_piece, annotations))
+        odd_encoding = text.odd_encoding(rest.data)
+        sections = _sections(path, rest, _as_utf8(rest.data, odd_encoding))
+        records = sections.annotations or []
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            annotations.add(decode_records(records[start : start + _RECORDS_AT_ONCE], Annotation))
+        images = decode_records(sections.images or [], Image)
+        categories = decode_records(sections.categories or [], Category)
     except RecursionError as error:
         raise text.SpoiltFileError(path, "cannot be read: it is nested too deeply") from error
-
-
-def _with_nulls(data: bytearray) -> bytearray:
-    """A null becomes NaN in the table."""
-    for pattern in _NOT_FINITE:
-        if pattern.search(data):
-            data = bytearray(pattern.sub(b"null", data))
-    return data
-
-
-def _document(data: bytearray, sections: _Sections, odd_encoding: str | None) -> Document:
-    images = decode_records(sections.images or [], Image)
-    categories = decode_records(sections.categories or [], Category)
-    first = bytes(sections.annotations[0]) if sections.annotations else b""
-    sections.images = sections.categories = None  # they view the buffer, which is now reused
-    annotations = Annotations(data, sections.annotations or [])
-    other_task = _other_task(annotations, first) if images else "no list of images"
+    other_task = _other_task(annotations, records) if images else "no list of images"
     return Document(images, annotations, categories, other_task, odd_encoding)
 
 
-def _other_task(annotations: Annotations, first_record: bytes) -> str | None:
-    if not first_record:
+def _add_piece(annotations: Annotations, piece: bytes) -> bool:
+    data = _as_utf8(piece, text.odd_encoding(piece))
+    try:
+        try:
+            records = decode_list(data, Annotation)
+        except msgspec.DecodeError:
+            records = decode_list(_with_nulls(data), Annotation)
+    except msgspec.DecodeError:
+        return False
+    annotations.add(records)
+    return True
+
+
+def _sections(path: Path, rest: Rest, data: Buffer) -> _Sections:
+    try:
+        try:
+            return msgspec.json.decode(data, type=_Sections)
+        except msgspec.DecodeError:
+            return msgspec.json.decode(data := _with_nulls(data), type=_Sections)
+    except msgspec.ValidationError as error:
+        raise text.SpoiltFileError(path, f"is not a COCO file: {error}") from error
+    except msgspec.DecodeError as error:
+        problem, line = f"cannot be read: {error}", None
+        if offset := _BYTE_OFFSET.search(problem):
+            byte = int(offset[1])
+            line = 1 + data.count(b"\n", 0, byte) + rest.gap_lines
+            problem = _BYTE_OFFSET.sub(f"(byte {byte + rest.gap_bytes:,})", problem)
+        raise text.SpoiltFileError(path, problem, line) from error
+
+
+def _as_utf8(data: Buffer, odd_encoding: str | None) -> Buffer:
+    if odd_encoding in (None, text.MARKED_UTF8):
+        return data[len(codecs.BOM_UTF8) :] if odd_encoding else data
+    return text.decode(bytes(data)).encode(errors="replace")
+
+
+def _with_nulls(data: Buffer) -> Buffer:
+    """A null becomes NaN in the table."""
+    for pattern in _NOT_FINITE:
+        data = pattern.sub(b"null", data)
+    return data
+
+
+def _other_task(annotations: Annotations, last_records: list[msgspec.Raw]) -> str | None:
+    if not last_records:
         return UNANNOTATED
     if annotations.image_ids or any(b.reason != SHAPELESS for b in annotations.broken.values()):
         return None
-    tasks = (task for key, task in _OTHER_TASKS.items() if key in first_record)
+    tasks = (task for key, task in _OTHER_TASKS.items() if key in bytes(last_records[0]))
     return next(tasks, "labels of whole images")

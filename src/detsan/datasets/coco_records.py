@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+Buffer = bytes | bytearray
 Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**63 - 1)]
 Id = Number | str
 RecordT = TypeVar("RecordT")
@@ -43,14 +44,19 @@ class Broken:
     image_id: Any = None
 
 
-def decode_records(records: list[msgspec.Raw], kind: type[RecordT]) -> list[RecordT | Broken]:
-    """Each record is JSON already, but may be of any shape."""
+def decode_list(data: Buffer, kind: type[RecordT]) -> list[RecordT | Broken]:
+    """A list of records of any shape. Raises `msgspec.DecodeError` if it is not JSON."""
     decoder = msgspec.json.Decoder(GenericAlias(list, kind), strict=False)
     try:
-        decoded: list[RecordT | Broken] = decoder.decode(b"[%b]" % b",".join(records))
+        decoded: list[RecordT | Broken] = decoder.decode(data)
     except msgspec.ValidationError:
+        records = msgspec.json.decode(data, type=list[msgspec.Raw])
         return [_decode_one(record, decoder) for record in records]
     return decoded
+
+
+def decode_records(records: list[msgspec.Raw], kind: type[RecordT]) -> list[RecordT | Broken]:
+    return decode_list(b"[%b]" % b",".join(records), kind)
 
 
 def _decode_one(record: msgspec.Raw, decoder: msgspec.json.Decoder[Any]) -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from detsan.findings import Finding, Location, Sample
 from detsan.targets.objects import BoxConvention, Flags, Floats, Integers
@@ -35,7 +37,7 @@ class Texts:
     A forked loader worker copies every page whose Python objects it touches. A buffer has none.
     """
 
-    def __init__(self, buffer: bytes | bytearray, starts: Integers, lengths: Integers) -> None:
+    def __init__(self, buffer: NDArray[np.uint8], starts: Integers, lengths: Integers) -> None:
         self.buffer, self.starts, self.lengths = buffer, starts, lengths
 
     @classmethod
@@ -43,7 +45,9 @@ class Texts:
         lengths = np.fromiter(map(len, items), np.int64, len(items))
         buffer = io.BytesIO()  # bytes.join would take 80 bytes more for each item
         buffer.writelines(items)
-        return cls(buffer.getvalue(), np.cumsum(lengths) - lengths, lengths)
+        return cls(
+            np.frombuffer(buffer.getvalue(), np.uint8), np.cumsum(lengths) - lengths, lengths
+        )
 
     @classmethod
     def of(cls, items: Sequence[str]) -> "Texts":
@@ -51,29 +55,32 @@ class Texts:
 
     @classmethod
     def chain(cls, parts: Sequence["Texts"]) -> "Texts":
-        """End to end. The first part's buffer grows in place if it can, as it may be huge."""
-        buffer, starts = parts[0].buffer, [parts[0].starts]
-        for part in parts[1:]:
-            starts.append(part.starts + len(buffer))
-            buffer += part.buffer
-        return cls(buffer, np.concatenate(starts), np.concatenate([p.lengths for p in parts]))
+        if len(parts) == 1:  # it may be huge
+            return parts[0]
+        offsets = accumulate((len(part.buffer) for part in parts), initial=0)
+        return cls(
+            np.concatenate([part.buffer for part in parts]),
+            np.concatenate([part.starts + n for part, n in zip(parts, offsets, strict=False)]),
+            np.concatenate([part.lengths for part in parts]),
+        )
 
     def take(self, rows: Integers) -> "Texts":
         return Texts(self.buffer, self.starts[rows], self.lengths[rows])
 
     def raw(self, row: int) -> bytes:
         start = self.starts[row]
-        return bytes(self.buffer[start : start + self.lengths[row]])
+        return self.buffer[start : start + self.lengths[row]].tobytes()
 
     def with_commas(self, rows: Integers) -> bytes:
         """These texts, joined. Those that lie so in the buffer already are copied in one piece."""
         starts = self.starts[rows]
         ends = starts + self.lengths[rows]
         apart = starts[1:] != ends[:-1] + 1
-        apart[~apart] = np.frombuffer(self.buffer, np.uint8)[ends[:-1][~apart]] != ord(",")
+        apart[~apart] = self.buffer[ends[:-1][~apart]] != ord(",")
         firsts, lasts = starts[1:][apart].tolist(), ends[:-1][apart].tolist()
         spans = zip([*starts[:1], *firsts], [*lasts, *ends[-1:]], strict=True)
-        return b",".join([self.buffer[start:end] for start, end in spans])
+        view = self.buffer.data
+        return b",".join([view[start:end] for start, end in spans])
 
     def __getitem__(self, row: int) -> str:
         return self.raw(row).decode(errors="surrogatepass")

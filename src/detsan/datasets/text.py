@@ -7,8 +7,8 @@ import stat
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedReader
 from pathlib import Path
+from typing import BinaryIO
 
 from detsan.datasets.limits import MEBIBYTE, MOST_TEXT_BYTES
 from detsan.errors import DetsanError
@@ -78,16 +78,8 @@ def decode(data: bytes) -> str:
 
 
 def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
-    with _opened(path, most) as (file, _):
+    with opened(path, most) as file:
         return file.read()
-
-
-def read_buffer(path: Path, most: int) -> bytearray:
-    """As `read_bytes`, for a caller that will write over them."""
-    with _opened(path, most) as (file, size):
-        buffer = bytearray(size)
-        del buffer[file.readinto(buffer) :]
-        return buffer
 
 
 def as_text(data: bytes) -> str:
@@ -103,7 +95,7 @@ def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
 def read_head(path: Path) -> str:
     """Enough of a file to tell its kind; nothing if it cannot be read."""
     try:
-        with _opened(path, None) as (file, _):
+        with opened(path, None) as file:
             head = file.read(HEAD_BYTES)
     except SpoiltFileError:
         return ""
@@ -111,8 +103,8 @@ def read_head(path: Path) -> str:
 
 
 @contextmanager
-def _opened(path: Path, most: int | None) -> Iterator[tuple[BufferedReader, int]]:
-    """A file and its size."""
+def opened(path: Path, most: int | None) -> Iterator[BinaryIO]:
+    """A file of at most so many bytes. Any trouble with it becomes `SpoiltFileError`."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
@@ -121,7 +113,7 @@ def _opened(path: Path, most: int | None) -> Iterator[tuple[BufferedReader, int]
             size, limit = -(-status.st_size // MEBIBYTE), most // MEBIBYTE
             raise SpoiltFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
         with open(path, "rb") as file:
-            yield file, status.st_size
+            yield file
     except OSError as error:
         raise SpoiltFileError(path, f"cannot be read: {error.strerror}") from error
 

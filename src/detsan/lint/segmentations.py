@@ -30,7 +30,7 @@ class MaskSurvey:
         self.extent_xyxy: Floats = np.full((len(dataset.objects), 4), np.nan)
         column, rows = dataset.objects.segmentation, np.flatnonzero(dataset.objects.has_mask)
         rows = rows[np.argsort(column.starts[rows])]
-        is_rle = np.frombuffer(column.buffer, np.uint8)[column.starts[rows]] == ord("{")
+        is_rle = column.buffer[column.starts[rows]] == ord("{")
         with collector_paused():
             for batch in self._batches(rows[~is_rle]):
                 self._measure_polygons(*self._parsed(batch))
