@@ -121,7 +121,7 @@ def test_a_loop_that_counts_iterations_ends_with_its_short_loader(tmp_path):
 
 
 def test_no_write_reaches_a_real_file_through_a_link(tmp_path):
-    for name in ("one", "two"):
+    for name in ("one", "two", "untouched"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.pt").write_text(name)
     os.symlink("one", tmp_path / "latest")
@@ -139,6 +139,7 @@ def test_no_write_reaches_a_real_file_through_a_link(tmp_path):
         Path("best.pt").write_text("new one")
         print([Path(p).read_text() for p in ("one/model.pt", "two/model.pt", "first.pt")])
         os.remove("best.pt")
+        print([entry.path for entry in os.scandir("untouched")])
         print(sorted(os.listdir("latest")), os.path.exists("best.pt"), os.path.exists("first.pt"))
     """
     (tmp_path / "train.py").touch()

@@ -2,6 +2,7 @@
 
 import builtins
 import errno
+import glob
 import io
 import os
 import pathlib
@@ -67,6 +68,9 @@ class Overlay:
                 patches.set(
                     accessor, name, staticmethod(io.open if name == "open" else getattr(os, name))
                 )
+        if globber := getattr(glob, "_StringGlobber", None):  # and so does 3.13, for `Path.glob`
+            for name in {"lstat", "scandir"} & set(vars(globber)):
+                patches.set(globber, name, staticmethod(getattr(os, name)))
         for module, name, position, writes in _NATIVE:
             when_imported(module, partial(self._redirect_native, patches, name, position, writes))
 
@@ -202,8 +206,9 @@ class Overlay:
         return list(dict.fromkeys([*kept, *real_os.listdir(self._layers.upper(real))]))
 
     def _scandir(self, path: Any = ".") -> Any:
-        if not self._layers.has_changed(path):
-            return real_os.scandir(self._layers.to_read(path))
+        # Entries must carry the path as the script spelled it.
+        if not self._layers.has_changed(path) and self._layers.to_read(path) is path:
+            return real_os.scandir(path)
         return Listing(Entry(os.path.join(path, name)) for name in self._listdir(path))
 
     def _is_there(self, path: Any) -> bool:
