@@ -157,6 +157,12 @@ def test_splits_that_number_classes_differently_are_matched_by_name(tmp_path):
     assert rules(dataset.findings) == ["id-duplicate"]
 
 
+def test_a_name_from_macos_is_the_same_class(tmp_path):
+    for split, name in {"train": "f\u00fbt", "val": "fu\u0302t"}.items():
+        write_coco(tmp_path, [annotation()], split, categories={1: name})
+    assert read_dataset(tmp_path).class_names == ("fût",)
+
+
 def test_an_unused_parent_category_may_share_a_name(tmp_path):
     for split in ("train", "val"):
         write_coco(tmp_path, [annotation()], split, categories={0: "cat", 1: "cat"})

@@ -130,6 +130,13 @@ def test_broken_yaml_names_its_line_and_hides_no_labels(tmp_path):
     assert split_files(dataset) == SPLITS
 
 
+@pytest.mark.parametrize("emptied", ["data.yaml", "val.txt"])
+def test_an_emptied_file_is_not_passed_over(tmp_path, emptied):
+    write_yolo(tmp_path, BOTH, "train: images/train\nval: val.txt\nnc: 2")
+    file = write(tmp_path / emptied, "")
+    assert [finding.location.file for finding in read_dataset(tmp_path).findings] == [str(file)]
+
+
 @pytest.mark.parametrize("config", [None, "train: images/train\nval: images/val\nnc: 2"])
 def test_labels_of_a_split_that_lost_every_image(tmp_path, config):
     write_yolo(tmp_path, BOTH, config)

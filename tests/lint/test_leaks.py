@@ -69,6 +69,13 @@ def test_blank_images_and_copies_within_a_split_are_no_leak(tmp_path, files, dep
     assert not complaints(tmp_path, depth)
 
 
+def test_a_copy_of_a_nearly_blank_image(tmp_path, files):
+    night = Image.new("L", (1024, 1024))
+    ImageDraw.Draw(night).rectangle((500, 500, 504, 504), fill=120)
+    shutil.copyfile(save(files[0], night), files[1])
+    assert rules(complaints(tmp_path)) == ["split-leak"]
+
+
 def test_one_folder_for_two_splits_is_one_finding(tmp_path):
     labels = dict.fromkeys(["train/a", "train/b"], ROW)
     write_yolo(tmp_path, labels, "train: images/train\nval: images/train\nnc: 1")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from itertools import count
+from unicodedata import normalize
 
 from detsan.datasets.builder import Builder
 from detsan.datasets.coco_json import Document
@@ -60,7 +61,8 @@ class Numbering:
                 record = f"categories[{position}]"
                 self._builder.report("annotation-syntax", category.reason, file, record=record)
             else:
-                yield category.id, str(category.id if category.name is None else category.name)
+                name = str(category.id if category.name is None else category.name)
+                yield category.id, normalize("NFC", name)
 
     def _report_clash(self, file: str, category: int, name: str) -> None:
         if plain_name(name) == plain_name(self.names[category]):

@@ -91,7 +91,7 @@ class FileReader:
         kinds = [kind for kind, ids in ids_of_kind.items() if str in set(map(type, ids))]
         if kinds:
             example = next(i for i in ids_of_kind[kinds[0]] if isinstance(i, str))
-            message = f"{' and '.join(kinds)} ids are strings, such as {example[:40]!r}"
+            message = f"{kinds[0]} ids are strings, such as {example[:40]!r}"
             self._builder.note_quirk("id-unsafe", message, self._file)
         return bool(kinds)
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
+from unicodedata import normalize
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
@@ -160,7 +161,7 @@ def _parse_object(element: Element, position: int, line: int) -> _Object:
         raise ValueError(f"the object {text.quoted(name)} has no <bndbox>")
     box = tuple(_corner(element, tag) for tag in _CORNERS)
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
-    return _Object(name, box, difficult, position, line)
+    return _Object(normalize("NFC", name), box, difficult, position, line)
 
 
 def _corner(element: Element, tag: str) -> float:

@@ -19,7 +19,15 @@ from detsan.datasets.folders import (
     walk,
 )
 from detsan.datasets.imagesets import add_image_sets
-from detsan.datasets.matching import ANNOTATION_FOLDER, beside, locate, pair, setting_of, split_of
+from detsan.datasets.matching import (
+    ANNOTATION_FOLDER,
+    beside,
+    locate,
+    pair,
+    setting_of,
+    split_of,
+    split_of_source,
+)
 from detsan.datasets.table import Dataset
 from detsan.datasets.yolo_config import NAME_FILES, Config, find_names
 from detsan.datasets.yolo_labels import looks_like_labels, parse_row
@@ -144,6 +152,9 @@ def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
     except text.SpoiltFileError as error:
         builder.report_spoilt(file, error)
         return []
+    if not written and split_of_source(file) != "test":
+        message = f"{name_of(file)} lists no images"
+        builder.report("annotation-missing", message, file, help="Write the list again.")
     images = locate(listing, list(map(as_posix, written)), file)
     builder.note_paths(file, written, images)
     return images

@@ -42,16 +42,17 @@ class Config:
 def find_configs(listing: Listing) -> list[str]:
     """The nearest files that give classes and splits; of several, the one with the usual name."""
     heads = {file: text.read_head(listing.root / file) for file in listing.with_suffix(*SUFFIXES)}
-    files = [
-        file
-        for file, head in heads.items()
-        # A long list of names may fill the head.
-        if _CLASSES_KEY.search(head)
-        and (_SPLIT_KEY.search(head) or len(head) > text.HEAD_BYTES // 4)
-    ]
+    files = [file for file, head in heads.items() if _is_config(file, head)]
     depth = min((file.count("/") for file in files), default=0)
     files = [file for file in files if file.count("/") == depth]
     return [file for file in files if stem_of(file).lower() in _USUAL_STEMS] or files
+
+
+def _is_config(file: str, head: str) -> bool:
+    if not head.strip():
+        return stem_of(file).lower() in _USUAL_STEMS  # so that an emptied one is reported
+    full = len(head) > text.HEAD_BYTES // 4  # a long list of names may come before the splits
+    return bool(_CLASSES_KEY.search(head) and (full or _SPLIT_KEY.search(head)))
 
 
 def read_config(path: Path) -> Config:
@@ -64,6 +65,8 @@ def read_config(path: Path) -> Config:
 
 def _read_config(path: Path) -> Config:
     settings = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
+    if not settings:
+        raise text.SpoiltFileError(path, NO_DATASET)
     splits: dict[str, list[str]] = {}
     for key, value in settings.items():
         entries = value if isinstance(value, list) else [value]

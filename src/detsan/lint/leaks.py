@@ -1,18 +1,16 @@
 """The rule that no picture is in two splits: as one file, as a copy, or saved again."""
 
-import filecmp
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.pixels import UnreadableImageError, in_threads, opened
+from detsan.datasets.pixels import UnreadableImageError, in_threads
 from detsan.lint import likeness
 from detsan.lint.faults import Fault, Purpose
 from detsan.lint.probes import Probes
@@ -29,7 +27,7 @@ _ABOUT_TESTING = "The test score then counts an image that shaped the model or i
 def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[Fault]:
     """The rows of a leak are in the later split, in the order train, val, test."""
     wanted = ("train", "val", "test") if purpose == "any" else ("train", "val")
-    readable = probes.were_read
+    search, readable = _Search(dataset, probes), probes.were_read
     told = np.zeros(len(dataset.images), bool)
     for first, second in combinations([name for name in wanted if name in dataset.splits], 2):
         earlier, later = dataset.splits[first], dataset.splits[second]
@@ -38,12 +36,11 @@ def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[F
         if purpose == "any":  # training parts these itself, and says so
             listed = later[shared & ~told[later]]
             faults.append(_listed_twice(first, second, listed, wholly=bool(shared.all())))
-        if probes.depth != "none":
-            search = _Search(dataset, probes)
-            suspects = later[~shared & ~told[later] & readable[later]]
-            copies, likes = search.run(earlier[readable[earlier]], suspects)
-            faults.append(_twin_fault(dataset, first, second, copies, exact=True))
-            faults.append(_twin_fault(dataset, first, second, likes, exact=False))
+        earlier, suspects = earlier[readable[earlier]], later[(readable & ~told)[later] & ~shared]
+        copies = search.copies(earlier, suspects)
+        likes = search.likes(earlier, np.setdiff1d(suspects, np.fromiter(copies, np.int64)))
+        faults.append(_twin_fault(dataset, first, second, copies, exact=True))
+        faults.append(_twin_fault(dataset, first, second, likes, exact=False))
         for fault in faults:
             told[fault.defect.rows] = True
             yield fault
@@ -75,47 +72,37 @@ class _Search:
 
     def __init__(self, dataset: Dataset, probes: Probes) -> None:
         self._path, self._probes = dataset.image_path, probes.of_image
-        self._decoded = probes.depth == "decode"
 
-    def run(self, earlier: Integers, later: Integers) -> tuple[Twins, Twins]:
-        """The exact copies, and the pictures that were saved again."""
-        if not self._decoded:
-            return self._copies(earlier, later), {}
-        (earlier, others), (later, queries) = self._pictures(earlier), self._pictures(later)
-        candidates = defaultdict(list)
-        for query, other in likeness.near_pairs(queries, others):
-            candidates[int(later[query])].append(int(earlier[other]))
-        copies, likes = Twins(), Twins()
-        matches = in_threads(lambda row: self._match(row, candidates[row]), list(candidates))
-        for row, match in zip(candidates, matches, strict=True):
-            if match:
-                twin, exact = match
-                (copies if exact else likes)[row] = twin
-        return copies, likes
-
-    def _pictures(self, rows: Integers) -> tuple[Integers, likeness.Thumbnails]:
-        rows = rows[np.array([bool(self._probes[row].thumbnail) for row in rows], bool)]
-        data = b"".join(self._probes[row].thumbnail for row in rows)
-        thumbnails = np.frombuffer(data, np.uint8).reshape(-1, likeness.THUMBNAIL_BYTES)
-        shown = ~likeness.are_blank(thumbnails)
-        return rows[shown], thumbnails[shown]
-
-    def _match(self, row: int, candidates: list[int]) -> tuple[int, bool] | None:
-        with suppress(OSError, UnreadableImageError):  # it has changed since it was probed
-            for exact, alike in ((True, _same_bytes), (False, likeness.same_picture)):
-                for twin in candidates:
-                    if alike(self._path(row), self._path(twin)):
-                        return twin, exact
-        return None
-
-    def _copies(self, earlier: Integers, later: Integers) -> Twins:
-        """Each test is dearer than the last, and is put only to the files that passed that."""
+    def copies(self, earlier: Integers, later: Integers) -> Twins:
+        """Files with the same bytes. Each test is put only to those that passed a cheaper one."""
         groups: list[_Group] = [(earlier.tolist(), later.tolist())]
         for key in (self._size, self._sample, self._digest):
             groups = [part for group in groups for part in _divided(group, key)]
-        return {
-            row: twins[0] for twins, rows in groups if self._shows_much(twins[0]) for row in rows
-        }
+        shown = [(twins[0], rows) for twins, rows in groups if not self._is_blank(twins[0])]
+        return {row: twin for twin, rows in shown for row in rows}
+
+    def likes(self, earlier: Integers, later: Integers) -> Twins:
+        """Pictures that were saved again. Only decoded images have the thumbnails to find them."""
+        (earlier, others), (later, queries) = self._thumbnails(earlier), self._thumbnails(later)
+        candidates = defaultdict(list)
+        for query, other in likeness.near_pairs(queries, others):
+            candidates[int(later[query])].append(int(earlier[other]))
+        twins = in_threads(lambda row: self._first_like(row, candidates[row]), list(candidates))
+        return {row: twin for row, twin in zip(candidates, twins, strict=True) if twin is not None}
+
+    def _thumbnails(self, rows: Integers) -> tuple[Integers, likeness.Thumbnails]:
+        rows = rows[np.array([bool(self._probes[row].thumbnail) for row in rows], bool)]
+        data = b"".join(self._probes[row].thumbnail for row in rows)
+        thumbnails = np.frombuffer(data, np.uint8).reshape(-1, likeness.THUMBNAIL_BYTES)
+        telling = likeness.are_telling(thumbnails)
+        return rows[telling], thumbnails[telling]
+
+    def _first_like(self, row: int, candidates: list[int]) -> int | None:
+        for twin in candidates:
+            with suppress(UnreadableImageError):  # it has changed since it was probed
+                if likeness.same_picture(self._path(row), self._path(twin)):
+                    return twin
+        return None
 
     def _size(self, row: int) -> Hashable:
         return self._probes[row].file_bytes, self._probes[row].stored_hw
@@ -128,15 +115,10 @@ class _Search:
     def _digest(self, row: int) -> Hashable:
         return hashlib.sha1(self._path(row).read_bytes(), usedforsecurity=False).digest()
 
-    def _shows_much(self, row: int) -> bool:
-        with suppress(UnreadableImageError), opened(self._path(row)) as image:
-            thumbnail = np.frombuffer(likeness.thumbnail(image, 1), np.uint8)
-            return not likeness.are_blank(thumbnail[None])[0]
+    def _is_blank(self, row: int) -> bool:
+        with suppress(UnreadableImageError):
+            return likeness.is_blank(self._path(row))
         return False
-
-
-def _same_bytes(one: Path, other: Path) -> bool:
-    return filecmp.cmp(one, other, shallow=False)
 
 
 def _divided(group: _Group, key: Callable[[int], Hashable]) -> Iterable[_Group]:

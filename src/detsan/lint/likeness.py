@@ -41,8 +41,15 @@ def thumbnail(image: Image.Image, orientation: int) -> bytes:
     return _shrunk(image, orientation, "L", (_SIDE, _SIDE)).tobytes()
 
 
-def are_blank(thumbnails: Thumbnails) -> NDArray[np.bool_]:
-    return np.asarray(np.ptp(thumbnails, axis=1) <= _BLANK_RANGE)
+def is_blank(path: Path) -> bool:
+    with opened(path) as image:
+        image.draft("L", (1, 1))
+        return bool(np.ptp(np.asarray(in_eight_bits(image, "L"))) <= _BLANK_RANGE)
+
+
+def are_telling(thumbnails: Thumbnails) -> NDArray[np.bool_]:
+    """Those of blank images are flat, and so are those of fine, even textures."""
+    return np.asarray(np.ptp(thumbnails, axis=1) > _BLANK_RANGE)
 
 
 def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, int]]:
