@@ -1,0 +1,115 @@
+import re
+from argparse import Namespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+from detsan import DetsanError
+from detsan.models import BackboneChoice
+from detsan.models.darknet.layouts import yolov3_tiny
+from detsan.models.rcnn import RCNNConfig
+from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.yolo.grid import Scale
+from detsan.training.checkpoints import load_detector
+from detsan.training.finetuning import architecture_of, for_classes, start_from
+from detsan.training.weight_files import write_state_dict
+
+SCORES = "network.roi_heads.box_predictor.cls_score.weight"
+DELTAS = "network.roi_heads.box_predictor.bbox_pred.weight"
+ANCHORS = [(4.0 * n, 5.0 * n) for n in range(1, 7)]
+YOLOS = {
+    "timm": OnTimm(BackboneChoice("resnet10t", False), (Scale(8, tuple(ANCHORS[:3])),), (16,)),
+    "darknet": FromCfg("tiny", yolov3_tiny(2, ANCHORS)),
+}
+
+
+def weights_of(detector):
+    return {key: tensor.clone() for key, tensor in detector.state_dict().items()}
+
+
+def test_classes_keep_their_rows_by_name(run):
+    earlier = load_detector(run.folder / "best.ckpt")[0].state_dict()  # of red and blue
+    detector = architecture_of(run.folder).detector.build(3)
+    fresh = weights_of(detector)
+    said = start_from(detector, run.folder, ["Blue", "green", "red"])
+    assert said.endswith("it knows 2 of 3 classes by name, and new ones start afresh")
+    now = detector.state_dict()
+    assert now[SCORES][[0, 3, 1]].equal(earlier[SCORES])
+    assert now[SCORES][2].equal(fresh[SCORES][2])
+    assert now[DELTAS][4:8].equal(earlier[DELTAS][8:12])
+    others = [key for key in now if "predictor" not in key and now[key].dim()]
+    assert all(now[key].equal(earlier[key]) for key in others)
+
+
+@pytest.mark.parametrize("network", YOLOS)
+def test_yolo_keeps_boxes_objectness_and_known_classes(network, settings, tmp_path):
+    config = YOLOConfig(YOLOS[network])
+    earlier = config.build(2).eval()
+    file, _ = write_state_dict(earlier, replace(settings, detector=config), tmp_path / "a.pt")
+    detector = for_classes(architecture_of(file).detector, 3).build(3).eval()
+    start_from(detector, file, ["green", "pink", "red"])
+    images = [torch.rand(3, 32, 32)]
+    before, after = (each.predict_slots(images)[0] for each in (earlier, detector))
+    torch.testing.assert_close(after[..., [0, 1, 2, 3, 4, 7]], before[..., :6])
+
+
+def test_a_state_dict_without_its_settings_has_no_names(settings, tmp_path):
+    file, beside = write_state_dict(settings.detector.build(2), settings, tmp_path / "a.pt")
+    beside.write_text("[]")
+    with pytest.raises(DetsanError, match=r"a\.settings\.json is damaged"):
+        architecture_of(file)
+    beside.unlink()
+    assert architecture_of(file) is None
+    assert start_from(settings.detector.build(2), file, "ab").endswith("kept in their order")
+    boxes_only = replace(settings.detector, masks=False).build(1)
+    assert start_from(boxes_only, file, "a").endswith("afresh; the mask head is not used")
+
+
+def as_before_0_13(key):
+    key = re.sub(r"(_blocks\.\d)\.0", r"\1", key).replace("conv.0.0", "conv")
+    return re.sub(r"mask_head\.(\d)\.0", lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}", key)
+
+
+def test_torchvisions_weights_give_torchvisions_outputs(tmp_path):
+    theirs = MaskRCNN(resnet_fpn_backbone(backbone_name="resnet18", weights=None), 91).eval()
+    state, file = theirs.state_dict(), tmp_path / "model.pth"
+    old = {f"module.{as_before_0_13(key)}": tensor for key, tensor in state.items()}
+    image, regions = torch.rand(1, 3, 64, 64), torch.rand(2, 256, 7, 7)
+
+    def outputs(network, rows):
+        heads, features = network.roi_heads, list(network.backbone(image).values())
+        scores, _ = heads.box_predictor(heads.box_head(regions))
+        masks = heads.mask_predictor(heads.mask_head(regions))
+        return network.rpn.head(features), scores[:, rows], masks[:, rows]
+
+    for saved in (state, {"model": old, "args": Namespace(lr=0.02), "epoch": 25}):
+        torch.save(saved, file)
+        ours = RCNNConfig(BackboneChoice("resnet18"), masks=True).build(2).eval()
+        assert start_from(ours, file, ["dog", "person"]).endswith("knows every class by name")
+        wanted = outputs(theirs, [0, 18, 1])
+        torch.testing.assert_close(outputs(ours.network, [0, 1, 2]), wanted, atol=1e-3, rtol=1e-3)
+    assert architecture_of(file) is None
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state | {SCORES: torch.zeros(3, 7)}, r"has shape \(3, 7\), where"),
+        (lambda state: state | {DELTAS: state[DELTAS] / 0}, "bbox_pred.weight is not finite"),
+        (lambda state: state | {"network.more": torch.ones(1)}, "no place for its network.more"),
+        (lambda state: {SCORES: state[SCORES]}, "it has no network.backbone"),
+        (lambda state: {"conv1.weight": torch.ones(1)}, "go in with --backbone-weights"),
+        (lambda state: [1, 2], "holds neither"),
+        (lambda state: torch.nn.Linear(1, 1), "not a PyTorch file of tensors and plain values"),
+    ],
+)
+def test_weights_that_do_not_fit_change_nothing(spoil, message, settings, tmp_path):
+    detector = settings.detector.build(2)
+    before = weights_of(detector)
+    torch.save(spoil({key: tensor + 1 for key, tensor in before.items()}), tmp_path / "a.pt")
+    with pytest.raises(DetsanError, match=message):
+        start_from(detector, tmp_path / "a.pt", ["red", "blue"])
+    torch.testing.assert_close(weights_of(detector), before, atol=0, rtol=0)
