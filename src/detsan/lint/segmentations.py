@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ import numpy as np
 from detsan.datasets import Dataset
 from detsan.datasets.read import collector_paused
 from detsan.datasets.run_lengths import Rle, extents_of
-from detsan.datasets.segmentation import Polygon, parse, parse_many
+from detsan.datasets.segmentation import parse, parse_many
 from detsan.findings import counted
-from detsan.lint import polygons
 from detsan.lint.faults import Fault, Purpose
+from detsan.lint.polygons import Polygons
 from detsan.targets import Defect
 from detsan.targets.objects import Flags, Floats, Integers
 
@@ -33,7 +32,7 @@ class MaskSurvey:
         is_rle = column.buffer[column.starts[rows]] == ord("{")
         with collector_paused():
             for batch in self._batches(rows[~is_rle]):
-                self._measure_polygons(*self._parsed(batch))
+                self._measure_polygons(*self._polygons(batch))
             for batch in self._batches(rows[is_rle]):
                 self._measure_rles(*self._parsed(batch))
         self._to_image()
@@ -47,6 +46,12 @@ class MaskSurvey:
     def _batches(self, rows: Integers) -> list[Integers]:
         batch = self._dataset.objects.segmentation.lengths[rows].cumsum() // _BYTES_AT_ONCE
         return np.split(rows, np.flatnonzero(np.diff(batch)) + 1)
+
+    def _polygons(self, rows: Integers) -> tuple[Integers, Polygons]:
+        if polygons := Polygons.from_json(self._dataset.objects.segmentation.with_commas(rows)):
+            return rows, polygons
+        rows, shapes = self._parsed(rows)
+        return rows, Polygons.of(shapes)
 
     def _parsed(self, rows: Integers) -> tuple[Integers, list[Any]]:
         """The rows that can be read, and their shapes."""
@@ -84,17 +89,15 @@ class MaskSurvey:
                 f"a mask is {own_width} x {own_height}, but its image is {width:g} x {height:g}"
             )
 
-    def _measure_polygons(self, rows: Integers, shapes: list[list[Polygon]]) -> None:
-        parts = list(chain.from_iterable(shapes))
-        owner = np.repeat(rows, np.fromiter(map(len, shapes), np.int64, len(shapes)))
-        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+    def _measure_polygons(self, rows: Integers, polygons: Polygons) -> None:
+        owner, sizes = rows[polygons.owner], polygons.sizes
         drawable = (sizes >= 6) & (sizes % 2 == 0)
         if not drawable.all():
             self._undrawable(owner[~drawable], sizes[~drawable], set(owner[drawable].tolist()))
-            parts, owner, sizes = list(compress(parts, drawable)), owner[drawable], sizes[drawable]
-        if not parts:
+            polygons, owner = polygons.only(drawable), owner[drawable]
+        if not len(owner):
             return
-        extents, solid = polygons.measure(parts, sizes // 2)
+        extents, solid = polygons.measure()
         if len(firsts := np.flatnonzero(np.diff(owner, prepend=-1))) < len(owner):
             near, far = extents[:, :2], extents[:, 2:]
             extents = np.hstack(

@@ -87,6 +87,14 @@ RULES = (
         example="torch 1.8.1 with CUDA 11.1: randperm returns garbage for n >= 30,000",
     ),
     Rule(
+        "too-many-faults",
+        "error",
+        summary="Training has set aside too many samples, or skipped too many steps.",
+        why="One bad sample is bad luck. So many have a common cause, and would bias the model.",
+        help="Mend what the earlier findings name and add --resume, or raise --max-faults.",
+        example="a network drive that went away in mid-run",
+    ),
+    Rule(
         "uncaught-exception",
         "error",
         summary="An exception ended the run.",

@@ -1,0 +1,49 @@
+"""Parsing all the short decimals of a text at once, with no Python object for any of them.
+
+Each number's characters are loaded as one 64-bit word, the first in the lowest byte. Arithmetic
+on the words then drops the point and joins the digits: in pairs, in fours, and all eight.
+"""
+
+import numpy as np
+
+from detsan.targets.objects import Floats, Integers
+
+_WIDTH = 8
+_Word = np.uint64
+
+_EACH_BYTE = _Word(0x0101010101010101)
+_BYTE_PLACES = _Word(0x0706050403020100)
+_LAST_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(_WIDTH + 1)], _Word)
+_POWERS = 10.0 ** np.arange(_WIDTH)
+_JOINS = [  # the bits that hold groups of digits, and a factor and a shift that join neighbours
+    (_Word(0x0F0F0F0F0F0F0F0F), _Word(10 << 8 | 1), _Word(8)),
+    (_Word(0x00FF00FF00FF00FF), _Word(100 << 16 | 1), _Word(16)),
+    (_Word(0x0000FFFF0000FFFF), _Word(10_000 << 32 | 1), _Word(32)),
+]
+
+
+def parse_decimals(text: bytes) -> tuple[Floats, Integers] | None:
+    """The numbers in valid JSON, as `float` gives them, and the offset at which each ends.
+
+    None if there is a string, a sign, an exponent, or a number of more than eight characters.
+    """
+    if any(mark in text for mark in b'"-eE'):
+        return None
+    padded = b"%b%b " % (b" " * _WIDTH, text)
+    numeric = np.frombuffer(padded, np.uint8, offset=_WIDTH - 1) - np.uint8(ord(".")) <= 11
+    edges = np.flatnonzero(numeric[1:] != numeric[:-1])
+    ends, widths = edges[1::2], edges[1::2] - edges[0::2]
+    if widths.max(initial=0) > _WIDTH:
+        return None
+    words = np.ndarray(len(text) + 1, "<u8", padded, strides=(1,))[ends]
+    words &= _LAST_BYTES.take(widths)
+
+    point = words >> _Word(5) & ~words >> _Word(4) & _EACH_BYTE  # "." is 0x2E, a digit 0x3N
+    whole = words & (point - np.minimum(point, _Word(1)))  # the bytes before it, if it is there
+    words += whole * _Word(255) - point * _Word(ord("."))  # they move up a byte, into its place
+    for groups, factor, shift in _JOINS:
+        words &= groups
+        words *= factor
+        words >>= shift
+    decimal_places = point * _BYTE_PLACES >> _Word(56)
+    return words.view(np.int64) / _POWERS.take(decimal_places.view(np.int64)), ends
