@@ -1,24 +1,36 @@
 """`detsan.export`."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from detsan.api.extras import require_train_extra
+from detsan.api.extras import require_export_extra, require_train_extra
 from detsan.errors import DetsanError
+
+Format = Literal["onnx", "state-dict", "darknet"]
 
 
 def export(
-    run: str | Path, *, format: Literal["darknet"], out: str | Path | None = None
+    run: str | Path,
+    *,
+    format: Format = "onnx",
+    out: str | Path | None = None,
+    image: str | Path | None = None,
 ) -> list[Path]:
     """Write a run's best checkpoint, or the one named, for other programs. Returns the files.
 
-    They go into the folder `out`, or else beside the checkpoint.
+    They go into the folder `out`, or else beside the checkpoint. An ONNX model is kept only if
+    onnxruntime finds what PyTorch finds in `image`, by default one of the run's own.
     """
+    if format not in get_args(Format):
+        known = ", ".join(get_args(Format))
+        raise DetsanError(f"there is no format {format!r}; choose from {known}")
+    if format == "onnx":
+        require_export_extra("exporting to ONNX")
+    elif image is not None:
+        raise DetsanError(f"--image checks an ONNX model, and has no use with --format {format}")
     require_train_extra("exporting")
-    if format != "darknet":
-        raise DetsanError(f"there is no format {format!r}; choose darknet")
-    from detsan.training.exporting import export_darknet
+    from detsan.training.exporting import export_checkpoint
     from detsan.training.run_folder import find_checkpoint
 
-    checkpoint = find_checkpoint(Path(run))
-    return export_darknet(checkpoint, Path(out or checkpoint.parent))
+    checkpoint, picture = find_checkpoint(Path(run)), Path(image) if image else None
+    return export_checkpoint(checkpoint, format, Path(out or checkpoint.parent), picture)

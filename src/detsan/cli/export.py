@@ -2,10 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from detsan.api import export as api
 from detsan.findings.terminal import Terminal
 
 
@@ -13,13 +14,20 @@ def export(
     run: Annotated[
         Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
     ],
-    format: Annotated[Literal["darknet"], typer.Option(help="darknet: .cfg, .weights and .names.")],
+    format: Annotated[
+        api.Format, typer.Option(help="darknet is for the networks that a .cfg describes.")
+    ] = "onnx",
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, beside the checkpoint.")
     ] = None,
+    image: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Check the ONNX model on this. By default, on the run's own data."
+        ),
+    ] = None,
 ) -> None:
     """Write a trained detector for other programs."""
-    from detsan.api import export as api
-
-    files = api.export(run, format=format, out=out)
-    Terminal(sys.stderr).status(f"wrote {', '.join(map(str, files))}")
+    files = api.export(run, format=format, out=out, image=image)
+    checked = "; onnxruntime finds what PyTorch finds" if format == "onnx" else ""
+    Terminal(sys.stderr).status(f"wrote {', '.join(map(str, files))}{checked}")

@@ -1,0 +1,29 @@
+"""A checkpoint as files that other programs read."""
+
+from pathlib import Path
+
+from detsan.errors import DetsanError
+from detsan.models.darknet.export import write_darknet_files
+from detsan.training.checkpoints import load_detector
+from detsan.training.weight_files import write_state_dict
+
+__all__ = ["export_checkpoint"]
+
+
+def export_checkpoint(checkpoint: Path, format: str, out: Path, image: Path | None) -> list[Path]:
+    """Write files named after `checkpoint` in `out`. An ONNX model is checked on `image`."""
+    detector, settings = load_detector(checkpoint)
+    stem = checkpoint.stem
+    try:
+        if format == "onnx":
+            from detsan.training.exporting.onnx_file import write_onnx  # needs the export extra
+
+            return [write_onnx(detector, settings, out / f"{stem}.onnx", image)]
+        if format == "darknet":
+            names = [category.name for category in settings.categories]
+            return write_darknet_files(detector, names, out / stem)
+        if (path := out / f"{stem}.pt").resolve() == checkpoint.resolve():
+            raise DetsanError(f"the state dict would replace {checkpoint}: choose another --out")
+        return write_state_dict(detector, settings, path)
+    except OSError as error:
+        raise DetsanError(f"cannot write to {out}: {error.strerror}") from error

@@ -1,0 +1,82 @@
+"""Writing a detector as an ONNX model that says how to use it."""
+
+import io
+import json
+import warnings
+from pathlib import Path
+
+import onnx
+import torch
+
+from detsan import __version__
+from detsan.errors import DetsanError
+from detsan.files import replacing
+from detsan.models import Detector
+from detsan.training.exporting.checking import check_model, find_picture
+from detsan.training.exporting.graphs import graph_of
+from detsan.training.settings import RunSettings
+
+_OPSET = 17
+_TRACED_HW = (96, 160)  # unlike any picture that checks it, so that a size kept by mistake shows
+_SHAPES: dict[str, tuple[int | str, ...]] = {
+    "image": (3, "height", "width"),
+    "boxes": ("objects", 4),
+    "labels": ("objects",),
+    "scores": ("objects",),
+    "masks": ("objects", "height", "width"),
+}
+
+
+def write_onnx(detector: Detector, settings: RunSettings, path: Path, image: Path | None) -> Path:
+    """Nothing is written unless onnxruntime finds what `detector` finds."""
+    picture = find_picture(detector, settings, image)
+    model = _trace(detector)
+    onnx.helper.set_model_props(model, _metadata(settings))
+    serialized = model.SerializeToString()
+    check_model(serialized, detector, picture)
+    with replacing(path) as partial:
+        partial.write_bytes(serialized)
+    return path
+
+
+def _trace(detector: Detector) -> onnx.ModelProto:
+    graph, file = graph_of(detector), io.BytesIO()
+    axes = {
+        name: {axis: size for axis, size in enumerate(_SHAPES[name]) if isinstance(size, str)}
+        for name in ("image", *graph.outputs)
+    }
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # the tracer guesses at what `check_model` measures
+            torch.onnx.export(
+                graph,
+                (torch.full((3, *_TRACED_HW), 0.5),),
+                file,  # type: ignore[arg-type]
+                input_names=["image"],
+                output_names=list(graph.outputs),
+                dynamic_axes=axes,
+                opset_version=_OPSET,
+                dynamo=False,  # torchvision registers its operators with the tracing exporter
+            )
+    except RuntimeError as error:  # a timm backbone may hold any operator
+        reason = str(error).partition("\n")[0]
+        raise DetsanError(f"PyTorch cannot write this model as ONNX: {reason}") from error
+    model = onnx.load_from_string(file.getvalue())
+    for output in model.graph.output:  # the exporter loses track of some fixed sizes
+        kind = output.type.tensor_type.elem_type
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, kind, _SHAPES[output.name]))
+    return model
+
+
+def _metadata(settings: RunSettings) -> dict[str, str]:
+    size = settings.image_size
+    values = {
+        "detsan_version": __version__,
+        "model": settings.model,
+        "class_names": [category.name for category in settings.categories],
+        "category_ids": [category.id for category in settings.categories],
+        "input": "RGB from 0 to 1, resized but neither padded nor normalised",
+        "resize": {"shorter": size.shorter, "longer": size.longer, "filter": "bilinear"},
+        "resize_scale": "min(shorter / min(height, width), longer / max(height, width))",
+    }
+    return {key: json.dumps(value) for key, value in values.items()}

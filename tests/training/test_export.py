@@ -1,0 +1,122 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from msgspec.structs import replace
+from PIL import Image
+
+import detsan
+from detsan.models import BackboneChoice
+from detsan.models.darknet.layouts import yolov3_tiny
+from detsan.models.rcnn import RCNNConfig
+from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.yolo.grid import Scale
+from detsan.training.checkpoints import load_detector
+from detsan.training.exporting import graphs
+from detsan.training.exporting.onnx_file import _trace, write_onnx
+from detsan.training.settings import ImageSize
+
+ANCHORS = tuple((6.0 * n, 7.0 * n) for n in range(1, 7))
+BACKBONE = BackboneChoice("resnet10t", pretrained=False)
+SCALES = (Scale(8, ANCHORS[:3]), Scale(16, ANCHORS[3:]))
+NARROW = {"pyramid_channels": 8, "box_head_widths": (16, 16), "mask_head_widths": (8,)}
+CONFIGS = {
+    "full mask-rcnn": RCNNConfig(BACKBONE, True, stride_16_side=48, test_proposals=50, **NARROW),
+    "full faster-rcnn": RCNNConfig(BACKBONE, False, test_proposals=50, **NARROW),
+    "small yolov3": YOLOConfig(OnTimm(BACKBONE, SCALES, (8, 8), pairs=1), voting_iou=0.6),
+    "darknet": YOLOConfig(FromCfg("tiny", yolov3_tiny(2, ANCHORS))),
+}
+
+
+def session_of(file):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(file, options)
+
+
+def untrained(name):
+    """With its normalisation settled on noise, so that its scores differ from place to place."""
+    torch.manual_seed(0)
+    detector = CONFIGS[name].build(2)
+    for module in detector.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    nothing = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0).long()}
+    with torch.no_grad():
+        detector([torch.rand(3, 64, 64)], [nothing | {"masks": torch.zeros(0, 64, 64).byte()}])
+    return detector.eval()
+
+
+def test_the_metadata_is_enough_to_find_what_predict_finds(run, blocks, tmp_path):
+    (file,) = detsan.export(run.folder, out=tmp_path)
+    session = session_of(file)
+    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert (file.name, about["class_names"]) == ("best.onnx", ["red", "blue"])
+
+    photo, limits = Image.open(blocks / "val/val1.png"), about["resize"]
+    scale = min(limits["shorter"] / min(photo.size), limits["longer"] / max(photo.size))
+    resized = photo.resize([round(side * scale) for side in photo.size], Image.BILINEAR)
+    image = np.asarray(resized, np.float32).transpose(2, 0, 1) / 255
+    boxes, labels, scores, masks = session.run(None, {"image": image})
+
+    records = detsan.predict(run.folder, blocks / "val/val1.png", out=tmp_path)["annotations"]
+    assert scores == pytest.approx([record["score"] for record in records], abs=1e-4)
+    assert about["category_ids"][labels[0]] == records[0]["category_id"]
+    assert boxes[0, :2] / scale == pytest.approx(records[0]["bbox"][:2], abs=0.1)
+    assert masks.shape == (len(records), *image.shape[1:])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_architecture_takes_any_size(name, settings, tmp_path):
+    detector, settings = untrained(name), replace(settings, image_size=ImageSize(70, 70))
+    session = session_of(write_onnx(detector, settings, tmp_path / "a.onnx", None))
+    for size_hw in ((5, 130), (97, 33)):
+        image = torch.rand(3, *size_hw)
+        boxes, _, scores, *_ = session.run(None, {"image": image.numpy()})
+        with torch.no_grad():
+            (wanted,) = detector.detect([image])
+        assert scores == pytest.approx(wanted.scores.numpy(), abs=1e-4)
+        assert boxes.sum(0) == pytest.approx(wanted.boxes_xyxy.sum(0).numpy(), abs=0.1)
+
+
+def test_finding_nothing_gives_empty_outputs_and_is_no_check(settings, tmp_path):
+    detector = settings.detector.build(2).eval()
+    detector.network.roi_heads.score_thresh = 1.0
+    with pytest.raises(detsan.DetsanError, match="finds nothing in any picture at hand"):
+        write_onnx(detector, settings, tmp_path / "a.onnx", None)
+    session = session_of(_trace(detector).SerializeToString())
+    outputs = session.run(None, {"image": np.zeros((3, 9, 20), np.float32)})
+    assert [output.shape for output in outputs] == [(0, 4), (0,), (0,), (0, 9, 20)]
+
+
+def test_a_model_that_disagrees_is_not_kept(run, tmp_path, monkeypatch):
+    pasted = graphs._pasted
+    monkeypatch.setattr(graphs, "_pasted", lambda *given: 1 - pasted(*given))
+    with pytest.raises(detsan.DetsanError, match="agrees with PyTorch on only 0 of"):
+        detsan.export(run.folder, out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_state_dict_is_tensors_alone(run, tmp_path):
+    weights, beside = detsan.export(run.folder, format="state-dict", out=tmp_path)
+    detector, _ = load_detector(run.folder / "best.ckpt")
+    state = torch.load(weights, weights_only=True)
+    torch.testing.assert_close(state, dict(detector.state_dict()), atol=0, rtol=0)
+    assert json.loads(beside.read_text())["detsan"]["settings"]["model"] == "mask-rcnn"
+
+
+def test_misuse_is_one_clear_error(run, tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("")
+    for options, message in (
+        ({"format": "tflite"}, "choose from onnx, state-dict, darknet"),
+        ({"format": "state-dict", "out": tmp_path / "file"}, "cannot write to"),
+        ({"format": "state-dict", "image": "a.png"}, "no use with --format state-dict"),
+        ({"image": tmp_path / "absent.png"}, "absent.png"),
+    ):
+        with pytest.raises(detsan.DetsanError, match=message):
+            detsan.export(run.folder, **options)
+    monkeypatch.setattr("detsan.api.extras.find_spec", lambda name: name != "onnx" or None)
+    with pytest.raises(detsan.DetsanError, match="needs onnx: install the export extra"):
+        detsan.export(run.folder)
