@@ -1,5 +1,9 @@
+from collections import defaultdict
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 from torchvision.ops import box_iou
@@ -149,3 +153,37 @@ def test_a_batch_that_is_wholly_ignored_gives_every_weight_a_gradient_of_zero(mo
     loss.backward()
     assert loss == 0
     assert not any(p.grad.any() for p in detector.parameters() if p.requires_grad)
+
+
+class NoteDtypes(TorchFunctionMode):
+    """The dtypes that each function gave, and that each of torchvision's operators was given."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = defaultdict(set)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = args if "torchvision" in str(function) else ()
+        tensors = (t for t in (result, *given) if isinstance(t, torch.Tensor))
+        self.seen[function.__name__] |= {t.dtype for t in tensors if t.is_floating_point()}
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_autocast_reaches_the_layers_and_nothing_else(model, dtype):
+    detector, (image, target) = build(model).eval(), sample()
+    autocast = nullcontext() if dtype == torch.float32 else torch.autocast("cpu", dtype)
+    with autocast, NoteDtypes() as noted:
+        losses = detector([image], [target])
+        (found,) = detector.detect([image])
+    sum(losses.values()).backward()
+
+    lowered = {name for name, dtypes in noted.seen.items() if dtypes - {torch.float32}}
+    layers = {"conv2d", "conv_transpose2d", "linear", "batch_norm", "group_norm", "relu", "flatten"}
+    between_layers = {"max_pool2d", "avg_pool2d", "interpolate", "add", "add_"}
+    assert lowered <= (set() if dtype == torch.float32 else layers | between_layers)
+    assert dtype in noted.seen["conv2d"]
+    assert noted.seen["roi_align"] == noted.seen["nms"] == {torch.float32}
+    assert {t.dtype for t in (*losses.values(), found.boxes_xyxy, found.scores)} == {torch.float32}
+    assert all(p.grad.isfinite().all() for p in detector.parameters())

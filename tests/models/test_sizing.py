@@ -52,3 +52,9 @@ def test_any_objects_give_anchors_that_a_network_can_use(shares, image_side):
     assert len({len(level) for level in levels}) == 1
     for ratio in sizes.anchor_ratios():
         assert round(levels[0][0] * min(ratio, 1 / ratio) ** 0.5 / 2) >= 1
+
+
+def test_objects_are_round_only_if_every_class_is():
+    heights, widths = [10, 20, 15, 60], [20, 10, 15, 20]
+    assert objects(heights[:3], widths[:3], 256).are_round()
+    assert not objects(heights, widths, 256, labels=[0, 0, 0, 1]).are_round()

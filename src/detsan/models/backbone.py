@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from detsan.errors import DetsanError
 from detsan.findings.wording import suggestion
+from detsan.models.folding import fold_frozen_norms
 
 HUB: Final = "hub"
 Weights = Literal["hub"] | Path | None  # None where they are random, or come from a checkpoint
@@ -48,6 +49,7 @@ class Backbone(nn.Module):
                 _freeze_through(body, stages[_FROZEN_STRIDE][1])
         if isinstance(weights, Path):
             _load_file(body, weights, choice.name)
+        fold_frozen_norms(body)
         self.body: nn.Module = body
 
     def forward(self, images: Tensor) -> list[Tensor]:

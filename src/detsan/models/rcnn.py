@@ -2,23 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import msgspec
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor
+from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.models.detection.rpn import RPNHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
 from detsan.models.backbone import Backbone, BackboneChoice, Weights
 from detsan.models.detector import Detections, Detector, Target
-from detsan.models.rcnn_parts import NormalizeAndPad, Proposer, Pyramid, RegionHeads
+from detsan.models.rcnn_parts import (
+    BoxPredictor,
+    GroupNorm,
+    MaskPredictor,
+    NormalizeAndPad,
+    ProposalHead,
+    Proposer,
+    Pyramid,
+    RegionHeads,
+)
 from detsan.models.sizing import ObjectSizes
 
 _BOX_POOL = 7
@@ -111,11 +118,11 @@ class RCNN(Detector):
         self.config = config
         backbone = Backbone(config.backbone, config.strides, weights)
         self.network = GeneralizedRCNN(
-            _pyramid(backbone, config).to(memory_format=torch.channels_last),
+            _pyramid(backbone, config),
             _proposer(config),
             _heads(config, class_count + 1),
             NormalizeAndPad(backbone, config.strides[-1]),
-        )
+        ).to(memory_format=torch.channels_last)
 
     def forward(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
         # torchvision keeps label 0 for the background.
@@ -156,7 +163,7 @@ def _proposer(config: RCNNConfig) -> Proposer:
     proposals = {"training": config.train_proposals, "testing": config.test_proposals}
     return Proposer(
         anchors,
-        RPNHead(config.pyramid_channels, anchors.num_anchors_per_location()[0]),
+        ProposalHead(config.pyramid_channels, anchors.num_anchors_per_location()[0]),
         fg_iou_thresh=0.7,
         bg_iou_thresh=0.3,
         batch_size_per_image=256,
@@ -172,7 +179,7 @@ def _heads(config: RCNNConfig, classes: int) -> RegionHeads:
     heads = RegionHeads(
         _pooler(config, _BOX_POOL),
         FastRCNNConvFCHead(pooled, config.box_head_convs, config.box_head_widths, _norm(config)),
-        FastRCNNPredictor(config.box_head_widths[-1], classes),
+        BoxPredictor(config.box_head_widths[-1], classes),
         fg_iou_thresh=0.5,
         bg_iou_thresh=0.5,
         batch_size_per_image=config.rois_per_image,
@@ -187,7 +194,7 @@ def _heads(config: RCNNConfig, classes: int) -> RegionHeads:
         widths = config.mask_head_widths
         heads.mask_roi_pool = _pooler(config, config.mask_pool)
         heads.mask_head = MaskRCNNHeads(config.pyramid_channels, widths, 1, _norm(config))
-        heads.mask_predictor = MaskRCNNPredictor(widths[-1], widths[-1], classes)
+        heads.mask_predictor = MaskPredictor(widths[-1], widths[-1], classes)
     return heads
 
 
@@ -200,8 +207,8 @@ def _pooler(config: RCNNConfig, size: int) -> MultiScaleRoIAlign:
     return pool
 
 
-def _norm(config: RCNNConfig) -> partial[nn.GroupNorm] | None:
-    return partial(nn.GroupNorm, 8) if config.group_norm else None
+def _norm(config: RCNNConfig) -> type[GroupNorm] | None:
+    return GroupNorm if config.group_norm else None
 
 
 def _detections(found: dict[str, Tensor]) -> Detections:

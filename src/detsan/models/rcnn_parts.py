@@ -1,21 +1,30 @@
-"""Where our R-CNNs differ from torchvision's."""
+"""Where our R-CNNs differ from torchvision's.
+
+Under autocast, each stack of layers hands on float32. Autocast lowers only convolutions and matrix
+products, so anchors, boxes, roi_align, sampling and losses then stay in float32 too. In bfloat16,
+a coordinate past 256 would be rounded to an even number.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
+from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from torchvision.models.detection.roi_heads import RoIHeads
-from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from detsan.models.backbone import Backbone
 from detsan.models.detector import Target
 from detsan.models.ignoring import is_no_background
+from detsan.models.sparse_backward import SparselyTrainedConv
 
 _PerImage = list[Tensor]
 
 _JITTER = 0.2  # the furthest that an edge moves, as a share of its box's side
+_NORM_GROUPS = 8
 
 
 class Pyramid(nn.Module):
@@ -27,8 +36,7 @@ class Pyramid(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         features = {str(level): maps for level, maps in enumerate(self.stages(images))}
-        pyramid: dict[str, Tensor] = self.fpn(features)
-        return pyramid
+        return {level: maps.float() for level, maps in self.fpn(features).items()}
 
 
 class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
@@ -43,6 +51,41 @@ class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
 
     def postprocess(self, result: list[Target], *sizes: object) -> list[Target]:
         return result
+
+
+class GroupNorm(nn.GroupNorm):
+    """In float32, as CUDA's autocast has it. A CPU's bfloat16 kernel is slow with channels last."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(_NORM_GROUPS, channels)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.float())
+
+
+class ProposalHead(RPNHead):  # type: ignore[misc]
+    def __init__(self, channels: int, anchors_per_place: int) -> None:
+        super().__init__(channels, anchors_per_place)
+        sparse = SparselyTrainedConv(channels)
+        sparse.load_state_dict(self.conv[0][0].state_dict())
+        self.conv[0][0] = sparse
+
+    def forward(self, levels: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits, deltas = super().forward(levels)
+        return [maps.float() for maps in logits], [maps.float() for maps in deltas]
+
+
+class BoxPredictor(FastRCNNPredictor):  # type: ignore[misc]
+    """Wholly in float32: it is cheap, and rounded scores would tie where AP has to rank them."""
+
+    def forward(self, regions: Tensor) -> Any:
+        with torch.autocast(regions.device.type, enabled=False):
+            return super().forward(regions.float())
+
+
+class MaskPredictor(MaskRCNNPredictor):  # type: ignore[misc]
+    def forward(self, regions: Tensor) -> Any:
+        return super().forward(regions).float()
 
 
 class Proposer(RegionProposalNetwork):  # type: ignore[misc]
@@ -121,7 +164,8 @@ class RegionHeads(RoIHeads):  # type: ignore[misc]
                 voters = clip_boxes_to_image(candidates[image][:, label], size_hw)
                 near = box_iou(boxes[image][winners], voters) >= self.voting_iou
                 votes = near * chances[image][:, label]
-                means = votes @ voters / votes.sum(1, keepdim=True)
+                # Not a matrix product, which autocast would lower.
+                means = (votes[..., None] * voters).sum(1) / votes.sum(1, keepdim=True)
                 boxes[image][winners] = clip_boxes_to_image(means, size_hw)  # rounding overshoots
         return boxes, scores, labels
 

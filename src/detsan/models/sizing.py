@@ -12,6 +12,7 @@ _FEWEST_CELLS = 3  # across an object, to place its box well
 _CELLS_IN_VIEW = 14  # about the receptive field of a ResNet-18 stage, in its own strides
 _IMAGE_SIDES_PX = (256, 640)
 _ONE_SHAPE_SPREAD = 2.5  # aspect ratios within this factor all overlap one anchor well
+_ROUND_RATIO = 1.1
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,15 @@ class ObjectSizes:
     def are_large(self) -> bool:
         """Whether the usual object is large, as people in a street are, and cells are not."""
         return self._quantile(self._scales, 0.5) >= _LARGE_OBJECT_PX
+
+    def are_round(self) -> bool:
+        """Whether each class is usually as tall as it is wide.
+
+        Things that can lie any way up are, as under a microscope or from the air. Few others are.
+        """
+        leanings = np.log(self.sizes_hw[:, 0] / self.sizes_hw[:, 1])
+        usual = [np.median(leanings[self.labels == label]) for label in np.unique(self.labels)]
+        return bool(np.abs(usual).max() < np.log(_ROUND_RATIO))
 
     def strides(self) -> tuple[int, ...]:
         """From fine enough for the small objects to deep enough to see the large ones whole."""
