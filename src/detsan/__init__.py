@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from detsan.api.check import check
     from detsan.api.check_targets import check_targets
     from detsan.api.demo import demo
+    from detsan.api.evaluate import evaluate
     from detsan.api.export import export
     from detsan.api.fix import fix
+    from detsan.api.modules import DetectionData, DetectionModule
     from detsan.api.predict import predict
     from detsan.api.replay import replay
     from detsan.api.train import train
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DetectionData",
+    "DetectionModule",
     "DetsanError",
     "Finding",
     "Repair",
@@ -34,6 +38,7 @@ __all__ = [
     "check",
     "check_targets",
     "demo",
+    "evaluate",
     "export",
     "fix",
     "predict",
@@ -44,6 +49,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DetectionData": "api.modules",
+    "DetectionModule": "api.modules",
     "DetsanError": "errors",
     "Finding": "findings",
     "Repair": "fixes",
@@ -53,6 +60,7 @@ _HOMES = {
     "check": "api.check",
     "check_targets": "api.check_targets",
     "demo": "api.demo",
+    "evaluate": "api.evaluate",
     "export": "api.export",
     "fix": "api.fix",
     "predict": "api.predict",

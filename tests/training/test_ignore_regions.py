@@ -9,10 +9,10 @@ from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.lint import vet
 from detsan.models import Detections
-from detsan.training.evaluation import Evaluator
-from detsan.training.loading import DetectionData, Samples
+from detsan.training.evaluation import Evaluator, scores
+from detsan.training.loading import Samples
 from detsan.training.selection import select
-from detsan.training.settings import Augmentation, ImageSize
+from detsan.training.settings import Augmentation
 
 CORNER = np.zeros((48, 64), np.uint8)
 CORNER[:12, 44:] = 255
@@ -97,10 +97,9 @@ def test_a_region_follows_every_augmentation(voc, tmp_path, settings):
         save(tmp_path / "masks" / f"{stem}.png", CORNER)
         save(voc / "JPEGImages" / f"{stem}.jpg", CORNER, format="PNG")
     selection, sides = selection_of(voc, tmp_path / "masks"), set()
-    settings = replace(settings, augmentation=Augmentation(longer_sides=(32, 96, 160)))
-    for seed in range(12):
-        data = DetectionData(selection, replace(settings, seed=seed))
-        ((image,), (target,), _), *_ = data.train_dataloader()
+    samples = Samples(selection, replace(settings, augmentation=Augmentation()))
+    for epoch in range(12):
+        image, target = samples.draw(0, epoch, longer_side=(32, 96, 160)[epoch % 3])
         assert target["ignore"][image[0] > 0.5].all()
         assert target["ignore"].float().mean() < 1.2 * (CORNER > 0).mean()
         sides.add((image.shape[2], bool(target["ignore"][0, 0])))
@@ -112,10 +111,8 @@ def test_a_thin_region_survives_shrinking(voc, tmp_path, settings):
     line = np.zeros((48, 64), np.uint8)
     line[20] = 1
     save(tmp_path / "masks" / "a.png", line)
-    small = replace(settings, image_size=ImageSize(16, 16))
-    assert (
-        Samples(selection_of(voc, tmp_path / "masks"), small, None)[0].target["ignore"].sum() == 16
-    )
+    samples = Samples(selection_of(voc, tmp_path / "masks"), settings)
+    assert samples.draw(0, longer_side=16)[1]["ignore"].sum() == 16
 
 
 @pytest.mark.parametrize(
@@ -129,6 +126,5 @@ def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray,
     evaluator = Evaluator(selection_of(voc, tmp_path / "masks" if masked else None))
     boxes = torch.tensor([stray, (10, 10, 30, 30)], dtype=torch.float32)
     found = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
-    assert evaluator.score({0: evaluator.records(0, found, (48, 64))})["box_ap"] == pytest.approx(
-        ap
-    )
+    judged = {0: evaluator(0, found, (48, 64), None)}
+    assert scores(judged, masks=False)["box_ap"] == pytest.approx(ap)

@@ -10,9 +10,9 @@ from detsan.training.transforms import resize_mask
 
 @pytest.mark.parametrize("epoch", [None, 0, 1])
 def test_boxes_masks_and_labels_follow_the_image(selection, settings, epoch):
-    samples = Samples(selection, settings, epoch)
+    samples = Samples(selection, settings)
     for row in selection.split.train:
-        image, target, _ = samples[row]
+        image, target = samples.draw(row, epoch)
         assert max(image.shape[1:]) == settings.image_size.longer
         extents = masks_to_boxes(target["masks"]) + torch.tensor([0, 0, 1, 1])
         assert torch.allclose(extents, target["boxes"], atol=0.6)
@@ -22,18 +22,18 @@ def test_boxes_masks_and_labels_follow_the_image(selection, settings, epoch):
 
 
 def test_faults_and_crowds_are_not_targets_and_a_background_has_empty_ones(selection, settings):
-    samples = Samples(selection, settings, epoch=0)
-    targets = [samples[row].target for row in selection.split.train]
+    samples = Samples(selection, settings)
+    targets = [samples.draw(row, 0)[1] for row in selection.split.train]
     assert sorted(len(target["boxes"]) for target in targets) == [0] + [2] * 9
     for row in selection.split.train:
-        image, target, _ = samples[row]
+        image, target = samples.draw(row, 0)
         assert not detsan.check_targets([image], [target], num_classes=2)
 
 
 def test_augmentation_depends_on_the_epoch_and_not_on_the_order_of_reading(selection, settings):
     def images(epoch, rows):
-        samples = Samples(selection, settings, epoch)
-        return {row: samples[row].image for row in rows}
+        samples = Samples(selection, settings)
+        return {row: samples.draw(row, epoch)[0] for row in rows}
 
     forwards, backwards, later = images(0, range(6)), images(0, range(5, -1, -1)), images(1, [0])
     assert all(torch.equal(forwards[row], backwards[row]) for row in forwards)

@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 import shutil
 
 import pytest
@@ -8,8 +9,7 @@ from PIL import Image
 
 import detsan
 from detsan.errors import SanitizerError
-from detsan.training import loading
-from detsan.training.checkpoints import CheckpointWriter, load_detector
+from detsan.training.checkpoints import load_detector, save_checkpoint
 
 QUICK = {"model": "faster-rcnn", "backbone": "resnet10t", "backbone_weights": "none", "epochs": 1}
 
@@ -42,8 +42,8 @@ def test_the_flat_box_is_the_only_fault_and_is_counted(run):
 def test_checkpoints_hold_no_code_and_the_last_holds_the_optimizer(run):
     best, last = (torch.load(run.folder / f"{n}.ckpt", weights_only=True) for n in ("best", "last"))
     assert best["detsan"]["format"] == last["detsan"]["format"] == 1
-    assert last["optimizer_states"]
-    assert last["global_step"] == 7 * 5
+    assert last["optimizer"]["state"]
+    assert last["progress"]["step"] == 7 * 5
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(run, tmp_path):
@@ -54,12 +54,17 @@ def test_a_checkpoint_of_a_later_format_is_refused(run, tmp_path):
         load_detector(tmp_path / "later.ckpt")
 
 
-def test_a_failed_save_leaves_the_earlier_checkpoint(settings, tmp_path):
-    writer, path = CheckpointWriter(settings), tmp_path / "last.ckpt"
-    writer.save_checkpoint({"epoch": 1}, path)
-    with pytest.raises(TypeError):
-        writer.save_checkpoint({"epoch": (n for n in "not picklable")}, path)
-    assert torch.load(path, weights_only=True)["epoch"] == 1
+def test_a_full_disk_leaves_the_earlier_checkpoint(run, tmp_path):
+    (detector, settings), path = load_detector(run.folder / "best.ckpt"), tmp_path / "last.ckpt"
+    save_checkpoint(path, detector, settings, note="earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size // 2, limits[1]))
+    try:
+        with pytest.raises(detsan.DetsanError, match="File too large"):
+            save_checkpoint(path, detector, settings, note="later")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.load(path, weights_only=True)["note"] == "earlier"
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -70,42 +75,21 @@ def test_a_run_is_never_overwritten(blocks, run):
     assert (run.folder / "best.ckpt").read_bytes() == before
 
 
-def test_the_same_seed_gives_the_same_weights(blocks, tmp_path):
-    def weights(name):
-        run = detsan.train(blocks, out=tmp_path / name, **QUICK)
-        assert set(run.metrics) == {"box_ap", "box_ap50", "epoch"}
-        return load_detector(run.folder / "last.ckpt")[0].state_dict()
-
-    torch.testing.assert_close(weights("first"), weights("second"), rtol=0, atol=0)
-
-
 def test_strict_refuses_a_fault_and_writes_nothing(blocks, tmp_path):
     with pytest.raises(SanitizerError, match="box-degenerate"):
         detsan.train(blocks, out=tmp_path / "run", strict=True, **QUICK)
     assert not (tmp_path / "run").exists()
 
 
-def test_the_sanitizer_stops_a_fault_that_arises_while_loading(blocks, tmp_path, monkeypatch):
-    def spoil(image, target, *_):
-        return image, target | {"labels": target["labels"] + 5}
-
-    monkeypatch.setattr(loading, "augment", spoil)
-    report = detsan.Report()
-    with pytest.raises(SanitizerError):
-        detsan.train(blocks, out=tmp_path, report=report, **QUICK)
-    finding = report.findings[-1]
-    assert finding.rule == "label-out-of-range"
-    assert finding.samples[0].file.endswith(".png")
-    assert not (tmp_path / "last.ckpt").exists()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"model": "detr"}, "no model 'detr'"),
-        ({"preset": "huge"}, "no preset 'huge'"),
-        ({"epochs": 0}, "epochs must be 1 or more"),
-        ({"seed": -1}, "seed must be from 0"),
+        ({"preset": "huge"}, "--preset cannot be 'huge'"),
+        ({"epochs": 0}, "--epochs cannot be 0"),
+        ({"seed": -1}, "--seed cannot be -1"),
+        ({"model": None}, "say which model"),
+        ({"time_limit": "soon"}, "like 90m"),
         ({"backbone": "resnet11t"}, "timm has no model"),
         ({"backbone_weights": "absent.pt"}, "no weights file"),
     ],

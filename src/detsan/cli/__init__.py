@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from detsan import __version__
-from detsan.cli import check, demo, explain, export, fix, predict, replay, run, train
+from detsan.cli import check, demo, evaluate, explain, export, fix, predict, replay, run, train
 from detsan.errors import DetsanError
 from detsan.findings.terminal import Terminal
 
@@ -26,6 +26,7 @@ app.command()(replay.replay)
 app.command()(check.check)
 app.command()(fix.fix)
 app.command()(train.train)
+app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(export.export)
 app.command()(explain.explain)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +20,21 @@ Ignore = Annotated[
 ReportFile = Annotated[
     Path | None,
     typer.Option("--report", metavar="FILE", help="Write the findings here as JSON."),
+]
+Run = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
+]
+DatasetFormat = Annotated[
+    Literal["coco", "yolo", "voc", "masks"] | None,
+    typer.Option(help="Where detection cannot tell."),
+]
+MaskReading = Annotated[
+    Literal["instances", "classes", "components"] | None,
+    typer.Option(help="What a PNG mask's values mean."),
+]
+IgnoreMasks = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Masks named after their images: non-zero is unknown."),
 ]
 ExitZero = Annotated[
     bool, typer.Option("--exit-zero", help="Exit 0 even where a finding is an error.")

@@ -1,5 +1,6 @@
 """Training a detector under Lightning, and using what it leaves in its run folder.
 
-`selection` says what is trained on, and `presets` turns that into `settings`. `fitting` joins
-`loading`, `module` and `evaluation`, and fills a `run_folder`, which `prediction` reads.
+`guarded` is the whole of a run. `selection` says what is trained on, and `presets` turns that and
+the `options` into `settings`. `fitting` joins the `batching` and the `module`, while the
+`supervisor` saves the `state` and decides when to stop.
 """

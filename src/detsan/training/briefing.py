@@ -41,9 +41,13 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
     if ignored:
         terminal.status(f"ignoring the regions of {' and '.join(ignored)}")
     schedule = settings.schedule
+    images = schedule.batch_size * schedule.accumulate * settings.ranks
     side = max(settings.augmentation.longer_sides, default=settings.image_size.longer)
     terminal.status(
         f"{settings.model} on {settings.detector.name}, "
         f"up to {side} px, {counted(schedule.epochs, 'epoch')} "
-        f"in batches of {schedule.batch_size}, on {choose_device().type}"
+        f"in steps of {counted(images, 'image')}, "
+        f"in {settings.precision} on {choose_device().type}"
+        + f" with {settings.ranks} ranks"
+        * (settings.ranks > 1)
     )

@@ -1,17 +1,17 @@
-"""What happens around the steps: when to validate, what to keep and what to show."""
+"""What a run shows, and what it notes for its curves."""
 
-import sys
 import time
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
 from rich.progress import Progress
 
 from detsan.findings.terminal import Terminal
-from detsan.training.module import DetectionModule
-from detsan.training.run_folder import RunFolder
+from detsan.training.history import History
+from detsan.training.state import RunState
 
+_LOG_EVERY_STEPS = 10
 _RECENT_STEPS = 20
 
 
@@ -24,70 +24,49 @@ def describe_scores(scores: dict[str, float]) -> str:
     )
 
 
-class ValidateLastEpoch(Callback):
-    """Lightning validates every nth epoch, which need not include the last."""
-
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.current_epoch + 1 == trainer.max_epochs:
-            trainer.check_val_every_n_epoch = 1
-
-
-class KeepCheckpoints(Callback):
-    """Keeps the latest state, and the best weights: by mask AP if there is one, else by box AP."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self.best: dict[str, float] = {}
-
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        scores = cast(DetectionModule, module).scores
-        decisive = "mask_ap" if "mask_ap" in scores else "box_ap"
-        if scores[decisive] >= self.best.get(decisive, 0):
-            self.best = scores | {"epoch": trainer.current_epoch}
-            trainer.save_checkpoint(self._folder.best, weights_only=True)
-            self._folder.write_metrics(self.best)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        trainer.save_checkpoint(self._folder.last, weights_only=False)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best = state_dict["best"]
-
-
 class ShowProgress(Callback):
-    """Moves the bar at each step, and prints a line for each epoch."""
+    """On rank 0, and before the supervisor, which moves `state` on."""
 
-    def __init__(self, bar: Progress) -> None:
-        self._bar, self._task = bar, bar.add_task("")
+    def __init__(
+        self, state: RunState, epochs: int, history: History, bar: Progress, terminal: Terminal
+    ) -> None:
+        self._state, self._epochs, self._history = state, epochs, history
+        self._bar, self._task, self._terminal = bar, bar.add_task(""), terminal
         self._started = time.monotonic()
         self._losses: list[float] = []
-        self._scores = ""
+        self._epoch = max(0, state.epoch - (state.batch == 0 and state.awaits_validation))
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._bar.update(self._task, total=trainer.estimated_stepping_batches)
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        outcome, step, self._epoch = module.outcome, self._state.step + 1, self._state.epoch
+        if outcome is None or outcome.skipped or not outcome.samples:
+            return
+        self._losses.append(outcome.loss)
+        if step == 1 or step % _LOG_EVERY_STEPS == 0:
+            terms = outcome.terms | {"loss": outcome.loss}
+            values = {f"train/{name}": value for name, value in terms.items()}
+            rate = trainer.optimizers[0].param_groups[0]["lr"]
+            self._history.add(step, self._epoch, values | {"learning_rate": rate})
+        recent = f"{self._name()}  loss {fmean(self._losses[-_RECENT_STEPS:]):.3f}"
+        self._bar.update(self._task, completed=step, total=module.total_steps, description=recent)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_index: int
-    ) -> None:
-        self._losses.append(float(outputs["loss"]))
-        recent = f"{_epoch(trainer)}  loss {fmean(self._losses[-_RECENT_STEPS:]):.3f}"
-        self._bar.update(self._task, completed=trainer.global_step, description=recent)
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        self._bar.update(self._task, description=f"{self._name()}  validating")
 
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._bar.update(self._task, description=f"{_epoch(trainer)}  validating")
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        values = {f"val/{name}": value for name, value in (module.losses | module.scores).items()}
+        self._history.add(self._state.step, self._epoch, values)
+        self._sum_up(describe_scores(module.scores))
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._scores = describe_scores(cast(DetectionModule, module).scores)
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        if self._losses:
+            self._sum_up("")
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def _sum_up(self, scores: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
-        line = f"{_epoch(trainer)}  {minutes}:{seconds:02}  loss {fmean(self._losses):.3f}"
-        Terminal(sys.stderr).status(f"{line}  {self._scores}".rstrip())
-        self._losses, self._scores = [], ""
+        loss = f"loss {fmean(self._losses):.3f}" if self._losses else ""
+        parts = (self._name(), f"{minutes}:{seconds:02}", loss, scores)
+        self._terminal.status("  ".join(filter(None, parts)))
+        self._losses = []
 
-
-def _epoch(trainer: Trainer) -> str:
-    return f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
+    def _name(self) -> str:
+        return f"epoch {self._epoch + 1}/{self._epochs}"

@@ -1,14 +1,11 @@
-"""Checkpoints: Lightning's own, with the run's settings and a format version added.
+"""Checkpoints. They hold only tensors and plain values, so loading one runs no code."""
 
-They hold only tensors and plain values, so loading one runs no code.
-"""
-
+import os
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from detsan.errors import DetsanError
 from detsan.files import replacing
@@ -17,27 +14,28 @@ from detsan.training.settings import RunSettings
 
 FORMAT = 1
 _OUR_KEY = "detsan"
-_DETECTOR_PREFIX = "detector."
+_DETECTOR_PREFIX = "detector."  # so that the Lightning module can load "state_dict" as it is
 
 
-class CheckpointWriter(TorchCheckpointIO):
+def save_checkpoint(path: Path, detector: Detector, settings: RunSettings, **more: Any) -> None:
     """A failed or interrupted save leaves the earlier file whole."""
+    header = {"format": FORMAT, "settings": msgspec.to_builtins(settings)}
+    checkpoint = {
+        _OUR_KEY: header,
+        "state_dict": detector.state_dict(prefix=_DETECTOR_PREFIX),
+        **more,
+    }
+    try:
+        with replacing(path) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    except (OSError, RuntimeError) as error:  # torch may report a full disk as the second
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise DetsanError(f"cannot write {path}: {getattr(cause, 'strerror', cause)}") from error
 
-    def __init__(self, settings: RunSettings) -> None:
-        self._header = {"format": FORMAT, "settings": msgspec.to_builtins(settings)}
 
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
-    ) -> None:
-        try:
-            with replacing(Path(path)) as partial:
-                torch.save(checkpoint | {_OUR_KEY: self._header}, partial)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
-            raise DetsanError(f"cannot write {path}: {error}") from error
-
-
-def load_detector(path: Path) -> tuple[Detector, RunSettings]:
-    """The detector on the CPU, ready to detect. Nothing is downloaded."""
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], RunSettings]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         header = checkpoint[_OUR_KEY]
@@ -46,8 +44,17 @@ def load_detector(path: Path) -> tuple[Detector, RunSettings]:
         raise DetsanError(f"{path} is not a detsan checkpoint, or is damaged") from error
     if is_later:
         raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
-    settings = msgspec.convert(header["settings"], RunSettings)
-    detector = settings.detector.build(len(settings.categories))
+    return checkpoint, msgspec.convert(header["settings"], RunSettings)
+
+
+def load_weights(detector: Detector, checkpoint: dict[str, Any]) -> None:
     state = checkpoint["state_dict"]
     detector.load_state_dict({k.removeprefix(_DETECTOR_PREFIX): v for k, v in state.items()})
+
+
+def load_detector(path: Path) -> tuple[Detector, RunSettings]:
+    """The detector on the CPU, ready to detect. Nothing is downloaded."""
+    checkpoint, settings = read_checkpoint(path)
+    detector = settings.detector.build(len(settings.categories))
+    load_weights(detector, checkpoint)
     return detector.eval(), settings

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from pycocotools import mask as rle
+from torch import Tensor
 
 from detsan.models import Detections
 
@@ -16,22 +17,26 @@ def to_records(
 ) -> list[Record]:
     """Annotations with scores and no ids. `found` is in the pixels of an image of `size_hw`."""
     columns = (found.boxes_xyxy.tolist(), found.labels.tolist(), found.scores.tolist())
-    records: list[Record] = [
-        {
-            "image_id": image_id,
-            "category_id": category_ids[label],
-            "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "score": round(score, 5),
-            "area": round((x2 - x1) * (y2 - y1), 2),
-            "iscrowd": 0,
-        }
-        for (x1, y1, x2, y2), label, score in zip(*columns, strict=True)
-    ]
+    records = []
+    for box, label, score in zip(*columns, strict=True):
+        record = box_record(image_id, category_ids[label], box)
+        rounded = {"bbox": [round(v, 2) for v in record["bbox"]], "area": round(record["area"], 2)}
+        records.append(record | rounded | {"score": round(score, 5)})
     for record, mask in zip(records, found.masks(size_hw), strict=False):
-        encoded = rle.encode(np.asfortranarray(mask.numpy(), dtype=np.uint8))
-        record["segmentation"] = {"size": list(size_hw), "counts": encoded["counts"].decode()}
-        record["area"] = int(rle.area(encoded))
+        record["segmentation"] = encode_mask(mask)
+        record["area"] = int(rle.area(record["segmentation"]))
     return records
+
+
+def box_record(image_id: int, category_id: int, box_xyxy: Sequence[float]) -> Record:
+    x1, y1, x2, y2 = box_xyxy
+    shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+    return {"image_id": image_id, "category_id": category_id, **shape, "iscrowd": 0}
+
+
+def encode_mask(mask: Tensor) -> Record:
+    encoded = rle.encode(np.asfortranarray(mask.numpy(), dtype=np.uint8))
+    return {"size": list(mask.shape), "counts": encoded["counts"].decode()}
 
 
 def numbered(records: Sequence[Record]) -> list[Record]:

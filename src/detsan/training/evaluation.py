@@ -1,8 +1,10 @@
-"""COCO average precision, against the annotations at the images' own size."""
+"""COCO average precision."""
 
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,22 +12,36 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detsan.datasets import load_rles
-from detsan.models import Detections
+from detsan.models import Detections, Target
 from detsan.models.ignoring import covered_share
-from detsan.training.coco import Record, numbered, to_records
+from detsan.training.coco import Record, box_record, encode_mask, numbered, to_records
 from detsan.training.selection import Selection
 
 _MOSTLY = 0.5
 
 
+@dataclass(frozen=True)
+class Judged:
+    """One image's objects and detections. It is plain data, so ranks can pool theirs."""
+
+    size_hw: tuple[int, int]
+    truth: list[Record]
+    found: list[Record]
+
+
 class Evaluator:
-    """Holds no state, so that records can be gathered from any number of processes."""
+    """Judges against the annotations as their files give them, at the image's own size."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, model_classes: Sequence[str] | None = None) -> None:
+        """`model_classes` are matched to the dataset's by name, where they may differ."""
         self._selection = selection
-        self._labels = range(len(selection.dataset.class_names))
+        own = list(selection.dataset.class_names)
+        self._labels: Sequence[int] = range(len(own))
+        if model_classes is not None and list(model_classes) != own:
+            last = {name: label for label, name in enumerate(own)}
+            self._labels = [last.get(name, len(own)) for name in model_classes]
 
-    def records(self, image: int, found: Detections, input_hw: Sequence[int]) -> list[Record]:
+    def __call__(self, image: int, found: Detections, input_hw: Sequence[int], _: Any) -> Judged:
         """What was `found` in an image that had been resized to `input_hw`."""
         size_hw = self._selection.size_hw(image)
         found = found.resized(input_hw, size_hw)
@@ -34,33 +50,14 @@ class Evaluator:
             shares = covered_share(found.boxes_xyxy.cpu(), torch.from_numpy(region))
             for record, share in zip(records, shares.tolist(), strict=True):
                 record["in_ignore_region"] = share >= _MOSTLY
-        return records
-
-    def score(self, records_by_image: Mapping[int, list[Record]]) -> dict[str, float]:
-        """`box_ap` and `box_ap50`, then the same for masks where they are trained, from 0 to 1."""
-        images = sorted(records_by_image)
-        kinds = {"box": "bbox", "mask": "segm"} if self._selection.masks else {"box": "bbox"}
-        scores = {}
-        with redirect_stdout(io.StringIO()):  # pycocotools narrates
-            truth = self._index(images, [r for image in images for r in self._truth(image)])
-            found = self._index(images, [r for image in images for r in records_by_image[image]])
-            for name, kind in kinds.items():
-                scores[f"{name}_ap"], scores[f"{name}_ap50"] = _precision(truth, found, kind)
-        return scores
+        return Judged(size_hw, self._truth(image), records)
 
     def _truth(self, image: int) -> list[Record]:
         selection = self._selection
-        rows, objects = selection.annotations_of(image), selection.dataset.objects
-        boxes = selection.verdict.boxes_xyxy[rows].tolist()
-        records: list[Record] = [
-            {
-                "image_id": image,
-                "category_id": int(objects.label[row]),
-                "bbox": [x1, y1, x2 - x1, y2 - y1],
-                "area": (x2 - x1) * (y2 - y1),
-                "iscrowd": int(selection.is_region[row]),
-            }
-            for row, (x1, y1, x2, y2) in zip(rows, boxes, strict=True)
+        rows, labels = selection.annotations_of(image), selection.dataset.objects.label
+        records = [
+            box_record(image, int(labels[row]), box) | {"iscrowd": int(selection.is_region[row])}
+            for row, box in zip(rows, selection.verdict.boxes_xyxy[rows].tolist(), strict=True)
         ]
         if selection.masks:
             masks = load_rles(selection.dataset, rows, selection.size_hw(image))
@@ -68,33 +65,77 @@ class Evaluator:
                 record["segmentation"] = mask
         return records
 
-    def _index(self, images: list[int], records: list[Record]) -> COCO:
-        sizes = map(self._selection.size_hw, images)
-        coco = COCO()
-        coco.dataset = {
-            "images": [
-                {"id": image, "height": height, "width": width}
-                for image, (height, width) in zip(images, sizes, strict=True)
-            ],
-            "categories": [{"id": label} for label in self._labels],
-            "annotations": numbered(records),
-        }
-        coco.createIndex()
-        return coco
+
+def judge_by_target(
+    image: int, found: Detections, input_hw: Sequence[int], target: Target
+) -> Judged:
+    """For a user's own Dataset, whose targets are all that is known."""
+    size_hw = input_hw[0], input_hw[1]
+    pairs = zip(target["labels"].tolist(), target["boxes"].tolist(), strict=True)
+    truth = [box_record(image, label, box) for label, box in pairs]
+    for record, crowd in zip(truth, target.get("iscrowd", ()), strict=False):
+        record["iscrowd"] = int(crowd)
+    for record, mask in zip(truth, target.get("masks", ()), strict=False):
+        record["segmentation"] = encode_mask(mask.cpu())
+    labels = range(int(found.labels.max()) + 1 if len(found.labels) else 0)
+    return Judged(size_hw, truth, to_records(found, image, size_hw, labels))
 
 
-def _precision(truth: COCO, found: COCO, kind: str) -> tuple[float, float]:
-    """AP over IoU 0.5 to 0.95, and at 0.5. Classes with no true object do not count."""
-    evaluation = COCOeval(truth, found, kind)
-    # The bands for small, medium and large objects would take three quarters of the time.
-    evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, float("inf")]], ["all"]
-    evaluation.params.maxDets = [100]
-    evaluation.evaluate()
-    for result in filter(None, evaluation.evalImgs):
-        # As with a crowd, but for every class: only a detection that matched nothing is excused.
-        excused = [found.anns[n].get("in_ignore_region", False) for n in result["dtIds"]]
-        result["dtIgnore"] |= (result["dtMatches"] == 0) & np.array(excused, bool)
-    evaluation.accumulate()
-    precision = evaluation.eval["precision"][..., 0, 0]  # (IoU, recall, class)
-    precision = precision[:, :, precision[0, 0] >= 0]
-    return (float(precision.mean()), float(precision[0].mean())) if precision.size else (0.0, 0.0)
+def scores(judged: Mapping[int, Judged], masks: bool) -> dict[str, float]:
+    """`box_ap` and `box_ap50`, and the same for masks, from 0 to 1."""
+    return mean_scores(class_scores(judged, masks), masks)
+
+
+def mean_scores(by_class: Mapping[int, dict[str, float]], masks: bool) -> dict[str, float]:
+    names = [f"{kind}_{measure}" for kind in _kinds(masks) for measure in ("ap", "ap50")]
+    return {n: sum(own[n] for own in by_class.values()) / max(1, len(by_class)) for n in names}
+
+
+def class_scores(judged: Mapping[int, Judged], masks: bool) -> dict[int, dict[str, float]]:
+    """By label. A class with no true object has none."""
+    by_class: dict[int, dict[str, float]] = {}
+    for name, kind in _kinds(masks).items():
+        evaluation = evaluate(judged, kind)
+        precision = evaluation.eval["precision"][..., 0, 0]  # (IoU, recall, class)
+        for label, own in zip(evaluation.params.catIds, np.moveaxis(precision, 2, 0), strict=True):
+            if own[0, 0] >= 0:
+                measured = {f"{name}_ap": float(own.mean()), f"{name}_ap50": float(own[0].mean())}
+                by_class.setdefault(int(label), {}).update(measured)
+    return by_class
+
+
+def evaluate(judged: Mapping[int, Judged], kind: str) -> COCOeval:
+    """Accumulated, for "bbox" or "segm"."""
+    with redirect_stdout(io.StringIO()):  # pycocotools narrates
+        truth, found = (_index(judged, side) for side in ("truth", "found"))
+        evaluation = COCOeval(truth, found, kind)
+        # The bands for small, medium and large objects would take three quarters of the time.
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, float("inf")]], ["all"]
+        evaluation.params.maxDets = [100]
+        evaluation.evaluate()
+        for result in filter(None, evaluation.evalImgs):
+            # As with a crowd, but for every class: a detection that matched nothing is excused.
+            excused = [found.anns[n].get("in_ignore_region", False) for n in result["dtIds"]]
+            result["dtIgnore"] |= (result["dtMatches"] == 0) & np.array(excused, bool)
+        evaluation.accumulate()
+    return evaluation
+
+
+def _kinds(masks: bool) -> dict[str, str]:
+    return {"box": "bbox", "mask": "segm"} if masks else {"box": "bbox"}
+
+
+def _index(judged: Mapping[int, Judged], side: str) -> COCO:
+    images = sorted(judged)
+    labels = {record["category_id"] for each in judged.values() for record in each.truth}
+    coco = COCO()
+    coco.dataset = {
+        "images": [
+            {"id": image, "height": judged[image].size_hw[0], "width": judged[image].size_hw[1]}
+            for image in images
+        ],
+        "categories": [{"id": label} for label in sorted(labels) or [0]],
+        "annotations": numbered([r for image in images for r in getattr(judged[image], side)]),
+    }
+    coco.createIndex()
+    return coco

@@ -1,116 +1,155 @@
-"""Running Lightning's trainer: a rehearsal, and then the run."""
+"""Driving Lightning: a rehearsal, a run from wherever it stands, and a validation by itself."""
 
 import copy
-import logging
-import signal
+import math
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning import Trainer
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch.callbacks import LearningRateMonitor
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+import msgspec
+from lightning import Callback
 
+from detsan.findings import Finding
 from detsan.models import Detector
-from detsan.training.callbacks import KeepCheckpoints, ShowProgress, ValidateLastEpoch
-from detsan.training.checkpoints import CheckpointWriter, load_detector
-from detsan.training.devices import choose_device
+from detsan.training.batching import BatchData
+from detsan.training.callbacks import ShowProgress
+from detsan.training.checkpoints import (
+    load_detector,
+    load_weights,
+    read_checkpoint,
+    save_checkpoint,
+)
+from detsan.training.cluster import Cluster
+from detsan.training.devices import loader_workers
 from detsan.training.evaluation import Evaluator
-from detsan.training.loading import DetectionData
-from detsan.training.module import DetectionModule
+from detsan.training.history import History
+from detsan.training.loading import Samples
+from detsan.training.module import StepModule
+from detsan.training.options import Options
+from detsan.training.ordering import Order
 from detsan.training.progress import progress_bar
-from detsan.training.run_folder import RunFolder
 from detsan.training.selection import Selection
 from detsan.training.settings import RunSettings
+from detsan.training.state import RunState
+from detsan.training.supervisor import OUT_OF_TIME, Halt, Job, Supervisor
+from detsan.training.trainers import make_trainer, quietly
 
 _REHEARSED_BATCHES = 2
-_LOG_EVERY_STEPS = 10
+_RATE_AFTER_A_RETRY = 1 / 3
 
 
-def rehearse(detector: Detector, selection: Selection, settings: RunSettings) -> None:
-    """Train, validate, save and load a copy of `detector`, to fail now and not an epoch later."""
-    with _quietly(), tempfile.TemporaryDirectory(prefix="detsan-rehearsal-") as scratch:
-        folder = RunFolder(Path(scratch))
-        trainer = _trainer(
+class Fitting:
+    def __init__(
+        self, selection: Selection, settings: RunSettings, options: Options, cluster: Cluster
+    ) -> None:
+        self._selection, self._settings, self._options, self._cluster = (
+            selection,
             settings,
-            max_epochs=1,
-            limit_train_batches=_REHEARSED_BATCHES,
-            limit_val_batches=_REHEARSED_BATCHES,
-            callbacks=[KeepCheckpoints(folder)],
-            logger=False,
+            options,
+            cluster,
         )
-        _fit(trainer, copy.deepcopy(detector), selection, settings)
-        load_detector(folder.last)
+        self.state = RunState()
 
+    def rehearse(self, detector: Detector) -> None:
+        """Train, validate, save and load a copy, to fail now and not an epoch later."""
+        module = self._module(copy.deepcopy(detector))
+        with quietly(), tempfile.TemporaryDirectory(prefix="detsan-rehearsal-") as scratch:
+            limits = dict.fromkeys(("limit_train_batches", "limit_val_batches"), _REHEARSED_BATCHES)
+            trainer = make_trainer(self._cluster, self._settings.precision, max_epochs=1, **limits)
+            trainer.fit(module, datamodule=self._data())
+            save_checkpoint(Path(scratch, "last.ckpt"), module.detector, self._settings)
+            load_detector(Path(scratch, "last.ckpt"))
 
-def fit(
-    detector: Detector, selection: Selection, settings: RunSettings, folder: RunFolder
-) -> dict[str, float]:
-    """Train to the end of the schedule, and return the metrics of the best checkpoint."""
-    keeper = KeepCheckpoints(folder)
-    with _quietly(), progress_bar() as bar:
-        trainer = _trainer(
-            settings,
-            max_epochs=settings.schedule.epochs,
-            check_val_every_n_epoch=settings.schedule.validate_every,
-            callbacks=[ValidateLastEpoch(), keeper, ShowProgress(bar), LearningRateMonitor("step")],
-            logger=[
-                CSVLogger(folder.path, name="", version=""),
-                TensorBoardLogger(folder.tensorboard, name="", version="", default_hp_metric=False),
-            ],
-            log_every_n_steps=_LOG_EVERY_STEPS,
+    def validate(self, detector: Detector) -> StepModule:
+        """The module that it returns holds the scores."""
+        module = self._module(detector)
+        module.validation_losses = False  # the dataset's labels may not be the model's
+        with quietly():
+            make_trainer(self._cluster).validate(module, datamodule=self._data(), verbose=False)
+        return module
+
+    def fit(
+        self, detector: Detector, job: Job, checkpoint: dict[str, Any] | None
+    ) -> Finding | int | None:
+        """Train on from `checkpoint`. Returns why it stopped short: an error, a signal or time."""
+        retries = 0
+        while True:
+            self.state = (
+                msgspec.convert(checkpoint["progress"], RunState) if checkpoint else RunState()
+            )
+            if retries > self.state.retries:
+                self.state.rate_share *= _RATE_AFTER_A_RETRY
+                self.state.retries = retries
+            reason = self._go_on(detector, job, checkpoint or {})
+            retries = self.state.retries + 1
+            if not isinstance(reason, Finding) or reason.rule != "loss-diverged":
+                return reason
+            if retries > (self._options.retries or 0):
+                return reason
+            checkpoint, _ = read_checkpoint(job.folder.last)
+            job.went_back(reason, checkpoint["progress"]["step"], self._cluster.rank)
+
+    def _go_on(
+        self, detector: Detector, job: Job, checkpoint: dict[str, Any]
+    ) -> Finding | int | None:
+        state, schedule = self.state, self._settings.schedule
+        if checkpoint:
+            load_weights(detector, checkpoint)
+        module, data = self._module(detector.train()), self._data()
+        module.optimizer_state, data.start = checkpoint.get("optimizer"), (state.epoch, state.batch)
+        module.first_step, module.rate_share = state.step, state.rate_share
+        batches = self._training_order().batches_per_rank(self._cluster.size)
+        module.total_steps = schedule.epochs * math.ceil(batches / schedule.accumulate)
+        with quietly(), ExitStack() as open_things:
+            trainer = make_trainer(
+                self._cluster,
+                self._settings.precision,
+                checkpoint.get("scaler"),
+                max_epochs=schedule.epochs - state.epoch,
+                accumulate_grad_batches=schedule.accumulate,
+                callbacks=self._callbacks(job, open_things),
+            )
+            try:
+                if state.awaits_validation:
+                    trainer.validate(module, datamodule=data, verbose=False)
+                is_patient = state.validations_since_best < (self._options.patience or math.inf)
+                if state.epoch < schedule.epochs and is_patient:
+                    trainer.fit(module, datamodule=data)
+            except Halt as halt:
+                if halt.reason == OUT_OF_TIME:
+                    module.optimizer_state = trainer.optimizers[0].state_dict()
+                    with suppress(Halt):
+                        trainer.validate(module, datamodule=data, verbose=False)
+                return halt.reason
+        return None
+
+    def _callbacks(self, job: Job, open_things: ExitStack) -> list[Callback]:
+        callbacks: list[Callback] = []
+        history = None
+        if self._cluster.rank == 0:
+            history = open_things.enter_context(closing(History(job.folder, self.state.step)))
+            bar, epochs = open_things.enter_context(progress_bar()), self._settings.schedule.epochs
+            callbacks.append(ShowProgress(self.state, epochs, history, bar, job.terminal))
+        supervisor = Supervisor(job, self.state, history)
+        open_things.callback(supervisor.signals.close)
+        return [*callbacks, supervisor]
+
+    def _module(self, detector: Detector) -> StepModule:
+        judge = Evaluator(
+            self._selection, [category.name for category in self._settings.categories]
         )
-        _fit(trainer, detector, selection, settings)
-    return keeper.best
+        return StepModule(detector, self._settings.schedule, judge, self._selection.masks)
 
+    def _training_order(self) -> Order:
+        rows, settings = self._selection.split.train, self._settings
+        heights, widths = self._selection.verdict.image_size_hw[rows].T
+        sides = settings.augmentation.longer_sides
+        return Order(rows, settings.schedule.batch_size, settings.seed, widths > heights, sides)
 
-def _trainer(settings: RunSettings, **options: Any) -> Trainer:
-    return Trainer(
-        accelerator=choose_device().type,
-        devices=1,
-        # One process, whatever a cluster's variables say.
-        plugins=[CheckpointWriter(settings), LightningEnvironment()],
-        gradient_clip_val=settings.schedule.max_gradient_norm,
-        reload_dataloaders_every_n_epochs=1,
-        num_sanity_val_steps=0,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-        **options,
-    )
-
-
-def _fit(trainer: Trainer, detector: Detector, selection: Selection, settings: RunSettings) -> None:
-    torch.manual_seed(settings.seed)
-    module = DetectionModule(detector, settings.schedule, Evaluator(selection))
-    try:
-        trainer.fit(module, datamodule=DetectionData(selection, settings))
-    except SystemExit:
-        # Lightning exits 0 on SIGTERM and 1 on Ctrl-C, which here mean success and findings.
-        if trainer.received_sigterm:
-            raise SystemExit(128 + signal.SIGTERM) from None
-        raise KeyboardInterrupt from None
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back Lightning's tips, which are about choices that our users did not make."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", "Experiment logs directory .* exists")
-        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+    def _data(self) -> BatchData:
+        samples, options = Samples(self._selection, self._settings), self._options
+        validation = Order(self._selection.split.validation, options.validation_batch_size or 1)
+        workers = loader_workers(self._cluster.size // self._cluster.nodes)
+        workers = workers if options.workers is None else options.workers
+        return BatchData((samples, self._training_order()), (samples, validation), workers)

@@ -1,15 +1,21 @@
 """A whole run, in order: vet the data, plan, rehearse and train, with the sanitizer watching."""
 
+import io
+import signal
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from detsan.datasets import Dataset
 from detsan.errors import DetsanError, SanitizerError
-from detsan.findings import Policy, Report
+from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.terminal import Terminal
 from detsan.lint import vet
 from detsan.models import Detector
@@ -17,48 +23,121 @@ from detsan.models.darknet.cfg import DarknetFileError
 from detsan.sanitizer import Settings, sanitize
 from detsan.training import briefing
 from detsan.training.callbacks import describe_scores
-from detsan.training.fitting import fit, rehearse
+from detsan.training.checkpoints import load_detector, read_checkpoint
+from detsan.training.cluster import Cluster
+from detsan.training.finetuning import start_from
+from detsan.training.fitting import Fitting
+from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.run_folder import RunFolder
 from detsan.training.selection import Selection, select
 from detsan.training.settings import RunSettings
+from detsan.training.supervisor import OUT_OF_TIME, Job
 
 
 class GuardedTraining:
     """Fills `report` as it goes, so that it holds the findings however the run ends."""
 
-    def __init__(self, out: Path, policy: Policy, report: Report, terminal: Terminal) -> None:
-        self._folder = RunFolder(out)
-        self._policy, self._report, self._terminal = policy, report, terminal
+    def __init__(
+        self, out: Path, options: Options, cluster: Cluster, policy: Policy, report: Report
+    ) -> None:
+        self._folder, self._options, self._cluster = RunFolder(out), options, cluster
+        self._policy, self._report = policy, report
+        self._is_first = cluster.rank == 0
+        self._terminal = Terminal(sys.stderr if self._is_first else io.StringIO())
+        self._started = time.monotonic()
 
-    def run(self, dataset: Dataset, choices: Choices, *, strict: bool) -> dict[str, float]:
+    def run(self, dataset: Dataset, resume: bool) -> dict[str, float]:
         """The best checkpoint's metrics. Nothing is written until the input is known to be good."""
-        self._folder.require_unused()
-        selection = self._select(dataset, choices, strict=strict)
-        settings, detector = self._build(choices, selection)
-
-        with self._watching():
-            rehearse(detector, selection, settings)
-            self._terminal.status("rehearsed training, validation and saving")
-            self._folder.start(settings)  # not before, so that a failed rehearsal leaves it free
-            metrics = fit(detector, selection, settings, self._folder)
-        self._terminal.status(f"best: {describe_scores(metrics)}, in {self._folder.best}")
-        return metrics
+        checkpoint = None
+        if resume:
+            checkpoint, settings = read_checkpoint(self._folder.last)
+            selection = self._select(dataset, Choices.of(self._options, self._cluster.size, False))
+            detector = self._take_up(settings, selection, checkpoint["progress"]["step"])
+        else:
+            choices = Choices.of(self._options, self._cluster.size)
+            selection = self._select(dataset, choices)
+            settings, detector = self._build(choices, selection)
+        fitting = Fitting(selection, settings, self._options, self._cluster)
+        with self._watching(settings) as job:
+            if not resume:
+                fitting.rehearse(detector)
+                self._terminal.status("rehearsed training, validation and saving")
+                if self._is_first:  # not before, so that a failed rehearsal leaves the folder free
+                    self._folder.start(settings)
+            reason = fitting.fit(detector, job, checkpoint)
+            self._sum_up(job, fitting, reason)
+        self._stop_if_cut_short(reason, fitting.state.step)
+        if self._is_first:
+            self._show_results(job, selection, fitting.state.best)
+        return fitting.state.best
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """The sanitizer's findings join the dataset's, in the report and in the run's folder."""
-        self._report.write(self._folder.findings)
-        watched = Report()
+    def _watching(self, settings: RunSettings) -> Iterator[Job]:
+        """The sanitizer only reports, since the ranks must agree on what to do about a fault."""
+        self._write_findings()
+        # The anchors were fitted to these objects, and are not the user's to change.
+        policy = replace(self._policy, ignore=(*self._policy.ignore, "box-unmatched"))
+        allowed = self._options.seconds_allowed
+        deadline = None if allowed is None else self._started + allowed
+        job = Job(settings, self._options, self._folder, Report(), Terminal(sys.stderr), deadline)
         try:
-            # The anchors were fitted to these objects, and are not the user's to change.
-            policy = replace(self._policy, ignore=(*self._policy.ignore, "box-unmatched"))
-            with sanitize(Settings(policy=policy, on_error="stop")) as session:
-                watched = session.report
-                yield
+            with sanitize(Settings(policy=policy, on_error="report", bundles=False)) as session:
+                job.watched = session.report
+                yield job
         finally:
-            self._report.findings += watched.findings
-            self._report.summary = watched.summary | self._report.summary
+            self._report.findings += job.findings()
+            self._report.summary = job.watched.summary | self._report.summary
+            self._write_findings()
+
+    def _sum_up(self, job: Job, fitting: Fitting, reason: Finding | int | None) -> None:
+        if self._cluster.size > 1:
+            everyone: list[Any] = [None] * self._cluster.size
+            dist.all_gather_object(everyone, job.findings())
+            del everyone[self._cluster.rank]
+            job.others += [finding for own in everyone for finding in own]
+            dist.destroy_process_group()
+        state = fitting.state
+        counts = {"samples_set_aside": state.set_aside, "steps_skipped": state.skipped}
+        self._report.summary |= counts | {"retries": state.retries}
+        if state.set_aside or state.skipped:
+            self._terminal.status(
+                f"set aside {counted(state.set_aside, 'sample')} and skipped "
+                f"{counted(state.skipped, 'step')}; see {self._folder.findings}"
+            )
+        if isinstance(reason, Finding):
+            job.others.append(reason)
+        elif reason is None and state.epoch < job.settings.schedule.epochs:
+            self._terminal.status(
+                f"stopped early: no better in {self._options.patience} validations"
+            )
+
+    def _stop_if_cut_short(self, reason: Finding | int | None, step: int) -> None:
+        go_on = f"add --resume to go on from {self._folder.last}"
+        if isinstance(reason, Finding):
+            self._terminal.finding(reason)
+            self._terminal.status(f"stopped; the last good state is in {self._folder.last}")
+            raise SanitizerError(str(reason), reason)
+        if reason == OUT_OF_TIME:
+            self._terminal.status(f"the time ran out at step {step}; {go_on}")
+        elif reason:
+            self._terminal.status(
+                f"stopped by {signal.Signals(reason).name} at step {step}; {go_on}"
+            )
+            raise KeyboardInterrupt if reason == signal.SIGINT else SystemExit(128 + reason)
+
+    def _show_results(self, job: Job, selection: Selection, best: dict[str, float]) -> None:
+        from detsan.training.results import write_results
+
+        judged = job.best_judged
+        if not judged:  # the best came before the run was resumed
+            alone = Fitting(selection, job.settings, self._options, Cluster())
+            judged = alone.validate(load_detector(self._folder.best)[0]).judged
+        page = write_results(self._folder, selection, job.settings, judged)
+        self._terminal.status(f"best: {describe_scores(best)}, in {self._folder.best}; see {page}")
+
+    def _write_findings(self) -> None:
+        if self._is_first:
             self._report.write(self._folder.findings)
 
     def _build(self, choices: Choices, selection: Selection) -> tuple[RunSettings, Detector]:
@@ -66,17 +145,39 @@ class GuardedTraining:
             settings = resolve(choices, selection)
             briefing.show_plan(self._terminal, selection, settings)
             torch.manual_seed(settings.seed)
-            detector = settings.detector.build(len(settings.categories), choices.weights)
+            weights = None if choices.start else choices.weights
+            detector = settings.detector.build(len(settings.categories), weights)
         except DarknetFileError as error:
             self._report.findings += error.findings
             for finding in error.findings:
                 self._terminal.finding(finding)
             raise SanitizerError(str(error), error.findings[0]) from None
-        if detector.beginning:
+        if choices.start:
+            self._terminal.status(
+                start_from(detector, choices.start, selection.dataset.class_names)
+            )
+        elif detector.beginning:
             self._terminal.status(detector.beginning)
         return settings, detector
 
-    def _select(self, dataset: Dataset, choices: Choices, *, strict: bool) -> Selection:
+    def _take_up(self, settings: RunSettings, selection: Selection, step: int) -> Detector:
+        if tuple(c.name for c in settings.categories) != selection.dataset.class_names:
+            raise DetsanError(
+                f"cannot resume: {selection.dataset.root} has other classes than the run"
+            )
+        if settings.ranks != self._cluster.size:
+            raise DetsanError(
+                f"cannot resume on {counted(self._cluster.size, 'rank')}: the run's batches and "
+                f"learning rate are for {settings.ranks}. For more, begin anew with --weights"
+            )
+        briefing.show_plan(self._terminal, selection, settings)
+        self._terminal.status(f"resuming from step {step}")
+        if self._folder.findings.exists():
+            earlier = Report.read(self._folder.findings).findings
+            self._report.findings += [finding for finding in earlier if finding.step is not None]
+        return settings.detector.build(len(settings.categories))
+
+    def _select(self, dataset: Dataset, choices: Choices) -> Selection:
         model = choices.model
         if model.masks and len(dataset.objects) and not dataset.has_masks:
             raise DetsanError(
@@ -88,7 +189,7 @@ class GuardedTraining:
         self._report.findings += findings
         for finding in findings:
             self._terminal.concise(finding)
-        if strict and (faults := [finding for finding in findings if finding.severity != "note"]):
+        if self._options.strict and (faults := [f for f in findings if f.severity != "note"]):
             self._terminal.status("not training: --strict refuses a dataset with faults")
             raise SanitizerError(str(faults[0]), faults[0])
         selection = select(

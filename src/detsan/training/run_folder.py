@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
-from detsan.training.settings import RunSettings
+from detsan.training.options import Options
+
+if TYPE_CHECKING:
+    from detsan.training.settings import RunSettings
 
 FORMAT = 1
 
@@ -20,7 +23,7 @@ class RunFolder:
         self.settings = path / "settings.json"
         self.findings = path / "findings.json"
         self.metrics = path / "metrics.json"
-        self.history = path / "metrics.csv"  # Lightning's CSV logger chooses this name
+        self.history = path / "metrics.csv"
         self.tensorboard = path / "tensorboard"
         self.best = path / "best.ckpt"
         self.last = path / "last.ckpt"
@@ -33,12 +36,18 @@ class RunFolder:
         if taken := next((path for path in ours if path.exists()), None):
             raise DetsanError(
                 f"{self.path} already holds a run ({taken.name}), and a run is never overwritten: "
-                "choose another folder"
+                "choose another folder, or add --resume"
             )
 
-    def start(self, settings: RunSettings) -> None:
-        self.require_unused()
+    def start(self, settings: "RunSettings") -> None:
         _write_json(self.settings, msgspec.to_builtins(settings))
+
+    def read_options(self) -> Options:
+        return msgspec.convert(_read_json(self.settings)["options"], Options)
+
+    def read_metrics(self) -> dict[str, float]:
+        """Nothing on a node that does not share rank 0's disk."""
+        return _read_json(self.metrics) if self.metrics.exists() else {}
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         _write_json(self.metrics, metrics)
@@ -56,6 +65,17 @@ def find_checkpoint(run: Path) -> Path:
     if folder.last.is_file():
         raise DetsanError(f"{run} has not been validated yet; to use it anyway, give {folder.last}")
     raise DetsanError(f"{run} holds no checkpoint: give the folder that `detsan train` wrote")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(path.read_bytes())
+        is_later = values.pop("format") > FORMAT
+    except (OSError, ValueError, KeyError) as error:
+        raise DetsanError(f"cannot read {path}: {error}") from error
+    if is_later:
+        raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
+    return values
 
 
 def _write_json(path: Path, values: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from detsan.models import DetectorConfig
+from detsan.training.options import Options, Precision
 
 
 class ImageSize(Struct, frozen=True):
@@ -23,11 +24,12 @@ class Augmentation(Struct, frozen=True):
     flip: float = 0.5  # the chance of a mirror image
     colour: float = 0.0  # brightness, contrast and saturation change by up to this share
     longer_sides: tuple[int, ...] = ()  # if any, one is drawn afresh for every ten batches
+    turn: bool = False  # half are upside down, and half of the square ones lie on their side
 
 
 class Schedule(Struct, frozen=True):
     epochs: int
-    batch_size: int
+    batch_size: int  # on each rank
     optimizer: Literal["adamw", "sgd"]
     learning_rate: float
     weight_decay: float
@@ -35,6 +37,7 @@ class Schedule(Struct, frozen=True):
     drops: tuple[float, ...] = ()  # shares of the run at which the rate falls tenfold; else cosine
     pretrained_rate_share: float = 1.0
     max_gradient_norm: float | None = None
+    accumulate: int = 1  # batches in an optimizer step
     validate_every: int = 1  # epochs; the last is always validated
 
     def rate_share(self, step: int, total_steps: int) -> float:
@@ -64,3 +67,6 @@ class RunSettings(Struct, frozen=True):
     schedule: Schedule
     detector: DetectorConfig
     ignore_masks: str | None = None
+    precision: Precision = "fp32"
+    ranks: int = 1
+    options: Options = Options()  # what the user asked for

@@ -1,5 +1,7 @@
 """Turning a model's name, a preset and the data into settings."""
 
+from msgspec.structs import replace
+
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
 from detsan.training.selection import Selection
@@ -16,13 +18,28 @@ _RECIPES = {
 
 
 def resolve(choices: Choices, selection: Selection) -> RunSettings:
-    dataset = selection.dataset
+    dataset, options = selection.dataset, choices.options
+    recipe = _RECIPES[choices.model.family, choices.preset](choices, selection)
+    if earlier := choices.earlier:  # its weights fit only its own architecture
+        recipe = recipe._replace(detector=earlier.detector)
+    asked = {
+        "accumulate": options.accumulate,
+        "learning_rate": options.learning_rate,
+        "warmup_steps": options.warmup_steps,
+        "max_gradient_norm": options.clip,
+    }
+    schedule = replace(recipe.schedule, **{k: v for k, v in asked.items() if v is not None})
     return RunSettings(
         choices.model.name,
         choices.preset,
         str(dataset.root.resolve()),
         choices.seed,
         tuple(map(Category, dataset.category_ids, dataset.class_names)),
-        *_RECIPES[choices.model.family, choices.preset](choices, selection),
+        *recipe._replace(schedule=schedule),
         ignore_masks=str(choices.ignore_masks.resolve()) if choices.ignore_masks else None,
+        precision=choices.precision,
+        ranks=choices.ranks,
+        options=replace(
+            options, model=choices.model.name, preset=choices.preset, seed=choices.seed
+        ),
     )

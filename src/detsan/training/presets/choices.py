@@ -1,18 +1,29 @@
 """What the user asked for, and what a preset makes of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from detsan.errors import DetsanError
-from detsan.models import HUB, BackboneChoice, DetectorConfig, Model, Weights
+from detsan.models import (
+    HUB,
+    MODELS,
+    BackboneChoice,
+    DetectorConfig,
+    Model,
+    Weights,
+    find_model,
+    find_weights,
+)
+from detsan.training.devices import fastest_precision
+from detsan.training.finetuning import architecture_of
+from detsan.training.options import Options, Precision
 from detsan.training.selection import Selection
-from detsan.training.settings import Augmentation, ImageSize, Schedule
+from detsan.training.settings import Augmentation, ImageSize, RunSettings, Schedule
 
-PRESETS = ("small", "full")
 SMALL_BACKBONE = "resnet18.a1_in1k"
 
 _SMALL_MOST_EPOCHS = 40
@@ -32,21 +43,48 @@ class Choices:
     seed: int = 0
     cfg: str | None = None  # a Darknet file, or the name of a published network
     ignore_masks: Path | None = None
+    precision: Precision = "fp32"
+    ranks: int = 1
+    start: Path | None = None  # a run or a checkpoint to fine-tune
+    earlier: RunSettings | None = None  # its settings, if it is one of ours
+    options: Options = field(default_factory=Options)
 
-    def __post_init__(self) -> None:
-        if self.preset not in PRESETS:
+    @classmethod
+    def of(cls, options: Options, ranks: int, is_new: bool = True) -> "Choices":
+        """A resumed run needs none of the files that it began from."""
+        start = Path(options.weights) if options.weights and is_new else None
+        earlier = architecture_of(start) if start else None
+        name = options.model or (earlier and earlier.model)
+        if not name:
+            raise DetsanError(f"say which model to train: --model {'|'.join(MODELS)}")
+        if earlier and earlier.model != name:
+            raise DetsanError(f"{start} holds a {earlier.model}, not a {name}")
+        usual = earlier.preset if earlier else "full" if start else "small"
+        choices = cls(
+            find_model(name),
+            options.preset or usual,
+            options.backbone,
+            find_weights(options.backbone_weights or HUB) if is_new else None,
+            options.epochs,
+            options.batch_size,
+            options.seed or 0,
+            options.cfg,
+            Path(options.ignore_masks) if options.ignore_masks else None,
+            options.precision or fastest_precision(),
+            ranks,
+            start,
+            earlier,
+            options,
+        )
+        if choices.cfg and (choices.backbone or choices.model.family != "yolo"):
             raise DetsanError(
-                f"there is no preset {self.preset!r}; choose from {', '.join(PRESETS)}"
+                "--cfg is a whole network: it needs --model yolov3, and no --backbone"
             )
-        for name, value in (("epochs", self.epochs), ("the batch size", self.batch_size)):
-            if value is not None and value < 1:
-                raise DetsanError(f"{name} must be 1 or more, not {value}")
-        if not 0 <= self.seed < 2**32:
-            raise DetsanError(f"the seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        if self.cfg and (self.backbone or self.model.family != "yolo"):
-            raise DetsanError(
-                "--cfg gives the whole network: it needs --model yolov3, and no --backbone"
-            )
+        return choices
+
+    def images_a_step(self, usual_batch_size: int) -> int:
+        """Over all ranks and accumulated batches. The learning rate follows this."""
+        return (self.batch_size or usual_batch_size) * self.ranks * (self.options.accumulate or 1)
 
     def backbone_or(self, default: str) -> BackboneChoice:
         return BackboneChoice(self.backbone or default, pretrained=self.weights is not None)
@@ -64,13 +102,13 @@ def small_schedule(
 ) -> Schedule:
     """`rate` suits `batch_size`; both give way to the user's batch size."""
     epochs = choices.epochs or int(np.clip(round(affordable_epochs), 1, _SMALL_MOST_EPOCHS))
-    chosen = choices.batch_size or batch_size
-    steps = epochs * math.ceil(len(selection.split.train) / chosen)
+    images = choices.images_a_step(batch_size)
+    steps = epochs * math.ceil(len(selection.split.train) / images)
     return Schedule(
         epochs,
-        chosen,
+        choices.batch_size or batch_size,
         "adamw",
-        learning_rate=rate * math.sqrt(chosen / batch_size),
+        learning_rate=rate * math.sqrt(images / batch_size),
         weight_decay=0.05,
         warmup_steps=min(30, steps // 4),
         pretrained_rate_share=0.5,

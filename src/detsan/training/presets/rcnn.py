@@ -37,14 +37,14 @@ def small(choices: Choices, selection: Selection) -> Recipe:
 
 def full(choices: Choices, selection: Selection) -> Recipe:
     """torchvision's COCO recipe, its rate scaled from 16 images a step to the batch size."""
-    batch_size = choices.batch_size or 2
+    images = choices.images_a_step(2)
     schedule = Schedule(
         choices.epochs or 26,
-        batch_size,
+        choices.batch_size or 2,
         "sgd",
-        learning_rate=0.02 * batch_size / 16,
+        learning_rate=0.02 * images / 16,
         weight_decay=1e-4,
-        warmup_steps=min(1000, math.ceil(len(selection.split.train) / batch_size)),
+        warmup_steps=min(1000, math.ceil(len(selection.split.train) / images)),
         drops=(16 / 26, 22 / 26),
     )
     detector = RCNNConfig(choices.backbone_or("resnet50.a1_in1k"), selection.masks)

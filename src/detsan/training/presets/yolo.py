@@ -61,13 +61,13 @@ def full(choices: Choices, selection: Selection) -> Recipe:
         network = OnTimm(backbone, _scales(selection.object_sizes().at(side), (8, 16, 32)))
     else:
         network, side = _darknet(choices.cfg or "yolov3", selection, _PUBLISHED_SIDE)
-    epochs, batch_size = choices.epochs or 273, choices.batch_size or 8
-    steps = epochs * math.ceil(len(selection.split.train) / batch_size)
+    epochs, images = choices.epochs or 273, choices.images_a_step(8)
+    steps = epochs * math.ceil(len(selection.split.train) / images)
     schedule = Schedule(
         epochs,
-        batch_size,
+        choices.batch_size or 8,
         "sgd",
-        learning_rate=1e-3 * batch_size / 64,
+        learning_rate=1e-3 * images / 64,
         weight_decay=5e-4,
         warmup_steps=min(1000, steps // 4),
         drops=(0.8, 0.9),

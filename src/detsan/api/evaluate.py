@@ -1,0 +1,47 @@
+"""`detsan.evaluate`."""
+
+from pathlib import Path
+
+from detsan.api.extras import require_train_extra
+from detsan.api.ranks import run_as_ranks
+from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.findings import Report
+from detsan.training.cluster import Cluster
+from detsan.training.options import choose_options
+from detsan.training.run_folder import find_checkpoint
+
+
+def evaluate(
+    run: str | Path,
+    dataset: str | Path,
+    *,
+    split: str | None = None,
+    batch_size: int = 1,
+    devices: int | None = None,
+    format: Format | None = None,
+    masks: MaskReading | None = None,
+    ignore_masks: str | Path | None = None,
+) -> Report:
+    """Score a run's best checkpoint, or the one named. Classes are matched by name.
+
+    The report's summary has `box_ap` and its kin, `images`, and the same scores for each of
+    `classes`. Its findings are the dataset's faults, which were left out.
+    """
+    require_train_extra("evaluation")
+    flags = {"format": format, "masks": masks, "ignore_masks": ignore_masks}
+    options = choose_options(flags | {"devices": devices, "batch_size": batch_size}, None)
+    checkpoint, data = find_checkpoint(Path(run)), read_dataset(dataset, format, masks)
+    cluster = Cluster.detect()
+    if cluster is None and (devices or 1) > 1:
+        given = flags | {"split": split, "batch_size": batch_size}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
+        report = Report()
+        run_as_ranks(
+            ["evaluate", "--quiet", *words, "--", run, dataset], options, report, by_file=False
+        )
+        return report
+
+    from detsan.training.scoring import score
+
+    options = choose_options(flags | {"validation_batch_size": batch_size}, None)
+    return score(checkpoint, data, split, options, cluster or Cluster())

@@ -1,0 +1,68 @@
+"""The trainer's parts, for a user's own model, Dataset and Lightning Trainer."""
+
+from typing import Any, Literal
+
+from detsan.api.extras import require_train_extra
+
+require_train_extra("detsan.DetectionModule")
+
+import numpy as np  # noqa: E402
+from torch import nn  # noqa: E402
+
+from detsan.findings import Finding  # noqa: E402
+from detsan.models.foreign import TorchvisionDetector  # noqa: E402
+from detsan.training.batching import BatchData  # noqa: E402
+from detsan.training.evaluation import judge_by_target  # noqa: E402
+from detsan.training.module import StepModule  # noqa: E402
+from detsan.training.ordering import Order  # noqa: E402
+from detsan.training.settings import Schedule  # noqa: E402
+
+
+class DetectionModule(StepModule):
+    """Trains a torchvision detector on a `DetectionData`, with a warm-up and a cosine decay.
+
+    It logs each loss term, `val/box_ap` and `val/mask_ap`, and skips a step that is not finite on
+    all ranks alike. `scores` holds the latest APs, and `faults` the samples that were set aside.
+    Clip here and not in the Trainer, since a bad step must be seen before it is clipped.
+    """
+
+    scores: dict[str, float]
+    faults: list[Finding]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        optimizer: Literal["adamw", "sgd"] = "adamw",
+        learning_rate: float = 1e-4,
+        weight_decay: float = 1e-4,
+        warmup_steps: int = 100,
+        clip: float | None = 10.0,
+    ) -> None:
+        detector = TorchvisionDetector(model)
+        rates = optimizer, learning_rate, weight_decay, warmup_steps
+        schedule = Schedule(0, 0, *rates, max_gradient_norm=clip)  # the Trainer has the lengths
+        super().__init__(detector, schedule, judge_by_target, detector.has_masks)
+
+
+class DetectionData(BatchData):
+    """Batches from Datasets of `(image, target)`, as torchvision's detectors take them.
+
+    A sample that fails to load, or would crash the model, is set aside. Validation counts each
+    image once, on any number of ranks.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        validation: Any = None,
+        *,
+        batch_size: int = 2,
+        validation_batch_size: int = 1,
+        workers: int = 0,
+        seed: int = 0,
+    ) -> None:
+        held_out = None
+        if validation is not None:
+            held_out = validation, Order(np.arange(len(validation)), validation_batch_size)
+        super().__init__((train, Order(np.arange(len(train)), batch_size, seed)), held_out, workers)

@@ -1,0 +1,70 @@
+"""`detsan evaluate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from detsan.cli.options import (
+    DatasetFormat,
+    IgnoreMasks,
+    MaskReading,
+    ReportFile,
+    Run,
+    reporting,
+)
+from detsan.findings import Report, counted
+from detsan.findings.terminal import Terminal
+
+_COLUMNS = {
+    "box_ap": "box AP",
+    "box_ap50": "box AP50",
+    "mask_ap": "mask AP",
+    "mask_ap50": "mask AP50",
+}
+
+
+def evaluate(
+    run: Run,
+    dataset: Annotated[Path, typer.Argument(metavar="DATASET")],
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME|all", help="By default, the validation images.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", help="It does not change the AP.")] = 1,
+    devices: Annotated[int | None, typer.Option(metavar="N", help="Processes to use.")] = None,
+    format: DatasetFormat = None,
+    masks: MaskReading = None,
+    ignore_masks: IgnoreMasks = None,
+    report_file: ReportFile = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print no table.")] = False,
+) -> None:
+    """Give a trained detector's AP on a dataset, for each class."""
+    from detsan.api import evaluate as api
+    from detsan.training.cluster import is_first_rank
+
+    with reporting(report_file if is_first_rank() else None) as report:
+        result = api.evaluate(
+            run,
+            dataset,
+            split=split,
+            batch_size=batch_size,
+            devices=devices,
+            format=format,
+            masks=masks,
+            ignore_masks=ignore_masks,
+        )
+        report.findings, report.summary = result.findings, result.summary
+    if is_first_rank() and not quiet:
+        _show(report)
+
+
+def _show(report: Report) -> None:
+    errors, table, summary = Terminal(sys.stderr), Terminal(sys.stdout), report.summary
+    for finding in report.findings:
+        errors.concise(finding)
+    columns = [name for name in _COLUMNS if name in summary]
+    table.line("".join(f"{_COLUMNS[name]:>10}" for name in columns))
+    everything = f"all classes, in {counted(summary['images'], 'image')}"
+    for title, scores in (*summary["classes"].items(), (everything, summary)):
+        table.line("".join(f"{scores[name]:>10.3f}" for name in columns) + f"  {title}")

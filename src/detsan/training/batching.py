@@ -1,0 +1,124 @@
+"""From any Dataset to batches, with each bad sample set aside instead of ending the run."""
+
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from detsan.datasets.pixels import UnreadableImageError
+from detsan.findings import Finding
+from detsan.models import Target
+from detsan.sanitizer.readback import TorchArrays
+from detsan.sanitizer.samples.naming import SampleNames
+from detsan.sanitizer.symptoms import name_exception
+from detsan.targets import Classes
+from detsan.targets.batch import judge_batch
+from detsan.targets.contract import Contract
+from detsan.training.cluster import ignore_stop_signals
+from detsan.training.loading import Samples
+from detsan.training.ordering import BatchSampler, Keys, Order
+
+_SET_ASIDE = "The sample was set aside, and the run went on."
+
+
+class Batch(NamedTuple):
+    """It may hold no image at all."""
+
+    images: list[Tensor]
+    targets: list[Target]
+    rows: list[int]  # their indices in the Dataset
+    faults: list[str]  # a finding, as JSON, for each sample that was set aside
+
+
+class Batches(Dataset[Batch]):
+    def __init__(self, samples: Any) -> None:
+        self.samples = samples
+        count = samples.class_count if isinstance(samples, Samples) else None
+        required = ("boxes", "labels")
+        self._contract = Contract(
+            classes=Classes(count),
+            required=required,
+            optional=("masks",),
+            image_max=None,
+            torchvision=True,
+        )
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, keys: Keys) -> Batch:
+        batch = Batch([], [], [], [])
+        for row in keys:
+            try:
+                image, target = self._draw(row, keys)
+                fault = self._fault_of(image, target)
+            except Exception as error:
+                fault = _named(error)
+            if fault:
+                sample = SampleNames().name(self.samples, row)
+                fault = replace(fault, severity="warning", samples=(sample,), notes=(_SET_ASIDE,))
+                batch.faults.append(json.dumps(fault.to_dict()))
+            else:
+                batch.images.append(image)
+                batch.targets.append(target)
+                batch.rows.append(row)
+        return batch
+
+    def _draw(self, row: int, keys: Keys) -> tuple[Tensor, Target]:
+        if isinstance(self.samples, Samples):
+            return self.samples.draw(row, keys.epoch, keys.longer_side)
+        image, target = self.samples[row]
+        return image, target
+
+    def _fault_of(self, image: Tensor, target: Target) -> Finding | None:
+        """Only what would crash or give NaN. The sanitizer warns of the rest."""
+        verdict = judge_batch([image], [target], self._contract, TorchArrays(deferred=False))
+        findings = (finding for finding, _ in verdict.findings)
+        return next((f for f in findings if f.severity == "error" or f.rule == "image-range"), None)
+
+
+class BatchData(LightningDataModule):
+    """Each rank gets as many batches as the others, in training and in validation."""
+
+    def __init__(
+        self, train: tuple[Any, Order], validation: tuple[Any, Order] | None, workers: int
+    ) -> None:
+        super().__init__()
+        self._train, self._validation, self._workers = train, validation, workers
+        self.start = (0, 0)  # the epoch and the batch to begin at
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(*self._train, self.start)
+
+    def val_dataloader(self) -> Any:
+        return self._loader(*self._validation, (0, 0)) if self._validation else []
+
+    def _loader(self, samples: Any, order: Order, start: tuple[int, int]) -> DataLoader[Batch]:
+        trainer = self.trainer
+        place = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        sampler = BatchSampler(order, *place, start)
+        sampler.set_epoch(trainer.current_epoch if trainer else 0)
+        return DataLoader(
+            Batches(samples),
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_as_it_is,
+            num_workers=self._workers,
+            worker_init_fn=ignore_stop_signals,
+            pin_memory=torch.cuda.is_available(),
+        )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _named(error: Exception) -> Finding:
+    if isinstance(error, UnreadableImageError):
+        return Finding("image-unreadable" if error.path.exists() else "image-missing", str(error))
+    kinds = [kind.__name__ for kind in type(error).__mro__]
+    return name_exception(kinds, str(error), while_loading=True)

@@ -1,0 +1,70 @@
+"""Telling a bad step, which is skipped, from a run that has gone wrong, which must stop."""
+
+import math
+
+from detsan.findings import Finding, counted
+from detsan.training.module import Outcome
+from detsan.training.state import RunState
+
+_EXPLODED = 50.0  # times the usual loss
+_UNSETTLED = 10.0
+_MOST_BAD_STEPS = 6  # in a row
+_MOST_OVERFLOWS = 40  # in a row: by then fp16's loss scale is down to nothing
+_FEWEST_FAULTS_ALLOWED = 20
+_SHARE_OF_FAULTS_ALLOWED = 0.02
+_SMOOTHING = 0.02
+
+
+class Health:
+    """It sees only what the ranks have agreed on, so it says the same on all of them."""
+
+    def __init__(self, state: RunState, max_faults: int | None) -> None:
+        self._state, self._max_faults = state, max_faults
+        self._bad_steps = self._overflows = 0
+        self.is_settled = True  # whether these weights are fit to replace the last checkpoint's
+
+    def judge(self, outcome: Outcome) -> Finding | None:
+        """Count the step in. Returns the error that ends the run, if there is one."""
+        state = self._state
+        state.samples += outcome.samples + outcome.set_aside
+        state.set_aside += outcome.set_aside
+        state.skipped += outcome.skipped and not outcome.overflowed
+        self._overflows = self._overflows + 1 if outcome.overflowed else 0
+        if outcome.samples and not outcome.overflowed:
+            self._follow_loss(outcome)
+        if self._bad_steps >= _MOST_BAD_STEPS or self._overflows >= _MOST_OVERFLOWS:
+            usual = (
+                "" if state.usual_loss is None else f", where it was about {state.usual_loss:.3g}"
+            )
+            message = (
+                f"{max(self._bad_steps, self._overflows)} steps in a row went wrong: "
+                f"the loss is {outcome.loss:.3g}{usual}"
+            )
+            remedy = "Lower --learning-rate, or pass --retries 2 to go back and lower it by itself."
+            return Finding("loss-diverged", message, help=remedy)
+        return self._too_many_faults()
+
+    def _follow_loss(self, outcome: Outcome) -> None:
+        usual = self._state.usual_loss
+        growth = (
+            math.inf if outcome.skipped else 1 if usual is None else outcome.loss / max(usual, 0.1)
+        )
+        self._bad_steps = self._bad_steps + 1 if growth > _EXPLODED else 0
+        self.is_settled = growth < _UNSETTLED
+        if self.is_settled:
+            self._state.usual_loss = (
+                outcome.loss if usual is None else usual + _SMOOTHING * (outcome.loss - usual)
+            )
+
+    def _too_many_faults(self) -> Finding | None:
+        state = self._state
+        allowed = max(_FEWEST_FAULTS_ALLOWED, int(_SHARE_OF_FAULTS_ALLOWED * state.samples))
+        if state.set_aside + state.skipped <= (
+            allowed if self._max_faults is None else self._max_faults
+        ):
+            return None
+        message = (
+            f"{counted(state.set_aside, 'sample')} set aside and {counted(state.skipped, 'step')} "
+            f"skipped, in {counted(state.samples, 'sample')}"
+        )
+        return Finding("too-many-faults", message)

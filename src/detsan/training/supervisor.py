@@ -1,0 +1,193 @@
+"""What happens between the steps: saving, validating, and deciding to stop.
+
+Every decision to stop rests on what the ranks have agreed, so all of them stop at the same step.
+"""
+
+import signal
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from lightning import Callback, Trainer
+
+from detsan.findings import Finding, Report
+from detsan.findings.terminal import Terminal
+from detsan.launcher.merge import repeated
+from detsan.training.checkpoints import save_checkpoint
+from detsan.training.cluster import is_orphaned, on_stop_signals
+from detsan.training.evaluation import Judged
+from detsan.training.health import Health
+from detsan.training.history import History
+from detsan.training.module import StepModule
+from detsan.training.options import Options
+from detsan.training.run_folder import RunFolder
+from detsan.training.settings import RunSettings
+from detsan.training.state import RunState
+
+OUT_OF_TIME = 1  # below every signal that stops a run, so that a signal wins
+_SAVE_EVERY_S = 600
+_NEVER = 2**31
+
+
+class Halt(Exception):  # noqa: N818
+    """Ends `fit`, for an error, a signal, the time limit, or with no reason when patience ends."""
+
+    def __init__(self, reason: Finding | int | None) -> None:
+        self.reason = reason
+
+
+@dataclass
+class Job:
+    """What outlasts one call of `fit`, of which a run that goes back makes several."""
+
+    settings: RunSettings
+    options: Options
+    folder: RunFolder
+    watched: Report  # the sanitizer's
+    terminal: Terminal  # this rank's own
+    deadline: float | None
+    set_aside: dict[str, Finding] = field(default_factory=dict)  # on this rank, by rule
+    others: list[Finding] = field(default_factory=list)
+    best_judged: dict[int, Judged] = field(default_factory=dict)
+
+    def findings(self) -> list[Finding]:
+        return [*self.watched.findings, *self.set_aside.values(), *self.others]
+
+    def went_back(self, divergence: Finding, step: int, rank: int) -> None:
+        if rank == 0:
+            note = f"The run went back to step {step}, with a third of the learning rate."
+            self.others.append(replace(divergence, severity="warning", notes=(note,)))
+            self.terminal.concise(self.others[-1])
+            self.terminal.status(note)
+
+
+class Supervisor(Callback):
+    def __init__(self, job: Job, state: RunState, history: History | None) -> None:
+        self._job, self._state, self._history = job, state, history
+        self._health = Health(state, job.options.max_faults)
+        self._saved_at = time.monotonic()
+        self._errors = self._first_batch = 0
+        self.signals = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # Only now, since Lightning has just put its own handlers in place.
+        self.signals.enter_context(on_stop_signals(lambda n: self._on_signal(n, module)))
+        self._errors = self._count_errors()
+        self._save(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self.signals.close()
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._first_batch = self._state.batch
+        trainer.check_val_every_n_epoch = 1 if self._validates(self._state.epoch) else _NEVER
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, number: int) -> None:
+        # A batch's random draws depend on its place alone, so a resumed run makes the same ones.
+        place = self._job.settings.seed, self._state.epoch, self._first_batch + number
+        torch.manual_seed(
+            int(np.random.SeedSequence([*place, trainer.global_rank]).generate_state(1)[0])
+        )
+        module.outcome = None
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        module.veto = self._count_errors() > self._errors
+        if is_orphaned():
+            module.stop_request = signal.SIGTERM
+        elif self._job.deadline and time.monotonic() > self._job.deadline:
+            module.stop_request = max(module.stop_request, OUT_OF_TIME)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, number: int
+    ) -> None:
+        self._report_faults(trainer, module, "train")
+        if (outcome := module.outcome) is None:  # gradients are still accumulating
+            return
+        state, self._errors = self._state, self._count_errors()
+        if error := self._health.judge(outcome):
+            raise Halt(replace(error, phase="train", epoch=state.epoch, step=state.step))
+        if outcome.skipped and not outcome.overflowed and trainer.is_global_zero:
+            self._job.terminal.status(f"skipped step {state.step}; the weights are unharmed")
+        state.step, state.batch = state.step + 1, self._first_batch + number + 1
+        if epoch_is_over := number + 1 == trainer.num_training_batches:
+            state.awaits_validation = self._validates(state.epoch)
+            state.epoch, state.batch = state.epoch + 1, 0
+        state.awaits_validation |= outcome.stop == OUT_OF_TIME
+        every = self._job.options.save_every
+        is_due = (
+            state.step % every == 0 if every else time.monotonic() - self._saved_at > _SAVE_EVERY_S
+        )
+        if is_due or epoch_is_over or outcome.stop:
+            self._save(trainer, module)
+        if outcome.stop:
+            raise Halt(outcome.stop)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self._report_faults(trainer, module, "validation")
+        state, job, scores = self._state, self._job, module.scores
+        decisive = "mask_ap" if "mask_ap" in scores else "box_ap"
+        record = state.best.get(decisive, -1)
+        state.awaits_validation = False
+        state.validations_since_best = (
+            0 if scores[decisive] > record else state.validations_since_best + 1
+        )
+        if scores[decisive] >= record:
+            state.best = scores | {"epoch": state.epoch - (state.batch == 0)}
+            job.best_judged = module.judged
+            if trainer.is_global_zero:
+                save_checkpoint(job.folder.best, module.detector, job.settings)
+                job.folder.write_metrics(state.best)
+        self._errors = self._count_errors()
+        self._save(trainer, module)
+        if state.validations_since_best >= (job.options.patience or _NEVER):
+            raise Halt(None)
+
+    def _validates(self, epoch: int) -> bool:
+        schedule = self._job.settings.schedule
+        every = 1 if self._job.options.patience else schedule.validate_every
+        return (epoch + 1) % every == 0 or epoch + 1 == schedule.epochs
+
+    def _on_signal(self, number: int, module: StepModule) -> None:
+        module.stop_request = number
+
+    def _count_errors(self) -> int:
+        return sum(finding.count for finding in self._job.watched.errors)
+
+    def _report_faults(self, trainer: Trainer, module: StepModule, phase: str) -> None:
+        while module.faults:
+            rank = trainer.global_rank if trainer.world_size > 1 else None
+            moment: dict[str, Any] = {
+                "epoch": self._state.epoch,
+                "step": self._state.step,
+                "rank": rank,
+            }
+            fault = replace(module.faults.pop(0), phase=phase, **moment)
+            known = self._job.set_aside.get(fault.rule)
+            if known is None:
+                self._job.terminal.finding(fault)
+            elif fault.samples[0] not in known.samples:
+                self._job.terminal.concise(fault)
+            self._job.set_aside[fault.rule] = repeated(known, fault) if known else fault
+
+    def _save(self, trainer: Trainer, module: StepModule) -> None:
+        """Weights that may be diverging never take the place of good ones."""
+        if not (trainer.is_global_zero and self._health.is_settled):
+            return
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        save_checkpoint(
+            self._job.folder.last,
+            module.detector,
+            self._job.settings,
+            optimizer=trainer.optimizers[0].state_dict()
+            if trainer.optimizers
+            else module.optimizer_state,
+            scaler=scaler.state_dict() if scaler else None,
+            progress=msgspec.to_builtins(self._state),
+        )
+        if self._history:
+            self._history.write()
+        self._saved_at = time.monotonic()

@@ -1,0 +1,116 @@
+"""A run that meets trouble, in one process."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import detsan
+from detsan.models.yolo.detector import YOLO
+from detsan.training import loading, results
+from detsan.training.checkpoints import load_detector
+
+QUICK = {"model": "yolov3", "backbone": "test_resnet", "backbone_weights": "none", "batch_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def _no_page(monkeypatch):
+    monkeypatch.setattr(results, "write_results", lambda *_: "no page")
+
+
+def progress(folder):
+    return torch.load(folder / "last.ckpt", weights_only=True)["progress"]
+
+
+def weights(folder):
+    return load_detector(folder / "last.ckpt")[0].state_dict()
+
+
+def spoil_losses(monkeypatch, factor_at):
+    """`factor_at` gets the count of training passes, the rehearsal's two included."""
+    forward, calls = YOLO.forward, []
+
+    def spoiled(self, images, targets):
+        calls.extend([None] * self.training)
+        factor = factor_at(len(calls)) if self.training else 1
+        return {name: term * factor for name, term in forward(self, images, targets).items()}
+
+    monkeypatch.setattr(YOLO, "forward", spoiled)
+
+
+def test_bad_samples_are_set_aside_until_there_are_too_many(blocks, tmp_path, monkeypatch):
+    def spoil(image, target, *_):
+        return image, target | {"labels": target["labels"] + 5}
+
+    monkeypatch.setattr(loading, "augment", spoil)
+    report = detsan.Report()
+    with pytest.raises(detsan.SanitizerError, match="too-many-faults"):
+        detsan.train(blocks, out=tmp_path, epochs=2, max_faults=12, report=report, **QUICK)
+    set_aside = next(finding for finding in report.findings if finding.rule == "label-out-of-range")
+    assert (set_aside.severity, len(set_aside.samples)) == ("warning", 9)
+    assert set_aside.samples[0].file.endswith(".png")
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_weights(blocks, tmp_path, monkeypatch):
+    spoil_losses(monkeypatch, lambda call: 1e4 if call > 9 else 1)
+    with pytest.raises(detsan.SanitizerError, match="loss-diverged"):
+        detsan.train(blocks, out=tmp_path, epochs=4, save_every=1, **QUICK)
+    assert progress(tmp_path)["step"] == 7
+
+
+def test_on_request_it_goes_back_with_a_lower_rate(blocks, tmp_path, monkeypatch):
+    spoil_losses(monkeypatch, lambda call: 1e4 if 9 < call <= 15 else 1)
+    run = detsan.train(blocks, out=tmp_path, epochs=3, retries=1, **QUICK)
+    assert (progress(tmp_path)["step"], progress(tmp_path)["rate_share"]) == (15, 1 / 3)
+    assert "back to step 5" in run.report.findings[-1].notes[0]
+
+
+def test_it_goes_back_only_so_often(blocks, tmp_path, monkeypatch):
+    spoil_losses(monkeypatch, lambda call: 1e4 if call > 7 else 1)
+    report = detsan.Report()
+    with pytest.raises(detsan.SanitizerError):
+        detsan.train(blocks, out=tmp_path, epochs=3, retries=2, report=report, **QUICK)
+    divergences = [f.severity for f in report.findings if "in a row" in f.message]
+    assert divergences == ["warning", "warning", "error"]
+
+
+def test_a_nan_in_the_forward_pass_spoils_no_normalisation(blocks, tmp_path, monkeypatch):
+    predict, calls = YOLO.predict_slots, []
+
+    def spoiled(self, images):
+        calls.extend([None] * self.training)
+        return predict(self, [image * math.nan for image in images] if len(calls) == 4 else images)
+
+    monkeypatch.setattr(YOLO, "predict_slots", spoiled)
+    run = detsan.train(blocks, out=tmp_path, epochs=1, **QUICK)
+    assert run.report.summary["steps_skipped"] == 1
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_run_cut_short_by_its_time_limit_resumes_exactly(blocks, tmp_path, precision):
+    options = {**QUICK, "epochs": 2, "accumulate": 2, "precision": precision}
+    detsan.train(blocks, out=tmp_path / "whole", **options)
+    detsan.train(blocks, out=tmp_path / "cut", time_limit="0s", **options)
+    assert (progress(tmp_path / "cut")["batch"], (tmp_path / "cut/metrics.json").exists()) == (
+        2,
+        True,
+    )
+    run = detsan.train(blocks, out=tmp_path / "cut", resume=True, time_limit="1h")
+    torch.testing.assert_close(weights(run.folder), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert (progress(run.folder)["step"], run.report.summary["steps_skipped"]) == (6, 0)
+    assert json.loads((run.folder / "settings.json").read_text())["precision"] == precision
+
+
+def test_patience_ends_a_run_that_gets_no_better(blocks, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "detsan.training.module.mean_scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
+    )
+    detsan.train(blocks, out=tmp_path, epochs=30, patience=2, **QUICK)
+    assert progress(tmp_path)["epoch"] == 3
+
+
+def test_fine_tuning_takes_the_model_of_the_earlier_run(blocks, run, tmp_path):
+    tuned = detsan.train(blocks, weights=run.folder, out=tmp_path, epochs=1, learning_rate=1e-9)
+    assert tuned.metrics["mask_ap50"] == pytest.approx(run.metrics["mask_ap50"], abs=0.15)

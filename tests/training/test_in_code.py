@@ -1,0 +1,34 @@
+"""The public module and data, under a user's own Trainer."""
+
+import kit
+import pytest
+import torch
+
+import detsan
+
+
+def test_a_users_model_and_dataset_train_and_validate():
+    def lose(image, target):
+        raise FileNotFoundError("5.jpg")
+
+    torch.manual_seed(0)
+    model = kit.mask_rcnn()
+    module = detsan.DetectionModule(model, learning_rate=5e-3, warmup_steps=5)
+    data = detsan.DetectionData(
+        kit.Spoiled(lose, length=16), kit.Blocks(3), validation_batch_size=2
+    )
+    trainer = kit.trainer(max_epochs=20, check_val_every_n_epoch=20, accelerator="cpu")
+    trainer.fit(module, datamodule=data)
+    assert module.scores["box_ap50"] > 0.3
+    assert module.scores["mask_ap50"] > 0.3
+    assert trainer.callback_metrics["val/box_ap"] == pytest.approx(module.scores["box_ap"])
+    assert {"train/loss_mask", "val/loss_classifier"} <= set(trainer.callback_metrics)
+    assert {(f.rule, str(f.samples[0])) for f in module.faults} == {("image-missing", "Spoiled[5]")}
+
+
+def test_it_trains_without_validation_in_mixed_precision():
+    model = kit.faster_rcnn()
+    before = model.backbone[0].weight.clone()
+    trainer = kit.trainer(precision="bf16-mixed", accelerator="cpu", accumulate_grad_batches=2)
+    trainer.fit(detsan.DetectionModule(model), datamodule=detsan.DetectionData(kit.Blocks(6)))
+    assert not torch.equal(before, model.backbone[0].weight)

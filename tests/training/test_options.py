@@ -1,0 +1,58 @@
+import pytest
+
+from detsan import DetsanError
+from detsan.training.cluster import Cluster
+from detsan.training.options import Options, choose_options
+from detsan.training.presets import Choices, resolve
+
+FILES = {
+    "run.toml": 'model = "yolov3"\nbatch-size = 4\nlearning_rate = 1e-3',
+    "run.yaml": "model: yolov3\r\nbatch-size: 4\r\nlearning_rate: 1e-3",
+    "run.json": '\ufeff{"model": "yolov3", "batch_size": 4, "learning_rate": 0.001}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_flags_win_over_a_file(tmp_path, name):
+    (tmp_path / name).write_text(FILES[name], "utf-8")
+    options = choose_options({"batch_size": 8, "model": None}, tmp_path / name)
+    assert options == Options(model="yolov3", batch_size=8, learning_rate=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch: 3", "Did you mean epochs"),
+        ("epochs: many", "cannot be 'many'"),
+        ("[", "cannot read"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(DetsanError, match=message):
+        choose_options({}, tmp_path / "run.yaml")
+
+
+def test_a_runs_settings_serve_as_the_file_of_another(run):
+    options = choose_options({}, run.folder / "settings.json")
+    assert (options.model, options.epochs, options.backbone) == ("mask-rcnn", 7, "resnet10t")
+
+
+def test_resuming_may_change_only_what_leaves_the_steps_alone():
+    earlier = Options(model="yolov3", epochs=3, time_limit="1h")
+    assert Options(epochs=3, time_limit="1d2.5h").resuming(earlier).seconds_allowed == 95_400
+    with pytest.raises(DetsanError, match="--epochs 4: the run began with 3"):
+        Options(epochs=4).resuming(earlier)
+
+
+def test_the_rate_follows_the_images_of_a_whole_step(selection):
+    options = Options(model="faster-rcnn", preset="full", accumulate=2)
+    assert resolve(Choices.of(options, ranks=4), selection).schedule.learning_rate == 0.02
+
+
+def test_a_slurm_script_is_no_rank_and_its_tasks_are(monkeypatch):
+    for name, value in {"NTASKS": 8, "NNODES": 2, "PROCID": 5}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert Cluster.detect() is None
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    assert Cluster.detect() == Cluster(rank=5, size=8, nodes=2, by_slurm=True)
