@@ -1,5 +1,6 @@
 """Files of a whole detector's weights, ours or torchvision's. Reading one runs no code."""
 
+import io
 import json
 import re
 from argparse import Namespace
@@ -51,8 +52,10 @@ class WeightFile(NamedTuple):
 def write_state_dict(detector: Detector, settings: RunSettings, path: Path) -> list[Path]:
     """Tensors alone, and beside them the settings that say what they are the weights of."""
     state = {key: tensor.contiguous() for key, tensor in detector.state_dict().items()}
-    with replacing(path) as partial, partial.open("wb") as file:
-        torch.save(state, file)
+    file = io.BytesIO()  # torch would report a full disk as a fault of its own
+    torch.save(state, file)
+    with replacing(path) as partial:
+        partial.write_bytes(file.getbuffer())
     header = {"format": FORMAT, "settings": msgspec.to_builtins(settings)}
     write_atomically(_settings_file(path), json.dumps({_OUR_KEY: header}, indent=2) + "\n")
     return [path, _settings_file(path)]

@@ -1,0 +1,139 @@
+"""Choosing what the page shows, and writing it. Its size does not grow with the dataset's."""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import numpy as np
+
+from detsan.errors import DetsanError
+from detsan.files import write_atomically
+from detsan.findings import counted
+from detsan.training.evaluation import Judged, evaluate
+from detsan.training.loading import Samples
+from detsan.training.results.history import history_charts
+from detsan.training.results.mistakes import Pair, confusion, pair_up
+from detsan.training.results.pictures import draw_pairs, draw_sample
+from detsan.training.results.scores import best_threshold, precision_chart, scores_by_label
+from detsan.training.run_folder import RunFolder
+from detsan.training.selection import Selection
+from detsan.training.settings import RunSettings
+
+_MOST_CLASSES = 200
+_SAMPLES, _SAMPLES_WITH_REGIONS = 6, 2
+_PREDICTIONS = 6
+_WORST = 8
+
+
+class _Card(NamedTuple):
+    name: str
+    caption: str
+    pictures: Sequence[str | None]
+
+
+def write_results(
+    folder: RunFolder, selection: Selection, settings: RunSettings, judged: Mapping[int, Judged]
+) -> Path:
+    """Write results.html. `judged` is the best checkpoint's validation, by image row."""
+    names = selection.dataset.class_names
+    kinds = {"box": "bbox", "mask": "segm"} if selection.masks else {"box": "bbox"}
+    evaluations = {kind: evaluate(judged, theirs) for kind, theirs in kinds.items()}
+    scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
+    threshold = best_threshold(evaluations["box"])
+    pairs = {
+        row: pair_up(judged[row].truth, judged[row].found, threshold) for row in sorted(judged)
+    }
+    every_pair = [pair for own in pairs.values() for pair in own]
+    objects = Counter(pair.truth["category_id"] for pair in every_pair if pair.truth)
+    commonest = [label for label, _ in objects.most_common()]
+    weakest = sorted(objects, key=lambda label: scores[list(kinds)[-1]][label].ap)
+
+    page = _template().render(
+        title=folder.path.resolve().name,
+        settings=settings,
+        training_images=len(selection.split.train),
+        validation_images=len(judged),
+        names=names,
+        scores=scores,
+        objects=objects,
+        labels=weakest[:_MOST_CLASSES],
+        history=history_charts(folder.history),
+        precision=[
+            precision_chart(kind, [(names[label], own[label]) for label in commonest])
+            for kind, own in scores.items()
+            if own
+        ],
+        threshold=threshold,
+        confusion=confusion(every_pair, names),
+        samples=_sample_cards(selection, settings),
+        predictions=_cards(selection, pairs, _spread(list(pairs), _PREDICTIONS), ["found"]),
+        worst=_cards(selection, pairs, _worst(pairs), ["truth", "found"]),
+        nonce=secrets.token_hex(8),
+    )
+    path = folder.path / "results.html"
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise DetsanError(f"cannot write {path}: {error.strerror}") from error
+    return path
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["counted"] = counted
+    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+
+
+def _spread(rows: Sequence[int], most: int) -> list[int]:
+    places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+    return [rows[place] for place in places]
+
+
+def _worst(pairs: Mapping[int, list[Pair]]) -> list[int]:
+    mistakes = Counter({row: sum(pair.is_wrong for pair in own) for row, own in pairs.items()})
+    return [row for row, count in mistakes.most_common(_WORST) if count]
+
+
+def _cards(
+    selection: Selection, pairs: Mapping[int, list[Pair]], rows: list[int], sides: list[str]
+) -> list[_Card]:
+    files = selection.dataset.images.file
+    return [
+        _Card(files[row], _tally(pairs[row]), draw_pairs(selection, row, pairs[row], sides))
+        for row in rows
+    ]
+
+
+def _tally(pairs: Sequence[Pair]) -> str:
+    counts = {
+        "right": sum(not pair.is_wrong for pair in pairs),
+        "missed": sum(pair.found is None for pair in pairs),
+        "false": sum(pair.truth is None for pair in pairs),
+        "of the wrong class": sum(pair.is_wrong for pair in pairs if all(pair)),
+    }
+    said = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
+    return said or "no objects, and none found"
+
+
+def _sample_cards(selection: Selection, settings: RunSettings) -> list[_Card]:
+    """Ignore regions may be rare, and are easy to get wrong, so some are always shown."""
+    dataset, train = selection.dataset, selection.split.train
+    regions = dataset.objects.image[selection.is_region & selection.verdict.usable_objects]
+    has_region = np.isin(train, [*selection.ignore_masks, *regions])
+    first = _spread(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
+    rows = first + _spread(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))
+    samples = Samples(selection, settings)
+    return [
+        _Card(
+            dataset.images.file[row],
+            counted(len(selection.objects_of(row)), "object"),
+            [draw_sample(samples, row, dataset.class_names)],
+        )
+        for row in rows
+    ]

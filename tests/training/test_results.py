@@ -1,0 +1,111 @@
+import shutil
+
+import numpy as np
+import pytest
+from browser import opened, visible
+
+from detsan import DetsanError
+from detsan.datasets import read_dataset
+from detsan.lint import vet
+from detsan.training.evaluation import Judged, evaluate
+from detsan.training.results import write_results
+from detsan.training.results.charts import Series, chart
+from detsan.training.results.history import history_charts
+from detsan.training.results.mistakes import confusion, pair_up
+from detsan.training.results.scores import best_threshold
+from detsan.training.run_folder import RunFolder
+from detsan.training.selection import select
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def record(label, left, score=None, **more):
+    box = {"image_id": 0, "category_id": label, "bbox": [left, 0, 8, 8], "area": 64, "iscrowd": 0}
+    return box | ({} if score is None else {"score": score}) | more
+
+
+def texts(browser, selector):
+    return [element.text for element in visible(browser, selector)]
+
+
+def test_a_run_ends_with_its_page(run):
+    with opened(run.folder / "results.html") as browser:
+        wanted = [run.metrics[name] for name in ("box_ap", "box_ap50", "mask_ap", "mask_ap50")]
+        assert texts(browser, ".headline b") == [f"{value:.3f}" for value in wanted]
+        charts = {"Validation AP", "Loss", "Loss: mask", "Mask precision at IoU 0.5"}
+        assert charts <= set(texts(browser, "h3"))
+        assert len(visible(browser, "#predictions img")) == 5
+        assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
+        picture = visible(browser, "#samples img")[0]
+        width = picture.size["width"]
+        picture.click()
+        assert picture.size["width"] > 2 * width
+
+
+def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
+    root = shutil.copytree(blocks, tmp_path / "data")
+    for file in root.glob("*/annotations.json"):
+        file.write_text(file.read_text().replace('"red"', f'"{MARKUP}"'))
+    dataset = read_dataset(root)
+    selection = select(dataset, vet(dataset), masks=False, seed=0)
+    good, bad = selection.split.validation[:2].tolist()
+    dataset.image_path(good).unlink()
+    found = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}
+    judged = {row: Judged((32, 30), [record(0, 0, image_id=row)], found[row]) for row in found}
+    with opened(write_results(RunFolder(tmp_path), selection, settings, judged)) as browser:
+        assert texts(browser, "#classes tbody th") == [MARKUP]
+        assert texts(browser, "#confusion tbody tr:first-child td") == ["1", "1", ""]
+        assert texts(browser, "#worst figcaption") == ["val/val1.png\n1 of the wrong class"]
+        assert texts(browser, "#predictions .blank") == ["cannot be read"]
+
+    (tmp_path / "taken/results.html").mkdir(parents=True)
+    with pytest.raises(DetsanError, match="cannot write"):
+        write_results(RunFolder(tmp_path / "taken"), selection, settings, judged)
+
+
+def test_pairs_prefer_their_own_class_and_excuse_what_ap_excuses():
+    truth = [record(0, 0), record(0, 10), record(1, 20), record(1, 30, iscrowd=1)]
+    found = [
+        record(1, 0, 0.9),  # outscores the right class, and is still the spare one
+        record(0, 0, 0.8),
+        record(1, 10, 0.8),
+        record(1, 20, 0.1),
+        record(1, 30, 0.8),
+        record(0, 30, 0.8),  # the crowd is of another class
+        record(0, 50, 0.8, in_ignore_region=True),
+    ]
+    labels = [pair.labels for pair in pair_up(truth, found, least_score=0.5)]
+    assert labels == [(0, 0), (0, 1), (1, None), (None, 1), (None, 0)]
+    assert pair_up([], [], 0.5) == []
+
+
+def test_of_many_classes_the_confused_ones_are_shown():
+    truth = [record(label, 10 * label) for label in range(50)]
+    found = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
+    matrix = confusion(pair_up(truth, found, 0.5), [f"c{n}" for n in range(50)])
+    assert (matrix.names[-3:], matrix.classes_merged) == (["c48", "c49", "others"], 30)
+    assert [cell.total for cell in matrix.rows[19][-4:]] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("scores_by_left", "best"), [({0: 0.4, 50: 0.35, 10: 0.3, 60: 0.2}, 0.3), ({}, 0.5)]
+)
+def test_the_threshold_gives_the_best_f1(scores_by_left, best):
+    found = [record(0, left, score) for left, score in scores_by_left.items()]
+    judged = {0: Judged((9, 99), [record(0, 0), record(0, 10)], found)}
+    assert best_threshold(evaluate(judged, "bbox")) == best
+
+
+def test_curves_pass_over_blanks_nans_retaken_steps_and_a_cut_row(tmp_path):
+    file = tmp_path / "metrics.csv"
+    file.write_text("step,train/loss,val/box_ap\n0,5,\n5,nan,\n10,1,\n10,2.5,0.5\n11")
+    ap, loss = history_charts(file)
+    assert ap.lines[0].points == [(100, 0)]
+    assert loss.lines[0].points == [(0, 0), (100, 50)]
+
+
+def test_a_long_and_steep_curve_is_thinned_and_logarithmic():
+    steps = np.arange(100_000.0)
+    steep = chart("Loss", "step", [Series("a", steps, np.geomspace(900, 2, len(steps)))], log=True)
+    assert len(steep.lines[0].points) == 200
+    assert [tick.label for tick in steep.y_ticks] == ["1", "10", "100", "1,000"]
