@@ -1,8 +1,13 @@
+import base64
+import io
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from browser import opened, visible
+from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
@@ -12,6 +17,7 @@ from detsan.training.results import write_results
 from detsan.training.results.charts import Series, chart
 from detsan.training.results.history import history_charts
 from detsan.training.results.mistakes import confusion, pair_up
+from detsan.training.results.pictures import draw_sample
 from detsan.training.results.scores import best_threshold
 from detsan.training.run_folder import RunFolder
 from detsan.training.selection import select
@@ -109,3 +115,13 @@ def test_a_long_and_steep_curve_is_thinned_and_logarithmic():
     steep = chart("Loss", "step", [Series("a", steps, np.geomspace(900, 2, len(steps)))], log=True)
     assert len(steep.lines[0].points) == 200
     assert [tick.label for tick in steep.y_ticks] == ["1", "10", "100", "1,000"]
+
+
+def test_a_sample_shows_its_ignore_region_as_stripes():
+    region = torch.zeros(20, 20, dtype=torch.bool)
+    region[:, :10] = True
+    target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0), "ignore": region}
+    samples = SimpleNamespace(draw=lambda row, epoch: (torch.zeros(3, 20, 20), target))
+    jpeg = base64.b64decode(draw_sample(samples, 0, []).partition(",")[2])
+    left, right = np.hsplit(np.array(Image.open(io.BytesIO(jpeg))), 2)
+    assert (left.mean(), right.mean()) == pytest.approx((64, 0), abs=2)

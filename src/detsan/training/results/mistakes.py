@@ -66,7 +66,7 @@ def pair_up(truth: Sequence[Record], found: Sequence[Record], least_score: float
                 pairs.append(Pair(truth[column], spare.pop(row)))
             elif (allowed[row] & is_alike[row] & is_crowd).any():
                 del spare[row]
-    pairs += [Pair(truth[column], None) for column in np.flatnonzero(is_free)]
+    pairs += [Pair(truth[column], None) for column in np.flatnonzero(is_free).tolist()]
     return pairs + [Pair(None, r) for r in spare.values() if not r.get("in_ignore_region")]
 
 
