@@ -95,4 +95,5 @@ class _Canvas:
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def _fitted(self, plane: NDArray[Any]) -> NDArray[Any]:
-        return plane.take(self._rows, 0).take(self._columns, 1)
+        fitted: NDArray[Any] = plane[self._rows][:, self._columns]
+        return fitted
