@@ -10,12 +10,12 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
-from torchvision.ops.poolers import LevelMapper
 
 from detsan.models.backbone import Backbone, BackboneChoice, Weights
 from detsan.models.detector import Detections, Detector, Target
+from detsan.models.pooling import Pooler
 from detsan.models.rcnn_parts import (
     BoxPredictor,
     GroupNorm,
@@ -198,13 +198,8 @@ def _heads(config: RCNNConfig, classes: int) -> RegionHeads:
     return heads
 
 
-def _pooler(config: RCNNConfig, size: int) -> MultiScaleRoIAlign:
-    levels = [stride.bit_length() - 1 for stride in config.strides]
-    pool = MultiScaleRoIAlign(list(map(str, range(len(levels)))), size, config.samples_per_bin)
-    # Left alone, it guesses these from the first batch, and padding misleads it on thin images.
-    pool.scales = [1 / stride for stride in config.strides]
-    pool.map_levels = LevelMapper(levels[0], levels[-1], config.stride_16_side)
-    return pool
+def _pooler(config: RCNNConfig, size: int) -> Pooler:
+    return Pooler(config.strides, size, config.samples_per_bin, config.stride_16_side)
 
 
 def _norm(config: RCNNConfig) -> type[GroupNorm] | None:
