@@ -58,16 +58,17 @@ class Case:
     images: str  # a folder that holds the validation images
     truth: Callable[[Path], Truth]
     metric: str
-    target: float
+    target: float  # in float32
+    mixed_target: float  # in mixed precision, which affords more epochs
     flat_boxes: int
 
 
 CASES = {
-    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_truth, "mask_ap", 0.46, 0),
+    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_truth, "mask_ap", 0.46, 0.50, 0),
     "blood_cells": Case(
-        "blood_cells", "faster-rcnn", "JPEGImages", blood_cells_truth, "box_ap", 0.55, 2
+        "blood_cells", "faster-rcnn", "JPEGImages", blood_cells_truth, "box_ap", 0.55, 0.58, 2
     ),
-    "yolo": Case("blood_cells", "yolov3", "JPEGImages", blood_cells_truth, "box_ap", 0.50, 2),
+    "yolo": Case("blood_cells", "yolov3", "JPEGImages", blood_cells_truth, "box_ap", 0.50, 0.50, 2),
 }
 
 
@@ -112,13 +113,15 @@ def measure(case: Case, dataset: Path, out: Path, seed: int) -> bool:
     detsan("predict", run, dataset / case.images, "--out", found)
 
     ap = json.loads((run / "metrics.json").read_text())[case.metric]
+    precision = json.loads((run / "settings.json").read_text())["precision"]
+    target = case.target if precision == "fp32" else case.mixed_target
     predictions = json.loads((found / "predictions.json").read_text())
     kind = "segm" if case.metric == "mask_ap" else "bbox"
     checked = pycocotools_ap(predictions, case.truth(dataset), kind)
     findings = json.loads((run / "findings.json").read_text())["findings"]
     flat = sum(finding["count"] for finding in findings if finding["rule"] == "box-degenerate")
     results = {
-        f"{case.metric} {ap:.4f}, target {case.target}": ap >= case.target,
+        f"{case.metric} {ap:.4f} in {precision}, target {target}": ap >= target,
         f"pycocotools gives {checked:.4f}": abs(checked - ap) <= MOST_DISAGREEMENT,
         f"{wall:.0f} s ({cpu:.0f} CPU s), target {MOST_SECONDS}": wall <= MOST_SECONDS,
         f"{flat} zero-area boxes named, of {case.flat_boxes}": flat == case.flat_boxes,

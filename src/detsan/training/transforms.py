@@ -11,6 +11,7 @@ from detsan.models import Target
 from detsan.training.settings import Augmentation, ImageSize
 
 _COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
+_PLANES = ("masks", "ignore")
 
 
 def to_input(pixels: NDArray[np.uint8], size: ImageSize) -> Tensor:
@@ -36,6 +37,13 @@ def augment(
 ) -> tuple[Tensor, Target]:
     if rng.random() < augmentation.flip:
         image, target = image.flip(-1), _mirrored(target, width=image.shape[-1])
+    if augmentation.turn:
+        height, width = image.shape[1:]
+        if rng.random() < 0.5:
+            image, target = image.flip(-2), _transposed(_mirrored(_transposed(target), height))
+        # Any other image would be padded to a square beside those that still stand.
+        if height == width and rng.random() < 0.5:
+            image, target = image.mT, _transposed(target)
     if augmentation.colour:
         for change in _COLOUR_CHANGES:
             image = change(image, 1 + augmentation.colour * rng.uniform(-1, 1))
@@ -45,5 +53,11 @@ def augment(
 def _mirrored(target: Target, width: int) -> Target:
     x1, y1, x2, y2 = target["boxes"].unbind(1)
     changed = {"boxes": torch.stack([width - x2, y1, width - x1, y2], dim=1)}
-    changed |= {key: target[key].flip(-1) for key in ("masks", "ignore") if key in target}
+    changed |= {key: target[key].flip(-1) for key in _PLANES if key in target}
+    return target | changed
+
+
+def _transposed(target: Target) -> Target:
+    changed = {"boxes": target["boxes"][:, [1, 0, 3, 2]]}
+    changed |= {key: target[key].mT.contiguous() for key in _PLANES if key in target}
     return target | changed

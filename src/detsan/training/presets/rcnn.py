@@ -13,9 +13,9 @@ from detsan.training.presets.choices import (
 from detsan.training.selection import Selection
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
-# The small preset does a fixed amount of work, so that a run does not depend on its machine.
-# Work is counted in pixels.
-_SMALL_WORK = 120e6
+# The small preset does a fixed amount of work, so that a run does not depend on how fast its
+# machine is. Work is counted in pixels. Hardware that has a half precision can afford more.
+_SMALL_WORK = {"fp32": 120e6, "bf16": 200e6, "fp16": 200e6}
 _HEAD_WORK = 30e3  # what the box head costs an image, and the mask head too
 _LEVEL_WORK_SHARE = 0.3  # what each pyramid level after the second adds to a pixel
 
@@ -31,8 +31,10 @@ def small(choices: Choices, selection: Selection) -> Recipe:
         1 + _LEVEL_WORK_SHARE * (len(detector.strides) - 2)
     )
     work += len(selection.split.train) * _HEAD_WORK * (1 + selection.masks)
-    schedule = small_schedule(choices, selection, _SMALL_WORK / work, batch_size=2, rate=1e-3)
-    return Recipe(ImageSize(side, side), Augmentation(colour=0.15), schedule, detector)
+    epochs = _SMALL_WORK[choices.precision] / work
+    schedule = small_schedule(choices, selection, epochs, batch_size=2, rate=1e-3)
+    augmentation = Augmentation(colour=0.15, turn=sizes.are_round())
+    return Recipe(ImageSize(side, side), augmentation, schedule, detector)
 
 
 def full(choices: Choices, selection: Selection) -> Recipe:
