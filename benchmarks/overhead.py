@@ -4,6 +4,7 @@ python benchmarks/overhead.py launch-bound    # a tiny Mask R-CNN, which is all 
 python benchmarks/overhead.py resnet          # a real one, with the checks timed directly
 python benchmarks/overhead.py memory          # 10,000 steps
 
+With --ready the samples are made beforehand, so that the step is the model's alone.
 Each uses a CUDA device if there is one.
 """
 
@@ -33,13 +34,16 @@ WARM_UP = 16  # the sanitizer looks at more in its first steps
 
 
 class Ready(kit.Blocks):
-    """Samples that take no time to load, so that loading hides no overhead."""
+    """Samples that take no time to load."""
 
     SAMPLES = tuple(kit.Blocks(16))
 
     def __getitem__(self, index):
         image, target = self.SAMPLES[index % len(self.SAMPLES)]
         return image.detach(), dict(target)
+
+
+DATASET = Ready if "--ready" in sys.argv else kit.Blocks
 
 
 class Training:
@@ -52,7 +56,7 @@ class Training:
     def steps(self, count):
         """Yields after each step."""
         torch.manual_seed(0)
-        for images, targets in kit.loader(Ready(2 * count), shuffle=False):
+        for images, targets in kit.loader(DATASET(2 * count), shuffle=False):
             images = [image.to(DEVICE) for image in images]
             targets = [{key: value.to(DEVICE) for key, value in t.items()} for t in targets]
             loss = sum(self.model(images, targets).values())
@@ -178,6 +182,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("what", choices=["launch-bound", "resnet", "memory"])
+    parser.add_argument("--ready", action="store_true")
     parser.add_argument("--rounds", type=int, default=201)
     options = parser.parse_args()
     torch.set_num_threads(1)

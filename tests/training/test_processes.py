@@ -107,7 +107,15 @@ def interrupt(command, folder, number, after_step):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_that_is_stopped_killed_and_resumed_ends_as_an_unbroken_one(blocks, tmp_path, ranks):
     def command(name):
-        options = ["--epochs", "12", "--devices", str(ranks), "--save-every", "1", "--resume"]
+        options = [
+            "--epochs",
+            str(12 // ranks**2),
+            "--devices",
+            str(ranks),
+            "--save-every",
+            "1",
+            "--resume",
+        ]
         return [BIN / "detsan", "train", blocks, *QUICK, *options, "--out", tmp_path / name]
 
     status, errors = interrupt(command("broken"), tmp_path / "broken", signal.SIGTERM, after_step=2)

@@ -12,6 +12,7 @@ from detsan.targets.objects import Flags, Floats, Objects
 _ROUNDING_PX = 2.0
 _ROUNDING_SHARE = 0.005
 _FLOAT_NOISE_PX = 0.01
+_FEW = 64  # up to here, a set is quicker than NumPy
 
 
 def name_box(objects: Objects, row: int) -> str:
@@ -96,6 +97,9 @@ def outside_image(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 
 def duplicates(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     """Each later copy of an object: the same image, label and box, and the same mask extent."""
+    count = len(objects.boxes)
+    if count <= _FEW and len(set(map(tuple, objects.boxes.tolist()))) == count:
+        return
     candidates = np.flatnonzero(unexplained)
     if len(candidates) < 2:
         return

@@ -132,12 +132,15 @@ class Kernels:
 def _kernel(operator: Operator, hooks: _Hooks) -> Function:
     redispatch, befores, afters = operator._handle.redispatch_boxed, hooks.before, hooks.after
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    # A key set is slow to make, and an operator meets only a few.
+    narrowed: dict[object, Any] = {}
+    bits_of = getattr(torch._C.DispatchKeySet, "raw_repr", str)
     takes_numbers = torch._C._should_allow_numbers_as_tensors(operator._schema.name[6:])
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         for before in befores:
             args = before(args, kwargs)
-        keys = keys & below
+        keys = narrowed.get(bits := bits_of(keys)) or narrowed.setdefault(bits, keys & below)
         if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
             result = _call_with_number(operator, keys, args, kwargs)
         else:

@@ -50,7 +50,8 @@ class History:
     @property
     def is_running_away(self) -> bool:
         """One large loss is a hard batch; several in a row are not."""
-        return len(self.recent) == _RECENT and min(map(self._growth, self.recent)) > _RUNAWAY
+        is_full = len(self.recent) == _RECENT
+        return is_full and self._growth(min(map(abs, self.recent))) > _RUNAWAY
 
     def _growth(self, loss: float) -> float:
         return abs(loss) / max(abs(self.first_loss or 0), 1.0)

@@ -19,7 +19,7 @@ from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.samples.oddities import without_objects
 
 _MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward
-    binary_cross_entropy binary_cross_entropy_with_logits""".split()
+    binary_cross_entropy""".split()  # the other losses call `mean`
 _NAN_HANDLERS = ["isnan", "isfinite", "nan_to_num", "nan_to_num_", "nansum"]
 _NAN_HANDLERS_BY_NAME = {*_NAN_HANDLERS, "nanmean", "nanmedian", "isna", "dropna"}
 _FRAMES_TO_LOSS = 9

@@ -71,6 +71,6 @@ def _judge(
 ) -> Iterator[Violation]:
     for number, (demand, page) in entries.items():
         lowest, highest = ranges[page][number]
-        is_plain = 0 <= lowest and demand.low <= lowest and highest <= demand.high
+        is_plain = lowest >= 0 and demand.low <= lowest and highest <= demand.high
         if not is_plain and (violation := demand.judge(lowest, highest)):
             yield violation
