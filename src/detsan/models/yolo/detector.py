@@ -18,9 +18,9 @@ from detsan.models.yolo.grid import Grid, Scale
 from detsan.models.yolo.head import TimmNetwork
 from detsan.models.yolo.loss import LossConfig, yolo_loss
 
-_GREY = 0.5  # Darknet's letterbox
-_LEAST_SCORE = 0.005
-_MOST_CANDIDATES = 3000
+GREY = 0.5  # Darknet's letterbox
+LEAST_SCORE = 0.005
+MOST_CANDIDATES = 3000
 
 
 class OnTimm(msgspec.Struct, frozen=True, tag="timm"):
@@ -110,7 +110,7 @@ class YOLO(Detector):
             with torch.inference_mode(False):
                 self._grids[key] = Grid.of(self.network.scales, (height, width), images[0].device)
         grid = self._grids[key]
-        return grid.flatten(self.network(_padded(images, (height, width), _GREY))), grid
+        return grid.flatten(self.network(_padded(images, (height, width), GREY))), grid
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         network = self.config.network
@@ -119,12 +119,12 @@ class YOLO(Detector):
 
     def _best(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
         """Each class of a slot is a candidate of its own, as classes do not exclude each other."""
-        best, places = scores.flatten().topk(min(_MOST_CANDIDATES, scores.numel()))
+        best, places = scores.flatten().topk(min(MOST_CANDIDATES, scores.numel()))
         boxes, labels = (
             clip_boxes_to_image(boxes[places // scores.shape[1]], size_hw),
             places % scores.shape[1],
         )
-        likely = (best >= _LEAST_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        likely = (best >= LEAST_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         boxes, best, labels = boxes[likely], best[likely], labels[likely]
         kept = batched_nms(boxes, best, labels, self.config.nms_iou)[: self.config.max_detections]
         winners = boxes[kept]

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from detsan.training.finetuning import for_classes
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
 from detsan.training.selection import Selection
@@ -21,7 +22,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
     dataset, options = selection.dataset, choices.options
     recipe = _RECIPES[choices.model.family, choices.preset](choices, selection)
     if earlier := choices.earlier:  # its weights fit only its own architecture
-        recipe = recipe._replace(detector=earlier.detector)
+        recipe = recipe._replace(detector=for_classes(earlier.detector, len(dataset.class_names)))
     asked = {
         "accumulate": options.accumulate,
         "learning_rate": options.learning_rate,
