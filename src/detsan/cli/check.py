@@ -7,7 +7,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.cli.options import (
+    DatasetFormat,
+    ExitZero,
+    Ignore,
+    MaskReading,
+    ReportFile,
+    Select,
+    reporting,
+)
 from detsan.errors import DetsanError
 from detsan.findings import Report, counted, github
 from detsan.findings.terminal import Terminal
@@ -24,14 +32,8 @@ def check(
             help="A folder, an annotation file or a data.yaml; MODULE:FACTORY for a torch Dataset.",
         ),
     ],
-    format: Annotated[
-        Literal["coco", "yolo", "voc", "masks"] | None,
-        typer.Option(help="Where detection cannot tell."),
-    ] = None,
-    masks: Annotated[
-        Literal["instances", "classes", "components"] | None,
-        typer.Option(help="What a PNG mask's values mean."),
-    ] = None,
+    format: DatasetFormat = None,
+    masks: MaskReading = None,
     quick: Annotated[bool, typer.Option("--quick", help="Read only the images' headers.")] = False,
     no_images: Annotated[
         bool, typer.Option("--no-images", help="Read only the annotations.")

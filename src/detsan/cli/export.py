@@ -7,13 +7,12 @@ from typing import Annotated
 import typer
 
 from detsan.api import export as api
+from detsan.cli.options import Run
 from detsan.findings.terminal import Terminal
 
 
 def export(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
-    ],
+    run: Run,
     format: Annotated[
         api.Format, typer.Option(help="darknet is for the networks that a .cfg describes.")
     ] = "onnx",

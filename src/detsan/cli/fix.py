@@ -3,7 +3,7 @@
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -29,14 +29,8 @@ def fix(
         bool,
         typer.Option("--unsafe-fixes", help="Also guess: box formats, units, class names, sizes."),
     ] = False,
-    format: Annotated[
-        Literal["coco", "yolo", "voc", "masks"] | None,
-        typer.Option(help="Where detection cannot tell."),
-    ] = None,
-    masks: Annotated[
-        Literal["instances", "classes", "components"] | None,
-        typer.Option(help="What a PNG mask's values mean."),
-    ] = None,
+    format: DatasetFormat = None,
+    masks: MaskReading = None,
     select: Annotated[
         list[str] | None,
         typer.Option(metavar="RULES", help="Fix only these rules: names, or prefixes such as box."),

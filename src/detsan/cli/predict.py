@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from detsan.cli.options import Run
+
 
 def predict(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
-    ],
+    run: Run,
     images: Annotated[
         Path, typer.Argument(metavar="IMAGES", help="An image, or a folder to search.")
     ],
