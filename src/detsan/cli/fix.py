@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from detsan.cli.options import DatasetFormat, MaskReading
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
 
