@@ -65,7 +65,7 @@ def parse(text: str, file: str) -> list[Section]:
     sections: list[Section] = []
     for number, whole in enumerate(text.splitlines(), 1):
         line = whole.partition("#")[0].partition(";")[0].strip()
-        key, equals, value = (part.strip() for part in line.partition("="))
+        key, equals, value = (part.strip() for part in line.lower().partition("="))
         if line.startswith("[") and line.endswith("]"):
             sections.append(Section(line[1:-1].strip().lower(), file=file, line=number))
         elif equals and sections:
