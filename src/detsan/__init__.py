@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from detsan.api.check_targets import check_targets
     from detsan.api.demo import demo
     from detsan.api.evaluate import evaluate
+    from detsan.api.explain import explain
     from detsan.api.export import export
     from detsan.api.fix import fix
     from detsan.api.modules import DetectionData, DetectionModule
@@ -39,6 +40,7 @@ __all__ = [
     "check_targets",
     "demo",
     "evaluate",
+    "explain",
     "export",
     "fix",
     "predict",
@@ -61,6 +63,7 @@ _HOMES = {
     "check_targets": "api.check_targets",
     "demo": "api.demo",
     "evaluate": "api.evaluate",
+    "explain": "api.explain",
     "export": "api.export",
     "fix": "api.fix",
     "predict": "api.predict",

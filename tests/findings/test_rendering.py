@@ -96,7 +96,9 @@ def test_the_reference_page_is_up_to_date():
 
 
 def explain(*words):
-    return subprocess.run([BIN / "detsan", "explain", *words], capture_output=True, text=True)
+    return subprocess.run(
+        [BIN / "detsan", "explain", *words], input="", capture_output=True, text=True
+    )
 
 
 def test_explaining_a_rule():

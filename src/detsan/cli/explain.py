@@ -1,25 +1,71 @@
 """`detsan explain`."""
 
+import os
+import re
+import stat
 import sys
 from typing import Annotated
 
 import typer
 
-from detsan.findings import find_rule
+from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.findings import counted, find_rule
 from detsan.findings.rules import GROUPS
 from detsan.findings.terminal import Terminal
 
 
 def explain(
-    rule: Annotated[
-        str | None, typer.Argument(metavar="[RULE]", help="Leave it out to list every rule.")
+    subjects: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LOG... | RULE]",
+            help="A pipe or - reads standard input. With nothing, list every rule.",
+            show_default=False,
+        ),
     ] = None,
+    select: Select = None,
+    ignore: Ignore = None,
+    report_file: ReportFile = None,
+    exit_zero: ExitZero = False,
 ) -> None:
-    """Describe a rule: the defect, why it matters and how to mend it."""
-    if rule:
-        Terminal(sys.stdout).rule(find_rule(rule))
+    """Name the cause in a crash log, or describe a rule."""
+    subjects = subjects or (["-"] if _has_input() else [])
+    if not subjects:
+        _list_rules()
         return
+    if len(subjects) == 1 and _is_rule(subjects[0]):
+        Terminal(sys.stdout).rule(find_rule(subjects[0]))
+        return
+
+    from detsan.api import explain as api
+
+    with reporting(report_file) as report:
+        result = api.explain(*subjects, select=select, ignore=ignore)
+        report.findings, report.summary = result.findings, result.summary
+    # The log's files may have changed since, or be another machine's.
+    terminal = Terminal(sys.stdout, quotes_source=False)
+    for finding in report.findings:
+        terminal.finding(finding)
+    outcome = "the likeliest cause is first" if report.errors else "found no crash"
+    Terminal(sys.stderr).status(f"read {counted(report.summary['lines'], 'line')}; {outcome}")
+    raise typer.Exit(int(bool(report.errors) and not exit_zero))
+
+
+def _is_rule(subject: str) -> bool:
+    return bool(re.fullmatch(r"[a-z]+(-[a-z]+)*", subject)) and not os.path.isfile(subject)
+
+
+def _has_input() -> bool:
+    """Whether a pipe or a file is waiting, and not a terminal or the null device."""
+    if sys.stdin is None:
+        return False
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    is_redirected = stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return is_redirected and bool(sys.stdin.buffer.peek(1))  # type: ignore[union-attr]
+
+
+def _list_rules() -> None:
     for group, rules in GROUPS.items():
         print(group)
-        for listed in rules:
-            print(f"  {listed.name:<26}{listed.summary}")
+        for rule in rules:
+            print(f"  {rule.name:<26}{rule.summary}")

@@ -22,8 +22,9 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 class Terminal:
     """Prints to one stream, in colour where that suits it."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, quotes_source: bool = True) -> None:
         self._stream = stream
+        self._quotes_source = quotes_source
         self._colour = _wants_colour(stream)
 
     def finding(self, finding: Finding) -> None:
@@ -82,7 +83,7 @@ class Terminal:
         where += [f"({moment})"] if moment else []
         if where:
             yield f"  {self._paint('-->', 'frame')} {_inert(' '.join(where))}"
-        if finding.location:
+        if finding.location and self._quotes_source:
             yield from self._excerpt(finding.location)
 
     def _excerpt(self, location: Location) -> Iterator[str]:

@@ -1,0 +1,109 @@
+"""Indices out of bounds, and the GPU errors that they turn into."""
+
+from dataclasses import replace
+
+from detsan.logs.signatures.signature import Cause, Role, Signature
+
+_YOLO = "build_targets|yolo"
+_MASK_HEAD = "project_masks_on_boxes|maskrcnn_loss"
+
+_LABEL = Cause("label-out-of-range", "a label is past the model's last class", in_files=True)
+_CLASS_LOSS = replace(_LABEL, given=("fastrcnn_loss|cross_entropy|matcher.py|box_ops|cls_loss",))
+_EDGE = Cause(
+    "box-center-on-edge",
+    "a box's centre is on the image's edge, one past the last grid cell",
+    given=(_YOLO,),
+    in_files=True,
+)
+_PIXELS = Cause(
+    "box-units", "boxes are in pixels where 0 to 1 is expected", given=(_YOLO,), in_files=True
+)
+_FEW_MASKS = Cause("target-count-mismatch", "an image has fewer masks than boxes")
+_ROI = Cause("roi-batch-index", "a region names an image that is not in the batch")
+_NAN_BOX = Cause("box-not-finite", "a NaN or infinite box reached a region operator")
+_INDEX = Cause("index-out-of-bounds", "an index is past the end of its axis")
+_SCATTERED = Cause(
+    "data-parallel-scatter",
+    "DataParallel split a table of targets apart from its images",
+    given=("parallel_apply",),
+)
+_RANDPERM = Cause(
+    "library-bug",
+    "torch 1.8.1 with CUDA 11.1 has a randperm that gives garbage to the anchor sampler",
+    given=("IndexKernel.cu:142", "fg_bg_sampler|randperm"),
+    help="Check torch.__version__. torch 1.8.2 and 1.9.0 have the fix.",
+)
+
+SIGNATURES = [
+    Signature(
+        [
+            "_target < n_classes` failed",
+            " t < n_classes` failed",
+            "indexAtDim < data.baseSizes[dim]",
+            "Target {} is out of bounds",
+            "Class values must be smaller than num_classes",
+        ],
+        _LABEL,
+        is_native=True,
+    ),
+    Signature(
+        [
+            "IndexKernel.cu:...Assertion `",
+            '&& "index out of bounds"',
+            "ScatterGatherKernel.cu:...Assertion `",
+            "srcIndex < srcSelectDimSize",
+        ],
+        _RANDPERM,
+        _CLASS_LOSS,
+        _EDGE,
+        _SCATTERED,
+        replace(_LABEL, given=("roi_heads.py|retinanet.py|fcos.py",)),
+        _INDEX,
+        _LABEL,
+        is_native=True,
+    ),
+    Signature(
+        [
+            "index {index} is out of bounds for dimension {} with size {size}",
+            "index {index} is out of bounds for axis {} with size {size}",
+        ],
+        Cause(
+            "model-config",
+            "gluon-cv's mask head reshapes by the training batch size, and validation has another",
+            given=("mxnet|gluon", "mask_rcnn"),
+            help="Upgrade gluon-cv to 0.10.0, or train with one image a device.",
+        ),
+        replace(_CLASS_LOSS, given=("matcher.py|retinanet.py|fcos.py|fastrcnn_loss|loss_labels",)),
+        replace(_EDGE, when=lambda index, size: index == size and size > 4),
+        replace(_PIXELS, when=lambda index, size: index > 4 * size and size > 4),
+        _SCATTERED,
+        replace(_LABEL, given=(_YOLO,)),
+        replace(_FEW_MASKS, message="an image has fewer labels than boxes", given=("roi_heads",)),
+        _INDEX,
+    ),
+    Signature(
+        ["illegal memory access", "error=77 ", "error=700 ", "CUDA error: misaligned address"],
+        replace(_FEW_MASKS, given=(_MASK_HEAD,)),
+        replace(_FEW_MASKS, given=("maskrcnn|mask_rcnn|mrcnn",)),
+        _ROI,
+        _NAN_BOX,
+        Cause("uncaught-exception", "a compiled extension ran on the wrong device"),
+        role=Role.LATE,
+    ),
+    Signature(
+        ["device-side assert triggered", "failed to synchronize", "cudaErrorAssert"],
+        _CLASS_LOSS,
+        _EDGE,
+        _LABEL,
+        _INDEX,
+        Cause("probability-out-of-range", "a NaN reached a binary cross-entropy"),
+        role=Role.LATE,
+    ),
+    Signature(
+        ["Segmentation fault", "Signal 11 (SIGSEGV)", "killed by signal: Segmentation"],
+        replace(_FEW_MASKS, given=(_MASK_HEAD,)),
+        replace(_NAN_BOX, given=("roi_align",)),
+        Cause("uncaught-exception", "unknown failure: native code crashed"),
+        is_native=True,
+    ),
+]
