@@ -1,4 +1,4 @@
-"""For each guarded operator: a call, the last value that it accepts, and the first that it does not."""
+"""For each guarded operator: a call, the last value that it accepts and the first it refuses."""
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +98,12 @@ CASES = {
     "roi of NaN": (regions(ops.roi_align, 3, sampling_ratio=2), 1e9, NAN, "box-not-finite"),
     "roi too wide": (regions(ops.roi_align, 3), 50, 1e9, "roi-too-large"),
     "deform_conv2d": (deform, 1000.0, NAN, "non-finite-value"),
-    "nms box": (lambda x: ops.nms(tensor([[0, 0, x, 5]]), tensor([1.0]), 0.5), 5.0, INF, "box-not-finite"),
+    "nms box": (
+        lambda x: ops.nms(tensor([[0, 0, x, 5]]), tensor([1.0]), 0.5),
+        5.0,
+        INF,
+        "box-not-finite",
+    ),
     "nms score": (
         lambda s: ops.nms(tensor([[0.0, 0, 5, 5]]), tensor([s]), 0.5),
         -INF,
