@@ -1,0 +1,14 @@
+"""Every cell has a box, but all of an image's cells share one mask."""
+
+from common import Cells, batches, detector, mended, train
+
+
+class MergedCells(Cells):
+    def target(self, id_map, index):
+        target = super().target(id_map, index)
+        if not mended():
+            target["masks"] = (id_map > 0)[None].byte()
+        return target
+
+
+train(detector(), batches(MergedCells()))
