@@ -103,7 +103,8 @@ def explain(*words):
 
 def test_explaining_a_rule():
     assert RULES["box-units"].example in explain("box-units").stdout
-    assert all(name in explain().stdout for name in RULES)
+    listing = explain().stdout
+    assert all(name in listing for name in RULES)
     unknown = explain("box-unit")
     assert unknown.returncode == 2
     assert "Did you mean box-units?" in unknown.stderr
