@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The install compiles nothing, so without a cache every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs gpu
 
