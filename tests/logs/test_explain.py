@@ -56,6 +56,7 @@ WRAPPINGS = {
     "logger": lambda log: prefixed("2031-01-02 03:04:05,678 ERROR ", log),
     "bar": lambda log: "\r 10%|#  | 1/10\r 20%|## | 2/10" + log,
     "forum": lambda log: prefixed("> ", log.replace('File "', "File \u201c").partition("\n")[2]),
+    "web page": lambda log: log.replace(" ", "\N{NO-BREAK SPACE}"),
     "saved notebook": lambda log: json.dumps({"traceback": [log, "end"]}, indent=1),
 }
 

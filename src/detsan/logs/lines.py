@@ -66,7 +66,7 @@ def _pieces(raw: str) -> list[str]:
 
 
 def _unwrapped(piece: str) -> tuple[str, int | None]:
-    text, rank = _COLOURS.sub("", piece).strip(), None
+    text, rank = _COLOURS.sub("", piece).replace("\N{NO-BREAK SPACE}", " ").strip(), None
     for _ in range(4):  # launchers nest, and the innermost knows the rank best
         prefix = _PREFIX.match(text)
         if not prefix:
