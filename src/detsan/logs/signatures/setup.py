@@ -1,5 +1,7 @@
 """Models that are put together wrongly, and libraries that are at fault."""
 
+from dataclasses import replace
+
 from detsan.logs.signatures.signature import Cause, Signature
 
 _ANCHORS = Cause("model-config", "the anchor sizes do not match the feature levels")
@@ -40,7 +42,7 @@ SIGNATURES = [
     ),
     Signature(
         ["shape '[{}, -1]' is invalid for input of size"],
-        Cause(_ANCHORS.rule, _ANCHORS.message, given=("rpn.py",), settles=True),
+        replace(_ANCHORS, given=("rpn.py",), settles=True),
         Cause("uncaught-exception", "unknown failure: a tensor cannot take a shape"),
     ),
     Signature(
