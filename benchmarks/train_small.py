@@ -27,8 +27,8 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-MOST_SECONDS = 300
-MOST_DISAGREEMENT = 0.002  # the raw truth still holds the zero-area box that training leaves out
+MAX_SECONDS = 300
+MAX_DISAGREEMENT = 0.002  # the raw truth still holds the zero-area box that training leaves out
 
 # The validation images' file names, each with its objects.
 Truth = Iterator[tuple[str, list[dict]]]
@@ -122,8 +122,8 @@ def measure(case: Case, dataset: Path, out: Path, seed: int) -> bool:
     flat = sum(finding["count"] for finding in findings if finding["rule"] == "box-degenerate")
     results = {
         f"{case.metric} {ap:.4f} in {precision}, target {target}": ap >= target,
-        f"pycocotools gives {checked:.4f}": abs(checked - ap) <= MOST_DISAGREEMENT,
-        f"{wall:.0f} s ({cpu:.0f} CPU s), target {MOST_SECONDS}": wall <= MOST_SECONDS,
+        f"pycocotools gives {checked:.4f}": abs(checked - ap) <= MAX_DISAGREEMENT,
+        f"{wall:.0f} s ({cpu:.0f} CPU s), target {MAX_SECONDS}": wall <= MAX_SECONDS,
         f"{flat} zero-area boxes named, of {case.flat_boxes}": flat == case.flat_boxes,
     }
     for text, met in results.items():

@@ -32,7 +32,7 @@ def png_header(side):
 
 @pytest.mark.parametrize(
     ("file", "limit"),
-    [("labels/train/a.txt", limits.MOST_TEXT_BYTES), ("data.yaml", limits.MOST_YAML_BYTES)],
+    [("labels/train/a.txt", limits.MAX_TEXT_BYTES), ("data.yaml", limits.MAX_YAML_BYTES)],
 )
 def test_an_oversized_file_is_a_finding(tmp_path, file, limit):
     write_yolo(tmp_path, {"train/a": ROW, "train/b": ROW})
@@ -42,10 +42,10 @@ def test_an_oversized_file_is_a_finding(tmp_path, file, limit):
 
 
 def test_oversized_json_and_xml_are_not_read(tmp_path):
-    os.truncate(write_coco(tmp_path / "coco", [annotation()]), limits.MOST_JSON_BYTES + 1)
+    os.truncate(write_coco(tmp_path / "coco", [annotation()]), limits.MAX_JSON_BYTES + 1)
     with pytest.raises(DetsanError, match="the limit is 16,384 MiB"):
         read_dataset(tmp_path / "coco")
-    os.truncate(write_voc(tmp_path / "voc", "a", voc_object()), limits.MOST_XML_BYTES + 1)
+    os.truncate(write_voc(tmp_path / "voc", "a", voc_object()), limits.MAX_XML_BYTES + 1)
     assert "the limit is 32 MiB" in complaints(tmp_path / "voc")[0].message
 
 
@@ -94,7 +94,7 @@ def test_a_mask_of_an_impossible_size(tmp_path, size):
 
 
 def test_folders_nested_too_deeply(tmp_path):
-    tmp_path.joinpath(*"d" * (limits.MOST_NESTING + 1)).mkdir(parents=True)
+    tmp_path.joinpath(*"d" * (limits.MAX_NESTING + 1)).mkdir(parents=True)
     with pytest.raises(DetsanError, match="limit of 100 folders"):
         read_dataset(tmp_path)
 

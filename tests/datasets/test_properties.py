@@ -20,7 +20,7 @@ from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.errors import DetsanError
 from detsan.lint import inspect
 from detsan.lint.polygons import Polygons
-from detsan.targets import summarize_masks
+from detsan.targets.objects import extents_from_projections
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 
@@ -107,7 +107,7 @@ def test_run_lengths_agree_with_pycocotools(masks):
         if mask.any():
             assert rle.runs().tolist() == Regions.of(mask).run_lengths(0).tolist()
     listed = [Rle(rle.size, rle.runs().tolist()) for rle in packed]
-    expected = [summarize_masks(mask[None]).extent_xyxy[0].tolist() for mask in masks]
+    expected = [extents_from_projections(m.any(1)[None], m.any(0)[None])[0].tolist() for m in masks]
     assert extents_of(packed + listed).tolist() == expected * 2
 
 

@@ -20,7 +20,7 @@ from dataset_files import (
 
 from detsan.datasets import load_image, load_masks, read_dataset
 from detsan.errors import DetsanError
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 
 WRITERS = {
     "coco": lambda root: write_coco(
@@ -94,7 +94,7 @@ def test_whatever_survives_a_mangled_file_can_be_loaded(tmp_path, format):
         dataset = None
         with suppress(DetsanError):
             dataset = read_dataset(tmp_path)
-        if dataset and (verdict := vet(dataset)).usable_images[0]:
+        if dataset and (verdict := filter_for_training(dataset)).usable_images[0]:
             rows = verdict.usable_objects.nonzero()[0]
             boxes = verdict.boxes_xyxy[rows]
             assert (boxes[:, 2:] > boxes[:, :2]).all()

@@ -2,7 +2,7 @@ import pytest
 from dataset_files import ROW, annotation, complaints, rules, write_coco, write_yolo
 
 from detsan.datasets import read_dataset
-from detsan.lint import inspect, vet
+from detsan.lint import filter_for_training, inspect
 
 SPLITS = "train: images/train\nval: images/val\n"
 
@@ -31,7 +31,7 @@ def write_pair(root, common, rare, times=8):
 )
 def test_the_rarer_spelling_is_blamed_and_kept(tmp_path, common, rare):
     write_pair(tmp_path, common, rare)
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     (finding,) = verdict.findings
     assert finding.rule == "class-name-variant"
     assert [sample.file for sample in finding.samples] == ["images/train/b.jpg"]

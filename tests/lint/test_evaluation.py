@@ -4,7 +4,7 @@ import pytest
 from dataset_files import annotation, coco_document, complaints, photo, rules, write, write_coco
 
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 
 
 def whole(x, **fields):
@@ -29,7 +29,7 @@ def test_what_trips_pycocotools_does_not_concern_training(tmp_path, fields, rule
     (finding,) = complaints(tmp_path)
     assert (finding.rule, finding.count) == (rule, 1)
     assert words in finding.message
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert not verdict.findings
     assert verdict.usable_objects.sum() == 3
 

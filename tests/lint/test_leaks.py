@@ -6,7 +6,7 @@ from dataset_files import ROW, complaints, rules, save, write_yolo
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 
 SPLITS = "train: images/train\nval: images/val\nnc: 1\n"
 SIDEWAYS = Image.Exif()
@@ -51,7 +51,7 @@ def test_a_copy_names_both_files(tmp_path, files, depth):
 )
 def test_a_picture_saved_again(tmp_path, files, change, options):
     save(files[1], change(scene()), **options)
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert [f.certainty for f in verdict.findings if f.rule == "split-leak"] == ["likely"]
     assert verdict.usable_images.all()
 
@@ -82,7 +82,7 @@ def test_one_folder_for_two_splits_is_one_finding(tmp_path):
     labels = dict.fromkeys(["train/a", "train/b"], ROW)
     write_yolo(tmp_path, labels, "train: images/train\nval: images/train\nnc: 1")
     assert rules(complaints(tmp_path, "none")) == ["split-leak"]
-    assert not vet(read_dataset(tmp_path)).findings
+    assert not filter_for_training(read_dataset(tmp_path)).findings
 
 
 def test_val_may_stand_in_for_test(tmp_path):

@@ -16,7 +16,7 @@ from dataset_files import (
 )
 
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_faulty_image_is_named_once_and_left_out(tmp_path, spoil, rule):
     for stem in "ab":
         write_voc(tmp_path, stem, voc_object())
     spoil(tmp_path / "JPEGImages/b.jpg")
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert [(f.rule, f.samples[0].file) for f in verdict.faults] == [(rule, "JPEGImages/b.jpg")]
     assert verdict.usable_images.tolist() == [True, False]
     assert verdict.usable_objects.sum() == 1
@@ -45,7 +45,7 @@ def test_near_misses_are_sound(tmp_path):
     write_voc(tmp_path, "padded", voc_object())
     padded = photo(tmp_path / "JPEGImages/padded.jpg", orientation=1)
     write(padded, padded.read_bytes() + b"\0")
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert not verdict.findings
     assert verdict.usable_images.all()
     assert verdict.image_size_hw.tolist() == [[HEIGHT, WIDTH]] * 3
@@ -54,7 +54,7 @@ def test_near_misses_are_sound(tmp_path):
 def test_a_sideways_photo_is_reported_and_kept(tmp_path):
     write_yolo(tmp_path, {"train/a": ROW})
     photo(tmp_path / "images/train/a.jpg", orientation=6)
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert rules(verdict.faults) == ["image-orientation"]
     assert verdict.usable_objects.all()
     assert verdict.boxes_xyxy.tolist() == [[18, 24, 30, 40]]
@@ -63,14 +63,14 @@ def test_a_sideways_photo_is_reported_and_kept(tmp_path):
 def test_no_yolo_label_file_means_background_unless_a_whole_split_has_none(tmp_path):
     labels = {"train/a": ROW, "train/b": None, "val/c": None, "test/d": None}
     write_yolo(tmp_path, labels, "train: images/train\nval: images/val\ntest: images/test\nnc: 1")
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert [finding.samples[0].file for finding in verdict.faults] == ["images/val/c.jpg"]
     assert verdict.usable_images.tolist() == [True, True, False, False]
 
 
 def test_a_mask_of_another_size(tmp_path):
     write_masks(tmp_path, a=id_map((1, 0, 0))[::2, ::2], b=id_map((1, 0, 0)))
-    verdict = vet(read_dataset(tmp_path), masks=False)
+    verdict = filter_for_training(read_dataset(tmp_path), masks=False)
     assert rules(verdict.findings) == ["mask-size-mismatch"]
     assert verdict.usable_images.tolist() == [False, True]
 
@@ -79,6 +79,6 @@ def test_pixels_that_are_not_finite(tmp_path):
     for stem, value in {"a": np.nan, "b": 1000}.items():
         save(tmp_path / f"images/{stem}.tif", id_map((value, 0, 0), dtype=np.float32))
         save(tmp_path / f"masks/{stem}.png", id_map((1, 0, 0)))
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert rules(verdict.findings) == ["image-range"]
     assert verdict.usable_images.tolist() == [False, True]

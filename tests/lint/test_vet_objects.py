@@ -16,7 +16,7 @@ from dataset_files import (
 )
 
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 
 OTHER = annotation(bbox=[40, 5, 10, 10], segmentation=[[40, 5, 50, 5, 50, 15]])
 PIXELS = HEIGHT * WIDTH
@@ -41,7 +41,7 @@ def rle(counts, size=(HEIGHT, WIDTH)):
 def test_a_faulty_object_is_named_and_left_out(tmp_path, fields, rule):
     categories = {0: "__background__", 1: "cat"}
     file = write_coco(tmp_path, [OTHER, annotation(**fields)], categories=categories)
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     (finding,) = verdict.findings
     assert (finding.rule, str(finding.location)) == (rule, f"{file}, annotation 2")
     assert finding.samples[0].file == "train/a.jpg"
@@ -65,7 +65,7 @@ def test_a_faulty_object_is_named_and_left_out(tmp_path, fields, rule):
 def test_a_faulty_mask_matters_only_where_masks_are_trained(tmp_path, segmentation, rule):
     write_coco(tmp_path, [OTHER, annotation(segmentation=segmentation)])
     dataset = read_dataset(tmp_path)
-    verdict, of_boxes = vet(dataset), vet(dataset, masks=False)
+    verdict, of_boxes = filter_for_training(dataset), filter_for_training(dataset, masks=False)
     assert rules(verdict.findings) == [rule]
     assert verdict.usable_objects.tolist() == [True, False]
     assert not of_boxes.findings
@@ -85,21 +85,21 @@ def test_a_faulty_mask_matters_only_where_masks_are_trained(tmp_path, segmentati
 )
 def test_near_misses_are_sound(tmp_path, fields):
     write_coco(tmp_path, [OTHER, annotation(**fields)], categories={0: "dog", 1: "cat"})
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert not verdict.faults
     assert verdict.usable_objects.all()
 
 
 def test_an_object_outlives_one_bad_polygon_of_several(tmp_path):
     write_coco(tmp_path, [annotation(segmentation=[[1, 2], SQUARE])])
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert rules(verdict.faults) == ["polygon-degenerate"]
     assert verdict.usable_objects.all()
 
 
 def test_a_box_that_the_frame_cuts_off_is_clipped_and_reported(tmp_path):
     write_voc(tmp_path, "a", voc_object((50, 10, 74, 30)), voc_object((64, 10, 65, 30)))
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert rules(verdict.faults) == ["box-outside-image"] * 2
     assert verdict.usable_objects.tolist() == [True, False]
     assert verdict.boxes_xyxy[0].tolist() == [50, 10, 64, 30]
@@ -107,7 +107,7 @@ def test_a_box_that_the_frame_cuts_off_is_clipped_and_reported(tmp_path):
 
 def test_an_image_that_loses_every_object_is_no_background(tmp_path):
     write_yolo(tmp_path, {"train/a": "7 0.5 0.5 0.2 0.2", "train/b": "", "train/c": "0 x"})
-    verdict = vet(read_dataset(tmp_path))
+    verdict = filter_for_training(read_dataset(tmp_path))
     assert verdict.usable_images.tolist() == [False, True, False]
     assert "an object has class 7, but the classes are 0 to 1" in str(verdict.findings)
 
@@ -115,7 +115,7 @@ def test_an_image_that_loses_every_object_is_no_background(tmp_path):
 def test_a_box_among_polygons(tmp_path):
     write_yolo(tmp_path, {"train/a": f"0 0.1 0.1 0.4 0.1 0.4 0.5\n{ROW}"})
     for masks in (True, False):
-        verdict = vet(read_dataset(tmp_path), masks=masks)
+        verdict = filter_for_training(read_dataset(tmp_path), masks=masks)
         (finding,) = verdict.findings
         assert (finding.rule, finding.location.line) == ("annotation-mixed", 2 if masks else 1)
         assert verdict.usable_objects.tolist() == [True, not masks]
@@ -126,7 +126,7 @@ def test_a_box_among_polygons(tmp_path):
 )
 def test_one_cause_is_one_finding_that_names_every_image(tmp_path, row, rule):
     write_yolo(tmp_path, {f"train/{n}": row for n in range(12)})
-    (finding,) = vet(read_dataset(tmp_path)).findings
+    (finding,) = filter_for_training(read_dataset(tmp_path)).findings
     assert (finding.rule, finding.count) == (rule, 12)
     assert len(finding.samples) == len(finding.evidence["places"]) == 12
 
@@ -142,7 +142,7 @@ def test_one_cause_is_one_finding_that_names_every_image(tmp_path, row, rule):
 )
 def test_real_datasets(name, images, objects, faulty):
     dataset = read_dataset(real_data(name))
-    verdict = vet(dataset)
+    verdict = filter_for_training(dataset)
     assert (len(dataset.images), len(dataset.objects)) == (images, objects)
     assert [finding.location.file.rpartition("/")[2] for finding in verdict.faults] == faulty
     assert verdict.usable_images.all()

@@ -6,7 +6,7 @@ from PIL import Image
 
 import detsan
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.selection import select
@@ -62,7 +62,7 @@ def blocks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def selection(blocks):
     dataset = read_dataset(blocks)
-    return select(dataset, vet(dataset), masks=True, seed=0)
+    return select(dataset, filter_for_training(dataset), masks=True, seed=0)
 
 
 @pytest.fixture(scope="session")

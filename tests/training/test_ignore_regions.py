@@ -7,7 +7,7 @@ from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 from detsan.models import Detections
 from detsan.training.evaluation import Evaluator, class_scores, mean_scores
 from detsan.training.loading import Samples
@@ -21,7 +21,11 @@ CORNER[:12, 44:] = 255
 def selection_of(root, ignore_masks=None):
     dataset = read_dataset(root)
     return select(
-        dataset, vet(dataset, masks=False), masks=False, seed=0, ignore_masks=ignore_masks
+        dataset,
+        filter_for_training(dataset, masks=False),
+        masks=False,
+        seed=0,
+        ignore_masks=ignore_masks,
     )
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.selection import select
@@ -31,7 +31,7 @@ def test_the_small_schedule_warms_up_and_then_falls_to_nothing(settings):
 @pytest.mark.skipif(not DATA.is_dir(), reason="the real datasets are not beside the checkout")
 def test_blood_cells_are_shrunk_and_lose_only_their_two_flat_boxes():
     dataset = read_dataset(DATA / "blood_cells")
-    selection = select(dataset, vet(dataset, masks=False), masks=False, seed=0)
+    selection = select(dataset, filter_for_training(dataset, masks=False), masks=False, seed=0)
     settings = resolve(Choices.of(Options("faster-rcnn")), selection)
     assert (~selection.verdict.usable_objects).sum() == 2
     assert settings.image_size.longer <= 320

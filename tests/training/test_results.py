@@ -11,7 +11,7 @@ from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 from detsan.training.evaluation import Judged, evaluate
 from detsan.training.results import write_results
 from detsan.training.results.charts import Series, chart
@@ -53,7 +53,7 @@ def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
     for file in root.glob("*/annotations.json"):
         file.write_text(file.read_text().replace('"red"', f'"{MARKUP}"'))
     dataset = read_dataset(root)
-    selection = select(dataset, vet(dataset), masks=False, seed=0)
+    selection = select(dataset, filter_for_training(dataset), masks=False, seed=0)
     good, bad = selection.split.validation[:2].tolist()
     dataset.image_path(good).unlink()
     found = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}

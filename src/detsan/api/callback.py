@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from detsan.api.extras import require_train_extra
 from detsan.api.watching import sanitize
 from detsan.findings import Report
-from detsan.launcher.settings import Checks, OnError
+from detsan.runtime.settings import Checks, OnError
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

@@ -22,7 +22,7 @@ from detsan.lint.suppressions import Suppressions
 from detsan.targets import BoxFormat
 
 if TYPE_CHECKING:
-    from detsan.draws.survey import Survey
+    from detsan.dataset_check.survey import Survey
     from detsan.lint.page.content import Content
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
@@ -83,7 +83,7 @@ def check(
         outcome = _check_files(dataset, format, masks, images, policy, accepted)
     else:
         require_train_extra("checking a torch Dataset", ("torch",))
-        from detsan.draws.survey import Request, Survey
+        from detsan.dataset_check.survey import Request, Survey
 
         request = Request(model, num_classes, box_format, draws, pictures=html is not None)
         outcome = _check_samples(Survey(dataset, request), policy, accepted)

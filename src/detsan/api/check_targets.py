@@ -10,7 +10,7 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
 from detsan.findings.wording import require_choice
 from detsan.targets import BoxConvention, BoxFormat, Classes
-from detsan.targets.batch import NumpyArrays, judge_batch
+from detsan.targets.batch import NumpyArrays, check_batch
 from detsan.targets.contract import Contract
 from detsan.targets.conversion import are_mostly_relative, target_to_numpy, to_numpy
 
@@ -51,7 +51,7 @@ def check_targets(
     contract = Contract(
         BoxConvention(box_format, relative), Classes(num_classes, background), image_max=image_max
     )
-    verdict = judge_batch(pixels, arrays, contract, NumpyArrays())
+    verdict = check_batch(pixels, arrays, contract, NumpyArrays())
     return [
         replace(finding, samples=tuple(Sample("batch", p) for p in guilty), count=len(guilty) or 1)
         for finding, guilty in verdict.findings

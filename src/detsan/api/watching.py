@@ -9,7 +9,7 @@ from detsan.api.extras import require_train_extra
 from detsan.findings import Report
 from detsan.findings.config import load_config
 from detsan.launcher.launch import launch
-from detsan.launcher.settings import Checks, OnError, Settings
+from detsan.runtime.settings import Checks, OnError, Settings
 
 
 def run(

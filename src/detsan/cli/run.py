@@ -8,7 +8,7 @@ import typer
 from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
-from detsan.launcher.settings import Checks, OnError
+from detsan.runtime.settings import Checks, OnError
 
 # Everything from the script's name on belongs to the script.
 CONTEXT = {"allow_interspersed_args": False}

@@ -8,11 +8,13 @@
         labels = dataset.objects.label[rows]  # from 0, into dataset.class_names
         masks = load_masks(dataset, rows, pixels.shape[:2])  # (N, H, W) bool
 
-The table holds faulty values too: `detsan.lint.vet` says which rows can be trained on, and gives
-their boxes in pixels. `read_pixels` and `find_images` serve images that belong to no dataset.
+The table holds faulty values too: `detsan.lint.filter_for_training` says which rows can be trained
+on, and gives their boxes in pixels. `read_pixels` and `find_images` serve images that belong to no
+dataset.
 """
 
 from detsan.datasets.folders import find_images
+from detsan.datasets.mask_layout import find_layout
 from detsan.datasets.pixels import load_image, read_pixels
 from detsan.datasets.read import read_dataset
 from detsan.datasets.segmentation import load_masks, load_rles
@@ -27,6 +29,7 @@ __all__ = [
     "ObjectTable",
     "Split",
     "find_images",
+    "find_layout",
     "load_image",
     "load_masks",
     "load_rles",

@@ -18,7 +18,7 @@ from detsan.targets.objects import Flags, Integers
 SHAPELESS = "an annotation has neither a bbox nor a segmentation"
 
 _NO_MASK = b'[]{}"nul \t\r\n'  # exporters of boxes write [], [[]], {}, "" or null, some indented
-_LONGEST_NO_MASK = 64
+_MAX_NO_MASK = 64
 
 
 class Ids:
@@ -129,7 +129,7 @@ class Annotations:
         if not text.lstrip(_NO_MASK + b","):
             return starts, np.zeros_like(lengths)
         self._masks += text  # with its commas, so that neighbours can be parsed as one list
-        short = np.flatnonzero(lengths <= _LONGEST_NO_MASK).tolist()
+        short = np.flatnonzero(lengths <= _MAX_NO_MASK).tolist()
         lengths[[row for row in short if not _is_mask(masks[row])]] = 0
         return starts, lengths
 

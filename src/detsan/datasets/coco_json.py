@@ -20,7 +20,7 @@ from detsan.datasets.coco_records import (
     decode_records,
 )
 from detsan.datasets.json_pieces import Rest, take_pieces
-from detsan.datasets.limits import MOST_JSON_BYTES
+from detsan.datasets.limits import MAX_JSON_BYTES
 
 _OTHER_TASKS = {b'"segments_info"': "panoptic segments", b'"caption"': "captions"}
 _RECORDS_AT_ONCE = 1024
@@ -57,7 +57,7 @@ def read_document(path: Path) -> Document:
     """Raises `SpoiltFileError` where the file as a whole is not JSON, or not shaped like COCO."""
     annotations = Annotations()
     try:
-        with text.opened(path, MOST_JSON_BYTES) as file:
+        with text.opened(path, MAX_JSON_BYTES) as file:
             rest = take_pieces(file, "annotations", partial(_add_piece, annotations))
         odd_encoding = text.odd_encoding(rest.data)
         sections = _sections(path, rest, _as_utf8(rest.data, odd_encoding))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from detsan.datasets.limits import MOST_NESTING
+from detsan.datasets.limits import MAX_NESTING
 from detsan.errors import DetsanError
 
 IMAGE_SUFFIXES = (
@@ -55,8 +55,8 @@ def walk(folder: Path, prefix: str = "", above: frozenset[str] = frozenset()) ->
     real = os.path.realpath(folder)
     if real in above:
         return
-    if len(above) > MOST_NESTING:
-        raise DetsanError(f"{folder} lies deeper than the limit of {MOST_NESTING} folders")
+    if len(above) > MAX_NESTING:
+        raise DetsanError(f"{folder} lies deeper than the limit of {MAX_NESTING} folders")
     try:
         entries = list(os.scandir(folder))
     except OSError as error:

@@ -16,7 +16,7 @@ IdMap = NDArray[Any]
 _COLOUR = 1 << 24  # set in an id that is a colour, so that black can be an object
 _VOC_VOID, _VOC_VOID_COLOUR = 255, [224, 224, 192]
 _SPECK_PX = 4
-_FEWEST_SPECKLED_VALUES = 3
+_MIN_SPECKLED_VALUES = 3
 _SPECKLED_SHARE = 0.2
 _SUBSTANTIAL_SHARE = 0.1  # of the region's largest blob
 
@@ -48,11 +48,11 @@ def thresholded(id_map: IdMap) -> IdMap:
 
 def is_smoothed(regions: Regions) -> bool:
     """Resampling and JPEG leave many values, each in scattered specks along the edges."""
-    if len(regions) <= _FEWEST_SPECKLED_VALUES:
+    if len(regions) <= _MIN_SPECKLED_VALUES:
         return False
     blobs = np.bincount(regions.region_of_blob)
     speckled = np.count_nonzero((blobs > 1) & (regions.areas <= _SPECK_PX * blobs))
-    return bool(speckled >= max(_FEWEST_SPECKLED_VALUES, _SPECKLED_SHARE * len(regions)))
+    return bool(speckled >= max(_MIN_SPECKLED_VALUES, _SPECKLED_SHARE * len(regions)))
 
 
 def count_substantial_blobs(regions: Regions) -> Integers:

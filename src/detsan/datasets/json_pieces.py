@@ -14,8 +14,8 @@ from typing import BinaryIO
 import msgspec
 
 _BLOCK_BYTES = 1 << 18  # few enough to stay in the processor's cache
-_MOST_PIECE_BYTES = 1 << 24
-_MOST_GUESSES = 3  # at where the list starts; the same key may be used further in
+_MAX_PIECE_BYTES = 1 << 24
+_MAX_GUESSES = 3  # at where the list starts; the same key may be used further in
 _OVERLAP_BYTES = 256
 
 
@@ -39,7 +39,7 @@ def take_pieces(file: BinaryIO, key: str, take: Callable[[bytes], bool]) -> Rest
     while block := file.read(_BLOCK_BYTES):
         pending += block
         match = cut.search(pending, max(0, len(pending) - _BLOCK_BYTES // 2))
-        if not match and len(pending) < _MOST_PIECE_BYTES:
+        if not match and len(pending) < _MAX_PIECE_BYTES:
             continue
         if not (match and take(b"[%b]" % pending[: match.start(1)])):
             break
@@ -58,11 +58,11 @@ def _read_to_list(file: BinaryIO, key: str) -> tuple[bytearray, re.Match[bytes] 
     head, guesses = bytearray(), 0
     while block := file.read(_BLOCK_BYTES):
         head += block
-        if guesses < _MOST_GUESSES:
+        if guesses < _MAX_GUESSES:
             for match in opening.finditer(head, max(0, len(head) - len(block) - _OVERLAP_BYTES)):
                 if _is_json(head[: match.start("record")].removeprefix(codecs.BOM_UTF8) + b"]}"):
                     return head, match
-                if (guesses := guesses + 1) == _MOST_GUESSES:
+                if (guesses := guesses + 1) == _MAX_GUESSES:
                     break
     return head, None
 

@@ -2,12 +2,12 @@
 
 MEBIBYTE = 1 << 20
 
-MOST_JSON_BYTES = 16_384 * MEBIBYTE  # COCO 2017 has 450 MB
-MOST_TEXT_BYTES = 256 * MEBIBYTE  # a list of two million images has about 100 MB
-MOST_XML_BYTES = 32 * MEBIBYTE
-MOST_YAML_BYTES = 2 * MEBIBYTE  # 20,000 class names take 0.5 MB
+MAX_JSON_BYTES = 16_384 * MEBIBYTE  # COCO 2017 has 450 MB
+MAX_TEXT_BYTES = 256 * MEBIBYTE  # a list of two million images has about 100 MB
+MAX_XML_BYTES = 32 * MEBIBYTE
+MAX_YAML_BYTES = 2 * MEBIBYTE  # 20,000 class names take 0.5 MB
 
-MOST_NESTING = 100  # of folders, and in YAML
-MOST_YAML_ALIASES = 100
+MAX_NESTING = 100  # of folders, and in YAML
+MAX_YAML_ALIASES = 100
 
-MOST_PIXELS = 1 << 30  # 32,768 on a side
+MAX_PIXELS = 1 << 30  # 32,768 on a side

@@ -26,7 +26,7 @@ _ONE_CLASS = {1: "object"}
 
 # Occlusion cuts about one object in ten into pieces, and seldom into many.
 _SPLIT_SHARE = 0.3
-_FEWEST_SPLIT = 3
+_MIN_SPLIT = 3
 _MANY_BLOBS_ALONE = 4
 _MANY_BLOBS = 8
 
@@ -134,7 +134,7 @@ def _add_files(
 def _report_merged(builder: Builder, decoded: list[list[_MaskFile]]) -> None:
     """A value in two pieces is an occluded object, unless that is the habit of the dataset."""
     counts = [count for files in decoded for mask in files for count in mask.blob_counts]
-    habit = sum(count > 1 for count in counts) >= max(_FEWEST_SPLIT, _SPLIT_SHARE * len(counts))
+    habit = sum(count > 1 for count in counts) >= max(_MIN_SPLIT, _SPLIT_SHARE * len(counts))
     for image, files in enumerate(decoded):
         for mask in files:
             many = _MANY_BLOBS_ALONE if len(mask.shapes) == 1 else _MANY_BLOBS

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from detsan.datasets.limits import MOST_PIXELS
+from detsan.datasets.limits import MAX_PIXELS
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _QUARTER_TURNS = (5, 6, 7, 8)
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _ITEMS_A_TASK = 16
 
 
@@ -48,7 +48,7 @@ class _LiftedLimit:
     def __enter__(self) -> None:
         with self._lock:
             if not self._holders:
-                self._usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+                self._usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
             self._holders += 1
 
     def __exit__(self, *_: object) -> None:
@@ -59,7 +59,7 @@ class _LiftedLimit:
 
 
 _OUR_LIMIT = _LiftedLimit()
-_TOO_LARGE = f"it passes the limit of {MOST_PIXELS:,} pixels"
+_TOO_LARGE = f"it passes the limit of {MAX_PIXELS:,} pixels"
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError("it is not a regular file")
         with _OUR_LIMIT, Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
@@ -92,7 +92,7 @@ def _what_it_is(path: Path | str) -> str:
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map`, for work on image files: Pillow releases the GIL while it decodes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MOST_THREADS)
+    threads = min(cores or 1, _MAX_THREADS)
     step = min(len(items) // threads + 1, _ITEMS_A_TASK)
     tasks = (items[start : start + step] for start in range(0, len(items), step))
     with ThreadPoolExecutor(threads) as pool:

@@ -9,7 +9,7 @@ from itertools import chain
 import msgspec
 import numpy as np
 
-from detsan.datasets.limits import MOST_PIXELS
+from detsan.datasets.limits import MAX_PIXELS
 from detsan.targets.objects import Floats, Integers
 
 
@@ -54,8 +54,8 @@ def _runs_of(masks: Sequence[Rle]) -> tuple[Integers, Integers]:
     """The runs of masks of one kind, end to end, and how many each mask has."""
     for mask in masks:
         height, width = mask.size
-        if min(height, width) < 1 or height * width > MOST_PIXELS:
-            raise ValueError(f"its size is {width} x {height}, not 1 to {MOST_PIXELS:,} pixels")
+        if min(height, width) < 1 or height * width > MAX_PIXELS:
+            raise ValueError(f"its size is {width} x {height}, not 1 to {MAX_PIXELS:,} pixels")
         if not mask.counts:
             raise ValueError("it has no runs")
     if texts := [mask.counts for mask in masks if isinstance(mask.counts, str)]:
@@ -66,7 +66,7 @@ def _runs_of(masks: Sequence[Rle]) -> tuple[Integers, Integers]:
             runs = np.fromiter(chain.from_iterable(mask.counts for mask in masks), np.int64)
         except OverflowError as error:
             raise ValueError("a run is longer than any image") from error
-    possible = np.where((runs < 0) | (runs > MOST_PIXELS), MOST_PIXELS + 1, runs)
+    possible = np.where((runs < 0) | (runs > MAX_PIXELS), MAX_PIXELS + 1, runs)
     totals = np.add.reduceat(possible, counts.cumsum() - counts)
     for (height, width), total in zip((mask.size for mask in masks), totals.tolist(), strict=True):
         if total != height * width:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from detsan.datasets.limits import MEBIBYTE, MOST_TEXT_BYTES
+from detsan.datasets.limits import MAX_TEXT_BYTES, MEBIBYTE
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
@@ -87,7 +87,7 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
+def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
     with opened(path, most) as file:
         return file.read()
 
@@ -98,7 +98,7 @@ def as_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
     return as_text(read_bytes(path, most))
 
 

@@ -12,7 +12,7 @@ from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing, as_posix, folder_of, joined, name_of, stem_of
 from detsan.datasets.imagesets import assign_splits
-from detsan.datasets.limits import MOST_XML_BYTES
+from detsan.datasets.limits import MAX_XML_BYTES
 from detsan.datasets.matching import beside, pair, split_of
 from detsan.datasets.table import Dataset
 from detsan.targets import BoxConvention
@@ -110,7 +110,7 @@ def _parse(listing: Listing, file: str) -> _Document | None:
     """None for sound XML of another kind."""
     try:
         # The text is decoded already, and editors leave the declared encoding untrue.
-        content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MOST_XML_BYTES))
+        content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MAX_XML_BYTES))
         root = ElementTree.fromstring(content)
     except ParseError as error:
         return _Document(faults=[(f"the XML is broken: {error}", error.position[0])])

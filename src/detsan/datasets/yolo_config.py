@@ -11,7 +11,7 @@ import yaml
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, name_of, stem_of
-from detsan.datasets.limits import MOST_NESTING, MOST_YAML_ALIASES, MOST_YAML_BYTES
+from detsan.datasets.limits import MAX_NESTING, MAX_YAML_ALIASES, MAX_YAML_BYTES
 from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 
 SUFFIXES = (".yaml", ".yml", ".data")
@@ -20,7 +20,7 @@ NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.t
 _CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
-_MOST_CLASSES = 100_000
+_MAX_CLASSES = 100_000
 NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 
@@ -111,7 +111,7 @@ def is_given(value: Any) -> bool:
 
 
 def _yaml_settings(path: Path) -> dict[str, Any]:
-    content = text.read_text(path, MOST_YAML_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    content = text.read_text(path, MAX_YAML_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     try:
         _require_modest(path, content)
         # This loader builds only strings: no tag runs, and a class named "no" stays a word.
@@ -133,10 +133,10 @@ def _require_modest(path: Path, content: str) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
-        if depth > MOST_NESTING:
-            raise text.SpoiltFileError(path, f"is nested past the limit of {MOST_NESTING} levels")
-        if aliases > MOST_YAML_ALIASES:
-            raise text.SpoiltFileError(path, f"passes the limit of {MOST_YAML_ALIASES} aliases")
+        if depth > MAX_NESTING:
+            raise text.SpoiltFileError(path, f"is nested past the limit of {MAX_NESTING} levels")
+        if aliases > MAX_YAML_ALIASES:
+            raise text.SpoiltFileError(path, f"passes the limit of {MAX_YAML_ALIASES} aliases")
 
 
 def _darknet_settings(path: Path) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
     declared = settings.get("nc") or settings.get("classes")
     if not (isinstance(declared, str) and re.fullmatch(r"\d{1,9}", declared)):
         return {}
-    return {number: str(number) for number in range(min(int(declared), _MOST_CLASSES))}
+    return {number: str(number) for number in range(min(int(declared), _MAX_CLASSES))}
 
 
 def _read_names(path: Path) -> dict[int, str]:

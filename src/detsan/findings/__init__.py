@@ -3,7 +3,7 @@
 This package imports only the standard library, since the sanitizer brings it into users' processes.
 """
 
-from detsan.findings.finding import Certainty, Finding, Location, Sample
+from detsan.findings.finding import Certainty, Finding, Location, Sample, merge_repeat
 from detsan.findings.policy import Policy
 from detsan.findings.report import Report
 from detsan.findings.rules import RULES, Rule, Severity, find_rule
@@ -21,4 +21,5 @@ __all__ = [
     "Severity",
     "counted",
     "find_rule",
+    "merge_repeat",
 ]

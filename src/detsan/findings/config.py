@@ -17,6 +17,7 @@ _KEYS: dict[str, tuple[type, str]] = {
     "on-error": (str, "a string"),
     "checks": (str, "a string"),
     "bundles": (bool, "true or false"),
+    "check-annotations": (bool, "true or false"),
 }
 
 

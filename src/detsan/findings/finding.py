@@ -10,6 +10,8 @@ from detsan.findings.rules import RULES, Severity
 
 Certainty = Literal["proven", "likely"]
 
+MAX_SAMPLES = 20  # that a finding of a live run lists
+
 _THE_RULES_OWN = cast(Severity, "")
 
 
@@ -99,6 +101,18 @@ class Finding:
             values[name] = tuple(kind(**_known_fields(kind, v)) for v in values.get(name, ()))
         values["notes"] = tuple(values.get("notes", ()))
         return cls(**values)
+
+
+def merge_repeat(first: Finding, again: Finding) -> Finding:
+    """The first finding, with the count and the samples of its repeat added."""
+    known = {_identity(sample) for sample in first.samples}
+    new = [sample for sample in again.samples if _identity(sample) not in known]
+    samples = (*first.samples, *new)[: max(MAX_SAMPLES, len(first.samples))]
+    return replace(first, count=first.count + again.count, samples=samples)
+
+
+def _identity(sample: Sample) -> Sample:
+    return sample if sample.index is None else replace(sample, position=None)
 
 
 def _known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from detsan.datasets.limits import MOST_TEXT_BYTES
+from detsan.datasets.limits import MAX_TEXT_BYTES
 from detsan.datasets.table import Texts
 from detsan.findings import Location
 from detsan.fixes.changes import Change, Difference
@@ -86,7 +86,7 @@ class Draft:
             path = self.root / file
             # A file that the readers refuse for its size stays as it is.
             readable = file in self.files and (
-                _is_json(file) or path.stat().st_size <= MOST_TEXT_BYTES
+                _is_json(file) or path.stat().st_size <= MAX_TEXT_BYTES
             )
             data = path.read_bytes() if readable else b""
             self._texts[file] = read_plainly(file, data, for_darknet=file in self._for_darknet)

@@ -17,7 +17,7 @@ from detsan.fixes.remedies import drop_objects, leave_out_images
 from detsan.fixes.survey import Remedy, Survey, rows_of
 from detsan.lint.classes import find_variants
 from detsan.lint.faults import Fault
-from detsan.targets import BoxFormat, MaskSummaries, Objects, judge_objects
+from detsan.targets import BoxFormat, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BOXES_TO_TRY = 2000
@@ -46,7 +46,7 @@ def _count_faults(survey: Survey, rows: Integers, box_format: BoxFormat) -> int:
         replace(dataset.convention, format=box_format),
         masks=MaskSummaries(np.array([_extent_of_mask(survey, row) for row in rows])),
     )
-    return sum(len(defect.rows) for defect in judge_objects(objects))
+    return sum(len(defect.rows) for defect in check_objects(objects))
 
 
 def _extent_of_mask(survey: Survey, row: int) -> Floats:

@@ -9,7 +9,7 @@ from detsan.fixes.edits import Fix
 from detsan.fixes.geometry import box_areas, clip_boxes
 from detsan.fixes.survey import Remedy, Survey, rows_of
 from detsan.lint.faults import Fault
-from detsan.lint.objects import LEAST_SHARE_IN_VIEW
+from detsan.lint.objects import MIN_SHARE_IN_VIEW
 
 _ROUNDING = 1e-9  # so that whatever training keeps is kept here too
 
@@ -35,7 +35,7 @@ def _clip(survey: Survey, fault: Fault) -> Iterator[Fix]:
     boxes, box_format = dataset.objects.boxes[rows], dataset.convention.format
     clipped = clip_boxes(boxes, dataset.convention, survey.size_hw[rows])
     shares = box_areas(clipped, box_format) / box_areas(boxes, box_format)
-    least = 0 if fault.defect.severity == "note" else LEAST_SHARE_IN_VIEW - _ROUNDING
+    least = 0 if fault.defect.severity == "note" else MIN_SHARE_IN_VIEW - _ROUNDING
     for row, box, share in zip(rows.tolist(), clipped, shares, strict=True):
         if not (share >= least and (edits := survey.editor.clip(row, box))):
             yield survey.drop(fault, row)

@@ -7,7 +7,7 @@ from textwrap import dedent
 from detsan.findings import Location
 from detsan.fixes.changes import CHANGE_LIST, Change, Difference
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 _WIDEST = 200
 
 
@@ -15,9 +15,9 @@ def listed(changes: Sequence[Change]) -> Iterator[str]:
     """The first few changes of each kind."""
     for headline, group in _grouped(changes):
         yield headline
-        yield from (f"  {_about(change)}" for change in group[:_MOST_LISTED])
-        if len(group) > _MOST_LISTED:
-            yield f"  and {len(group) - _MOST_LISTED:,} more, which {CHANGE_LIST} lists"
+        yield from (f"  {_about(change)}" for change in group[:_MAX_LISTED])
+        if len(group) > _MAX_LISTED:
+            yield f"  and {len(group) - _MAX_LISTED:,} more, which {CHANGE_LIST} lists"
         yield ""
 
 

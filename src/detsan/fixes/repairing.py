@@ -22,7 +22,7 @@ from detsan.fixes.survey import Survey
 from detsan.lint import Progress, inspect
 from detsan.lint.faults import severity_rank
 
-_MOST_ROUNDS = 12  # an object takes one fix a round, and none has been seen to need half as many
+_MAX_ROUNDS = 12  # an object takes one fix a round, and none has been seen to need half as many
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _repair(request: Request, inventory: Inventory, draft: Draft) -> Repair:
     _make_self_contained(moved, inventory, draft, policy)
     dataset = _read_copy(request, inventory, draft)
     _check_same(moved, dataset, draft)
-    for rounds_left in reversed(range(_MOST_ROUNDS)):
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
         inspection = inspect(dataset, "decode", request.progress)
         survey = Survey(inspection, EDITORS[dataset.format](draft, dataset, inventory))
         fixes = plan(survey, policy, request.unsafe) if rounds_left else []

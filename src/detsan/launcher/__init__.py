@@ -1,5 +1,4 @@
-"""Starting a command with the sanitizer injected, and merging what its processes found.
+"""The parent process: it starts a command under the sanitizer, and merges its processes' findings.
 
-The processes share nothing but a run folder. Every Python process of the command imports this
-package as it starts, so it imports only the standard library, and this file imports nothing.
+The processes share nothing but a folder.
 """

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from detsan import runtime
 from detsan.errors import DetsanError
-from detsan.launcher.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
 
-_INJECT = Path(__file__).with_name("inject")
+_INJECT = Path(runtime.__file__).with_name("inject")
 
 
 def resolve_command(words: Sequence[str]) -> list[str]:
@@ -34,7 +35,7 @@ def _interpreter() -> str:
     return shutil.which("python") or shutil.which("python3") or sys.executable
 
 
-def injecting_environment(folder: RunFolder, scratch: str | None) -> dict[str, str]:
+def injecting_environment(folder: SharedFolder, scratch: str | None) -> dict[str, str]:
     paths = filter(None, [str(_INJECT), os.environ.get("PYTHONPATH")])
     return {
         # Ranks are compared by their flight recorders, which torch 2.9 leaves off for gloo.

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from detsan.findings import Finding, Location
-from detsan.launcher.journal import Entry, ProcessRecord
-from detsan.launcher.ownership import choose_location
+from detsan.runtime.journal import Entry, ProcessRecord
+from detsan.runtime.ownership import choose_location
 
 _CAUSE = re.compile(r"Fatal Python error: (.+)")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
-def crash_entry(process: ProcessRecord, echoes: list[Finding]) -> Entry | None:
-    """`echoes` are what the other processes said when they lost this one."""
+def crash_entry(process: ProcessRecord, secondary: list[Finding]) -> Entry | None:
+    """`secondary` holds what the other processes said when they lost this one."""
     cause = _CAUSE.search(process.crash)
     if not cause:
         return None
@@ -25,7 +25,7 @@ def crash_entry(process: ProcessRecord, echoes: list[Finding]) -> Entry | None:
     progress = process.progress
     collective = next((f for f in stack if f.file.endswith("distributed_c10d.py")), None)
     if collective and cause[1] == "Aborted" and not any(map(_FRAME.search, crashed)):
-        finding = _mismatched_sizes(collective, progress.get("rank"), echoes)
+        finding = _mismatched_sizes(collective, progress.get("rank"), secondary)
     else:
         finding = _native_crash(cause[1], progress.get("batch"))
     location, origin = choose_location(stack)
@@ -47,15 +47,15 @@ def _native_crash(cause: str, batch: list[int] | None) -> Finding:
     )
 
 
-def _mismatched_sizes(collective: Location, rank: int | None, echoes: list[Finding]) -> Finding:
+def _mismatched_sizes(collective: Location, rank: int | None, secondary: list[Finding]) -> Finding:
     """Gloo aborts at once, before the ranks can compare their collectives."""
     return Finding(
         "rank-divergence",
         f"rank {rank} aborted in {collective.function}, as gloo does on tensors of unlike size",
         certainty="likely",
         notes=tuple(
-            f"Rank {echo.rank} was at {echo.location.nearby()}, at step {echo.step}."
-            for echo in echoes
-            if echo.location and echo.rank is not None
+            f"Rank {other.rank} was at {other.location.nearby()}, at step {other.step}."
+            for other in secondary
+            if other.location and other.rank is not None
         ),
     )

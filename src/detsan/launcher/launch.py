@@ -11,15 +11,15 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
 from detsan.launcher.command import injecting_environment, resolve_command
-from detsan.launcher.journal import Entry, read_journals
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
-from detsan.launcher.overlay import remove_empty_folders
 from detsan.launcher.postmortem import explain_failure
 from detsan.launcher.process import run_child
-from detsan.launcher.run_folder import RunFolder
-from detsan.launcher.settings import Settings
 from detsan.launcher.stderr import follow_stderr
+from detsan.runtime.journal import Entry, read_journals
+from detsan.runtime.overlay import remove_empty_folders
+from detsan.runtime.settings import Settings
+from detsan.runtime.shared_folder import SharedFolder
 
 
 def launch(
@@ -27,7 +27,7 @@ def launch(
 ) -> Report:
     """Run the command. `on_change` gets the report so far whenever its findings may differ."""
     command = resolve_command(words)
-    folder = RunFolder.create()
+    folder = SharedFolder.create()
     journal_bytes = 0
 
     def look() -> None:
@@ -57,7 +57,7 @@ def launch(
     return report
 
 
-def _collect(folder: RunFolder, settings: Settings) -> tuple[Report, list[Entry]]:
+def _collect(folder: SharedFolder, settings: Settings) -> tuple[Report, list[Entry]]:
     processes = read_journals(folder) + read_old_pythons(folder, settings.policy)
     entries = [e for e in merge_entries(processes) if settings.policy.wants(e.finding.rule)]
     return Report(
@@ -65,7 +65,7 @@ def _collect(folder: RunFolder, settings: Settings) -> tuple[Report, list[Entry]
     ), entries
 
 
-def _print_unseen(entries: Iterable[Entry], folder: RunFolder) -> None:
+def _print_unseen(entries: Iterable[Entry], folder: SharedFolder) -> None:
     for entry in entries:
         if folder.claim(entry.key):
             Terminal(sys.stderr).finding(entry.finding)

@@ -3,42 +3,28 @@
 from dataclasses import replace
 from typing import Any
 
-from detsan.findings import Finding, Sample, counted
+from detsan.findings import counted, merge_repeat
 from detsan.launcher.crashes import crash_entry
-from detsan.launcher.journal import Entry, ProcessRecord
-
-SAMPLES_KEPT = 20
+from detsan.runtime.journal import Entry, ProcessRecord
 
 
 def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
     """In the order they happened, repeats joined, and echoes dropped where a cause is known."""
     entries = [entry for process in processes for entry in process.entries.values()]
-    echoes = [entry.finding for entry in entries if entry.echo]
-    entries += filter(None, (crash_entry(process, echoes) for process in processes))
+    secondary = [entry.finding for entry in entries if entry.is_secondary]
+    entries += filter(None, (crash_entry(process, secondary) for process in processes))
     entries.sort(key=lambda entry: entry.time)
-    if any(entry.finding.severity == "error" and not entry.echo for entry in entries):
-        entries = [entry for entry in entries if not entry.echo]
+    if any(entry.finding.severity == "error" and not entry.is_secondary for entry in entries):
+        entries = [entry for entry in entries if not entry.is_secondary]
     else:
-        later_echoes = [entry for entry in entries if entry.echo][1:]
-        entries = [entry for entry in entries if entry not in later_echoes]
+        later = [entry for entry in entries if entry.is_secondary][1:]
+        entries = [entry for entry in entries if entry not in later]
     merged: dict[str, Entry] = {}
     for entry in entries:
         if first := merged.get(entry.key):
-            entry = replace(first, finding=repeated(first.finding, entry.finding))
+            entry = replace(first, finding=merge_repeat(first.finding, entry.finding))
         merged[entry.key] = entry
     return list(merged.values())
-
-
-def repeated(first: Finding, again: Finding) -> Finding:
-    """The first finding, with the count and the samples of its repeat added."""
-    known = {_identity(sample) for sample in first.samples}
-    new = [sample for sample in again.samples if _identity(sample) not in known]
-    samples = (*first.samples, *new)[: max(SAMPLES_KEPT, len(first.samples))]
-    return replace(first, count=first.count + again.count, samples=samples)
-
-
-def _identity(sample: Sample) -> Sample:
-    return sample if sample.index is None else replace(sample, position=None)
 
 
 def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cache
 
 from detsan.findings import Finding, Policy
-from detsan.launcher.journal import Entry, ProcessRecord
-from detsan.launcher.run_folder import RunFolder
-from detsan.launcher.versions import bugs_installed
+from detsan.runtime.journal import Entry, ProcessRecord
+from detsan.runtime.shared_folder import SharedFolder
+from detsan.runtime.versions import bugs_installed
 
 
-def read_old_pythons(folder: RunFolder, policy: Policy) -> list[ProcessRecord]:
+def read_old_pythons(folder: SharedFolder, policy: Policy) -> list[ProcessRecord]:
     """Each leaves its version and its search path; see `inject/sitecustomize.py`."""
     processes = []
     for path in sorted(folder.live.glob("*.old")):

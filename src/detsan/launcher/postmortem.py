@@ -5,9 +5,9 @@ import signal
 from collections.abc import Sequence
 
 from detsan.findings import Finding, Report
-from detsan.launcher.journal import ProcessRecord
 from detsan.launcher.stderr import Stderr
 from detsan.logs import Scan, diagnose, read_lines
+from detsan.runtime.journal import ProcessRecord
 
 _UNEXPLAINED = "uncaught-exception"
 _BY_SIGNAL = 128  # a shell adds the signal's number to this

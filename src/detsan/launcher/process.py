@@ -87,7 +87,7 @@ def _witness(numbers: list[int], child: int, stderr: Stderr) -> Iterator[Callabl
     if not pid:
         os.close(holding)
         stderr.let_go()
-        _testify(numbers, reporting, lifeline, child)
+        _report_signals(numbers, reporting, lifeline, child)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def group_received(number: int) -> bool:
@@ -103,7 +103,7 @@ def _witness(numbers: list[int], child: int, stderr: Stderr) -> Iterator[Callabl
             os.close(descriptor)
 
 
-def _testify(numbers: list[int], reporting: int, lifeline: int, child: int) -> NoReturn:
+def _report_signals(numbers: list[int], reporting: int, lifeline: int, child: int) -> NoReturn:
     try:
         for number in numbers:
             signal.signal(number, lambda received, _: os.write(reporting, bytes([received])))

@@ -2,7 +2,7 @@
 
     findings = inspect(dataset, images="headers").findings()  # every rule
 
-    verdict = vet(dataset, masks=True)  # only the rules that bear on training
+    verdict = filter_for_training(dataset, masks=True)  # only the rules that bear on training
     split = split_for_training(dataset, verdict.usable_images, seed=0)
     rows = dataset.objects_of(image)
     rows = rows[verdict.usable_objects[rows]]
@@ -14,6 +14,14 @@ Each finding names its annotation file, its line or record, and its image.
 from detsan.lint.faults import Fault
 from detsan.lint.inspection import Inspection, inspect
 from detsan.lint.probes import ImageDepth, Progress
-from detsan.lint.vetting import Verdict, vet
+from detsan.lint.trainable import TrainableSubset, filter_for_training
 
-__all__ = ["Fault", "ImageDepth", "Inspection", "Progress", "Verdict", "inspect", "vet"]
+__all__ = [
+    "Fault",
+    "ImageDepth",
+    "Inspection",
+    "Progress",
+    "TrainableSubset",
+    "filter_for_training",
+    "inspect",
+]

@@ -20,7 +20,7 @@ from detsan.files import replacing
 Value = TypeVar("Value")
 Stamp = tuple[int, int, int]
 
-_MOST_DATASETS = 50
+_MAX_DATASETS = 50
 _CHECKSUM_BYTES = 4
 
 
@@ -74,7 +74,7 @@ class FileCache(Generic[Value]):
         payload = msgspec.msgpack.encode(self._saved | self._fresh)
         with replacing(file) as partial:
             partial.write_bytes(_checksum(payload) + payload)
-        for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MOST_DATASETS]:
+        for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MAX_DATASETS]:
             old.unlink()
 
 

@@ -16,10 +16,10 @@ from detsan.targets.objects import Flags, Integers
 _SHORTEST_CASELESS = 3  # K and k may well be two chess pieces
 _SHORTEST_WORD = 6  # below this, one letter parts real words: horse and house, crate and crane
 _RARER_BY = 5  # a slip is rare beside the word that was meant
-_MOST_CLASSES_FOR_SLIPS = 300  # a larger vocabulary has rare words that are one letter apart
+_MAX_CLASSES_FOR_SLIPS = 300  # a larger vocabulary has rare words that are one letter apart
 _LONG_TAIL = 5  # classes that are each in one or two images
 _CHANCE = 0.05
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def find_variants(dataset: Dataset) -> list[Variant]:
         meant = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
         if meant != label:
             variants.append(Variant(label, meant, is_slip=False))
-    if len(first_of) > _MOST_CLASSES_FOR_SLIPS:
+    if len(first_of) > _MAX_CLASSES_FOR_SLIPS:
         return variants
     sound: list[int] = []
     for label in first_of.values():
@@ -116,9 +116,9 @@ def _absent(
 ) -> Iterator[Finding]:
     if not (names := [dataset.class_names[label] for label in np.flatnonzero(classes)]):
         return
-    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    listed = ", ".join(map(repr, names[:_MAX_NAMED]))
+    if len(names) > _MAX_NAMED:
+        listed += f" and {len(names) - _MAX_NAMED:,} more"
     yield Finding(
         "class-missing-from-split",
         f"{listed} {'is' if len(names) == 1 else 'are'} in {present} but not in {absent}",

@@ -17,8 +17,8 @@ Table = Literal["images", "objects"]
 Purpose = Literal["any", "boxes", "masks"]  # any tool's use of a dataset, or our own training
 
 # Up to this many repeats of a rule are reported one by one. More are joined into one finding.
-_MOST_APART = 10
-_MOST_PLACES = 100
+_MAX_APART = 10
+_MAX_PLACES = 100
 _ONE_CAUSE = ("box-format", "box-units", "mask-merged")
 _PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in messages of one kind
 
@@ -38,10 +38,10 @@ class Fault:
 
     def findings(self, dataset: Dataset) -> Iterator[Finding]:
         rows = self.defect.rows
-        if len(rows) <= (1 if self.one_cause else _MOST_APART):
+        if len(rows) <= (1 if self.one_cause else _MAX_APART):
             yield from (self.finding(dataset, row) for row in rows)
             return
-        first = [self.finding(dataset, row) for row in rows[:_MOST_PLACES]]
+        first = [self.finding(dataset, row) for row in rows[:_MAX_PLACES]]
         yield replace(_merge(first), count=len(rows), samples=self._samples(dataset, rows))
 
     def finding(self, dataset: Dataset, row: int) -> Finding:
@@ -72,7 +72,7 @@ def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         groups[key].append(finding)
     condensed: list[Finding] = []
     for (severity, rule, *_), group in groups.items():
-        apart = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MOST_APART
+        apart = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MAX_APART
         condensed += group if apart or len(group) == 1 else [_merge(group)]
     return tuple(sorted(condensed, key=severity_rank))
 
@@ -94,12 +94,12 @@ def _merge(group: list[Finding]) -> Finding:
     """The first finding, with the count, the samples and the first places of them all."""
     places = [
         place
-        for finding in group[:_MOST_PLACES]
+        for finding in group[:_MAX_PLACES]
         for place in finding.evidence.get("places", [str(finding.location or finding.samples[0])])
     ]
     return replace(
         group[0],
         count=sum(finding.count for finding in group),
         samples=tuple(dict.fromkeys(sample for finding in group for sample in finding.samples)),
-        evidence={"places": places[:_MOST_PLACES]},
+        evidence={"places": places[:_MAX_PLACES]},
     )

@@ -21,10 +21,10 @@ _THUMBNAIL_MEAN, _THUMBNAIL_MOST = 2.0, 12
 _NEAREST = 3
 _QUERIES_AT_ONCE = 128
 
-_LONGEST_COMPARED = 512
+_MAX_COMPARED = 512
 _BLUR_PX = (1.0, 3.0, 3.0)  # of Y, Cb and Cr: JPEG keeps colour more coarsely
-_LEAST_ALLOWED, _MOST_ALLOWED = 6, 24
-_MOST_SHARE_OF_RANGE = 0.15
+_MIN_ALLOWED, _MAX_ALLOWED = 6, 24
+_MAX_SHARE_OF_RANGE = 0.15
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -101,14 +101,14 @@ def same_picture(one: Path, other: Path) -> bool:
     sizes = _upright_size(one), _upright_size(other)
     resized = sizes[0] != sizes[1]  # which may have been done crudely
     size = np.minimum(*sizes) / (4 if resized else 2)
-    width, height = np.ceil(size * min(1, _LONGEST_COMPARED / size.max())).astype(int).tolist()
+    width, height = np.ceil(size * min(1, _MAX_COMPARED / size.max())).astype(int).tolist()
     first, second = (_softened(path, (width, height)) for path in (one, other))
-    most = min(_MOST_ALLOWED, _MOST_SHARE_OF_RANGE * int(np.ptp(first, axis=(1, 2)).max()))
+    most = min(_MAX_ALLOWED, _MAX_SHARE_OF_RANGE * int(np.ptp(first, axis=(1, 2)).max()))
     for view in (second, second[:, :, ::-1]):
         difference = np.abs(first - view).max(0)
         if (worst := difference.max()) <= most:
             usual = np.percentile(difference, 90)
-            if worst <= _LEAST_ALLOWED + (6 if resized else 3) * usual:
+            if worst <= _MIN_ALLOWED + (6 if resized else 3) * usual:
                 return True
     return False
 

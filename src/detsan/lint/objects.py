@@ -11,16 +11,16 @@ from detsan.datasets.table import NO_ID
 from detsan.findings import counted
 from detsan.lint.faults import Fault, Purpose, kept_rows
 from detsan.lint.segmentations import MaskSurvey, mixed_kinds
-from detsan.targets import Classes, Defect, MaskSummaries, Objects, judge_objects
+from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 # An object that the frame cuts off is often boxed whole. With less in view, the box is astray.
-LEAST_SHARE_IN_VIEW = 0.25
+MIN_SHARE_IN_VIEW = 0.25
 # Sound data can break these too, as when a thin mask is drawn apart from its box: never errors.
 _IN_DOUBT = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching holds about nine matrices of objects by anchors: 14 GB for these, and 200,000 anchors.
-_MOST_IN_AN_IMAGE = 2_000
+_MAX_IN_AN_IMAGE = 2_000
 
 
 def judge_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
@@ -51,7 +51,7 @@ def _judge_rows(
         labels=dataset.objects.label[rows],
         masks=None if extent_xyxy is None else MaskSummaries(_by_column(extent_xyxy, rows)),
     )
-    for defect in judge_objects(objects, _classes(dataset)):
+    for defect in check_objects(objects, _classes(dataset)):
         defect = _in_table(defect, rows)
         if defect.rule == "box-outside-image":
             yield from _outside(dataset, defect, size_hw)
@@ -107,7 +107,7 @@ def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Faul
         yield Fault(replace(defect, rows=rows[~gone]), "objects", left_out=False)
         yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
         return
-    astray = ~(in_view >= LEAST_SHARE_IN_VIEW)
+    astray = ~(in_view >= MIN_SHARE_IN_VIEW)
     yield Fault(replace(defect, rows=rows[astray], severity="error"), "objects")
     cut = replace(
         defect, rows=rows[~astray], describe=lambda row: f"{defect.describe(row)}; detsan clips it"
@@ -126,7 +126,7 @@ def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:
 
 def _crowded(dataset: Dataset) -> Fault:
     counts = np.bincount(dataset.objects.image[~dataset.objects.crowd])
-    rows = np.flatnonzero(counts > _MOST_IN_AN_IMAGE)
+    rows = np.flatnonzero(counts > _MAX_IN_AN_IMAGE)
     defect = Defect(
         "image-crowded", rows, lambda row: f"an image has {counted(counts[row], 'object')}"
     )

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-_LONGEST = 65_536  # a longer line is read in pieces, so that memory stays bounded
-_MOST_PREFIXES = 4
+_MAX_LENGTH = 65_536  # a longer line is read in pieces, so that memory stays bounded
+_MAX_PREFIXES = 4
 _GZIP = b"\x1f\x8b"
 _COLOURS = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]|\x00")
 _BEFORE_RANK = re.compile(r"(?<=.)(?=\[rank\d{1,6}\]:)")
@@ -42,7 +42,7 @@ def read_lines(stream: IO[bytes], source: str) -> Iterator[Line]:
     """Each redraw of a progress bar is a line, but only a line feed counts in the numbers."""
     number = 1
     with _decoded(stream) as text:
-        while raw := text.readline(_LONGEST):
+        while raw := text.readline(_MAX_LENGTH):
             for piece in _pieces(raw.strip()):
                 content, rank = _unwrapped(piece)
                 if content:
@@ -89,7 +89,7 @@ def _held_in_json(raw: str) -> str:
 def _unwrapped(piece: str) -> tuple[str, int | None]:
     text, rank = piece.replace("\N{NO-BREAK SPACE}", " ").strip(), None
     depth = 0  # launchers nest, and the innermost knows the rank best
-    while depth < _MOST_PREFIXES and (prefix := _PREFIX.match(text)):
+    while depth < _MAX_PREFIXES and (prefix := _PREFIX.match(text)):
         if prefix.lastgroup:
             rank = int(prefix[prefix.lastgroup])
         text, depth = text[prefix.end() :].lstrip(), depth + 1

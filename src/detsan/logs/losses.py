@@ -32,7 +32,7 @@ _RCNN_TERM = re.compile("loss_classifier|loss_rpn")
 _HUGE = 1_000
 _HUGE_FOR_AN_RCNN = 50  # which starts below 10, where a YOLOv3 starts in the hundreds
 _LASTING = 2  # mixed precision prints a NaN now and then, and recovers
-_MOST_RANKS = 4_096
+_MAX_RANKS = 4_096
 
 
 class Reading(NamedTuple):
@@ -69,7 +69,7 @@ class Losses:
 
     def _count_step(self, rank: int | None) -> None:
         """Many ranks may each print the same step."""
-        if rank in self._ranks_in_step or len(self._ranks_in_step) in (0, _MOST_RANKS):
+        if rank in self._ranks_in_step or len(self._ranks_in_step) in (0, _MAX_RANKS):
             self.steps += 1
             self._ranks_in_step.clear()
         self._ranks_in_step.add(rank)

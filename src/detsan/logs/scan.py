@@ -12,8 +12,8 @@ from detsan.logs.losses import Losses
 from detsan.logs.screen import Screen
 from detsan.logs.signatures import WRAPPER, Role, Signature, recognise
 
-_MOST_UNKNOWN = 50
-_MOST_WRITERS = 1024
+_MAX_UNKNOWN = 50
+_MAX_WRITERS = 1024
 _TRACE_LINES = 300
 _TRACE_WIDTH = 600
 _PATIENCE = 30  # lines, the most that a notebook shows of one frame
@@ -75,7 +75,7 @@ class Scan:
             self._take_words(line, writer)
         if writer.idle <= _PATIENCE:  # a printed stack ends in no exception
             self._writers[line.rank] = writer
-        if len(self._writers) > _MOST_WRITERS:  # numbered output, which only looks like ranks
+        if len(self._writers) > _MAX_WRITERS:  # numbered output, which only looks like ranks
             del self._writers[next(iter(self._writers))]
 
     def _take_structure(self, line: Line, writer: _Writer) -> bool:
@@ -185,7 +185,7 @@ class Scan:
     def _make_room(self) -> bool:
         """There are only so many signatures, but unknown failures can all differ."""
         unknown = {kind: f for kind, f in self._failures.items() if not f.signature}
-        if len(unknown) < _MOST_UNKNOWN:
+        if len(unknown) < _MAX_UNKNOWN:
             return True
         slight = next((kind for kind, f in unknown.items() if f.is_mention or f.survived), "")
         return self._failures.pop(slight, None) is not None

@@ -13,7 +13,7 @@ from detsan.logs.lines import Line
 from detsan.logs.scan import Scan
 from detsan.logs.signatures import Cause, Role
 
-_MOST_CAUSES = 3
+_MAX_CAUSES = 3
 _QUOTED_WIDTH = 180
 _MESSAGE = re.compile(r"Assertion `|\b[\w.]{1,60}(?:Error|Warning): |One or more|Watchdog")
 _SITE = re.compile(r'(?<=["\u201c])[^"\u201d]{1,300}?-packages(?=[/\\])')
@@ -30,7 +30,7 @@ def findings_of(failure: Failure, severity: Severity, scan: Scan, run: str | Non
 
     `run` is the command that would watch this training.
     """
-    fits = causes_of(failure, scan)[:_MOST_CAUSES]
+    fits = causes_of(failure, scan)[:_MAX_CAUSES]
     unknown = Cause(_UNEXPLAINED, f"unknown failure: {_shortened(failure.line.text)}")
     first, *others = (_finding(fit, failure, severity, run) for fit in fits or [Fit(unknown, [])])
 

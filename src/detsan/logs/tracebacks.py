@@ -18,7 +18,7 @@ IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error ---")
 PHRASES = (START, *CHAINED, "File", "Cell", "py", "ipython", "assert", "StopIteration", "Logging")
 ENDINGS = ("Error", "Exception", "Interrupt")
 
-_LONGEST_FRAME = 1_000
+_MAX_FRAME = 1_000
 _QUOTE = '["\u201c\u201d]'
 _PLAIN_FRAME = re.compile(
     rf"File {_QUOTE}(.{{1,400}}?){_QUOTE}, line (\d{{1,7}})(?:,? in ?(\S{{1,200}})?)?"
@@ -58,13 +58,13 @@ _CLEARING_UP = ("__del__", "_run_finalizers", "_exitfunc")
 
 def frame_in(text: str) -> Location | None:
     for pattern in (_PLAIN_FRAME, *_LISTED_FRAMES):
-        if found := pattern.search(text, endpos=_LONGEST_FRAME):
+        if found := pattern.search(text, endpos=_MAX_FRAME):
             return Location(found[1], int(found[2]) if found[2] else None, found[3])
     return None
 
 
 def has_listing(frame: str) -> bool:
-    return not _PLAIN_FRAME.search(frame, endpos=_LONGEST_FRAME)
+    return not _PLAIN_FRAME.search(frame, endpos=_MAX_FRAME)
 
 
 def is_unmarked(listed: str) -> bool:
@@ -83,9 +83,9 @@ def exception_in(text: str, in_traceback: bool, may_be_source: bool) -> str:
         return text if _EXCEPTION.match(text) and not _METRIC.match(text) else ""
     if _EXCEPTION.match(text) or (not may_be_source and _ODD_NAME.match(text)):
         return text
-    found = _AFTER_PREFIX.search(text, endpos=_LONGEST_FRAME)
+    found = _AFTER_PREFIX.search(text, endpos=_MAX_FRAME)
     if not found and not may_be_source and not text.startswith("+ "):  # PowerShell's own remarks
-        found = _BARE_AFTER_PREFIX.search(text, endpos=_LONGEST_FRAME)
+        found = _BARE_AFTER_PREFIX.search(text, endpos=_MAX_FRAME)
     return text[found.start() :] if found else ""
 
 

@@ -8,7 +8,7 @@ from detsan.targets.objects import Floats, Integers
 
 _SMALLEST_OBJECT_PX = 14
 _LARGE_OBJECT_PX = 48
-_FEWEST_CELLS = 3  # across an object, to place its box well
+_MIN_CELLS = 3  # across an object, to place its box well
 _CELLS_IN_VIEW = 14  # about the receptive field of a ResNet-18 stage, in its own strides
 _IMAGE_SIDES_PX = (256, 640)
 _ONE_SHAPE_SPREAD = 2.5  # aspect ratios within this factor all overlap one anchor well
@@ -54,7 +54,7 @@ class ObjectSizes:
 
     def strides(self) -> tuple[int, ...]:
         """From fine enough for the small objects to deep enough to see the large ones whole."""
-        finest = 4 if self._quantile(self._scales, 0.1) < _FEWEST_CELLS * 8 else 8
+        finest = 4 if self._quantile(self._scales, 0.1) < _MIN_CELLS * 8 else 8
         wanted = self._quantile(self.sizes_hw.max(1), 0.9) / _CELLS_IN_VIEW
         coarsest = np.clip(2 ** np.ceil(np.log2(wanted)), 2 * finest, 32)
         return tuple(stride for stride in (4, 8, 16, 32) if finest <= stride <= coarsest)

@@ -2,7 +2,7 @@
 library, and leaves a sound run exactly as it was.
 """
 
-from detsan.launcher.settings import Settings
+from detsan.runtime.settings import Settings
 from detsan.sanitizer.session import Session, sanitize
 
 __all__ = ["Session", "Settings", "sanitize"]

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
 from detsan.sanitizer.snapshot import RandomState, Snapshot
 from detsan.sanitizer.trees import tensors_in
 
-_MOST_KEPT = 8
+_MAX_KEPT = 8
 
 
 class NotRepeatableError(Exception):
@@ -46,7 +46,7 @@ class CallLog:
     def __init__(self) -> None:
         self.running: Call | None = None  # in any thread, so that replicas count as part of it
         self.latest: Call | None = None
-        self.learning: deque[Call] = deque(maxlen=_MOST_KEPT)
+        self.learning: deque[Call] = deque(maxlen=_MAX_KEPT)
         self._stale = False
 
     def begin(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Call:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import Batch
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.detectors.lost_boxes import LostBoxWatch
@@ -18,7 +19,6 @@ from detsan.sanitizer.numerics.terms import TermWatch, losses_in
 from detsan.sanitizer.numerics.watch import NumericsWatch
 from detsan.sanitizer.operators.violations import Violations
 from detsan.sanitizer.ranks.monitor import RankMonitor
-from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.setup_checks import SetupWatch
 from detsan.sanitizer.stopping import Stopper
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.calls import CallLog
 from detsan.sanitizer.internals import Kernels
 from detsan.sanitizer.operators.guard import Guard
 from detsan.sanitizer.operators.launch import Violation
 from detsan.sanitizer.reporter import Reporter
-from detsan.sanitizer.samples.finder import SampleFinder
 from detsan.sanitizer.timeline import Timeline
 
 

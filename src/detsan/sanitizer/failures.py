@@ -11,16 +11,17 @@ import torch
 
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding
-from detsan.sanitizer import stacks, symptoms
+from detsan.logs import exceptions
+from detsan.sanitizer import stacks
+from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.attribution.loaders import LoadFailure
+from detsan.sanitizer.attribution.values import owners_of_index
 from detsan.sanitizer.calls import Call, NotRepeatableError, SoloMode, rerun
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.numerics.watch import NumericsWatch
 from detsan.sanitizer.ranks.monitor import RankMonitor
-from detsan.sanitizer.samples.blame import Blame
-from detsan.sanitizer.samples.layout import Layout
-from detsan.sanitizer.samples.loaders import LoadFailure
-from detsan.sanitizer.samples.values import owners_of_index
 from detsan.sanitizer.timeline import Pass
 
 _OUTSIZED = 2.0  # times the batch's median
@@ -37,7 +38,9 @@ class Failures:
     def load_failed(self, error: Exception, failure: LoadFailure, loader_pass: Pass) -> None:
         """Whether it ends the run is not known yet."""
         self.survived()
-        finding = failure.finding or symptoms.name_exception(failure.kinds, failure.message, True)
+        finding = failure.finding or exceptions.finding_for_exception(
+            failure.kinds, failure.message, True
+        )
         finding = replace(finding, stack=(*stacks.resolve(stacks.capture()), *failure.stack))
         samples = tuple(filter(None, [failure.sample]))
         blame = Blame(samples, evidence={"batch": [vars(sample) for sample in failure.batch]})
@@ -69,21 +72,23 @@ class Failures:
         kinds = [kind.__name__ for kind in type(error).__mro__]
         if "SignalException" in kinds:  # how torchrun takes Ctrl-C and SIGTERM
             return
-        finding = symptoms.name_exception(kinds, str(error))
+        finding = exceptions.finding_for_exception(kinds, str(error))
         frames = stacks.frames_of(error.__traceback__)
-        echo = symptoms.is_echo(kinds, str(error))
+        is_secondary = exceptions.is_secondary(kinds, str(error))
         if (
             finding.rule == "uncaught-exception"
             and isinstance(error, _MAY_COME_OF_NAN)
-            and not echo
+            and not is_secondary
         ):
             reporter.submit_if_any(self._numerics.cause_of_ending(frames))
-        incident = Incident(finding, stacks.of_traceback(error.__traceback__), echo=echo)
+        incident = Incident(
+            finding, stacks.of_traceback(error.__traceback__), is_secondary=is_secondary
+        )
         incident.frame = next(filter(stacks.is_users, frames), None)
-        if not echo:
+        if not is_secondary:
             incident.blame = partial(self._blame, finding, error)
         reporter.submit(incident)
-        if echo:
+        if is_secondary:
             self._ranks.lost_peer(incident.stack)
 
     def _blame(self, finding: Finding, error: BaseException) -> Blame:

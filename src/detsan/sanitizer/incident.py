@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from detsan.findings import Finding
-from detsan.sanitizer.samples.blame import Blame
+from detsan.sanitizer.attribution.blame import Blame
 from detsan.sanitizer.stacks import Stack
 from detsan.sanitizer.timeline import Moment
 
@@ -30,6 +30,6 @@ class Incident:
     exhibit: Exhibit | None = None
     frame: FrameType | None = None  # kept only for the debugger
     is_provisional: bool = False  # repeating the step may show an earlier place
-    echo: bool = False  # probably the result of another process's failure
+    is_secondary: bool = False  # probably the result of another process's failure
     patience_s: float = 0  # how long an echo waits for its cause to be reported
     time: float = field(default_factory=time.time)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import Batch
+from detsan.sanitizer.attribution.loaders import LoadFailure
 from detsan.sanitizer.calls import Call, is_worth_keeping
 from detsan.sanitizer.checks import Checks
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.rehearsal import Rehearsal
 from detsan.sanitizer.safe_point import SafePoint
-from detsan.sanitizer.samples.batches import Batch
-from detsan.sanitizer.samples.loaders import LoadFailure
 from detsan.sanitizer.timeline import Pass
 
 _STEPS_TO_LEARN = 3  # after these, hooks that the script has had no use for are removed

@@ -9,10 +9,10 @@ from types import TracebackType
 from typing import Any
 
 from detsan.errors import SanitizerError
-from detsan.launcher.journal import Journal
-from detsan.launcher.ownership import owner_of
-from detsan.launcher.patches import Function, Patches
-from detsan.launcher.settings import Settings
+from detsan.runtime.journal import Journal
+from detsan.runtime.ownership import owner_of
+from detsan.runtime.patches import Function, Patches
+from detsan.runtime.settings import Settings
 from detsan.sanitizer import stacks
 from detsan.sanitizer.session import Session
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from detsan.launcher.patches import Patches
+from detsan.runtime.patches import Patches
 from detsan.sanitizer.timeline import Pass, Timeline
 
 BATCHES = 3
 _PASSES = 2
-_MOST_STEPS = 100  # for loops that count iterations, and never ask a loader for a new pass
+_MAX_STEPS = 100  # for loops that count iterations, and never ask a loader for a new pass
 
 
 class Rehearsal:
@@ -34,7 +34,7 @@ class Rehearsal:
 
     def is_over(self, upcoming: Pass | None = None) -> bool:
         """Asked before each batch and after each step."""
-        if self._timeline.steps >= _MOST_STEPS:
+        if self._timeline.steps >= _MAX_STEPS:
             return True
         if upcoming is None or upcoming.served or len(self._trained) < _PASSES:
             return False

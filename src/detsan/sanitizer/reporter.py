@@ -12,19 +12,19 @@ from types import FrameType
 
 from detsan.errors import SanitizerError
 from detsan.findings import Finding, Location, Report
+from detsan.findings.finding import MAX_SAMPLES, merge_repeat
 from detsan.findings.policy import matches
 from detsan.findings.terminal import Terminal
-from detsan.launcher.journal import HELD, Entry, Journal, wait_for_cause
-from detsan.launcher.merge import SAMPLES_KEPT, repeated
-from detsan.launcher.ownership import choose_location
-from detsan.launcher.settings import Settings
+from detsan.runtime.journal import HELD, Entry, Journal, wait_for_cause
+from detsan.runtime.ownership import choose_location
+from detsan.runtime.settings import Settings
 from detsan.sanitizer import stacks
+from detsan.sanitizer.attribution.blame import Blame
 from detsan.sanitizer.incident import Incident
-from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.timeline import Moment, Timeline
 
 _SUPPRESSION = re.compile(r"#\s*detsan:\s*ignore\b(?:\[([^\]]*)\])?")
-_MOST_BLAMES = 2 * SAMPLES_KEPT
+_MAX_BLAMES = 2 * MAX_SAMPLES
 
 SaveBundle = Callable[[Finding, Incident, Blame], str | None]
 
@@ -79,7 +79,7 @@ class Reporter:
             moment = incident.moment or blame.moment or self._timeline.moment()
             finding = replace(
                 finding,
-                samples=blame.samples[:SAMPLES_KEPT],
+                samples=blame.samples[:MAX_SAMPLES],
                 notes=(*finding.notes, *blame.notes),
                 evidence={**finding.evidence, **blame.evidence},
                 **(moment | self.position()),
@@ -90,7 +90,7 @@ class Reporter:
                 finding = self._record_new(key, finding, incident, blame)
             if self.stops(finding) and self.stopping is None:
                 self.stopping = finding
-                if incident.echo and self.journal:
+                if incident.is_secondary and self.journal:
                     wait_for_cause(self.journal.folder, incident.patience_s)
                 elif self.debugs:
                     _debug(incident.frame or stacks.user_frame())
@@ -104,7 +104,7 @@ class Reporter:
         if self.stopping:
             raise SanitizerError(str(self.stopping), self.stopping) from None
 
-    def hold(self, finding: Finding | None, echo: bool = False) -> None:
+    def hold(self, finding: Finding | None, is_secondary: bool = False) -> None:
         """Journal a finding that is still being looked into, in case we die; None ends that."""
         was_holding, self._holding = self._holding, finding is not None
         if self.journal is None or not (was_holding or finding):
@@ -113,7 +113,7 @@ class Reporter:
             self.journal.withdraw(HELD)
         else:
             finding = replace(finding, **self._timeline.moment())
-            self.journal.record(Entry(HELD, finding, time.time(), echo))
+            self.journal.record(Entry(HELD, finding, time.time(), is_secondary))
 
     def cannot_see(self, what: str) -> None:
         if what not in self.blind_spots:
@@ -149,7 +149,7 @@ class Reporter:
 
     def _blame(self, incident: Incident, key: str, is_last: bool) -> Blame:
         self._blames[key] = self._blames.get(key, 0) + 1
-        if self._blames[key] > _MOST_BLAMES:
+        if self._blames[key] > _MAX_BLAMES:
             return Blame()
         try:
             blame = incident.blame()
@@ -161,19 +161,19 @@ class Reporter:
             return Blame()
 
     def _record_new(self, key: str, finding: Finding, incident: Incident, blame: Blame) -> Finding:
-        self._store(Entry(key, finding, incident.time, incident.echo))
-        if finding.severity == "error" and self.settings.bundles and not incident.echo:
+        self._store(Entry(key, finding, incident.time, incident.is_secondary))
+        if finding.severity == "error" and self.settings.bundles and not incident.is_secondary:
             with self.shield():
                 finding = replace(finding, saved=self._save(finding, incident, blame))
                 self._store(Entry(key, finding, incident.time))
         # Only the launcher can tell whether an echo has a cause elsewhere.
-        if self.journal is None or (not incident.echo and self.journal.folder.claim(key)):
+        if self.journal is None or (not incident.is_secondary and self.journal.folder.claim(key)):
             with suppress(OSError, ValueError):  # stderr may be closed
                 Terminal(sys.stderr).finding(finding)
         return finding
 
     def _record_repeat(self, first: Entry, again: Finding) -> None:
-        finding = repeated(first.finding, again)
+        finding = merge_repeat(first.finding, again)
         # Journalling each doubling keeps the file small however often a finding repeats.
         doubled = finding.count.bit_length() > first.finding.count.bit_length()
         grown = finding.samples != first.finding.samples

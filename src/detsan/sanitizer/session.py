@@ -8,11 +8,13 @@ from types import FrameType
 from typing import ClassVar
 
 from detsan.findings import Report
-from detsan.launcher.journal import Journal
-from detsan.launcher.patches import Patches
-from detsan.launcher.settings import Settings
-from detsan.launcher.versions import watch_imports
+from detsan.runtime.journal import Journal
+from detsan.runtime.patches import Patches
+from detsan.runtime.settings import Settings
+from detsan.runtime.versions import watch_imports
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.finder import SampleFinder
+from detsan.sanitizer.attribution.loaders import LoaderWatch
 from detsan.sanitizer.bundles.saving import BundleSaver
 from detsan.sanitizer.calls import CallLog
 from detsan.sanitizer.checks import Checks
@@ -22,8 +24,6 @@ from detsan.sanitizer.loop import Loop
 from detsan.sanitizer.operators.guard import Guard
 from detsan.sanitizer.rehearsal import Rehearsal
 from detsan.sanitizer.reporter import Reporter
-from detsan.sanitizer.samples.finder import SampleFinder
-from detsan.sanitizer.samples.loaders import LoaderWatch
 from detsan.sanitizer.timeline import Moment, Timeline
 
 _EXTENSIONS = (

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.batches import Batch
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.readback import read_scalars
-from detsan.sanitizer.samples.batches import Batch
-from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.trees import tensors_in
 
 _SHARED_MEMORY = "/dev/shm"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 from detsan.findings import Location
-from detsan.launcher.ownership import Owner, choose_location, owner_of
+from detsan.runtime.ownership import Owner, choose_location, owner_of
 
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 

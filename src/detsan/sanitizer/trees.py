@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 SMALL = 8192  # elements: targets are small, and images and masks are not
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
 
@@ -41,7 +41,7 @@ def rebuild(node: Any, replaced: dict[Any, Any]) -> Any:
 def tensors_in(node: Any, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(node, Tensor):
         yield node
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         for child in children(node).values():
             yield from tensors_in(child, depth + 1)
 
@@ -49,9 +49,9 @@ def tensors_in(node: Any, depth: int = 0) -> Iterator[Tensor]:
 def map_tensors(change: Callable[[Tensor], Any], node: Any, depth: int = 0) -> Any:
     if isinstance(node, Tensor):
         return change(node)
-    if type(node) is dict and depth < _DEEPEST:  # the usual case, for which speed matters
+    if type(node) is dict and depth < _MAX_DEPTH:  # the usual case, for which speed matters
         return {key: map_tensors(change, value, depth + 1) for key, value in node.items()}
-    inside = children(node) if depth < _DEEPEST else {}
+    inside = children(node) if depth < _MAX_DEPTH else {}
     if not inside:
         return node
     return rebuild(node, {key: map_tensors(change, v, depth + 1) for key, v in inside.items()})

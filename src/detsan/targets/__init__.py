@@ -5,14 +5,13 @@ data lives, and turn each `Defect` into findings that name their own kind of sam
 """
 
 from detsan.targets.defect import Defect
-from detsan.targets.judge import judge_objects
+from detsan.targets.object_rules import check_objects
 from detsan.targets.objects import (
     BoxConvention,
     BoxFormat,
     Classes,
     MaskSummaries,
     Objects,
-    summarize_masks,
 )
 
 __all__ = [
@@ -22,6 +21,5 @@ __all__ = [
     "Defect",
     "MaskSummaries",
     "Objects",
-    "judge_objects",
-    "summarize_masks",
+    "check_objects",
 ]

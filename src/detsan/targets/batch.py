@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from detsan.findings import Finding, counted
 from detsan.targets.contract import Contract
-from detsan.targets.images import judge_image
-from detsan.targets.judge import judge_objects
-from detsan.targets.layout import dtype_name, image_size_hw, is_float, judge_layout
+from detsan.targets.images import check_image
+from detsan.targets.layout import check_layout, dtype_name, image_size_hw, is_float
+from detsan.targets.object_rules import check_objects
 from detsan.targets.objects import MaskSummaries, Objects, extents_from_projections
 
 
@@ -42,7 +42,7 @@ class NumpyArrays:
 
 
 @dataclass
-class Verdict:
+class BatchFindings:
     """Findings, each with the positions in the batch of the samples that show it."""
 
     findings: list[tuple[Finding, list[int]]] = field(default_factory=list)
@@ -56,11 +56,11 @@ class Verdict:
         self.findings.append((finding, positions))
 
 
-def judge_batch(
+def check_batch(
     images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: Arrays
-) -> Verdict:
+) -> BatchFindings:
     """Apply every target rule. Values are read once, through `arrays`."""
-    verdict = Verdict()
+    verdict = BatchFindings()
     if targets is not None and len(targets) != len(images):
         message = f"{counted(len(images), 'image')} but {counted(len(targets), 'target')}"
         remedy = "Give one target an image. A DataLoader needs collate_fn=lambda b: tuple(zip(*b))."
@@ -71,7 +71,7 @@ def judge_batch(
     for position, image in enumerate(images):
         request = {"image": arrays.value_range(image)} if 0 not in image.shape else {}
         if targets is not None:
-            findings, fit = judge_layout(targets[position], sizes[position], contract)
+            findings, fit = check_layout(targets[position], sizes[position], contract)
             for finding in findings:
                 verdict.add(finding, [position])
             request |= _request_objects(fit, arrays)
@@ -81,7 +81,7 @@ def judge_batch(
     for position, sample in enumerate(values):
         if "image" in sample:
             lowest, highest = map(float, sample["image"])
-            if found := judge_image(dtype_name(images[position]), lowest, highest, contract):
+            if found := check_image(dtype_name(images[position]), lowest, highest, contract):
                 verdict.add(found, [position])
     verdict.objects = _gather_objects(values, sizes, contract)
     for finding, positions in _judge_gathered(verdict.objects, values, contract):
@@ -161,7 +161,7 @@ def _judge_gathered(
 ) -> Iterator[tuple[Finding, list[int]]]:
     if objects is None:
         return
-    for defect in judge_objects(objects, contract.classes):
+    for defect in check_objects(objects, contract.classes):
         rows = defect.rows.tolist()
         if defect.rule.startswith("label"):  # samples without fit labels hold stand-ins
             rows = [row for row in rows if "labels" in values[objects.image[row]]]

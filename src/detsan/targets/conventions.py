@@ -13,7 +13,7 @@ _SPELLED = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w
 
 _RELATIVE_LIMIT = 1.05  # relative boxes overshoot by rounding too
 _SMALLEST_IMAGE_PX = 16
-_FEWEST_MISFITS = 3  # fewer are bad boxes, not a convention
+_MIN_MISFITS = 3  # fewer are bad boxes, not a convention
 _MISFIT_SHARE = 0.25
 _FIT_SHARE = 0.98
 _EDGE_SLACK_SHARE = 0.15  # of the mask's size
@@ -53,7 +53,7 @@ def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         if not total:
             continue
         misfits = np.count_nonzero(judged & ~fits(objects, objects.corners))
-        if misfits < max(1 if evidence == "masks" else _FEWEST_MISFITS, _MISFIT_SHARE * total):
+        if misfits < max(1 if evidence == "masks" else _MIN_MISFITS, _MISFIT_SHARE * total):
             if evidence == "masks":
                 return  # the masks bear the boxes out, whatever the images' sizes say
             continue

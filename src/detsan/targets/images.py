@@ -11,7 +11,7 @@ _FAR_BELOW = -0.9
 _ONE_GREY_LEVEL = 1.001 / 255
 
 
-def judge_image(dtype: str, lowest: float, highest: float, contract: Contract) -> Finding | None:
+def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -> Finding | None:
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         return Finding(
             "image-range",

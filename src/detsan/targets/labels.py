@@ -8,7 +8,7 @@ from detsan.targets.defect import Defect
 from detsan.targets.objects import Classes, Objects
 
 
-def judge_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:
+def check_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:
     labels = objects.labels
     if labels is None:
         return

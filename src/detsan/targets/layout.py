@@ -31,7 +31,7 @@ def image_size_hw(image: Any, contract: Contract) -> tuple[int, int]:
     return (shape[0], shape[1]) if channels_last else (shape[-2], shape[-1])
 
 
-def judge_layout(
+def check_layout(
     target: Any, size_hw: tuple[int, int] | None, contract: Contract
 ) -> tuple[list[Finding], dict[str, Any]]:
     """Return the findings, and the fields whose values are fit to be judged, by key."""

@@ -11,7 +11,7 @@ from detsan.targets.objects import Flags, Objects
 
 # Boxes drawn apart from their masks are a little off, and may be loose by any amount.
 _SLACK_PX = 2.0
-_LEAST_SHARE_INSIDE = 0.7
+_MIN_SHARE_INSIDE = 0.7
 
 
 def empty(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
@@ -30,7 +30,7 @@ def outside_box(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     near = np.maximum(boxes[:, :2] - _SLACK_PX, extents[:, :2])
     far = np.minimum(boxes[:, 2:] + _SLACK_PX, extents[:, 2:])
     inside = np.maximum(far - near, 0) / (extents[:, 2:] - extents[:, :2])
-    if len(rows := np.flatnonzero(unexplained & (inside.prod(1) < _LEAST_SHARE_INSIDE))):
+    if len(rows := np.flatnonzero(unexplained & (inside.prod(1) < _MIN_SHARE_INSIDE))):
         yield Defect(
             "mask-box-mismatch",
             rows,

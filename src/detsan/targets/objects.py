@@ -83,13 +83,3 @@ def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
         extents[:, 3] = rows.shape[1] - rows[:, ::-1].argmax(1)
         extents *= rows.any(1, keepdims=True)
     return extents
-
-
-def summarize_masks(masks: NDArray[Any]) -> MaskSummaries:
-    """Summarize (N, H, W) masks. N may be 0."""
-    extents = extents_from_projections(np.asarray(masks.any(2)), np.asarray(masks.any(1)))
-    if masks.dtype == bool or not masks.size:
-        return MaskSummaries(extents)
-    value_range = np.stack([masks.min((1, 2)), masks.max((1, 2))], axis=1).astype(float)
-    fractional = (masks != masks.round()).any((1, 2)) if masks.dtype.kind == "f" else None
-    return MaskSummaries(extents, value_range, fractional)

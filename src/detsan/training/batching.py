@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from detsan.datasets.pixels import UnreadableImageError
 from detsan.findings import Finding
+from detsan.logs.exceptions import finding_for_exception
 from detsan.models import Target
+from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.readback import TorchArrays
-from detsan.sanitizer.samples.naming import SampleNames
-from detsan.sanitizer.symptoms import name_exception
 from detsan.targets import Classes
-from detsan.targets.batch import judge_batch
+from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract
 from detsan.training.loading import Samples
 from detsan.training.ordering import BatchSampler, Keys, Order
@@ -77,7 +77,7 @@ class Batches(Dataset[Batch]):
 
     def _fault_of(self, image: Tensor, target: Target) -> Finding | None:
         """Only what would crash or give NaN. The sanitizer warns of the rest."""
-        verdict = judge_batch([image], [target], self._contract, TorchArrays(deferred=False))
+        verdict = check_batch([image], [target], self._contract, TorchArrays(deferred=False))
         findings = (finding for finding, _ in verdict.findings)
         return next((f for f in findings if f.severity == "error" or f.rule == "image-range"), None)
 
@@ -122,4 +122,4 @@ def _finding_for(error: Exception) -> Finding:
     if isinstance(error, UnreadableImageError):
         return Finding("image-unreadable" if error.path.exists() else "image-missing", str(error))
     kinds = [kind.__name__ for kind in type(error).__mro__]
-    return name_exception(kinds, str(error), while_loading=True)
+    return finding_for_exception(kinds, str(error), while_loading=True)

@@ -8,7 +8,7 @@ import torch
 from detsan.training.cluster import usable_cores
 from detsan.training.options import Precision
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16"}  # without these, bf16 is slower than float32
 
 
@@ -29,4 +29,4 @@ def fastest_precision() -> Precision:
 def loader_workers(ranks_here: int) -> int:
     if choose_device().type == "cpu":
         return 0  # the model already uses every core, and workers would only take them from it
-    return max(1, min(_MOST_WORKERS, usable_cores() // ranks_here - 1))
+    return max(1, min(_MAX_WORKERS, usable_cores() // ranks_here - 1))

@@ -17,7 +17,7 @@ from detsan.datasets import Dataset
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.terminal import Terminal
-from detsan.lint import vet
+from detsan.lint import filter_for_training
 from detsan.models import Detector
 from detsan.models.darknet.cfg import DarknetFileError
 from detsan.sanitizer import Settings, sanitize
@@ -198,7 +198,7 @@ class GuardedTraining:
                 f"{model.name} trains on masks, and {dataset.root} has only boxes: "
                 "use --model faster-rcnn"
             )
-        verdict = vet(dataset, masks=model.masks)
+        verdict = filter_for_training(dataset, masks=model.masks)
         findings = self._policy.apply(verdict.findings)
         self._report.findings += findings
         for finding in findings:

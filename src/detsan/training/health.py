@@ -8,9 +8,9 @@ from detsan.training.state import RunState
 
 _EXPLODED = 50.0  # times the usual loss
 _UNSETTLED = 10.0  # times the usual loss: such weights are not saved
-_MOST_BAD_STEPS = 6  # in a row
-_MOST_OVERFLOWS = 40  # in a row: by then fp16's loss scale is down to nothing
-_FEWEST_FAULTS_ALLOWED = 20
+_MAX_BAD_STEPS = 6  # in a row
+_MAX_OVERFLOWS = 40  # in a row: by then fp16's loss scale is down to nothing
+_MIN_FAULTS_ALLOWED = 20
 _SHARE_OF_FAULTS_ALLOWED = 0.02
 _SMOOTHING = 0.02
 
@@ -32,7 +32,7 @@ class Health:
         self._overflows = self._overflows + 1 if outcome.overflowed else 0
         if outcome.samples and not outcome.overflowed:
             self._follow_loss(outcome)
-        if self._bad_steps >= _MOST_BAD_STEPS or self._overflows >= _MOST_OVERFLOWS:
+        if self._bad_steps >= _MAX_BAD_STEPS or self._overflows >= _MAX_OVERFLOWS:
             steps, usual = max(self._bad_steps, self._overflows), state.usual_loss
             message = f"{steps} steps in a row went wrong: the loss is {outcome.loss:.3g}"
             if usual is not None:
@@ -57,7 +57,7 @@ class Health:
         state = self._state
         allowed = self._max_faults
         if allowed is None:
-            allowed = max(_FEWEST_FAULTS_ALLOWED, int(_SHARE_OF_FAULTS_ALLOWED * state.samples))
+            allowed = max(_MIN_FAULTS_ALLOWED, int(_SHARE_OF_FAULTS_ALLOWED * state.samples))
         if state.set_aside + state.skipped <= allowed:
             return None
         message = (

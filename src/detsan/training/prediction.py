@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from pycocotools import mask as rle
 
-from detsan.datasets import read_pixels
+from detsan.datasets import find_layout, read_pixels
 from detsan.datasets.folders import Listing
-from detsan.datasets.mask_layout import find_layout
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.drawing import draw_objects
 from detsan.errors import DetsanError

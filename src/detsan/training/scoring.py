@@ -10,7 +10,7 @@ import torch.distributed as dist
 from detsan.datasets import Dataset, Split, split_for_training
 from detsan.errors import DetsanError
 from detsan.findings import Report
-from detsan.lint import Verdict, vet
+from detsan.lint import TrainableSubset, filter_for_training
 from detsan.models import find_model
 from detsan.targets.objects import Integers
 from detsan.training.checkpoints import load_detector
@@ -31,7 +31,7 @@ def score(
     if not set(names) & set(dataset.class_names):
         raise DetsanError(f"{dataset.root} has none of the model's classes, such as {names[0]!r}")
     masks = find_model(settings.model).masks and dataset.has_masks
-    verdict = vet(dataset, masks=masks)
+    verdict = filter_for_training(dataset, masks=masks)
     is_own = dataset.root.resolve() == Path(settings.dataset)
     rows = _images(dataset, verdict, split, settings if is_own else None)
     folder = options.ignore_masks or (settings.ignore_masks if is_own else None)
@@ -51,7 +51,7 @@ def score(
 
 
 def _images(
-    dataset: Dataset, verdict: Verdict, split: str | None, run: RunSettings | None
+    dataset: Dataset, verdict: TrainableSubset, split: str | None, run: RunSettings | None
 ) -> Integers:
     """By default the images that the run validated on, else the val split, else all."""
     if split is None and run:

@@ -11,7 +11,7 @@ import numpy as np
 
 from detsan.datasets import Dataset, Split, load_masks, split_for_training
 from detsan.errors import DetsanError
-from detsan.lint import Verdict
+from detsan.lint import TrainableSubset
 from detsan.models import ObjectSizes
 from detsan.targets.objects import Flags, Integers
 from detsan.training.ignore_masks import match_ignore_masks, read_ignore_mask, resize_region
@@ -22,7 +22,7 @@ class Selection:
     """Images and objects are rows of the dataset's tables."""
 
     dataset: Dataset
-    verdict: Verdict
+    verdict: TrainableSubset
     split: Split
     masks: bool
     ignore_masks: Mapping[int, Path]  # by image
@@ -89,7 +89,12 @@ class Selection:
 
 
 def select(
-    dataset: Dataset, verdict: Verdict, *, masks: bool, seed: int, ignore_masks: Path | None = None
+    dataset: Dataset,
+    verdict: TrainableSubset,
+    *,
+    masks: bool,
+    seed: int,
+    ignore_masks: Path | None = None,
 ) -> Selection:
     """Split what `verdict` left usable. Both sides are sure to hold an object."""
     if not verdict.usable_objects.any():

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from lightning import Callback, Trainer
 
-from detsan.findings import Finding, Report
+from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.launcher.merge import repeated
 from detsan.training.checkpoints import save_checkpoint
 from detsan.training.cluster import is_orphaned
 from detsan.training.evaluation import Judged
@@ -178,7 +177,7 @@ class Supervisor(Callback):
                 self._job.terminal.finding(fault)
             elif fault.samples[0] not in known.samples:
                 self._job.terminal.concise(fault)
-            self._job.set_aside[fault.rule] = repeated(known, fault) if known else fault
+            self._job.set_aside[fault.rule] = merge_repeat(known, fault) if known else fault
 
     def _save(self, trainer: Trainer, module: StepModule) -> None:
         """Weights that may be diverging never take the place of good ones."""

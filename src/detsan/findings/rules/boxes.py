@@ -18,6 +18,7 @@ RULES = (
             "edges."
         ),
         example="boxes = [[40, 10, 40, 30]]  # xyxy, and x2 == x1",
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-not-finite",
@@ -29,6 +30,7 @@ RULES = (
         ),
         help="Look for a blank cell in the annotations, or a division by an image size of zero.",
         example="boxes = [[12, 8, nan, 30]]",
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-outside-image",
@@ -40,6 +42,7 @@ RULES = (
         ),
         help="Give the boxes every geometric transform that the image gets, then clip them to it.",
         example="image = resize(image, (240, 320))  # the boxes are still those of 480 x 640",
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-units",
@@ -51,6 +54,7 @@ RULES = (
         ),
         help="Multiply by the image's width and height to get pixels; divide to get 0..1.",
         example="boxes = [[0.1, 0.2, 0.4, 0.6]]  # to a model that takes pixels",
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-format",
@@ -68,6 +72,7 @@ RULES = (
             'boxes = [a["bbox"] for a in annotations]  # COCO has x, y, w, h; torchvision takes '
             "corners"
         ),
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-center-on-edge",
@@ -82,6 +87,7 @@ RULES = (
             "grid - 1."
         ),
         example="0 1.000 0.42 0.08 0.11  # class, cx, cy, w, h",
+        fast_path_may_skip=True,
     ),
     Rule(
         "box-duplicate",

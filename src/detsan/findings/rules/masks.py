@@ -68,6 +68,7 @@ RULES = (
         why="The box says that an object is there and the mask says that none is.",
         help="Drop objects that a crop or a resize leaves without pixels.",
         example="masks = masks[:, :, 200:]  # one object lay wholly to the left",
+        fast_path_may_skip=True,
     ),
     Rule(
         "mask-size-mismatch",
@@ -90,6 +91,7 @@ RULES = (
             "for lists that are in different orders."
         ),
         example="image, masks = image.flip(-1), masks.flip(-1)  # the boxes stay",
+        fast_path_may_skip=True,
     ),
     Rule(
         "polygon-degenerate",

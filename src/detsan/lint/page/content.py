@@ -15,8 +15,8 @@ from detsan.drawing import draw_objects
 from detsan.findings import Finding
 from detsan.targets.objects import Floats
 
-MOST_CARDS = 500  # at about 40 kB each
-_LONGEST_SIDE = 640
+MAX_CARDS = 500  # at about 40 kB each
+_MAX_SIDE = 640
 
 Key = TypeVar("Key")
 
@@ -54,7 +54,7 @@ def picture_url(
 ) -> str:
     """It is shrunk before it is drawn on, so that thin lines stay visible."""
     image = Image.fromarray(pixels)
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     zoom = image.width / pixels.shape[1]
     shrunk = (_nearest(np.asarray(mask), zoom) for mask in masks)
     drawn = draw_objects(np.asarray(image), boxes_xyxy * zoom, labels, shrunk, guilty, min_side=400)

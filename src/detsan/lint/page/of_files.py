@@ -10,12 +10,12 @@ from detsan.datasets.pixels import in_threads
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy
 from detsan.lint.inspection import Inspection
-from detsan.lint.page.content import MOST_CARDS, Card, Content, picture_url, sides_of, take_turns
+from detsan.lint.page.content import MAX_CARDS, Card, Content, picture_url, sides_of, take_turns
 from detsan.targets.objects import Flags, Floats
 
-_MOST_OF_A_NOTE = 12  # images
-_MOST_ON_A_CARD = 5  # findings of one rule
-_MOST_MASKS = 300
+_MAX_OF_A_NOTE = 12  # images
+_MAX_ON_A_CARD = 5  # findings of one rule
+_MAX_MASKS = 300
 
 
 def content_of(inspection: Inspection, policy: Policy, with_pictures: bool) -> Content:
@@ -23,12 +23,12 @@ def content_of(inspection: Inspection, policy: Policy, with_pictures: bool) -> C
     faults = [fault for fault in inspection.faults if policy.wants(fault.defect.rule)]
     others: dict[int, list[Finding]] = defaultdict(list)
     for finding in policy.apply(inspection.others):
-        for sample in finding.samples[: _MOST_OF_A_NOTE if finding.severity == "note" else None]:
+        for sample in finding.samples[: _MAX_OF_A_NOTE if finding.severity == "note" else None]:
             if sample.index is not None:
                 others[sample.index].append(finding)
     owners = [fault.images(dataset) for fault in faults]
     by_rule = [
-        np.unique(images).tolist()[: _MOST_OF_A_NOTE if fault.defect.severity == "note" else None]
+        np.unique(images).tolist()[: _MAX_OF_A_NOTE if fault.defect.severity == "note" else None]
         for fault, images in zip(faults, owners, strict=True)
     ]
     faulty = take_turns([*by_rule, list(others)])
@@ -39,13 +39,13 @@ def content_of(inspection: Inspection, policy: Policy, with_pictures: bool) -> C
         own = [
             (f, f.defect.rows[images == image]) for f, images in zip(faults, owners, strict=True)
         ]
-        shown = (f.finding(dataset, row) for f, rows in own for row in rows[:_MOST_ON_A_CARD])
+        shown = (f.finding(dataset, row) for f, rows in own for row in rows[:_MAX_ON_A_CARD])
         findings = [*others.get(image, ()), *policy.apply(shown)]
         guilty = [row for fault, rows in own if fault.table == "objects" for row in rows]
         picture = _picture(dataset, image, boxes_xyxy, guilty) if with_pictures else None
         return Card(dataset.images.file[image], findings, picture)
 
-    cards = list(in_threads(card, faulty[:MOST_CARDS]))
+    cards = list(in_threads(card, faulty[:MAX_CARDS]))
     counts = _class_counts(dataset)
     return Content(dataset.name, cards, len(faulty) - len(cards), counts, sides_of(boxes_xyxy))
 
@@ -62,7 +62,7 @@ def _picture(dataset: Dataset, image: int, boxes_xyxy: Floats, guilty: list[int]
             dataset.objects.label[rows], dataset.objects.category_id[rows], strict=True
         )
     ]
-    masks = (_mask(dataset, row, pixels.shape[:2]) for row in rows[:_MOST_MASKS])
+    masks = (_mask(dataset, row, pixels.shape[:2]) for row in rows[:_MAX_MASKS])
     return picture_url(
         pixels, boxes_xyxy[rows], names, masks, np.flatnonzero(np.isin(rows, guilty))
     )

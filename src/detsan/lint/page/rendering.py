@@ -17,7 +17,7 @@ from detsan.lint.faults import severity_rank
 from detsan.lint.page.content import Card, Content
 from detsan.targets.objects import Floats
 
-_MOST_CLASSES = 100
+_MAX_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def write_page(path: Path, report: Report, content: Content, coverage: str, root
         findings=report.findings,
         coverage=coverage,
         rules=_rules(report.findings),
-        classes=classes[:_MOST_CLASSES],
-        classes_left_out=len(classes[_MOST_CLASSES:]),
+        classes=classes[:_MAX_CLASSES],
+        classes_left_out=len(classes[_MAX_CLASSES:]),
         largest_class=max([1, *(sum(counts.values()) for _, counts in classes)]),
         splits=list(dict.fromkeys(split for _, counts in classes for split in counts)),
         sizes=_histogram(content.sides_px),

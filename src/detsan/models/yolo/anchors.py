@@ -7,7 +7,7 @@ from detsan.models.sizing import ObjectSizes
 from detsan.models.yolo.assignment import shape_iou
 
 _ROUNDS = 50
-_MOST_BOXES = 50_000
+_MAX_BOXES = 50_000
 
 
 def fit_anchors(sizes: ObjectSizes, count: int) -> list[tuple[float, float]]:
@@ -15,7 +15,7 @@ def fit_anchors(sizes: ObjectSizes, count: int) -> list[tuple[float, float]]:
 
     It starts from quantiles, so it needs no seed. Each class weighs the same, as it does in AP.
     """
-    kept = slice(None, None, len(sizes.labels) // _MOST_BOXES + 1)
+    kept = slice(None, None, len(sizes.labels) // _MAX_BOXES + 1)
     labels = sizes.labels[kept]
     boxes = torch.tensor(np.maximum(sizes.sizes_hw[kept, ::-1], 1.0))
     weights = torch.tensor(1 / np.bincount(labels)[labels])

@@ -21,8 +21,8 @@ from detsan.models.yolo.head import TimmNetwork
 from detsan.models.yolo.loss import LossConfig, yolo_loss
 
 GREY = 0.5  # Darknet's letterbox
-LEAST_SCORE = 0.005
-MOST_CANDIDATES = 3000
+MIN_SCORE = 0.005
+MAX_CANDIDATES = 3000
 
 
 class OnTimm(msgspec.Struct, frozen=True, tag="timm"):
@@ -114,10 +114,10 @@ class YOLO(Detector):
 
     def _best(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
         """Each class of a slot is a candidate of its own, as classes do not exclude each other."""
-        best, places = scores.flatten().topk(min(MOST_CANDIDATES, scores.numel()))
+        best, places = scores.flatten().topk(min(MAX_CANDIDATES, scores.numel()))
         slots, labels = places // scores.shape[1], places % scores.shape[1]
         boxes = clip_boxes_to_image(boxes[slots], size_hw)
-        likely = (best >= LEAST_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        likely = (best >= MIN_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         boxes, best, labels = boxes[likely], best[likely], labels[likely]
         kept = batched_nms(boxes, best, labels, self.config.nms_iou)[: self.config.max_detections]
         winners = boxes[kept]

@@ -16,7 +16,7 @@ VERSION = 1
 MANIFEST, TENSORS, PICTURE = "bundle.json", "tensors.npz", "sample.png"
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 class Packer:
@@ -42,9 +42,9 @@ class Packer:
             return {"torch": str(node).removeprefix("torch.")}
         if isinstance(node, torch.device):
             return {"device": str(node)}
-        if depth < _DEEPEST and isinstance(node, list | tuple):
+        if depth < _MAX_DEPTH and isinstance(node, list | tuple):
             return [self.pack(item, depth + 1) for item in node]
-        if depth < _DEEPEST and (isinstance(node, Mapping) or children(node)):
+        if depth < _MAX_DEPTH and (isinstance(node, Mapping) or children(node)):
             return {"dict": {str(k): self.pack(v, depth + 1) for k, v in children(node).items()}}
         return {"unsaved": type(node).__name__}
 

@@ -25,7 +25,7 @@ from detsan.sanitizer.operators.launch import Launch, Sink, Violation
 from detsan.sanitizer.readback import TorchArrays
 from detsan.sanitizer.trees import tensors_in
 from detsan.targets import BoxConvention, Classes
-from detsan.targets.batch import judge_batch
+from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract
 
 # Beside the operators that torch tags as pointwise.
@@ -118,7 +118,7 @@ def _check_contract(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> str
         "convention": BoxConvention(**details["convention"]),
         "classes": Classes(**details["classes"]),
     }
-    verdict = judge_batch(images, targets, Contract(**details | parts), TorchArrays(deferred=False))
+    verdict = check_batch(images, targets, Contract(**details | parts), TorchArrays(deferred=False))
     return next((found.message for found, _ in verdict.findings if found.rule == saved.rule), None)
 
 

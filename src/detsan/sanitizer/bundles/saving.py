@@ -16,14 +16,14 @@ import torch
 import detsan
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
-from detsan.launcher.journal import Journal
-from detsan.launcher.run_folder import RunFolder
+from detsan.runtime.journal import Journal
+from detsan.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.attribution.blame import Blame
 from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, Packer
 from detsan.sanitizer.incident import Incident
-from detsan.sanitizer.samples.blame import Blame
 
 CAP_BYTES = 64 * 2**20
-_MOST_BUNDLES = 8  # for one process
+_MAX_BUNDLES = 8  # for one process
 
 
 class BundleSaver:
@@ -33,11 +33,11 @@ class BundleSaver:
 
     def save(self, finding: Finding, incident: Incident, blame: Blame) -> str | None:
         """Return its folder, or None if there is nothing to save or nowhere to save it."""
-        if self._saved >= _MOST_BUNDLES or not (incident.exhibit or blame.batch):
+        if self._saved >= _MAX_BUNDLES or not (incident.exhibit or blame.batch):
             return None
         self._saved += 1
         if self._home is None:
-            folder = RunFolder.create()
+            folder = SharedFolder.create()
             folder.live.rmdir()
             self._home = folder.path
         parent = self._home / f"rank-{finding.rank or 0}"

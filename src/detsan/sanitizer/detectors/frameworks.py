@@ -16,7 +16,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.internals import Arguments
 from detsan.targets import BoxConvention, Classes
-from detsan.targets.batch import Verdict
+from detsan.targets.batch import BatchFindings
 from detsan.targets.contract import Contract
 
 # They match without a grid, and their mixups may lay an image over itself.
@@ -43,7 +43,7 @@ def given_to(call: Call) -> Given | None:
     return read(model, *call.inputs.tree)
 
 
-def as_they_take_them(verdict: Verdict) -> Iterator[tuple[Finding, list[int]]]:
+def as_they_take_them(verdict: BatchFindings) -> Iterator[tuple[Finding, list[int]]]:
     for finding, positions in verdict.findings:
         if finding.rule == "box-degenerate":  # unlike torchvision, they train on past it
             finding = replace(finding, severity="warning")

@@ -15,16 +15,16 @@ from torch import Tensor
 
 from detsan.findings import Finding
 from detsan.findings.wording import numbers
+from detsan.sanitizer.attribution.batches import Batch
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.readback import plain
-from detsan.sanitizer.samples.batches import Batch
-from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.trees import SMALL, children
 
 _WHY = "NaN fails every comparison, so a loss or a metric may silently leave that object out."
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 Row = list[float]
 
@@ -65,7 +65,7 @@ def _tables(node: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Te
         is_small = node.dim() in (2, 3) and node.numel() <= SMALL
         if is_small and 4 <= node.shape[-1] <= 6 and node.is_floating_point():
             yield name, plain(node)
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         for key, child in children(node).items():
             yield from _tables(child, key if isinstance(key, str) else name, depth + 1)
 

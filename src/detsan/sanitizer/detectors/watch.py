@@ -11,19 +11,19 @@ import numpy as np
 from torch import Tensor
 
 from detsan.findings import Finding
-from detsan.launcher.import_hooks import when_imported
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.blame import Blame
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.detectors import frameworks, models
 from detsan.sanitizer.incident import Exhibit, Incident
 from detsan.sanitizer.readback import TorchArrays
-from detsan.sanitizer.samples.blame import Blame
 from detsan.sanitizer.trees import tensors_in
 from detsan.targets import Objects
 from detsan.targets.anchors import POOR_OVERLAP, best_overlap
-from detsan.targets.batch import Verdict, judge_batch
+from detsan.targets.batch import BatchFindings, check_batch
 from detsan.targets.contract import Contract
 
 _ANCHOR_PERIOD = 16  # a poor fit is only a note, so after these many batches it is sampled
@@ -54,7 +54,7 @@ class DetectorWatch:
     def model_called(self, call: Call) -> None:
         """For the frameworks other than torchvision, whose classes are not patched."""
         if given := frameworks.given_to(call):
-            verdict = judge_batch(*given, self._arrays)
+            verdict = check_batch(*given, self._arrays)
             self.has_checked = True
             if verdict.findings:
                 self._submit(list(frameworks.as_they_take_them(verdict)), *given)
@@ -99,9 +99,9 @@ class DetectorWatch:
         if isinstance(targets, Mapping):
             message = "the targets are one dict, not a list with a dict an image"
             remedy = "Give the DataLoader collate_fn=lambda batch: tuple(zip(*batch))."
-            verdict = Verdict([(Finding("target-malformed", message, help=remedy), [])])
+            verdict = BatchFindings([(Finding("target-malformed", message, help=remedy), [])])
         else:
-            verdict = judge_batch(images, targets, contract, self._arrays)
+            verdict = check_batch(images, targets, contract, self._arrays)
         self.has_checked = True
         self._batches += 1
         sampled = self._batches <= _ANCHOR_PERIOD or self._batches % _ANCHOR_PERIOD == 0
@@ -151,7 +151,7 @@ def _are_images(images: Any) -> bool:
     )
 
 
-def _as_torchvision_takes_them(verdict: Verdict, training: bool) -> Accusations:
+def _as_torchvision_takes_them(verdict: BatchFindings, training: bool) -> Accusations:
     findings = list(verdict.findings)
     objects = verdict.objects
     if objects and not any(finding.rule == "box-degenerate" for finding, _ in findings):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from detsan.launcher.patches import Patches
+from detsan.runtime.patches import Patches
 from detsan.sanitizer.internals.common import Unavailable
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import Arguments, Operator, Unavailable, need
 from detsan.sanitizer.internals.compiler import hide_from_compiler
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import dataloader
 
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
 
 

@@ -77,8 +77,8 @@ class CapWatch:
                 self._context.reporter.submit(Incident(finding, stack))
 
     def _note_site(self, operator: Operator, args: Arguments, result: Any) -> None:
-        if result.dim() <= 1 and result.numel() <= graph.MOST_TERMS and torch.is_grad_enabled():
-            if len(self._sites) > 16 * graph.MOST_TERMS:
+        if result.dim() <= 1 and result.numel() <= graph.MAX_TERMS and torch.is_grad_enabled():
+            if len(self._sites) > 16 * graph.MAX_TERMS:
                 self._sites.clear()
             terms = next((a for a in args if isinstance(a, Tensor) and a.requires_grad), None)
             kept = terms is not None and not internals.written_arguments(operator)

@@ -12,6 +12,10 @@ from torch import Tensor
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution import oddities
+from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.attribution.values import owners_by_position
 from detsan.sanitizer.calls import Call, NotRepeatableError, as_first_run, rerun, undisturbed
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Exhibit, Incident
@@ -20,10 +24,6 @@ from detsan.sanitizer.numerics.origin import Origin, is_finite
 from detsan.sanitizer.numerics.tape import Tape
 from detsan.sanitizer.numerics.trace import Trace
 from detsan.sanitizer.operators.launch import Violation
-from detsan.sanitizer.samples import oddities
-from detsan.sanitizer.samples.blame import Blame
-from detsan.sanitizer.samples.layout import Layout
-from detsan.sanitizer.samples.values import owners_by_position
 from detsan.sanitizer.trees import tensors_in
 
 _DATA_RULES = ("box", "label", "mask", "target", "image")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from detsan.sanitizer import internals
 from detsan.sanitizer.internals import Node
 
-MOST_TERMS = 64
-_DEEPEST = 200
+MAX_TERMS = 64
+_MAX_DEPTH = 200
 _NEAR = 8  # operators from a term to the values that it sums up
 _SUMS = ("AddB", "SumB", "MeanB", "Stack", "Cat", "ToCopy", "View", "Unsqueeze", "Squeeze")
 _FORMULAS = ("LogB", "Rsub", "Neg", "Pow", "Sqrt", "Abs", "Exp", "Atan")
@@ -29,8 +29,8 @@ def _holds_terms(node: Node, seen: dict[Node, bool], depth: int) -> bool:
     if node not in seen:
         shape = internals.shape_of(node)
         seen[node] = False
-        is_short = shape is not None and len(shape) <= 1 and math.prod(shape) <= MOST_TERMS
-        if is_short and depth < _DEEPEST:
+        is_short = shape is not None and len(shape) <= 1 and math.prod(shape) <= MAX_TERMS
+        if is_short and depth < _MAX_DEPTH:
             below = [_holds_terms(child, seen, depth + 1) for child in children(node)]
             seen[node] = not shape or (bool(below) and all(below))
     return seen[node]
@@ -75,7 +75,7 @@ def is_weighted_sum(node: Node | None, terms: Collection[Node]) -> bool:
     name, below = node.name(), children(node)
     scales = name.startswith(("MulB", "DivB")) and len(below) == 1 and addends(node)
     if name.endswith("AccumulateGrad"):  # as in torch.tensor(0.0, requires_grad=True)
-        return math.prod(internals.shape_of(node) or ()) <= MOST_TERMS
+        return math.prod(internals.shape_of(node) or ()) <= MAX_TERMS
     return bool(scales or name.startswith(_SUMS)) and all(is_weighted_sum(n, terms) for n in below)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
+from detsan.sanitizer.attribution.batches import Batch
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.numerics.diagnosis import Diagnosis
 from detsan.sanitizer.numerics.trace import Trace
-from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.timeline import Pass
 
-_MOST_STEPS = 3  # a script that prefetches works on the batch a step after it is served
+_MAX_STEPS = 3  # a script that prefetches works on the batch a step after it is served
 
 
 class Retrial:
@@ -62,7 +62,7 @@ class Retrial:
         self._steps += 1
         origin = self._trace.origin_among([*([] if loss is None else [loss]), *gradients])
         if origin is None:
-            return self.fallback if self._steps >= _MOST_STEPS else None
+            return self.fallback if self._steps >= _MAX_STEPS else None
         self.end()
         call = next(iter(self._context.calls.learning), None)
         incident = self._diagnosis.explain(origin, call)

@@ -9,14 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from detsan.findings import Finding
-from detsan.launcher.ownership import Owner, owner_of
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.ownership import Owner, owner_of
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.oddities import without_objects
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
 from detsan.sanitizer.internals import Arguments, Operator
-from detsan.sanitizer.samples.blame import Blame
-from detsan.sanitizer.samples.oddities import without_objects
 
 _MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward
     binary_cross_entropy""".split()  # the other losses call `mean`

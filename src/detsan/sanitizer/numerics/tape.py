@@ -19,13 +19,13 @@ from detsan.sanitizer.trees import tensors_in
 _RISKY = """log log2 log10 log1p logit sqrt rsqrt exp reciprocal acos asin atanh div.Tensor
     pow.Tensor_Scalar pow.Tensor_Tensor""".split()
 _RISKY_IN_HALF = ["mul.Tensor", "add.Tensor", "sum.dim_IntList", "prod.dim_int"]
-_LONGEST = 512
+_MAX_LENGTH = 512
 
 
 class Tape:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._entries: deque[Origin] = deque(maxlen=_LONGEST)
+        self._entries: deque[Origin] = deque(maxlen=_MAX_LENGTH)
         self._used: set[str] = set()
         self._names = [f"aten::{name}" for name in (*_RISKY, *_RISKY_IN_HALF)]
         self._half_only = {internals.find_operator(f"aten::{name}") for name in _RISKY_IN_HALF}

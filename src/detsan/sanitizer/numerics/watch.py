@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.batches import Batch
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident
@@ -26,15 +27,14 @@ from detsan.sanitizer.numerics.history import History
 from detsan.sanitizer.numerics.retrial import Retrial
 from detsan.sanitizer.numerics.shapes import ShapeWatch
 from detsan.sanitizer.readback import all_finite, plain
-from detsan.sanitizer.samples.batches import Batch
 from detsan.sanitizer.timeline import Pass
 
-_MOST_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
-_MOST_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
+_MAX_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
+_MAX_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
 _PATIENCE_S = 30
 _NOT_FINITE = "the loss is not finite"
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
-_ENDLESS = f"GradScaler has skipped {_MOST_SKIPS} steps in a row, so nothing is being learned."
+_ENDLESS = f"GradScaler has skipped {_MAX_SKIPS} steps in a row, so nothing is being learned."
 _UNLEARNED = "No gradient was taken, so the weights are unharmed, but this loss means nothing."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
 
@@ -87,7 +87,7 @@ class NumericsWatch:
             self._record(loss_value)
         if not math.isfinite(loss_value) or not (gradients_are_finite or scaled):
             self._suspect(loss_value)
-        elif self._skips == _MOST_SKIPS:
+        elif self._skips == _MAX_SKIPS:
             self._report_endless_skips()
         if self._suspicion and not self.optimizers:
             self.before_update(None)
@@ -123,7 +123,7 @@ class NumericsWatch:
         elif suspicion.explained:
             self._context.reporter.submit(incident)
         else:
-            self._context.reporter.hold(finding, incident.echo)
+            self._context.reporter.hold(finding, incident.is_secondary)
             self._retrial = Retrial(self._context, self._diagnosis, incident, suspicion.batch)
             if again and suspicion.is_latest:
                 self._retrial.run_now(again)
@@ -160,7 +160,7 @@ class NumericsWatch:
     def validated(self, call: Call, losses: Sequence[Tensor]) -> None:
         """The model gave these losses without a gradient."""
         losses = list(filter(internals.has_values, losses))
-        if not losses or self.is_suspicious or self._validations_diagnosed >= _MOST_DIAGNOSES:
+        if not losses or self.is_suspicious or self._validations_diagnosed >= _MAX_DIAGNOSES:
             return
         if all_finite(losses):
             return
@@ -205,7 +205,7 @@ class NumericsWatch:
         rule = "non-finite-gradient" if finite else "non-finite-value"
         incident, explained = self._diagnose(what, rule, stacks.capture(), backward=finite)
         if finite and not explained and internals.world_size() > 1:
-            incident.echo, incident.patience_s = True, _PATIENCE_S  # gradients are shared
+            incident.is_secondary, incident.patience_s = True, _PATIENCE_S  # gradients are shared
         incident.frame = stacks.user_frame() if self._context.reporter.debugs else None
         batch = self._context.finder.batch_of(next(iter(self._context.calls.learning), None))
         self._suspicion = Suspicion(incident, explained, finite, batch)
@@ -226,7 +226,7 @@ class NumericsWatch:
         """The best that can be said now, and whether it is proven."""
         self._diagnoses += 1
         incident = None
-        if self._diagnoses <= _MOST_DIAGNOSES:
+        if self._diagnoses <= _MAX_DIAGNOSES:
             with self._context.reporter.shield():
                 if found := self._diagnosis.by_rerunning(backward):
                     return self._pinned(found), not found.is_provisional

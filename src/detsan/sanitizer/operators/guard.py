@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from detsan.errors import SanitizerError
-from detsan.launcher.import_hooks import when_imported
-from detsan.launcher.patches import Patches
-from detsan.launcher.settings import Checks
+from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.patches import Patches
+from detsan.runtime.settings import Checks
 from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.calls import Call
 from detsan.sanitizer.internals import Arguments

@@ -14,16 +14,16 @@ import torch
 
 from detsan.errors import SanitizerError
 from detsan.sanitizer import stacks
+from detsan.sanitizer.attribution import values
+from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.calls import Call, NotRepeatableError, SoloMode, rerun
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Exhibit, Incident
 from detsan.sanitizer.numerics.diagnosis import Diagnosis
 from detsan.sanitizer.operators.launch import Violation
-from detsan.sanitizer.samples import values
-from detsan.sanitizer.samples.blame import Blame
-from detsan.sanitizer.samples.layout import Layout
 
-_MOST_WAITING = 64
+_MAX_WAITING = 64
 _NAN_AS_INTEGER = (-(2**63), -(2**31))
 _WRITTEN_OUT = re.compile(r"\[\s*(-?\d+\s*,\s*)*-\d+\s*(,\s*-?\d+\s*)*\]")  # such as [0, -1]
 _REPAIRED = "The run went on with the value clamped into range."
@@ -79,7 +79,7 @@ class Violations:
         self._waiting.clear()
 
     def _queue(self, violation: Violation) -> None:
-        if len(self._waiting) < _MOST_WAITING or violation.finding.severity == "error":
+        if len(self._waiting) < _MAX_WAITING or violation.finding.severity == "error":
             self._waiting.append(violation)
 
     def _is_meant(self, violation: Violation) -> bool:

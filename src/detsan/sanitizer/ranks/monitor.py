@@ -15,7 +15,7 @@ from typing import Any
 
 from detsan.files import write_atomically
 from detsan.findings import Finding, Severity
-from detsan.launcher.ownership import choose_location
+from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import internals, stacks
 from detsan.sanitizer.context import Context
 from detsan.sanitizer.incident import Incident

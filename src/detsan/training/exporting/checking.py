@@ -23,7 +23,7 @@ from detsan.training.transforms import to_input
 _TRIED_IN_A_FOLDER, _TRIED_IN_ALL = 4, 16
 _BOX_SLACK_PX, _SCORE_SLACK, _MASK_SLACK = 0.1, 1e-3, 0.02
 # Rounding can tip a near tie in NMS either way. A fault in the model spoils far more.
-_LEAST_AGREEMENT = 0.9
+_MIN_AGREEMENT = 0.9
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def check_model(model: bytes, detector: Detector, picture: Tensor) -> None:
         (wanted,) = detector.detect([image])
         agreed += _count_agreed(wanted, image.shape[1:], *outputs)
         total += max(len(wanted.scores), len(outputs[0]))
-    if agreed < _LEAST_AGREEMENT * total:
+    if agreed < _MIN_AGREEMENT * total:
         raise DetsanError(
             f"onnxruntime agrees with PyTorch on only {agreed} of {total} detections, so the ONNX "
             "model was not kept. --format state-dict gives the weights"

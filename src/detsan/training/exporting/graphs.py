@@ -11,7 +11,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou, nms, roi_align
 
 from detsan.models import Detector
 from detsan.models.rcnn import RCNN
-from detsan.models.yolo.detector import GREY, LEAST_SCORE, MOST_CANDIDATES, YOLO
+from detsan.models.yolo.detector import GREY, MAX_CANDIDATES, MIN_SCORE, YOLO
 from detsan.models.yolo.grid import Grid
 
 _THINNEST_DETECTION_PX = 1e-2  # torchvision's
@@ -38,10 +38,10 @@ class _YOLOGraph(Graph):
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         boxes, scores = self._slots(_padded(image, self.network.coarsest_stride, GREY))
         class_count = int(scores.shape[1])
-        places = _highest(scores.flatten(), MOST_CANDIDATES)
+        places = _highest(scores.flatten(), MAX_CANDIDATES)
         boxes = _clipped(boxes[places // class_count], image)
         labels, scores = places % class_count, scores.flatten()[places]
-        likely = _where((scores >= LEAST_SCORE) & (_thinner_side(boxes) > 0))
+        likely = _where((scores >= MIN_SCORE) & (_thinner_side(boxes) > 0))
         boxes, labels, scores = boxes[likely], labels[likely], scores[likely]
         kept = _suppress(boxes, scores, labels, self.config.nms_iou)[: self.config.max_detections]
         winners = boxes[kept]

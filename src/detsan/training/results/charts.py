@@ -9,8 +9,8 @@ import numpy as np
 
 from detsan.targets.objects import Floats
 
-_MOST_POINTS = 200
-_MOST_DOTS = 30
+_MAX_POINTS = 200
+_MAX_DOTS = 30
 _WIDEST_LINEAR_RATIO = 20
 
 
@@ -71,15 +71,15 @@ def chart(title: str, x_name: str, series: Sequence[Series], *, log: bool = Fals
     for name, x, y in series:
         downs = (round(100 - place, 2) for place in up.places(y))
         points = list(zip(across.places(x), downs, strict=True))
-        lines.append(Line(name, points, dotted=len(points) <= _MOST_DOTS))
+        lines.append(Line(name, points, dotted=len(points) <= _MAX_DOTS))
     return Chart(title, x_name, across.ticks(), up.ticks(), lines)
 
 
 def _thinned(values: Floats) -> Floats:
     """The means of runs of neighbours, where there are too many to draw."""
-    if len(values) <= _MOST_POINTS:
+    if len(values) <= _MAX_POINTS:
         return values
-    return np.array([part.mean() for part in np.array_split(values, _MOST_POINTS)])
+    return np.array([part.mean() for part in np.array_split(values, _MAX_POINTS)])
 
 
 def _round_marks(low: float, high: float) -> list[float]:

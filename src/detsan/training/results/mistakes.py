@@ -10,8 +10,8 @@ from pycocotools import mask as rle
 
 from detsan.training.coco import Record
 
-_LEAST_IOU = 0.5
-_MOST_CONFUSED = 20
+_MIN_IOU = 0.5
+_MAX_CONFUSED = 20
 _OTHERS = -1
 
 
@@ -54,7 +54,7 @@ def pair_up(truth: Sequence[Record], found: Sequence[Record], least_score: float
     ious = np.zeros((len(found), len(truth)))
     if ious.size:
         ious = rle.iou([r["bbox"] for r in found], [r["bbox"] for r in truth], is_crowd.tolist())
-    is_near = ious >= _LEAST_IOU
+    is_near = ious >= _MIN_IOU
     is_alike = np.equal.outer(*([r["category_id"] for r in side] for side in (found, truth)))
 
     pairs, is_free, spare = [], ~is_crowd, dict(enumerate(found))
@@ -76,7 +76,7 @@ def confusion(pairs: Iterable[Pair], class_names: Sequence[str]) -> Confusion:
     mistakes: Counter[int] = Counter()
     for (truth, found), count in counts.items():
         mistakes.update({n: count * (truth != found) for n in (truth, found) if n is not None})
-    shown = sorted(label for label, _ in mistakes.most_common(_MOST_CONFUSED))
+    shown = sorted(label for label, _ in mistakes.most_common(_MAX_CONFUSED))
     merged = len(mistakes) - len(shown)
     places: list[int | None] = [*shown, *[_OTHERS] * bool(merged), None]
 

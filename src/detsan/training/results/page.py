@@ -23,7 +23,7 @@ from detsan.training.run_folder import RunFolder
 from detsan.training.selection import Selection
 from detsan.training.settings import RunSettings
 
-_MOST_CLASSES = 200
+_MAX_CLASSES = 200
 _SAMPLES, _SAMPLES_WITH_REGIONS = 6, 2
 _PREDICTIONS = 6
 _WORST = 8
@@ -60,7 +60,7 @@ def write_results(
         names=names,
         scores=scores,
         objects=objects,
-        labels=weakest[:_MOST_CLASSES],
+        labels=weakest[:_MAX_CLASSES],
         history=history_charts(folder.history),
         precision=[
             precision_chart(kind, [(names[label], own[label]) for label in commonest])

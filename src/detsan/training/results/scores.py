@@ -9,7 +9,7 @@ from detsan.training.evaluation import ClassScore
 from detsan.training.results.charts import Chart, Series, chart
 
 _USUAL_SCORE = 0.5
-_MOST_CURVES = 7
+_MAX_CURVES = 7
 
 
 def precision_chart(kind: str, named: Sequence[tuple[str, ClassScore]]) -> Chart:
@@ -17,7 +17,7 @@ def precision_chart(kind: str, named: Sequence[tuple[str, ClassScore]]) -> Chart
     curves = [(name, score.precision) for name, score in named]
     if len(curves) > 1:
         mean = np.mean([precision for _, precision in curves], axis=0)
-        curves = [(f"mean of {len(curves):,} classes", mean), *curves[:_MOST_CURVES]]
+        curves = [(f"mean of {len(curves):,} classes", mean), *curves[:_MAX_CURVES]]
     series = [Series(name, np.linspace(0, 1, len(y)), y) for name, y in curves]
     return chart(f"{kind.capitalize()} precision at IoU 0.5", "recall", series)
 

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from detsan.errors import SanitizerError
 from detsan.findings import Finding, Location, Sample
-from detsan.launcher.patches import Patches
+from detsan.runtime.patches import Patches
 from detsan.sanitizer import internals, stacks
+from detsan.sanitizer.attribution.batches import Batch
+from detsan.sanitizer.attribution.layout import is_record
 from detsan.sanitizer.context import Context
-from detsan.sanitizer.samples.batches import Batch
-from detsan.sanitizer.samples.layout import is_record
 from detsan.sanitizer.timeline import Pass
 
 

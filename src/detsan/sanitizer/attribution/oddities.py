@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.readback import all_finite, plain
-from detsan.sanitizer.samples.layout import Layout
 
 _BOX_WIDTHS = (4, 5, 6)  # alone, after a class, or after a position and a class
 _OUTSIZED = 8.0  # times the largest value of any other sample

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from detsan.findings import Finding
 
-_LONGEST_MESSAGE = 300
+_MAX_MESSAGE = 300
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,11 @@ _ECHO = re.compile(
 )
 
 
-def name_exception(kinds: Sequence[str], text: str, while_loading: bool = False) -> Finding:
+def finding_for_exception(kinds: Sequence[str], text: str, while_loading: bool = False) -> Finding:
     """An error for an exception with these classes, its own first."""
     whole = f"{' '.join(kinds)}: {text}"
     first_line = next((line for line in text.splitlines() if any(map(str.isalnum, line))), "")
-    message = f"{kinds[0]}: {first_line.strip()[:_LONGEST_MESSAGE]}".removesuffix(": ")
+    message = f"{kinds[0]}: {first_line.strip()[:_MAX_MESSAGE]}".removesuffix(": ")
     evidence = {"exception": kinds[0]}
     for symptom in _SYMPTOMS:
         if (while_loading or not symptom.while_loading) and re.search(symptom.pattern, whole):
@@ -88,5 +88,5 @@ def name_exception(kinds: Sequence[str], text: str, while_loading: bool = False)
     return Finding("uncaught-exception", message, evidence=evidence)
 
 
-def is_echo(kinds: Sequence[str], text: str) -> bool:
+def is_secondary(kinds: Sequence[str], text: str) -> bool:
     return bool(_ECHO.search(f"{' '.join(kinds)}: {text}"))

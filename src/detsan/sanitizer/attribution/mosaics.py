@@ -5,16 +5,16 @@ from typing import Any
 
 _MIXES = re.compile(r"mosaic|mix_?up|cut_?mix|copy_?paste", re.IGNORECASE)
 _LEADS_ON = re.compile(r"transform|pipeline|aug|^_?dataset", re.IGNORECASE)
-_DEEPEST = 8
-_LONGEST = 64
+_MAX_DEPTH = 8
+_MAX_LENGTH = 64
 
 
 def mixes_images(node: Any, depth: int = 0) -> bool:
     """By the names of its switches and its transforms, as the YOLOs and MMDetection have them."""
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         return False
     if isinstance(node, list | tuple):
-        return any(mixes_images(item, depth + 1) for item in node[:_LONGEST])
+        return any(mixes_images(item, depth + 1) for item in node[:_MAX_LENGTH])
     attributes = getattr(node, "__dict__", {})
     switches = [v for k, v in attributes.items() if _MIXES.search(k) and isinstance(v, bool)]
     if any(switches):

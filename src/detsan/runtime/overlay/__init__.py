@@ -5,7 +5,7 @@ never touched. New folders are made for real, so that native code can write into
 launcher removes those that stay empty.
 """
 
-from detsan.launcher.overlay.functions import Overlay
-from detsan.launcher.overlay.layers import remove_empty_folders
+from detsan.runtime.overlay.functions import Overlay
+from detsan.runtime.overlay.layers import remove_empty_folders
 
 __all__ = ["Overlay", "remove_empty_folders"]

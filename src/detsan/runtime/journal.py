@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from detsan.findings import Finding
-from detsan.launcher.run_folder import RunFolder
+from detsan.runtime.shared_folder import SharedFolder
 
 HELD = "held"  # the key of an error that its process is still looking into
 _PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
@@ -20,13 +20,13 @@ class Entry:
     key: str  # findings with one key are repeats of each other
     finding: Finding
     time: float
-    echo: bool = False  # probably the result of another process's failure
+    is_secondary: bool = False  # probably the result of another process's failure
 
 
 class Journal:
     """The writing end. A full disk or a lost folder never disturbs the watched process."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: SharedFolder) -> None:
         self.folder = folder
         self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
         self._progress: int | None = None
@@ -37,7 +37,14 @@ class Journal:
     def record(self, entry: Entry) -> None:
         """Add an entry, or replace the earlier one with its key."""
         finding = entry.finding.to_dict()
-        self._append({"key": entry.key, "finding": finding, "time": entry.time, "echo": entry.echo})
+        self._append(
+            {
+                "key": entry.key,
+                "finding": finding,
+                "time": entry.time,
+                "secondary": entry.is_secondary,
+            }
+        )
 
     def withdraw(self, key: str) -> None:
         self._append({"key": key, "finding": None})
@@ -77,16 +84,18 @@ class ProcessRecord:
     is_watched: bool = True
 
 
-def read_journals(folder: RunFolder) -> list[ProcessRecord]:
+def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
     return [_read_journal(path) for path in sorted(folder.live.glob("*.journal"))]
 
 
-def wait_for_cause(folder: RunFolder, seconds: float) -> None:
+def wait_for_cause(folder: SharedFolder, seconds: float) -> None:
     """Give another process time to report an error: launchers end them all at the first exit."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         entries = (entry for process in read_journals(folder) for entry in process.entries.values())
-        if any(e.finding.severity == "error" and not e.echo and e.key != HELD for e in entries):
+        if any(
+            e.finding.severity == "error" and not e.is_secondary and e.key != HELD for e in entries
+        ):
             return
         time.sleep(0.2)
 
@@ -101,7 +110,7 @@ def _read_journal(path: Path) -> ProcessRecord:
         elif record.get("finding"):
             finding = Finding.from_dict(record["finding"])
             process.entries[record["key"]] = Entry(
-                record["key"], finding, record["time"], record["echo"]
+                record["key"], finding, record["time"], record["secondary"]
             )
         elif "key" in record:
             process.entries.pop(record["key"], None)

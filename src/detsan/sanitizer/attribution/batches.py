@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.readback import plain
-from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.snapshot import RandomState, Snapshot
 from detsan.sanitizer.timeline import Pass
 from detsan.sanitizer.trees import SMALL, map_tensors, tensors_in
 
 _RECENT = 2
-_MOST_HELD = 1024
+_MAX_HELD = 1024
 
 
 @dataclass(eq=False)
@@ -96,7 +96,7 @@ class Batches:
     def _retire(self, batch: Batch) -> None:
         """Remember its small tensors for as long as the script keeps the batch."""
         first = batch.first_tensor() if batch.first_tensor else None
-        if first is None or len(self._held) >= _MOST_HELD:
+        if first is None or len(self._held) >= _MAX_HELD:
             return
         self._held[batch] = weakref.ref(first, lambda _: self._held.pop(batch, None))
         batch.data = Snapshot(map_tensors(_without_bulk, batch.data.tree))

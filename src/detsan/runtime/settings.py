@@ -17,6 +17,7 @@ class Settings:
     on_error: OnError = "stop"
     checks: Checks = "auto"  # eager on a CPU, deferred on an accelerator
     bundles: bool = True
+    check_annotations: bool = True  # the launcher checks the annotation files that the script opens
     scratch: str | None = None  # set in a rehearsal: the folder that takes the script's writes
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from detsan.findings import Finding
 from detsan.findings.rules import Severity
-from detsan.launcher.import_hooks import when_imported
+from detsan.runtime.import_hooks import when_imported
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from detsan.errors import DetsanError
 from detsan.findings import Location
-from detsan.launcher.ownership import choose_location
+from detsan.runtime.ownership import choose_location
 
 
 def load(reference: str) -> Any:

@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from detsan.findings import Sample
+from detsan.sanitizer.attribution.batches import Batch, Batches, shares_content
+from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.attribution.mosaics import mixes_images
+from detsan.sanitizer.attribution.naming import SampleNames, file_in, file_in_batch
 from detsan.sanitizer.calls import Call, NotRepeatableError, undisturbed
-from detsan.sanitizer.samples.batches import Batch, Batches, shares_content
-from detsan.sanitizer.samples.blame import Blame
-from detsan.sanitizer.samples.layout import Layout
-from detsan.sanitizer.samples.mosaics import mixes_images
-from detsan.sanitizer.samples.naming import SampleNames, file_in, file_in_batch
 from detsan.sanitizer.snapshot import Snapshot
 from detsan.sanitizer.timeline import Timeline
 from detsan.sanitizer.trees import tensors_in
 
-_MOST_RERUNS = 64
+_MAX_RERUNS = 64
 _MIXED = (
     "This dataset mixes images, so the fault may be that of another, which was mixed in. "
     "To be sure, turn off mosaic and mixup."
@@ -119,7 +119,7 @@ class SampleFinder:
     def by_rerunning(self, call: Call, fails: Fails) -> Blame | None:
         """Run the call with each sample in turn in every place. None if that settles nothing."""
         layout = self._layout_of(call)
-        if not 0 < layout.size <= _MOST_RERUNS or not call.inputs.intact:
+        if not 0 < layout.size <= _MAX_RERUNS or not call.inputs.intact:
             return None
         batch = self.batch_of(call)
         try:
@@ -151,7 +151,7 @@ class SampleFinder:
         samples are renamed; random transforms show nothing, and change nothing.
         """
         loader = batch.loader_pass.loader
-        if loader.collate_fn is default_collate or not 1 < len(batch.keys) <= _MOST_RERUNS:
+        if loader.collate_fn is default_collate or not 1 < len(batch.keys) <= _MAX_RERUNS:
             return tuple(presumed)
 
         @cache

@@ -11,10 +11,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from detsan.launcher.import_hooks import when_imported
-from detsan.launcher.overlay.layers import REPLACED, Layers, exists, is_dir, os_error, real_os
-from detsan.launcher.overlay.listing import Entry, Listing
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.overlay.layers import REPLACED, Layers, exists, is_dir, os_error, real_os
+from detsan.runtime.overlay.listing import Entry, Listing
+from detsan.runtime.patches import Function, Patches
 
 _READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
 _CHANGING = ("chmod", "chown", "utime", "truncate", "setxattr")

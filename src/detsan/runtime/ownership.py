@@ -13,7 +13,9 @@ from detsan.findings import Location
 Owner = Literal["user", "library", "runtime", "sanitizer"]
 
 _PACKAGE = Path(__file__).parent.parent
-_SANITIZER = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("sanitizer", "launcher", "api"))
+_SANITIZER = tuple(
+    f"{_PACKAGE / name}{os.sep}" for name in ("sanitizer", "adapters", "runtime", "api")
+)
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 

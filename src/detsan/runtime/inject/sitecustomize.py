@@ -20,10 +20,10 @@ def _enter():  # type: () -> None
     assert spec.loader is not None
     sys.modules["detsan"] = util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["detsan"])
-    import_module("detsan.launcher.guest").enter("detsan.sanitizer.process")
+    import_module("detsan.runtime.bootstrap").enter("detsan.sanitizer.process")
 
 
-def _leave_a_card():  # type: () -> None
+def _record_old_python():  # type: () -> None
     """The launcher can still look up this interpreter's libraries."""
     import json
     import zlib
@@ -53,5 +53,5 @@ if __name__ == "sitecustomize":
         if sys.hexversion >= 0x030A0000:
             _enter()
         else:
-            _leave_a_card()
+            _record_old_python()
     _run_shadowed_sitecustomize()

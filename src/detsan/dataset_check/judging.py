@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from detsan.draws.forms import Drawn, as_numpy, understand
+from detsan.dataset_check.forms import Drawn, as_numpy, understand
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
-from detsan.launcher.ownership import choose_location
 from detsan.lint.page.content import picture_url, sides_of
+from detsan.logs.exceptions import finding_for_exception
+from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import stacks
 from detsan.sanitizer.readback import TorchArrays
-from detsan.sanitizer.symptoms import name_exception
 from detsan.targets import Objects
-from detsan.targets.batch import NumpyArrays, Verdict, judge_batch
+from detsan.targets.batch import BatchFindings, NumpyArrays, check_batch
 from detsan.targets.contract import Contract
-from detsan.targets.judge import judge_objects
+from detsan.targets.object_rules import check_objects
 from detsan.targets.objects import Floats
 
 Draw = tuple[Sample, int, Drawn | Finding]  # with its seed; a finding if it failed to load
@@ -67,7 +67,7 @@ def attempt(load: Callable[[], Any]) -> Drawn | Finding:
         kinds = [kind.__name__ for kind in type(error).__mro__]
         stack = stacks.resolve(stacks.of_traceback(error.__traceback__))
         location, library = choose_location(stack)
-        finding = name_exception(kinds, str(error), while_loading=True)
+        finding = finding_for_exception(kinds, str(error), while_loading=True)
         return replace(finding, location=location, origin=library)
 
 
@@ -99,16 +99,16 @@ def judge_draws(draws: Iterable[Draw], contract: Contract, count: bool, pictures
     return harvest
 
 
-def _judge(drawn: list[Drawn], contract: Contract) -> Verdict:
+def _judge(drawn: list[Drawn], contract: Contract) -> BatchFindings:
     if contract.torchvision:
         images, targets = [each.image for each in drawn], [each.target for each in drawn]
-        return judge_batch(images, targets, contract, TorchArrays(deferred=False))
+        return check_batch(images, targets, contract, TorchArrays(deferred=False))
     pairs = [as_numpy(each) for each in drawn]
-    return judge_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
+    return check_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
 
 
 def _one_by_one(
-    verdict: Verdict, drawn: list[Drawn], contract: Contract
+    verdict: BatchFindings, drawn: list[Drawn], contract: Contract
 ) -> Iterator[tuple[int, Finding]]:
     """Each guilty sample's own finding: that of a batch quotes only its first sample's values."""
     for finding, positions in verdict.findings:
@@ -131,6 +131,6 @@ def _picture(drawn: Drawn, contract: Contract) -> str:
     objects: Objects | None = _judge([drawn], contract).objects
     if objects is None:
         return picture_url(pixels, np.zeros((0, 4)), None, (), ())
-    guilty = [row for defect in judge_objects(objects, contract.classes) for row in defect.rows]
+    guilty = [row for defect in check_objects(objects, contract.classes) for row in defect.rows]
     labels = None if objects.labels is None else objects.labels.tolist()
     return picture_url(pixels, objects.pixels_xyxy, labels, target.get("masks", ()), guilty)

@@ -24,7 +24,7 @@ _GEOMETRY_RULES: tuple[Callable[[Objects, Flags], Iterator[Defect]], ...] = (
 )
 
 
-def judge_objects(objects: Objects, classes: Classes | None = None) -> list[Defect]:
+def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defect]:
     """Every defect of these objects; a defect's rows are objects.
 
     One cause gives one defect: a box in the wrong format is not also outside its image.
@@ -38,7 +38,7 @@ def judge_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
                 defects.append(defect)
                 if defect.severity != "note":
                     unexplained[defect.rows] = False
-        defects += labels.judge_labels(objects, classes or Classes())
+        defects += labels.check_labels(objects, classes or Classes())
         defects += masks.not_binary(objects)
     return defects
 

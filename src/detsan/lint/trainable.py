@@ -12,7 +12,7 @@ from detsan.targets.objects import Flags, Floats, Integers
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrainableSubset:
     """A dataset's findings, and what is left to train on. Rows are those of its tables."""
 
     findings: tuple[Finding, ...]  # errors first
@@ -27,7 +27,7 @@ class Verdict:
         return tuple(finding for finding in self.findings if finding.severity != "note")
 
 
-def vet(dataset: Dataset, *, masks: bool = True) -> Verdict:
+def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSubset:
     """Find the faults that keep images and objects from being trained on. Decodes every image.
 
     With `masks=False` polygons and run lengths are not judged, so a sound box outlives its faulty
@@ -41,7 +41,7 @@ def vet(dataset: Dataset, *, masks: bool = True) -> Verdict:
     objects = inspection.objects()
     with np.errstate(all="ignore"):
         clipped = np.fmin(objects.pixels_xyxy.clip(0), objects.canvas_xyxy)
-    return Verdict(
+    return TrainableSubset(
         findings=inspection.findings(),
         usable_images=usable,
         usable_objects=sound & usable[image_of],

@@ -17,7 +17,7 @@ real_os = SimpleNamespace(
     **{name: getattr(os, name) for name in REPLACED}, open_file=io.open, rmtree=shutil.rmtree
 )
 _MADE = "folders-made"
-_MOST_LINKS = 16
+_MAX_LINKS = 16
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
 
 
@@ -118,7 +118,7 @@ class Layers:
             return None
         if dir_fd is not None:
             name = os.path.join(real_os.readlink(f"/proc/self/fd/{dir_fd}"), name)
-        return self._resolved(os.path.join(os.getcwd(), name), follow, _MOST_LINKS)
+        return self._resolved(os.path.join(os.getcwd(), name), follow, _MAX_LINKS)
 
     def _resolved(self, path: str, follow: bool, hops: int) -> str:
         """Without links, so that a file has one name, and no write reaches a real file by one."""

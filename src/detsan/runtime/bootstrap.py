@@ -10,17 +10,17 @@ from pathlib import Path
 
 from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
-from detsan.launcher.import_hooks import when_imported
-from detsan.launcher.journal import Entry, Journal
-from detsan.launcher.patches import Patches
-from detsan.launcher.run_folder import ENVIRONMENT_VARIABLE, RunFolder
-from detsan.launcher.settings import Settings
-from detsan.launcher.versions import watch_imports
+from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.journal import Entry, Journal
+from detsan.runtime.patches import Patches
+from detsan.runtime.settings import Settings
+from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
+from detsan.runtime.versions import watch_imports
 
 
 def enter(sanitizer_module: str) -> None:
     """Sign in, and start the sanitizer if and when the process imports torch."""
-    folder = RunFolder(Path(os.environ[ENVIRONMENT_VARIABLE]))
+    folder = SharedFolder(Path(os.environ[ENVIRONMENT_VARIABLE]))
     try:
         settings = Settings.from_json(folder.settings.read_text())
     except OSError:
@@ -57,9 +57,9 @@ def enter(sanitizer_module: str) -> None:
     atexit.register(sign_out)
 
 
-def _divert_writes(scratch: str, folder: RunFolder) -> None:
+def _divert_writes(scratch: str, folder: SharedFolder) -> None:
     try:
-        from detsan.launcher.overlay import Overlay
+        from detsan.runtime.overlay import Overlay
 
         Overlay(scratch, untouched=[str(folder.path)]).install(Patches())
     except Exception:

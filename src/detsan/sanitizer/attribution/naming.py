@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from detsan.findings import Sample
-from detsan.launcher.patches import Function, Patches
+from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import stacks
 
 _IMAGE_SUFFIXES = (

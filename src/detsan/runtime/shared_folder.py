@@ -14,11 +14,11 @@ _HOME = ".detsan"
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class SharedFolder:
     path: Path
 
     @classmethod
-    def create(cls) -> "RunFolder":
+    def create(cls) -> "SharedFolder":
         """Under the working folder, which the nodes of a cluster share where /tmp is their own."""
         try:
             home = Path.cwd() / _HOME
@@ -29,7 +29,7 @@ class RunFolder:
             return cls._create_in(Path(tempfile.mkdtemp(prefix="detsan-")))
 
     @classmethod
-    def _create_in(cls, home: Path) -> "RunFolder":
+    def _create_in(cls, home: Path) -> "SharedFolder":
         folder = cls(home / f"{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}")
         folder.live.mkdir(parents=True)
         return folder

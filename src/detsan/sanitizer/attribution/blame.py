@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from detsan.findings import Sample
-from detsan.sanitizer.samples.batches import Batch
+from detsan.sanitizer.attribution.batches import Batch
 from detsan.sanitizer.timeline import Moment
 
 

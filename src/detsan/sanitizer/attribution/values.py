@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.readback import plain
-from detsan.sanitizer.samples.layout import Layout
 from detsan.sanitizer.trees import SMALL
 
 _WIDEST_TABLE = 64

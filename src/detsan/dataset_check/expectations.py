@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from detsan.draws.forms import Drawn, as_numpy
+from detsan.dataset_check.forms import Drawn, as_numpy
 from detsan.errors import DetsanError
 from detsan.sanitizer.detectors.models import contract_of
 from detsan.targets import BoxConvention, BoxFormat, Classes

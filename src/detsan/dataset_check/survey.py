@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from detsan.draws import factories
-from detsan.draws.expectations import choose_contract
-from detsan.draws.forms import Drawn
-from detsan.draws.judging import (
+from detsan.dataset_check import factories
+from detsan.dataset_check.expectations import choose_contract
+from detsan.dataset_check.forms import Drawn
+from detsan.dataset_check.judging import (
     Draw,
     Harvest,
     attempt,
@@ -25,17 +25,17 @@ from detsan.draws.judging import (
 )
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
-from detsan.launcher.patches import Patches
-from detsan.lint.page.content import MOST_CARDS, Card, Content, take_turns
-from detsan.sanitizer.samples.naming import SampleNames
+from detsan.lint.page.content import MAX_CARDS, Card, Content, take_turns
+from detsan.runtime.patches import Patches
+from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.targets import BoxFormat
 from detsan.targets.contract import Contract
 
-_MOST_OF_A_STREAM = 10_000  # an IterableDataset may never end
+_MAX_OF_A_STREAM = 10_000  # an IterableDataset may never end
 _TOGETHER = 16  # samples that are judged as one batch
-_MOST_PICTURES = 4 * MOST_CARDS  # which of them the page shows is known only at the end
+_MAX_PICTURES = 4 * MAX_CARDS  # which of them the page shows is known only at the end
 _WORTH_WORKERS = 1_000  # draws
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _SYMPTOMS_OF_A_FORMAT = ("box-degenerate", "box-outside-image", "mask-box-mismatch")
 
 
@@ -70,7 +70,7 @@ class Survey:
         with Patches() as patches, random_state_kept():
             self._names.watch_image_readers(patches)
             self._contract = self._choose_contract()
-            size = _MOST_OF_A_STREAM if self._is_stream else len(self._dataset)
+            size = _MAX_OF_A_STREAM if self._is_stream else len(self._dataset)
             total = self._request.draws * size
             for done, part in enumerate(self._harvests(), 1):
                 self._gather(part)
@@ -81,7 +81,7 @@ class Survey:
         request, harvest, not_seen = self._request, self._harvest, []
         if request.model is None and request.num_classes is None:
             not_seen.append("labels past the last class, for which give a model or a class count")
-        if self._is_stream and harvest.images == _MOST_OF_A_STREAM:
+        if self._is_stream and harvest.images == _MAX_OF_A_STREAM:
             not_seen.append("the rest of the stream")
         counts = {"images": harvest.images, "objects": harvest.objects, "draws": request.draws}
         return {**counts, "not_seen": not_seen}
@@ -93,7 +93,7 @@ class Survey:
             by_rule[finding.rule].append(finding.samples[0])
             by_sample[finding.samples[0]].append(finding)
         faulty, harvest = take_turns(by_rule.values()), self._harvest
-        cards = [Card(str(s), by_sample[s], harvest.pictures.get(s)) for s in faulty[:MOST_CARDS]]
+        cards = [Card(str(s), by_sample[s], harvest.pictures.get(s)) for s in faulty[:MAX_CARDS]]
         counts = {f"label {label}": {"all": n} for label, n in harvest.labels.items()}
         sides_px = np.concatenate([np.zeros(0), *harvest.sides_px])
         return Content(self._name, cards, len(faulty) - len(cards), counts, sides_px)
@@ -124,7 +124,7 @@ class Survey:
         if len(parts) * _TOGETHER < _WORTH_WORKERS or sys.platform != "linux":
             return map(self.__getitem__, parts)
         # Forked workers need no Dataset that can be pickled.
-        workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+        workers = min(os.cpu_count() or 1, _MAX_WORKERS)
         loader: Any = partial(DataLoader, batch_size=None, multiprocessing_context="fork")
         harvests: Iterator[Harvest] = iter(loader(self, sampler=parts, num_workers=workers))
         return harvests
@@ -142,17 +142,17 @@ class Survey:
         load = partial(next, iter(self._dataset))
         # An iterator, not a generator, so that the stream's StopIteration simply ends it.
         draws = map(lambda n: (Sample(self._name, n), draw, attempt(load)), count())  # noqa: C417
-        limited = islice(draws, _MOST_OF_A_STREAM)
+        limited = islice(draws, _MAX_OF_A_STREAM)
         return iter(lambda: list(islice(limited, _TOGETHER)), [])
 
     def _judge(self, draws: list[Draw], draw: int) -> Harvest:
-        wants_pictures = self._request.pictures and len(self._harvest.pictures) < _MOST_PICTURES
+        wants_pictures = self._request.pictures and len(self._harvest.pictures) < _MAX_PICTURES
         return judge_draws(draws, self._contract, count=draw == 0, pictures=wants_pictures)
 
     def _gather(self, part: Harvest) -> None:
         whole = self._harvest
         whole.findings += part.findings
-        if len(whole.pictures) < _MOST_PICTURES:
+        if len(whole.pictures) < _MAX_PICTURES:
             whole.pictures = part.pictures | whole.pictures
         whole.labels += part.labels
         whole.sides_px += part.sides_px
