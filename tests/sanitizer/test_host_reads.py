@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from detsan.sanitizer import stacks
+from detsan.sanitizer.checks.operators import table
+from detsan.sanitizer.checks.operators.guard import Guard
+from detsan.sanitizer.checks.operators.op_call import OpCall, Sink
 from detsan.sanitizer.internals import Kernels
-from detsan.sanitizer.operators import table
-from detsan.sanitizer.operators.guard import Guard
-from detsan.sanitizer.operators.launch import Launch, Sink
+from detsan.sanitizer.recording import stacks
 
 ROWS = table.ATEN | table.TORCHVISION
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
@@ -67,10 +67,10 @@ def test_a_check_defers_on_a_fake_cuda_device():
         values = torch.empty(3, 4, device="cuda")
         index = torch.empty(2, dtype=torch.long, device="cuda")
         sink = Sink(pytest.fail, lambda t: t.is_cuda, lambda _, t: deferred.extend(t.aminmax()))
-        launch = Launch("aten::index_select", (values, 0, index), {}, sink)
-        table.along_axis(launch)
+        op = OpCall("aten::index_select", (values, 0, index), {}, sink)
+        table.along_axis(op)
     assert [bound.device.type for bound in deferred] == ["cuda", "cuda"]
-    assert launch.args[2] is not index
+    assert op.args[2] is not index
 
 
 class OurReads(TorchFunctionMode):

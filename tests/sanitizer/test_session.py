@@ -14,8 +14,8 @@ from torch.utils.data import dataloader
 from torchvision.models import detection
 
 import detsan
-from detsan.sanitizer.detectors import models
-from detsan.sanitizer.numerics.shapes import ShapeWatch
+from detsan.sanitizer.checks.nonfinite.empty_mean import ShapeWatch
+from detsan.sanitizer.checks.targets import models
 
 
 def hooks():

@@ -22,7 +22,7 @@ from detsan.lint.suppressions import Suppressions
 from detsan.targets import BoxFormat
 
 if TYPE_CHECKING:
-    from detsan.dataset_check.survey import Survey
+    from detsan.dataset_check.scan import DatasetScan
     from detsan.lint.page.content import Content
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
@@ -83,10 +83,10 @@ def check(
         outcome = _check_files(dataset, format, masks, images, policy, accepted)
     else:
         require_train_extra("checking a torch Dataset", ("torch",))
-        from detsan.dataset_check.survey import Request, Survey
+        from detsan.dataset_check.scan import DatasetScan, ScanOptions
 
-        request = Request(model, num_classes, box_format, draws, pictures=html is not None)
-        outcome = _check_samples(Survey(dataset, request), policy, accepted)
+        request = ScanOptions(model, num_classes, box_format, draws, pictures=html is not None)
+        outcome = _check_samples(DatasetScan(dataset, request), policy, accepted)
 
     report = Report(outcome.findings, outcome.summary | {"suppressed": accepted.count})
     unused = accepted.unused(policy) if outcome.thorough else []
@@ -171,7 +171,7 @@ def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
     return _Outcome(findings, summary, error.path.parent, content, thorough=False)
 
 
-def _check_samples(survey: "Survey", policy: Policy, accepted: Suppressions) -> _Outcome:
+def _check_samples(survey: "DatasetScan", policy: Policy, accepted: Suppressions) -> _Outcome:
     with progress_bar("draws") as progress:
         findings = policy.apply(accepted.filter_findings(survey.run(progress), Path()))
     content = partial(survey.content, findings)

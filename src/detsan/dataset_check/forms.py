@@ -16,13 +16,13 @@ _FORMATS: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 
 
 @dataclass(frozen=True)
-class Drawn:
+class ParsedSample:
     image: Any  # as the Dataset gave it
     target: Any
     box_format: BoxFormat | None = None  # where the sample's form tells
 
 
-def understand(sample: Any) -> Drawn:
+def parse_sample(sample: Any) -> ParsedSample:
     """Raises DetsanError for a form that holds no image, or nothing that could be a target."""
     image = target = None
     if isinstance(sample, Mapping):
@@ -42,27 +42,29 @@ def understand(sample: Any) -> Drawn:
     return _with_target(image, target)
 
 
-def _with_target(image: Any, target: Any) -> Drawn:
+def _with_target(image: Any, target: Any) -> ParsedSample:
     if isinstance(target, Mapping):
         if "cls" in target and "bboxes" in target:  # Ultralytics
             fields = {"boxes": target["bboxes"], "labels": to_numpy(target["cls"]).reshape(-1)}
-            return Drawn(image, fields, "cxcywh")
+            return ParsedSample(image, fields, "cxcywh")
         stated = str(getattr(target.get("boxes"), "format", "")).rpartition(".")[2].lower()
         known = next((name for name in _FORMATS if name == stated), None)
         is_detr = "class_labels" in target or "orig_size" in target
-        return Drawn(image, target, "cxcywh" if is_detr and not known else known)
+        return ParsedSample(image, target, "cxcywh" if is_detr and not known else known)
     if isinstance(target, list) and all(isinstance(item, Mapping) for item in target):  # COCO's
         fields = {"boxes": [item.get("bbox") for item in target]}
-        return Drawn(image, fields | {"labels": [i.get("category_id") for i in target]}, "xywh")
+        return ParsedSample(
+            image, fields | {"labels": [i.get("category_id") for i in target]}, "xywh"
+        )
     rows = to_numpy(target)
     if isinstance(rows, np.ndarray) and (not rows.size or _width(rows) in (5, 6)):
         rows = rows if rows.size else rows.reshape(0, 5)
         rows = rows[rows.any(1)]  # zeros are padding
-        return Drawn(image, {"boxes": rows[:, -4:], "labels": rows[:, -5]}, "cxcywh")
-    return Drawn(image, target)
+        return ParsedSample(image, {"boxes": rows[:, -4:], "labels": rows[:, -5]}, "cxcywh")
+    return ParsedSample(image, target)
 
 
-def as_numpy(drawn: Drawn) -> tuple[Any, Any]:
+def as_numpy(drawn: ParsedSample) -> tuple[Any, Any]:
     return to_numpy(drawn.image), target_to_numpy(drawn.target)
 
 

@@ -13,7 +13,7 @@ from detsan.runtime.journal import Journal
 from detsan.runtime.ownership import owner_of
 from detsan.runtime.patches import Function, Patches
 from detsan.runtime.settings import Settings
-from detsan.sanitizer import stacks
+from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.session import Session
 
 

@@ -12,19 +12,20 @@ from detsan.runtime.journal import Journal
 from detsan.runtime.patches import Patches
 from detsan.runtime.settings import Settings
 from detsan.runtime.versions import watch_imports
-from detsan.sanitizer import internals, stacks
+from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.finder import SampleFinder
-from detsan.sanitizer.attribution.loaders import LoaderWatch
 from detsan.sanitizer.bundles.saving import BundleSaver
-from detsan.sanitizer.calls import CallLog
-from detsan.sanitizer.checks import Checks
-from detsan.sanitizer.context import Context
-from detsan.sanitizer.incident import Incident
-from detsan.sanitizer.loop import Loop
-from detsan.sanitizer.operators.guard import Guard
-from detsan.sanitizer.rehearsal import Rehearsal
-from detsan.sanitizer.reporter import Reporter
-from detsan.sanitizer.timeline import Moment, Timeline
+from detsan.sanitizer.checks.operators.guard import Guard
+from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.events import Loop
+from detsan.sanitizer.engine.hooks import Checks
+from detsan.sanitizer.engine.loaders import LoaderEvents
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.rehearsal import Rehearsal
+from detsan.sanitizer.engine.reporter import Reporter
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.calls import CallLog
+from detsan.sanitizer.recording.timeline import StepInfo, Timeline
 
 _EXTENSIONS = (
     "mmcv._ext",
@@ -63,7 +64,7 @@ class Session:
         context, checks, loop = self._context, self._checks, self._loop
         Session.active = self
         self._patches.callback(context.kernels.close)
-        loaders = LoaderWatch(context, loop)
+        loaders = LoaderEvents(context, loop)
         parts: dict[str, Callable[[Patches], None]] = {
             "operators' arguments": context.guard.install,
             "the targets of torchvision's detectors": checks.detectors.install,
@@ -89,9 +90,9 @@ class Session:
 
     def warn_of_library_bugs(self) -> None:
         """Under `detsan run` the launcher's guest does this, with or without torch."""
-        watch_imports(lambda bug: self.reporter.submit(Incident(bug)), self._patches)
+        watch_imports(lambda bug: self.reporter.submit(PendingFinding(bug)), self._patches)
 
-    def join_trainer(self, position: Callable[[], Moment]) -> None:
+    def join_trainer(self, position: Callable[[], StepInfo]) -> None:
         """For a trainer that counts its own steps, and judges each sample as it loads it."""
         self.reporter.position = position
         self._checks.detectors.has_checked = True

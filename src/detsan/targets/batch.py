@@ -60,12 +60,12 @@ def check_batch(
     images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: Arrays
 ) -> BatchFindings:
     """Apply every target rule. Values are read once, through `arrays`."""
-    verdict = BatchFindings()
+    result = BatchFindings()
     if targets is not None and len(targets) != len(images):
         message = f"{counted(len(images), 'image')} but {counted(len(targets), 'target')}"
         remedy = "Give one target an image. A DataLoader needs collate_fn=lambda b: tuple(zip(*b))."
-        verdict.add(Finding("target-malformed", message, help=remedy), [])
-        return verdict
+        result.add(Finding("target-malformed", message, help=remedy), [])
+        return result
     sizes = [image_size_hw(image, contract) for image in images]
     requests: list[dict[str, Sequence[Any]]] = []
     for position, image in enumerate(images):
@@ -73,7 +73,7 @@ def check_batch(
         if targets is not None:
             findings, fit = check_layout(targets[position], sizes[position], contract)
             for finding in findings:
-                verdict.add(finding, [position])
+                result.add(finding, [position])
             request |= _request_objects(fit, arrays)
         requests.append(request)
 
@@ -82,11 +82,11 @@ def check_batch(
         if "image" in sample:
             lowest, highest = map(float, sample["image"])
             if found := check_image(dtype_name(images[position]), lowest, highest, contract):
-                verdict.add(found, [position])
-    verdict.objects = _gather_objects(values, sizes, contract)
-    for finding, positions in _judge_gathered(verdict.objects, values, contract):
-        verdict.add(finding, positions)
-    return verdict
+                result.add(found, [position])
+    result.objects = _gather_objects(values, sizes, contract)
+    for finding, positions in _check_gathered(result.objects, values, contract):
+        result.add(finding, positions)
+    return result
 
 
 def _request_objects(fit: dict[str, Any], arrays: Arrays) -> dict[str, Sequence[Any]]:
@@ -156,7 +156,7 @@ def _mask_rows(projection: list[NDArray[Any]] | None, count: int) -> NDArray[np.
     return table
 
 
-def _judge_gathered(
+def _check_gathered(
     objects: Objects | None, values: list[Values], contract: Contract
 ) -> Iterator[tuple[Finding, list[int]]]:
     if objects is None:

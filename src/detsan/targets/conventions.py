@@ -48,17 +48,17 @@ def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     """Boxes that fit their masks, or else their images, only when read in another format."""
     expected = objects.convention.format
     for evidence, fits in (("masks", _fit_masks), ("images", _fit_images)):
-        judged = unexplained & _has_mask(objects) if evidence == "masks" else unexplained
-        total = np.count_nonzero(judged)
+        checked = unexplained & _has_mask(objects) if evidence == "masks" else unexplained
+        total = np.count_nonzero(checked)
         if not total:
             continue
-        misfits = np.count_nonzero(judged & ~fits(objects, objects.corners))
+        misfits = np.count_nonzero(checked & ~fits(objects, objects.corners))
         if misfits < max(1 if evidence == "masks" else _MIN_MISFITS, _MISFIT_SHARE * total):
             if evidence == "masks":
                 return  # the masks bear the boxes out, whatever the images' sizes say
             continue
         for actual in _others(expected):
-            fitting = judged & fits(objects, to_xyxy(objects.boxes, actual))
+            fitting = checked & fits(objects, to_xyxy(objects.boxes, actual))
             if np.count_nonzero(fitting) >= _FIT_SHARE * total:
                 yield _format_defect(objects, unexplained, actual, evidence)
                 return

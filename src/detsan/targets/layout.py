@@ -34,7 +34,7 @@ def image_size_hw(image: Any, contract: Contract) -> tuple[int, int]:
 def check_layout(
     target: Any, size_hw: tuple[int, int] | None, contract: Contract
 ) -> tuple[list[Finding], dict[str, Any]]:
-    """Return the findings, and the fields whose values are fit to be judged, by key."""
+    """Return the findings, and the fields whose values are fit to be checked, by key."""
     if not isinstance(target, Mapping):
         return [_malformed(f"a target is a {type(target).__name__}, not a dict")], {}
     findings, fit = [], {}
@@ -49,7 +49,7 @@ def check_layout(
             fit[key] = target[key]
     if "boxes" not in fit:
         return findings, {}
-    findings += _judge_pairing(fit, size_hw)
+    findings += _check_pairing(fit, size_hw)
     return findings, fit
 
 
@@ -64,7 +64,7 @@ def _form_problem(key: str, value: Any, contract: Contract) -> str | None:
     return None
 
 
-def _judge_pairing(fit: dict[str, Any], size_hw: tuple[int, int] | None) -> Iterator[Finding]:
+def _check_pairing(fit: dict[str, Any], size_hw: tuple[int, int] | None) -> Iterator[Finding]:
     """Judge each field against the boxes and the image, and take those that differ out of `fit`."""
     boxes = fit["boxes"].shape[0]
     for key in _NOUNS:

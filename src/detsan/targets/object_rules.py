@@ -28,12 +28,12 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     """Every defect of these objects; a defect's rows are objects.
 
     One cause gives one defect: a box in the wrong format is not also outside its image.
-    Conventions are judged over all the rows, so pass one batch or one annotation source at a time.
+    Conventions are checked over all the rows, so pass one batch or one annotation source at a time.
     """
     defects = []
     unexplained = np.ones(len(objects.boxes), dtype=bool)
     with np.errstate(all="ignore"):
-        for rule in (boxes.duplicates,) if _plainly_sound(objects) else _GEOMETRY_RULES:
+        for rule in (boxes.duplicates,) if _are_plain(objects) else _GEOMETRY_RULES:
             for defect in list(rule(objects, unexplained)):
                 defects.append(defect)
                 if defect.severity != "note":
@@ -43,7 +43,7 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     return defects
 
 
-def _plainly_sound(objects: Objects) -> bool:
+def _are_plain(objects: Objects) -> bool:
     """Boxes of a fair size, inside their images and tight round their masks.
 
     Nearly every training batch is so, and this takes a fraction of the time that the rules do.

@@ -14,7 +14,7 @@ from detsan.findings import Finding
 from detsan.logs.exceptions import finding_for_exception
 from detsan.models import Target
 from detsan.sanitizer.attribution.naming import SampleNames
-from detsan.sanitizer.readback import TorchArrays
+from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.targets import Classes
 from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.readback import plain
-from detsan.sanitizer.snapshot import RandomState, Snapshot
-from detsan.sanitizer.timeline import Pass
-from detsan.sanitizer.trees import SMALL, map_tensors, tensors_in
+from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
+from detsan.sanitizer.recording.timeline import LoaderPass
+from detsan.sanitizer.recording.trees import SMALL, map_tensors, tensors_in
 
 _RECENT = 2
 _MAX_HELD = 1024
 
 
 @dataclass(eq=False)
-class Batch:
-    loader_pass: Pass
+class ServedBatch:
+    loader_pass: LoaderPass
     number: int  # within its pass
     keys: Sequence[Any]  # the sampler's, one a sample; None in an iterable dataset
     data: Snapshot
@@ -38,19 +38,19 @@ class Batch:
         return Layout(tree if self.loader_pass.batched else [tree], len(self.keys))
 
 
-class Batches:
+class RecentBatches:
     def __init__(self) -> None:
-        self._recent: deque[Batch] = deque()
-        self._held: dict[Batch, weakref.ref[Tensor]] = {}
+        self._recent: deque[ServedBatch] = deque()
+        self._held: dict[ServedBatch, weakref.ref[Tensor]] = {}
 
     @property
-    def newest(self) -> Batch | None:
+    def newest(self) -> ServedBatch | None:
         """The batch that the script is presumably working on."""
         newest = self._recent[-1] if self._recent else None
         return newest if newest and not newest.loader_pass.exhausted else None
 
-    def add(self, loader_pass: Pass, keys: Sequence[Any], data: Any) -> Batch:
-        batch = Batch(loader_pass, loader_pass.served, keys, Snapshot(data))
+    def add(self, loader_pass: LoaderPass, keys: Sequence[Any], data: Any) -> ServedBatch:
+        batch = ServedBatch(loader_pass, loader_pass.served, keys, Snapshot(data))
         first = next(tensors_in(data), None)
         batch.first_tensor = None if first is None else weakref.ref(first)
         self._recent.append(batch)
@@ -62,7 +62,7 @@ class Batches:
         self._recent.clear()
         self._held.clear()
 
-    def sharing_memory(self, tensor: Tensor) -> Batch | None:
+    def sharing_memory(self, tensor: Tensor) -> ServedBatch | None:
         """The kept batch whose images these are. Their values are too large to remember."""
         firsts = ((batch, first()) for batch, first in list(self._held.items()))
         key = internals.storage_key(tensor)
@@ -70,10 +70,12 @@ class Batches:
             (b for b, t in firsts if t is not None and internals.storage_key(t) == key), None
         )
 
-    def find(self, tensors: list[Tensor], position: int, size: int) -> tuple[Batch, int] | None:
+    def find(
+        self, tensors: list[Tensor], position: int, size: int
+    ) -> tuple[ServedBatch, int] | None:
         """The batch and position of the sample that a model got at `position` of `size`."""
         marks = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
-        best: list[tuple[Batch, int]] = []
+        best: list[tuple[ServedBatch, int]] = []
         best_score = 0
         for batch in (*reversed(self._recent), *reversed(list(self._held))):
             layout = batch.layout()
@@ -93,7 +95,7 @@ class Batches:
             return newest, position
         return None
 
-    def _retire(self, batch: Batch) -> None:
+    def _retire(self, batch: ServedBatch) -> None:
         """Remember its small tensors for as long as the script keeps the batch."""
         first = batch.first_tensor() if batch.first_tensor else None
         if first is None or len(self._held) >= _MAX_HELD:

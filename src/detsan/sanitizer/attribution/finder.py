@@ -1,4 +1,4 @@
-"""Deciding which samples are guilty, and saying plainly when none is or when we cannot tell."""
+"""Deciding which samples are faulty, and saying plainly when none is or when we cannot tell."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from detsan.findings import Sample
-from detsan.sanitizer.attribution.batches import Batch, Batches, shares_content
-from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.batches import RecentBatches, ServedBatch, shares_content
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.mosaics import mixes_images
 from detsan.sanitizer.attribution.naming import SampleNames, file_in, file_in_batch
-from detsan.sanitizer.calls import Call, NotRepeatableError, undisturbed
-from detsan.sanitizer.snapshot import Snapshot
-from detsan.sanitizer.timeline import Timeline
-from detsan.sanitizer.trees import tensors_in
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.recording.calls import Call, NotRepeatableError, undisturbed
+from detsan.sanitizer.recording.snapshot import Snapshot
+from detsan.sanitizer.recording.timeline import Timeline
+from detsan.sanitizer.recording.trees import tensors_in
 
 _MAX_RERUNS = 64
 _MIXED = (
@@ -31,7 +31,7 @@ Fails = Callable[[Any], bool]  # runs the call on these inputs: does the fault c
 
 class SampleFinder:
     def __init__(self, timeline: Timeline) -> None:
-        self.batches = Batches()
+        self.batches = RecentBatches()
         self.names = SampleNames()
         self._timeline = timeline
 
@@ -43,7 +43,7 @@ class SampleFinder:
             layout for layout in (*layouts, *([batch.layout()] if batch else [])) if layout.size
         ]
 
-    def batch_of(self, call: Call | None) -> Batch | None:
+    def batch_of(self, call: Call | None) -> ServedBatch | None:
         layout = self._layout_of(call) if call else None
         if layout and layout.size:
             own = layout.tensors_of(0)
@@ -53,13 +53,13 @@ class SampleFinder:
             return found[0] if found else self.batches.newest
         return self.batches.newest
 
-    def guilty(self, layout: Layout, positions: Iterable[int], method: str) -> Blame:
+    def at_positions(self, layout: Layout, positions: Iterable[int], method: str) -> Attribution:
         """Blame the samples at these positions of a layout."""
         tensors = {position: layout.tensors_of(position) for position in sorted(positions)}
         blame = self.holding(tensors, layout.size)
         return replace(blame, evidence={"blamed_by": method})
 
-    def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Blame:
+    def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Attribution:
         """Blame the samples that these tensors came from; they are keyed by position."""
         samples, batch, is_single_batch = [], None, True
         for position, own in tensors.items():
@@ -79,11 +79,11 @@ class SampleFinder:
             blame = replace(blame, confirmed=partial(self._by_reloading, batch, tensors, samples))
         return blame
 
-    def nobody(self, batch: Batch | None, reason: str) -> Blame:
+    def nobody(self, batch: ServedBatch | None, reason: str) -> Attribution:
         blame = self._about(batch)
         return replace(blame, notes=(f"No sample is at fault: {reason}.",))
 
-    def unknown(self, batch: Batch | None) -> Blame:
+    def unknown(self, batch: ServedBatch | None) -> Attribution:
         blame = self._about(batch)
         if batch is None:
             return blame
@@ -96,18 +96,18 @@ class SampleFinder:
 
     def by_evidence(
         self, call: Call | None, owners: Callable[[Layout], set[int]], method: str
-    ) -> Blame | None:
+    ) -> Attribution | None:
         """Blame the samples that `owners` finds in the call's inputs, or else in its batch."""
         for layout in self.layouts(call):
             if positions := owners(layout):
-                return self.guilty(layout, positions, method)
+                return self.at_positions(layout, positions, method)
         return None
 
     def in_one_batch(
         self, calls: Sequence[Call], owners: Callable[[Layout], set[int]], method: str
-    ) -> Blame | None:
+    ) -> Attribution | None:
         """As `by_evidence`, in a step that may have several batches. Only one may fit."""
-        blames: dict[Batch | None, Blame] = {}
+        blames: dict[ServedBatch | None, Attribution] = {}
         latest_first: list[Call | None] = [*reversed(calls)]
         for call in latest_first or [None]:
             if blame := self.by_evidence(call, owners, method):
@@ -116,7 +116,7 @@ class SampleFinder:
             blames.pop(None, None)  # a loss module's inputs, which no batch holds
         return blames.popitem()[1] if len(blames) == 1 else None
 
-    def by_rerunning(self, call: Call, fails: Fails) -> Blame | None:
+    def by_rerunning(self, call: Call, fails: Fails) -> Attribution | None:
         """Run the call with each sample in turn in every place. None if that settles nothing."""
         layout = self._layout_of(call)
         if not 0 < layout.size <= _MAX_RERUNS or not call.inputs.intact:
@@ -128,7 +128,9 @@ class SampleFinder:
             if layout.size == 1:
                 # One sample cannot be compared with another, but with the batches that passed.
                 passed = batch is not None and batch.number > 0
-                return self.guilty(layout, [0], "being alone in its batch") if passed else None
+                return (
+                    self.at_positions(layout, [0], "being alone in its batch") if passed else None
+                )
             positions = [
                 position
                 for position in range(layout.size)
@@ -138,14 +140,16 @@ class SampleFinder:
             return None
         if len(positions) < layout.size:
             return (
-                self.guilty(layout, positions, "running each sample alone") if positions else None
+                self.at_positions(layout, positions, "running each sample alone")
+                if positions
+                else None
             )
-        if layout.has_strays:  # they were the same in every run, and may hold the fault
+        if layout.has_unassigned:  # they were the same in every run, and may hold the fault
             return None
         return self.nobody(batch, "it fails with any one sample of the batch in every place")
 
     def _by_reloading(
-        self, batch: Batch, tensors: dict[int, list[Tensor]], presumed: list[Sample]
+        self, batch: ServedBatch, tensors: dict[int, list[Tensor]], presumed: list[Sample]
     ) -> tuple[Sample, ...]:
         """A collate function may sort or drop samples. Where loading one again shows that, the
         samples are renamed; random transforms show nothing, and change nothing.
@@ -182,17 +186,17 @@ class SampleFinder:
             return layout
         return Layout(call.inputs.tree, len(newest.keys))
 
-    def _about(self, batch: Batch | None) -> Blame:
+    def _about(self, batch: ServedBatch | None) -> Attribution:
         if batch is None:
-            return Blame()
+            return Attribution()
         members = [vars(sample) for sample in self._members(batch)]
-        moment = self._timeline.moment(batch.loader_pass, batch.number)
-        return Blame(evidence={"batch": members}, moment=moment, batch=batch)
+        step_info = self._timeline.step_info(batch.loader_pass, batch.number)
+        return Attribution(evidence={"batch": members}, step_info=step_info, batch=batch)
 
-    def _members(self, batch: Batch) -> list[Sample]:
+    def _members(self, batch: ServedBatch) -> list[Sample]:
         return [self._member(batch, place) for place in range(len(batch.keys))]
 
-    def _member(self, batch: Batch, place: int) -> Sample:
+    def _member(self, batch: ServedBatch, place: int) -> Sample:
         sample = self.names.name(batch.loader_pass.loader.dataset, batch.keys[place], place)
         file = sample.file or file_in_batch(batch.data.tree, place, len(batch.keys))
         return replace(sample, file=file)

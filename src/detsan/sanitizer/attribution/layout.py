@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detsan.sanitizer.readback import plain
-from detsan.sanitizer.trees import children, rebuild, tensors_in
+from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.recording.trees import children, rebuild, tensors_in
 
 _NARROWEST_TABLE = 5  # a position and a box
 
@@ -34,7 +34,7 @@ class Layout:
         self._tree = tree
         self.size = size or _count_images(tree) or 0
         self.rows: list[Rows] = []
-        self.has_strays = False  # tensors that could be given to no sample
+        self.has_unassigned = False  # tensors that could be given to no sample
         self.lists: list[list[Any]] = []
         if self.size:
             self._visit(tree, self._note_list, self._note_rows)
@@ -94,7 +94,7 @@ class Layout:
     ) -> Any:
         if isinstance(node, Tensor):
             rows = self._rows_of(node)
-            self.has_strays |= rows is None and node.numel() > 1
+            self.has_unassigned |= rows is None and node.numel() > 1
             return on_rows(rows) if rows else node
         if self._is_per_sample(node):
             return on_list(node)

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from detsan.findings import Sample
 from detsan.runtime.patches import Function, Patches
-from detsan.sanitizer import stacks
+from detsan.sanitizer.recording import stacks
 
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jp2", ".gif", ".pgm", ".ppm"),

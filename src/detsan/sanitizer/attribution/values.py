@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.readback import plain
-from detsan.sanitizer.trees import SMALL
+from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.recording.trees import SMALL
 
 _WIDEST_TABLE = 64
 

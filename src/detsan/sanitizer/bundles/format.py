@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detsan.sanitizer.readback import plain
-from detsan.sanitizer.trees import children
+from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.recording.trees import children
 
 VERSION = 1
 MANIFEST, TENSORS, PICTURE = "bundle.json", "tensors.npz", "sample.png"

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from detsan.drawing import draw_objects
-from detsan.sanitizer.readback import read_arrays
+from detsan.sanitizer.recording.readback import read_arrays
 from detsan.targets.objects import to_xyxy
 
 _SMALLEST_SIDE = 512

@@ -19,11 +19,11 @@ from detsan.findings import Finding
 from detsan.sanitizer import internals
 from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, unpack
 from detsan.sanitizer.bundles.saving import CAP_BYTES
-from detsan.sanitizer.numerics.origin import Origin, is_finite
-from detsan.sanitizer.operators import table
-from detsan.sanitizer.operators.launch import Launch, Sink, Violation
-from detsan.sanitizer.readback import TorchArrays
-from detsan.sanitizer.trees import tensors_in
+from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
+from detsan.sanitizer.checks.operators import table
+from detsan.sanitizer.checks.operators.op_call import OpCall, Sink, Violation
+from detsan.sanitizer.recording.readback import TorchArrays
+from detsan.sanitizer.recording.trees import tensors_in
 from detsan.targets import BoxConvention, Classes
 from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract
@@ -58,10 +58,10 @@ def replay_bundle(folder: Path) -> Replay:
         if manifest["format"] > VERSION:
             raise DetsanError(f"{folder} was saved by a later detsan; upgrade to replay it")
         arrays = _read_arrays(folder / TENSORS)
-        finding, exhibit = Finding.from_dict(manifest["finding"]), manifest.get("exhibit")
-        inputs = unpack(exhibit["inputs"], arrays) if exhibit else None
+        finding, repro = Finding.from_dict(manifest["finding"]), manifest.get("exhibit")
+        inputs = unpack(repro["inputs"], arrays) if repro else None
         batch = unpack(manifest.get("batch"), arrays)
-        result = _run(exhibit, inputs, finding) if exhibit else None
+        result = _run(repro, inputs, finding) if repro else None
         versions = dict(manifest["versions"])
     except (
         OSError,
@@ -86,20 +86,20 @@ def _read_arrays(path: Path) -> dict[str, Any]:
         return dict(archive)
 
 
-def _run(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> tuple[bool, str]:
-    name = exhibit["details"].get("operator", "")
-    if exhibit["kind"] == "non-finite" and not _is_arithmetic(name):
+def _run(repro: dict[str, Any], inputs: Any, saved: Finding) -> tuple[bool, str]:
+    name = repro["details"].get("operator", "")
+    if repro["kind"] == "non-finite" and not _is_arithmetic(name):
         return False, f"replay runs only plain arithmetic, and not {name}"
-    again = _KINDS[exhibit["kind"]](exhibit, inputs, saved)
+    again = _KINDS[repro["kind"]](repro, inputs, saved)
     if again:
         return True, again
-    if not exhibit["complete"]:
+    if not repro["complete"]:
         return False, "some of its tensors did not fit under the size cap"
     return False, "the saved values do not give the fault on this CPU"
 
 
-def _check_operator(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
-    name, (args, kwargs) = exhibit["details"]["operator"], inputs
+def _check_operator(repro: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
+    name, (args, kwargs) = repro["details"]["operator"], inputs
     seen: list[Violation] = []
 
     def collect(violation: Violation) -> bool:
@@ -107,13 +107,13 @@ def _check_operator(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> str
         return True
 
     (table.ATEN | table.TORCHVISION | table.BACKWARD)[name](
-        Launch(name, args, kwargs, Sink(collect))
+        OpCall(name, args, kwargs, Sink(collect))
     )
     return next((v.finding.message for v in seen if v.finding.rule == saved.rule), None)
 
 
-def _check_contract(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
-    details, (images, targets) = exhibit["details"], inputs
+def _check_contract(repro: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
+    details, (images, targets) = repro["details"], inputs
     parts = {
         "convention": BoxConvention(**details["convention"]),
         "classes": Classes(**details["classes"]),
@@ -129,9 +129,9 @@ def _is_arithmetic(name: str) -> bool:
     return torch.Tag.pointwise in operator.tags or name[6:].partition(".")[0] in _ARITHMETIC
 
 
-def _run_arithmetic(exhibit: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
-    name, (args, kwargs) = exhibit["details"]["operator"], inputs
-    if not exhibit["complete"]:
+def _run_arithmetic(repro: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
+    name, (args, kwargs) = repro["details"]["operator"], inputs
+    if not repro["complete"]:
         return None
     operator: Any = internals.find_operator(name)
     result = next((t for t in tensors_in(operator(*args, **kwargs)) if not is_finite(t)), None)

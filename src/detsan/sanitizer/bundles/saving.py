@@ -18,9 +18,9 @@ from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
 from detsan.runtime.journal import Journal
 from detsan.runtime.shared_folder import SharedFolder
-from detsan.sanitizer.attribution.blame import Blame
+from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, Packer
-from detsan.sanitizer.incident import Incident
+from detsan.sanitizer.engine.pending import PendingFinding
 
 CAP_BYTES = 64 * 2**20
 _MAX_BUNDLES = 8  # for one process
@@ -31,9 +31,9 @@ class BundleSaver:
         self._home = journal.folder.path if journal else None
         self._saved = 0
 
-    def save(self, finding: Finding, incident: Incident, blame: Blame) -> str | None:
+    def save(self, finding: Finding, pending: PendingFinding, blame: Attribution) -> str | None:
         """Return its folder, or None if there is nothing to save or nowhere to save it."""
-        if self._saved >= _MAX_BUNDLES or not (incident.exhibit or blame.batch):
+        if self._saved >= _MAX_BUNDLES or not (pending.repro or blame.batch):
             return None
         self._saved += 1
         if self._home is None:
@@ -46,7 +46,7 @@ class BundleSaver:
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         try:
             partial.mkdir(parents=True)
-            _write(partial, finding, incident, blame)
+            _write(partial, finding, pending, blame)
             partial.rename(path)
         except OSError:
             return None
@@ -55,16 +55,16 @@ class BundleSaver:
         return Location(str(path)).nearby().file
 
 
-def _write(folder: Path, finding: Finding, incident: Incident, blame: Blame) -> None:
-    packer, exhibit, batch = Packer(CAP_BYTES), incident.exhibit, blame.batch
+def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attribution) -> None:
+    packer, repro, batch = Packer(CAP_BYTES), pending.repro, blame.batch
     manifest: dict[str, Any] = {"format": VERSION, "finding": finding.to_dict()}
     manifest["versions"] = _versions()
     # In order of need, since what comes last may not fit.
     if batch:
         manifest["random"] = packer.pack({"cpu": batch.random.cpu, "cuda": batch.random.cuda})
-    if exhibit:
-        inputs = packer.pack(exhibit.inputs)
-        manifest["exhibit"] = {"kind": exhibit.kind, "details": json_safe(exhibit.details)}
+    if repro:
+        inputs = packer.pack(repro.inputs)
+        manifest["exhibit"] = {"kind": repro.kind, "details": json_safe(repro.details)}
         manifest["exhibit"] |= {"inputs": inputs, "complete": not packer.left_out}
     if batch:
         manifest["batch"] = packer.pack(batch.data.tree)

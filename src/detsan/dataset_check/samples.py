@@ -1,0 +1,138 @@
+"""Drawing a few samples, and applying the target rules to them."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from detsan.dataset_check.forms import ParsedSample, as_numpy, parse_sample
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Sample
+from detsan.lint.page.content import picture_url, sides_of
+from detsan.logs.exceptions import finding_for_exception
+from detsan.runtime.ownership import choose_location
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.readback import TorchArrays
+from detsan.targets import Objects
+from detsan.targets.batch import BatchFindings, NumpyArrays, check_batch
+from detsan.targets.contract import Contract
+from detsan.targets.object_rules import check_objects
+from detsan.targets.objects import Floats
+
+Draw = tuple[Sample, int, ParsedSample | Finding]  # with its seed; a finding if it failed to load
+
+
+@dataclass
+class ScanResult:
+    """What some draws showed. It can be pickled, to leave a worker."""
+
+    findings: list[Finding] = field(default_factory=list)
+    pictures: dict[Sample, str] = field(default_factory=dict)
+    labels: Counter[int] = field(default_factory=Counter)
+    sides_px: list[Floats] = field(default_factory=list)
+    images: int = 0
+    objects: int = 0
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def attempt(load: Callable[[], Any]) -> ParsedSample | Finding:
+    try:
+        return parse_sample(load())
+    except StopIteration:
+        raise
+    except DetsanError as error:
+        return Finding("target-malformed", str(error))
+    except Exception as error:
+        kinds = [kind.__name__ for kind in type(error).__mro__]
+        stack = stacks.resolve(stacks.of_traceback(error.__traceback__))
+        location, library = choose_location(stack)
+        finding = finding_for_exception(kinds, str(error), while_loading=True)
+        return replace(finding, location=location, origin=library)
+
+
+def check_draws(
+    draws: Iterable[Draw], contract: Contract, count: bool, pictures: bool
+) -> ScanResult:
+    """They are judged together, since one image is too little to judge a box format by.
+
+    `count` says whether to count their images and objects, which is done in the first draw only.
+    """
+    result, loaded = ScanResult(), []
+    for sample, seed, drawn in draws:
+        result.images += count
+        if isinstance(drawn, Finding):
+            result.findings.append(replace(drawn, samples=(sample,), evidence={"seed": seed}))
+        else:
+            loaded.append((sample, seed, drawn))
+    batch = [drawn for _, _, drawn in loaded]
+    checked = _check(batch, contract)
+    for position, finding in _one_by_one(checked, batch, contract):
+        sample, seed, drawn = loaded[position]
+        evidence = {**finding.evidence, "seed": seed}
+        result.findings.append(replace(finding, samples=(sample,), evidence=evidence))
+        if pictures and sample not in result.pictures:
+            with suppress(ValueError, TypeError, IndexError):  # the finding names the bad shape
+                result.pictures[sample] = _picture(drawn, contract)
+    if count and (objects := checked.objects):
+        result.objects = len(objects.boxes)
+        result.labels.update([] if objects.labels is None else objects.labels.tolist())
+        result.sides_px.append(sides_of(objects.pixels_xyxy))
+    return result
+
+
+def _check(drawn: list[ParsedSample], contract: Contract) -> BatchFindings:
+    if contract.torchvision:
+        images, targets = [each.image for each in drawn], [each.target for each in drawn]
+        return check_batch(images, targets, contract, TorchArrays(deferred=False))
+    pairs = [as_numpy(each) for each in drawn]
+    return check_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
+
+
+def _one_by_one(
+    checked: BatchFindings, drawn: list[ParsedSample], contract: Contract
+) -> Iterator[tuple[int, Finding]]:
+    """Each faulty sample's own finding: that of a batch quotes only its first sample's values."""
+    for finding, positions in checked.findings:
+        for position in positions:
+            alone = (own for own, _ in _check([drawn[position]], contract).findings)
+            same = (
+                own for own in alone if (own.rule, own.severity) == (finding.rule, finding.severity)
+            )
+            yield position, next(same, finding)
+
+
+def _picture(drawn: ParsedSample, contract: Contract) -> str:
+    image, target = as_numpy(drawn)
+    if image.ndim == 3 and len(image) <= 4:
+        image = np.moveaxis(image, 0, -1)
+    values = np.nan_to_num(np.atleast_3d(image)[..., :3].astype(np.float32), posinf=0, neginf=0)
+    lowest, highest = min(values.min(), 0), values.max()
+    pixels = ((values - lowest) / (highest - lowest or 1) * 255).astype(np.uint8)
+    pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
+    objects: Objects | None = _check([drawn], contract).objects
+    if objects is None:
+        return picture_url(pixels, np.zeros((0, 4)), None, (), ())
+    faulty = [row for defect in check_objects(objects, contract.classes) for row in defect.rows]
+    labels = None if objects.labels is None else objects.labels.tolist()
+    return picture_url(pixels, objects.pixels_xyxy, labels, target.get("masks", ()), faulty)

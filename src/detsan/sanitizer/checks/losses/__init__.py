@@ -1,0 +1,1 @@
+"""Loss terms that give no gradient, or that compare the wrong shapes."""

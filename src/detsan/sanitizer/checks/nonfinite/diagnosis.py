@@ -1,0 +1,281 @@
+"""Explaining a NaN or an infinity: where it was born, what kind of fault it is, and whose."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution import heuristics
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.values import owners_by_position
+from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
+from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
+from detsan.sanitizer.checks.nonfinite.tape import Tape
+from detsan.sanitizer.checks.nonfinite.trace import Trace
+from detsan.sanitizer.checks.operators.op_call import Violation
+from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.pending import PendingFinding, Repro
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.calls import (
+    Call,
+    NotRepeatableError,
+    as_first_run,
+    rerun,
+    undisturbed,
+)
+from detsan.sanitizer.recording.trees import tensors_in
+
+_DATA_RULES = ("box", "label", "mask", "target", "image")
+_FRAMES_SEARCHED = 4
+
+
+class Diagnosis:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.history = TrainingHistory()
+        self.tape = Tape(context)
+
+    def by_rerunning(
+        self, backward: bool = False, calls: Sequence[Call] = ()
+    ) -> PendingFinding | None:
+        """Run the step's module calls again, traced. None if it was born in none of them."""
+        for call in calls or self._context.calls.of_step():
+            with suppress(NotRepeatableError):
+                origin = self._trace(call, backward, call.inputs.fresh())
+                if origin and (pending := self.explain(origin, call, inside=True)):
+                    return pending
+        return None
+
+    def from_tape(self) -> PendingFinding | None:
+        origin = self.tape.search()
+        pending = self.explain(origin, self._context.calls.latest) if origin else None
+        return pending and replace(pending, finding=replace(pending.finding, certainty="likely"))
+
+    def of_violation(self, violation: Violation) -> PendingFinding | None:
+        pending = self.by_rerunning() or self.from_tape()
+        if pending is None:
+            return None
+        place = stacks.place_of(violation.range_check.op.stack)
+        note = f"It was caught at {place and place.nearby()}: {violation.finding.message}."
+        notes = (*pending.finding.notes, note)
+        return replace(pending, finding=replace(pending.finding, severity="error", notes=notes))
+
+    def unexplained(self, what: str, rule: str, stack: stacks.Stack) -> PendingFinding:
+        """The finding for a value whose birth was not found."""
+        finder = self._context.finder
+        batch = finder.batch_of(self._context.calls.latest)
+        if self.history.has_exploded:
+            return PendingFinding(self._divergence(what), stack, partial(self._blame_nobody, None))
+        note = "detsan could not find where it was born; this line is where it was seen."
+        return PendingFinding(
+            Finding(rule, what, notes=(note,)), stack, partial(finder.unknown, batch)
+        )
+
+    def explain(
+        self, origin: Origin, call: Call | None, inside: bool = False
+    ) -> PendingFinding | None:
+        """`inside` says that it came out of `call`, which may then be run again."""
+        if origin.operator is None:
+            return self._from_outside(origin, call) or self._from_elsewhere(origin, call)
+        what = origin.describe()
+        details = {"operator": internals.operator_name(origin.operator)}
+        repro = Repro("non-finite", details, (origin.args, origin.kwargs))
+        blame = cache(partial(self._blame, origin, call, inside))
+        if origin.is_empty_mean:
+            finding = Finding("empty-reduction", f"{origin.name} over no values makes the loss NaN")
+        elif self.history.has_exploded:
+            finding, blame = self._divergence(what), cache(partial(self._blame_nobody, call))
+        elif origin.overflows_half() or (
+            inside and call and self._is_sound_in_float32(origin, call)
+        ):
+            finding = Finding("half-overflow", f"{what}, in half precision only")
+        elif origin.gradient_of:
+            finding = Finding("non-finite-gradient", what)
+        elif self._has_outgrown(origin, call, blame()):
+            finding = replace(self._divergence(what), certainty="likely")
+            blame = cache(partial(self._blame_nobody, call))
+        elif self.history.is_rising and not blame().samples:
+            finding = replace(self._divergence(what), certainty="likely")
+        else:
+            finding = Finding("non-finite-value", what)
+        return PendingFinding(replace(finding, evidence=details), origin.stack, blame, repro=repro)
+
+    def _trace(self, call: Call, backward: bool, inputs: Any) -> Origin | None:
+        trace = Trace(alone=True)
+
+        def search(output: Any) -> Origin | None:
+            results = sorted(tensors_in(output), key=Tensor.numel)
+            origin = trace.origin_among(t for t in results if t.is_floating_point())
+            if origin or not backward:
+                return origin
+            return trace.origin_among(_gradients(call, inputs, results))
+
+        with self._context.investigating() as violations:
+            try:
+                found: Origin | None = rerun(call, inputs, trace, search)
+            except NotRepeatableError:
+                raise
+            except Exception as error:
+                stopped = [violation.range_check.op.given for violation in violations[-1:]]
+                nearby = nan_locals(stacks.frames_of(error.__traceback__))
+                found = trace.origin_among([*tensors_in(stopped), *nearby])
+        if found:
+            found.stack = as_first_run(call, found.stack)
+            given = {internals.storage_key(t) for t in tensors_in(inputs) if not t.is_sparse}
+            found.is_foreign = (
+                found.operator is None and internals.storage_key(found.result) not in given
+            )
+        return found
+
+    def _has_outgrown(self, origin: Origin, call: Call | None, blame: Attribution) -> bool:
+        """Whether trained weights overflow on ordinary samples, as one large step can make them."""
+        if not (origin.is_overflow and origin.of_weights and self.history.recent):
+            return False
+        places = [sample.position for sample in blame.samples if sample.position is not None]
+        layout = (
+            blame.batch.layout()
+            if blame.batch
+            else next(iter(self._context.finder.layouts(call)), None)
+        )
+        if layout is None or layout.size == 1:
+            return self.history.is_rising or not blame.samples
+        return not any(
+            heuristics.has_extreme_values(layout, n) for n in places or range(layout.size)
+        )
+
+    def _is_sound_in_float32(self, origin: Origin, call: Call) -> bool:
+        """Finds what one operator cannot show, such as an epsilon that half rounds to zero."""
+        in_half = any(tensor.dtype == torch.float16 for tensor in tensors_in(origin.args))
+        if not (in_half and call.autocast):
+            return False
+        backward = origin.gradient_of is not None
+        return self._trace(replace(call, autocast=[]), backward, call.inputs.fresh()) is None
+
+    def _from_outside(self, origin: Origin, call: Call | None) -> PendingFinding | None:
+        """It was in the weights or in the batch before the step began."""
+        if call is None:
+            return None
+        for name, weight in (*call.module.named_parameters(), *call.module.named_buffers()):
+            if internals.storage_key(weight) == internals.storage_key(origin.result):
+                return self._in_weights(f"the weight {name} holds {origin.value}", call)
+        finder = self._context.finder
+        batch = finder.batch_of(call)
+        # The script may have spoiled a sound batch itself, and then its own line is the answer.
+        layout = batch.layout() if batch else next(iter(finder.layouts(call)), None)
+        positions = sorted(heuristics.with_non_finite_values(layout)) if layout else []
+        if layout is None or not positions:
+            return None
+        blame = partial(finder.at_positions, layout, positions, "the offending value")
+        if batch and (born := self._in_dataset(batch.loader_pass.loader, batch.keys[positions[0]])):
+            return PendingFinding(Finding("non-finite-value", born.describe()), born.stack, blame)
+        finding = Finding("non-finite-value", f"{origin.value} arrives in the model's input")
+        return PendingFinding(finding, call.stack, blame)
+
+    def _from_elsewhere(self, origin: Origin, call: Call | None) -> PendingFinding | None:
+        if not origin.is_foreign:
+            return None
+        message = f"{origin.value} is first used here, and no operator of this call made it"
+        remedy = "Look at what NumPy or plain Python computes for this line."
+        finding = Finding("non-finite-value", message, help=remedy)
+        blame = partial(self._blame, origin, call, inside=True)
+        return PendingFinding(finding, origin.stack, blame, is_provisional=True)
+
+    def _in_weights(self, what: str, call: Call) -> PendingFinding:
+        if self.history.has_exploded or self.history.is_rising:
+            return PendingFinding(
+                self._divergence(what), call.stack, partial(self._blame_nobody, call)
+            )
+        remedy = "Check the checkpoint that was loaded, and whatever else writes to the weights."
+        finder = self._context.finder
+        blame = partial(finder.nobody, finder.batch_of(call), "it was there before this batch")
+        return PendingFinding(Finding("non-finite-value", what, help=remedy), call.stack, blame)
+
+    def _in_dataset(self, loader: Any, key: Any) -> Origin | None:
+        """Load the sample again, traced, in case its own transforms made the value."""
+        trace = Trace(alone=True)
+        with suppress(Exception), self._context.investigating(), undisturbed(), trace:
+            origin = trace.origin_among(tensors_in(loader.dataset[key]))
+            return origin if origin and origin.operator is not None else None
+        return None
+
+    def _divergence(self, what: str) -> Finding:
+        message = f"training has diverged: {what}"
+        return Finding("loss-diverged", message, notes=(self.history.describe(),))
+
+    def _blame_nobody(self, call: Call | None) -> Attribution:
+        finder, earlier = self._context.finder, self._context.reporter.report.findings
+        batch = finder.batch_of(call)
+        warned = [
+            f.rule for f in earlier if f.rule.startswith(_DATA_RULES) and f.severity != "note"
+        ]
+        if not warned:
+            return finder.nobody(batch, "the weights had blown up before this batch")
+        note = f"The data may be the cause: see {warned[0]}, reported earlier."
+        return replace(finder.unknown(batch), notes=(note,))
+
+    def _blame(self, origin: Origin, call: Call | None, inside: bool) -> Attribution:
+        finder = self._context.finder
+
+        def recurs(inputs: Any) -> bool:
+            assert call is not None
+            return self._trace(call, origin.gradient_of is not None, inputs) is not None
+
+        def by_position(layout: Layout) -> set[int]:
+            owners = owners_by_position(layout, ~origin.result.isfinite())
+            return owners if len(owners) < layout.size or layout.size == 1 else set()
+
+        def by_oddity(layout: Layout) -> set[int]:
+            if origin.operator is None:
+                return set()
+            if origin.is_empty_mean or (origin.name == "div" and origin.result.numel() == 1):
+                return heuristics.without_objects(layout) or by_flatness(layout)
+            return by_flatness(layout)
+
+        def by_flatness(layout: Layout) -> set[int]:
+            return heuristics.with_flat_boxes(layout) if origin.meets_zero else set()
+
+        def by_both(layout: Layout) -> set[int]:
+            owners = by_position(layout)
+            return owners if owners & by_oddity(layout) else set()
+
+        calls = [call] if call and inside else self._context.calls.of_step()
+        return (
+            (call and inside and finder.by_rerunning(call, recurs))
+            or finder.in_one_batch(calls, by_both, "the place of the offending value")
+            or finder.in_one_batch(calls, by_position, "the place of the offending value")
+            or finder.in_one_batch(calls, by_oddity, "having no objects, or a box with no area")
+            or finder.unknown(finder.batch_of(call))
+        )
+
+
+def nan_locals(frames: list[FrameType], losses_only: bool = False) -> Iterator[Tensor]:
+    """The tensors with NaN in the innermost of these frames, and scalars that are infinite."""
+    for frame in [f for f in frames if stacks.is_foreign(f)][:_FRAMES_SEARCHED]:
+        for value in list(frame.f_locals.values()):
+            for tensor in tensors_in(value if isinstance(value, Tensor | dict) else None):
+                if losses_only and not (tensor.requires_grad and tensor.numel() == 1):
+                    continue
+                readable = internals.has_values(tensor) and tensor.layout == torch.strided
+                if (
+                    readable
+                    and not is_finite(tensor)
+                    and (tensor.numel() == 1 or tensor.isnan().any())
+                ):
+                    yield tensor
+
+
+def _gradients(call: Call, inputs: Any, results: list[Tensor]) -> list[Tensor]:
+    """Of the call's loss terms, without touching `.grad` or waking DistributedDataParallel."""
+    terms = [tensor.sum() for tensor in results if tensor.requires_grad and tensor.numel() == 1]
+    leaves = [t for t in (*call.module.parameters(), *tensors_in(inputs)) if t.requires_grad]
+    if not terms or not leaves:
+        return []
+    return [g for g in torch.autograd.grad(terms, leaves, allow_unused=True) if g is not None]

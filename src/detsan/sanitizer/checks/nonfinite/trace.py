@@ -1,0 +1,159 @@
+"""Following non-finite values through every operator of a step.
+
+Sound steps hold NaN and infinity too, so the first one to appear proves nothing. Each is followed
+by its storage instead, and only one that reaches the loss or a gradient counts.
+"""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.sanitizer import internals
+from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
+from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.calls import NotRepeatableError
+from detsan.sanitizer.recording.trees import map_tensors, tensors_in
+
+_UNINITIALISED = ("empty", "resize", "set_")
+_OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
+
+
+class Trace(OperatorMode):
+    def __init__(self, alone: bool) -> None:
+        """`alone` says that no other rank runs this step, so that a collective would hang."""
+        super().__init__()
+        self._alone = alone
+        self._origins: dict[int, Origin] = {}
+        # Finite values that are wrong because of one that was not, as in x / inf or long(nan).
+        self._latent: dict[int, Origin] = {}
+        self._overflows: set[Origin] = set()
+        self._forward: dict[int, stacks.Stack] = {}
+
+    def origin_among(self, tensors: Iterable[Tensor]) -> Origin | None:
+        """Of the first of these tensors to hold a value that is not finite by accident."""
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                origin = None if is_finite(tensor) else self._origin_of(tensor)
+            else:
+                origin = self._latent.get(_key(tensor))
+            if origin and not (origin.is_deliberate and tensor.numel() > 1):
+                return origin
+        return None
+
+    def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in operator.namespace:
+            if self._alone:
+                raise NotRepeatableError
+            return operator(*args, **kwargs)
+        if not internals.in_backward():
+            self._forward.setdefault(internals.newest_node_number(), stacks.capture())
+        if internals.is_view(operator):
+            return operator(*args, **kwargs)
+        written = [n for n in internals.written_arguments(operator) if n < len(args)]
+        before = tuple(self._copy(a) if n in written else a for n, a in enumerate(args))
+        result = operator(*args, **kwargs)
+        with suppress(RuntimeError, NotImplementedError):  # a layout whose values cannot be read
+            self._follow(operator, before, kwargs, list(tensors_in(result)), bool(written))
+        return result
+
+    def _follow(
+        self,
+        operator: Operator,
+        args: Arguments,
+        kwargs: dict[str, Any],
+        outputs: list[Tensor],
+        in_place: bool,
+    ) -> None:
+        name = internals.operator_name(operator)
+        inputs = list(tensors_in(args[1:] if name.startswith(_OVERWRITES) else args))
+        inputs += tensors_in({key: value for key, value in kwargs.items() if key != "out"})
+        defined = not any(word in name for word in _UNINITIALISED)
+        for output in outputs:
+            latent = self._latent_among(inputs, output) if defined else None
+            if not in_place:
+                self._forget(output)
+            if latent:
+                self._latent[_key(output)] = latent
+            if defined and not is_finite(output):
+                origin = self._inherited(inputs, output) or latent
+                self._origins[_key(output)] = origin or self._born(operator, args, kwargs, output)
+
+    def _inherited(self, inputs: list[Tensor], output: Tensor) -> Origin | None:
+        sources = [tensor for tensor in inputs if not is_finite(tensor)]
+        # Where one input's NaN is masked out and another's gets through, the places tell which.
+        sources.sort(key=lambda source: not _overlap(source, output))
+        origins = [self._origin_of(source) for source in sources]
+        accidents = [origin for origin in origins if not origin.is_deliberate]
+        if accidents or not origins:
+            return next(iter(accidents), None)
+        # A deliberate -inf is no fault, but the NaN of a softmax over nothing else is one.
+        is_new = output.isnan().any() and not any(source.isnan().any() for source in sources)
+        return None if is_new else origins[0]
+
+    def _latent_among(self, inputs: list[Tensor], output: Tensor) -> Origin | None:
+        is_integer = not output.is_floating_point() and output.dtype != torch.bool
+        for key, tensor in zip(map(_key, inputs), inputs, strict=True):
+            origin = self._origins.get(key)
+            if origin and (origin in self._overflows or is_integer) and not is_finite(tensor):
+                return origin
+            if (origin := self._latent.get(key)) and (origin in self._overflows or is_integer):
+                return origin
+        return None
+
+    def _born(
+        self, operator: Operator, args: Arguments, kwargs: dict[str, Any], output: Tensor
+    ) -> Origin:
+        of_weights = any(tensor.requires_grad for tensor in tensors_in(args))
+        args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+        origin = Origin(output.detach().clone(), operator, args, kwargs, stacks.capture())
+        origin.of_weights = of_weights
+        if (node := internals.running_node()) is not None and not torch.is_grad_enabled():
+            if internals.in_builtin_gradient():  # a custom function's has lines of its own
+                origin.stack = self._forward.get(internals.node_number(node), origin.stack)
+            origin.gradient_of = _forward_name(node.name())
+        if origin.overflows_half():
+            self._overflows.add(origin)
+        return origin
+
+    def _origin_of(self, tensor: Tensor) -> Origin:
+        return self._origins.get(_key(tensor)) or Origin(tensor, stack=stacks.capture())
+
+    def _forget(self, new: Tensor) -> None:
+        """Its address may have been another tensor's."""
+        self._origins.pop(_key(new), None)
+        self._latent.pop(_key(new), None)
+
+    def _copy(self, argument: Any) -> Any:
+        """An argument as it was before a write in place, with its history."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            twin = tensor.clone()
+            self._forget(twin)
+            if not is_finite(tensor):
+                self._origins[_key(twin)] = self._origin_of(tensor)
+            if latent := self._latent.get(_key(tensor)):
+                self._latent[_key(twin)] = latent
+            return twin
+
+        return map_tensors(copy, argument)
+
+
+def _key(tensor: Tensor) -> int:
+    return internals.storage_key(internals.local_values(tensor))
+
+
+def _overlap(source: Tensor, output: Tensor) -> bool:
+    if source.shape != output.shape or source.is_sparse:
+        return True
+    return bool((~source.isfinite() & ~output.isfinite()).any())
+
+
+def _forward_name(node_name: str) -> str:
+    """'LinalgVectorNormBackward0' as 'linalg_vector_norm'."""
+    name = re.sub(r"Backward\d*$", "", node_name.rpartition(":")[2])
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,188 @@
+"""One operator call that is about to run, and the two ways of checking it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detsan.findings import Finding, Sample
+from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Precondition
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.calls import Call
+
+_BULK = 2**18  # elements
+_FEW = 32  # up to here, a Python list gives the range sooner than a kernel does
+
+
+@dataclass(slots=True)
+class RangeCheck:
+    """That the values lie from `low` to `high`, inclusive."""
+
+    op: "OpCall"
+    values: Tensor | None
+    low: float
+    high: float
+    precondition: Precondition
+    axis: int | None
+    written: bool  # an index of a write, in which mixed signs are a mistake
+
+    def evaluate(self, lowest: float, highest: float) -> "Violation | None":
+        if not (self.low <= lowest and highest <= self.high):  # NaN fails both
+            value = highest if lowest >= self.low else lowest
+            precondition = self.precondition
+            if precondition.if_not_finite and not math.isfinite(value):
+                precondition = precondition.if_not_finite
+            return Violation(replace(self, precondition=precondition), value)
+        if self.written and lowest < 0 <= highest:
+            return Violation(replace(self, precondition=WRAPPED_WRITE, low=0), lowest)
+        return None
+
+
+@dataclass
+class Violation:
+    range_check: RangeCheck
+    value: float
+    in_kernel: bool = False  # the operator has yet to run
+    frame: FrameType | None = None  # kept only for the debugger
+    loading: Sample | None = None  # the sample whose own code made it
+
+    @property
+    def finding(self) -> Finding:
+        range_check, op = self.range_check, self.range_check.op
+        value = self.value if isinstance(self.value, int) else f"{self.value:.6g}"
+        facts: dict[str, Any] = {"operator": op.display_name, "value": value}
+        facts |= {
+            "axis": range_check.axis,
+            "low": range_check.low,
+            "high": range_check.high,
+            "size": range_check.high + 1,
+        }
+        message = range_check.precondition.message.format(**facts)
+        evidence = {
+            "operator": op.name,
+            "value": self.value,
+            "valid": [range_check.low, range_check.high],
+        }
+        return Finding(
+            range_check.precondition.rule,
+            message,
+            help=range_check.precondition.help,
+            evidence=evidence,
+        )
+
+    def offending(self) -> Tensor | None:
+        """Which of the values break the range_check."""
+        values = self.range_check.values
+        if values is None:
+            return None
+        return ~((values >= self.range_check.low) & (values <= self.range_check.high))
+
+
+class OpCall:
+    """A check reads `args`, and puts there what `require` returns."""
+
+    __slots__ = ("args", "call", "given", "in_backward", "kwargs", "name", "own_stack", "sink")
+
+    def __init__(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sink: "Sink"
+    ) -> None:
+        self.name, self.given, self.args, self.kwargs = name, args, list(args), kwargs
+        self.sink = sink
+        self.own_stack: stacks.Stack = []  # only as far out as its module call
+        self.call: Call | None = None  # the module call that it is part of
+        self.in_backward = False
+
+    @property
+    def stack(self) -> stacks.Stack:
+        return self.own_stack + self.call.stack if self.call else self.own_stack
+
+    @property
+    def display_name(self) -> str:
+        name = self.name.partition("::")[2].partition(".")[0].strip("_")
+        spelled = {"index": "an indexed read", "index_put_impl": "an indexed write"}
+        return spelled.get(name, name.removesuffix("_forward").removesuffix("_forward_only"))
+
+    def require(
+        self,
+        values: Tensor,
+        low: float,
+        high: float,
+        precondition: Precondition,
+        axis: int | None = None,
+        written: bool = False,
+    ) -> Tensor:
+        """Return the values to run with: the same tensor if it needs no change, else a safe one."""
+        count = values.numel()
+        if not count:
+            return values
+        sink = self.sink
+        if sink.defers(values) and low <= high:  # with no safe value, waiting is no use
+            compact = values if values.is_contiguous() else _compact(values)
+            sink.defer(RangeCheck(self, values, low, high, precondition, axis, written), compact)
+            return _clamp(compact, values, low, high) if precondition.repairs else values
+        if count <= _FEW and values.dtype is torch.int64 and values.dim() == 1:
+            listed = values.tolist()
+            lowest, highest = min(listed), max(listed)
+        else:
+            smallest, largest = torch.aminmax(values if values.dim() == 1 else _compact(values))
+            lowest, highest = smallest.item(), largest.item()
+        if low <= lowest and highest <= high and not (written and lowest < 0):
+            return values
+        violation = RangeCheck(self, values, low, high, precondition, axis, written).evaluate(
+            lowest, highest
+        )
+        wanted = violation is not None and sink.violated(violation)
+        if wanted and precondition.repairs and low <= high:
+            return _clamp(_compact(values), values, low, high)
+        return values
+
+    def drop_bulk(self) -> None:
+        """A deferred check waits for most of a step, and must not keep large tensors alive."""
+        first = self.given[0]
+        if first.numel() > _BULK:
+            self.given = (
+                torch.empty(first.shape, dtype=first.dtype, device="meta"),
+                *self.given[1:],
+            )
+
+    def refuse(self, value: int, high: int, precondition: Precondition) -> None:
+        """A breach that the shapes alone show."""
+        self.sink.violated(
+            Violation(RangeCheck(self, None, 0, high, precondition, None, False), value)
+        )
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Where the results of checks go."""
+
+    violated: Callable[[Violation], bool]  # false if the user wants the operator left alone
+    defers: Callable[[Tensor], bool] = lambda values: False
+    defer: Callable[[RangeCheck, Tensor], None] = lambda range_check, values: None
+
+
+def _compact(values: Tensor) -> Tensor:
+    """Without the axes that `expand` made, which may be far larger than their memory."""
+    strides = values.stride()
+    if 0 not in strides:
+        return values
+    shape = [1 if stride == 0 else size for size, stride in zip(values.shape, strides, strict=True)]
+    return values.as_strided(shape, strides)
+
+
+def _clamp(compact: Tensor, values: Tensor, low: float, high: float) -> Tensor:
+    """Values in range keep every bit."""
+    if compact.dtype is torch.int64:
+        safe = compact.clamp(low, high)
+    elif compact.is_floating_point():
+        largest = torch.finfo(compact.dtype).max
+        safe = compact.nan_to_num(max(low, 0))
+        if low > -largest or high < largest:
+            safe.clamp_(max(low, -largest), min(high, largest))
+    else:
+        safe = compact.clamp(low, min(high, torch.iinfo(compact.dtype).max))
+    return safe if compact is values else safe.expand_as(values)

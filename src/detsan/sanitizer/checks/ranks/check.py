@@ -1,0 +1,195 @@
+"""A thread in each rank that compares its collectives with the other ranks', through files.
+
+It reads torch's flight recorder and sends nothing itself, so it cannot disturb the job. While
+collectives keep finishing, it looks only at the recorder's counters.
+"""
+
+import json
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from detsan.files import write_atomically
+from detsan.findings import Finding, Severity
+from detsan.runtime.ownership import choose_location
+from detsan.sanitizer import internals
+from detsan.sanitizer.checks.ranks.state import Collective, RankState, find_mismatch
+from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.stopping import end_process
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.timeline import StepInfo
+
+_POLL_S = 1.0
+_STALLED_S = 3.0
+_LONG_WAIT_S = 40.0
+_LAST_WORDS_S = 4.0  # how long a rank that lost its peer waits to hear why
+_COLLECTIVES_KEPT = 256
+_RANKS_SHOWN = 8
+
+
+class RankCheck:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._folder: Path | None = None
+        self._groups: dict[str, list[int]] = {}
+        self._done = threading.Event()
+        self._published: tuple[Any, float] = (None, 0.0)
+
+    def start_if_distributed(self) -> None:
+        if self._folder or internals.world_size() == 1:
+            return
+        reporter = self._context.reporter
+        if reporter.journal is None:
+            reporter.cannot_see("the other ranks, which only `detsan run` can compare")
+            return
+        try:
+            internals.collective_history(with_entries=False)
+        except internals.Unavailable as reason:
+            reporter.cannot_see(f"whether the ranks keep step ({reason})")
+            return
+        self._folder = reporter.journal.folder.live / "ranks" / internals.job_name()
+        self._rank, self._world = self._context.timeline.rank(), internals.world_size()
+        self._groups = internals.group_members()
+        threading.Thread(target=self._watch, name="detsan", daemon=True).start()
+
+    def lost_peer(self, stack: stacks.Stack) -> None:
+        """A connection has closed. That is a divergence if the peer had simply finished."""
+        if self._folder is None:
+            return
+        self._done.set()
+        self._publish(stack)
+        deadline = time.monotonic() + _LAST_WORDS_S
+        while not self._compare(self._states()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+    def finish(self) -> None:
+        if self._folder and not self._done.is_set():
+            self._done.set()
+            self._publish([], has_left=not self._context.reporter.report.errors)
+            if not any(internals.collective_history(with_entries=False)["counters"]):
+                reason = "torch's flight recorder holds none of their collectives"
+                self._context.reporter.cannot_see(f"whether the ranks keep step ({reason})")
+
+    def forget(self) -> None:
+        self._folder, self._done = None, threading.Event()
+
+    def _watch(self) -> None:
+        counters, since = None, time.monotonic()
+        while not self._done.wait(_POLL_S):
+            with self._context.reporter.shield():
+                now = internals.collective_history(with_entries=False)["counters"]
+                if now != counters:
+                    counters, since = now, time.monotonic()
+                elif (stalled := time.monotonic() - since) >= _STALLED_S:
+                    self._look_round(counters, stalled)
+
+    def _look_round(self, counters: Any, stalled: float) -> None:
+        """A rank that is waiting for nothing speaks only when another is."""
+        assert self._folder is not None
+        waiting, call = internals.has_unfinished(counters), self._folder / "someone-waits"
+        if not waiting and not (call.exists() and time.time() - call.stat().st_mtime < 3 * _POLL_S):
+            return
+        last_counters, last_time = self._published
+        if counters != last_counters or time.time() - last_time > _LONG_WAIT_S / 4:
+            self._published = counters, time.time()
+            main = sys._current_frames().get(threading.main_thread().ident or 0)
+            self._publish(stacks.of_frame(main), has_left=internals.world_size() == 1)
+        if not waiting:
+            return
+        call.touch()
+        states = self._states()
+        if self._compare(states):
+            if self._context.reporter.stopping:
+                end_process(self._context.reporter)
+            self._done.set()
+        elif _LONG_WAIT_S <= stalled < _LONG_WAIT_S + 2 * _POLL_S:
+            self._note_wait(states)
+
+    def _compare(self, states: list[RankState]) -> bool:
+        mismatch = find_mismatch(states)
+        if mismatch:
+            self._report(mismatch.message, "error", mismatch.ranks[0], states)
+        return mismatch is not None
+
+    def _note_wait(self, states: list[RankState]) -> None:
+        own = next((state for state in states if state.rank == self._rank), None)
+        if own and own.waiting_in:
+            message = f"rank {own.rank} has waited {_LONG_WAIT_S:.0f} s in {own.waiting_in.name}"
+            self._report(message, "note", own, states)
+
+    def _report(
+        self, message: str, severity: Severity, first: RankState, states: list[RankState]
+    ) -> None:
+        """Every rank comes to the same conclusion, and one of them says it."""
+        reporter = self._context.reporter
+        if reporter.journal is None or not reporter.journal.folder.claim(f"ranks {severity}"):
+            return
+        by_place = {(state.place, state.backward_passes): state for state in reversed(states)}
+        unlike = sorted(by_place.values(), key=lambda state: state.rank)[:_RANKS_SHOWN]
+        finding = Finding(
+            "rank-divergence",
+            message,
+            severity,
+            why="" if severity == "error" else "This is no fault if another rank is only slow.",
+            stack=first.stack,
+            notes=tuple(state.describe() for state in unlike),
+            evidence={"ranks": [_brief(state) for state in states]},
+        )
+        step_info = StepInfo(epoch=first.epoch, step=first.step, rank=first.rank)
+        reporter.submit(PendingFinding(finding, step_info=step_info))
+
+    def _publish(self, stack: stacks.Stack, has_left: bool = False) -> None:
+        assert self._folder is not None
+        self._groups |= internals.group_members()
+        entries = internals.collective_history(with_entries=True)["entries"][-_COLLECTIVES_KEPT:]
+        frames, timeline = stacks.resolve(stack), self._context.timeline
+        step_info = timeline.last_step_info()
+        state = RankState(
+            rank=self._rank or 0,
+            time=time.time(),
+            collectives=[_collective(entry) for entry in entries if not entry.get("is_p2p")],
+            groups=self._groups,
+            stack=frames,
+            place=choose_location(frames)[0],
+            epoch=step_info["epoch"],
+            step=step_info["step"],
+            backward_passes=timeline.steps,
+            has_left=has_left,
+        )
+        with suppress(OSError):
+            write_atomically(self._folder / f"{self._rank}.json", json.dumps(asdict(state)))
+
+    def _states(self) -> list[RankState]:
+        assert self._folder is not None
+        states = []
+        for rank in range(self._world):
+            with suppress(OSError, ValueError):
+                states.append(
+                    RankState.from_dict(json.loads((self._folder / f"{rank}.json").read_text()))
+                )
+        # What a rank was waiting for long ago, it may have got since.
+        return [s if time.time() - s.time < _LONG_WAIT_S / 2 else s.settled() for s in states]
+
+
+def _collective(entry: dict[str, Any]) -> Collective:
+    return Collective(
+        group=str(entry["process_group"][0]),
+        number=entry["collective_seq_id"],
+        name=entry["profiling_name"].partition(":")[2],
+        sizes=entry["input_sizes"],
+        finished=entry["retired"] or entry["state"] == "completed",
+    )
+
+
+def _brief(state: RankState) -> dict[str, Any]:
+    return {
+        "rank": state.rank,
+        "location": state.place and asdict(state.place.nearby()),
+        "step": state.step,
+        "backward_passes": state.backward_passes,
+    }

@@ -1,0 +1,1 @@
+"""Runs the checks: it follows the script through its steps, and reports what they find."""

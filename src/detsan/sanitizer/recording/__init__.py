@@ -1,0 +1,1 @@
+"""What is recorded of a step, so that a fault can be traced: calls, stacks and tensors."""

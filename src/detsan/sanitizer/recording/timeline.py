@@ -1,0 +1,122 @@
+"""Where the run is: its pass over a loader, its epoch and its step."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import torch
+
+
+class StepInfo(TypedDict, total=False):
+    phase: str | None
+    epoch: int | None
+    step: int | None
+    rank: int | None
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    """One iteration over a loader."""
+
+    loader: Any
+    batched: bool
+    served: int = 0
+    drawn: int = 0
+    in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
+    exhausted: bool = False
+    is_regrouped: bool = False  # it streams single samples, from which the script makes batches
+    # Both are set at its first backward pass. A loader that is only peeked at counts for nothing.
+    epoch: int | None = None
+    first_step: int = 0
+
+
+class Timeline:
+    """An epoch is a pass that trains. A training step is a batch of such a pass, counted over the
+    whole run; without a loader it is a backward pass. In validation, steps count within the pass.
+    """
+
+    def __init__(self) -> None:
+        self.current: LoaderPass | None = None
+        self.batches = self.samples = self.steps = 0
+        self.validated = 0  # model calls that do not learn, since training began
+        self._training: LoaderPass | None = None
+        self._learning: bool | None = None
+        self._rank: int | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the script is past building its model."""
+        return self.batches > 0 or self.steps > 0 or self._learning is not None
+
+    def counts(self) -> dict[str, int]:
+        return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
+
+    def batch_served(self, loader_pass: LoaderPass, size: int) -> None:
+        if loader_pass is not self.current:
+            self.current, self._learning = loader_pass, None
+        loader_pass.served += 1
+        self.batches += 1
+        self.samples += size
+
+    def model_called(self, learning: bool) -> None:
+        self._learning = learning
+        self.validated += self.steps > 0 and not learning
+
+    def backward_began(self) -> None:
+        self._learning = True
+        if self.current and self.current.epoch is None and not self.current.exhausted:
+            self.current.epoch, self.current.first_step = self._next_epoch_and_step()
+            self._training = self.current
+
+    def backward_ended(self) -> None:
+        self.steps += 1
+
+    def step_info(
+        self, loader_pass: LoaderPass | None = None, number: int | None = None
+    ) -> StepInfo:
+        """Now, or when batch `number` of a pass is worked on."""
+        loader_pass = loader_pass or self.current
+        rank = self.rank()
+        # A loader that fetches ahead is exhausted while its last batch is still to be trained on.
+        is_training_batch = number is not None and loader_pass and loader_pass.epoch is not None
+        if loader_pass is None or (loader_pass.exhausted and not is_training_batch):
+            phase = None if self._learning is None else "train" if self._learning else "validation"
+            return StepInfo(phase=phase, epoch=None, step=self.steps, rank=rank)
+        if loader_pass.is_regrouped and self._learning:
+            return StepInfo(phase="train", epoch=loader_pass.epoch, step=self.steps, rank=rank)
+        number = max(loader_pass.served - 1, 0) if number is None else number
+        if loader_pass.epoch is not None:
+            step = loader_pass.first_step + number
+            return StepInfo(phase="train", epoch=loader_pass.epoch, step=step, rank=rank)
+        epoch, first_step = self._next_epoch_and_step()
+        if self._learning:
+            return StepInfo(phase="train", epoch=epoch, step=first_step + number, rank=rank)
+        phase = None if self._learning is None else "validation"
+        return StepInfo(phase=phase, epoch=max(epoch - 1, 0), step=number, rank=rank)
+
+    def last_step_info(self) -> StepInfo:
+        """As `step_info`, but past the end of a training pass it is still that pass's last step."""
+        step_info, last = self.step_info(), self.current
+        if last and last.exhausted and last.epoch is not None:
+            step_info["epoch"], step_info["step"] = last.epoch, last.first_step + last.served - 1
+        return step_info
+
+    def rank(self) -> int | None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._rank = torch.distributed.get_rank()
+        elif self._rank is None and os.environ.get("RANK", "").isdigit():
+            self._rank = int(os.environ["RANK"])
+        return self._rank
+
+    def release(self) -> None:
+        """A loader's persistent workers live as long as it does."""
+        self.current = self._training = None
+
+    def forked(self) -> None:
+        self.batches = self.samples = self.steps = 0
+
+    def _next_epoch_and_step(self) -> tuple[int, int]:
+        last = self._training
+        if last is None or last.epoch is None:
+            return 0, 0
+        return last.epoch + 1, last.first_step + last.served
