@@ -1,4 +1,4 @@
-"""`detsan run` as a wrapper: the command must not be able to tell. None of these imports torch."""
+"""`detsan run` as a wrapper: the command must behave as without it. No script imports torch."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
 
 
 @pytest.mark.parametrize("command", [["true"], ["python", "-I", "-c", "pass"]])
-def test_watching_no_process_is_not_health(tmp_path, command):
+def test_watching_no_process_is_a_failure(tmp_path, command):
     outcome = run_command(tmp_path, "--", *command)
     assert outcome.status == 2
     assert "watched no process" in outcome.err
@@ -113,7 +113,7 @@ def test_the_script_keeps_the_terminal(tmp_path):
     os.close(theirs)
 
 
-def test_the_python_twin(tmp_path, monkeypatch):
+def test_the_python_api(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = detsan.run([sys.executable, "-c", "raise SystemExit(3)"], report="out/report.json")
     assert report.summary["exit_status"] == 3

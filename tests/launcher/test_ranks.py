@@ -46,7 +46,7 @@ CROSSED = "[dist.barrier(group) for group in (None, other)[:: 1 - 2 * rank]]"
         ("", CROSSED, "each for the other"),
     ],
 )
-def test_ranks_that_part_ways(tmp_path, step, ending, message):
+def test_ranks_that_run_different_collectives(tmp_path, step, ending, message):
     outcome = run_job(tmp_path, step, ending)
     finding = only(outcome.report.findings, "rank-divergence", "error")
     assert outcome.status == 1
@@ -54,7 +54,7 @@ def test_ranks_that_part_ways(tmp_path, step, ending, message):
     assert finding.location.file == "train.py"
 
 
-def test_a_slow_rank_and_one_that_works_alone_are_left_in_peace(tmp_path):
+def test_a_slow_rank_and_one_that_works_alone_give_no_finding(tmp_path):
     step = "time.sleep(7 * (0 in gaps)); dist.all_gather_object([None] * 2, 'x' * rank)"
     outcome = run_job(tmp_path, step, ending="time.sleep(6 * (rank == 0))")
     assert (outcome.status, outcome.report.findings) == (0, [])

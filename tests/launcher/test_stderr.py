@@ -15,17 +15,17 @@ from scripts import BIN, ENVIRONMENT, indices, only, run_command, run_script, wr
 
 from detsan.findings import RULES, Finding, Report
 from detsan.findings.terminal import Terminal
-from detsan.launcher.postmortem import explain_failure
+from detsan.launcher.failures import explain_failure
 
 KERNEL = "Loss.cu:240: block: [0,0,0], thread: [3,0,0] Assertion `t >= 0 && t < n_classes` failed."
 
 
-def saying(text, status):
+def printing(text, status):
     return f"import sys; print({text!r}, file=sys.stderr); sys.exit({status})"
 
 
 def test_another_frameworks_failure_is_explained(tmp_path):
-    outcome = run_script(tmp_path, saying(KERNEL, 3))
+    outcome = run_script(tmp_path, printing(KERNEL, 3))
     finding = only(outcome.report.findings, "label-out-of-range", "error")
     assert (outcome.status, finding.certainty) == (3, "likely")
     assert outcome.err.startswith(KERNEL)
@@ -35,9 +35,9 @@ def test_another_frameworks_failure_is_explained(tmp_path):
 @pytest.mark.parametrize(
     "source",
     [
-        saying(KERNEL, 0),
-        saying("usage: train.py [-h]", 2),
-        saying(KERNEL, 130),
+        printing(KERNEL, 0),
+        printing("usage: train.py [-h]", 2),
+        printing(KERNEL, 130),
         f"import os, sys; print({KERNEL!r}, file=sys.stderr); os.kill(os.getpid(), 15)",
         f"print({KERNEL!r}); raise SystemExit(1)",
     ],
@@ -48,7 +48,7 @@ def test_what_is_not_explained(tmp_path, source):
 
 
 def test_an_explanation_obeys_the_selection(tmp_path):
-    assert run_script(tmp_path, saying(KERNEL, 1), "--ignore", "label").report.findings == []
+    assert run_script(tmp_path, printing(KERNEL, 1), "--ignore", "label").report.findings == []
 
 
 def test_a_silent_native_crash_is_named(tmp_path):
@@ -58,7 +58,7 @@ def test_a_silent_native_crash_is_named(tmp_path):
 
 
 def test_the_failure_is_found_after_more_text_than_is_kept(tmp_path):
-    source = "import sys; sys.stderr.write(('.' * 999 + '\\n') * 20_000); " + saying(KERNEL, 1)
+    source = "import sys; sys.stderr.write(('.' * 999 + '\\n') * 20_000); " + printing(KERNEL, 1)
     outcome = run_script(tmp_path, source)
     assert outcome.err.count("." * 999 + "\n") == 20_000
     assert outcome.report.findings[0].evidence["lines"][0]["number"] == 20_001
@@ -83,7 +83,7 @@ def test_an_exception_keeps_its_sample_and_gains_its_likely_cause(tmp_path):
     assert (ours.rule, indices(ours), cause.rule) == ("uncaught-exception", [2], "box-degenerate")
 
 
-def test_bytes_pass_as_they_are(tmp_path):
+def test_bytes_pass_through_unchanged(tmp_path):
     data = bytes(range(256))
     outcome = run_script(tmp_path, f"import os; os.write(2, {data})", text=False)
     assert outcome.err.startswith(data)
@@ -109,7 +109,7 @@ def test_a_process_that_is_left_running_is_neither_awaited_nor_cut_off(tmp_path)
         assert text.read().endswith("late\n")
 
 
-def test_the_script_learns_that_its_reader_has_gone(tmp_path):
+def test_the_script_gets_a_broken_pipe_when_the_reader_has_gone(tmp_path):
     write_script(tmp_path, "import os\nwhile True: os.write(2, bytes(1000))")
     reading, writing = os.pipe()
     os.close(reading)
@@ -127,7 +127,7 @@ def test_streams_that_share_a_pipe_keep_their_order(tmp_path):
 def test_a_log_file_stays_the_scripts_own_and_earlier_runs_are_not_read(tmp_path):
     (tmp_path / "log").write_text("MemoryError\n")
     with open(tmp_path / "log", "a") as log:
-        source = "import os; os.fsync(2); " + saying(KERNEL, 1)
+        source = "import os; os.fsync(2); " + printing(KERNEL, 1)
         outcome = run_script(tmp_path, source, stderr=log, capture_output=False)
     finding = only(outcome.report.findings, "label-out-of-range")
     assert finding.evidence["lines"][0]["number"] == 2
@@ -160,8 +160,8 @@ def test_an_unknown_exception_without_torch_is_still_an_error(tmp_path):
     assert "KeyError: 'oops'" in finding.message
 
 
-def test_a_run_is_not_advised_to_run(tmp_path):
-    assert "detsan run" not in run_script(tmp_path, saying(KERNEL, 1)).err
+def test_the_help_does_not_suggest_detsan_run(tmp_path):
+    assert "detsan run" not in run_script(tmp_path, printing(KERNEL, 1)).err
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -1,4 +1,4 @@
-"""Libraries with known bugs, stood in for by packages of the same name and version."""
+"""Libraries with known bugs, simulated by packages of the same name and version."""
 
 import os
 import sys
@@ -44,7 +44,7 @@ def test_a_bad_version_and_its_neighbour(tmp_path, name, bad, good):
     assert not list(bugs_installed([str(tmp_path / good)]))
 
 
-def test_it_is_said_once_at_the_import_and_stops_nothing(tmp_path):
+def test_a_bug_is_reported_once_at_the_import_and_stops_nothing(tmp_path):
     install(tmp_path, "pycocotools", "2.0.10")
     (tmp_path / "train.py").write_text("import os, pycocotools; os.write(2, b'training')")
     outcome = run_command(tmp_path, "--", "sh", "-c", "python train.py; python train.py")
@@ -64,7 +64,7 @@ def test_the_warning_can_be_silenced(tmp_path):
     assert "2.0.10" not in run_script(tmp_path, "import pycocotools", "--ignore", "library").err
 
 
-def test_a_watched_block_hears_of_each_library(tmp_path, monkeypatch):
+def test_a_watched_block_reports_each_library(tmp_path, monkeypatch):
     install(tmp_path, "supervision", "0.26.0")
     install(tmp_path, "gluoncv", "0.8.0")
     monkeypatch.syspath_prepend(tmp_path)

@@ -11,7 +11,7 @@ from detsan.findings.terminal import Terminal
 
 
 def replay(
-    bundle: Annotated[Path, typer.Argument(help="The folder that an error names after `saved:`.")],
+    bundle: Annotated[Path, typer.Argument(help="The folder shown after `saved:` in an error.")],
 ) -> None:
     """Show a saved error, and reproduce it on the CPU."""
     from detsan.api import replay

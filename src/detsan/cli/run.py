@@ -21,26 +21,27 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     on_error: Annotated[
         OnError | None,
-        typer.Option(help="At an error: stop (the default), report and go on, or open pdb."),
+        typer.Option(help="At an error: stop (the default), report and continue, or open pdb."),
     ] = None,
     checks: Annotated[
         Checks | None,
         typer.Option(
-            help="Read values at each operator (eager) or once a step (deferred). "
+            help="Check values at each operator (eager) or once per step (deferred). "
             "The default is eager on a CPU and deferred on a GPU."
         ),
     ] = None,
     rehearse: Annotated[
         bool,
         typer.Option(
-            "--rehearse", help="Run two epochs of a few batches, and keep none of their files."
+            "--rehearse",
+            help="Run two epochs of a few batches each, and discard the files that they write.",
         ),
     ] = False,
     bundles: Annotated[
         bool | None,
         typer.Option(
             "--bundles/--no-bundles",
-            help="Save an error's batch and picture under .detsan/ (the default).",
+            help="Save the batch and a picture of each error under .detsan/ (the default).",
             show_default=False,
         ),
     ] = None,
@@ -54,7 +55,7 @@ def run(
     Every Python process that it starts is watched too.
     """
     from detsan.api import watching
-    from detsan.launcher.process import die_of
+    from detsan.launcher.process import exit_by_signal
 
     with reporting(report_file) as report:
         result = watching.run(
@@ -68,16 +69,16 @@ def run(
             report=report_file,
         )
         report.findings, report.summary = result.findings, result.summary
-    _sum_up(report)
+    _print_summary(report)
     status = report.summary["exit_status"]
     if status < 0:
-        die_of(-status)
+        exit_by_signal(-status)
     if not status and not report.summary["processes"]:
         status = 2
     raise typer.Exit(status or int(bool(report.errors) and not exit_zero))
 
 
-def _sum_up(report: Report) -> None:
+def _print_summary(report: Report) -> None:
     from detsan.launcher.merge import coverage_line
 
     terminal = Terminal(sys.stderr)

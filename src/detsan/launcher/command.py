@@ -1,4 +1,4 @@
-"""From what the user typed to a command line and an environment."""
+"""Building the command line and the environment of the watched command."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from detsan import runtime
 from detsan.errors import DetsanError
 from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
 
-_INJECT = Path(runtime.__file__).with_name("inject")
+_SITECUSTOMIZE_FOLDER = Path(runtime.__file__).with_name("inject")
 
 
 def resolve_command(words: Sequence[str]) -> list[str]:
@@ -29,19 +29,20 @@ def resolve_command(words: Sequence[str]) -> list[str]:
 
 
 def _interpreter() -> str:
-    """Our own, unless we were installed apart from torch, as pipx does."""
+    """Our own Python, or the one on PATH if ours has no torch, as after a pipx install."""
     if find_spec("torch"):
         return sys.executable
     return shutil.which("python") or shutil.which("python3") or sys.executable
 
 
-def injecting_environment(folder: SharedFolder, scratch: str | None) -> dict[str, str]:
-    paths = filter(None, [str(_INJECT), os.environ.get("PYTHONPATH")])
+def watched_environment(folder: SharedFolder, scratch: str | None) -> dict[str, str]:
+    """An environment in which every Python process loads detsan as it starts."""
+    paths = filter(None, [str(_SITECUSTOMIZE_FOLDER), os.environ.get("PYTHONPATH")])
     return {
         # Ranks are compared by their flight recorders, which torch 2.9 leaves off for gloo.
         "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"),
         **os.environ,
-        # Temporary files are often handed to native code, which cannot see the overlay.
+        # Temporary files are often passed to native code, which cannot see the overlay.
         **({"TMPDIR": os.path.join(scratch, "tmp")} if scratch else {}),
         "PYTHONPATH": os.pathsep.join(paths),
         ENVIRONMENT_VARIABLE: str(folder.path),

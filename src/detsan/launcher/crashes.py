@@ -1,4 +1,4 @@
-"""A finding for a process that died of a fatal signal, from what faulthandler wrote."""
+"""A finding for a process that a fatal signal killed, built from faulthandler's output."""
 
 import re
 from dataclasses import replace
@@ -13,11 +13,14 @@ _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
 def crash_entry(process: ProcessRecord, secondary: list[Finding]) -> Entry | None:
-    """`secondary` holds what the other processes said when they lost this one."""
+    """The finding for a crashed process, or None if it did not crash.
+
+    `secondary` holds the errors of other processes that lost their connection to this one.
+    """
     cause = _CAUSE.search(process.crash)
     if not cause:
         return None
-    # A native thread has no Python frames; the main thread, which is listed last, stands in.
+    # A native thread has no Python frames; use those of the main thread, which is listed last.
     threads = process.crash.split("\n\n")
     crashed = [text for text in threads if text.startswith("Current thread")]
     frames = next(filter(None, map(_FRAME.findall, [*crashed, *reversed(threads)])), [])
@@ -29,8 +32,10 @@ def crash_entry(process: ProcessRecord, secondary: list[Finding]) -> Entry | Non
     else:
         finding = _native_crash(cause[1], progress.get("batch"))
     location, origin = choose_location(stack)
-    moment: dict[str, Any] = {key: progress.get(key) for key in ("phase", "epoch", "step", "rank")}
-    finding = replace(finding, location=location, origin=origin, stack=stack, **moment)
+    step_info: dict[str, Any] = {
+        key: progress.get(key) for key in ("phase", "epoch", "step", "rank")
+    }
+    finding = replace(finding, location=location, origin=origin, stack=stack, **step_info)
     # A file's time is coarser than the clock, and the crash is the last thing a process does.
     time = max([process.crash_time, *(entry.time for entry in process.entries.values())])
     return Entry(f"crash {location}", finding, time)
@@ -40,18 +45,18 @@ def _native_crash(cause: str, batch: list[int] | None) -> Finding:
     return Finding(
         "uncaught-exception",
         f"the process crashed in native code: {cause.lower()}",
-        why="No check came before it, so this gives the line, the step and the batch.",
-        help="Look at that batch's samples, and at any compiled extension that the line calls.",
+        why="No check found a cause, so only the line, the step and the batch are known.",
+        help="Check the samples of that batch, and any compiled extension that the line calls.",
         notes=(f"The sampler's indices for its batch were {batch}.",) if batch else (),
         evidence={"batch": batch},
     )
 
 
 def _mismatched_sizes(collective: Location, rank: int | None, secondary: list[Finding]) -> Finding:
-    """Gloo aborts at once, before the ranks can compare their collectives."""
+    """The finding for an abort in gloo, which comes before the ranks can compare collectives."""
     return Finding(
         "rank-divergence",
-        f"rank {rank} aborted in {collective.function}, as gloo does on tensors of unlike size",
+        f"rank {rank} aborted in {collective.function}, as gloo does when tensor sizes differ",
         certainty="likely",
         notes=tuple(
             f"Rank {other.rank} was at {other.location.nearby()}, at step {other.step}."

@@ -1,4 +1,4 @@
-"""One watched command, from start to report."""
+"""Running one command under the sanitizer, and building its report."""
 
 import os
 import sys
@@ -10,10 +10,10 @@ from dataclasses import replace
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
-from detsan.launcher.command import injecting_environment, resolve_command
+from detsan.launcher.command import resolve_command, watched_environment
+from detsan.launcher.failures import explain_failure
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
-from detsan.launcher.postmortem import explain_failure
 from detsan.launcher.process import run_child
 from detsan.launcher.stderr import follow_stderr
 from detsan.runtime.journal import Entry, read_journals
@@ -25,31 +25,31 @@ from detsan.runtime.shared_folder import SharedFolder
 def launch(
     words: Sequence[str], settings: Settings, rehearse: bool, on_change: Callable[[Report], None]
 ) -> Report:
-    """Run the command. `on_change` gets the report so far whenever its findings may differ."""
+    """Run the command. `on_change` gets the report so far whenever it may have changed."""
     command = resolve_command(words)
     folder = SharedFolder.create()
     journal_bytes = 0
 
-    def look() -> None:
+    def poll() -> None:
         nonlocal journal_bytes
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
-            for process in read_old_pythons(folder, settings.policy):  # these cannot print for us
-                _print_unseen(process.entries.values(), folder)
+            for process in read_old_pythons(folder, settings.policy):  # they print nothing
+                _print_new(process.entries.values(), folder)
             size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
             if size != journal_bytes:
                 journal_bytes = size
                 on_change(_collect(folder, settings)[0])
 
     try:
-        with _scratch(rehearse) as scratch, closing(follow_stderr()) as stderr:
+        with _scratch_folder(rehearse) as scratch, closing(follow_stderr()) as stderr:
             settings = replace(settings, scratch=scratch)
             folder.settings.write_text(settings.to_json())
-            status = run_child(command, injecting_environment(folder, scratch), stderr, look)
+            status = run_child(command, watched_environment(folder, scratch), stderr, poll)
         report, entries = _collect(folder, settings)
-        _print_unseen(entries, folder)  # their processes died, or left the decision to us
+        _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))
     finally:
-        folder.tidy()
+        folder.clean_up()
     for finding in settings.policy.apply(causes):
         report.findings.append(finding)
         Terminal(sys.stderr).finding(finding)
@@ -60,18 +60,17 @@ def launch(
 def _collect(folder: SharedFolder, settings: Settings) -> tuple[Report, list[Entry]]:
     processes = read_journals(folder) + read_old_pythons(folder, settings.policy)
     entries = [e for e in merge_entries(processes) if settings.policy.wants(e.finding.rule)]
-    return Report(
-        [_nearby(entry.finding) for entry in entries], summarize(processes, bool(settings.scratch))
-    ), entries
+    findings = [_with_relative_paths(entry.finding) for entry in entries]
+    return Report(findings, summarize(processes, bool(settings.scratch))), entries
 
 
-def _print_unseen(entries: Iterable[Entry], folder: SharedFolder) -> None:
+def _print_new(entries: Iterable[Entry], folder: SharedFolder) -> None:
     for entry in entries:
         if folder.claim(entry.key):
             Terminal(sys.stderr).finding(entry.finding)
 
 
-def _nearby(finding: Finding) -> Finding:
+def _with_relative_paths(finding: Finding) -> Finding:
     return replace(
         finding,
         location=finding.location and finding.location.nearby(),
@@ -80,7 +79,7 @@ def _nearby(finding: Finding) -> Finding:
 
 
 @contextmanager
-def _scratch(wanted: bool) -> Iterator[str | None]:
+def _scratch_folder(wanted: bool) -> Iterator[str | None]:
     if not wanted:
         yield None
         return

@@ -1,4 +1,4 @@
-"""One report from the journals of many processes."""
+"""Merging the journals of many processes into one report."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,10 @@ from detsan.runtime.journal import Entry, ProcessRecord
 
 
 def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
-    """In the order they happened, repeats joined, and echoes dropped where a cause is known."""
+    """All entries in time order, with repeats merged.
+
+    Secondary errors are dropped if their cause is known. Otherwise only the first one is kept.
+    """
     entries = [entry for process in processes for entry in process.entries.values()]
     secondary = [entry.finding for entry in entries if entry.is_secondary]
     entries += filter(None, (crash_entry(process, secondary) for process in processes))
@@ -42,10 +45,11 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
 
 
 def coverage_line(summary: dict[str, Any]) -> str:
+    """The last line of a run: what was checked, and what was not."""
     if not summary["processes"]:
         return (
             "watched no process: the command started no Python 3.10 or later that reads "
-            "PYTHONPATH (python -I, -E and -S do not, nor does a container)"
+            "PYTHONPATH (python -I, -E and -S ignore it, and a container does not inherit it)"
         )
     watched = (
         f"watched {counted(summary['processes'], 'process')}, "

@@ -1,4 +1,4 @@
-"""What can be said, from outside, of interpreters that are too old to run the sanitizer."""
+"""Finding known library bugs for interpreters that are too old to run the sanitizer."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ from detsan.runtime.versions import bugs_installed
 
 
 def read_old_pythons(folder: SharedFolder, policy: Policy) -> list[ProcessRecord]:
-    """Each leaves its version and its search path; see `inject/sitecustomize.py`."""
+    """One record per old interpreter, from the file that `inject/sitecustomize.py` wrote for it."""
     processes = []
     for path in sorted(folder.live.glob("*.old")):
         with suppress(OSError, ValueError):  # it may be half written
@@ -19,7 +19,7 @@ def read_old_pythons(folder: SharedFolder, policy: Policy) -> list[ProcessRecord
             time = path.stat().st_mtime
             bugs = policy.apply(_bugs(tuple(search_path)))
             entries = {bug.message: Entry(bug.message, bug, time) for bug in bugs}
-            unseen = f"anything inside Python {version}, as the checks need 3.10"
+            unseen = f"anything inside Python {version}, because the checks need 3.10"
             processes.append(ProcessRecord(entries, [unseen], is_watched=False))
     return processes
 

@@ -1,9 +1,9 @@
-"""Running a child so that it cannot tell that we stand between it and its caller.
+"""Running the command as a child process that behaves as if its caller had started it directly.
 
-It keeps our process group and our descriptors, but for what `stderr.py` does. A signal sent to us
-alone is passed on. One sent to the whole group, as Ctrl-C and SLURM send theirs, has reached the
-child already, and a second would interrupt its clean-up. A witness process in the same group tells
-the two apart.
+The child keeps our process group and our file descriptors, except for what `stderr.py` changes.
+A signal sent only to us is relayed to it. A signal sent to the whole group, as by Ctrl-C or SLURM,
+has already reached the child, and a second one would interrupt its clean-up. To tell the two cases
+apart, a monitor process in the same group reports the signals that it receives.
 """
 
 import os
@@ -19,14 +19,17 @@ from detsan.errors import DetsanError
 from detsan.launcher.stderr import Stderr
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_WITNESS_WAIT_S = 0.1
+_MONITOR_WAIT_S = 0.1
 _POLL_S = 0.5
 
 
 def run_child(
-    command: Sequence[str], env: dict[str, str], stderr: Stderr, meanwhile: Callable[[], None]
+    command: Sequence[str], env: dict[str, str], stderr: Stderr, poll: Callable[[], None]
 ) -> int:
-    """Return its exit status, or minus the signal that killed it."""
+    """Run the command, and call `poll` regularly until it ends.
+
+    Returns its exit status, or minus the signal that killed it.
+    """
     try:
         child = subprocess.Popen(
             command, env=env, stdout=stderr.stdout, stderr=stderr.stderr, close_fds=False
@@ -34,20 +37,20 @@ def run_child(
     except OSError as error:
         raise DetsanError(f"cannot start {command[0]}: {error.strerror}") from error
     finally:
-        stderr.handed_over()
+        stderr.command_started()
     with _relaying_signals(child, stderr):
         while True:
             stderr.copy(_POLL_S)
             with suppress(subprocess.TimeoutExpired):
                 return child.wait(0 if stderr.needs_copying else _POLL_S)
-            meanwhile()
+            poll()
 
 
-def die_of(number: int) -> NoReturn:
-    """End as the child did, so that a shell or a scheduler sees the same."""
+def exit_by_signal(number: int) -> NoReturn:
+    """Die of the signal that killed the child, so that a shell or a scheduler sees that signal."""
     import resource
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the child's
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core dump would overwrite the child's
     with suppress(OSError):
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
@@ -61,7 +64,7 @@ def _relaying_signals(child: "subprocess.Popen[bytes]", stderr: Stderr) -> Itera
         return
     known = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
     numbers = [number for number in known if signal.getsignal(number) != signal.SIG_IGN]
-    with _witness(numbers, child.pid, stderr) as group_received:
+    with _signal_monitor(numbers, child.pid, stderr) as group_received:
 
         def relay(number: int, _frame: object) -> None:
             if not group_received(number):
@@ -76,40 +79,45 @@ def _relaying_signals(child: "subprocess.Popen[bytes]", stderr: Stderr) -> Itera
 
 
 @contextmanager
-def _witness(numbers: list[int], child: int, stderr: Stderr) -> Iterator[Callable[[int], bool]]:
+def _signal_monitor(
+    numbers: list[int], child: int, stderr: Stderr
+) -> Iterator[Callable[[int], bool]]:
+    """Yields a function that says whether the whole process group received a signal."""
     if not hasattr(os, "fork"):
         yield lambda _: True  # on Windows, the console sends Ctrl-C to every process
         return
-    reports, reporting = os.pipe()
-    lifeline, holding = os.pipe()
+    report_read, report_write = os.pipe()
+    parent_read, parent_write = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     pid = os.fork()
     if not pid:
-        os.close(holding)
-        stderr.let_go()
-        _report_signals(numbers, reporting, lifeline, child)
+        os.close(parent_write)
+        stderr.stop_reading()
+        _report_signals(numbers, report_write, parent_read, child)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def group_received(number: int) -> bool:
-        ready = select.select([reports], [], [], _WITNESS_WAIT_S)[0]
-        return bool(ready) and number in os.read(reports, 64)
+        ready = select.select([report_read], [], [], _MONITOR_WAIT_S)[0]
+        return bool(ready) and number in os.read(report_read, 64)
 
     try:
         yield group_received
     finally:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
-        for descriptor in (reports, reporting, lifeline, holding):
+        for descriptor in (report_read, report_write, parent_read, parent_write):
             os.close(descriptor)
 
 
-def _report_signals(numbers: list[int], reporting: int, lifeline: int, child: int) -> NoReturn:
+def _report_signals(
+    numbers: list[int], report_write: int, parent_read: int, child: int
+) -> NoReturn:
     try:
         for number in numbers:
-            signal.signal(number, lambda received, _: os.write(reporting, bytes([received])))
+            signal.signal(number, lambda received, _: os.write(report_write, bytes([received])))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-        # The read ends only if our parent is killed outright, and that was meant for the child.
-        os.read(lifeline, 1)
+        # This read returns only if the launcher is killed. The child must then die too.
+        os.read(parent_read, 1)
         os.kill(child, signal.SIGKILL)
     finally:
         os._exit(0)

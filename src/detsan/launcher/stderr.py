@@ -1,4 +1,4 @@
-"""Keeping the end of a command's stderr, in case it needs explaining, without disturbing it."""
+"""Keeping the end of a command's stderr, to explain a failure, without changing the stream."""
 
 import os
 import selectors
@@ -9,11 +9,11 @@ from contextlib import suppress
 _STDOUT, _STDERR = 1, 2
 _KEPT_BYTES = 8 * 2**20  # one device-side assert prints a line for each of thousands of threads
 _CHUNK_BYTES = 2**16
-_LAST_WORDS_S = 0.3
+_DRAIN_S = 0.3
 
 
 class Stderr:
-    """By itself it leaves the command our own streams, and keeps nothing."""
+    """The base class gives the command our own streams, and keeps no text."""
 
     def __init__(self) -> None:
         self._tail = bytearray()
@@ -22,17 +22,17 @@ class Stderr:
         self.stderr: int | None = None
         self.needs_copying = False
 
-    def handed_over(self) -> None:
-        """The command has its descriptors."""
+    def command_started(self) -> None:
+        """Called once the command has inherited its descriptors."""
 
     def copy(self, seconds: float) -> None:
-        """Pass text on for that long, or until no process can write any more."""
+        """Copy text to our stderr for that long, or until every writer has closed the stream."""
 
     def close(self) -> None:
-        """The command has ended."""
+        """Called once the command has ended."""
 
-    def let_go(self) -> None:
-        """Stop reading. A fork of ours must, or the command would never find its reader gone."""
+    def stop_reading(self) -> None:
+        """Close the read end. Our forks must do so, or the command never gets a broken pipe."""
 
     def tail(self) -> tuple[bytes, int]:
         """The end of the text, and the number of lines before it."""
@@ -53,7 +53,7 @@ def follow_stderr() -> Stderr:
 
 
 class _File(Stderr):
-    """The command writes to the log itself, which is read afterwards."""
+    """Stderr is a file: the command writes to it directly, and we read it afterwards."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,35 +64,38 @@ class _File(Stderr):
 
     def tail(self) -> tuple[bytes, int]:
         with suppress(OSError), open(f"/proc/self/fd/{_STDERR}", "rb") as log:
-            for place in range(0, self._end, _CHUNK_BYTES):
-                chunk = log.read(min(_CHUNK_BYTES, self._end - place))
-                earlier = max(self._start - place, 0)  # bytes of an earlier run
+            for offset in range(0, self._end, _CHUNK_BYTES):
+                chunk = log.read(min(_CHUNK_BYTES, self._end - offset))
+                earlier = max(self._start - offset, 0)  # bytes of an earlier run
                 self._lines_dropped += chunk.count(b"\n", 0, earlier)
                 self._keep(chunk[earlier:])
         return super().tail()
 
 
 class _Tee(Stderr):
-    """The command gets a terminal if we have one, so that its bars and colours stay."""
+    """Stderr is a pipe or a terminal: we copy the text to it.
+
+    The command gets a terminal if we have one, so that it keeps its progress bars and colours.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._is_terminal = os.isatty(_STDERR)
         self._reading, self._writing = _open_terminal() if self._is_terminal else os.pipe()
         self.stderr, self.needs_copying = self._writing, True
-        # Where both streams go to one place, a print would overtake the end of a progress bar.
+        # If both streams go to one place, copy both, so that their text stays in order.
         with suppress(OSError):
             self.stdout = self._writing if os.path.sameopenfile(_STDOUT, _STDERR) else None
-        self._follow_window()
+        self._copy_window_size()
 
-    def handed_over(self) -> None:
-        os.close(self._writing)  # with our own copy open, the end of the text would never show
+    def command_started(self) -> None:
+        os.close(self._writing)  # while our copy is open, we would never read end-of-file
 
     def copy(self, seconds: float) -> None:
         if not self.needs_copying:
             return
         deadline = time.monotonic() + seconds
-        self._follow_window()
+        self._copy_window_size()
         with selectors.DefaultSelector() as selector:
             selector.register(self._reading, selectors.EVENT_READ)
             while self.needs_copying and (left := deadline - time.monotonic()) > 0:
@@ -100,7 +103,7 @@ class _Tee(Stderr):
                     self._copy_chunk()
 
     def close(self) -> None:
-        self.copy(_LAST_WORDS_S)
+        self.copy(_DRAIN_S)
         if not self.needs_copying:
             return
         # A process that the command left running would die at its next write if nobody read it.
@@ -111,9 +114,9 @@ class _Tee(Stderr):
         ]
         with suppress(OSError):
             os.posix_spawnp("cat", ["cat"], os.environ, file_actions=streams)
-        self.let_go()
+        self.stop_reading()
 
-    def let_go(self) -> None:
+    def stop_reading(self) -> None:
         os.close(self._reading)
         self.needs_copying = False
 
@@ -121,13 +124,13 @@ class _Tee(Stderr):
         try:
             chunk = os.read(self._reading, _CHUNK_BYTES)
             self._keep(chunk)
-            _pass_on(chunk)
-        except OSError:  # a terminal ends so; and if our reader has gone, the command should see it
+            _write_to_stderr(chunk)
+        except OSError:  # the terminal has closed, or our own reader has gone
             chunk = b""
         if not chunk:
-            self.let_go()
+            self.stop_reading()
 
-    def _follow_window(self) -> None:
+    def _copy_window_size(self) -> None:
         if self._is_terminal:
             import fcntl
             import termios
@@ -145,7 +148,7 @@ def _open_terminal() -> tuple[int, int]:
     return reading, writing
 
 
-def _pass_on(chunk: bytes) -> None:
+def _write_to_stderr(chunk: bytes) -> None:
     while chunk:
         try:
             chunk = chunk[os.write(_STDERR, chunk) :]

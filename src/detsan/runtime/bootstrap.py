@@ -18,8 +18,8 @@ from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
 from detsan.runtime.versions import watch_imports
 
 
-def enter(sanitizer_module: str) -> None:
-    """Sign in, and start the sanitizer if and when the process imports torch."""
+def start_process(sanitizer_module: str) -> None:
+    """Register this process with the launcher, and start the sanitizer when it imports torch."""
     folder = SharedFolder(Path(os.environ[ENVIRONMENT_VARIABLE]))
     try:
         settings = Settings.from_json(folder.settings.read_text())
@@ -29,7 +29,7 @@ def enter(sanitizer_module: str) -> None:
     journal.begin()
     pid = os.getpid()
     if settings.scratch:
-        _divert_writes(settings.scratch, folder)
+        _install_overlay(settings.scratch, folder)
 
     def own_journal() -> Journal:
         return journal if os.getpid() == pid else Journal(folder)
@@ -40,7 +40,7 @@ def enter(sanitizer_module: str) -> None:
             if folder.claim(finding.message):
                 Terminal(sys.stderr).finding(finding)
 
-    def start(_torch: object) -> None:
+    def start_sanitizer(_torch: object) -> None:
         own = own_journal()
         own.begin()
         try:
@@ -48,21 +48,21 @@ def enter(sanitizer_module: str) -> None:
         except Exception as error:
             own.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
 
-    def sign_out() -> None:
+    def record_exception() -> None:
         if hasattr(sys, "last_value"):  # where Python keeps an uncaught exception
             own_journal().raised()
 
-    when_imported("torch", start)
+    when_imported("torch", start_sanitizer)
     watch_imports(warn, Patches())
-    atexit.register(sign_out)
+    atexit.register(record_exception)
 
 
-def _divert_writes(scratch: str, folder: SharedFolder) -> None:
+def _install_overlay(scratch: str, folder: SharedFolder) -> None:
     try:
         from detsan.runtime.overlay import Overlay
 
         Overlay(scratch, untouched=[str(folder.path)]).install(Patches())
     except Exception:
-        # Python would carry on, and the rehearsal would write over real checkpoints.
+        # Python would continue, and the rehearsal would overwrite real checkpoints.
         traceback.print_exc()
         os._exit(2)

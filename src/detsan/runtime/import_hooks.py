@@ -1,4 +1,4 @@
-"""Acting on a module once the watched program has imported it, without importing it ourselves."""
+"""Calling a function when the watched program imports a module, without importing it ourselves."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> Callable[[], None]:
-    """Call `action` now if the module is loaded, else when it is. Returns a way to cancel."""
+    """Call `action` now if the module is loaded, else when it is. Returns a cancel function."""
     if name in sys.modules:
         action(sys.modules[name])
         return lambda: None

@@ -1,4 +1,4 @@
-"""What one process has seen, written as it happens so that it outlives a crash or a kill."""
+"""The findings and progress of one process, written at once so that they survive a crash."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from detsan.findings import Finding
 from detsan.runtime.shared_folder import SharedFolder
 
-HELD = "held"  # the key of an error that its process is still looking into
+HELD = "held"  # the key of an error that its process is still investigating
 _PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
 
 
@@ -24,7 +24,7 @@ class Entry:
 
 
 class Journal:
-    """The writing end. A full disk or a lost folder never disturbs the watched process."""
+    """Writes one process's journal. Write errors, such as a full disk, are ignored."""
 
     def __init__(self, folder: SharedFolder) -> None:
         self.folder = folder
@@ -32,6 +32,7 @@ class Journal:
         self._progress: int | None = None
 
     def begin(self) -> None:
+        """Create the journal, so that the launcher counts this process."""
         self._append({})
 
     def record(self, entry: Entry) -> None:
@@ -47,13 +48,15 @@ class Journal:
         )
 
     def withdraw(self, key: str) -> None:
+        """Remove the entry with this key."""
         self._append({"key": key, "finding": None})
 
     def blind_spot(self, text: str) -> None:
+        """Record something that could not be checked, for the last line of the run."""
         self._append({"blind_spot": text})
 
     def raised(self) -> None:
-        """The process is ending of an exception."""
+        """Record that an uncaught exception is ending the process."""
         self._append({"raised": True})
 
     def progress(self, state: dict[str, Any]) -> None:
@@ -73,7 +76,7 @@ class Journal:
 
 @dataclass
 class ProcessRecord:
-    """The reading end: the latest word of one process."""
+    """The latest state of one process, as read from its journal."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
@@ -89,7 +92,7 @@ def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
 
 
 def wait_for_cause(folder: SharedFolder, seconds: float) -> None:
-    """Give another process time to report an error: launchers end them all at the first exit."""
+    """Wait for another process to report an error: torchrun kills all ranks when one exits."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         entries = (entry for process in read_journals(folder) for entry in process.entries.values())

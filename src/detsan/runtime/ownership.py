@@ -1,4 +1,4 @@
-"""Telling the user's code from libraries and from our own."""
+"""Who owns a source file: the user, a library, Python and torch, or detsan."""
 
 import os
 import sysconfig
@@ -21,7 +21,7 @@ _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 @cache
 def owner_of(file: str) -> Owner:
-    """Python and torch are the runtime: they are on every stack, and never tell anything."""
+    """The owner of a file. Python and torch are the "runtime", which is on every stack."""
     if file.startswith(_SANITIZER):
         return "sanitizer"
     for folder, package in pairwise(Path(file).parts):
@@ -36,9 +36,9 @@ def owner_of(file: str) -> Owner:
 
 
 def choose_location(stack: Sequence[Location]) -> tuple[Location | None, Location | None]:
-    """The user's innermost frame, and the innermost library frame that it led to, if any.
+    """The user's innermost frame, and the innermost library frame that it called, if any.
 
-    With no user frame, as under a framework's own command, the library frame comes first.
+    With no user frame, as under a framework's own command, the library frame is the location.
     """
     library = None
     for place in reversed(stack):

@@ -1,4 +1,4 @@
-"""Changes to other people's objects, all of which can be undone."""
+"""Monkey patches that can be undone."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Patches(ExitStack):
 
 
 def _restore(owner: object, name: str, original: object, ours: object) -> None:
-    # Whoever patched over us holds our wrapper, which does nothing once its session has ended.
+    # Keep a later patch by other code. It calls our wrapper, which does nothing after its session.
     if getattr(owner, name) is not ours:
         return
     if original is None:

@@ -1,4 +1,4 @@
-"""The folder through which a run's processes talk, and in which its bundles stay."""
+"""The folder through which a run's processes communicate, and in which its bundles are saved."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ class SharedFolder:
 
     @classmethod
     def create(cls) -> "SharedFolder":
-        """Under the working folder, which the nodes of a cluster share where /tmp is their own."""
+        """Create it under the working folder, which cluster nodes usually share, unlike /tmp."""
         try:
             home = Path.cwd() / _HOME
             home.mkdir(exist_ok=True)
@@ -36,7 +36,7 @@ class SharedFolder:
 
     @property
     def live(self) -> Path:
-        """Everything that matters only while the run lasts."""
+        """The subfolder for files that are deleted when the run ends."""
         return self.path / "live"
 
     @property
@@ -44,7 +44,7 @@ class SharedFolder:
         return self.live / "settings.json"
 
     def claim(self, key: str) -> bool:
-        """True for the first process to ask, which is then the one to print that finding."""
+        """True only for the first process that claims this key, which then prints the finding."""
         try:
             (self.live / f"{sha256(key.encode(errors='replace')).hexdigest()[:16]}.shown").touch(
                 exist_ok=False
@@ -52,11 +52,11 @@ class SharedFolder:
         except FileExistsError:
             return False
         except OSError:
-            pass  # better twice than never
+            pass  # printing twice is better than not printing
         return True
 
-    def tidy(self) -> None:
-        """Remove all but the bundles."""
+    def clean_up(self) -> None:
+        """Remove everything except the bundles."""
         shutil.rmtree(self.live, ignore_errors=True)
         home = self.path.parent
         with suppress(OSError):

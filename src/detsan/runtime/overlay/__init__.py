@@ -1,7 +1,7 @@
-"""A rehearsal's view of the disk: its own changes lie in a scratch folder, over the real files.
+"""The file overlay of a rehearsal: the script's changes go to a scratch folder.
 
 The script sees what it wrote, renamed and deleted, in all its processes, and the real files are
-never touched. New folders are made for real, so that native code can write into them; the
+never changed. New folders are really created, so that native code can write into them; the
 launcher removes those that stay empty.
 """
 

@@ -1,4 +1,4 @@
-"""Python's file functions, replaced by ones that go through the overlay's layers."""
+"""Replacements for Python's file functions, which go through the overlay."""
 
 import builtins
 import errno
@@ -13,7 +13,7 @@ from typing import Any
 
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.overlay.layers import REPLACED, Layers, exists, is_dir, os_error, real_os
-from detsan.runtime.overlay.listing import Entry, Listing
+from detsan.runtime.overlay.scandir import DirEntry, ScandirIterator
 from detsan.runtime.patches import Function, Patches
 
 _READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
@@ -118,14 +118,14 @@ class Overlay:
 
     def _mkdir(self, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         real = self._layers.real(path, dir_fd)
-        if real and self._is_there(real):
+        if real and self._exists(real):
             raise os_error(errno.EEXIST, path)
         if real and (self._layers.is_deleted(real) or not is_dir(os.path.dirname(real))):
             real_os.mkdir(self._layers.to_write(real), mode)
             return
         real_os.mkdir(real or path, mode, dir_fd=dir_fd)
         if real:
-            self._layers.note_folder(real)
+            self._layers.record_folder(real)
 
     def _remove(self, path: Any, *, dir_fd: int | None = None) -> None:
         real = self._layers.real(path, dir_fd)
@@ -149,7 +149,7 @@ class Overlay:
         real = self._layers.real(path, kwargs.get("dir_fd"))
         if real is None:
             real_os.rmtree(path, ignore_errors, *args, **kwargs)
-        elif self._is_there(real) or not ignore_errors:
+        elif self._exists(real) or not ignore_errors:
             self._layers.delete(real, path)
 
     def _rename(
@@ -161,16 +161,16 @@ class Overlay:
             return
         if source == target:
             return
-        if not self._is_there(source or src):
+        if not self._exists(source or src):
             raise os_error(errno.ENOENT, src)
         destination = self._layers.to_write(target or dst, follow=False)
         if os.path.islink(destination):
             real_os.remove(destination)
         if os.path.islink(source or src):
-            self._layers.note_link()
+            self._layers.record_link()
             real_os.symlink(os.readlink(source or src), destination)
         elif is_dir(self._layers.to_read(source or src)):
-            self._layers.note_link()  # it may hold some
+            self._layers.record_link()  # the folder may contain links
             shutil.copytree(source or src, destination, symlinks=True, dirs_exist_ok=True)
         else:
             shutil.move(self._layers.to_write(source or src, keep=True), destination)
@@ -183,14 +183,14 @@ class Overlay:
         real = self._layers.real(dst, dir_fd)
         if real is None:
             real_os.symlink(src, dst, dir_fd=dir_fd)
-        elif self._is_there(real):
+        elif self._exists(real):
             raise os_error(errno.EEXIST, dst)
         else:
-            self._layers.note_link()
+            self._layers.record_link()
             real_os.symlink(src, self._layers.to_write(real, follow=False))
 
     def _link(self, src: Any, dst: Any, **kwargs: Any) -> None:
-        """A hard link would let a write reach the real file."""
+        """Copy the file: a write through a hard link would change the real one."""
         if self._layers.real(src, follow=True) is None and self._layers.real(dst) is None:
             real_os.link(src, dst, **kwargs)
         else:
@@ -206,10 +206,10 @@ class Overlay:
         return list(dict.fromkeys([*kept, *real_os.listdir(self._layers.upper(real))]))
 
     def _scandir(self, path: Any = ".") -> Any:
-        # Entries must carry the path as the script spelled it.
+        # Entries must have the path as the script wrote it.
         if not self._layers.has_changed(path) and self._layers.to_read(path) is path:
             return real_os.scandir(path)
-        return Listing(Entry(os.path.join(path, name)) for name in self._listdir(path))
+        return ScandirIterator(DirEntry(os.path.join(path, name)) for name in self._listdir(path))
 
-    def _is_there(self, path: Any) -> bool:
+    def _exists(self, path: Any) -> bool:
         return exists(self._layers.to_read(path, follow=False))

@@ -1,4 +1,4 @@
-"""Where each path's content lies: among the real files, or in the scratch folder."""
+"""Mapping each path to its real file, or to its copy in the scratch folder (the upper layer)."""
 
 import errno
 import io
@@ -16,7 +16,7 @@ REPLACED = """open stat lstat access listdir scandir mkdir rmdir remove unlink r
 real_os = SimpleNamespace(
     **{name: getattr(os, name) for name in REPLACED}, open_file=io.open, rmtree=shutil.rmtree
 )
-_MADE = "folders-made"
+_CREATED_FOLDERS = "folders-made"
 _MAX_LINKS = 16
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
 
@@ -31,7 +31,7 @@ class Layers:
         self._untouched = tuple(os.path.join(os.path.realpath(path), "") for path in folders)
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
-        """`follow` says whether a link in the last place stands for its target."""
+        """The path to read from. With `follow`, a final symbolic link is resolved."""
         real = self.real(path, dir_fd, follow)
         if real is None:
             return self._untouched_path(path, dir_fd, follow)
@@ -43,7 +43,7 @@ class Layers:
     def to_write(
         self, path: Any, dir_fd: int | None = None, keep: bool = False, follow: bool = True
     ) -> Any:
-        """With `keep`, the scratch copy starts with the real file's content."""
+        """The path to write to. With `keep`, the scratch copy starts with the real content."""
         real = self.real(path, dir_fd, follow)
         if real is None:
             return self._untouched_path(path, dir_fd, follow)
@@ -65,21 +65,21 @@ class Layers:
         return upper
 
     def real(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> str | None:
-        """The absolute path, or None for whatever the overlay leaves alone."""
+        """The absolute path, or None for a path that the overlay does not cover."""
         real = self._absolute(path, dir_fd, follow)
         return None if real is None or self._is_untouched(real) else real
 
     def upper(self, real: str) -> str:
         return os.path.join(self._scratch, "files", real.lstrip(os.sep))
 
-    def _tombstone(self, real: str) -> str:
+    def _deletion_marker(self, real: str) -> str:
         return os.path.join(self._scratch, "deleted", sha256(os.fsencode(real)).hexdigest())
 
     def is_deleted(self, real: str) -> bool:
         if not exists(os.path.join(self._scratch, "deleted")):
             return False
         paths = (real, *map(str, pathlib.PurePath(real).parents))
-        return any(exists(self._tombstone(path)) for path in paths)
+        return any(exists(self._deletion_marker(path)) for path in paths)
 
     def has_changed(self, folder: Any) -> bool:
         real = None if isinstance(folder, int | bytes) else self.real(folder or ".", follow=True)
@@ -94,14 +94,14 @@ class Layers:
                 upper
             )
         make_folders(os.path.dirname(upper))  # which marks the parent as changed
-        make_folders(self._tombstone(real))
+        make_folders(self._deletion_marker(real))
 
-    def note_folder(self, real: str) -> None:
-        with real_os.open_file(os.path.join(self._scratch, _MADE), "ab") as made:
-            made.write(os.fsencode(real) + b"\0")
+    def record_folder(self, real: str) -> None:
+        with real_os.open_file(os.path.join(self._scratch, _CREATED_FOLDERS), "ab") as created:
+            created.write(os.fsencode(real) + b"\0")
 
-    def note_link(self) -> None:
-        """From now on, the system's own reading of a path may be wrong."""
+    def record_link(self) -> None:
+        """Record that the overlay has a link, so that we must resolve paths ourselves."""
         make_folders(os.path.join(self._scratch, "linked"))
 
     def _has_links(self) -> bool:
@@ -121,7 +121,7 @@ class Layers:
         return self._resolved(os.path.join(os.getcwd(), name), follow, _MAX_LINKS)
 
     def _resolved(self, path: str, follow: bool, hops: int) -> str:
-        """Without links, so that a file has one name, and no write reaches a real file by one."""
+        """Resolve links, so that each file has one name and no write reaches a real file."""
         parent, name = os.path.split(path)
         if parent == path:
             return path
@@ -141,7 +141,7 @@ class Layers:
 
 def remove_empty_folders(scratch: str) -> None:
     with suppress(OSError):
-        for path in reversed(pathlib.Path(scratch, _MADE).read_bytes().split(b"\0")):
+        for path in reversed(pathlib.Path(scratch, _CREATED_FOLDERS).read_bytes().split(b"\0")):
             with suppress(OSError):
                 os.rmdir(path)
 

@@ -1,10 +1,10 @@
-"""What `os.scandir` gives, for a folder whose files lie in two places."""
+"""The result of `os.scandir`, for a folder that has files in both layers."""
 
 import os
 from collections.abc import Iterator
 
 
-class Entry:
+class DirEntry:
     def __init__(self, path: str) -> None:
         self.path, self.name = path, os.path.basename(path)
 
@@ -30,17 +30,17 @@ class Entry:
         return self.stat(follow_symlinks=False).st_ino
 
 
-class Listing:
-    def __init__(self, entries: Iterator[Entry]) -> None:
+class ScandirIterator:
+    def __init__(self, entries: Iterator[DirEntry]) -> None:
         self._entries = iter(list(entries))
 
-    def __iter__(self) -> "Listing":
+    def __iter__(self) -> "ScandirIterator":
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> DirEntry:
         return next(self._entries)
 
-    def __enter__(self) -> "Listing":
+    def __enter__(self) -> "ScandirIterator":
         return self
 
     def __exit__(self, *_: object) -> None:
