@@ -41,11 +41,17 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
     }
     if not totals.pop("validated") and rehearsal:
         blind_spots.append("the rehearsal reached no validation")
-    return {"processes": len(watched), **totals, "not_seen": list(dict.fromkeys(blind_spots))}
+    assumed = [text for process in processes for text in process.assumptions.values()]
+    return {
+        "processes": len(watched),
+        **totals,
+        "assumed": list(dict.fromkeys(assumed)),
+        "not_seen": list(dict.fromkeys(blind_spots)),
+    }
 
 
 def coverage_line(summary: dict[str, Any]) -> str:
-    """The last line of a run: what was checked, and what was not."""
+    """The last line of a run: what was checked, what was assumed, and what was not checked."""
     if not summary["processes"]:
         return (
             "watched no process: the command started no Python 3.10 or later that reads "
@@ -57,5 +63,6 @@ def coverage_line(summary: dict[str, Any]) -> str:
     )
     if summary.get("rehearsal"):
         watched += " in a rehearsal, and kept none of its files"
-    unseen = "; ".join(summary["not_seen"])
-    return f"{watched}. Not seen: {unseen}" if unseen else watched
+    lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
+    sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]
+    return ". ".join([watched, *sentences])

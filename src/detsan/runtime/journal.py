@@ -55,6 +55,13 @@ class Journal:
         """Record something that could not be checked, for the last line of the run."""
         self._append({"blind_spot": text})
 
+    def assumption(self, text: str, key: str) -> None:
+        """Record what a check assumed, for the last line of the run.
+
+        A later call with the same key replaces the text.
+        """
+        self._append({"assumption": text, "key": key})
+
     def raised(self) -> None:
         """Record that an uncaught exception is ending the process."""
         self._append({"raised": True})
@@ -80,6 +87,7 @@ class ProcessRecord:
 
     entries: dict[str, Entry] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
+    assumptions: dict[str, str] = field(default_factory=dict)  # by key
     progress: dict[str, Any] = field(default_factory=dict)
     crash: str = ""  # what faulthandler wrote
     crash_time: float = field(default_factory=time.time)
@@ -108,6 +116,8 @@ def _read_journal(path: Path) -> ProcessRecord:
     for record in _records(path):
         if "blind_spot" in record:
             process.blind_spots.append(record["blind_spot"])
+        elif "assumption" in record:
+            process.assumptions[record["key"]] = record["assumption"]
         elif "raised" in record:
             process.has_raised = True
         elif record.get("finding"):
