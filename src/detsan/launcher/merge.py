@@ -1,4 +1,4 @@
-"""One report from the journals of many processes."""
+"""Merging the journals of many processes into one report."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,10 @@ from detsan.runtime.journal import Entry, ProcessRecord
 
 
 def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
-    """In the order they happened, repeats joined, and echoes dropped where a cause is known."""
+    """All entries in time order, with repeats merged.
+
+    Secondary errors are dropped if their cause is known. Otherwise only the first one is kept.
+    """
     entries = [entry for process in processes for entry in process.entries.values()]
     secondary = [entry.finding for entry in entries if entry.is_secondary]
     entries += filter(None, (crash_entry(process, secondary) for process in processes))
@@ -38,14 +41,21 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
     }
     if not totals.pop("validated") and rehearsal:
         blind_spots.append("the rehearsal reached no validation")
-    return {"processes": len(watched), **totals, "not_seen": list(dict.fromkeys(blind_spots))}
+    assumed = [text for process in processes for text in process.assumptions.values()]
+    return {
+        "processes": len(watched),
+        **totals,
+        "assumed": list(dict.fromkeys(assumed)),
+        "not_seen": list(dict.fromkeys(blind_spots)),
+    }
 
 
 def coverage_line(summary: dict[str, Any]) -> str:
+    """The last line of a run: what was checked, what was assumed, and what was not checked."""
     if not summary["processes"]:
         return (
             "watched no process: the command started no Python 3.10 or later that reads "
-            "PYTHONPATH (python -I, -E and -S do not, nor does a container)"
+            "PYTHONPATH (python -I, -E and -S ignore it, and a container does not inherit it)"
         )
     watched = (
         f"watched {counted(summary['processes'], 'process')}, "
@@ -53,5 +63,6 @@ def coverage_line(summary: dict[str, Any]) -> str:
     )
     if summary.get("rehearsal"):
         watched += " in a rehearsal, and kept none of its files"
-    unseen = "; ".join(summary["not_seen"])
-    return f"{watched}. Not seen: {unseen}" if unseen else watched
+    lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
+    sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]
+    return ". ".join([watched, *sentences])
