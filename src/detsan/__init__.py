@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from detsan.adapters import Adapter, DetectionBatch
     from detsan.api.callback import SanitizerCallback
     from detsan.api.check import check
     from detsan.api.check_targets import check_targets
@@ -23,17 +24,23 @@ if TYPE_CHECKING:
     from detsan.api.watching import run, sanitize
     from detsan.errors import DetsanError, SanitizerError
     from detsan.findings import Finding, Report
+    from detsan.findings.rules import Rule
     from detsan.fixes import Repair
+    from detsan.sanitizer.engine.check import Check
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adapter",
+    "Check",
+    "DetectionBatch",
     "DetectionData",
     "DetectionModule",
     "DetsanError",
     "Finding",
     "Repair",
     "Report",
+    "Rule",
     "SanitizerCallback",
     "SanitizerError",
     "check",
@@ -51,12 +58,16 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adapter": "adapters",
+    "Check": "sanitizer.engine.check",
+    "DetectionBatch": "adapters",
     "DetectionData": "api.modules",
     "DetectionModule": "api.modules",
     "DetsanError": "errors",
     "Finding": "findings",
     "Repair": "fixes",
     "Report": "findings",
+    "Rule": "findings.rules",
     "SanitizerCallback": "api.callback",
     "SanitizerError": "errors",
     "check": "api.check",

@@ -27,6 +27,9 @@ class Flat(nn.Module):
         self.net, self.nc = yolo_kit.network(), yolo_kit.NUM_CLASSES
 
     def forward(self, batch):
+        return self.loss(batch)
+
+    def loss(self, batch):
         return self.net(batch["img"].float() / 255).square().mean()
 
     @staticmethod
@@ -75,6 +78,7 @@ class Records(nn.Module):
     def __init__(self):
         super().__init__()
         self.net, self.num_classes = yolo_kit.network(), yolo_kit.NUM_CLASSES
+        self.pixel_mean = torch.zeros(3)
 
     def forward(self, records):
         return self.net(torch.stack([record["image"] for record in records])).square().mean()
@@ -157,7 +161,11 @@ def test_labels_that_count_the_phrases_of_a_text_have_no_limit():
 
 
 def test_the_users_own_loss_or_hook_may_take_other_targets():
-    with_loss, with_criterion, with_hook = type("Own", (Flat,), {"loss": id})(), Flat(), Flat()
+    with_loss, with_criterion, with_hook = (
+        type("Own", (Flat,), {"init_criterion": id})(),
+        Flat(),
+        Flat(),
+    )
     with_criterion.criterion = Mosaic(0)
     with_hook.register_forward_pre_hook(lambda *_: None)
     for model in (with_loss, with_criterion, with_hook):

@@ -10,9 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from detsan.findings import Policy
+from detsan.runtime.settings import Settings
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import OpCall, Sink
+from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.internals import Kernels
 from detsan.sanitizer.recording import stacks
 
@@ -49,7 +53,9 @@ def test_a_deferred_check_reads_no_value_and_an_eager_one_does(name):
         raise error
 
     def check(mode, row, inputs):
-        Guard(Kernels(), mode, fail, fail, lambda: None).check(row, ROWS[row], *inputs)
+        engine = Engine(Settings(checks=mode), Reporter(Policy()))
+        engine.own_failure = fail
+        Guard(engine, fail).check(row, ROWS[row], *inputs)
 
     row, *inputs = launches_of(name)[0]
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from detsan.adapters.dicts import named_fields
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
 from detsan.findings.wording import require_choice
@@ -25,11 +26,11 @@ def check_targets(
     background: bool = False,
     image_max: float | None = 1.0,
 ) -> list[Finding]:
-    """Judge one batch, and return its findings; a sound batch gives an empty list.
+    """Check one batch, and return its findings. A valid batch gives an empty list.
 
     Args:
         images: Tensors, arrays or PIL images, or one stacked tensor.
-        targets: A dict an image, with "boxes" and any of "labels", "masks" and "keypoints".
+        targets: One dict per image, with "boxes" and any of "labels", "masks" and "keypoints".
         box_format: "xyxy", "xywh" or "cxcywh".
         num_classes: Labels must lie from 0 to this, exclusive.
         relative: Whether boxes run from 0 to 1 and not in pixels. By default they are in pixels,
@@ -37,22 +38,26 @@ def check_targets(
         background: Whether label 0 is the background, which no object may have.
         image_max: The value of white in float images, or None to accept any.
 
-    Each finding's samples give the guilty positions in the batch as their `index`.
+    Each finding's samples give the faulty positions in the batch as their `index`.
     """
     require_choice("box_format", box_format, get_args(BoxFormat))
     if isinstance(targets, Mapping):
-        raise DetsanError("targets must be a list with one dict an image, not a single dict")
+        raise DetsanError("targets must be a list with one dict per image, not a single dict")
     pixels = [to_numpy(image) for image in images]
     if any(not isinstance(image, np.ndarray) or image.ndim not in (2, 3) for image in pixels):
         raise DetsanError("images must be a list of images, or a stack of shape (B, C, H, W)")
-    arrays = [target_to_numpy(target) for target in targets]
+    arrays = [target_to_numpy(_with_our_names(target)) for target in targets]
     if relative is None:
         relative = box_format == "cxcywh" and are_mostly_relative(arrays)
     contract = Contract(
         BoxConvention(box_format, relative), Classes(num_classes, background), image_max=image_max
     )
-    verdict = check_batch(pixels, arrays, contract, NumpyArrays())
+    result = check_batch(pixels, arrays, contract, NumpyArrays())
     return [
-        replace(finding, samples=tuple(Sample("batch", p) for p in guilty), count=len(guilty) or 1)
-        for finding, guilty in verdict.findings
+        replace(finding, samples=tuple(Sample("batch", p) for p in faulty), count=len(faulty) or 1)
+        for finding, faulty in result.findings
     ]
+
+
+def _with_our_names(target: Any) -> Any:
+    return {**target, **named_fields(target)} if isinstance(target, Mapping) else target

@@ -55,10 +55,10 @@ def sanitize(
     the block ends.
     """
     require_train_extra("detsan.sanitize", ("torch",))
-    from detsan import sanitizer
+    from detsan.sanitizer import session
 
-    with sanitizer.sanitize(choose_settings(select, ignore, on_error, checks, bundles)) as session:
-        yield session.report
+    with session.sanitize(choose_settings(select, ignore, on_error, checks, bundles)) as active:
+        yield active.report
 
 
 def choose_settings(
@@ -75,4 +75,7 @@ def choose_settings(
         on_error=config.choose("on-error", on_error, "stop"),
         checks=config.choose("checks", checks or os.environ.get("DETSAN_CHECKS") or None, "auto"),
         bundles=config.choose("bundles", bundles, True),
+        box_format=config.values.get("box-format"),
+        box_units=config.values.get("box-units"),
+        num_classes=config.values.get("num-classes"),
     )

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from detsan.dataset_check.forms import ParsedSample, as_numpy, parse_sample
+from detsan.dataset_check.parsing import ParsedSample, parse
+from detsan.drawing.arrays import viewable
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
 from detsan.lint.page.content import picture_url, sides_of
@@ -58,7 +59,7 @@ def random_state_kept() -> Iterator[None]:
 
 def attempt(load: Callable[[], Any]) -> ParsedSample | Finding:
     try:
-        return parse_sample(load())
+        return parse(load())
     except StopIteration:
         raise
     except DetsanError as error:
@@ -74,7 +75,7 @@ def attempt(load: Callable[[], Any]) -> ParsedSample | Finding:
 def check_draws(
     draws: Iterable[Draw], contract: Contract, count: bool, pictures: bool
 ) -> ScanResult:
-    """They are judged together, since one image is too little to judge a box format by.
+    """Check the samples together, since one image is too little to show a box format.
 
     `count` says whether to count their images and objects, which is done in the first draw only.
     """
@@ -105,7 +106,7 @@ def _check(drawn: list[ParsedSample], contract: Contract) -> BatchFindings:
     if contract.torchvision:
         images, targets = [each.image for each in drawn], [each.target for each in drawn]
         return check_batch(images, targets, contract, TorchArrays(deferred=False))
-    pairs = [as_numpy(each) for each in drawn]
+    pairs = [each.as_numpy() for each in drawn]
     return check_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
 
 
@@ -123,13 +124,8 @@ def _one_by_one(
 
 
 def _picture(drawn: ParsedSample, contract: Contract) -> str:
-    image, target = as_numpy(drawn)
-    if image.ndim == 3 and len(image) <= 4:
-        image = np.moveaxis(image, 0, -1)
-    values = np.nan_to_num(np.atleast_3d(image)[..., :3].astype(np.float32), posinf=0, neginf=0)
-    lowest, highest = min(values.min(), 0), values.max()
-    pixels = ((values - lowest) / (highest - lowest or 1) * 255).astype(np.uint8)
-    pixels = pixels if pixels.shape[2] == 3 else pixels[..., 0]
+    image, target = drawn.as_numpy()
+    pixels = viewable(image)
     objects: Objects | None = _check([drawn], contract).objects
     if objects is None:
         return picture_url(pixels, np.zeros((0, 4)), None, (), ())

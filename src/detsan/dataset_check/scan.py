@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from detsan.dataset_check import factories
 from detsan.dataset_check.contract import choose_contract
-from detsan.dataset_check.forms import ParsedSample
+from detsan.dataset_check.parsing import ParsedSample
 from detsan.dataset_check.samples import (
     Draw,
     ScanResult,
@@ -32,7 +32,7 @@ from detsan.targets import BoxFormat
 from detsan.targets.contract import Contract
 
 _MAX_OF_A_STREAM = 10_000  # an IterableDataset may never end
-_TOGETHER = 16  # samples that are judged as one batch
+_TOGETHER = 16  # samples that are checked as one batch
 _MAX_PICTURES = 4 * MAX_CARDS  # which of them the page shows is known only at the end
 _WORTH_WORKERS = 1_000  # draws
 _MAX_WORKERS = 8

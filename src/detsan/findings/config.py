@@ -18,6 +18,9 @@ _KEYS: dict[str, tuple[type, str]] = {
     "checks": (str, "a string"),
     "bundles": (bool, "true or false"),
     "check-annotations": (bool, "true or false"),
+    "box-format": (str, "a string"),
+    "box-units": (str, "a string"),
+    "num-classes": (int, "a whole number"),
 }
 
 

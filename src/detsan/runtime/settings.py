@@ -4,11 +4,14 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
+from detsan.errors import DetsanError
 from detsan.findings import Policy
 from detsan.findings.wording import require_choice
 
 OnError = Literal["stop", "report", "pdb"]
 Checks = Literal["auto", "eager", "deferred"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]  # as in `targets`, which would import NumPy
+BoxUnits = Literal["pixels", "relative"]
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,21 @@ class Settings:
     checks: Checks = "auto"  # eager on a CPU, deferred on an accelerator
     bundles: bool = True
     check_annotations: bool = True  # the launcher checks the annotation files that the script opens
+    # What `[tool.detsan]` states about the targets of a model that detsan does not know.
+    box_format: BoxFormat | None = None
+    box_units: BoxUnits | None = None
+    num_classes: int | None = None
     scratch: str | None = None  # set in a rehearsal: the folder that takes the script's writes
 
     def __post_init__(self) -> None:
         require_choice("on-error", self.on_error, get_args(OnError))
         require_choice("checks", self.checks, get_args(Checks))
+        if self.box_format is not None:
+            require_choice("box-format", self.box_format, get_args(BoxFormat))
+        if self.box_units is not None:
+            require_choice("box-units", self.box_units, get_args(BoxUnits))
+        if self.num_classes is not None and self.num_classes < 1:
+            raise DetsanError(f"num-classes must be 1 or more, not {self.num_classes}")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -49,9 +49,7 @@ class _Endings:
             if isinstance(error, StopIteration) and self._rehearsing:
                 sys.exit(0)  # a loop that counts iterations has reached the end of its short loader
             # Our own stop has been printed as a finding, and its traceback would add nothing.
-            if not (
-                self._session.reporter.stopping and SanitizerError.__name__ in f"{kind}{error}"
-            ):
+            if not (self._session.is_stopping and SanitizerError.__name__ in f"{kind}{error}"):
                 error.__traceback__ = _without_our_frames(traceback)
                 original(kind, error, error.__traceback__)
 

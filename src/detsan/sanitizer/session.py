@@ -1,4 +1,4 @@
-"""One spell of watching: every hook put in place, and every hook taken away again."""
+"""A session: it installs the engine and the checks, and removes every hook again."""
 
 import os
 import sys
@@ -7,25 +7,27 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import ClassVar
 
-from detsan.findings import Report
+from detsan import plugins
+from detsan.errors import DetsanError, SanitizerError
+from detsan.findings import Policy, Report
+from detsan.logs import exceptions
 from detsan.runtime.journal import Journal
-from detsan.runtime.patches import Patches
 from detsan.runtime.settings import Settings
 from detsan.runtime.versions import watch_imports
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.bundles.saving import BundleSaver
-from detsan.sanitizer.checks.operators.guard import Guard
-from detsan.sanitizer.engine.engine import Context
-from detsan.sanitizer.engine.events import Loop
-from detsan.sanitizer.engine.hooks import Checks
+from detsan.sanitizer.checks import CHECKS
+from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.loaders import LoaderEvents
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.rehearsal import Rehearsal
-from detsan.sanitizer.engine.reporter import Reporter
+from detsan.sanitizer.engine.reporter import Reporter, TrainerReporter
+from detsan.sanitizer.engine.stopping import Stopper
+from detsan.sanitizer.engine.training import TrainingEvents
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.calls import CallLog
-from detsan.sanitizer.recording.timeline import StepInfo, Timeline
+from detsan.sanitizer.recording.timeline import StepInfo
 
 _EXTENSIONS = (
     "mmcv._ext",
@@ -33,137 +35,136 @@ _EXTENSIONS = (
     "maskrcnn_benchmark._C",
     "MultiScaleDeformableAttention",
 )
+_MAX_CHAIN = 16
 
 
 class Session:
     active: ClassVar["Session | None"] = None
 
     def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
-        timeline, calls = Timeline(), CallLog()
-        reporter = Reporter(settings, timeline, journal, BundleSaver(journal).save)
-        kernels = internals.Kernels(reporter.own_failure)
-        guard = Guard(
-            kernels,
-            "eager" if reporter.debugs else settings.checks,  # the debugger needs the frame alive
-            violated=lambda violation: self._checks.violations.receive(violation),
-            failed=reporter.own_failure,
-            current_call=lambda: calls.running,
-        )
-        self._context = Context(timeline, calls, SampleFinder(timeline), reporter, kernels, guard)
-        self._checks: Checks = Checks(self._context)
-        self._rehearsal = Rehearsal(timeline) if settings.scratch else None
-        self._loop = Loop(self._context, self._checks, self._rehearsal)
-        self._patches = Patches()
-        self.reporter = reporter
+        save = BundleSaver(journal).save if settings.bundles else None
+        self.engine = Engine(settings, Reporter(settings.policy, journal, save))
+        self._rehearsal = Rehearsal(self.engine) if settings.scratch else None
 
     @property
     def report(self) -> Report:
-        return self.reporter.report
+        return self.engine.reporter.report
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.engine.stopper.cause is not None
 
     def start(self) -> None:
-        context, checks, loop = self._context, self._checks, self._loop
-        Session.active = self
-        self._patches.callback(context.kernels.close)
-        loaders = LoaderEvents(context, loop)
-        parts: dict[str, Callable[[Patches], None]] = {
-            "operators' arguments": context.guard.install,
-            "the targets of torchvision's detectors": checks.detectors.install,
-            "which sample is at fault": loaders.install,
-            "module calls, so the birthplace of a NaN": loop.watch_modules,
-            "losses and gradients": loop.watch_backward,
-            "optimizer steps": loop.watch_optimizers,
-            "loss terms that are capped": lambda _: checks.caps.install(),
+        engine, Session.active = self.engine, self
+        training = TrainingEvents(engine, self._rehearsal)
+        sources = {
+            "which sample is at fault": LoaderEvents(engine, self._rehearsal).watch_loaders,
+            "module calls, and so where a NaN comes from": training.watch_modules,
+            "losses and gradients": training.watch_backward,
+            "optimizer steps": training.watch_optimizers,
         }
-        for what, install in parts.items():
-            try:
-                install(self._patches)
-            except internals.Unavailable as reason:
-                self.reporter.cannot_see(f"{what} ({reason})")
+        for what, install in sources.items():
+            with engine.if_available(what):
+                install()
+        engine.add([*CHECKS, *plugins.load_plugins("checks")])
         unseen = "operators' arguments, once this old torch had begun to compile"
-        context.kernels.yield_to_compilers(self._patches, lambda: self.reporter.cannot_see(unseen))
-        checks.diagnosis.tape.install()
-        checks.terms.install()
-        checks.shapes.install(self._patches)
+        engine.kernels.yield_to_compilers(
+            engine.patches, lambda: engine.reporter.cannot_see(unseen)
+        )
         if self._rehearsal:
-            self._rehearsal.install(self._patches)
-        loop.write_progress()
+            self._rehearsal.install()
+        write_progress(engine)
 
     def warn_of_library_bugs(self) -> None:
-        """Under `detsan run` the launcher's guest does this, with or without torch."""
-        watch_imports(lambda bug: self.reporter.submit(PendingFinding(bug)), self._patches)
-
-    def join_trainer(self, position: Callable[[], StepInfo]) -> None:
-        """For a trainer that counts its own steps, and judges each sample as it loads it."""
-        self.reporter.position = position
-        self._checks.detectors.has_checked = True
+        """For `sanitize`. Under `detsan run` the runtime does this, with or without torch."""
+        watch_imports(lambda bug: self.engine.submit(PendingFinding(bug)), self.engine.patches)
 
     def failed(self, error: BaseException) -> None:
         """An exception is ending the run."""
-        with self.reporter.shield():
+        engine = self.engine
+        with engine.shield():
             self._settle()
-            self._checks.numerics.finish()
-            if isinstance(error, StopIteration) and self._rehearsal:
-                return
-            if isinstance(error, Exception):
-                self._checks.failures.ended_by(error)
-            elif isinstance(error, SystemExit) and error.code:
+            if isinstance(error, SystemExit) and error.code:
                 self.exiting(stacks.frames_of(error.__traceback__))
+            elif isinstance(error, Exception) and (failure := self._failure_of(error)):
+                engine.emit("on_failure", failure)
+            # An operator's check raises before the cause and the sample are known.
+            if isinstance(error, SanitizerError) and (cause := engine.stopper.cause):
+                error.args, error.finding = (str(cause),), cause
 
     def exiting(self, frames: list[FrameType]) -> None:
-        """The script is leaving with a failing status, perhaps because it has seen a NaN."""
-        with self.reporter.shield():
+        """The script is exiting with a failing status, perhaps because it has seen a NaN."""
+        with self.engine.shield():
             self._settle()
-            if self.reporter.stopping is None:
-                self.reporter.submit_if_any(self._checks.numerics.cause_of_ending(frames))
+            if not self.is_stopping:
+                self.engine.emit("on_failure", Failure(frames))
 
     def finish(self) -> None:
-        """Judge what is still open, and sum up. The hooks stay."""
-        context, checks, timeline = self._context, self._checks, self._context.timeline
-        with self.reporter.shield():
+        """Check what is still open, and fill in the report's summary. The hooks stay."""
+        engine, states = self.engine, self.engine.states
+        own, states.thread.state = states.thread.state, states.latest
+        with engine.shield():
             self._settle()
-            checks.numerics.finish()
-            checks.failures.survived()
-            if self.reporter.stopping is None:
-                checks.end_step(for_good=context.finder.batches.newest is not None)
-            checks.ranks.finish()
+            engine.emit("finish")
             self._note_blind_spots()
-        self.reporter.flush()
-        if timeline.batches or timeline.steps:
-            self._loop.write_progress()
-        self.report.summary |= {**timeline.counts(), "not_seen": self.reporter.blind_spots}
+            if states.totals.batches or states.totals.steps:
+                write_progress(engine)
+        states.thread.state = own
+        self.summarize()
+
+    def summarize(self) -> None:
+        reporter = self.engine.reporter
+        reporter.flush()
+        reporter.report.summary |= {
+            **self.engine.states.totals.counts(),
+            "assumed": list(dict.fromkeys(reporter.assumptions.values())),
+            "not_seen": reporter.blind_spots,
+        }
 
     def close(self) -> None:
-        self._context.watching = False
-        self._patches.close()
-        self._context.calls.clear()
-        self._context.finder.batches.clear()
-        self._context.timeline.release()
+        self.engine.close()
         Session.active = None
 
-    def forked(self) -> None:
-        """What the parent has seen, and has yet to judge, is not the child's."""
-        journal = self.reporter.journal
-        self.reporter.forked(journal and Journal(journal.folder))
-        self._context.timeline.forked()
-        self._context.guard.forget()
-        self._checks.forget()
-
     def _settle(self) -> None:
-        self._context.calls.running = None
-        self._context.guard.flush()
-        self._checks.violations.settle()
+        engine, state = self.engine, self.engine.state
+        state.calls.running = None
+        engine.flush()
+        if state.reads:  # a check may need a second read, once it has the values of its first
+            engine.flush()
+        engine.run_later()
+
+    def _failure_of(self, error: Exception) -> Failure | None:
+        """None for an exception that is no defect, or whose defect is already reported."""
+        chain, kinds = list(_chain(error)), [kind.__name__ for kind in type(error).__mro__]
+        if (
+            self.is_stopping
+            or any(isinstance(each, SanitizerError | DetsanError) for each in chain)
+            or (isinstance(error, StopIteration) and self._rehearsal)
+            or "SignalException" in kinds  # how torchrun takes Ctrl-C and SIGTERM
+        ):
+            return None
+        return Failure(
+            stacks.frames_of(error.__traceback__),
+            error,
+            exceptions.finding_for_exception(kinds, str(error)),
+            is_secondary=exceptions.is_secondary(kinds, str(error)),
+            is_from_loader=any(id(each) == self.engine.state.load_error for each in chain),
+        )
 
     def _note_blind_spots(self) -> None:
+        unseen = list(plugins.failures)
         if internals.has_compiled_code():
-            self.reporter.cannot_see("operators and targets inside torch.compile's graphs")
+            unseen.append("operators and targets inside torch.compile's graphs")
         loaded = {name for name in _EXTENSIONS if name in sys.modules}
         if extensions := sorted(loaded | internals.extension_namespaces()):
-            self.reporter.cannot_see(f"the operators of {', '.join(extensions)}")
+            unseen.append(f"the operators of {', '.join(extensions)}")
+        for what in unseen:
+            self.engine.reporter.cannot_see(what)
 
 
 @contextmanager
 def sanitize(settings: Settings) -> Iterator[Session]:
-    """Watch a block. Inside another session, as under `detsan run`, that one's settings hold."""
+    """Watch a block. Inside another session, as under `detsan run`, that one's settings apply."""
     if Session.active:
         yield Session.active
         return
@@ -180,12 +181,50 @@ def sanitize(settings: Settings) -> Iterator[Session]:
             session.finish()
     finally:
         session.close()
-    session.reporter.raise_if_stopping()
+    session.engine.stopper.raise_if_due()
+
+
+@contextmanager
+def sanitize_trainer(policy: Policy, position: Callable[[], StepInfo]) -> Iterator[Session]:
+    """Watch a trainer that checks its own samples and skips bad steps. The run is never stopped.
+
+    The trainer has its own report and policy, even inside another session.
+    """
+    outer = Session.active
+    session = outer or Session(Settings(bundles=False))
+    engine = session.engine
+    before = engine.reporter, engine.stopper, engine.checks_targets
+    engine.reporter = TrainerReporter(policy, position, engine.reporter if outer else None)
+    engine.stopper, engine.checks_targets = Stopper("report", engine.reporter), False
+    try:
+        if outer is None:
+            session.start()
+            session.warn_of_library_bugs()
+        yield session
+    except BaseException as error:
+        if outer is None:
+            session.failed(error)
+        raise
+    finally:
+        if outer:
+            session.summarize()
+            engine.reporter, engine.stopper, engine.checks_targets = before
+        else:
+            session.finish()
+            session.close()
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MAX_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def _after_fork() -> None:
     if Session.active:
-        Session.active.forked()
+        Session.active.engine.forked()
 
 
 if hasattr(os, "register_at_fork"):

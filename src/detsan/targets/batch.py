@@ -1,6 +1,6 @@
-"""Judging a batch of images and targets, wherever its arrays live."""
+"""Checking a batch of images and targets, wherever its arrays are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,10 +9,14 @@ from numpy.typing import NDArray
 
 from detsan.findings import Finding, counted
 from detsan.targets.contract import Contract
+from detsan.targets.defect import Defect
 from detsan.targets.images import check_image
 from detsan.targets.layout import check_layout, dtype_name, image_size_hw, is_float
+from detsan.targets.masks import IdMap, summarize_projections
 from detsan.targets.object_rules import check_objects
-from detsan.targets.objects import MaskSummaries, Objects, extents_from_projections
+from detsan.targets.objects import Floats, Objects
+
+Values = dict[str, list[NDArray[Any]]]  # what was read of one sample, by field
 
 
 class Arrays(Protocol):
@@ -23,7 +27,8 @@ class Arrays(Protocol):
 
     def project(self, masks: Any) -> Sequence[Any]:
         """For (N, H, W): the maxima of each row and of each column, the minimum of each mask,
-        and whether it holds a fraction. The last two are left out for unsigned integers."""
+        and whether it holds a fraction. The last two are left out for unsigned integers. With
+        nothing returned, the values of masks are not checked."""
 
     def read(self, arrays: list[Any]) -> list[NDArray[Any]]:
         """All of them as NumPy arrays, in one transfer."""
@@ -34,6 +39,8 @@ class NumpyArrays:
         return array.min(), array.max()
 
     def project(self, masks: Any) -> Sequence[Any]:
+        if isinstance(masks, IdMap):
+            masks = masks.ids == np.arange(1, masks.count + 1)[:, None, None]
         fractional = (masks % 1 != 0).any((1, 2)) if is_float(masks) else np.zeros(len(masks))
         return masks.max(2), masks.max(1), masks.min((1, 2)), fractional
 
@@ -55,115 +62,139 @@ class BatchFindings:
                 return
         self.findings.append((finding, positions))
 
+    def add_defects(self, defects: Iterable[Defect]) -> None:
+        """Add defects whose rows are those of `objects`."""
+        for defect in defects:
+            if self.objects and len(defect.rows):
+                positions = sorted(set(self.objects.image[defect.rows].tolist()))
+                self.add(defect.finding(int(defect.rows[0])), positions)
+
+
+class BatchCheck:
+    """The target rules in two halves, so that the caller can choose when to read a device.
+
+    The constructor checks keys and shapes. `finish` gets the values of the arrays in `to_read`.
+    """
+
+    def __init__(
+        self,
+        images: Sequence[Any],
+        targets: Sequence[Any] | None,
+        contract: Contract,
+        arrays: Arrays,
+        sizes_hw: Sequence[tuple[int, int] | None] | None = None,
+    ) -> None:
+        """`sizes_hw` stands in for the images, which may then be left out. None is unknown."""
+        self._contract, self._result = contract, BatchFindings()
+        self._sizes = sizes_hw or [image_size_hw(image, contract) for image in images]
+        self._dtypes = [dtype_name(image) for image in images]
+        self._requests: list[dict[str, Sequence[Any]]] = []
+        if targets is not None and len(targets) != len(self._sizes):
+            self._result.add(_count_mismatch(len(self._sizes), len(targets)), [])
+            return
+        for position, size in enumerate(self._sizes):
+            request = {}
+            if len(images) and 0 not in (image := images[position]).shape:
+                request["image"] = arrays.value_range(image)
+            if targets is not None:
+                findings, fields = check_layout(targets[position], size, contract)
+                for finding in findings:
+                    self._result.add(finding, [position])
+                request |= _request_objects(fields, arrays)
+            self._requests.append(request)
+
+    @property
+    def to_read(self) -> list[Any]:
+        return [array for sample in self._requests for group in sample.values() for array in group]
+
+    def gather(self, read: Iterable[NDArray[Any]]) -> BatchFindings:
+        """The findings on shapes and images, and the objects, which no rule has seen yet."""
+        result, remaining = self._result, iter(read)
+        values = [
+            {key: [next(remaining) for _ in group] for key, group in sample.items()}
+            for sample in self._requests
+        ]
+        for position, sample in enumerate(values):
+            if "image" in sample:
+                lowest, highest = map(float, sample["image"])
+                if found := check_image(self._dtypes[position], lowest, highest, self._contract):
+                    result.add(found, [position])
+        result.objects = _gather_objects(values, self._sizes, self._contract)
+        return result
+
+    def finish(self, read: Iterable[NDArray[Any]]) -> BatchFindings:
+        result = self.gather(read)
+        if result.objects:
+            result.add_defects(check_objects(result.objects, self._contract.classes))
+        return result
+
 
 def check_batch(
     images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: Arrays
 ) -> BatchFindings:
     """Apply every target rule. Values are read once, through `arrays`."""
-    result = BatchFindings()
-    if targets is not None and len(targets) != len(images):
-        message = f"{counted(len(images), 'image')} but {counted(len(targets), 'target')}"
-        remedy = "Give one target an image. A DataLoader needs collate_fn=lambda b: tuple(zip(*b))."
-        result.add(Finding("target-malformed", message, help=remedy), [])
-        return result
-    sizes = [image_size_hw(image, contract) for image in images]
-    requests: list[dict[str, Sequence[Any]]] = []
-    for position, image in enumerate(images):
-        request = {"image": arrays.value_range(image)} if 0 not in image.shape else {}
-        if targets is not None:
-            findings, fit = check_layout(targets[position], sizes[position], contract)
-            for finding in findings:
-                result.add(finding, [position])
-            request |= _request_objects(fit, arrays)
-        requests.append(request)
-
-    values = _read(requests, arrays)
-    for position, sample in enumerate(values):
-        if "image" in sample:
-            lowest, highest = map(float, sample["image"])
-            if found := check_image(dtype_name(images[position]), lowest, highest, contract):
-                result.add(found, [position])
-    result.objects = _gather_objects(values, sizes, contract)
-    for finding, positions in _check_gathered(result.objects, values, contract):
-        result.add(finding, positions)
-    return result
+    check = BatchCheck(images, targets, contract, arrays)
+    return check.finish(arrays.read(check.to_read))
 
 
-def _request_objects(fit: dict[str, Any], arrays: Arrays) -> dict[str, Sequence[Any]]:
-    if "boxes" not in fit or not fit["boxes"].shape[0]:
+def _count_mismatch(images: int, targets: int) -> Finding:
+    return Finding(
+        "target-malformed",
+        f"{counted(images, 'image')} but {counted(targets, 'target')}",
+        help="Pass one target dict per image: give the DataLoader "
+        "collate_fn=lambda batch: tuple(zip(*batch)).",
+    )
+
+
+def _request_objects(fields: dict[str, Any], arrays: Arrays) -> dict[str, Sequence[Any]]:
+    if "boxes" not in fields or not fields["boxes"].shape[0]:
         return {}
-    request: dict[str, Sequence[Any]] = {k: (fit[k],) for k in ("boxes", "labels") if k in fit}
-    if "masks" in fit:
-        request["masks"] = arrays.project(fit["masks"])
-    return request
-
-
-Values = dict[str, list[NDArray[Any]]]
-
-
-def _read(requests: list[dict[str, Sequence[Any]]], arrays: Arrays) -> list[Values]:
-    flat = [array for request in requests for group in request.values() for array in group]
-    read = iter(arrays.read(flat))
-    return [{key: [next(read) for _ in group] for key, group in r.items()} for r in requests]
+    request = {key: (value,) for key, value in fields.items() if key != "masks"}
+    masks = arrays.project(fields["masks"]) if "masks" in fields else ()
+    return {**request, "masks": masks} if masks else {**request}
 
 
 def _gather_objects(
-    values: list[Values], sizes: list[tuple[int, int]], contract: Contract
+    values: list[Values], sizes: Sequence[tuple[int, int] | None], contract: Contract
 ) -> Objects | None:
     held = {position: sample for position, sample in enumerate(values) if "boxes" in sample}
     if not held:
         return None
-    counts = [len(sample["boxes"][0]) for sample in held.values()]
-    labels = [
-        sample["labels"][0] if "labels" in sample else np.zeros(count)
-        for sample, count in zip(held.values(), counts, strict=True)
-    ]
+    samples = list(held.values())
+    counts = [len(sample["boxes"][0]) for sample in samples]
     masks = None
-    if any("masks" in sample for sample in held.values()):
-        table = _mask_table([sample.get("masks") for sample in held.values()], counts)
-        masks = MaskSummaries(table[:, :4], table[:, 4:6], table[:, 6] > 0)
-    whole_labels: NDArray[Any] = np.concatenate(labels)
-    if whole_labels.dtype != np.int64:
-        whole_labels = np.nan_to_num(whole_labels, nan=-1, posinf=-1, neginf=-1).astype(np.int64)
+    if any("masks" in sample for sample in samples):
+        masks = summarize_projections([sample.get("masks") for sample in samples], counts)
     return Objects(
-        boxes=np.concatenate([sample["boxes"][0] for sample in held.values()], dtype=np.float64),
+        boxes=np.concatenate([sample["boxes"][0] for sample in samples], dtype=np.float64),
         image=np.repeat(list(held), counts),
-        image_size_hw=np.array(sizes, dtype=np.float64),
+        image_size_hw=np.array([size or (np.nan, np.nan) for size in sizes], dtype=np.float64),
         convention=contract.convention,
-        labels=whole_labels,
+        labels=_gather_labels(samples, counts, contract),
         masks=masks,
+        keypoints=_gather_keypoints(samples),
     )
 
 
-def _mask_table(projections: list[Any], counts: list[int]) -> NDArray[np.float64]:
-    forms = {each and tuple(part.shape[1:] for part in each) for each in projections}
-    if len(forms) == 1:  # images of one size need only one pass
-        joined = [np.concatenate(parts) for parts in zip(*projections, strict=True)]
-        return _mask_rows(joined, sum(counts))
-    return np.concatenate([_mask_rows(*pair) for pair in zip(projections, counts, strict=True)])
+def _gather_labels(samples: list[Values], counts: list[int], contract: Contract) -> NDArray[Any]:
+    """A sample without usable labels gets the first class, which breaks no rule."""
+    first = int(contract.classes.background)
+    labels: NDArray[Any] = np.concatenate(
+        [
+            sample["labels"][0] if "labels" in sample else np.full(count, first)
+            for sample, count in zip(samples, counts, strict=True)
+        ]
+    )
+    if labels.dtype != np.int64:
+        labels = np.nan_to_num(labels, nan=-1, posinf=-1, neginf=-1).astype(np.int64)
+    return labels
 
 
-def _mask_rows(projection: list[NDArray[Any]] | None, count: int) -> NDArray[np.float64]:
-    """(N, 7): extent, lowest value, highest value, and whether there are fractions."""
-    if projection is None:
-        return np.full((count, 7), np.nan)
-    rows, columns, *signed = projection
-    table = np.zeros((count, 7))
-    table[:, :4] = extents_from_projections(rows != 0, columns != 0)
-    table[:, 5] = rows.max(1)
-    if signed:
-        table[:, 4], table[:, 6] = signed
-    return table
-
-
-def _check_gathered(
-    objects: Objects | None, values: list[Values], contract: Contract
-) -> Iterator[tuple[Finding, list[int]]]:
-    if objects is None:
-        return
-    for defect in check_objects(objects, contract.classes):
-        rows = defect.rows.tolist()
-        if defect.rule.startswith("label"):  # samples without fit labels hold stand-ins
-            rows = [row for row in rows if "labels" in values[objects.image[row]]]
-        if rows:
-            yield defect.finding(rows[0]), sorted(set(objects.image[rows].tolist()))
+def _gather_keypoints(samples: list[Values]) -> Floats | None:
+    if not all("keypoints" in sample for sample in samples):
+        return None
+    keypoints = [sample["keypoints"][0] for sample in samples]
+    shapes = {each.shape[1:] for each in keypoints}
+    if len(shapes) > 1 or shapes.pop()[1] not in (2, 3):
+        return None
+    return np.concatenate(keypoints, dtype=np.float64)

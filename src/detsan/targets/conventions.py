@@ -1,4 +1,4 @@
-"""Rules that judge many boxes at once: are they in the units and the format that is expected?"""
+"""Rules that check many boxes at once: are they in the units and the format that is expected?"""
 
 from collections.abc import Iterator
 from typing import get_args
@@ -7,15 +7,16 @@ import numpy as np
 
 from detsan.targets.boxes import name_box, overshoot
 from detsan.targets.defect import Defect
-from detsan.targets.objects import BoxFormat, Flags, Floats, Objects, to_xyxy
+from detsan.targets.objects import BoxConvention, BoxFormat, Flags, Floats, Objects, to_xyxy
 
-_SPELLED = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w, h"}
+FORMAT_NAMES = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w, h"}
 
 _RELATIVE_LIMIT = 1.05  # relative boxes overshoot by rounding too
 _SMALLEST_IMAGE_PX = 16
 _MIN_MISFITS = 3  # fewer are bad boxes, not a convention
 _MISFIT_SHARE = 0.25
 _FIT_SHARE = 0.98
+_MOSTLY = 0.85
 _EDGE_SLACK_SHARE = 0.15  # of the mask's size
 
 
@@ -47,7 +48,7 @@ def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     """Boxes that fit their masks, or else their images, only when read in another format."""
     expected = objects.convention.format
-    for evidence, fits in (("masks", _fit_masks), ("images", _fit_images)):
+    for evidence, fits in (("masks", _fit_masks), ("images", fit_images)):
         checked = unexplained & _has_mask(objects) if evidence == "masks" else unexplained
         total = np.count_nonzero(checked)
         if not total:
@@ -55,7 +56,7 @@ def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         misfits = np.count_nonzero(checked & ~fits(objects, objects.corners))
         if misfits < max(1 if evidence == "masks" else _MIN_MISFITS, _MISFIT_SHARE * total):
             if evidence == "masks":
-                return  # the masks bear the boxes out, whatever the images' sizes say
+                return  # the masks confirm the boxes, whatever the images' sizes say
             continue
         for actual in _others(expected):
             fitting = checked & fits(objects, to_xyxy(objects.boxes, actual))
@@ -64,10 +65,20 @@ def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
                 return
 
 
+def is_other_format(count: int, fit_as_expected: int, fit_otherwise: int) -> bool:
+    """Whether so many boxes fit only in another format that it is not a few bad boxes."""
+    enough = max(_MIN_MISFITS, _MISFIT_SHARE * count)
+    return fit_otherwise - fit_as_expected >= enough and fit_otherwise >= _MOSTLY * count
+
+
+def describe_convention(convention: BoxConvention) -> str:
+    return f"{FORMAT_NAMES[convention.format]} in {'0..1' if convention.relative else 'pixels'}"
+
+
 def _format_defect(objects: Objects, rows: Flags, actual: BoxFormat, evidence: str) -> Defect:
     expected = objects.convention.format
     message = (
-        f"boxes are {_SPELLED[actual]} where {_SPELLED[expected]} is expected: "
+        f"boxes are {FORMAT_NAMES[actual]} where {FORMAT_NAMES[expected]} is expected: "
         f"only then do they fit their {evidence}"
     )
     return Defect(
@@ -89,9 +100,9 @@ def _has_mask(objects: Objects) -> Flags:
     return objects.masks.extent_xyxy[:, 2] > 0
 
 
-def _fit_images(objects: Objects, corners: Floats) -> Flags:
+def fit_images(objects: Objects, corners: Floats) -> Flags:
     past, allowed = overshoot(objects, corners)
-    # A box of no size is what a crop leaves; only an inverted one speaks of another format.
+    # A box of no size is what a crop leaves; only an inverted one suggests another format.
     upright = (corners[:, 2] >= corners[:, 0]) & (corners[:, 3] >= corners[:, 1])
     return upright & ~(past > allowed)
 

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 _FIELDS = {"boxes": (4,), "labels": (), "masks": (0, 0), "keypoints": (0, 3)}
-_OTHER_NAMES = {"bboxes": "boxes", "class_labels": "labels"}
 
 
 def target_to_numpy(target: Any) -> Any:
     if not isinstance(target, Mapping):
         return target
-    fields = {_OTHER_NAMES.get(key, key): value for key, value in target.items()}
+    fields = dict(target)
     for key in _FIELDS.keys() & fields.keys():
         # An empty list has no shape to get wrong.
         empty = isinstance(fields[key], list | tuple) and not fields[key]

@@ -4,8 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from detsan.findings import Finding, counted
 from detsan.targets.defect import Defect
 from detsan.targets.objects import Classes, Objects
+
+
+def describe_unknown_class(label: int, count: int) -> Finding:
+    return Finding(
+        "label-out-of-range",
+        f"class {label}, and the model has {counted(count, 'class')}",
+        help=f"Classes count from 0, so the last one is {count - 1}. Subtract 1 from labels that "
+        "count from 1, or give the model more classes.",
+    )
 
 
 def check_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:

@@ -1,17 +1,56 @@
-"""Rules over per-object mask summaries."""
+"""Summaries of each object's mask, and the rules over them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detsan.findings.wording import numbers
 from detsan.targets.boxes import name_box
 from detsan.targets.defect import Defect
-from detsan.targets.objects import Flags, Objects
+from detsan.targets.objects import Flags, Floats, MaskSummaries, Objects, extents_from_projections
 
 # Boxes drawn apart from their masks are a little off, and may be loose by any amount.
 _SLACK_PX = 2.0
 _MIN_SHARE_INSIDE = 0.7
+
+
+@dataclass(frozen=True)
+class IdMap:
+    """The masks of one image as one (H, W) plane, in which object n has the value n + 1."""
+
+    ids: Any
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, *self.ids.shape
+
+
+def summarize_projections(projections: list[Any], counts: list[int]) -> MaskSummaries:
+    """From what `Arrays.project` gave for each image, which is None for one without masks."""
+    forms = {each and tuple(part.shape[1:] for part in each) for each in projections}
+    if len(forms) == 1:  # images of one size need only one pass
+        joined = [np.concatenate(parts) for parts in zip(*projections, strict=True)]
+        table = _summary_rows(joined, sum(counts))
+    else:
+        table = np.concatenate(list(map(_summary_rows, projections, counts)))
+    return MaskSummaries(table[:, :4], table[:, 4:6], table[:, 6] > 0)
+
+
+def _summary_rows(projection: list[NDArray[Any]] | None, count: int) -> Floats:
+    """(N, 7): extent, lowest value, highest value, and whether there are fractions."""
+    if projection is None:
+        return np.full((count, 7), np.nan)
+    rows, columns, *signed = projection
+    table = np.zeros((count, 7))
+    table[:, :4] = extents_from_projections(rows != 0, columns != 0)
+    table[:, 5] = rows.max(1)
+    if signed:
+        table[:, 4], table[:, 6] = signed
+    return table
 
 
 def empty(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
@@ -56,7 +95,7 @@ def not_binary(objects: Objects) -> Iterator[Defect]:
         "mask-not-binary",
         rows,
         lambda row: _describe_values(lowest[row], highest[row]),
-        help=_remedy(highest[rows[0]]),
+        help=_help_for(highest[rows[0]]),
     )
 
 
@@ -66,7 +105,7 @@ def _describe_values(lowest: float, highest: float) -> str:
     return f"a mask holds values from {lowest:.4g} to {highest:.4g}, not only 0 and 1"
 
 
-def _remedy(highest: float) -> str:
+def _help_for(highest: float) -> str:
     if highest < 1:
         return "The masks seem to have been divided by 255. Keep them out of to_tensor."
     if highest > 1:

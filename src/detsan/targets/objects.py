@@ -1,4 +1,4 @@
-"""The columns that the rules read: one row an object, for a batch or for a whole dataset."""
+"""The columns that the rules read: one row per object, for a batch or for a whole dataset."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,6 +47,7 @@ class Objects:
     convention: BoxConvention = field(default_factory=BoxConvention)
     labels: Integers | None = None  # (N,)
     masks: MaskSummaries | None = None
+    keypoints: Floats | None = None  # (N, K, 2 or 3): x and y in the boxes' units, visibility
 
     @cached_property
     def canvas_xyxy(self) -> Floats:
@@ -75,7 +76,7 @@ def to_xyxy(boxes: Floats, box_format: BoxFormat) -> Floats:
 
 
 def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
-    """Boxes round masks, from which of their rows (N, H) and columns (N, W) hold a pixel."""
+    """Boxes around masks, from which of their rows (N, H) and columns (N, W) hold a pixel."""
     extents = np.zeros((len(rows), 4))
     if rows.size and columns.size:
         extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)

@@ -20,7 +20,7 @@ from detsan.findings.terminal import Terminal
 from detsan.lint import filter_for_training
 from detsan.models import Detector
 from detsan.models.darknet.cfg import DarknetFileError
-from detsan.sanitizer import Settings, sanitize
+from detsan.sanitizer.session import sanitize_trainer
 from detsan.training import briefing
 from detsan.training.callbacks import describe_scores
 from detsan.training.checkpoints import load_detector, read_checkpoint
@@ -85,12 +85,11 @@ class GuardedTraining:
         deadline = None if allowed is None else self._started + allowed
         job = Job(settings, self._options, self._folder, Report(), deadline)
         try:
-            with sanitize(Settings(policy=policy, on_error="report", bundles=False)) as session:
-                job.watched = session.report
-                # The sanitizer would count the rehearsal in, and start again from 0 on resuming.
-                session.join_trainer(
-                    lambda: {"epoch": fitting.state.current_epoch, "step": fitting.state.step}
-                )
+            # The sanitizer would count the rehearsal in, and start again from 0 on resuming.
+            with sanitize_trainer(
+                policy, lambda: {"epoch": fitting.state.current_epoch, "step": fitting.state.step}
+            ) as session:
+                job.watched, job.count_errors = session.report, lambda: session.engine.error_count
                 yield job
         finally:
             self._report.findings += job.findings()

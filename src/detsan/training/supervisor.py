@@ -6,6 +6,7 @@ Every decision to stop rests on what the ranks have agreed, so all of them stop 
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -52,6 +53,7 @@ class Job:
     folder: RunFolder
     watched: Report  # the sanitizer's
     deadline: float | None  # by time.monotonic
+    count_errors: Callable[[], int] = int  # that the sanitizer has found, shown or ignored
     set_aside: dict[str, Finding] = field(default_factory=dict)  # on this rank, by rule
     others: list[Finding] = field(default_factory=list)  # divergences, and other ranks' findings
     best_judged: dict[int, Judged] = field(default_factory=dict)
@@ -83,7 +85,7 @@ class Supervisor(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # From here on there is progress to lose, so a signal waits for the end of the step.
         self._signals.enter_context(on_stop_signals(lambda n: self._on_signal(n, module)))
-        self._errors = self._count_errors()
+        self._errors = self._job.count_errors()
         self._save(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
@@ -104,7 +106,7 @@ class Supervisor(Callback):
         module.outcome = None
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        module.veto = self._count_errors() > self._errors
+        module.veto = self._job.count_errors() > self._errors
         if is_orphaned():
             module.stop_request = signal.SIGTERM
         elif self._job.deadline and time.monotonic() > self._job.deadline:
@@ -116,7 +118,7 @@ class Supervisor(Callback):
         self._report_faults(trainer, module, "train")
         if (outcome := module.outcome) is None:  # gradients are still accumulating
             return
-        state, self._errors = self._state, self._count_errors()
+        state, self._errors = self._state, self._job.count_errors()
         if error := self._health.judge(outcome):
             raise Halt(replace(error, phase="train", epoch=state.epoch, step=state.step))
         if outcome.skipped and not outcome.overflowed and trainer.is_global_zero:
@@ -146,7 +148,7 @@ class Supervisor(Callback):
                 save_checkpoint(job.folder.best, module.detector, job.settings)
                 job.folder.write_metrics(state.best)
         state.awaits_validation = False
-        self._errors = self._count_errors()
+        self._errors = self._job.count_errors()
         self._save(trainer, module)
         if state.validations_since_best >= (job.options.patience or _NEVER):
             raise Halt(None)
@@ -163,9 +165,6 @@ class Supervisor(Callback):
 
     def _on_signal(self, number: int, module: StepModule) -> None:
         module.stop_request = number
-
-    def _count_errors(self) -> int:
-        return sum(finding.count for finding in self._job.watched.errors)
 
     def _report_faults(self, trainer: Trainer, module: StepModule, phase: str) -> None:
         epoch, step = self._state.current_epoch, self._state.step

@@ -1,7 +1,7 @@
 """The batches that loaders have served, and which of them a model is looking at.
 
 It is not always the newest: scripts prefetch, cache, filter and slice batches. So a sample is
-recognised by its content, and by its position only where nothing of its content is left.
+recognized by its content, and by its position only where nothing of its content is left.
 """
 
 import weakref
@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from detsan.sanitizer import internals
@@ -18,7 +17,7 @@ from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.sanitizer.recording.trees import SMALL, map_tensors, tensors_in
+from detsan.sanitizer.recording.trees import tensors_in
 
 _RECENT = 2
 _MAX_HELD = 1024
@@ -28,7 +27,7 @@ _MAX_HELD = 1024
 class ServedBatch:
     loader_pass: LoaderPass
     number: int  # within its pass
-    keys: Sequence[Any]  # the sampler's, one a sample; None in an iterable dataset
+    keys: Sequence[Any]  # the sampler's, one per sample; None in an iterable dataset
     data: Snapshot
     random: RandomState = field(default_factory=RandomState.now)
     first_tensor: "weakref.ref[Tensor] | None" = None
@@ -53,14 +52,13 @@ class RecentBatches:
         batch = ServedBatch(loader_pass, loader_pass.served, keys, Snapshot(data))
         first = next(tensors_in(data), None)
         batch.first_tensor = None if first is None else weakref.ref(first)
+        self.keep(batch)
+        return batch
+
+    def keep(self, batch: ServedBatch) -> None:
         self._recent.append(batch)
         if len(self._recent) > _RECENT:
             self._retire(self._recent.popleft())
-        return batch
-
-    def clear(self) -> None:
-        self._recent.clear()
-        self._held.clear()
 
     def sharing_memory(self, tensor: Tensor) -> ServedBatch | None:
         """The kept batch whose images these are. Their values are too large to remember."""
@@ -88,7 +86,7 @@ class RecentBatches:
                     best, best_score = [], score
                 if score and score == best_score:
                     best.append((batch, place))
-        if len({(id(b.loader_pass.loader.dataset), str(b.keys[place])) for b, place in best}) == 1:
+        if len({(id(b.loader_pass.dataset), str(b.keys[place])) for b, place in best}) == 1:
             return best[0]
         newest = self.newest
         if newest and len(newest.keys) == size and (not best or (newest, position) in best):
@@ -101,16 +99,12 @@ class RecentBatches:
         if first is None or len(self._held) >= _MAX_HELD:
             return
         self._held[batch] = weakref.ref(first, lambda _: self._held.pop(batch, None))
-        batch.data = Snapshot(map_tensors(_without_bulk, batch.data.tree))
+        batch.data.drop_large()
 
 
 def shares_content(tensors: list[Tensor], others: list[Tensor]) -> bool:
     marks = (plain(t).cpu() for t in tensors if t.is_floating_point() and _is_distinctive(t))
     return any(_same(mark, other) for mark in marks for other in others)
-
-
-def _without_bulk(tensor: Tensor) -> Tensor:
-    return tensor if tensor.numel() <= SMALL else torch.empty(tensor.shape, device="meta")
 
 
 def _is_distinctive(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Deciding which samples are faulty, and saying plainly when none is or when we cannot tell."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,15 +8,16 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import default_collate
 
+from detsan.adapters.search import find_images
 from detsan.findings import Sample
 from detsan.sanitizer.attribution.batches import RecentBatches, ServedBatch, shares_content
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.mosaics import mixes_images
 from detsan.sanitizer.attribution.naming import SampleNames, file_in, file_in_batch
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.recording.calls import Call, NotRepeatableError, undisturbed
+from detsan.sanitizer.recording.calls import Call
+from detsan.sanitizer.recording.rerun import NotRepeatableError, undisturbed
 from detsan.sanitizer.recording.snapshot import Snapshot
 from detsan.sanitizer.recording.timeline import Timeline
 from detsan.sanitizer.recording.trees import tensors_in
@@ -30,9 +32,9 @@ Fails = Callable[[Any], bool]  # runs the call on these inputs: does the fault c
 
 
 class SampleFinder:
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, names: SampleNames) -> None:
         self.batches = RecentBatches()
-        self.names = SampleNames()
+        self.names = names
         self._timeline = timeline
 
     def layouts(self, call: Call | None) -> list[Layout]:
@@ -57,23 +59,25 @@ class SampleFinder:
         """Blame the samples at these positions of a layout."""
         tensors = {position: layout.tensors_of(position) for position in sorted(positions)}
         blame = self.holding(tensors, layout.size)
+        if tensors and len(find_images(layout.tree)):
+            blame = replace(blame, shown=(layout.tree, min(tensors)))
         return replace(blame, evidence={"blamed_by": method})
 
     def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Attribution:
         """Blame the samples that these tensors came from; they are keyed by position."""
-        samples, batch, is_single_batch = [], None, True
+        samples, batch, shown, is_single_batch = [], None, None, True
         for position, own in tensors.items():
             if found := self.batches.find(own, position, size):
                 is_single_batch &= batch in (None, found[0])
                 batch, place = found
                 samples.append(self._member(batch, place))
+                shown = shown or (batch.layout().tree, place)
             else:
                 samples.append(Sample(position=position))
         if not samples:
             return self._about(self.batches.newest)
-        first = next(iter(tensors.values()))
-        blame = replace(self._about(batch), samples=tuple(samples), evidence={}, tensors=first)
-        if batch and mixes_images(batch.loader_pass.loader.dataset):
+        blame = replace(self._about(batch), samples=tuple(samples), evidence={}, shown=shown)
+        if batch and mixes_images(batch.loader_pass.dataset):
             blame = replace(blame, notes=(_MIXED,))
         if (batch := batch or self.batches.newest) and is_single_batch:
             blame = replace(blame, confirmed=partial(self._by_reloading, batch, tensors, samples))
@@ -134,7 +138,7 @@ class SampleFinder:
             positions = [
                 position
                 for position in range(layout.size)
-                if fails(Snapshot(layout.filled_with(position)).fresh())
+                if fails(Snapshot(layout.filled_with(position), sys.maxsize).fresh())
             ]
         except NotRepeatableError:
             return None
@@ -154,14 +158,14 @@ class SampleFinder:
         """A collate function may sort or drop samples. Where loading one again shows that, the
         samples are renamed; random transforms show nothing, and change nothing.
         """
-        loader = batch.loader_pass.loader
-        if loader.collate_fn is default_collate or not 1 < len(batch.keys) <= _MAX_RERUNS:
+        dataset = batch.loader_pass.dataset
+        if batch.loader_pass.keeps_order or not 1 < len(batch.keys) <= _MAX_RERUNS:
             return tuple(presumed)
 
         @cache
         def load(place: int) -> Any:
             with suppress(Exception), undisturbed():
-                return loader.dataset[batch.keys[place]]
+                return dataset[batch.keys[place]]
             return None
 
         def is_at(place: int, own: list[Tensor], sample: Sample) -> bool:
@@ -174,7 +178,7 @@ class SampleFinder:
             if named is None or not is_at(named, own, sample):
                 places = [n for n in range(len(batch.keys)) if is_at(n, own, sample)]
                 if len(places) == 1:
-                    found = self.names.name(loader.dataset, batch.keys[places[0]], sample.position)
+                    found = self.names.name(dataset, batch.keys[places[0]], sample.position)
                     sample = replace(found, file=found.file or file_in(load(places[0])))
             samples.append(sample)
         return tuple(samples)
@@ -197,6 +201,6 @@ class SampleFinder:
         return [self._member(batch, place) for place in range(len(batch.keys))]
 
     def _member(self, batch: ServedBatch, place: int) -> Sample:
-        sample = self.names.name(batch.loader_pass.loader.dataset, batch.keys[place], place)
+        sample = self.names.name(batch.loader_pass.dataset, batch.keys[place], place)
         file = sample.file or file_in_batch(batch.data.tree, place, len(batch.keys))
         return replace(sample, file=file)

@@ -1,13 +1,11 @@
-"""Samples that are odd in just the way that explains a fault, where its value leads to none."""
+"""Finding the samples that could explain a fault, when its value cannot be traced to one."""
 
-from collections.abc import Iterator
-
-from torch import Tensor
+import numpy as np
 
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import all_finite, plain
 
-_BOX_WIDTHS = (4, 5, 6)  # alone, after a class, or after a position and a class
+_MOST = 0.75
 _OUTSIZED = 8.0  # times the largest value of any other sample
 
 
@@ -16,23 +14,27 @@ def with_non_finite_values(layout: Layout) -> set[int]:
 
 
 def without_objects(layout: Layout) -> set[int]:
+    if counts := {position: len(boxes) for position, boxes in layout.boxes()}:
+        return {position for position, count in counts.items() if not count}
+    # The targets may be other things than boxes, such as points.
     tables = [rows for rows in layout.object_tables() if not rows.stacked]
-    owners = {owner for rows in tables for owner in rows.owners.tolist()}
-    return set(range(layout.size)) - owners if tables else set()
+    if not tables:  # in a batch of one, torch's own collate function stacks any number of rows
+        is_empty = any(rows.tensor.shape[1:2] == (0,) for rows in layout.rows)
+        return {0} if is_empty and layout.size == 1 else set()
+    return set(range(layout.size)) - {owner for rows in tables for owner in rows.owners.tolist()}
 
 
 def with_flat_boxes(layout: Layout) -> set[int]:
-    """A box with no width or height. Most rows say whether the table holds corners or sizes."""
-    found = set()
-    for boxes, owners in _boxes(layout):
-        spans = boxes[:, 2:] - boxes[:, :2]
-        are_corners = (spans >= 0).all(1).float().mean() > 0.75
-        found |= set(owners[((spans if are_corners else boxes[:, 2:]) <= 0).any(1)].tolist())
-    return found
+    """The samples that have a box with no width or no height."""
+    boxes = dict(layout.boxes())
+    every = np.concatenate([np.zeros((0, 4)), *boxes.values()])
+    # Most boxes show whether the last two columns hold a corner or a size.
+    are_corners = (every[:, 2:] >= every[:, :2]).all(1).sum() > _MOST * len(every)
+    return {n for n, own in boxes.items() if (own[:, 2:] - are_corners * own[:, :2] <= 0).any()}
 
 
 def has_extreme_values(layout: Layout, position: int) -> bool:
-    """Whether it holds values far larger than the others do. A lone sample may."""
+    """Whether this sample holds far larger values than the others. True for a lone sample."""
     peaks = [
         max(
             (float(plain(t).double().abs().max()) for t in layout.tensors_of(n) if t.numel()),
@@ -41,12 +43,3 @@ def has_extreme_values(layout: Layout, position: int) -> bool:
         for n in range(layout.size)
     ]
     return peaks.pop(position) > _OUTSIZED * max(peaks, default=0)
-
-
-def _boxes(layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
-    """Padded tables are left out, as their padding has no width either."""
-    for rows in layout.object_tables():
-        table = rows.tensor
-        is_table = table.dim() == 2 and table.shape[1] in _BOX_WIDTHS and not table.is_meta
-        if is_table and table.is_floating_point() and len(table):
-            yield plain(table)[:, -4:].cpu(), rows.owners

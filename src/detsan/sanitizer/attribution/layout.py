@@ -1,21 +1,27 @@
 """Which sample each part of a batch belongs to, for batches whose format we were never told.
 
-Three arrangements cover the detectors in use: a list with an item a sample (torchvision, DETR), a
-tensor stacked along its first axis, and flat rows with their sample's position in a column
+Three arrangements cover the detectors in use: a list with one item per sample (torchvision, DETR),
+a tensor stacked along its first axis, and flat rows with their sample's position in a column
 (YOLOv3 to v7) or in a tensor beside them (Ultralytics).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from detsan.adapters import DetectionBatch, parse_batch
+from detsan.adapters.detectron2 import is_record
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children, rebuild, tensors_in
 
 _NARROWEST_TABLE = 5  # a position and a box
+_NO_IMAGE = np.zeros((3, 0, 0))  # it tells an adapter how many samples there are
 
 
 @dataclass(frozen=True)
@@ -31,13 +37,27 @@ class Rows:
 
 class Layout:
     def __init__(self, tree: Any, size: int | None = None) -> None:
-        self._tree = tree
+        self.tree = tree
         self.size = size or _count_images(tree) or 0
         self.rows: list[Rows] = []
         self.has_unassigned = False  # tensors that could be given to no sample
         self.lists: list[list[Any]] = []
         if self.size:
             self._visit(tree, self._note_list, self._note_rows)
+
+    @cached_property
+    def detections(self) -> DetectionBatch | None:
+        """The targets as NumPy arrays, if an adapter finds one for each sample."""
+        found = parse_batch(self.tree, [_NO_IMAGE] * self.size)
+        batch = found and found.on_host()
+        return batch if batch and len(batch.targets) == self.size else None
+
+    def boxes(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each sample's position with its (N, 4) boxes, if the batch has any that can be found."""
+        for position, target in enumerate(self.detections.targets if self.detections else ()):
+            boxes = np.asarray(target["boxes"], dtype=float)
+            if not boxes.size or boxes.shape[1:] == (4,):
+                yield position, boxes.reshape(-1, 4)
 
     def tensors_of(self, position: int) -> list[Tensor]:
         listed = [t for items in self.lists for t in tensors_in(items[position])]
@@ -75,10 +95,10 @@ class Layout:
                 repeated[:, rows.position_column] = places
             return repeated
 
-        return self._visit(self._tree, repeat_item, repeat_rows)
+        return self._visit(self.tree, repeat_item, repeat_rows)
 
     def image_sides(self) -> set[int]:
-        images = (t for t in tensors_in(self._tree) if t.dim() >= 3 and t.shape[-3] <= 4)
+        images = (t for t in tensors_in(self.tree) if t.dim() >= 3 and t.shape[-3] <= 4)
         return {side for image in images for side in image.shape[-2:] if side}
 
     def _note_list(self, items: Any) -> Any:
@@ -124,7 +144,7 @@ class Layout:
     def _rows_of(self, tensor: Tensor) -> Rows | None:
         if tensor.dim() == 2 and tensor.shape[1] >= _NARROWEST_TABLE and not tensor.is_meta:
             column = tensor[:, 0]
-            # One row a sample is also what a stack of class and box looks like.
+            # One row per sample is also what a stack of class and box looks like.
             ambiguous = len(tensor) == self.size and column.tolist() != list(range(self.size))
             if self._are_positions(column) and not (ambiguous and tensor.shape[1] == 5):
                 return Rows(tensor, column.long().cpu(), position_column=0)
@@ -155,11 +175,6 @@ def _form(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return "sequence", _form(item[0]) if item else None
     return type(item)
-
-
-def is_record(item: Any) -> bool:
-    """One sample as a dict, as Detectron2 has them."""
-    return isinstance(item, dict) and _is_image(item.get("image"))
 
 
 def _is_image(item: Any) -> bool:

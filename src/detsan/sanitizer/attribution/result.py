@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from detsan.findings import Sample
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.recording.timeline import StepInfo
@@ -18,6 +16,6 @@ class Attribution:
     evidence: dict[str, Any] = field(default_factory=dict)
     step_info: StepInfo | None = None
     batch: ServedBatch | None = None
-    tensors: list[Tensor] = field(default_factory=list)  # of the first faulty sample, to draw it
+    shown: tuple[Any, int] | None = None  # a batch and the first faulty position, for a picture
     # The samples, after loading them again. That may disturb the dataset, so the run must be over.
     confirmed: Callable[[], tuple[Sample, ...]] | None = None

@@ -71,11 +71,11 @@ def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attri
     manifest["tensors_left_out"] = packer.left_out
     np.savez_compressed(folder / TENSORS, **packer.arrays)  # type: ignore[arg-type]
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
-    if blame.tensors:
+    if blame.shown:
         with suppress(ImportError):  # the script's interpreter may lack Pillow
             from detsan.sanitizer.bundles.picture import draw_sample
 
-            if picture := draw_sample(blame.tensors):
+            if picture := draw_sample(*blame.shown):
                 picture.save(folder / PICTURE)
 
 

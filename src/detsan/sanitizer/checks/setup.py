@@ -12,46 +12,52 @@ from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.engine.engine import Context
-from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward, Forward
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.calls import Call
-from detsan.sanitizer.recording.readback import read_scalars
 from detsan.sanitizer.recording.trees import tensors_in
 
 _SHARED_MEMORY = "/dev/shm"
 _MB = 2**20
 
 
-class SetupCheck:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class SetupCheck(Check):
+    def start(self) -> None:
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def model_called(self, call: Call) -> None:
-        if call.module in self._called:
-            return
-        self._called.add(call.module)
-        if isinstance(call.module, nn.DataParallel):
-            self._submit(_scatter(call.module, call.inputs.tree), call.stack)
+    def on_forward(self, forward: Forward) -> None:
+        module = forward.module
+        if isinstance(module, nn.DataParallel) and module not in self._called:
+            self._called.add(module)
+            for finding in _scatter(module, forward.call.inputs.tree):
+                self.report(finding)
 
-    def model_trained(self, call: Call) -> None:
-        if call.module not in self._trained:
-            self._trained.add(call.module)
-            self._submit(_frozen_norms(call.module), call.stack)
+    def before_backward(self, backward: Backward) -> None:
+        for call in self.engine.state.calls.learning:
+            module = call.module()
+            if module is not None and module not in self._trained:
+                self._trained.add(module)
+                self._check_frozen_norms(module, call.stack)
 
-    def batch_served(self, batch: ServedBatch) -> None:
-        loader = batch.loader_pass.loader
-        if batch.number == 0 and loader.num_workers:
-            tensors = list(tensors_in(batch.data.tree))
-            in_flight = loader.num_workers * (loader.prefetch_factor or 2)
-            self._submit(_shared_memory(tensors, in_flight), stacks.capture())
-            self._submit(_descriptors(tensors, in_flight), stacks.capture())
+    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        if batch.number == 0 and (in_flight := batch.loader_pass.prefetched):
+            tensors = list(tensors_in(data))
+            for finding in (*_shared_memory(tensors, in_flight), *_descriptors(tensors, in_flight)):
+                self.report(finding)
 
-    def _submit(self, findings: Iterator[Finding], stack: stacks.Stack) -> None:
-        for finding in findings:
-            self._context.reporter.submit(PendingFinding(finding, stack))
+    def _check_frozen_norms(self, model: nn.Module, stack: stacks.Stack) -> None:
+        frozen = {n: _is_as_built(norm) for n, norm in model.named_modules() if _is_frozen(norm)}
+
+        def report(flags: list[Any]) -> None:
+            if names := [name for name, flag in zip(frozen, flags, strict=True) if flag]:
+                layers = counted(len(names), "frozen normalization layer")
+                message = f"mean 0 and variance 1, as built, in {layers}, from {names[0]} on"
+                finding = Finding("frozen-norm-untrained", message, evidence={"layers": names})
+                self.engine.report(finding, stack)
+
+        if frozen:
+            self.read(list(frozen.values()), report)
 
 
 def _scatter(wrapper: "nn.DataParallel[Any]", inputs: Any) -> Iterator[Finding]:
@@ -71,16 +77,7 @@ def _scatter(wrapper: "nn.DataParallel[Any]", inputs: Any) -> Iterator[Finding]:
         yield Finding("data-parallel-scatter", f"on two GPUs or more, DataParallel splits {what}")
 
 
-def _frozen_norms(model: nn.Module) -> Iterator[Finding]:
-    frozen = {name: module for name, module in model.named_modules() if _is_frozen_norm(module)}
-    untouched = read_scalars([_is_as_built(module) for module in frozen.values()])
-    if names := [name for name, flag in zip(frozen, untouched, strict=True) if flag]:
-        layers = counted(len(names), "frozen normalisation layer")
-        message = f"mean 0 and variance 1, as built, in {layers}, from {names[0]} on"
-        yield Finding("frozen-norm-untrained", message, evidence={"layers": names})
-
-
-def _is_frozen_norm(module: nn.Module) -> bool:
+def _is_frozen(module: nn.Module) -> bool:
     statistics = getattr(module, "running_var", None)
     if not isinstance(statistics, Tensor) or not internals.has_values(statistics):
         return False

@@ -1,41 +1,215 @@
-"""What all the checks of one session share."""
+"""The engine: it calls the checks' hooks, reads the device for them, and acts on their findings."""
 
 import threading
-from collections.abc import Iterator
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
-from detsan.sanitizer.attribution.finder import SampleFinder
-from detsan.sanitizer.checks.operators.guard import Guard
-from detsan.sanitizer.checks.operators.op_call import Violation
+from torch import nn
+
+from detsan.errors import SanitizerError
+from detsan.findings import Finding
+from detsan.runtime.journal import Journal
+from detsan.runtime.patches import Patches
+from detsan.runtime.settings import Settings
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import ServedBatch
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.reporter import Reporter
-from detsan.sanitizer.internals import Kernels
-from detsan.sanitizer.recording.calls import CallLog
-from detsan.sanitizer.recording.timeline import Timeline
+from detsan.sanitizer.engine.state import States, StepState
+from detsan.sanitizer.engine.stopping import Stopper
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.readback import read_values
+
+_HOOKS = [
+    name for name in vars(Check) if name[0] != "_" and name not in ("covers", "report", "read")
+]
 
 
-@dataclass
-class Context:
-    timeline: Timeline
-    calls: CallLog
-    finder: SampleFinder
-    reporter: Reporter
-    kernels: Kernels
-    guard: Guard
-    watching: bool = True  # false while we run the user's code ourselves, and after the session
-    loading_thread: int | None = None
+class Engine:
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self.settings = settings
+        # A caller with its own policy, such as the trainer, replaces these two while it runs.
+        self.reporter, self.stopper = reporter, Stopper(settings.on_error, reporter)
+        self.main_reporter = reporter
+        self.states = States()
+        self.patches = Patches()
+        self.kernels = internals.Kernels(self.own_failure)
+        self.inner_modules: set[int] = set()  # by id, since every module call looks here
+        self.error_count = 0  # before the user's policy
+        self.checks_targets = True  # false under a trainer that checks each sample as it loads it
+        self.is_closed = False
+        self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
+        self._lock = threading.RLock()
 
     @property
-    def loading(self) -> bool:
-        """Whether a dataset's own code is running, in this thread."""
-        return self.guard.in_dataset and self.loading_thread == threading.get_ident()
+    def journal(self) -> Journal | None:
+        """The way to the launcher, under `detsan run`."""
+        return self.main_reporter.journal
+
+    # Checks and their hooks
+
+    def add(self, kinds: Iterable[type[Check]]) -> None:
+        """Build and start these checks. Each hook is called in this order."""
+        for kind in kinds:
+            with self.shield(), self.if_available(kind.covers or kind.__name__):
+                check = kind(self)
+                check.start()
+                for name, hooks in self._hooks.items():
+                    if getattr(kind, name) is not getattr(Check, name):
+                        hooks.append(getattr(check, name))
+
+    def emit(self, name: str, *args: Any) -> None:
+        for hook in self._hooks[name]:
+            try:
+                hook(*args)
+            except SanitizerError:
+                raise
+            except Exception as error:
+                self.own_failure(error)
+
+    def watch_inner(self, module: nn.Module) -> None:
+        """Emit `on_inner_forward` for the calls of this submodule."""
+        self.inner_modules.add(id(module))
+        weakref.finalize(module, self.inner_modules.discard, id(module))
+
+    # The state of the step
+
+    @property
+    def state(self) -> StepState:
+        return self.states.thread.state or self.states.current()
+
+    @property
+    def is_watching(self) -> bool:
+        """False while we run the user's code ourselves, and after the session."""
+        return self.state.rerun_findings is None and not self.is_closed
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether a dataset's own code is running in this thread."""
+        return self.states.thread.is_loading
 
     @contextmanager
-    def investigating(self) -> Iterator[list[Violation]]:
-        """Run the user's code unwatched. The guard still stops a bad kernel, and lists why."""
-        was_watching, self.watching = self.watching, False
+    def rerunning(self) -> Iterator[list[PendingFinding]]:
+        """Run the user's code unwatched. A bad kernel is still stopped, and the list says why."""
+        state = self.state
+        outer, state.rerun_findings = state.rerun_findings, []
         try:
-            with self.guard.probing() as violations:
-                yield violations
+            yield state.rerun_findings
         finally:
-            self.watching = was_watching
+            state.rerun_findings = outer
+
+    def repeat_step(self, batch: ServedBatch | None) -> None:
+        """From `before_batch`: serve this batch again, in place of the next one."""
+        self.state.repeat = batch
+
+    def flush(self) -> None:
+        """Read what the checks have asked for, in one transfer per device, and hand it out."""
+        self.emit("before_read")
+        state = self.state
+        if not state.reads:
+            return
+        reads, state.reads = state.reads, []
+        with self.shield():
+            wanted = [tensor for tensors, _ in reads for tensor in tensors]
+            values = iter(read_values(wanted, self.settings.checks == "deferred"))
+            for tensors, then in reads:
+                own = list(islice(values, len(tensors)))
+                with self.shield():
+                    then(own)
+
+    def run_later(self) -> None:
+        """Do the work that had to wait for a place where the model may be run again."""
+        later = self.state.later
+        while later:
+            with self.shield():
+                later.popleft()()
+
+    def safe_point(self, flush: bool = False) -> None:
+        """A place in the training loop at which findings are completed and the run may stop."""
+        if flush:
+            self.flush()
+        self.run_later()
+        self.stopper.stop_if_due()
+
+    # Findings
+
+    def report(self, finding: Finding, stack: stacks.Stack | None = None) -> None:
+        """Submit a finding that has no sample. By default it is at the user's current line."""
+        self.submit(PendingFinding(finding, stack or stacks.capture()))
+
+    def submit(self, pending: PendingFinding) -> None:
+        state = self.state
+        with self._lock:
+            if pending.finding.severity == "error":
+                state.failed = True
+                self.error_count += 1
+            finding = self.reporter.place(pending.finding, pending.stack)
+            if finding is None:
+                return
+            is_last = self.stopper.stops(finding)
+            finding = self.reporter.record(finding, pending, state.timeline, is_last, self.shield)
+            if is_last:
+                self.stopper.stop_for(finding, pending)
+
+    def submit_cause(self, symptom: PendingFinding) -> None:
+        """Submit the cause of this finding if a check knows it, and otherwise the finding."""
+        for hook in self._hooks["find_cause"]:
+            with self.shield():
+                cause = hook(symptom)
+                if cause and self.reporter.place(cause.finding, cause.stack):
+                    self.submit(cause)
+                    return
+        self.submit(symptom)
+
+    def hold(self, finding: Finding | None, is_secondary: bool = False) -> None:
+        """Journal an error that is still being traced, in case the process dies. None ends that."""
+        state = self.state
+        state.failed |= finding is not None and finding.severity == "error"
+        self.reporter.hold(finding, state.timeline, is_secondary)
+
+    # Our own failures
+
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """A bug in one of our checks becomes a note, and never ends the user's run."""
+        try:
+            yield
+        except SanitizerError:
+            raise
+        except Exception as error:
+            self.own_failure(error)
+
+    @contextmanager
+    def if_available(self, what: str) -> Iterator[None]:
+        """If this torch lacks what the block needs, say that `what` is not checked."""
+        try:
+            yield
+        except internals.Unavailable as reason:
+            self.reporter.cannot_see(f"{what} ({reason})")
+
+    def own_failure(self, error: Exception) -> None:
+        summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        evidence = {"traceback": "".join(traceback.format_exception(error))}
+        self.report(Finding("check-failed", summary, evidence=evidence))
+
+    # The end
+
+    def forked(self) -> None:
+        """Forget what the parent has seen, and what it has yet to check."""
+        self._lock = threading.RLock()
+        self.states.reset()
+        for reporter in {self.reporter, self.main_reporter}:
+            reporter.forked()
+        self.stopper.cause = None
+        self.emit("on_fork")
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.patches.close()
+        self.kernels.close()
+        self.states.reset()

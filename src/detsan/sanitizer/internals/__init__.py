@@ -58,8 +58,10 @@ from detsan.sanitizer.internals.tensors import (
 )
 from detsan.sanitizer.internals.training import (
     autocast_state,
+    drop_output_hooks,
     has_input_hooks,
     optimizer_hooks,
+    replace_submodules,
     skips_bad_steps,
     wrap_module_calls,
 )
@@ -77,6 +79,7 @@ __all__ = [
     "as_if_alone",
     "autocast_state",
     "collective_history",
+    "drop_output_hooks",
     "extension_namespaces",
     "find_operator",
     "group_members",
@@ -100,6 +103,7 @@ __all__ = [
     "norms",
     "operator_name",
     "optimizer_hooks",
+    "replace_submodules",
     "running_node",
     "saved_by",
     "shape_of",

@@ -41,4 +41,9 @@ def shape_of(node: Node) -> Sequence[int] | None:
 
 
 def saved_by(node: Node, name: str) -> Any:
+    """What the node saved. None for a tensor under saved-tensor hooks, as in a checkpoint:
+    unpacking it would run the user's code again.
+    """
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
     return getattr(node, f"_saved_{name}", None)

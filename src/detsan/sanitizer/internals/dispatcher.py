@@ -1,5 +1,7 @@
 """Operators, and hooks around their kernels."""
 
+import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -14,6 +16,15 @@ from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import Arguments, Operator, Unavailable, need
 from detsan.sanitizer.internals.compiler import hide_from_compiler
 
+_WAITING_MODULES = (
+    "threading",
+    "queue",
+    "selectors",
+    "socket",
+    "multiprocessing.connection",
+    "concurrent.futures.thread",
+    "asyncio.base_events",
+)
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -86,7 +97,7 @@ class Kernels:
         """`failed` gets what a hook raises after its operator, and the script does not."""
         self._hooks: dict[str, _Hooks] = {}
         self._failed = failed
-        self._is_closed = False
+        self._is_closed = self._has_unused = False
 
     @staticmethod
     def probe() -> None:
@@ -121,12 +132,22 @@ class Kernels:
             hooks.after.append(hook)
 
     def remove(self, name: str, hook: After) -> None:
-        """An operator with no hook left runs at full speed again."""
         hooks = self._hooks.get(name)
         if hooks and hook in hooks.after:
             hooks.after.remove(hook)
-            if not hooks.before and not hooks.after:
-                self._hooks.pop(name).uninstall()
+            self._has_unused = True
+
+    def uninstall_unused(self) -> None:
+        """Let operators with no hook left run at full speed again.
+
+        Removing a kernel that another thread is about to run crashes the process, so this does
+        nothing until all other threads are waiting.
+        """
+        if self._has_unused and _other_threads_wait():
+            self._has_unused = False
+            for name, hooks in list(self._hooks.items()):
+                if not (hooks.before or hooks.after):
+                    self._hooks.pop(name).uninstall()
 
     def close(self) -> None:
         self._is_closed = True
@@ -158,6 +179,12 @@ class Kernels:
             cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
             hooks.library.impl(operator, partial(kernel, cpu), "BackendSelect")
         return hooks
+
+
+def _other_threads_wait() -> bool:
+    own = threading.get_ident()
+    others = (frame for thread, frame in sys._current_frames().items() if thread != own)
+    return all(frame.f_globals.get("__name__") in _WAITING_MODULES for frame in others)
 
 
 def _can_redispatch() -> bool:

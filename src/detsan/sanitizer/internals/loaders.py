@@ -38,6 +38,13 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
 
         return begin
 
+    def restarting(original: Function) -> Function:
+        def restart(self: object, loader: Any, *args: Any, **kwargs: Any) -> None:
+            listener.pass_began(self, loader)  # first, since this draws the workers' first indices
+            original(self, loader, *args, **kwargs)
+
+        return restart
+
     def describing(original: Function) -> Function:
         def describe(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
@@ -57,7 +64,7 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
     for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
         patches.wrap(fetcher, "fetch", lambda f: lambda *a: listener.loading(lambda: f(*a)))
     patches.wrap(base, "__init__", beginning)
-    patches.wrap(base, "_reset", beginning)
+    patches.wrap(base, "_reset", restarting)
     patches.wrap(base, "_next_index", lambda f: lambda it: listener.index_drawn(it, lambda: f(it)))
     patches.wrap(base, "__next__", lambda f: lambda it: listener.next_batch(it, lambda: f(it)))
     patches.wrap(torch._utils.ExceptionWrapper, "__init__", describing)

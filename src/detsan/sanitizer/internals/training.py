@@ -20,6 +20,15 @@ def has_input_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
+def drop_output_hooks(module: nn.Module) -> None:
+    module._forward_hooks.clear()
+
+
+def replace_submodules(module: nn.Module, change: Callable[[nn.Module], nn.Module]) -> None:
+    for name, child in module._modules.items():
+        module._modules[name] = None if child is None else change(child)
+
+
 def skips_bad_steps(optimizer: torch.optim.Optimizer) -> bool:
     """GradScaler calls a fused optimizer even for a step that it is to skip."""
     return getattr(optimizer, "found_inf", None) is not None
@@ -36,5 +45,5 @@ def autocast_state() -> list[tuple[str, torch.dtype]]:
 def optimizer_hooks() -> Any:
     """The module with the public hook functions, which `torch.optim` hides."""
     module = sys.modules["torch.optim.optimizer"]
-    need(module, "register_optimizer_step_pre_hook")
+    need(module, "register_optimizer_step_pre_hook", "register_optimizer_step_post_hook")
     return module

@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detsan.sanitizer import internals
+from detsan.targets.batch import NumpyArrays
+from detsan.targets.masks import IdMap
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Without a graph, and without a subclass such as torchvision's BoundingBoxes."""
+    """The tensor without its graph, and without a subclass such as torchvision's BoundingBoxes."""
     if type(tensor) is not Tensor:
         tensor = tensor.as_subclass(Tensor)
     return tensor.detach() if tensor.requires_grad else tensor
 
 
 def read_arrays(tensors: Sequence[Tensor], together: bool) -> list[NDArray[Any]]:
-    """With `together`, in one transfer a device, as a GPU needs; else one by one."""
+    """With `together`, in one transfer per device, as a GPU needs. Otherwise one by one."""
     tensors = [plain(t).float() if t.dtype is torch.bfloat16 else plain(t) for t in tensors]
     if not together:
         return [(tensor if tensor.is_cpu else tensor.cpu()).numpy() for tensor in tensors]
@@ -37,8 +39,16 @@ def read_arrays(tensors: Sequence[Tensor], together: bool) -> list[NDArray[Any]]
     return [arrays[n] for n in range(len(tensors))]
 
 
+def read_values(values: Sequence[Any], deferred: bool) -> list[NDArray[Any]]:
+    """Tensors and arrays as arrays. With `deferred`, a CPU is read in the same way as a GPU."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    together = len(tensors) > 1 and (deferred or not all(tensor.is_cpu for tensor in tensors))
+    arrays = iter(read_arrays(tensors, together))
+    return [next(arrays) if isinstance(value, Tensor) else np.asarray(value) for value in values]
+
+
 def read_scalars(scalars: Sequence[Tensor]) -> list[Any]:
-    """Many 0-dimensional tensors as Python numbers, in one transfer a device."""
+    """Many 0-dimensional tensors as Python numbers, in one transfer per device."""
     groups = _group(scalars, lambda scalar: (scalar.device, scalar.dtype))
     stacks = [torch.stack([scalars[n] for n in members]) for members in groups]
     values: list[Any] = [None] * len(scalars)
@@ -70,16 +80,22 @@ def _group(tensors: Sequence[Tensor], key: Any) -> list[list[int]]:
     return list(groups.values())
 
 
-class TorchArrays:
+class TorchArrays(NumpyArrays):
     """The reductions that the target rules need, run on the tensors' own device."""
 
     def __init__(self, deferred: bool) -> None:
         self._deferred = deferred
 
-    def value_range(self, array: Tensor) -> Sequence[Tensor]:
+    def value_range(self, array: Any) -> Sequence[Any]:
+        if not isinstance(array, Tensor):
+            return super().value_range(array)
         return torch.aminmax(plain(array))
 
-    def project(self, masks: Tensor) -> Sequence[Tensor]:
+    def project(self, masks: Any) -> Sequence[Any]:
+        if isinstance(masks, IdMap) and isinstance(masks.ids, Tensor):
+            return _project_ids(plain(masks.ids), masks.count)
+        if not isinstance(masks, Tensor):
+            return super().project(masks)
         masks = plain(masks)
         masks = masks.view(torch.uint8) if masks.dtype == torch.bool else masks
         projections = masks.amax(2), masks.amax(1)
@@ -90,5 +106,10 @@ class TorchArrays:
             return (*projections, lowest, torch.zeros_like(lowest))
         return (*projections, lowest, masks.frac().amax((1, 2)) != 0)
 
-    def read(self, arrays: list[Tensor]) -> list[NDArray[Any]]:
-        return read_arrays(arrays, self._deferred or not all(array.is_cpu for array in arrays))
+    def read(self, arrays: list[Any]) -> list[NDArray[Any]]:
+        return read_values(arrays, self._deferred)
+
+
+def _project_ids(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    planes = ids == torch.arange(1, count + 1, device=ids.device)[:, None, None]
+    return planes.any(2).view(torch.uint8), planes.any(1).view(torch.uint8)

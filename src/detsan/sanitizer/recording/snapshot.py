@@ -1,5 +1,6 @@
 """Keeping a step's inputs, so that the step can be run again if it fails."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,34 +10,83 @@ import torch
 from torch import Tensor
 
 from detsan.sanitizer import internals
-from detsan.sanitizer.recording.trees import SMALL, map_tensors
+from detsan.sanitizer.recording.trees import SMALL, Parts, map_tensors
+
+MAX_BYTES = 256 * 2**20  # of large tensors that one step's record may keep alive
 
 
 class Snapshot:
-    """Containers and small tensors are copied, since scripts change targets in place. Large
-    tensors are only referred to. Nothing here keeps an autograd graph alive.
+    """A tree of tensors as it was. Nothing here keeps an autograd graph alive.
+
+    Small tensors are copied, since scripts change targets in place. Large tensors share their
+    memory with the script's, and past `max_bytes` they are held only while the script holds them.
     """
 
-    def __init__(self, tree: Any) -> None:
-        self._shared: list[tuple[Tensor, int]] = []
-        self.tree = map_tensors(self._keep, tree)
+    def __init__(self, tree: Any, max_bytes: int = MAX_BYTES) -> None:
+        self.nbytes, self._max_bytes = 0, max_bytes
+        self._large: list[_Large] = []
+        self._parts = map_tensors(self._keep, tree, Parts.of)
 
     @property
     def intact(self) -> bool:
-        return all(internals.version_of(tensor) == version for tensor, version in self._shared)
+        """Whether the large tensors still exist, unchanged."""
+        return all(large.is_intact for large in self._large)
+
+    @property
+    def tree(self) -> Any:
+        """The tree, for reading only. A tensor that is gone has its shape, and no values."""
+        return _build(self._parts)
 
     def fresh(self) -> Any:
         """A copy that is safe to hand to the script."""
         return map_tensors(_copy, self.tree)
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        needs_grad = tensor.requires_grad
-        if tensor.numel() <= SMALL:
-            kept = (tensor.detach() if needs_grad else tensor).clone()
-        else:
-            kept = tensor.detach()  # another object, so that we can tell when the script's dies
-            self._shared.append((kept, internals.version_of(kept)))
-        return kept.requires_grad_() if needs_grad else kept
+    def drop_large(self) -> None:
+        for large in self._large:
+            large.drop()
+
+    def _keep(self, tensor: Tensor) -> "Tensor | _Large":
+        count = tensor.numel()
+        if count > SMALL:
+            self.nbytes += count * tensor.element_size()
+            self._large.append(large := _Large(tensor, weakly=self.nbytes > self._max_bytes))
+            return large
+        if tensor.requires_grad:
+            return tensor.detach().clone().requires_grad_()
+        return tensor.clone()
+
+
+class _Large:
+    def __init__(self, tensor: Tensor, weakly: bool) -> None:
+        self._shape, self._needs_grad = tensor.shape, tensor.requires_grad
+        # Detaching gives another object, so the script's own tensor still dies on time.
+        self._kept = None if weakly else tensor.detach()
+        self._ref: Any = weakref.ref(tensor if self._kept is None else self._kept)
+        self._version = internals.version_of(tensor)
+
+    @property
+    def is_intact(self) -> bool:
+        return (tensor := self._ref()) is not None and internals.version_of(tensor) == self._version
+
+    def get(self) -> Tensor:
+        tensor: Tensor | None = self._ref()
+        if tensor is None:
+            return torch.empty(self._shape, device="meta")
+        return tensor.detach().requires_grad_() if self._needs_grad else tensor
+
+    def drop(self) -> None:
+        self._kept, self._ref = None, lambda: None
+
+
+def _build(node: Any) -> Any:
+    kind = type(node)
+    if kind is _Large:
+        return node.get()
+    if kind is Parts:
+        return Parts(node.kind, node.attributes, _build(node.children)).build()
+    if kind is dict:
+        return {key: _build(value) for key, value in node.items()}
+    return kind(map(_build, node)) if kind is list or kind is tuple else node
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
+from torch.utils.data import default_collate
 
 
 class StepInfo(TypedDict, total=False):
@@ -16,10 +17,13 @@ class StepInfo(TypedDict, total=False):
 
 @dataclass(eq=False)
 class LoaderPass:
-    """One iteration over a loader."""
+    """One iteration over a loader. It does not hold the loader, which keeps its workers alive."""
 
-    loader: Any
+    loader_id: int
+    dataset: Any
     batched: bool
+    keeps_order: bool  # it uses torch's own collate function, which neither sorts nor drops
+    prefetched: int  # the number of batches that its workers may hold
     served: int = 0
     drawn: int = 0
     in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
@@ -29,16 +33,39 @@ class LoaderPass:
     epoch: int | None = None
     first_step: int = 0
 
+    @classmethod
+    def over(cls, loader: Any) -> "LoaderPass":
+        return cls(
+            id(loader),
+            loader.dataset,
+            batched=loader.batch_sampler is not None,
+            keeps_order=loader.collate_fn is default_collate,
+            prefetched=loader.num_workers * (loader.prefetch_factor or 2),
+        )
+
+
+@dataclass
+class Totals:
+    """What all the threads of a process have done."""
+
+    steps: int = 0
+    batches: int = 0
+    samples: int = 0
+    validated: int = 0  # model calls that do not learn, since training began
+
+    def counts(self) -> dict[str, int]:
+        return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
+
 
 class Timeline:
     """An epoch is a pass that trains. A training step is a batch of such a pass, counted over the
     whole run; without a loader it is a backward pass. In validation, steps count within the pass.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, totals: Totals) -> None:
         self.current: LoaderPass | None = None
-        self.batches = self.samples = self.steps = 0
-        self.validated = 0  # model calls that do not learn, since training began
+        self.steps = 0
+        self._totals = totals
         self._training: LoaderPass | None = None
         self._learning: bool | None = None
         self._rank: int | None = None
@@ -46,21 +73,18 @@ class Timeline:
     @property
     def has_begun(self) -> bool:
         """Whether the script is past building its model."""
-        return self.batches > 0 or self.steps > 0 or self._learning is not None
-
-    def counts(self) -> dict[str, int]:
-        return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
+        return self.current is not None or self.steps > 0 or self._learning is not None
 
     def batch_served(self, loader_pass: LoaderPass, size: int) -> None:
         if loader_pass is not self.current:
             self.current, self._learning = loader_pass, None
         loader_pass.served += 1
-        self.batches += 1
-        self.samples += size
+        self._totals.batches += 1
+        self._totals.samples += size
 
     def model_called(self, learning: bool) -> None:
         self._learning = learning
-        self.validated += self.steps > 0 and not learning
+        self._totals.validated += self.steps > 0 and not learning
 
     def backward_began(self) -> None:
         self._learning = True
@@ -70,6 +94,7 @@ class Timeline:
 
     def backward_ended(self) -> None:
         self.steps += 1
+        self._totals.steps += 1
 
     def step_info(
         self, loader_pass: LoaderPass | None = None, number: int | None = None
@@ -107,13 +132,6 @@ class Timeline:
         elif self._rank is None and os.environ.get("RANK", "").isdigit():
             self._rank = int(os.environ["RANK"])
         return self._rank
-
-    def release(self) -> None:
-        """A loader's persistent workers live as long as it does."""
-        self.current = self._training = None
-
-    def forked(self) -> None:
-        self.batches = self.samples = self.steps = 0
 
     def _next_epoch_and_step(self) -> tuple[int, int]:
         last = self._training

@@ -1,7 +1,7 @@
 """Loss terms whose gradient an operator stops: a clamp, a minimum, or a write over them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.engine.engine import Context
-from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward
 from detsan.sanitizer.internals import Arguments, Node, Operator
 from detsan.sanitizer.recording import graph, stacks
 
@@ -30,74 +30,90 @@ class _Site:
     given: Tensor | None  # the terms as they went in, unless the operator wrote over them
 
 
-class LossClampCheck:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._sites: dict[int, _Site] = {}  # by the number of the operator's node
-        self._noting = self._has_caps = False
-        self._blocked: list[tuple[_Site | None, str, Tensor]] = []  # with a verb and a flag
+@dataclass
+class _Step:
+    sites: dict[int, _Site] = field(default_factory=dict)  # by the number of the operator's node
+    # For each cap: its site, a verb, and whether it has stopped a gradient.
+    caps: list[tuple[_Site | None, str, Tensor]] = field(default_factory=list)
 
-    def install(self) -> None:
-        if not self._noting:
-            internals.need_node_shapes()
-            self._noting = True
-            for name in _OPERATORS:
-                self._context.kernels.after(name, self._note_site)
 
-    def narrow(self) -> None:
+class LossClampCheck(Check):
+    covers = "loss terms that are capped"
+
+    def start(self) -> None:
+        internals.need_node_shapes()
+        self._has_caps = self._is_noting = False
+        self._note_sites()
+
+    def after_warmup(self) -> None:
         if not self._has_caps:
-            self._noting = False
+            self._is_noting = False
             for name in _OPERATORS:
-                self._context.kernels.remove(name, self._note_site)
+                self.engine.kernels.remove(name, self._note_site)
 
-    def before_backward(self, root: Node | None, tops: Iterable[Node]) -> None:
-        for node in tops:
-            if node.name().startswith((*_CAPS, *_OVERWRITES)) and _caps_a_term(root, node):
+    def before_backward(self, backward: Backward) -> None:
+        for node, holds_terms in backward.top_nodes.items():
+            is_cap = holds_terms and node.name().startswith((*_CAPS, *_OVERWRITES))
+            if is_cap and backward.root is not None and _caps_a_term(backward.root.grad_fn, node):
                 self._has_caps = True
-                self.install()
-                site = self._sites.get(internals.node_number(node))
-                if node.name().startswith(_CAPS):
-                    node.register_hook(partial(self._note_blocked, site, *_limit(node)))
-                elif not graph.comes_from_nothing(node):
-                    # A term of 0 that is replaced, as in where(count > 0, term, 0), loses nothing.
-                    matters = None if site is None or site.given is None else site.given != 0
-                    node.register_hook(partial(self._note_blocked, site, "overwritten", matters))
+                self._note_sites()
+                self._watch_gradient(node, self.engine.state.scratch(_Step))
 
-    def flags(self) -> list[Tensor]:
-        """Scalars to read after the backward pass: whether each cap has stopped a gradient."""
-        return [flag for _, _, flag in self._blocked]
+    def after_backward(self, backward: Backward) -> None:
+        step = self.engine.state.scratch(_Step)
+        caps, step.caps = step.caps, []
+        step.sites.clear()
 
-    def after_backward(self, flags: Sequence[Any]) -> None:
-        noted, self._blocked = self._blocked, []
-        self._sites.clear()
-        for (site, verb, _), blocked in zip(noted, flags, strict=True):
-            if blocked:
-                finding = Finding("loss-clamped", f"a loss term is {verb}, so it gives no gradient")
-                stack = site.stack if site else stacks.capture()
-                self._context.reporter.submit(PendingFinding(finding, stack))
+        def report(flags: Sequence[Any]) -> None:
+            for (site, verb, _), is_blocked in zip(caps, flags, strict=True):
+                if is_blocked:
+                    message = f"a loss term is {verb}, so it gives no gradient"
+                    stack = site.stack if site else backward.stack
+                    self.engine.report(Finding("loss-clamped", message), stack)
+
+        if caps:
+            self.read([flag for _, _, flag in caps], report)
+
+    def _note_sites(self) -> None:
+        if not self._is_noting:
+            self._is_noting = True
+            for name in _OPERATORS:
+                self.engine.kernels.after(name, self._note_site)
+
+    def _watch_gradient(self, node: Node, step: _Step) -> None:
+        site = step.sites.get(internals.node_number(node))
+        given = site.given if site else None
+        if node.name().startswith(_CAPS):
+            node.register_hook(partial(_note_cap, step, site, *_limit(node, site)))
+        elif not graph.comes_from_nothing(node):
+            # Replacing 0, as in where(count > 0, term, 0), or NaN loses no gradient.
+            matters = None if given is None else (given != 0) & given.isfinite()
+            node.register_hook(partial(_note_cap, step, site, "overwritten", matters))
 
     def _note_site(self, operator: Operator, args: Arguments, result: Any) -> None:
         if result.dim() <= 1 and result.numel() <= graph.MAX_TERMS and torch.is_grad_enabled():
-            if len(self._sites) > 16 * graph.MAX_TERMS:
-                self._sites.clear()
+            sites = self.engine.state.scratch(_Step).sites
+            if len(sites) > 16 * graph.MAX_TERMS:
+                sites.clear()
             terms = next((a for a in args if isinstance(a, Tensor) and a.requires_grad), None)
             kept = terms is not None and not internals.written_arguments(operator)
             site = _Site(stacks.capture(), terms.detach() if terms is not None and kept else None)
-            self._sites.setdefault(internals.newest_node_number(), site)
+            sites.setdefault(internals.newest_node_number(), site)
 
-    def _note_blocked(
-        self, site: _Site | None, verb: str, matters: Tensor | None, inputs: Any, outputs: Any
-    ) -> None:
-        passed = next((gradient for gradient in inputs if gradient is not None), None)
-        if passed is not None and outputs[0] is not None and passed.shape == outputs[0].shape:
-            blocked = (passed == 0) & (outputs[0] != 0)
-            if matters is not None and matters.shape == blocked.shape:
-                blocked &= matters
-            self._blocked.append((site, verb, blocked.any()))
+
+def _note_cap(
+    step: _Step, site: _Site | None, verb: str, matters: Tensor | None, inputs: Any, outputs: Any
+) -> None:
+    passed = next((gradient for gradient in inputs if gradient is not None), None)
+    if passed is not None and outputs[0] is not None and passed.shape == outputs[0].shape:
+        blocked = (passed == 0) & (outputs[0] != 0)
+        if matters is not None and matters.shape == blocked.shape:
+            blocked &= matters
+        step.caps.append((site, verb, blocked.any()))
 
 
 def _caps_a_term(root: Node | None, node: Node) -> bool:
-    """Not a hinge, a choice between two losses, or a bound on a learned scalar or in a formula."""
+    """False for a hinge, a choice of losses, or a bound on a learned scalar or in a formula."""
     name, below = node.name(), graph.children(node)
     if len(below) != 1 or name.startswith("ClampMin"):
         return False
@@ -106,10 +122,11 @@ def _caps_a_term(root: Node | None, node: Node) -> bool:
     return graph.comes_from_tensors(below[0]) and graph.leads_to(root, node, graph.addends)
 
 
-def _limit(node: Node) -> tuple[str, Tensor | None]:
-    """Words for the cap, and for a clamp, which terms lie above it and not below."""
+def _limit(node: Node, site: _Site | None) -> tuple[str, Tensor | None]:
+    """A verb for the cap and, for a clamp, which terms lie above its maximum."""
     highest = internals.saved_by(node, "max")
     if highest is None:
         return "capped", None
     shown = "" if isinstance(highest, Tensor) else f" at {highest:g}"
-    return f"capped{shown}", internals.saved_by(node, "self").detach() > highest
+    given = site.given if site and site.given is not None else internals.saved_by(node, "self")
+    return f"capped{shown}", None if given is None else given.detach() > highest

@@ -6,10 +6,9 @@ GradScaler, may still drop the step.
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
-from types import FrameType
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,263 +19,339 @@ from detsan.findings import Finding
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis, nan_locals
-from detsan.sanitizer.checks.nonfinite.empty_mean import ShapeWatch
+from detsan.sanitizer.checks.nonfinite.empty_mean import EmptyMeans
 from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
 from detsan.sanitizer.checks.nonfinite.step_rerun import StepRerun
-from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward, Failure, Forward
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
+from detsan.sanitizer.recording.losses import by_key, is_term, losses_in
 from detsan.sanitizer.recording.readback import all_finite, plain
 from detsan.sanitizer.recording.timeline import LoaderPass
 
 _MAX_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
 _MAX_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
 _PATIENCE_S = 30
-_NOT_FINITE = "the loss is not finite"
+_MAY_COME_FROM_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
+_HARMLESS = "The gradients are finite, so the weights are unharmed."
 _ENDLESS = f"GradScaler has skipped {_MAX_SKIPS} steps in a row, so nothing is being learned."
 _UNLEARNED = "No gradient was taken, so the weights are unharmed, but this loss means nothing."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
 
 
 @dataclass
-class PendingNonFinite:
+class _Suspect:
+    """A non-finite loss or gradient that no optimizer has used yet."""
+
     pending: PendingFinding
-    explained: bool
+    is_explained: bool
     loss_is_finite: bool
     batch: ServedBatch | None
     is_latest: bool = True  # no other backward pass has come since
 
 
-class NonFiniteCheck:
-    def __init__(self, context: Context, diagnosis: Diagnosis, shapes: ShapeWatch) -> None:
-        self._context, self._diagnosis, self._shapes = context, diagnosis, shapes
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._suspicion: PendingNonFinite | None = None
-        self._rerun: StepRerun | None = None
-        self._diagnoses = self._validations_diagnosed = self._skips = 0
+@dataclass
+class _Loop:
+    optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)
+    suspect: _Suspect | None = None
+    rerun: StepRerun | None = None
+    skips: int = 0  # backward passes in a row with non-finite gradients
+    # The loss terms that a model returned, until a backward pass follows.
+    terms: tuple[list[Tensor], stacks.Stack] | None = None
+    loss: float | None = None  # the sum of the finite losses since the last optimizer step
+    loss_stack: stacks.Stack = field(default_factory=list)
+    has_stepped: bool = False  # since the last backward pass
+
+
+class NonFiniteCheck(Check):
+    def start(self) -> None:
+        self._diagnosis, self._empty_means = Diagnosis(self.engine), EmptyMeans(self.engine)
+        self._histories: weakref.WeakKeyDictionary[Optimizer, TrainingHistory] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._unstepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._diagnoses = self._validations_diagnosed = 0
 
     @property
-    def is_suspicious(self) -> bool:
-        return bool(self._suspicion or self._rerun)
+    def _loop(self) -> _Loop:
+        return self.engine.state.scratch(_Loop)
 
-    def optimizer_built(self, optimizer: Optimizer) -> None:
-        """It may be for another model, whose loss is not to be compared with this one's."""
-        self.optimizers.add(optimizer)
+    def after_warmup(self) -> None:
+        self._diagnosis.tape.remove_unused_hooks()
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """It may be for another model, whose loss must not be compared with this one's."""
+        self._unstepped.add(optimizer)
         self._diagnosis.history = TrainingHistory()
 
-    def after_backward(self, loss: Tensor | None, scaled: bool, also: list[Tensor]) -> list[Any]:
-        """`loss` is unscaled. `also` is read in the same transfer, and its values returned."""
-        weights = self._weights()
+    def on_output(self, forward: Forward, output: Any) -> None:
+        if not forward.call.grad_enabled:
+            self._check_validation_losses(forward.call, losses_in(output))
+        elif terms := [value.detach() for value in by_key(output).values() if is_term(value)]:
+            # A lone loss module does not displace the terms of a detector that ran before it.
+            loop = self._loop
+            if len(terms) > 1 or loop.terms is None or len(loop.terms[0]) == 1:
+                loop.terms = terms, forward.call.stack
+
+    def after_backward(self, backward: Backward) -> None:
+        loop, weights = self._loop, self._weights()
+        loop.terms = None
         gradients = [g for weight in weights if (g := weight.grad) is not None and not g.is_meta]
-        if self._rerun:
-            self._conclude(self._rerun.evaluate(loss, gradients))
-            return self._context.guard.flush(also)
-        own = _loss_and_norms(loss, gradients)
-        values = self._context.guard.flush([*also, *own])
-        loss_value, *sizes = chain.from_iterable(values[len(also) :])
-        # A norm can overflow where every value is finite.
-        gradients_are_finite = all(map(math.isfinite, sizes)) or all_finite(gradients)
-        self._skips = 0 if gradients_are_finite else self._skips + 1
-        self._diagnosis.history.note_weights(weights)
-        if self._suspicion:
-            self._suspicion.is_latest = False
-            if gradients_are_finite or self._skips == 1 or scaled:
-                self._dismiss()
-        if math.isfinite(loss_value) and loss is not None:
-            self._record(loss_value)
-        if not math.isfinite(loss_value) or not (gradients_are_finite or scaled):
-            self._suspect(loss_value)
-        elif self._skips == _MAX_SKIPS:
-            self._report_endless_skips()
-        if self._suspicion and not self.optimizers:
-            self.before_update(None)
-        return values[: len(also)]
-
-    def before_update(
-        self, optimizer: Optimizer | None, again: Callable[[], Any] | None = None
-    ) -> None:
-        """`again` runs the step once more, where the optimizer was given a closure."""
-        suspicion = self._suspicion
-        if self._rerun and not (optimizer and internals.skips_bad_steps(optimizer)):
-            self._drop_gradients()
-        if suspicion is None or self._rerun:
-            return
-        spoiled = not all_finite([w.grad for w in self._weights(optimizer) if w.grad is not None])
-        if optimizer and spoiled and internals.skips_bad_steps(optimizer):
-            return
-        if not spoiled and suspicion.loss_is_finite:
-            return  # the script has mended them, or they are another optimizer's
-        self._suspicion = None
-        pending = suspicion.pending
-        if pending.finding.rule == "empty-reduction" and not spoiled:
-            self._context.reporter.submit(pending)  # its gradient is zero, and harms nothing
-            return
-        pending.finding = replace(pending.finding, severity="error")
-        finding = self._context.reporter.place(pending.finding, pending.stack)
-        if finding is None or finding.severity != "error":
-            self._context.reporter.submit(pending)
-            return
-        self._drop_gradients()
-        if not self._context.reporter.stops(finding):
-            self._context.reporter.submit(_noted(pending, _DROPPED))
-        elif suspicion.explained:
-            self._context.reporter.submit(pending)
+        if loop.rerun:
+            self._conclude(loop.rerun.evaluate(backward.loss, gradients))
         else:
-            self._context.reporter.hold(finding, pending.is_secondary)
-            self._rerun = StepRerun(self._context, self._diagnosis, pending, suspicion.batch)
-            if again and suspicion.is_latest:
-                self._rerun.run_now(again)
-                self._drop_gradients()
+            wanted = _loss_and_norms(backward.loss, gradients)
+            self.read(wanted, partial(self._check_values, backward, gradients))
 
-    def before_batch(self, loader_pass: LoaderPass) -> ServedBatch | None:
-        """The batch to serve again, if the step is to be repeated."""
+    def before_step(self, optimizer: Optimizer) -> None:
+        loop = self._loop
+        if optimizer not in loop.optimizers:
+            loop.optimizers.add(optimizer)
+            self._unstepped.discard(optimizer)
+        if loop.suspect or loop.rerun:
+            self._protect_weights(optimizer)
+        if optimizer not in self._histories:
+            self._histories[optimizer] = TrainingHistory()
+            self._histories[optimizer].note_weights(self._weights(optimizer))
+        self._diagnosis.history, loop.has_stepped = self._histories[optimizer], True
+        self._record_loss()
+
+    def before_batch(self, loader_pass: LoaderPass) -> None:
+        loop, state = self._loop, self.engine.state
+        if loop.terms:
+            self._check_abandoned_terms(is_last=False)
+        elif state.calls.awaits_backward and not (loop.suspect or loop.rerun):
+            self._check_skipped_step()
         self._diagnosis.tape.clear()
-        if self._rerun is None:
-            return None
-        if not self._rerun.may_go_on(loader_pass):
-            self._conclude(self._rerun.fallback)
-            return None
-        return self._rerun.batch_to_serve()
+        if loop.rerun and loop.rerun.may_go_on(loader_pass):
+            self.engine.repeat_step(loop.rerun.batch_to_serve())
+        elif loop.rerun:
+            self._conclude(loop.rerun.fallback)
 
-    def step_abandoned(self, terms: Sequence[Tensor], stack: stacks.Stack, for_good: bool) -> None:
-        """The model gave these loss terms, and no backward pass followed."""
-        if self._rerun or all_finite(terms):
+    def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
+        return self._diagnosis.behind(symptom) if symptom.may_be_nan else None
+
+    def on_failure(self, failure: Failure) -> None:
+        """Report the origin of a NaN that lies where the script raised or exited."""
+        self._close()
+        is_unexplained = failure.finding is None or (
+            failure.finding.rule == "uncaught-exception"
+            and isinstance(failure.error, _MAY_COME_FROM_NAN)
+            and not (failure.is_secondary or failure.is_from_loader)
+        )
+        if not is_unexplained or self.engine.stopper.cause:
             return
-        pending, _ = self._diagnose(_NOT_FINITE, "non-finite-value", stack, False)
-        if for_good:
-            self._context.reporter.submit(pending)
-        else:
-            self._warn(pending, _SKIPPED)
-
-    def step_skipped(self) -> None:
-        """No backward pass came, and the loss is the script's own. It may have seen a NaN."""
-        if not self.is_suspicious and list(
-            nan_locals(list(stacks.live_frames()), losses_only=True)
+        if next(nan_locals(failure.frames), None) is not None and (
+            pending := self._diagnosis.by_rerunning() or self._diagnosis.from_tape()
         ):
-            pending, _ = self._diagnose(_NOT_FINITE, "non-finite-value", stacks.capture(), False)
-            self._warn(pending, _SKIPPED)
-
-    def validated(self, call: Call, losses: Sequence[Tensor]) -> None:
-        """The model gave these losses without a gradient."""
-        losses = list(filter(internals.has_values, losses))
-        if not losses or self.is_suspicious or self._validations_diagnosed >= _MAX_DIAGNOSES:
-            return
-        if all_finite(losses):
-            return
-        self._validations_diagnosed += 1
-        pending = self._diagnosis.by_rerunning(calls=[call])
-        # A mean over nothing is often handled, and is reported when it is not.
-        if pending and pending.finding.rule != "empty-reduction":
-            self._warn(pending, _UNLEARNED)
-
-    def cause_of_ending(self, frames: list[FrameType]) -> PendingFinding | None:
-        """The birth of a NaN that lies where the script raised or exited."""
-        if self._rerun or next(nan_locals(frames), None) is None:
-            return None
-        pending = self._diagnosis.by_rerunning() or self._diagnosis.from_tape()
-        if pending:
-            pending.finding = replace(pending.finding, severity="error", certainty="likely")
-        return pending
+            self.engine.submit(pending.changed(severity="error", certainty="likely"))
 
     def finish(self) -> None:
-        if self._rerun:
-            self._conclude(self._rerun.fallback)
-        elif self._suspicion:
-            self._dismiss()
+        self._close()
+        if self.engine.stopper.cause is None:
+            self._check_abandoned_terms(is_last=self.engine.state.finder.batches.newest is not None)
 
-    def forget(self) -> None:
-        self._suspicion = self._rerun = None
+    def _check_values(self, backward: Backward, gradients: list[Tensor], read: list[Any]) -> None:
+        loop = self._loop
+        loss, *norms = (value for array in read for value in array.tolist())
+        # A norm can overflow where every value is finite.
+        gradients_are_finite = all(map(math.isfinite, norms)) or all_finite(gradients)
+        loop.skips = 0 if gradients_are_finite else loop.skips + 1
+        if loop.suspect:
+            loop.suspect.is_latest = False
+            if gradients_are_finite or loop.skips == 1 or backward.is_scaled:
+                self._dismiss()
+        if loop.has_stepped:
+            loop.loss, loop.has_stepped = None, False
+        if math.isfinite(loss) and backward.loss is not None:
+            loop.loss, loop.loss_stack = loss + (loop.loss or 0), backward.stack
+        if not math.isfinite(loss) or not (gradients_are_finite or backward.is_scaled):
+            self._suspect(loss, backward.stack)
+        elif loop.skips == _MAX_SKIPS:
+            self._report_endless_skips(backward.stack)
+        if not (loop.optimizers or self._unstepped):  # the script updates the weights itself
+            self._protect_weights(None)
+            self._record_loss()
+            loop.has_stepped = True
+        self._diagnosis.tape.clear()
+        if loop.suspect or loop.rerun:
+            self._empty_means.forget()
 
-    def _record(self, loss: float) -> None:
-        history = self._diagnosis.history
-        was_running_away = history.is_running_away
-        history.add(loss)
-        if history.is_running_away and not was_running_away:
-            message = f"the loss has grown from {history.first_loss:.3g} to {loss:.3g}"
-            finding = Finding("loss-diverged", message, "warning")
-            self._context.reporter.submit(PendingFinding(finding, stacks.capture()))
+    def _protect_weights(self, optimizer: Optimizer | None) -> None:
+        """Keep non-finite gradients out of the weights, and report where they came from."""
+        engine, loop, suspect = self.engine, self._loop, self._loop.suspect
+        skips_itself = optimizer is not None and internals.skips_bad_steps(optimizer)
+        if loop.rerun and not skips_itself:
+            self._drop_gradients()
+        if suspect is None or loop.rerun:
+            return
+        pending = suspect.pending
+        if all_finite([w.grad for w in self._weights(optimizer) if w.grad is not None]):
+            # The script has fixed the gradients, or they are another optimizer's.
+            if not suspect.loss_is_finite and all_finite(self._gradients()):
+                loop.suspect = None
+                self._warn(pending, _HARMLESS)
+            return
+        if skips_itself:
+            return
+        loop.suspect, pending = None, pending.changed(severity="error")
+        finding = engine.reporter.place(pending.finding, pending.stack)
+        if finding is None or finding.severity != "error":
+            engine.submit(pending)
+            return
+        self._drop_gradients()
+        if not engine.stopper.stops(finding):
+            engine.submit(pending.changed(_DROPPED))
+        elif suspect.is_explained:
+            engine.submit(pending)
+        else:
+            engine.hold(finding, pending.is_secondary)
+            loop.rerun = StepRerun(engine, self._diagnosis, pending, suspect.batch)
+            if engine.state.closure and suspect.is_latest:
+                loop.rerun.run_now(engine.state.closure)
+                self._drop_gradients()
 
-    def _suspect(self, loss: float) -> None:
-        if self._suspicion or self._context.reporter.stopping:
+    def _record_loss(self) -> None:
+        loop, history = self._loop, self._diagnosis.history
+        if loop.loss is None:
+            return
+        had_diverged = history.trend.has_diverged
+        history.add(loop.loss)
+        if history.trend.has_diverged and not had_diverged:
+            message = f"the loss has grown from {history.trend.usual:.3g} to {loop.loss:.3g}"
+            self.engine.report(Finding("loss-diverged", message, "warning"), loop.loss_stack)
+
+    def _check_skipped_step(self) -> None:
+        """No backward pass came, and the loss is the script's own. It may have seen a NaN."""
+        if list(nan_locals(list(stacks.live_frames()), losses_only=True)):
+            self._warn(self._diagnose_loss(stacks.capture()), _SKIPPED)
+
+    def _check_abandoned_terms(self, is_last: bool) -> None:
+        """A model returned loss terms, and no backward pass followed."""
+        loop = self._loop
+        abandoned, loop.terms = loop.terms, None
+        if abandoned is None or loop.rerun or all_finite(abandoned[0]):
+            return
+        pending = self._diagnose_loss(abandoned[1])
+        if is_last:
+            self.engine.submit(pending)
+        else:
+            self._warn(pending, _SKIPPED)
+
+    def _check_validation_losses(self, call: Call, losses: Sequence[Tensor]) -> None:
+        losses = list(filter(internals.has_values, losses))
+        loop = self._loop
+        if (
+            not losses
+            or loop.suspect
+            or loop.rerun
+            or self._validations_diagnosed >= _MAX_DIAGNOSES
+        ):
+            return
+
+        def check(values: list[Any]) -> None:
+            if all(map(math.isfinite, values)):
+                return
+            self._validations_diagnosed += 1
+            pending = self._diagnosis.by_rerunning(calls=[call])
+            # A mean over no values is often handled, and is reported elsewhere if it is not.
+            if pending and pending.finding.rule != "empty-reduction":
+                self._warn(pending, _UNLEARNED)
+
+        self.read(losses, check)
+
+    def _suspect(self, loss: float, stack: stacks.Stack) -> None:
+        engine, state = self.engine, self.engine.state
+        if self._loop.suspect or engine.stopper.cause:
             return
         finite = math.isfinite(loss)
         what = "the loss is finite, but a gradient is not" if finite else f"the loss is {loss}"
-        rule = "non-finite-gradient" if finite else "non-finite-value"
-        pending, explained = self._diagnose(what, rule, stacks.capture(), backward=finite)
-        if finite and not explained and internals.world_size() > 1:
+        pending, is_explained = self._diagnose(what, stack, backward=finite)
+        if finite and not is_explained and internals.world_size() > 1:
             pending.is_secondary, pending.patience_s = True, _PATIENCE_S  # gradients are shared
-        pending.frame = stacks.user_frame() if self._context.reporter.debugs else None
-        batch = self._context.finder.batch_of(next(iter(self._context.calls.learning), None))
-        self._suspicion = PendingNonFinite(pending, explained, finite, batch)
+        pending.frame = stacks.user_frame() if engine.stopper.debugs else None
+        batch = state.finder.batch_of(next(iter(state.calls.learning), None))
+        self._loop.suspect = _Suspect(pending, is_explained, finite, batch)
 
-    def _report_endless_skips(self) -> None:
-        what, stack = "no gradient is finite at any scale", stacks.capture()
-        pending, explained = self._diagnose(what, "non-finite-gradient", stack, backward=True)
-        pending.finding = replace(pending.finding, severity="warning")
-        pending = _noted(pending, _ENDLESS)
-        if explained:
-            self._context.reporter.submit(pending)
+    def _report_endless_skips(self, stack: stacks.Stack) -> None:
+        pending, is_explained = self._diagnose("no gradient is finite at any scale", stack, True)
+        pending = pending.changed(_ENDLESS, severity="warning")
+        if is_explained:
+            self.engine.submit(pending)
         else:  # the next step will fail in the same way
-            self._rerun = StepRerun(self._context, self._diagnosis, pending, None, (_ENDLESS,))
+            self._loop.rerun = StepRerun(self.engine, self._diagnosis, pending, None, (_ENDLESS,))
+
+    def _diagnose_loss(self, stack: stacks.Stack) -> PendingFinding:
+        return self._diagnose("the loss is not finite", stack, backward=False)[0]
 
     def _diagnose(
-        self, what: str, rule: str, stack: stacks.Stack, backward: bool
+        self, what: str, stack: stacks.Stack, backward: bool
     ) -> tuple[PendingFinding, bool]:
-        """The best that can be said now, and whether it is proven."""
+        """The best finding that can be made now, and whether it is proven."""
         self._diagnoses += 1
-        pending = None
+        pending, is_proven = None, False
         if self._diagnoses <= _MAX_DIAGNOSES:
-            with self._context.reporter.shield():
-                if found := self._diagnosis.by_rerunning(backward):
-                    return self._pinned(found), not found.is_provisional
-                if not backward:
-                    pending = self._diagnosis.from_tape() or self._shapes.empty_mean()
-        return self._pinned(pending or self._diagnosis.unexplained(what, rule, stack)), False
+            with self.engine.shield():
+                pending = self._diagnosis.by_rerunning(backward)
+                is_proven = pending is not None and not pending.is_provisional
+                if pending is None and not backward:
+                    pending = self._diagnosis.from_tape() or self._empty_means.of_this_step()
+        rule = "non-finite-gradient" if backward else "non-finite-value"
+        pending = pending or self._diagnosis.unexplained(what, rule, stack)
+        with self.engine.shield():
+            pending = pending.pinned(self.engine.state.timeline.step_info())
+        return pending, is_proven
 
-    def _pinned(self, pending: PendingFinding) -> PendingFinding:
-        """Find its sample now, since it may be reported only after later batches."""
-        with self._context.reporter.shield():
-            blame = pending.blame()
-            pending.blame = lambda: blame
-            pending.step_info = blame.step_info or self._context.timeline.step_info()
-        return pending
+    def _close(self) -> None:
+        if rerun := self._loop.rerun:
+            self._conclude(rerun.fallback)
+        else:
+            self._dismiss()
 
     def _dismiss(self) -> None:
-        """No optimizer used it. A bad gradient alone is then no fault."""
-        suspicion, self._suspicion = self._suspicion, None
-        if suspicion and not suspicion.loss_is_finite:
-            self._warn(suspicion.pending, _SKIPPED)
+        """No optimizer used the bad value. A bad gradient alone is then no defect."""
+        suspect, self._loop.suspect = self._loop.suspect, None
+        if suspect and not suspect.loss_is_finite:
+            self._warn(suspect.pending, _SKIPPED)
 
     def _warn(self, pending: PendingFinding, note: str) -> None:
-        pending.finding = replace(pending.finding, severity="warning")
-        self._context.reporter.submit(_noted(pending, note))
+        self.engine.submit(pending.changed(note, severity="warning"))
 
     def _conclude(self, pending: PendingFinding | None) -> None:
-        if pending and self._rerun:
-            self._rerun.end()
-            self._rerun = None
-            self._context.reporter.submit(pending)
-            self._context.reporter.hold(None)
+        loop = self._loop
+        if pending and loop.rerun:
+            loop.rerun.end()
+            loop.rerun = None
+            self.engine.submit(pending)
+            self.engine.hold(None)
 
     def _weights(self, optimizer: Optimizer | None = None) -> list[Tensor]:
-        if optimizers := [optimizer] if optimizer else list(self.optimizers):
+        """Those of this optimizer, or else all that this thread may be training."""
+        optimizers = [optimizer] if optimizer else [*self._loop.optimizers, *self._unstepped]
+        if optimizers:
             return [
                 w for each in optimizers for group in each.param_groups for w in group["params"]
             ]
-        return [w for call in self._context.calls.learning for w in call.module.parameters()]
+        modules = self.engine.state.calls.learning_modules()
+        return [weight for module in modules for weight in module.parameters()]
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self._weights() if weight.grad is not None]
 
     def _drop_gradients(self) -> None:
+        has_optimizer = bool(self._loop.optimizers or self._unstepped)
         for weight in self._weights():
-            if self.optimizers:
+            if has_optimizer:
                 weight.grad = None  # with zeros, momentum and decay would still move the weights
             elif weight.grad is not None:
                 weight.grad.zero_()
 
 
 def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:
-    """A vector a device. The loss comes first, or 0 in its place."""
+    """One vector per device. The loss comes first, or 0 in its place."""
     groups: dict[torch.device, list[Tensor]] = {}
     for gradient in map(internals.local_values, gradients):
         groups.setdefault(gradient.device, []).append(gradient)
@@ -285,7 +360,3 @@ def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor
         scalars = {device: list(internals.norms(group)) for device, group in groups.items()}
         own = scalars.pop(first.device, [])
         return [torch.stack(each) for each in ([first, *own], *scalars.values())]
-
-
-def _noted(pending: PendingFinding, note: str) -> PendingFinding:
-    return replace(pending, finding=replace(pending.finding, notes=(*pending.finding.notes, note)))

@@ -1,4 +1,4 @@
-"""Explaining a NaN or an infinity: where it was born, what kind of fault it is, and whose."""
+"""Explaining a NaN or an infinity: where it arose, what kind of defect it is, and which sample."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,34 +20,41 @@ from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
 from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
 from detsan.sanitizer.checks.nonfinite.tape import Tape
 from detsan.sanitizer.checks.nonfinite.trace import Trace
-from detsan.sanitizer.checks.operators.op_call import Violation
-from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.pending import PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.calls import (
-    Call,
-    NotRepeatableError,
-    as_first_run,
-    rerun,
-    undisturbed,
-)
+from detsan.sanitizer.recording.calls import Call
+from detsan.sanitizer.recording.rerun import NotRepeatableError, as_first_run, rerun, undisturbed
 from detsan.sanitizer.recording.trees import tensors_in
 
 _DATA_RULES = ("box", "label", "mask", "target", "image")
 _FRAMES_SEARCHED = 4
 
 
-class Diagnosis:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class _Loop:
+    def __init__(self) -> None:
         self.history = TrainingHistory()
-        self.tape = Tape(context)
+
+
+class Diagnosis:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.tape = Tape(engine)
+
+    @property
+    def history(self) -> TrainingHistory:
+        """That of the optimizer which this thread has stepped last."""
+        return self._engine.state.scratch(_Loop).history
+
+    @history.setter
+    def history(self, history: TrainingHistory) -> None:
+        self._engine.state.scratch(_Loop).history = history
 
     def by_rerunning(
         self, backward: bool = False, calls: Sequence[Call] = ()
     ) -> PendingFinding | None:
-        """Run the step's module calls again, traced. None if it was born in none of them."""
-        for call in calls or self._context.calls.of_step():
+        """Run the step's module calls again, traced. None if it arose in none of them."""
+        for call in calls or self._engine.state.calls.of_step():
             with suppress(NotRepeatableError):
                 origin = self._trace(call, backward, call.inputs.fresh())
                 if origin and (pending := self.explain(origin, call, inside=True)):
@@ -56,25 +63,23 @@ class Diagnosis:
 
     def from_tape(self) -> PendingFinding | None:
         origin = self.tape.search()
-        pending = self.explain(origin, self._context.calls.latest) if origin else None
-        return pending and replace(pending, finding=replace(pending.finding, certainty="likely"))
+        pending = self.explain(origin, self._engine.state.calls.latest) if origin else None
+        return pending and pending.changed(certainty="likely")
 
-    def of_violation(self, violation: Violation) -> PendingFinding | None:
+    def behind(self, symptom: PendingFinding) -> PendingFinding | None:
+        """The origin of a NaN that has reached an operator."""
         pending = self.by_rerunning() or self.from_tape()
-        if pending is None:
-            return None
-        place = stacks.place_of(violation.range_check.op.stack)
-        note = f"It was caught at {place and place.nearby()}: {violation.finding.message}."
-        notes = (*pending.finding.notes, note)
-        return replace(pending, finding=replace(pending.finding, severity="error", notes=notes))
+        place = stacks.place_of(symptom.stack)
+        note = f"It was caught at {place and place.nearby()}: {symptom.finding.message}."
+        return pending and pending.changed(note, severity="error")
 
     def unexplained(self, what: str, rule: str, stack: stacks.Stack) -> PendingFinding:
-        """The finding for a value whose birth was not found."""
-        finder = self._context.finder
-        batch = finder.batch_of(self._context.calls.latest)
+        """The finding for a value whose origin was not found."""
+        finder = self._engine.state.finder
+        batch = finder.batch_of(self._engine.state.calls.latest)
         if self.history.has_exploded:
             return PendingFinding(self._divergence(what), stack, partial(self._blame_nobody, None))
-        note = "detsan could not find where it was born; this line is where it was seen."
+        note = "detsan could not find where it came from; this line is where it was seen."
         return PendingFinding(
             Finding(rule, what, notes=(note,)), stack, partial(finder.unknown, batch)
         )
@@ -94,7 +99,7 @@ class Diagnosis:
         elif self.history.has_exploded:
             finding, blame = self._divergence(what), cache(partial(self._blame_nobody, call))
         elif origin.overflows_half() or (
-            inside and call and self._is_sound_in_float32(origin, call)
+            inside and call and self._is_finite_in_float32(origin, call)
         ):
             finding = Finding("half-overflow", f"{what}, in half precision only")
         elif origin.gradient_of:
@@ -102,7 +107,7 @@ class Diagnosis:
         elif self._has_outgrown(origin, call, blame()):
             finding = replace(self._divergence(what), certainty="likely")
             blame = cache(partial(self._blame_nobody, call))
-        elif self.history.is_rising and not blame().samples:
+        elif self.history.trend.is_rising and not blame().samples:
             finding = replace(self._divergence(what), certainty="likely")
         else:
             finding = Finding("non-finite-value", what)
@@ -118,13 +123,13 @@ class Diagnosis:
                 return origin
             return trace.origin_among(_gradients(call, inputs, results))
 
-        with self._context.investigating() as violations:
+        with self._engine.rerunning() as violations:
             try:
                 found: Origin | None = rerun(call, inputs, trace, search)
             except NotRepeatableError:
                 raise
             except Exception as error:
-                stopped = [violation.range_check.op.given for violation in violations[-1:]]
+                stopped = [seen.repro.inputs[0] for seen in violations[-1:] if seen.repro]
                 nearby = nan_locals(stacks.frames_of(error.__traceback__))
                 found = trace.origin_among([*tensors_in(stopped), *nearby])
         if found:
@@ -143,15 +148,15 @@ class Diagnosis:
         layout = (
             blame.batch.layout()
             if blame.batch
-            else next(iter(self._context.finder.layouts(call)), None)
+            else next(iter(self._engine.state.finder.layouts(call)), None)
         )
         if layout is None or layout.size == 1:
-            return self.history.is_rising or not blame.samples
+            return self.history.trend.is_rising or not blame.samples
         return not any(
             heuristics.has_extreme_values(layout, n) for n in places or range(layout.size)
         )
 
-    def _is_sound_in_float32(self, origin: Origin, call: Call) -> bool:
+    def _is_finite_in_float32(self, origin: Origin, call: Call) -> bool:
         """Finds what one operator cannot show, such as an epsilon that half rounds to zero."""
         in_half = any(tensor.dtype == torch.float16 for tensor in tensors_in(origin.args))
         if not (in_half and call.autocast):
@@ -160,22 +165,24 @@ class Diagnosis:
         return self._trace(replace(call, autocast=[]), backward, call.inputs.fresh()) is None
 
     def _from_outside(self, origin: Origin, call: Call | None) -> PendingFinding | None:
-        """It was in the weights or in the batch before the step began."""
-        if call is None:
+        """The finding for a value that was in the weights or in the batch before the step."""
+        if call is None or (module := call.module()) is None:
             return None
-        for name, weight in (*call.module.named_parameters(), *call.module.named_buffers()):
+        for name, weight in (*module.named_parameters(), *module.named_buffers()):
             if internals.storage_key(weight) == internals.storage_key(origin.result):
                 return self._in_weights(f"the weight {name} holds {origin.value}", call)
-        finder = self._context.finder
+        finder = self._engine.state.finder
         batch = finder.batch_of(call)
-        # The script may have spoiled a sound batch itself, and then its own line is the answer.
+        # The script may have corrupted a valid batch itself, and then its own line is the answer.
         layout = batch.layout() if batch else next(iter(finder.layouts(call)), None)
         positions = sorted(heuristics.with_non_finite_values(layout)) if layout else []
         if layout is None or not positions:
             return None
         blame = partial(finder.at_positions, layout, positions, "the offending value")
-        if batch and (born := self._in_dataset(batch.loader_pass.loader, batch.keys[positions[0]])):
-            return PendingFinding(Finding("non-finite-value", born.describe()), born.stack, blame)
+        if batch and (
+            made := self._in_dataset(batch.loader_pass.dataset, batch.keys[positions[0]])
+        ):
+            return PendingFinding(Finding("non-finite-value", made.describe()), made.stack, blame)
         finding = Finding("non-finite-value", f"{origin.value} arrives in the model's input")
         return PendingFinding(finding, call.stack, blame)
 
@@ -189,20 +196,20 @@ class Diagnosis:
         return PendingFinding(finding, origin.stack, blame, is_provisional=True)
 
     def _in_weights(self, what: str, call: Call) -> PendingFinding:
-        if self.history.has_exploded or self.history.is_rising:
+        if self.history.has_exploded or self.history.trend.is_rising:
             return PendingFinding(
                 self._divergence(what), call.stack, partial(self._blame_nobody, call)
             )
         remedy = "Check the checkpoint that was loaded, and whatever else writes to the weights."
-        finder = self._context.finder
+        finder = self._engine.state.finder
         blame = partial(finder.nobody, finder.batch_of(call), "it was there before this batch")
         return PendingFinding(Finding("non-finite-value", what, help=remedy), call.stack, blame)
 
-    def _in_dataset(self, loader: Any, key: Any) -> Origin | None:
+    def _in_dataset(self, dataset: Any, key: Any) -> Origin | None:
         """Load the sample again, traced, in case its own transforms made the value."""
         trace = Trace(alone=True)
-        with suppress(Exception), self._context.investigating(), undisturbed(), trace:
-            origin = trace.origin_among(tensors_in(loader.dataset[key]))
+        with suppress(Exception), self._engine.rerunning(), undisturbed(), trace:
+            origin = trace.origin_among(tensors_in(dataset[key]))
             return origin if origin and origin.operator is not None else None
         return None
 
@@ -211,7 +218,7 @@ class Diagnosis:
         return Finding("loss-diverged", message, notes=(self.history.describe(),))
 
     def _blame_nobody(self, call: Call | None) -> Attribution:
-        finder, earlier = self._context.finder, self._context.reporter.report.findings
+        finder, earlier = self._engine.state.finder, self._engine.reporter.report.findings
         batch = finder.batch_of(call)
         warned = [
             f.rule for f in earlier if f.rule.startswith(_DATA_RULES) and f.severity != "note"
@@ -222,7 +229,7 @@ class Diagnosis:
         return replace(finder.unknown(batch), notes=(note,))
 
     def _blame(self, origin: Origin, call: Call | None, inside: bool) -> Attribution:
-        finder = self._context.finder
+        finder = self._engine.state.finder
 
         def recurs(inputs: Any) -> bool:
             assert call is not None
@@ -232,7 +239,7 @@ class Diagnosis:
             owners = owners_by_position(layout, ~origin.result.isfinite())
             return owners if len(owners) < layout.size or layout.size == 1 else set()
 
-        def by_oddity(layout: Layout) -> set[int]:
+        def by_content(layout: Layout) -> set[int]:
             if origin.operator is None:
                 return set()
             if origin.is_empty_mean or (origin.name == "div" and origin.result.numel() == 1):
@@ -244,14 +251,14 @@ class Diagnosis:
 
         def by_both(layout: Layout) -> set[int]:
             owners = by_position(layout)
-            return owners if owners & by_oddity(layout) else set()
+            return owners if owners & by_content(layout) else set()
 
-        calls = [call] if call and inside else self._context.calls.of_step()
+        calls = [call] if call and inside else self._engine.state.calls.of_step()
         return (
             (call and inside and finder.by_rerunning(call, recurs))
             or finder.in_one_batch(calls, by_both, "the place of the offending value")
             or finder.in_one_batch(calls, by_position, "the place of the offending value")
-            or finder.in_one_batch(calls, by_oddity, "having no objects, or a box with no area")
+            or finder.in_one_batch(calls, by_content, "having no objects, or a box with no area")
             or finder.unknown(finder.batch_of(call))
         )
 
@@ -273,9 +280,10 @@ def nan_locals(frames: list[FrameType], losses_only: bool = False) -> Iterator[T
 
 
 def _gradients(call: Call, inputs: Any, results: list[Tensor]) -> list[Tensor]:
-    """Of the call's loss terms, without touching `.grad` or waking DistributedDataParallel."""
+    """The gradients of the call's loss terms. This touches neither `.grad` nor DDP's hooks."""
     terms = [tensor.sum() for tensor in results if tensor.requires_grad and tensor.numel() == 1]
-    leaves = [t for t in (*call.module.parameters(), *tensors_in(inputs)) if t.requires_grad]
+    weights = module.parameters() if (module := call.module()) is not None else ()
+    leaves = [t for t in (*weights, *tensors_in(inputs)) if t.requires_grad]
     if not terms or not leaves:
         return []
     return [g for g in torch.autograd.grad(terms, leaves, allow_unused=True) if g is not None]

@@ -12,7 +12,7 @@ from detsan.sanitizer.internals import Arguments, Operator
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.trees import map_tensors, tensors_in
 
-_GROWING = set("exp expm1 mul add sum mean convolution addmm mm bmm mse_loss".split())
+_GROWING = set("exp expm1 mul add sum mean convolution addmm mm bmm baddbmm mse_loss".split())
 _NEEDING_SIZE = {"log", "log2", "log10", "sqrt", "rsqrt", "div", "reciprocal"}
 
 
@@ -29,7 +29,7 @@ class Origin:
     args: Arguments = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     stack: Stack = field(default_factory=list)  # of the forward pass, for a gradient too
-    gradient_of: str | None = None  # the forward operator, if it was born in the backward pass
+    gradient_of: str | None = None  # the forward operator, if it arose in the backward pass
     is_foreign: bool = False  # neither an operator made it, nor was it among the call's inputs
     of_weights: bool = False  # its arguments were computed from the weights
 
@@ -74,6 +74,8 @@ class Origin:
         """Whether this very operator would have given finite values in float32."""
         if self.operator is None or self.result.dtype != torch.float16 or self.is_deliberate:
             return False
+        if self.name == "a cast":  # its arguments are finite
+            return True
         args, kwargs = map_tensors(_widened, (self.args, self.kwargs))
         kwargs = {k: torch.float32 if v is torch.float16 else v for k, v in kwargs.items()}
         try:

@@ -13,7 +13,7 @@ from torch import Tensor
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis
 from detsan.sanitizer.checks.nonfinite.trace import Trace
-from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.timeline import LoaderPass
 
@@ -23,7 +23,7 @@ _MAX_STEPS = 3  # a script that prefetches works on the batch a step after it is
 class StepRerun:
     def __init__(
         self,
-        context: Context,
+        engine: Engine,
         diagnosis: Diagnosis,
         fallback: PendingFinding,
         batch: ServedBatch | None,
@@ -32,7 +32,7 @@ class StepRerun:
         """With no batch, the steps that come anyway are traced."""
         self._notes = notes
         self.fallback = fallback  # what to report if the value does not come back
-        self._context, self._diagnosis, self._batch = context, diagnosis, batch
+        self._engine, self._diagnosis, self._batch = engine, diagnosis, batch
         self._served = False
         self._steps = 0
         self._trace = Trace(alone=False)
@@ -45,10 +45,10 @@ class StepRerun:
         step()
 
     def may_go_on(self, loader_pass: LoaderPass) -> bool:
-        """Not into validation."""
+        """Whether the step can be repeated in this pass, which it cannot in validation."""
         if self._batch is None:
-            return loader_pass is self._context.timeline.current
-        return loader_pass.loader is self._batch.loader_pass.loader
+            return loader_pass is self._engine.state.timeline.current
+        return loader_pass.loader_id == self._batch.loader_pass.loader_id
 
     def batch_to_serve(self) -> ServedBatch | None:
         if self._served or self._batch is None:
@@ -64,7 +64,7 @@ class StepRerun:
         if origin is None:
             return self.fallback if self._steps >= _MAX_STEPS else None
         self.end()
-        call = next(iter(self._context.calls.learning), None)
+        call = next(iter(self._engine.state.calls.learning), None)
         pending = self._diagnosis.explain(origin, call)
         if pending is None:
             return self.fallback

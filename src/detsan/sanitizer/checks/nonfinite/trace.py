@@ -1,6 +1,6 @@
 """Following non-finite values through every operator of a step.
 
-Sound steps hold NaN and infinity too, so the first one to appear proves nothing. Each is followed
+Healthy steps hold NaN and infinity too, so the first one to appear proves nothing. Each is followed
 by its storage instead, and only one that reaches the loss or a gradient counts.
 """
 
@@ -16,10 +16,10 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
 from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.calls import NotRepeatableError
+from detsan.sanitizer.recording.rerun import NotRepeatableError
 from detsan.sanitizer.recording.trees import map_tensors, tensors_in
 
-_UNINITIALISED = ("empty", "resize", "set_")
+_UNINITIALIZED = ("empty", "resize", "set_")
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
@@ -35,7 +35,7 @@ class Trace(OperatorMode):
         self._forward: dict[int, stacks.Stack] = {}
 
     def origin_among(self, tensors: Iterable[Tensor]) -> Origin | None:
-        """Of the first of these tensors to hold a value that is not finite by accident."""
+        """The origin of the first non-finite value in these tensors that is not deliberate."""
         for tensor in tensors:
             if tensor.is_floating_point():
                 origin = None if is_finite(tensor) else self._origin_of(tensor)
@@ -72,8 +72,11 @@ class Trace(OperatorMode):
         name = internals.operator_name(operator)
         inputs = list(tensors_in(args[1:] if name.startswith(_OVERWRITES) else args))
         inputs += tensors_in({key: value for key, value in kwargs.items() if key != "out"})
-        defined = not any(word in name for word in _UNINITIALISED)
+        defined = not any(word in name for word in _UNINITIALIZED)
+        shared = set() if in_place else set(map(_key, inputs))
         for output in outputs:
+            if _key(output) in shared:  # a view that its schema does not declare, as in reshape
+                continue
             latent = self._latent_among(inputs, output) if defined else None
             if not in_place:
                 self._forget(output)
@@ -81,7 +84,9 @@ class Trace(OperatorMode):
                 self._latent[_key(output)] = latent
             if defined and not is_finite(output):
                 origin = self._inherited(inputs, output) or latent
-                self._origins[_key(output)] = origin or self._born(operator, args, kwargs, output)
+                self._origins[_key(output)] = origin or self._new_origin(
+                    operator, args, kwargs, output
+                )
 
     def _inherited(self, inputs: list[Tensor], output: Tensor) -> Origin | None:
         sources = [tensor for tensor in inputs if not is_finite(tensor)]
@@ -105,7 +110,7 @@ class Trace(OperatorMode):
                 return origin
         return None
 
-    def _born(
+    def _new_origin(
         self, operator: Operator, args: Arguments, kwargs: dict[str, Any], output: Tensor
     ) -> Origin:
         of_weights = any(tensor.requires_grad for tensor in tensors_in(args))
@@ -124,7 +129,7 @@ class Trace(OperatorMode):
         return self._origins.get(_key(tensor)) or Origin(tensor, stack=stacks.capture())
 
     def _forget(self, new: Tensor) -> None:
-        """Its address may have been another tensor's."""
+        """Drop what is known of this storage: a freed tensor may have had the same address."""
         self._origins.pop(_key(new), None)
         self._latent.pop(_key(new), None)
 

@@ -1,11 +1,11 @@
-"""From a breach of an operator's precondition to a finding with its sample.
+"""Turning a violation of an operator's precondition into a finding with its sample.
 
-A kernel is no place to run a model again, so a breach waits until the next safe point.
+Finding the sample may run the model again, which cannot be done inside a kernel. So a violation
+waits until the next safe point.
 """
 
 import math
 import re
-from collections import deque
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,106 +16,98 @@ from detsan.errors import SanitizerError
 from detsan.sanitizer.attribution import values
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis
+from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import Violation
-from detsan.sanitizer.engine.engine import Context
-from detsan.sanitizer.engine.pending import PendingFinding, Repro
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import BadIndex, PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.calls import Call, NotRepeatableError, SoloMode, rerun
+from detsan.sanitizer.recording.calls import Call
+from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
 
 _MAX_WAITING = 64
 _NAN_AS_INTEGER = (-(2**63), -(2**31))
 _WRITTEN_OUT = re.compile(r"\[\s*(-?\d+\s*,\s*)*-\d+\s*(,\s*-?\d+\s*)*\]")  # such as [0, -1]
-_REPAIRED = "The run went on with the value clamped into range."
+_CLAMPED = "The run went on with the value clamped into range."
 
 
-class OperatorCheck:
-    def __init__(self, context: Context, diagnosis: Diagnosis) -> None:
-        self._context, self._diagnosis = context, diagnosis
-        self._waiting: deque[Violation] = deque()
-        self._has_repaired = False
+class OperatorCheck(Check):
+    covers = "operators' arguments"
 
-    def receive(self, violation: Violation) -> bool:
-        """False if the operator is to be left alone. Raises where the kernel must not run."""
-        context, op = self._context, violation.range_check.op
-        finding = context.reporter.place(violation.finding, op.stack)
-        if finding is None or self._is_meant(violation):
+    def start(self) -> None:
+        self._guard = Guard(self.engine, self._receive)
+        self._has_clamped = False
+        self._guard.install()
+
+    def before_read(self) -> None:
+        if read := self._guard.take_deferred():
+            self.read(*read)
+
+    def _receive(self, violation: Violation) -> bool:
+        """Return whether the operator should get safe values. Raises if it must not run at all."""
+        engine, state, op = self.engine, self.engine.state, violation.range_check.op
+        if state.rerun_findings is not None:
+            state.rerun_findings.append(self._pending(violation))
+            if violation.finding.severity == "error":
+                raise SanitizerError(str(violation.finding))
             return False
-        if op.in_backward and self._has_repaired:
+        finding = engine.reporter.place(violation.finding, op.stack)
+        if finding is None or _is_meant(violation):
+            return False
+        if op.in_backward and self._has_clamped:
             return True  # the gradient of a fault that is already known
-        if context.loading:
-            violation.loading = context.finder.names.being_loaded(stacks.live_frames())
-            finding = replace(finding, samples=tuple(filter(None, [violation.loading])))
-        if context.reporter.debugs:
-            violation.frame = stacks.user_frame()
-        stops = context.reporter.stops(finding)
+        pending = self._pending(violation)
+        if engine.is_loading and (sample := state.finder.names.being_loaded(stacks.live_frames())):
+            finding = replace(finding, samples=(sample,))
+            pending.attribute = partial(Attribution, (sample,))
+            pending.bad_index, pending.may_be_nan = None, False
+        stops = engine.stopper.stops(finding)
         if torch.utils.data.get_worker_info() is None:
-            if not self._waiting and not context.reporter.knows(finding):
-                context.reporter.hold(finding)
-            self._queue(violation)
+            if not state.later and not engine.reporter.knows(finding):
+                engine.hold(finding)
+            if len(state.later) < _MAX_WAITING or violation.finding.severity == "error":
+                state.later.append(partial(self._submit, pending))
         elif not stops:  # a worker reaches no safe point; its errors leave with the exception
-            context.reporter.submit(self._pending(violation))
+            engine.submit(pending)
         if stops and violation.in_kernel:
-            context.reporter.hold(finding)
+            engine.hold(finding)
             raise SanitizerError(str(finding), finding)
-        self._has_repaired |= finding.rule != "index-negative"
-        return finding.rule != "index-negative"
+        clamps = finding.rule != "index-negative"
+        self._has_clamped |= clamps
+        return clamps
 
-    def settle(self) -> None:
-        """Report what has come in. After an error that stops the run, the rest is its wake."""
-        if not self._waiting:
-            return
-        reporter = self._context.reporter
-        while self._waiting:
-            violation = self._waiting.popleft()
-            if reporter.stopping is None:
-                with reporter.shield():
-                    reporter.submit(self._cause_of(violation) or self._pending(violation))
-        reporter.hold(None)
-        if self._has_repaired and reporter.stopping is None:
-            self._context.guard.guard_backward_too()
-
-    def forget(self) -> None:
-        self._waiting.clear()
-
-    def _queue(self, violation: Violation) -> None:
-        if len(self._waiting) < _MAX_WAITING or violation.finding.severity == "error":
-            self._waiting.append(violation)
-
-    def _is_meant(self, violation: Violation) -> bool:
-        """A negative index is ordinary in the gradient of a read, and where it is spelled out."""
-        op = violation.range_check.op
-        return violation.finding.rule == "index-negative" and (
-            op.in_backward or bool(_WRITTEN_OUT.search(stacks.source_at(stacks.place_of(op.stack))))
-        )
-
-    def _cause_of(self, violation: Violation) -> PendingFinding | None:
-        """A NaN that reaches an operator was born somewhere else."""
-        suspect = not math.isfinite(violation.value) or violation.value in _NAN_AS_INTEGER
-        if violation.loading or not suspect:
-            return None
-        return self._diagnosis.of_violation(violation)
+    def _submit(self, pending: PendingFinding) -> None:
+        engine = self.engine
+        if engine.stopper.cause is None:  # what follows an error is only its consequence
+            engine.submit_cause(pending)
+        if not engine.state.later:
+            engine.hold(None)
+        if self._has_clamped and engine.stopper.cause is None:
+            self._guard.guard_backward_too()
 
     def _pending(self, violation: Violation) -> PendingFinding:
-        finding, op = violation.finding, violation.range_check.op
-        goes_on = self._context.reporter.settings.on_error == "report"
-        if goes_on and finding.severity == "error" and violation.range_check.precondition.repairs:
-            finding = replace(finding, notes=(_REPAIRED,))
-        return PendingFinding(
+        finding, range_check = violation.finding, violation.range_check
+        op, precondition, stopper = range_check.op, range_check.precondition, self.engine.stopper
+        if stopper.goes_on and finding.severity == "error" and precondition.repairs:
+            finding = replace(finding, notes=(_CLAMPED,))
+        pending = PendingFinding(
             finding,
             op.stack,
-            partial(self._blame, violation),
+            partial(self._attribute, violation),
             repro=Repro("operator", {"operator": op.name}, (op.given, op.kwargs)),
-            frame=violation.frame,
+            frame=stacks.user_frame() if stopper.debugs else None,
+            may_be_nan=not math.isfinite(violation.value) or violation.value in _NAN_AS_INTEGER,
         )
+        is_index = finding.rule == "index-out-of-bounds" and precondition.source
+        if is_index and range_check.values is not None:
+            pending.bad_index = BadIndex(range_check.values, int(range_check.high) + 1)
+        return pending
 
-    def _blame(self, violation: Violation) -> Attribution:
-        """The strongest evidence first."""
-        if violation.loading:
-            return Attribution((violation.loading,))
-        finder, range_check = self._context.finder, violation.range_check
+    def _attribute(self, violation: Violation) -> Attribution:
+        """Try the strongest evidence first."""
+        state, range_check = self.engine.state, violation.range_check
+        finder = state.finder
         inside = range_check.op.call
-        call = inside or self._context.calls.latest
+        call = inside or state.calls.latest
         given, offending = range_check.values, violation.offending()
         if given is None or offending is None or range_check.precondition.rule == "roi-batch-index":
             return finder.unknown(finder.batch_of(call))
@@ -140,7 +132,7 @@ class OperatorCheck:
                 owners = values.owners_by_image_index(layout, range_check.op.given, offending)
             return owners if len(owners) < layout.size or layout.size == 1 else set()
 
-        calls = [inside] if inside else self._context.calls.of_step()
+        calls = [inside] if inside else state.calls.of_step()
         return (
             finder.in_one_batch(calls, derived, "the offending value")
             or (inside and finder.by_rerunning(inside, partial(self._recurs, violation, inside)))
@@ -150,12 +142,20 @@ class OperatorCheck:
         )
 
     def _recurs(self, violation: Violation, call: Call, inputs: Any) -> bool:
-        with self._context.investigating() as seen:
+        with self.engine.rerunning() as seen:
             try:
                 rerun(call, inputs, SoloMode())
             except NotRepeatableError:
                 raise
             except Exception:
-                pass  # the guard's own stop, as it is or as TorchScript rewords it
-        name, rule = violation.range_check.op.name, violation.finding.rule
-        return any((v.range_check.op.name, v.finding.rule) == (name, rule) for v in seen)
+                pass  # the guard's own stop, which TorchScript may have reworded
+        wanted = violation.range_check.op.name, violation.finding.rule
+        return any((p.finding.evidence["operator"], p.finding.rule) == wanted for p in seen)
+
+
+def _is_meant(violation: Violation) -> bool:
+    """A negative index is ordinary in the gradient of a read, and where the code spells it out."""
+    op = violation.range_check.op
+    return violation.finding.rule == "index-negative" and (
+        op.in_backward or bool(_WRITTEN_OUT.search(stacks.source_at(stacks.place_of(op.stack))))
+    )

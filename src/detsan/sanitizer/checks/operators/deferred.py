@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators.op_call import RangeCheck, Violation
-from detsan.sanitizer.recording.readback import read_arrays
 
 CAPACITY = 1024
 
@@ -47,30 +47,36 @@ class DeferredChecks:
         kind = values.device, values.dtype
         page = self._pages.get(kind) or self._pages.setdefault(kind, _Page(values))
         number = self._free.pop()
-        torch.aminmax(values, out=page.slots.get(number) or page.new_slot(number))
+        try:
+            values = values.detach() if values.requires_grad else values
+            torch.aminmax(values, out=page.slots.get(number) or page.new_slot(number))
+        except Exception:
+            self._free.append(number)  # or enough failures would end all checking
+            raise
         self._entries[number] = range_check, page
         return True
 
-    def settle(self, also: Sequence[Tensor]) -> tuple[list[Violation], list[Any]]:
-        """The breaches in the order they happened, and the values of the tensors in `also`."""
-        if not self._entries and not also:
-            return [], []
+    def take(self) -> "TakenChecks | None":
+        """The checks recorded so far. Their slots are free again, so read them at once."""
+        if not self._entries:
+            return None
         entries, self._entries = self._entries, {}
         self._known.clear()
         self._free += reversed(entries)
-        pages = list({page: None for _, page in entries.values()})
-        used = max(entries, default=0) + 1
-        tensors = [*also, *(page.ranges[:used] for page in pages)]
-        values = [array.tolist() for array in read_arrays(tensors, together=len(tensors) > 1)]
-        ranges = dict(zip(pages, values[len(also) :], strict=True))
-        return list(_judge(entries, ranges)), values[: len(also)]
+        return TakenChecks(entries)
 
 
-def _judge(
-    entries: dict[int, tuple[RangeCheck, _Page]], ranges: dict[_Page, list[list[float]]]
-) -> Iterator[Violation]:
-    for number, (range_check, page) in entries.items():
-        lowest, highest = ranges[page][number]
-        is_plain = lowest >= 0 and range_check.low <= lowest and highest <= range_check.high
-        if not is_plain and (violation := range_check.evaluate(lowest, highest)):
-            yield violation
+class TakenChecks:
+    def __init__(self, entries: dict[int, tuple[RangeCheck, _Page]]) -> None:
+        self._entries = entries
+        self._pages = list({page: None for _, page in entries.values()})
+        self.tensors = [page.ranges[: max(entries) + 1] for page in self._pages]
+
+    def violations(self, values: Sequence[NDArray[Any]]) -> Iterator[Violation]:
+        """In the order in which they happened. `values` are those of `tensors`."""
+        ranges = {page: own.tolist() for page, own in zip(self._pages, values, strict=True)}
+        for number, (range_check, page) in self._entries.items():
+            lowest, highest = ranges[page][number]
+            is_plain = lowest >= 0 and range_check.low <= lowest and highest <= range_check.high
+            if not is_plain and (violation := range_check.evaluate(lowest, highest)):
+                yield violation

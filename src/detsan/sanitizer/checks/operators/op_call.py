@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from detsan.findings import Finding, Sample
+from detsan.findings import Finding
 from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Precondition
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
@@ -20,7 +19,7 @@ _FEW = 32  # up to here, a Python list gives the range sooner than a kernel does
 
 @dataclass(slots=True)
 class RangeCheck:
-    """That the values lie from `low` to `high`, inclusive."""
+    """The condition that the values lie from `low` to `high`, inclusive."""
 
     op: "OpCall"
     values: Tensor | None
@@ -47,8 +46,6 @@ class Violation:
     range_check: RangeCheck
     value: float
     in_kernel: bool = False  # the operator has yet to run
-    frame: FrameType | None = None  # kept only for the debugger
-    loading: Sample | None = None  # the sample whose own code made it
 
     @property
     def finding(self) -> Finding:
@@ -75,7 +72,7 @@ class Violation:
         )
 
     def offending(self) -> Tensor | None:
-        """Which of the values break the range_check."""
+        """Which of the values are out of range."""
         values = self.range_check.values
         if values is None:
             return None
@@ -150,7 +147,7 @@ class OpCall:
             )
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
-        """A breach that the shapes alone show."""
+        """Report a violation that the shapes alone show."""
         self.sink.violated(
             Violation(RangeCheck(self, None, 0, high, precondition, None, False), value)
         )

@@ -1,1 +1,1 @@
-"""Noticing when the ranks of a job part ways."""
+"""Ranks that run different collectives, and so hang."""

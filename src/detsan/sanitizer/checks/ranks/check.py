@@ -17,79 +17,88 @@ from detsan.files import write_atomically
 from detsan.findings import Finding, Severity
 from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.ranks.state import Collective, RankState, find_mismatch
-from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.engine.stopping import end_process
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo
 
 _POLL_S = 1.0
 _STALLED_S = 3.0
 _LONG_WAIT_S = 40.0
-_LAST_WORDS_S = 4.0  # how long a rank that lost its peer waits to hear why
+_WAIT_FOR_PEER_S = 4.0  # how long a rank that lost its peer waits to hear why
 _COLLECTIVES_KEPT = 256
 _RANKS_SHOWN = 8
 
 
-class RankCheck:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class RankCheck(Check):
+    def start(self) -> None:
         self._folder: Path | None = None
         self._groups: dict[str, list[int]] = {}
         self._done = threading.Event()
         self._published: tuple[Any, float] = (None, 0.0)
 
-    def start_if_distributed(self) -> None:
+    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        self._start_if_distributed()
+
+    def before_backward(self, backward: Backward) -> None:
+        if not self.engine.state.timeline.steps:
+            self._start_if_distributed()
+
+    def _start_if_distributed(self) -> None:
         if self._folder or internals.world_size() == 1:
             return
-        reporter = self._context.reporter
-        if reporter.journal is None:
+        reporter = self.engine.reporter
+        if self.engine.journal is None:
             reporter.cannot_see("the other ranks, which only `detsan run` can compare")
             return
         try:
             internals.collective_history(with_entries=False)
         except internals.Unavailable as reason:
-            reporter.cannot_see(f"whether the ranks keep step ({reason})")
+            reporter.cannot_see(f"whether the ranks run the same collectives ({reason})")
             return
-        self._folder = reporter.journal.folder.live / "ranks" / internals.job_name()
-        self._rank, self._world = self._context.timeline.rank(), internals.world_size()
+        self._folder = self.engine.journal.folder.live / "ranks" / internals.job_name()
+        self._rank, self._world = self.engine.states.latest.timeline.rank(), internals.world_size()
         self._groups = internals.group_members()
         threading.Thread(target=self._watch, name="detsan", daemon=True).start()
 
-    def lost_peer(self, stack: stacks.Stack) -> None:
-        """A connection has closed. That is a divergence if the peer had simply finished."""
-        if self._folder is None:
+    def on_failure(self, failure: Failure) -> None:
+        """A connection has closed. The ranks have diverged if the peer had simply finished."""
+        if self._folder is None or not (failure.error and failure.is_secondary):
             return
         self._done.set()
-        self._publish(stack)
-        deadline = time.monotonic() + _LAST_WORDS_S
+        self._publish(stacks.of_traceback(failure.error.__traceback__))
+        deadline = time.monotonic() + _WAIT_FOR_PEER_S
         while not self._compare(self._states()) and time.monotonic() < deadline:
             time.sleep(0.2)
 
     def finish(self) -> None:
         if self._folder and not self._done.is_set():
             self._done.set()
-            self._publish([], has_left=not self._context.reporter.report.errors)
+            self._publish([], has_left=not self.engine.reporter.report.errors)
             if not any(internals.collective_history(with_entries=False)["counters"]):
                 reason = "torch's flight recorder holds none of their collectives"
-                self._context.reporter.cannot_see(f"whether the ranks keep step ({reason})")
+                self.engine.reporter.cannot_see(
+                    f"whether the ranks run the same collectives ({reason})"
+                )
 
-    def forget(self) -> None:
+    def on_fork(self) -> None:
         self._folder, self._done = None, threading.Event()
 
     def _watch(self) -> None:
         counters, since = None, time.monotonic()
         while not self._done.wait(_POLL_S):
-            with self._context.reporter.shield():
+            with self.engine.shield():
                 now = internals.collective_history(with_entries=False)["counters"]
                 if now != counters:
                     counters, since = now, time.monotonic()
                 elif (stalled := time.monotonic() - since) >= _STALLED_S:
-                    self._look_round(counters, stalled)
+                    self._on_stall(counters, stalled)
 
-    def _look_round(self, counters: Any, stalled: float) -> None:
-        """A rank that is waiting for nothing speaks only when another is."""
+    def _on_stall(self, counters: Any, stalled: float) -> None:
+        """Publish this rank's state if it or another rank is waiting, and compare the states."""
         assert self._folder is not None
         waiting, call = internals.has_unfinished(counters), self._folder / "someone-waits"
         if not waiting and not (call.exists() and time.time() - call.stat().st_mtime < 3 * _POLL_S):
@@ -104,8 +113,8 @@ class RankCheck:
         call.touch()
         states = self._states()
         if self._compare(states):
-            if self._context.reporter.stopping:
-                end_process(self._context.reporter)
+            if self.engine.stopper.cause:
+                self.engine.stopper.end_process()
             self._done.set()
         elif _LONG_WAIT_S <= stalled < _LONG_WAIT_S + 2 * _POLL_S:
             self._note_wait(states)
@@ -126,8 +135,7 @@ class RankCheck:
         self, message: str, severity: Severity, first: RankState, states: list[RankState]
     ) -> None:
         """Every rank comes to the same conclusion, and one of them says it."""
-        reporter = self._context.reporter
-        if reporter.journal is None or not reporter.journal.folder.claim(f"ranks {severity}"):
+        if self.engine.journal is None or not self.engine.journal.folder.claim(f"ranks {severity}"):
             return
         by_place = {(state.place, state.backward_passes): state for state in reversed(states)}
         unlike = sorted(by_place.values(), key=lambda state: state.rank)[:_RANKS_SHOWN]
@@ -141,13 +149,13 @@ class RankCheck:
             evidence={"ranks": [_brief(state) for state in states]},
         )
         step_info = StepInfo(epoch=first.epoch, step=first.step, rank=first.rank)
-        reporter.submit(PendingFinding(finding, step_info=step_info))
+        self.engine.submit(PendingFinding(finding, step_info=step_info))
 
     def _publish(self, stack: stacks.Stack, has_left: bool = False) -> None:
         assert self._folder is not None
         self._groups |= internals.group_members()
         entries = internals.collective_history(with_entries=True)["entries"][-_COLLECTIVES_KEPT:]
-        frames, timeline = stacks.resolve(stack), self._context.timeline
+        frames, timeline = stacks.resolve(stack), self.engine.states.latest.timeline
         step_info = timeline.last_step_info()
         state = RankState(
             rank=self._rank or 0,

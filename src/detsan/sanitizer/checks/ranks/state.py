@@ -1,4 +1,4 @@
-"""What a rank tells the others about itself, and what comparing two such accounts proves."""
+"""What a rank tells the others about itself, and what comparing two ranks proves."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -73,10 +73,10 @@ class Mismatch:
 
 
 def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
-    """Only what no amount of waiting could mend."""
-    for judge in (_different, _left_behind, _crossed):
+    """The first difference between two ranks that waiting cannot resolve."""
+    for compare in (_different, _left_behind, _crossed):
         for one, other in permutations(states, 2):
-            if message := next(judge(one, other), None):
+            if message := next(compare(one, other), None):
                 return Mismatch(message, (one, other))
     return None
 

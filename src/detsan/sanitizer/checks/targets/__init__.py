@@ -1,1 +1,1 @@
-"""What detectors expect of their targets, checked on entry to each."""
+"""The rules on boxes, labels and masks, applied to the batches of a live run."""

@@ -1,190 +1,371 @@
-"""Applying the target rules to whatever a known detector is called with."""
+"""Finding the targets of any model, in its calls or else in the loader's batches."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from detsan.findings import Finding
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function, Patches
+from detsan.adapters import DetectionBatch, parse_batch
+from detsan.adapters.search import find_images
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.checks.targets import frameworks, models
-from detsan.sanitizer.engine.engine import Context
+from detsan.sanitizer.checks.targets.inferred import InferredTargets
+from detsan.sanitizer.checks.targets.models import Model, describe_model
+from detsan.sanitizer.checks.targets.step import (
+    Attribute,
+    Located,
+    TargetStep,
+    submit_all,
+    with_overrides,
+)
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward, Failure, Forward
 from detsan.sanitizer.engine.pending import PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
-from detsan.sanitizer.recording.readback import TorchArrays
-from detsan.sanitizer.recording.trees import tensors_in
-from detsan.targets import Objects
-from detsan.targets.anchors import POOR_OVERLAP, best_overlap
-from detsan.targets.batch import BatchFindings, check_batch
+from detsan.sanitizer.recording.readback import TorchArrays, plain, read_values
+from detsan.sanitizer.recording.timeline import LoaderPass
+from detsan.targets import BoxConvention
+from detsan.targets.batch import BatchCheck, BatchFindings, NumpyArrays
 from detsan.targets.contract import Contract
+from detsan.targets.images import check_image
 
-_ANCHOR_PERIOD = 16  # a poor fit is only a note, so after these many batches it is sampled
-
-Accusations = list[tuple[Finding, list[int]]]  # each with the faulty positions in the batch
-
-
-class TargetCheck:
-    def __init__(self, context: Context, stop_if_due: Callable[[], None]) -> None:
-        self._context, self._stop_if_due = context, stop_if_due
-        self._judged = threading.local()  # the transform of the detector that was just checked
-        self._arrays = TorchArrays(context.guard.checks == "deferred")
-        self._batches = 0
-        self.has_checked = False
-
-    def install(self, patches: Patches) -> None:
-        def patch(detection: ModuleType) -> None:
-            rcnn = detection.generalized_rcnn.GeneralizedRCNN
-            for detector in (rcnn, detection.RetinaNet, detection.FCOS, detection.ssd.SSD):
-                patches.wrap(detector, "forward", partial(_preceded_by, self._enter_detector))
-            transform = detection.transform.GeneralizedRCNNTransform
-            patches.wrap(transform, "forward", partial(_preceded_by, self._enter_transform))
-            heads = detection.roi_heads.RoIHeads
-            patches.wrap(heads, "forward", partial(_preceded_by, self._enter_heads))
-
-        patches.callback(when_imported("torchvision.models.detection", patch))
-
-    def model_called(self, call: Call) -> None:
-        """For the frameworks other than torchvision, whose classes are not patched."""
-        if given := frameworks.given_to(call):
-            verdict = check_batch(*given, self._arrays)
-            self.has_checked = True
-            if verdict.findings:
-                self._submit(list(frameworks.severity_overrides(verdict)), *given)
-
-    def _enter_detector(
-        self, model: Any, images: Any = None, targets: Any = None, **_: Any
-    ) -> None:
-        self._judged.transform = id(model.transform)
-        self._check(model, images, targets)
-
-    def _enter_transform(self, transform: Any, images: Any = None, targets: Any = None) -> None:
-        """A subclass that has its own `forward` still comes through here."""
-        if vars(self._judged).pop("transform", None) == id(transform):
-            return
-        for frame in stacks.live_frames():
-            if frame.f_code.co_varnames[:1] == ("self",) and stacks.is_foreign(frame):
-                model = frame.f_locals.get("self")
-                is_detector = hasattr(model, "roi_heads") or hasattr(model, "anchor_generator")
-                if is_detector and getattr(model, "transform", None) is transform:
-                    self._check(model, images, targets)
-                    return
-
-    def _enter_heads(self, heads: Any, features: Any, proposals: Any, *_: Any, **__: Any) -> None:
-        if self._is_live() and (empty := [n for n, p in enumerate(proposals) if not len(p)]):
-            message = f"item {empty[0]} of the batch gets no proposals"
-            remedy = "Look at rpn_score_thresh and the anchors, unless the loss is diverging."
-            finding = Finding("box-unmatched", message, help=remedy)
-            self._context.reporter.submit(PendingFinding(finding, stacks.capture()))
-
-    def _is_live(self) -> bool:
-        return self._context.watching and not internals.is_tracing()
-
-    def _check(self, model: Any, images: Any, targets: Any) -> None:
-        if not (self._is_live() and _are_images(images)):
-            return
-        with self._context.reporter.shield():
-            self._judge(model, images, targets)
-        self._stop_if_due()
-
-    def _judge(self, model: Any, images: Sequence[Tensor], targets: Any) -> None:
-        contract = models.contract_of(model)
-        if isinstance(targets, Mapping):
-            message = "the targets are one dict, not a list with a dict an image"
-            remedy = "Give the DataLoader collate_fn=lambda batch: tuple(zip(*batch))."
-            verdict = BatchFindings([(Finding("target-malformed", message, help=remedy), [])])
-        else:
-            verdict = check_batch(images, targets, contract, self._arrays)
-        self.has_checked = True
-        self._batches += 1
-        sampled = self._batches <= _ANCHOR_PERIOD or self._batches % _ANCHOR_PERIOD == 0
-        if verdict.objects and not verdict.findings and sampled:
-            verdict.findings += _unmatched(model, verdict.objects)
-        if verdict.findings:
-            findings = _as_torchvision_takes_them(verdict, model.training)
-            self._submit(findings, images, targets, contract)
-
-    def _submit(
-        self, findings: Accusations, images: Sequence[Tensor], targets: Any, contract: Contract
-    ) -> None:
-        """Warnings first, since an error ends the run and they may be its cause."""
-        context = self._context
-        repro = Repro("contract", asdict(contract), (list(images), targets))
-        for finding, positions in sorted(findings, key=lambda pair: pair[0].severity == "error"):
-            if targets is None and context.finder.batches.newest is None:
-                finding = replace(finding, severity="note")  # most likely a dummy input
-            blame = partial(self._blame, images, targets, positions)
-            context.reporter.submit(PendingFinding(finding, stacks.capture(), blame, repro=repro))
-            if context.reporter.stopping:
-                return
-
-    def _blame(self, images: Sequence[Tensor], targets: Any, positions: list[int]) -> Attribution:
-        tensors = {n: [images[n], *tensors_in(targets[n] if targets else None)] for n in positions}
-        return self._context.finder.holding(tensors, len(images))
+_MAX_SERVED = 4  # batches that a script may fetch ahead
+_MAX_LOADERS = 64
+_MAX_REPORTS = 20  # of one rule, for one module or loader with no contract
+_MAX_RELATIVE = 1.5
+_NO_CONTRACT = Contract(image_max=None)
 
 
-def _preceded_by(check: Function, original: Function) -> Function:
-    is_compiling = internals.is_compiling
+@dataclass
+class _Found:
+    """A batch's targets as NumPy arrays, and what is needed to report them."""
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            check(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    # TorchScript reads the original's source, but looks up its names in the wrapper's globals.
-    return FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+    batch: DetectionBatch
+    source: InferredTargets
+    stack: stacks.Stack
+    attribute: Attribute
+    class_count: int | None = None
 
 
-def _are_images(images: Any) -> bool:
-    """Anything else is a mistake that torchvision names well itself."""
-    if isinstance(images, Tensor):
-        return images.dim() == 4 and internals.has_values(images)
-    return isinstance(images, list | tuple) and all(
-        internals.has_values(image) and image.dim() == 3 for image in images
+@dataclass
+class _Held:
+    """A finding that waits, since its step may fail or the inferred convention may change."""
+
+    pending: PendingFinding
+    source: InferredTargets
+    convention: BoxConvention | None  # None if the finding holds in any
+
+
+@dataclass
+class _Loop:
+    images: Sequence[Any] = ()  # stand-ins for the latest images, for a criterion that gets none
+    served: deque[tuple[LoaderPass, _Found]] = field(
+        default_factory=lambda: deque(maxlen=_MAX_SERVED)
     )
+    of_step: list[_Held] = field(default_factory=list)
+    of_run: list[_Held] = field(default_factory=list)
 
 
-def _as_torchvision_takes_them(verdict: BatchFindings, training: bool) -> Accusations:
-    findings = list(verdict.findings)
-    objects = verdict.objects
-    if objects and not any(finding.rule == "box-degenerate" for finding, _ in findings):
-        # Boxes in another format were not judged one by one, and torchvision still refuses them.
-        flat = (objects.boxes[:, 2:] <= objects.boxes[:, :2]).any(1)
-        if (flat & np.isfinite(objects.boxes).all(1)).any():
-            message = "read as x1, y1, x2, y2, some boxes have no width or no height"
-            findings.append(
-                (Finding("box-degenerate", message), np.unique(objects.image[flat]).tolist())
+class TargetCheck(Check):
+    def start(self) -> None:
+        self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
+        self._loaders: dict[int, InferredTargets] = {}  # by the dataset's id
+
+    @property
+    def _loop(self) -> _Loop:
+        return self.engine.state.scratch(_Loop)
+
+    @property
+    def _step(self) -> TargetStep:
+        return self.engine.state.scratch(TargetStep)
+
+    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        loader_pass, loop = batch.loader_pass, self._loop
+        if not self.engine.checks_targets or (
+            self._step.has_contract and loader_pass.epoch is not None
+        ):
+            return
+        data = data if loader_pass.batched else [data]
+        found = parse_batch(data)
+        loop.images = _stand_ins(found.images if found else find_images(data))
+        if found is None:
+            return
+        if len(self._loaders) > _MAX_LOADERS:
+            self._loaders.clear()
+        if (source := self._loaders.get(id(loader_pass.dataset))) is None:
+            source = InferredTargets("the loader", self.engine.settings, is_given=False)
+            self._loaders[id(loader_pass.dataset)] = source
+        stack, found = stacks.capture(), replace(found, images=loop.images)
+
+        def keep(values: list[Any]) -> None:
+            # They are copied, since the script may change its targets before they are checked.
+            if host := found.with_values([value.copy() for value in values]):
+                attribute = partial(self._in_batch, batch, len(host.targets))
+                loop.served.append((loader_pass, _Found(host, source, stack, attribute)))
+
+        self._read_soon(found.values_to_read(), keep, defer=False)
+
+    def on_forward(self, forward: Forward) -> None:
+        if not self.engine.checks_targets:
+            return
+        model, inputs = self._model_of(forward.module), (forward.args, forward.kwargs)
+        if model.adapter:
+            self._take(model.parse_call(*inputs), model, forward.call)
+        elif not model.has_known_part:  # a wrapper may convert the targets for its known part
+            found = parse_batch(inputs, self._loop.images)
+            if len(images := found.images if found else find_images(inputs)):
+                self._loop.images = _stand_ins(images)
+            self._take(found, model, forward.call)
+
+    def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (call := self.engine.state.calls.running) and self.engine.checks_targets:
+            model = self._model_of(module)
+            self._take(model.parse_call(args, kwargs), model, call)
+
+    def on_output(self, forward: Forward, output: Any) -> None:
+        """In validation the boxes often go only to a metric, and may be in any convention."""
+        if not forward.call.grad_enabled:
+            for loader_pass, found in self._loop.served:
+                if loader_pass.epoch is None:
+                    self._check_finite(found)
+
+    def before_backward(self, backward: Backward) -> None:
+        self.read([], lambda _: self._check_served())  # after the reads of this step's calls
+
+    def after_backward(self, backward: Backward) -> None:
+        step, state = self._step, self.engine.state
+        if not (step.has_found_any or state.timeline.steps) and self.engine.checks_targets:
+            modules = state.calls.learning_modules()
+            name = type(internals.uncompiled(modules[0])).__name__ if modules else "the model"
+            self.engine.reporter.cannot_see(f"the targets of {name}, which detsan could not find")
+        step.is_checked = False
+        step.rules.clear()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._release(is_last=False)
+
+    def before_batch(self, loader_pass: LoaderPass) -> None:
+        step, served = self._step, self._loop.served
+        step.is_checked = False
+        step.rules.clear()
+        while served and served[0][0] is not loader_pass:
+            served.popleft()
+        self._release(is_last=False)
+
+    def on_failure(self, failure: Failure) -> None:
+        if self.engine.state.calls.awaits_backward:
+            self._check_served()
+
+    def finish(self) -> None:
+        self._release(is_last=True)
+
+    def _model_of(self, module: nn.Module) -> Model:
+        if (model := self._models.get(module)) is None:
+            model = self._models[module] = describe_model(module, self.engine)
+        return model
+
+    def _take(self, found: DetectionBatch | None, model: Model, call: Call) -> None:
+        """Check a call's targets, as soon as their values are on the host."""
+        if found is None:
+            return
+        source, values = model.targets, found.values_to_read()
+        extras = _image_ranges(found.images) if found.contract else []
+        if found.predictions is not None and source.predicts_relative is None:
+            extras = [plain(found.predictions).abs().amax()] if not found.contract else extras
+        stack = call.stack if self.engine.state.calls.running is None else stacks.capture()
+        if not found.contract:
+            found = replace(found, images=_stand_ins(found.images), predictions=None)
+
+        def check(read: list[Any]) -> None:
+            batch, read_extras = found.with_values(read[: len(values)]), read[len(values) :]
+            if batch is None:
+                return
+            attribute = partial(self._in_call, call, len(batch.targets))
+            host = _Found(batch, source, stack, attribute, model.class_count or batch.num_classes)
+            self._step.is_checked = self._step.has_found_any = True
+            if batch.contract:
+                self._step.has_contract |= call.grad_enabled
+                self._check_contract(host, batch.contract, read_extras)
+                return
+            if read_extras:
+                source.predicts_relative = not read_extras[0] > _MAX_RELATIVE
+            (self._check_inferred if call.grad_enabled else self._check_finite)(host)
+
+        self._read_soon([*values, *extras], check, self.engine.settings.checks == "deferred")
+
+    def _check_served(self) -> None:
+        served, step = self._loop.served, self._step
+        while served:
+            loader_pass, found = served.popleft()
+            if loader_pass is not self.engine.state.timeline.current or step.has_contract:
+                continue
+            step.has_found_any = True
+            (self._check_finite if step.is_checked else self._check_inferred)(found)
+
+    def _check_contract(self, found: _Found, contract: Contract, image_ranges: list[Any]) -> None:
+        batch = found.batch
+
+        def report(result: BatchFindings) -> None:
+            if findings := with_overrides(result.findings, batch.severity_overrides):
+                targets = [_as_tensors(target) for target in batch.targets]
+                repro = Repro("contract", asdict(contract), (list(batch.images), targets))
+                submit_all(self.engine, findings, found.stack, found.attribute, repro)
+
+        check = _begin(batch, contract, _WITHOUT_MASKS)
+        result = check.finish(check.to_read)
+        for position, (lowest, highest) in enumerate(image_ranges[0] if image_ranges else ()):
+            if finding := check_image("float", lowest, highest, contract):
+                result.add(finding, [position])
+        report(result)
+        if not result.findings:
+            self._check_masks(batch, contract, lambda check, read: report(check.finish(read)))
+
+    def _check_inferred(self, found: _Found) -> None:
+        batch, source = found.batch, found.source
+        check = _begin(batch, _NO_CONTRACT, _WITHOUT_MASKS)
+        result = check.gather(check.to_read)
+        source.observe(batch, result.objects, found.class_count or self._stated_class_count())
+        findings = source.check(batch, result)
+        self._report(found, findings)
+        if text := source.assumption():
+            self.engine.reporter.assume(text, source.name)
+        elif not source.are_boxes and source.is_settled:
+            self.engine.reporter.cannot_see(f"the targets of {source.name}, which are not boxes")
+
+        def report(check: BatchCheck, read: list[Any]) -> None:
+            self._report(found, source.check(batch, check.gather(read)))
+
+        if not findings:
+            self._check_masks(
+                batch, replace(_NO_CONTRACT, convention=source.inference.convention), report
             )
-    for n, (finding, positions) in enumerate(findings):
-        if finding.rule == "box-degenerate":
-            findings[n] = replace(finding, severity="error"), positions
-        elif finding.severity == "error" and not training:
-            findings[n] = replace(finding, severity="warning"), positions
-    return findings
 
+    def _check_finite(self, found: _Found) -> None:
+        boxes = (target.get("boxes") for target in found.batch.targets)
+        if not all(np.isfinite(own).all() for own in boxes if isinstance(own, np.ndarray)):
+            check = _begin(found.batch, _NO_CONTRACT, _WITHOUT_MASKS)
+            self._report(found, found.source.check_finite(check.gather(check.to_read).objects))
 
-def _unmatched(model: Any, objects: Objects) -> Iterator[tuple[Finding, list[int]]]:
-    anchors = models.anchor_sizes(model)
-    if anchors is None or not hasattr(model.transform, "fixed_size"):
-        return
-    sizes = objects.boxes[:, 2:] - objects.boxes[:, :2]
-    resized = [
-        sizes * f[objects.image] for f in models.resize_factors(model, objects.image_size_hw)
-    ]
-    overlaps = np.max([best_overlap(each, anchors) for each in resized], axis=0)
-    if overlaps.min() < POOR_OVERLAP:
-        width, height = resized[0][overlaps.argmin()]
-        message = (
-            f"no anchor fits an object of {width:.3g} x {height:.3g} px after resizing: "
-            f"the best IoU is {overlaps.min():.2f}"
+    def _check_masks(
+        self, batch: DetectionBatch, contract: Contract, then: Callable[[BatchCheck, Any], None]
+    ) -> None:
+        """Reducing masks to their extents is slow, so only some steps do it."""
+        if self.engine.state.is_sampled and any("masks" in target for target in batch.targets):
+            check = _begin(batch, contract, TorchArrays(deferred=False))
+            self._read_soon(check.to_read, partial(then, check), defer=False)
+
+    def _report(self, found: _Found, findings: Located) -> None:
+        source, step = found.source, self._step
+        for finding, positions in findings:
+            if finding.rule in step.rules or source.reported[finding.rule] >= _MAX_REPORTS:
+                continue
+            step.rules.add(finding.rule)
+            source.reported[finding.rule] += 1
+            pending = PendingFinding(finding, found.stack, partial(found.attribute, positions))
+            # A NaN that reaches the loss is reported there, as an error.
+            if finding.severity == "warning" and finding.rule != "box-not-finite":
+                self.engine.submit(pending)
+                continue
+            convention = None if finding.rule == "box-not-finite" else source.inference.convention
+            pending = pending.pinned(self.engine.state.timeline.step_info())
+            self._loop.of_step.append(_Held(pending, source, convention))
+
+    def _release(self, is_last: bool) -> None:
+        loop = self._loop
+        if loop.of_step:
+            loop.of_run += [] if self.engine.state.failed else loop.of_step
+            loop.of_step = []
+        waiting, loop.of_run = loop.of_run, []
+        for held in waiting:
+            source = held.source
+            if held.convention and not (source.is_settled or is_last):
+                loop.of_run.append(held)
+            elif not held.convention or (
+                source.are_boxes and held.convention == source.inference.convention
+            ):
+                self.engine.submit(held.pending)
+
+    def _stated_class_count(self) -> int | None:
+        modules = self.engine.state.calls.learning_modules()
+        return (
+            max((self._model_of(module).class_count or 0 for module in modules), default=0) or None
         )
-        faulty = np.unique(objects.image[overlaps < POOR_OVERLAP]).tolist()
-        yield Finding("box-unmatched", message), faulty
+
+    def _read_soon(self, values: list[Any], then: Callable[[list[Any]], None], defer: bool) -> None:
+        """Read at once on a CPU. Otherwise copy the values, which may change before the read."""
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if not all(map(internals.has_values, tensors)):
+            return
+        if not defer and all(tensor.is_cpu for tensor in tensors):
+            then(read_values(values, deferred=False))
+        else:
+            self.read([plain(v).clone() if isinstance(v, Tensor) else v for v in values], then)
+
+    def _in_call(self, call: Call, size: int, positions: list[int]) -> Attribution:
+        finder = self.engine.state.finder
+        layout = next((layout for layout in finder.layouts(call) if layout.size == size), None)
+        if layout is None:
+            return finder.holding({position: [] for position in positions}, size)
+        return finder.at_positions(layout, positions, "the offending value")
+
+    def _in_batch(self, batch: ServedBatch, size: int, positions: list[int]) -> Attribution:
+        finder = self.engine.state.finder
+        if size != len(batch.keys):  # the collate function has dropped samples
+            return finder.unknown(batch)
+        return finder.at_positions(batch.layout(), positions, "the offending value")
+
+
+class _WithoutMasks(NumpyArrays):
+    def project(self, masks: Any) -> Sequence[Any]:
+        return ()
+
+
+_WITHOUT_MASKS = _WithoutMasks()
+
+
+def _begin(batch: DetectionBatch, contract: Contract, arrays: NumpyArrays) -> BatchCheck:
+    """The rules on the batch's targets, without its images' values."""
+    sizes: list[Any] = [None] * len(batch.targets)
+    if len(batch.images) == len(sizes):
+        sizes = [tuple(image.shape[-2:]) for image in batch.images]
+    if contract.convention.relative:  # such boxes fit masks of any resolution
+        masks = (target.get("masks") for target in batch.targets)
+        sizes = [tuple(getattr(m, "shape", ())[1:]) or s for m, s in zip(masks, sizes, strict=True)]
+    return BatchCheck((), batch.targets, contract, arrays, sizes)
+
+
+def _image_ranges(images: Any) -> list[Tensor]:
+    """One (B, 2) tensor of each image's lowest and highest value, or none for integer images."""
+    if not (
+        len(images) and all(isinstance(i, Tensor) and i.is_floating_point() for i in images[:1])
+    ):
+        return []
+    if isinstance(images, Tensor):
+        return [torch.stack(plain(images).flatten(1).aminmax(dim=1), 1)]
+    return [torch.stack([torch.stack(plain(image).aminmax()) for image in images])]
+
+
+def _stand_ins(images: Any) -> list[Any]:
+    """Objects with only the images' shapes."""
+    if hasattr(images, "shape"):
+        return [_Shape(tuple(images.shape[1:]))] * len(images)
+    return [_Shape(tuple(image.shape)) for image in images]
+
+
+@dataclass(frozen=True, slots=True)
+class _Shape:
+    shape: tuple[int, ...]
+
+
+def _as_tensors(target: Mapping[str, Any]) -> dict[str, Tensor]:
+    arrays = {key: value for key, value in target.items() if isinstance(value, np.ndarray | Tensor)}
+    return {key: torch.as_tensor(value) for key, value in arrays.items()}

@@ -1,75 +1,51 @@
-"""Reading what a live torchvision detector expects. Users swap its heads, so nothing is assumed."""
+"""What the target check knows about a module that the script calls. It is worked out once."""
 
+import weakref
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+from torch import nn
 
-from detsan.targets import Classes
-from detsan.targets.contract import Contract
-from detsan.targets.objects import Floats
-
-_PIXEL_MEAN = 10  # a mean above this is in grey levels, not in 0..1
-
-
-def contract_of(model: Any) -> Contract:
-    heads = getattr(model, "roi_heads", None)
-    fields = ["boxes", "labels"]
-    fields += ["masks"] * (getattr(heads, "mask_predictor", None) is not None)
-    fields += ["keypoints"] * (getattr(heads, "keypoint_predictor", None) is not None)
-    # In evaluation the targets are only resized, and give no loss.
-    required = fields if model.training else fields[:1]
-    return Contract(
-        classes=classes_of(model) if model.training else Classes(),
-        required=tuple(required),
-        optional=tuple(fields[len(required) :]),
-        image_max=_white(getattr(model, "transform", None)),
-        torchvision=True,
-    )
+from detsan.adapters import Adapter, DetectionBatch, adapter_for
+from detsan.adapters.classes import stated_class_count
+from detsan.adapters.torchvision import TorchvisionAdapter
+from detsan.sanitizer import internals
+from detsan.sanitizer.checks.targets.inferred import InferredTargets
+from detsan.sanitizer.engine.engine import Engine
 
 
-def classes_of(model: Any) -> Classes:
-    """The R-CNNs and SSD keep a column for the background; RetinaNet and FCOS do not."""
-    if hasattr(model, "roi_heads"):
-        scores = getattr(getattr(model.roi_heads, "box_predictor", None), "cls_score", None)
-        return Classes(getattr(scores, "out_features", None), background=True)
-    head = getattr(getattr(model, "head", None), "classification_head", None)
-    if head is not None and hasattr(head, "num_columns"):
-        return Classes(head.num_columns, background=True)
-    return Classes(getattr(head, "num_classes", None))
+@dataclass
+class Model:
+    module: "weakref.ref[nn.Module]"  # without its compiling or parallel wrapper
+    adapter: Adapter | None
+    has_known_part: bool  # its targets are checked where that part gets them
+    class_count: int | None
+    targets: InferredTargets
+
+    def parse_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DetectionBatch | None:
+        module = self.module()
+        if self.adapter is None or module is None:
+            return None
+        batch = self.adapter.parse_call(module, args, kwargs)
+        if batch and internals.has_input_hooks(module):  # which may convert the targets
+            return replace(batch, contract=None)
+        return batch
 
 
-def anchor_sizes(model: Any) -> Floats | None:
-    """(A, 2) widths and heights, for the detectors that match objects to anchors by size."""
-    if hasattr(model, "center_sampling_radius"):  # FCOS matches by position
-        return None
-    generator = getattr(getattr(model, "rpn", model), "anchor_generator", None)
-    if not hasattr(generator, "sizes") or not hasattr(generator, "aspect_ratios"):
-        return None
-    levels = zip(generator.sizes, generator.aspect_ratios, strict=False)  # type: ignore[union-attr]
-    return np.array(
-        [
-            (size / r**0.5, size * r**0.5)
-            for sizes, ratios in levels
-            for size in sizes
-            for r in ratios
-        ]
-    )
-
-
-def resize_factors(model: Any, image_size_hw: Floats) -> list[Floats]:
-    """(M, 2) for width and height, once for each size that the model may draw."""
-    transform = model.transform
-    if getattr(transform, "_skip_resize", False):
-        return [np.ones_like(image_size_hw)]
-    if transform.fixed_size is not None:
-        return [np.array(transform.fixed_size) / image_size_hw[:, ::-1]]
-    shorter, longer = image_size_hw.min(1, keepdims=True), image_size_hw.max(1, keepdims=True)
-    return [np.minimum(side / shorter, transform.max_size / longer) for side in transform.min_size]
-
-
-def _white(transform: Any) -> float | None:
-    """None where the model does not normalise, and so may be given any range."""
-    mean = [float(value) for value in getattr(transform, "image_mean", None) or ()]
-    if not any(mean):
-        return None
-    return 255.0 if max(mean) > _PIXEL_MEAN else 1.0
+def describe_model(module: nn.Module, engine: Engine) -> Model:
+    module = internals.uncompiled(module)
+    if isinstance(module, nn.DataParallel):
+        module = module.module
+    adapter = adapter_for(module)
+    # torchvision's detectors have a check of their own, which also sees a direct `forward()`.
+    has_known_part = isinstance(adapter, TorchvisionAdapter)
+    if has_known_part:
+        adapter = None
+    elif adapter is None:
+        for part in module.modules():
+            if known := adapter_for(part):
+                has_known_part = True
+                if not isinstance(known, TorchvisionAdapter):
+                    engine.watch_inner(part)
+    targets = InferredTargets(type(module).__name__, engine.settings, is_given=True)
+    return Model(weakref.ref(module), adapter, has_known_part, stated_class_count(module), targets)

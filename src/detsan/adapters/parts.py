@@ -1,0 +1,68 @@
+"""Questions that adapters ask about the parts of a batch. None of them reads a tensor's values."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detsan.adapters.adapter import Target
+
+
+def is_array(value: Any, *ndims: int) -> bool:
+    """Whether it is a tensor or an array with one of these numbers of axes, and no prediction."""
+    if not hasattr(value, "shape") or getattr(value, "requires_grad", False):
+        return False
+    return len(value.shape) in ndims
+
+
+def is_list_of(part: Any, kind: Any) -> bool:
+    """Whether it is a list or a tuple of one or more items, all of this kind."""
+    if not (isinstance(part, list | tuple) and part):
+        return False
+    return all(isinstance(item, kind) for item in part)
+
+
+def first_of(fields: Mapping[Any, Any], keys: Iterable[str]) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def target_of(**fields: Any) -> dict[str, Any]:
+    """A target with those of the fields that are not None."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+@cache
+def library_of(kind: type, *methods: str) -> str | None:
+    """The package that defines all of these methods of a class, if one package does."""
+    owners = (next((base for base in kind.__mro__ if m in vars(base)), None) for m in methods)
+    libraries = {owner.__module__.partition(".")[0] for owner in owners if owner}
+    return libraries.pop() if len(libraries) == 1 else None
+
+
+def is_whole(column: NDArray[Any]) -> bool:
+    return bool((column == column.round()).all())
+
+
+def without_padding(target: Target) -> Target:
+    """A NumPy target without the rows that only fill it up to a fixed length.
+
+    Such a row has a negative label, or a box of no width and no height. NaN counts as padding only
+    in the last rows, since elsewhere it is a corrupt box.
+    """
+    boxes = target.get("boxes")
+    if not (isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)):
+        return target
+    is_point = (boxes[:, 2:] == 0).all(1) | (boxes == boxes[:, :1]).all(1)
+    padding = is_point | np.logical_and.accumulate(np.isnan(boxes[::-1]).all(1))[::-1]
+    labels = target.get("labels")
+    if isinstance(labels, np.ndarray) and labels.shape == padding.shape:
+        padding |= labels < 0
+    if not padding.any():
+        return target
+    return {
+        key: value[~padding]
+        for key, value in target.items()
+        if isinstance(value, np.ndarray) and value.shape[:1] == padding.shape
+    }

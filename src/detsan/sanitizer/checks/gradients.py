@@ -1,0 +1,99 @@
+"""Gradients that the training loop never clears."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward
+
+_STEPS_WATCHED = 32  # of each optimizer: a loop that clears by then always does
+_STEPS_IN_A_ROW = 3
+
+
+@dataclass
+class _Probe:
+    """Follows one weight's gradient from one optimizer step to the next."""
+
+    weight: "weakref.ref[Tensor]"
+    gradient: "weakref.ref[Tensor]"
+    version: int
+    was_added_to: bool = False
+    was_cleared: bool = False
+
+    def untouched_gradient(self) -> Tensor | None:
+        """The gradient, unless the script has replaced it or written to it."""
+        weight, gradient = self.weight(), self.gradient()
+        if weight is None or gradient is None or weight.grad is not gradient:
+            return None
+        return gradient if internals.version_of(gradient) == self.version else None
+
+    def note_values(self, values: list[Any]) -> None:
+        self.was_cleared |= not values[0]
+
+
+@dataclass
+class _Record:
+    steps: int = 0
+    uncleared_steps: int = 0  # in a row
+    probe: _Probe | None = None
+
+
+@dataclass
+class _Loop:
+    records: weakref.WeakKeyDictionary[Optimizer, _Record] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+    def open_probes(self) -> list[_Probe]:
+        return [r.probe for r in self.records.values() if r.probe and not r.probe.was_cleared]
+
+
+class GradientClearingCheck(Check):
+    def before_backward(self, backward: Backward) -> None:
+        for probe in self.engine.state.scratch(_Loop).open_probes():
+            if (gradient := probe.untouched_gradient()) is None:
+                probe.was_cleared = True
+            else:  # a write through `.data` does not count as a new version
+                self.read([gradient.any()], probe.note_values)
+
+    def after_backward(self, backward: Backward) -> None:
+        for probe in self.engine.state.scratch(_Loop).open_probes():
+            if (gradient := probe.gradient()) is not None:
+                version = internals.version_of(gradient)
+                probe.was_added_to |= version != probe.version
+                probe.version = version
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        record = self.engine.state.scratch(_Loop).records.setdefault(optimizer, _Record())
+        if probe := record.probe:
+            if not (probe.was_added_to or probe.was_cleared):
+                return  # no backward pass has reached it, so this step shows nothing
+            record.uncleared_steps = 0 if probe.was_cleared else record.uncleared_steps + 1
+        record.steps += 1
+        if record.uncleared_steps == _STEPS_IN_A_ROW:
+            message = (
+                f"the gradients were not cleared after any of {_STEPS_IN_A_ROW} steps in a row"
+            )
+            self.report(Finding("gradients-not-cleared", message))
+            record.steps, record.uncleared_steps = _STEPS_WATCHED, 0
+        record.probe = _probe(optimizer) if record.steps < _STEPS_WATCHED else None
+
+
+def _probe(optimizer: Optimizer) -> _Probe | None:
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            gradient = weight.grad
+            if (
+                type(gradient) is Tensor
+                and internals.has_values(gradient)
+                and not gradient.is_sparse
+            ):
+                version = internals.version_of(gradient)
+                return _Probe(weakref.ref(weight), weakref.ref(gradient), version)
+    return None

@@ -1,0 +1,148 @@
+"""Naming the defect behind an index that is out of bounds: a class, or a box's centre.
+
+An index is usually a column of the targets: a class as it is, or a coordinate times the size of a
+grid. A column counts only if it gives the index's valid entries too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detsan.findings import Finding
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording.readback import plain
+from detsan.targets.conversion import to_numpy
+from detsan.targets.inference import ConventionInference
+from detsan.targets.labels import describe_unknown_class
+from detsan.targets.objects import Objects, to_xyxy
+
+_CLASS_OFFSETS = (4, 5)  # YOLO's class scores come after the box and the objectness
+_MAX_RELATIVE = 1.5
+
+
+@dataclass(frozen=True)
+class _Column:
+    """Values that may have become the index, as `floor(values * scale + offset)`."""
+
+    role: str  # "image", "class", "x", "y", or "pixels" for pixels that were taken as 0..1
+    values: NDArray[Any]
+    owners: NDArray[Any]
+    scale: float = 1
+    offset: int = 0
+
+    @property
+    def index(self) -> NDArray[Any]:
+        # In float32, as the script computed it: at a cell's edge, the rounding matters.
+        scaled = self.values.astype(np.float32) * np.float32(self.scale)
+        return np.asarray(np.floor(scaled) + self.offset)
+
+
+class IndexCauseCheck(Check):
+    def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
+        if (bad := symptom.bad_index) is None:
+            return None
+        index, state = plain(bad.values).flatten().cpu().numpy(), self.engine.state
+        causes: list[Finding] = []
+
+        def owners(layout: Layout) -> set[int]:
+            fitting = [c for c in _columns(layout, bad.size) if _gives(c, index, bad.size)]
+            # Rows in the same order are better evidence than the same set of values.
+            fitting = [c for c in fitting if np.array_equal(c.index, index)] or fitting
+            faulty = {frozenset(c.owners[c.index >= bad.size].tolist()) for c in fitting}
+            findings = [_finding(column, index, bad.size) for column in fitting]
+            if len(faulty) != 1 or len({f and f.rule for f in findings}) != 1 or not findings[0]:
+                return set()
+            causes.append(findings[0])
+            return set(faulty.pop())
+
+        blame = state.finder.in_one_batch(state.calls.of_step(), owners, "the offending value")
+        if blame is None:
+            return None
+        symptom_note = f"It showed as: {symptom.finding.message}."
+        finding = replace(
+            causes[0],
+            severity="error",
+            notes=(*symptom.finding.notes, symptom_note),
+            evidence=symptom.finding.evidence,
+        )
+        return replace(symptom, finding=finding, attribute=lambda: blame)
+
+
+def _gives(column: _Column, index: NDArray[Any], size: int) -> bool:
+    """Whether the column holds every entry of the index. Scripts repeat rows, and filter them."""
+    if column.offset:  # with one more unknown, only an exact match is evidence
+        return np.array_equal(column.index, index)
+    return bool(np.isin(index, column.index).all() and (index >= size).any())
+
+
+def _finding(column: _Column, index: NDArray[Any], size: int) -> Finding | None:
+    row = int(np.isin(column.index, index[index >= size]).argmax())
+    value, cell = float(column.values[row]), int(column.index[row])
+    if column.role == "image":
+        return None
+    if column.role == "class":
+        finding = describe_unknown_class(int(value), size - column.offset)
+    elif column.role == "pixels":
+        message = (
+            f"a centre of {value:g} pixels is used as 0..1, and falls in cell {cell} of {size}"
+        )
+        finding = Finding("box-units", message, help="Divide the boxes by the image's size.")
+    else:
+        message = f"a centre at {column.role} = {round(value, 4)} falls in cell {cell} of {size}"
+        remedy = (
+            f"Cells count from 0. Clamp the cell with .clamp(0, {size - 1}), "
+            "and clip the boxes to the image."
+        )
+        finding = Finding("box-center-on-edge", message, help=remedy)
+    is_exact = len(index) > 1 and np.array_equal(column.index, index)
+    return replace(finding, certainty="proven" if is_exact else "likely")
+
+
+def _columns(layout: Layout, size: int) -> Iterator[_Column]:
+    boxes = dict(layout.boxes())
+    if not (boxes and layout.detections):
+        yield from _point_columns(layout, size)
+        return
+    owners = np.repeat(list(boxes), [len(own) for own in boxes.values()])
+    yield _Column("image", owners, owners)
+    labels = [to_numpy(layout.detections.targets[n].get("labels", ())).ravel() for n in boxes]
+    if len(classes := np.concatenate(labels)) == len(owners):
+        for offset in (0, *_CLASS_OFFSETS):
+            yield _Column("class", classes, owners, offset=offset)
+    objects = Objects(
+        np.concatenate(list(boxes.values())), owners, np.full((layout.size, 2), np.nan)
+    )
+    inference = ConventionInference(layout.detections.habit)
+    inference.add(objects)
+    for name in dict.fromkeys(["cxcywh", *inference.formats]):
+        corners = to_xyxy(objects.boxes, name)
+        centres = (
+            objects.boxes[:, :2] if name == "cxcywh" else (corners[:, :2] + corners[:, 2:]) / 2
+        )
+        for role, values in zip("xy", centres.T, strict=True):
+            if inference.is_relative:
+                yield _Column(role, values, owners, size)
+            else:
+                yield _Column("pixels", values, owners, size)
+                yield from (_Column(role, values, owners, size / s) for s in layout.image_sides())
+
+
+def _point_columns(layout: Layout, size: int) -> Iterator[_Column]:
+    """Targets that are only a centre, as (x, y) in 0..1."""
+    for rows in layout.object_tables():
+        table = rows.tensor
+        if (
+            table.dim() == 2
+            and table.shape[1] == 2
+            and table.is_floating_point()
+            and not table.is_meta
+        ):
+            points = to_numpy(table)
+            if len(points) and points.max() <= _MAX_RELATIVE and (points % 1).any():
+                for role, values in zip("xy", points.T, strict=True):
+                    yield _Column(role, values, rows.owners.numpy(), size)

@@ -1,0 +1,180 @@
+"""The target rules on entry to a torchvision detector.
+
+Its classes are patched, so that a direct call of `forward` and a subclass are seen too.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from detsan.adapters.torchvision import (
+    TorchvisionAdapter,
+    anchor_sizes,
+    contract_of,
+    resize_factors,
+)
+from detsan.findings import Finding
+from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.patches import Function
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.checks.targets.step import Located, TargetStep, submit_all
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import Repro
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.readback import TorchArrays
+from detsan.sanitizer.recording.trees import tensors_in
+from detsan.targets import Objects
+from detsan.targets.anchors import POOR_OVERLAP, best_overlap
+from detsan.targets.batch import BatchFindings, check_batch
+
+
+class TorchvisionCheck(Check):
+    covers = "the targets of torchvision's detectors"
+
+    def start(self) -> None:
+        self._checked = threading.local()  # the transform of the detector that was just checked
+        self._arrays = TorchArrays(self.engine.settings.checks == "deferred")
+        patches = self.engine.patches
+
+        def patch(detection: ModuleType) -> None:
+            rcnn = detection.generalized_rcnn.GeneralizedRCNN
+            for detector in (rcnn, detection.RetinaNet, detection.FCOS, detection.ssd.SSD):
+                patches.wrap(detector, "forward", partial(_preceded_by, self._enter_detector))
+            transform = detection.transform.GeneralizedRCNNTransform
+            patches.wrap(transform, "forward", partial(_preceded_by, self._enter_transform))
+            heads = detection.roi_heads.RoIHeads
+            patches.wrap(heads, "forward", partial(_preceded_by, self._enter_heads))
+
+        patches.callback(when_imported("torchvision.models.detection", patch))
+
+    def _enter_detector(
+        self, model: Any, images: Any = None, targets: Any = None, *_: Any, **__: Any
+    ) -> None:
+        self._checked.transform = id(model.transform)
+        self._check(model, images, targets)
+
+    def _enter_transform(
+        self, transform: Any, images: Any = None, targets: Any = None, *_: Any, **__: Any
+    ) -> None:
+        """A subclass that has its own `forward` still comes through here."""
+        if vars(self._checked).pop("transform", None) == id(transform):
+            return
+        for frame in stacks.live_frames():
+            if frame.f_code.co_varnames[:1] == ("self",) and stacks.is_foreign(frame):
+                model = frame.f_locals.get("self")
+                if (
+                    TorchvisionAdapter().knows(model)
+                    and getattr(model, "transform", None) is transform
+                ):
+                    self._check(model, images, targets)
+                    return
+
+    def _enter_heads(self, heads: Any, features: Any, proposals: Any, *_: Any, **__: Any) -> None:
+        if self._is_live() and (empty := [n for n, p in enumerate(proposals) if not len(p)]):
+            message = f"item {empty[0]} of the batch gets no proposals"
+            remedy = "Look at rpn_score_thresh and the anchors, unless the loss is diverging."
+            self.report(Finding("box-unmatched", message, help=remedy))
+
+    def _is_live(self) -> bool:
+        return self.engine.is_watching and not internals.is_tracing()
+
+    def _check(self, model: Any, images: Any, targets: Any) -> None:
+        if self._is_live() and _are_images(images):
+            with self.engine.shield():
+                self._check_batch(model, images, targets)
+            self.engine.stopper.stop_if_due()
+
+    def _check_batch(self, model: Any, images: Sequence[Tensor], targets: Any) -> None:
+        state, contract = self.engine.state, contract_of(model, model.training)
+        if isinstance(targets, Mapping):
+            message = "the targets are one dict, not a list with one dict per image"
+            remedy = "Give the DataLoader collate_fn=lambda batch: tuple(zip(*batch))."
+            result = BatchFindings([(Finding("target-malformed", message, help=remedy), [])])
+        else:  # this read cannot wait: torchvision is about to read the boxes itself, and assert
+            result = check_batch(images, targets, contract, self._arrays)
+        if targets is not None:
+            step = state.scratch(TargetStep)
+            step.is_checked = step.has_found_any = True
+            step.has_contract |= model.training
+        if result.objects and not result.findings and state.is_sampled:
+            result.findings += _unmatched(model, result.objects)
+        if not result.findings:
+            return
+        findings = _with_torchvisions_severity(result, model.training)
+        if targets is None and state.finder.batches.newest is None:  # most likely a dummy input
+            findings = [(replace(finding, severity="note"), own) for finding, own in findings]
+        repro = Repro("contract", asdict(contract), (list(images), targets))
+        attribute = partial(self._attribute, images, targets)
+        submit_all(self.engine, findings, stacks.capture(), attribute, repro)
+
+    def _attribute(
+        self, images: Sequence[Tensor], targets: Any, positions: list[int]
+    ) -> Attribution:
+        tensors = {n: [images[n], *tensors_in(targets[n] if targets else None)] for n in positions}
+        attribution = self.engine.state.finder.holding(tensors, len(images))
+        shown = ((list(images), targets), positions[0]) if positions else None
+        return replace(attribution, shown=shown)
+
+
+def _preceded_by(check: Function, original: Function) -> Function:
+    is_compiling = internals.is_compiling
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            check(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    # TorchScript reads the original's source, but looks up its names in the wrapper's globals.
+    return FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+
+
+def _are_images(images: Any) -> bool:
+    """Anything else is a mistake that torchvision names well itself."""
+    if isinstance(images, Tensor):
+        return images.dim() == 4 and internals.has_values(images)
+    return isinstance(images, list | tuple) and all(
+        internals.has_values(image) and image.dim() == 3 for image in images
+    )
+
+
+def _with_torchvisions_severity(result: BatchFindings, training: bool) -> Located:
+    findings = list(result.findings)
+    objects = result.objects
+    if objects and not any(finding.rule == "box-degenerate" for finding, _ in findings):
+        # Boxes in another format were not checked one by one, and torchvision still refuses them.
+        flat = (objects.boxes[:, 2:] <= objects.boxes[:, :2]).any(1)
+        if (flat & np.isfinite(objects.boxes).all(1)).any():
+            message = "read as x1, y1, x2, y2, some boxes have no width or no height"
+            findings.append(
+                (Finding("box-degenerate", message), np.unique(objects.image[flat]).tolist())
+            )
+    for n, (finding, positions) in enumerate(findings):
+        if finding.rule == "box-degenerate":
+            findings[n] = replace(finding, severity="error"), positions
+        elif finding.severity == "error" and not training:
+            findings[n] = replace(finding, severity="warning"), positions
+    return findings
+
+
+def _unmatched(model: Any, objects: Objects) -> Iterator[tuple[Finding, list[int]]]:
+    anchors = anchor_sizes(model)
+    if anchors is None or not hasattr(model.transform, "fixed_size"):
+        return
+    sizes = objects.boxes[:, 2:] - objects.boxes[:, :2]
+    resized = [sizes * f[objects.image] for f in resize_factors(model, objects.image_size_hw)]
+    overlaps = np.max([best_overlap(each, anchors) for each in resized], axis=0)
+    if overlaps.min() < POOR_OVERLAP:
+        width, height = resized[0][overlaps.argmin()]
+        message = (
+            f"no anchor fits an object of {width:.3g} x {height:.3g} px after resizing: "
+            f"the best IoU is {overlaps.min():.2f}"
+        )
+        faulty = np.unique(objects.image[overlaps < POOR_OVERLAP]).tolist()
+        yield Finding("box-unmatched", message), faulty

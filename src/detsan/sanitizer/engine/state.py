@@ -1,0 +1,104 @@
+"""Where each thread is in its training step."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from detsan.sanitizer.attribution.batches import ServedBatch
+from detsan.sanitizer.attribution.finder import SampleFinder
+from detsan.sanitizer.attribution.naming import SampleNames
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording.calls import CallLog
+from detsan.sanitizer.recording.timeline import Timeline, Totals
+
+T = TypeVar("T")
+Read = tuple[Sequence[Any], Callable[[list[Any]], None]]
+
+_ALWAYS_SAMPLED = 16
+
+
+class StepState:
+    """The state of one training loop. Checks read it, and only the engine writes it."""
+
+    def __init__(self, totals: Totals, names: SampleNames) -> None:
+        self.timeline = Timeline(totals)
+        self.calls = CallLog()
+        self.finder = SampleFinder(self.timeline, names)
+        self.in_backward = False
+        self.failed = False  # an error was found in this step, whether or not the user ignores it
+        self.closure: Callable[[], Any] | None = None  # runs the step again, during `before_step`
+        self.repeat: ServedBatch | None = None  # to be served in place of the next batch
+        self.load_error: int | None = None  # the id of the latest exception from a loader
+        # While we run the user's code again: what the checks found, and did not report.
+        self.rerun_findings: list[PendingFinding] | None = None
+        self.reads: list[Read] = []
+        self.later: deque[Callable[[], None]] = deque()
+        self._scratch: dict[type, Any] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a module call is part of something that has already begun."""
+        return self.calls.running is not None or self.in_backward or self.rerun_findings is not None
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether checks that need not see every step should run in this one.
+
+        That is true for the first batches of each pass, and then four times per doubling.
+        """
+        current = self.timeline.current
+        number = current.served if current else self.timeline.steps
+        return number <= _ALWAYS_SAMPLED or number % (1 << (number.bit_length() - 3)) == 0
+
+    def scratch(self, kind: type[T]) -> T:
+        """A check's own record of this loop's step, which is made as `kind()` on first use."""
+        record: T | None = self._scratch.get(kind)
+        return self._scratch.setdefault(kind, kind()) if record is None else record
+
+
+class ThreadRecord(threading.local):
+    state: StepState | None = None
+    is_loading = False  # a dataset's own code is running
+    first_batch: ServedBatch | None = None  # fetched before the thread had a state
+
+
+class States:
+    """A thread gets its own state when it begins a module call or a backward pass.
+
+    Other threads work for one of those: DataParallel's replicas, autograd's threads, prefetchers.
+    """
+
+    def __init__(self) -> None:
+        self.names = SampleNames()
+        self.thread = ThreadRecord()
+        self.reset()
+
+    def reset(self) -> None:
+        self.totals = Totals()
+        self._all: list[weakref.ref[StepState]] = []  # a state ends with its thread
+        self.thread.first_batch = None
+        self.latest = self._new()  # the one that trained last
+
+    def current(self) -> StepState:
+        return self.thread.state or self._busy() or self.latest
+
+    def for_call(self) -> StepState:
+        return self.thread.state or self._busy() or self._new()
+
+    def for_backward(self) -> StepState:
+        self.latest = self.thread.state or self._new()
+        return self.latest
+
+    def _busy(self) -> StepState | None:
+        states = (reference() for reference in self._all)
+        return next((state for state in states if state and state.is_busy), None)
+
+    def _new(self) -> StepState:
+        state = self.thread.state = StepState(self.totals, self.names)
+        self._all = [*(known for known in self._all if known()), weakref.ref(state)]
+        if batch := self.thread.first_batch:
+            state.timeline.current, self.thread.first_batch = batch.loader_pass, None
+            state.finder.batches.keep(batch)
+        return state

@@ -1,0 +1,223 @@
+"""Turning module calls, backward passes and optimizer steps into the hooks of checks."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from detsan.runtime.patches import Function
+from detsan.sanitizer import internals
+from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.engine.events import Backward, Forward
+from detsan.sanitizer.engine.progress import write_progress
+from detsan.sanitizer.engine.rehearsal import Rehearsal
+from detsan.sanitizer.engine.state import StepState
+from detsan.sanitizer.internals import Arguments
+from detsan.sanitizer.recording import stacks
+
+_WARMUP_STEPS = 3
+
+
+class _Scaling:
+    loss: Tensor | None = None  # what GradScaler has just scaled
+
+
+class TrainingEvents:
+    def __init__(self, engine: Engine, rehearsal: Rehearsal | None) -> None:
+        self._engine, self._rehearsal = engine, rehearsal
+
+    def watch_modules(self) -> None:
+        engine, is_compiling = self._engine, internals.is_compiling
+        thread, inner = engine.states.thread, engine.inner_modules
+
+        def watching(original: Function) -> Function:
+            def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                if is_compiling():
+                    return original(module, *args, **kwargs)
+                state = thread.state
+                if state is not None and state.calls.running and id(module) not in inner:
+                    return original(module, *args, **kwargs)  # nearly every call leaves here
+                forward = self._begin_call(module, args, kwargs)
+                if forward is None:
+                    return original(module, *args, **kwargs)
+                forward.call.frame_id = id(sys._getframe())
+                try:
+                    output = original(module, *args, **kwargs)
+                except Exception as error:
+                    forward.call.raised = id(error)
+                    self._end_call(forward, None)
+                    raise
+                finally:
+                    engine.state.calls.running = None
+                self._end_call(forward, output)
+                return output
+
+            return internals.hide_from_compiler(call, with_callees=False)
+
+        internals.wrap_module_calls(engine.patches, watching)
+
+    def watch_backward(self) -> None:
+        engine = self._engine
+
+        def watching(original: Function) -> Function:
+            def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+                if internals.is_compiling() or internals.in_backward() or not engine.is_watching:
+                    original(tensors, *args, **kwargs)
+                    return
+                with self._backward_pass(tensors):
+                    original(tensors, *args, **kwargs)
+
+            return internals.hide_from_compiler(backward, with_callees=False)
+
+        def noting_loss(original: Function) -> Function:
+            def scale(scaler: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+                if scaler.is_enabled() and isinstance(outputs, Tensor):
+                    engine.state.scratch(_Scaling).loss = outputs.detach()
+                return original(scaler, outputs, *args, **kwargs)
+
+            return scale
+
+        engine.patches.wrap(torch.autograd, "backward", watching)
+        scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+        engine.patches.wrap(scaler, "scale", noting_loss)
+
+    def watch_optimizers(self) -> None:
+        engine, hooks = self._engine, internals.optimizer_hooks()
+
+        def noting(original: Function) -> Function:
+            def build(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+                original(optimizer, *args, **kwargs)
+                if engine.is_watching:
+                    engine.emit("on_optimizer", optimizer)
+
+            return build
+
+        engine.patches.callback(hooks.register_optimizer_step_pre_hook(self._on_step).remove)
+        engine.patches.callback(hooks.register_optimizer_step_post_hook(self._after_step).remove)
+        engine.patches.wrap(Optimizer, "__init__", noting)
+
+    @internals.hide_from_compiler
+    def _begin_call(self, module: nn.Module, args: Arguments, kwargs: Any) -> Forward | None:
+        """None for a call that is not the outermost of a model or a loss module."""
+        engine = self._engine
+        if engine.is_loading or not engine.is_watching or internals.is_tracing():
+            return None
+        state = engine.states.for_call()
+        if state.is_busy:
+            if state.calls.running and id(module) in engine.inner_modules:
+                engine.emit("on_inner_forward", module, args, kwargs)
+                engine.stopper.stop_if_due()
+            return None
+        engine.run_later()
+        forward, begins_step = None, state.calls.is_expired
+        with engine.shield():
+            if call := state.calls.begin(module, args, kwargs):
+                forward = Forward(module, args, kwargs, call)
+        if forward is None:
+            return None
+        engine.stopper.stop_if_due()
+        state.failed &= not begins_step
+        state.timeline.model_called(forward.call.grad_enabled and module.training)
+        engine.emit("on_forward", forward)
+        engine.safe_point()
+        state.calls.running = forward.call
+        return forward
+
+    @internals.hide_from_compiler
+    def _end_call(self, forward: Forward, output: Any) -> None:
+        engine, call = self._engine, forward.call
+        engine.state.calls.running = None
+        # In training, reading waits for the backward pass. Otherwise none is coming.
+        engine.safe_point(flush=not call.grad_enabled or call.raised is not None)
+        if output is not None:
+            engine.emit("on_output", forward, output)
+            engine.safe_point(flush=not call.grad_enabled)
+
+    @contextmanager
+    def _backward_pass(self, tensors: Any) -> Iterator[None]:
+        engine = self._engine
+        state = engine.states.for_backward()
+        backward = _describe_backward(tensors, state)
+        state.timeline.backward_began()
+        engine.emit("before_backward", backward)
+        # Autograd has saved the indices as they were, so deferred checks cannot wait past here.
+        engine.safe_point(flush=True)
+        state.in_backward = True
+        try:
+            yield
+        except Exception:
+            state.in_backward = False
+            engine.safe_point(flush=True)
+            raise
+        finally:
+            state.in_backward = False
+        engine.run_later()
+        engine.emit("after_backward", backward)
+        engine.flush()
+        engine.run_later()
+        self._end_backward(state)
+
+    def _end_backward(self, state: StepState) -> None:
+        engine, timeline = self._engine, state.timeline
+        timeline.backward_ended()
+        state.calls.is_expired = True
+        with engine.shield():
+            if timeline.steps == _WARMUP_STEPS:
+                engine.emit("after_warmup")
+            engine.kernels.uninstall_unused()
+            if timeline.current is None or timeline.steps == 1:
+                write_progress(engine)
+        engine.stopper.stop_if_due()
+        if self._rehearsal:
+            self._rehearsal.trained()
+            if self._rehearsal.is_over():
+                raise SystemExit(0)
+
+    def _on_step(
+        self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]
+    ) -> tuple[Arguments, dict[str, Any]] | None:
+        if internals.is_compiling() or not self._engine.is_watching:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._before_step(optimizer, None)
+            return None
+
+        def checked(*args: Any, **kwargs: Any) -> Any:  # under Lightning, the whole step is in here
+            result = closure(*args, **kwargs)
+            self._before_step(optimizer, partial(closure, *args, **kwargs))
+            return result
+
+        if len(args) > 1:
+            return (args[0], checked, *args[2:]), kwargs
+        return args, kwargs | {"closure": checked}
+
+    @internals.hide_from_compiler
+    def _before_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
+        engine, state = self._engine, self._engine.state
+        engine.safe_point(flush=True)
+        state.closure = closure
+        try:
+            engine.emit("before_step", optimizer)
+        finally:
+            state.closure = None
+        engine.safe_point()
+
+    def _after_step(self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]) -> None:
+        if not internals.is_compiling() and self._engine.is_watching:
+            self._engine.emit("after_step", optimizer)
+
+
+def _describe_backward(tensors: Any, state: StepState) -> Backward:
+    root = tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
+    if not (isinstance(root, Tensor) and root.numel() == 1 and internals.has_values(root)):
+        root = None
+    scaling = state.scratch(_Scaling)
+    unscaled, scaling.loss = scaling.loss, None
+    is_scaled = root is not None and unscaled is not None and unscaled.numel() == 1
+    return Backward(root, unscaled if is_scaled else root, stacks.capture())

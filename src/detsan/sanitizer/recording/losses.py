@@ -1,0 +1,36 @@
+"""Finding the losses in what a model returns."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone
+
+_LOSS_NAME = re.compile(r"loss|classification|regression|ctrness", re.IGNORECASE)
+
+
+def by_key(output: Any) -> Mapping[Any, Any]:
+    """The part of the output that may hold losses, as a mapping."""
+    if isinstance(output, list | tuple) and output:
+        if isinstance(output[0], Tensor):
+            return dict(enumerate(output))
+        output = output[0] if isinstance(output, tuple) else None  # losses, and then detections
+    return output if isinstance(output, Mapping) else {None: output}
+
+
+def is_loss_key(key: Key) -> bool:
+    """Whether the key may name a loss. A dict may hold metrics too."""
+    return not isinstance(key, str) or bool(_LOSS_NAME.search(key))
+
+
+def is_term(value: Any) -> bool:
+    """Whether it is a single number that a backward pass could start from."""
+    return isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
+
+
+def losses_in(output: Any) -> list[Tensor]:
+    """The scalars of a model's output that are losses, going by their place or their name."""
+    values = (value for key, value in by_key(output).items() if is_loss_key(key))
+    return [v for v in values if isinstance(v, Tensor) and v.dim() == 0 and v.is_floating_point()]

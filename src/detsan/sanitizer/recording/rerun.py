@@ -1,0 +1,137 @@
+"""Running a recorded call again, without changing the user's model or random state."""
+
+import io
+import random
+import threading
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from itertools import takewhile
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detsan.runtime.patches import Function, Patches
+from detsan.sanitizer import internals
+from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.calls import Call
+from detsan.sanitizer.recording.snapshot import RandomState
+from detsan.sanitizer.recording.trees import SMALL, blank_instance, tensors_in
+
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
+
+
+class NotRepeatableError(Exception):
+    """The call cannot be run again: it needs other ranks, or its module or inputs are gone."""
+
+
+class SoloMode(OperatorMode):
+    """Refuses collectives: no other rank is running the step again, so one would hang."""
+
+    def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in operator.namespace:
+            raise NotRepeatableError
+        return operator(*args, **kwargs)
+
+
+def rerun(
+    call: Call, inputs: Any, mode: OperatorMode, then: Callable[[Any], Any] = lambda output: output
+) -> Any:
+    """Run the call on `inputs`, on a copy of its module, and return `then` of the output."""
+    args, kwargs = inputs
+    module = call.module()
+    if module is None or any(tensor.is_meta for tensor in tensors_in(inputs)):
+        raise NotRepeatableError
+    with ExitStack() as context:
+        context.enter_context(undisturbed(module.buffers()))
+        module = _copy_of(module, {})
+        call.random.restore()
+        context.enter_context(torch.set_grad_enabled(call.grad_enabled))
+        context.enter_context(_in_new_threads_too(mode))
+        for device_type, _ in internals.autocast_state():
+            context.enter_context(torch.autocast(device_type, enabled=False))
+        context.enter_context(mode)
+        with ExitStack() as precision:
+            for device_type, dtype in call.autocast:
+                precision.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+            output = module(*args, **kwargs)
+        return then(output)
+
+
+def as_first_run(call: Call, stack: stacks.Stack) -> stacks.Stack:
+    """A stack that was taken in `rerun`, as it would have been in the call itself."""
+    return [*takewhile(lambda entry: entry[0] is not rerun.__code__, stack), *call.stack]
+
+
+@contextmanager
+def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Hide the block's output, and restore the buffers and the random state after it."""
+    copies = [(buffer, buffer.clone()) for buffer in buffers]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    silence = io.StringIO()
+    try:
+        with (
+            RandomState.now().borrowed(),
+            internals.as_if_alone(),
+            redirect_stdout(silence),
+            redirect_stderr(silence),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for buffer, saved in copies:
+            buffer.data.copy_(saved)  # through .data, or a pending backward pass would object
+
+
+def _copy_of(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
+    """A module with the same tensors and its own attributes, which `forward` may then change.
+
+    Forward hooks are left out, since they usually write to something outside the module.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if id(module) not in copies:
+        copy = copies[id(module)] = blank_instance(type(module))
+        for name, value in vars(module).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, copy)
+            elif isinstance(value, Tensor) and value.numel() <= SMALL and value.grad_fn is None:
+                value = value if value.requires_grad else value.clone()
+            vars(copy)[name] = value.copy() if type(value) in _CONTAINERS else value
+        internals.replace_submodules(copy, lambda child: _copy_of(child, copies))
+        internals.drop_output_hooks(copy)
+    return copies[id(module)]
+
+
+@contextmanager
+def _in_new_threads_too(mode: OperatorMode) -> Iterator[None]:
+    """A mode applies to one thread, and DataParallel starts a thread for each replica."""
+
+    def with_mode(original: Function) -> Function:
+        def run(thread: threading.Thread) -> None:
+            follower = _Follower(mode)
+            with follower:
+                original(thread)
+
+        return run
+
+    with Patches() as patches:
+        patches.wrap(threading.Thread, "run", with_mode)
+        yield
+
+
+class _Follower(OperatorMode):
+    def __init__(self, leader: OperatorMode) -> None:
+        super().__init__()
+        self._leader = leader
+
+    def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        return self._leader.run(operator, args, kwargs)
