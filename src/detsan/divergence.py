@@ -5,7 +5,7 @@ import math
 _RISING = 3.0  # times the usual loss. It supports a guess, and proves nothing
 _SPIKE = 10.0  # such a loss is left out of the usual loss
 _EXPLODED = 100.0
-_DIVERGED_STEPS = 6  # one huge loss is a hard batch; this many in a row are not
+_DIVERGED_STEPS = 6  # one huge loss may be a hard batch; this many in a row are not
 _SMOOTHING = 0.02
 _MIN_USUAL = 1.0  # a loss near 0 may grow a hundredfold and still be small
 

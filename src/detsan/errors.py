@@ -11,14 +11,14 @@ class DetsanError(Exception):
 
 
 class MissingExtraError(DetsanError, ImportError):
-    """A feature needs packages that the base install leaves out."""
+    """A feature needs packages that are not in the base install."""
 
 
 class SanitizerError(RuntimeError):
     """Stops a watched run at its first error.
 
-    PyTorch rebuilds an exception from its text when it crosses a worker or a replica, so the
-    text is the only argument that is needed.
+    Only the message is required, because PyTorch rebuilds an exception from its message when it
+    comes from a DataLoader worker or a DataParallel replica.
     """
 
     def __init__(self, message: str, finding: "Finding | None" = None) -> None:

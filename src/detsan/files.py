@@ -1,4 +1,4 @@
-"""Writing our own files so that no reader ever sees half of one."""
+"""Writing files atomically, so that no reader sees a partly written file."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` only if the block succeeds."""
+    """Yield a temporary path that replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -29,7 +29,7 @@ def configure(folder, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_flags_come_before_the_file(tmp_path, encoding):
+def test_flags_override_the_file(tmp_path, encoding):
     config = configure(tmp_path, '[tool.detsan]\r\nignore = ["box"]\r\nbundles = false', encoding)
     assert not config.policy(ignore=["mask-empty,image"]).wants("box-units")
     assert not config.policy(ignore=["mask-empty,image"]).wants("image-range")
@@ -49,10 +49,10 @@ def test_flags_come_before_the_file(tmp_path, encoding):
         ("[tool.detsan", "not valid TOML"),
     ],
 )
-def test_a_bad_table_is_named(tmp_path, text, message):
+def test_an_invalid_table_gives_a_clear_error(tmp_path, text, message):
     with pytest.raises(DetsanError, match=message):
         configure(tmp_path, text).policy()
 
 
-def test_a_broken_file_that_is_not_about_us_is_passed_over(tmp_path):
+def test_an_invalid_file_without_detsan_is_ignored(tmp_path):
     assert configure(tmp_path, "[tool.other").values == {}

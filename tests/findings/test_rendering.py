@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ FINDING = Finding(
     "target-count-mismatch",
     "3 boxes but 1 mask",
     why="Because.",
-    help="Mend it.",
+    help="Fix it.",
     count=2,
     location=Location("train.py", 2, "training_step"),
     phase="train",
@@ -36,7 +37,7 @@ def render(finding):
     return stream.getvalue()
 
 
-def test_the_look(tmp_path, monkeypatch):
+def test_the_layout_of_a_finding(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("linecache.cache", {})
     (tmp_path / "train.py").write_text(
@@ -50,13 +51,13 @@ def test_the_look(tmp_path, monkeypatch):
         "  |",
         "sample: Scans[11], scans/0011.png, item 1 of its batch",
         "   why: Because.",
-        "  help: Mend it.",
+        "  help: Fix it.",
         " saved: .detsan/run/rank-0/step-5 (for `detsan replay`)",
         "",
     ]
 
 
-def test_colour_is_only_for_those_who_want_it(monkeypatch):
+def test_colour_follows_the_environment(monkeypatch):
     assert "\x1b" not in render(FINDING)
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert "\x1b[1;31m" in render(FINDING)
@@ -64,13 +65,14 @@ def test_colour_is_only_for_those_who_want_it(monkeypatch):
     assert "\x1b" not in render(FINDING)
 
 
-def test_a_file_name_cannot_drive_the_terminal():
+def test_a_file_name_cannot_control_the_terminal():
     text = render(Finding("image-missing", "gone", samples=(Sample(file="a\x1b[2J\nb\udcff.png"),)))
     assert r"a\x1b[2J\nb\udcff.png" in text
 
 
-def test_a_report_of_the_first_format_opens_whole():
-    assert Report.read(HERE / "report-schema-1.json") == Report([FINDING], {"steps": 5})
+def test_a_report_of_the_first_format_is_read_in_full():
+    stored = replace(FINDING, help="Mend it.")
+    assert Report.read(HERE / "report-schema-1.json") == Report([stored], {"steps": 5})
 
 
 def test_a_report_is_strict_json(tmp_path):
@@ -83,7 +85,7 @@ def test_a_report_is_strict_json(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"), [('{"schema": 2}', "later detsan"), ("[]", "not a detsan report")]
 )
-def test_other_files_are_refused(tmp_path, text, message):
+def test_other_files_are_rejected(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)
     with pytest.raises(DetsanError, match=message):
         Report.read(tmp_path / "report.json")

@@ -77,15 +77,15 @@ def test_a_wrapped_log_reads_as_a_plain_one(explain, crash, wrap):
     assert "`detsan run fit.py`" in finding.help
 
 
-def test_an_echo_that_comes_first_is_set_aside(explain, crash):
-    echo = UNKNOWN.replace("KeyError: 3", "RuntimeError: Connection closed by peer")
-    ranks = (prefixed(f"[rank{n}]: ", log).splitlines() for n, log in enumerate([echo, crash]))
+def test_a_secondary_error_that_comes_first_is_skipped(explain, crash):
+    secondary = UNKNOWN.replace("KeyError: 3", "RuntimeError: Connection closed by peer")
+    ranks = (prefixed(f"[rank{n}]: ", log).splitlines() for n, log in enumerate([secondary, crash]))
     (finding,) = explain("\n".join(chain(*zip_longest(*ranks, fillvalue=""))))
     assert (finding.rule, finding.rank, finding.location.line) == ("label-out-of-range", 1, 4)
-    assert "not in this log" in explain(echo)[0].message
+    assert "not in this log" in explain(secondary)[0].message
 
 
-def test_an_unknown_failure_is_called_so_and_later_ones_do_not_replace_it(explain, crash):
+def test_an_unknown_failure_is_not_replaced_by_a_later_known_one(explain, crash):
     (finding,) = explain(UNKNOWN + crash)
     assert (finding.rule, finding.message) == ("uncaught-exception", "unknown failure: KeyError: 3")
 
@@ -111,7 +111,7 @@ def test_a_printed_stack_hides_nothing_after_it(explain):
     assert explain(log)[0].rule == "non-finite-value"
 
 
-def test_a_late_error_says_so(explain):
+def test_a_kernel_assert_gets_the_later_traceback(explain):
     late = UNKNOWN.replace("KeyError: 3", "RuntimeError: CUDA error: device-side assert triggered")
     finding = explain("Loss.cu:1: Assertion `t >= 0 && t < n_classes` failed.\n" + late)[0]
     assert finding.evidence["asynchronous"]
@@ -148,10 +148,10 @@ def test_the_command(tmp_path, crash):
     assert "Target 7 is out of bounds" in piped.stdout
     assert detsan.Report.read(tmp_path / "report.json").findings[0].rule == "label-out-of-range"
 
-    (tmp_path / "sound").write_text("loss 0.5\n")
+    (tmp_path / "healthy").write_text("loss 0.5\n")
     (tmp_path / "crashed").write_text(crash)
-    assert command("sound", cwd=tmp_path).returncode == 0
-    assert "crashed:" in command("sound", "crashed", cwd=tmp_path).stdout
+    assert command("healthy", cwd=tmp_path).returncode == 0
+    assert "crashed:" in command("healthy", "crashed", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("content", [None, gzip.compress(b"x" * 999)[:20]])

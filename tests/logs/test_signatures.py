@@ -1,4 +1,4 @@
-"""Each kind of message, with the numbers and frames that change its reading."""
+"""Each kind of message, with the numbers and frames that change its cause."""
 
 import re
 import time
@@ -7,12 +7,12 @@ import pytest
 
 import detsan
 from detsan.findings import RULES
-from detsan.logs.screen import Screen
+from detsan.logs.prefilter import PhraseFilter
 from detsan.logs.signatures import PHRASES, SIGNATURES, recognise
 
 KERNEL = '/src/cuda/IndexKernel.cu:{}: block: [0,0,0] Assertion `0 <= i && "index out of bounds"`'
-LATE = "RuntimeError: CUDA error: device-side assert triggered"
-PAST = "IndexError: index {} is out of bounds for dimension 2 with size {}"
+ASYNC = "RuntimeError: CUDA error: device-side assert triggered"
+BOUNDS = "IndexError: index {} is out of bounds for dimension 2 with size {}"
 RANGE = "ValueError: Expected x_max for bbox (0.1, 0.2) to be in the range [0.0, 1.0], got {}."
 SIZES = "SizeMismatchError: Mismatched image shape for image a.jpg, got ({}), expect (640, 480)."
 JOINED = "RuntimeError: Sizes of tensors must match except in dimension 1. Expected size 14 but got"
@@ -24,9 +24,7 @@ CAST = "RuntimeError: result type Float can't be cast to the desired output type
 NO_ARRAYS = "ValueError: need at least one array to concatenate"
 BOX = "ValueError: boxes should have positive height and width. Found invalid box [{}] for target"
 ONE_AXIS = "IndexError: too many indices for tensor of dimension 1"
-LEFT_OUT = (
-    "a.jpg: ignoring corrupt image/label: non-normalized or out of bounds coordinates [ {}]\n"
-)
+SKIPPED = "a.jpg: ignoring corrupt image/label: non-normalized or out of bounds coordinates [ {}]\n"
 NOTHING = "ValueError: not enough values to unpack (expected 3, got 0)"
 STOPPED = "Loss is inf, stopping training\n{{'loss_classifier': {}, 'loss_rpn_box_reg': inf}}"
 NO_AP = "(AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = -1.000\n"
@@ -42,13 +40,13 @@ def losses(*values, style="iter {0} loss: {1}"):
 
 
 CASES = [
-    (traceback(PAST.format(13, 13), "build_targets"), "box-center-on-edge"),
-    (traceback(PAST.format(4100, 13), "build_targets"), "box-units"),
-    (traceback(PAST.format(22, 20), "build_targets"), "label-out-of-range"),
-    (traceback(PAST.format(13, 13)), "index-out-of-bounds"),
-    (KERNEL.format(142) + "\n" + traceback(LATE, source="self.fg_bg_sampler(x)"), "library-bug"),
-    (KERNEL.format(93) + "\n" + traceback(LATE, source="fg_bg_sampler(x)"), "index-out-of-bounds"),
-    (traceback(LATE) + "Loss.cu:9: Assertion `input >= 0. && input <= 1.`", "non-finite-value"),
+    (traceback(BOUNDS.format(13, 13), "build_targets"), "box-center-on-edge"),
+    (traceback(BOUNDS.format(4100, 13), "build_targets"), "box-units"),
+    (traceback(BOUNDS.format(22, 20), "build_targets"), "label-out-of-range"),
+    (traceback(BOUNDS.format(13, 13)), "index-out-of-bounds"),
+    (KERNEL.format(142) + "\n" + traceback(ASYNC, source="self.fg_bg_sampler(x)"), "library-bug"),
+    (KERNEL.format(93) + "\n" + traceback(ASYNC, source="fg_bg_sampler(x)"), "index-out-of-bounds"),
+    (traceback(ASYNC) + "Loss.cu:9: Assertion `input >= 0. && input <= 1.`", "non-finite-value"),
     (traceback("RuntimeError: illegal memory access", "maskrcnn_loss"), "target-count-mismatch"),
     (traceback("RuntimeError: illegal memory access"), "roi-batch-index"),
     (traceback(RANGE.format(1.0004)), "box-outside-image"),
@@ -79,18 +77,18 @@ CASES = [
     (traceback(BOX.format("90.0, 80.0, 90.0, 99.0")), "box-degenerate"),
     (traceback(ONE_AXIS, source="left = boxes[:, 0]"), "target-malformed"),
     (traceback(ONE_AXIS), "uncaught-exception"),
-    (traceback(PAST.format(15, 13), "build_targets", "mask[b, a, gj, gi]"), "box-center-on-edge"),
-    (traceback(PAST.format(9, 9), "build_targets", "t[n, tcls[i]] = 1"), "label-out-of-range"),
-    (KERNEL.format(142) + "\n" + traceback(LATE, "label_and_sample_anchors"), "library-bug"),
+    (traceback(BOUNDS.format(15, 13), "build_targets", "mask[b, a, gj, gi]"), "box-center-on-edge"),
+    (traceback(BOUNDS.format(9, 9), "build_targets", "t[n, tcls[i]] = 1"), "label-out-of-range"),
+    (KERNEL.format(142) + "\n" + traceback(ASYNC, "label_and_sample_anchors"), "library-bug"),
     (
-        KERNEL.format(93) + "\n" + traceback(LATE, "select_training_samples"),
+        KERNEL.format(93) + "\n" + traceback(ASYNC, "select_training_samples"),
         "target-count-mismatch",
     ),
     ("Loss.cu:9: Assertion *input >= 0. && *input <= 1. failed.", "non-finite-value"),
-    ("Own.cu:9: block: [0,0,0] Assertion `ok` failed.\n" + traceback(LATE), "uncaught-exception"),
+    ("Own.cu:9: block: [0,0,0] Assertion `ok` failed.\n" + traceback(ASYNC), "uncaught-exception"),
     (traceback("FileNotFoundError: 'a.pt'", source="load('a.png')"), "uncaught-exception"),
-    (LEFT_OUT.format(1.2), "box-outside-image"),
-    (LEFT_OUT.format(340) + traceback(NOTHING, "get_labels"), "box-units"),
+    (SKIPPED.format(1.2), "box-outside-image"),
+    (SKIPPED.format(340) + traceback(NOTHING, "get_labels"), "box-units"),
     (traceback(NOTHING), "uncaught-exception"),
     (traceback("KeyError: 'iscrowd'"), "annotation-missing"),
     (traceback("KeyError: 'colour'"), "uncaught-exception"),
@@ -128,7 +126,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("log", "rule"), CASES, ids=range(len(CASES)))
-def test_the_likeliest_cause(tmp_path, log, rule):
+def test_the_most_likely_cause(tmp_path, log, rule):
     (tmp_path / "log").write_text(log)
     findings = detsan.explain(tmp_path / "log").findings
     assert (findings[0].rule if findings else None) == rule
@@ -139,17 +137,17 @@ def test_every_cause_names_a_rule():
 
 
 @pytest.mark.parametrize("signature", SIGNATURES, ids=range(len(SIGNATURES)))
-def test_no_wording_is_hidden_by_another_or_screened_out(signature):
+def test_no_wording_is_hidden_by_another_or_filtered_out(signature):
     for wording in signature.wordings:
         text = re.sub(r"\{\w*\}", "5", wording.template).removeprefix("^").removesuffix("$")
         assert recognise(text)[0] is signature, text
-        assert Screen(PHRASES, ["Error"]).passes(text), text
+        assert PhraseFilter(PHRASES, ["Error"]).may_match(text), text
         for cause in signature.causes:
             if cause.when:  # it must take the numbers that each wording names
                 cause.when(**recognise(text)[1])
 
 
-def test_a_line_of_near_matches_takes_no_long_time():
+def test_a_line_of_near_matches_is_fast():
     start = time.process_time()
     for signature in SIGNATURES:
         for wording in signature.wordings:

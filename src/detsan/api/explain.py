@@ -14,13 +14,13 @@ from detsan.logs import Scan, diagnose, read_lines
 def explain(
     *logs: str | Path, select: Iterable[str] | None = None, ignore: Iterable[str] | None = None
 ) -> Report:
-    """Find the first real failure in the logs of one run, and give its likeliest cause first.
+    """Find the first real failure in the logs of one run, and list its most likely cause first.
 
     Args:
         logs: Files, plain or gzipped. "-" is standard input.
     """
     if not logs:
-        raise DetsanError("give a log to explain")
+        raise DetsanError("pass at least one log to explain")
     policy = load_config().policy(select, ignore)
     scan = Scan()
     for log in logs:

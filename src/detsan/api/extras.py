@@ -1,4 +1,4 @@
-"""Saying what to install, instead of failing on an import."""
+"""Checking for optional packages, with an error that says what to install."""
 
 from importlib.util import find_spec
 

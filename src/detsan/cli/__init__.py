@@ -55,7 +55,7 @@ def main() -> None:
         Terminal(sys.stderr).failure(str(error))
         sys.exit(2)
     except Exception:
-        # Exit 1 means "findings", so our own failure must not end that way.
+        # Exit 1 means "findings", so an internal error must exit with another status.
         traceback.print_exc()
         Terminal(sys.stderr).failure("this is a bug in detsan; please report the traceback above")
         sys.exit(2)

@@ -2,7 +2,7 @@
 
 
 def demo() -> None:
-    """Show a catch and a guarded training, on generated data.
+    """Catch a bug and train a detector, on generated data.
 
     It needs no network, takes about two minutes, and writes a new folder in the current one.
     """

@@ -19,7 +19,7 @@ def explain(
         list[str] | None,
         typer.Argument(
             metavar="[LOG... | RULE]",
-            help="A pipe or - reads standard input. With nothing, list every rule.",
+            help="Log files (- for standard input), or a rule name. Omit it to list the rules.",
             show_default=False,
         ),
     ] = None,
@@ -28,7 +28,7 @@ def explain(
     report_file: ReportFile = None,
     exit_zero: ExitZero = False,
 ) -> None:
-    """Name the cause in a crash log, or describe a rule."""
+    """Find the cause in a crash log, or describe a rule."""
     subjects = subjects or (["-"] if _has_input() else [])
     if not subjects:
         _list_rules()
@@ -42,11 +42,11 @@ def explain(
     with reporting(report_file) as report:
         result = api.explain(*subjects, select=select, ignore=ignore)
         report.findings, report.summary = result.findings, result.summary
-    # The log's files may have changed since, or be another machine's.
+    # The source files in the log may have changed since, or be on another machine.
     terminal = Terminal(sys.stdout, quotes_source=False)
     for finding in report.findings:
         terminal.finding(finding)
-    outcome = "the likeliest cause is first" if report.errors else "found no crash"
+    outcome = "the most likely cause is first" if report.errors else "found no crash"
     Terminal(sys.stderr).status(f"read {counted(report.summary['lines'], 'line')}; {outcome}")
     raise typer.Exit(int(bool(report.errors) and not exit_zero))
 
@@ -56,7 +56,7 @@ def _is_rule(subject: str) -> bool:
 
 
 def _has_input() -> bool:
-    """Whether a pipe or a file is waiting, and not a terminal or the null device."""
+    """Whether standard input is a pipe or a file that is not empty."""
     if sys.stdin is None:
         return False
     mode = os.fstat(sys.stdin.fileno()).st_mode

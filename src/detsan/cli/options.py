@@ -1,4 +1,4 @@
-"""Options and endings that several commands share."""
+"""The options and the report writing that several commands share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,31 +22,31 @@ ReportFile = Annotated[
     typer.Option("--report", metavar="FILE", help="Write the findings here as JSON."),
 ]
 Run = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
+    Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")
 ]
 DatasetFormat = Annotated[
     Literal["coco", "yolo", "voc", "masks"] | None,
-    typer.Option(help="Where detection cannot tell."),
+    typer.Option(help="The dataset's format. Default: detected from its files."),
 ]
 MaskReading = Annotated[
     Literal["instances", "classes", "components"] | None,
-    typer.Option(help="What a PNG mask's values mean."),
+    typer.Option(help="What the pixel values of a PNG mask mean."),
 ]
 IgnoreMasks = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Masks named after their images: non-zero is unknown."),
+    typer.Option(
+        metavar="DIR", help="Folder of masks, named like their images. Non-zero pixels are ignored."
+    ),
 ]
-ExitZero = Annotated[
-    bool, typer.Option("--exit-zero", help="Exit 0 even where a finding is an error.")
-]
+ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit 0 even if errors are found.")]
 
 
 @contextmanager
 def reporting(path: Path | None) -> Iterator[Report]:
-    """Yield a report to fill, and write it to `path` however the block ends."""
+    """Yield a report to fill, and write it to `path` even if the block raises."""
     report = Report()
     if path:
-        report.write(path)  # learn now, not hours later, that it cannot be written
+        report.write(path)  # fail now, not hours later, if it cannot be written
     try:
         yield report
     except DetsanError as error:

@@ -1,6 +1,6 @@
-"""Findings: what every part of detsan yields, and how they are chosen and shown.
+"""Findings, which every part of detsan returns, and how they are filtered and printed.
 
-This package imports only the standard library, since the sanitizer brings it into users' processes.
+This package imports only the standard library, since the sanitizer loads it in users' processes.
 """
 
 from detsan.findings.finding import Certainty, Finding, Location, Sample, merge_repeat

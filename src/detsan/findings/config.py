@@ -26,13 +26,13 @@ class Config:
     values: dict[str, Any] = field(default_factory=dict)
 
     def choose(self, key: str, given: Any, default: Any) -> Any:
-        """What the user gave as a flag or an argument, else the file's value, else the default."""
+        """Return the flag or argument if given, else the file's value, else the default."""
         return given if given is not None else self.values.get(key, default)
 
     def policy(
         self, select: Iterable[str] | None = None, ignore: Iterable[str] | None = None
     ) -> Policy:
-        """`select` replaces the file's list. `ignore` adds to it, as one would expect of a flag."""
+        """Build the policy. `select` replaces the file's list, and `ignore` adds to the file's."""
         chosen = _selectors(select)
         ignored = [s for s in _selectors(self.values.get("ignore")) if s not in chosen]
         return Policy(
@@ -43,7 +43,7 @@ class Config:
 
 
 def load_config(start: Path | None = None) -> Config:
-    """Look in `start`, by default the working folder, and then in each folder above it."""
+    """Read the first table found in `start` (default: the working folder) or a folder above it."""
     folder = (start or Path.cwd()).resolve()
     for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
         table = _read_table(path) if path.is_file() else None
@@ -58,7 +58,7 @@ def _read_table(path: Path) -> dict[str, Any] | None:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
         return None
-    # A broken file that says nothing of us is not ours to refuse.
+    # Do not report a syntax error in a file that does not configure detsan.
     if "detsan" not in text:
         return None
     if sys.version_info >= (3, 11):
@@ -82,6 +82,6 @@ def _validate(table: dict[str, Any], path: Path) -> None:
 
 
 def _selectors(given: Iterable[str] | None) -> tuple[str, ...]:
-    """Accept one string, a list of them, and commas inside either."""
+    """Split a string, or a list of strings, into selectors at commas and spaces."""
     texts = [given] if isinstance(given, str) else given or ()
     return tuple(word for text in texts for word in str(text).replace(",", " ").split())

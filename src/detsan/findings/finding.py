@@ -10,9 +10,9 @@ from detsan.findings.rules import RULES, Severity
 
 Certainty = Literal["proven", "likely"]
 
-MAX_SAMPLES = 20  # that a finding of a live run lists
+MAX_SAMPLES = 20  # per finding of a live run
 
-_THE_RULES_OWN = cast(Severity, "")
+_RULE_DEFAULT = cast(Severity, "")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Location:
     file: str
     line: int | None = None
     function: str | None = None
-    record: str | None = None  # such as "annotation 17", in files where lines mean little
+    record: str | None = None  # such as "annotation 17", where a line number would not help
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
@@ -31,7 +31,7 @@ class Location:
         return f"{place}, {self.record}" if self.record else place
 
     def nearby(self) -> "Location":
-        """The same place, by a relative path if it lies under the working folder."""
+        """The same location, with a relative path if it is under the working folder."""
         try:
             return replace(self, file=str(Path(self.file).relative_to(Path.cwd())))
         except (ValueError, OSError):
@@ -40,7 +40,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Sample:
-    """One image of a dataset. `index` counts in the innermost dataset, not in a split of it."""
+    """One image of a dataset. `index` is its index in the innermost dataset, not in a Subset."""
 
     dataset: str | None = None
     index: int | None = None
@@ -59,7 +59,7 @@ class Finding:
 
     rule: str
     message: str
-    severity: Severity = _THE_RULES_OWN
+    severity: Severity = _RULE_DEFAULT
     certainty: Certainty = "proven"
     why: str = ""
     help: str = ""
@@ -71,7 +71,7 @@ class Finding:
     epoch: int | None = None
     step: int | None = None
     rank: int | None = None
-    samples: tuple[Sample, ...] = ()  # the guilty ones only
+    samples: tuple[Sample, ...] = ()  # only those that are at fault
     notes: tuple[str, ...] = ()
     evidence: Mapping[str, Any] = field(default_factory=dict)
     saved: str | None = None  # the folder that `detsan replay` takes
@@ -92,7 +92,7 @@ class Finding:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Finding":
-        """The reverse of `to_dict`. Fields that a later release added are passed over."""
+        """The reverse of `to_dict`. Fields that a later release added are ignored."""
         values = _known_fields(cls, record)
         for name in ("location", "origin"):
             if values.get(name):
@@ -120,7 +120,7 @@ def _known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def json_safe(value: Any) -> Any:
-    """Evidence is often NaN or an array, and JSON has neither."""
+    """Convert to strict JSON values: arrays become lists, and NaN and infinity become strings."""
     if isinstance(value, Mapping):
         return {str(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

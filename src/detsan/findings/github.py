@@ -1,4 +1,4 @@
-"""Findings as the workflow commands that GitHub Actions shows beside the lines of a diff."""
+"""Formatting findings as GitHub Actions annotations, which appear beside the lines of a diff."""
 
 from detsan.findings.finding import Finding
 

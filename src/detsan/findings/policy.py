@@ -1,4 +1,4 @@
-"""Which rules a user wants to hear of, and how loudly."""
+"""Which rules are reported, and with what severity."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,9 +12,10 @@ from detsan.findings.wording import require_choice, suggestion
 
 @dataclass(frozen=True)
 class Policy:
-    """Selectors are rule names, or their first words: `box` means every `box-...` rule.
+    """Filters findings and overrides their severity.
 
-    Where `select` and `ignore` both match a rule, the longer selector wins, and `ignore` on a tie.
+    A selector is a rule name or its first words: `box` means every `box-...` rule.
+    If `select` and `ignore` both match a rule, the longer selector wins, and `ignore` on a tie.
     """
 
     select: tuple[str, ...] = ()
@@ -35,10 +36,10 @@ class Policy:
         return not ignored or len(selected) > len(ignored)
 
     def apply(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The wanted findings, at the severity that the user gave their rules."""
-        return [self._regraded(finding) for finding in findings if self.wants(finding.rule)]
+        """Return the selected findings, with the user's severity overrides applied."""
+        return [self._with_severity(finding) for finding in findings if self.wants(finding.rule)]
 
-    def _regraded(self, finding: Finding) -> Finding:
+    def _with_severity(self, finding: Finding) -> Finding:
         selector = _longest(self.severity, finding.rule)
         return replace(finding, severity=self.severity[selector]) if selector else finding
 

@@ -1,4 +1,4 @@
-"""The rule catalogue as a page. `make docs` writes it to docs/rules.md."""
+"""The rule reference as Markdown. `make docs` writes it to docs/rules.md."""
 
 import textwrap
 
@@ -7,19 +7,20 @@ from detsan.findings.rules import GROUPS, Rule
 _INTRODUCTION = """\
 # Rules
 
-<!-- Made from src/detsan/findings/rules by `make docs`. -->
+<!-- Generated from src/detsan/findings/rules by `make docs`. -->
 
 One defect has one name, whichever command finds it. `detsan explain RULE` prints an entry.
 
 | Severity | Meaning |
 |---|---|
-| error | Certain to crash, read foreign memory, hang or spoil the weights. It stops a live run |
-| warning | Something trains wrongly. It never stops a run |
-| note | Worth knowing, and perhaps meant |
+| error | Certain to crash, read invalid memory, hang or corrupt the weights. It stops a live run |
+| warning | The model trains incorrectly. It never stops a run |
+| note | Worth knowing, and possibly intended |
 
 Each entry gives the rule's usual severity in a live run. A check that knows more may give another:
-`box-degenerate` is an error where the model refuses the box, and a rounding overshoot is a note.
-[Settings](settings.md) tells how to select, ignore and regrade rules.
+`box-degenerate` is an error if the model rejects the box, and a box that is outside the image only
+by rounding is a note. [Settings](settings.md) explains how to select rules, ignore them, and change
+their severity.
 """
 
 

@@ -14,7 +14,7 @@ SCHEMA = 1
 
 @dataclass
 class Report:
-    """Findings, and a summary of what was looked at to find them."""
+    """Findings, and a summary of what was checked."""
 
     findings: list[Finding] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Findings and rules as text for a person."""
+"""Printing findings and rules to a terminal."""
 
 import linecache
 import os
@@ -21,7 +21,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Terminal:
-    """Prints to one stream, in colour where that suits it."""
+    """Prints to one stream, in colour if it is a terminal or colour is forced."""
 
     def __init__(self, stream: TextIO | None, quotes_source: bool = True) -> None:
         self._stream = stream
@@ -32,12 +32,12 @@ class Terminal:
         self._write([self._headline(finding), *self._place(finding), *self._details(finding), ""])
 
     def concise(self, finding: Finding) -> None:
-        place = f"{_inert(str(finding.location.nearby()))}: " if finding.location else ""
-        samples = f" ({_inert(str(finding.samples[0]))})" if finding.samples else ""
+        place = f"{_escaped(str(finding.location.nearby()))}: " if finding.location else ""
+        samples = f" ({_escaped(str(finding.samples[0]))})" if finding.samples else ""
         self._write([f"{place}{self._headline(finding)}{samples}"])
 
     def tally(self, findings: Iterable[Finding]) -> None:
-        """One line of counts, and where to read more."""
+        """Print one line of counts, and where to read more."""
         findings = list(findings)
         counts: Counter[str] = Counter(finding.severity for finding in findings)
         levels = [level for level in ("error", "warning", "note") if counts[level]]
@@ -45,21 +45,21 @@ class Terminal:
             self.status("no findings")
             return
         parts = ", ".join(counted(counts[level], level) for level in levels)
-        gravest = next(finding for finding in findings if finding.severity == levels[0])
-        self.status(f"{parts}. For more, run `detsan explain {gravest.rule}`")
+        most_severe = next(finding for finding in findings if finding.severity == levels[0])
+        self.status(f"{parts}. For more, run `detsan explain {most_severe.rule}`")
 
     def line(self, text: str) -> None:
-        self._write([_inert(text)])
+        self._write([_escaped(text)])
 
     def status(self, text: str) -> None:
-        self._write([f"{self._paint('detsan:', 'strong')} {_inert(text)}"])
+        self._write([f"{self._styled('detsan:', 'strong')} {_escaped(text)}"])
 
     def failure(self, text: str) -> None:
-        lines = "\n".join(map(_inert, text.splitlines()))
-        self._write([f"{self._paint('error:', 'error')} {lines}"])
+        lines = "\n".join(map(_escaped, text.splitlines()))
+        self._write([f"{self._styled('error:', 'error')} {lines}"])
 
     def rule(self, rule: Rule) -> None:
-        name = self._paint(f"{rule.severity}[{rule.name}]", rule.severity)
+        name = self._styled(f"{rule.severity}[{rule.name}]", rule.severity)
         self._write(
             [
                 f"{name}: {rule.summary}",
@@ -67,23 +67,23 @@ class Terminal:
                 *self._labelled("why", rule.why),
                 *self._labelled("help", rule.help),
                 "",
-                self._paint("Example", "strong"),
+                self._styled("Example", "strong"),
                 textwrap.indent(rule.example, "    "),
             ]
         )
 
     def _headline(self, finding: Finding) -> str:
-        name = self._paint(f"{finding.severity}[{finding.rule}]", finding.severity)
-        hedge = "likely, " if finding.certainty == "likely" else ""
+        name = self._styled(f"{finding.severity}[{finding.rule}]", finding.severity)
+        certainty = "likely, " if finding.certainty == "likely" else ""
         repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
-        return f"{name}: {self._paint(hedge + _inert(finding.message), 'strong')}{repeats}"
+        return f"{name}: {self._styled(certainty + _escaped(finding.message), 'strong')}{repeats}"
 
     def _place(self, finding: Finding) -> Iterator[str]:
-        moment = _moment(finding)
+        step_info = _step_info(finding)
         where = [str(finding.location.nearby())] if finding.location else []
-        where += [f"({moment})"] if moment else []
+        where += [f"({step_info})"] if step_info else []
         if where:
-            yield f"  {self._paint('-->', 'frame')} {_inert(' '.join(where))}"
+            yield f"  {self._styled('-->', 'frame')} {_escaped(' '.join(where))}"
         if finding.location and self._quotes_source:
             yield from self._excerpt(finding.location)
 
@@ -91,9 +91,9 @@ class Terminal:
         source = _source_line(location)
         if source:
             margin = " " * len(str(location.line))
-            yield self._paint(f"{margin} |", "frame")
-            yield f"{self._paint(f'{location.line} |', 'frame')}     {source}"
-            yield self._paint(f"{margin} |", "frame")
+            yield self._styled(f"{margin} |", "frame")
+            yield f"{self._styled(f'{location.line} |', 'frame')}     {source}"
+            yield self._styled(f"{margin} |", "frame")
 
     def _details(self, finding: Finding) -> Iterator[str]:
         if finding.origin:
@@ -114,20 +114,20 @@ class Terminal:
     def _labelled(self, label: str, text: str) -> Iterator[str]:
         indent = _LABEL_WIDTH + 2
         # A command stays on one line, so that it can be copied.
-        joined = _COMMAND.sub(lambda found: found[0].replace(" ", "\0"), _inert(text))
+        joined = _COMMAND.sub(lambda found: found[0].replace(" ", "\0"), _escaped(text))
         wrapped = textwrap.wrap(
             joined, _WIDTH - indent, break_long_words=False, break_on_hyphens=False
         )
         lines = [line.replace("\0", " ") for line in wrapped]
-        head = self._paint(f"{label:>{_LABEL_WIDTH}}:", "strong") if label else " " * (indent - 1)
+        head = self._styled(f"{label:>{_LABEL_WIDTH}}:", "strong") if label else " " * (indent - 1)
         for number, line in enumerate(lines):
             yield f"{head} {line}" if number == 0 else " " * indent + line
 
-    def _paint(self, text: str, style: str) -> str:
+    def _styled(self, text: str, style: str) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
 
     def _write(self, lines: list[str]) -> None:
-        if self._stream is None:  # as sys.stderr is, where the process began with it closed
+        if self._stream is None:  # sys.stderr is None if the process started with it closed
             return
         # One write, so that the findings of several processes do not interleave.
         text = "\n".join(lines) + "\n"
@@ -144,12 +144,12 @@ def _wants_colour(stream: TextIO) -> bool:
     return hasattr(stream, "isatty") and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def _inert(text: str) -> str:
-    """Names come from users' data, and must not be able to drive the terminal."""
+def _escaped(text: str) -> str:
+    """Escape control characters, so that a name in the user's data cannot control the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
-def _moment(finding: Finding) -> str:
+def _step_info(finding: Finding) -> str:
     counters = {"epoch": finding.epoch, "step": finding.step, "rank": finding.rank}
     parts = [finding.phase] if finding.phase not in (None, "train") else []
     parts += [f"{name} {value}" for name, value in counters.items() if value is not None]
@@ -160,4 +160,4 @@ def _source_line(location: Location) -> str:
     if location.line is None:
         return ""
     source = linecache.getline(location.file, location.line).strip()
-    return _inert(source if len(source) <= 2 * _WIDTH else source[: 2 * _WIDTH] + " ...")
+    return _escaped(source if len(source) <= 2 * _WIDTH else source[: 2 * _WIDTH] + " ...")

@@ -7,23 +7,24 @@ from detsan.errors import DetsanError
 
 
 def counted(count: int, noun: str) -> str:
-    """'1 box', '3 boxes', '1,200 images'."""
+    """A count with its noun: '1 box', '3 boxes', '1,200 images'."""
     ending = "es" if noun.endswith(("s", "x", "tch")) else "s"
     return f"{count:,} {noun}{ending if count != 1 else ''}"
 
 
 def numbers(values: Iterable[float]) -> str:
-    """'[12, 7.5, nan]'."""
+    """A short list of numbers: '[12, 7.5, nan]'."""
     return "[" + ", ".join(f"{value:.6g}" for value in values) + "]"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """A sentence that suggests the closest known word, or "" if none is close."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise a DetsanError unless the value is one of the choices."""
     if not isinstance(value, str) or value not in choices:
         *others, last = choices
         known = f"{', '.join(others)} or {last}"

@@ -1,4 +1,4 @@
-"""Reading crash logs: unwrap the lines, scan them once, and weigh the causes of what failed."""
+"""Explaining crash logs: clean up the lines, scan them once, and rank the causes of the failure."""
 
 from detsan.logs.diagnosis import diagnose
 from detsan.logs.lines import read_lines

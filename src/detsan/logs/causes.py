@@ -1,4 +1,4 @@
-"""Which of a signature's causes fit a failure."""
+"""Selecting the causes whose conditions hold for a failure."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,33 +9,33 @@ from detsan.logs.scan import Scan
 from detsan.logs.signatures import Cause
 
 
-class Fit(NamedTuple):
+class CauseMatch(NamedTuple):
     cause: Cause
-    clues: list[Line]  # the lines that speak for it
+    clues: list[Line]  # the lines that support it
 
 
-def causes_of(failure: Failure, scan: Scan) -> list[Fit]:
-    """One for each rule, the likeliest first. With none, the failure is unknown."""
-    fits: dict[str, Fit] = {}
+def causes_of(failure: Failure, scan: Scan) -> list[CauseMatch]:
+    """The matching causes, one per rule and the most likely first. Empty for an unknown failure."""
+    matches: dict[str, CauseMatch] = {}
     for cause in failure.signature.causes if failure.signature else ():
         if (clues := _clues(cause, failure, scan)) is not None:
-            fits.setdefault(cause.rule, Fit(cause, clues))
-            if cause.settles:
+            matches.setdefault(cause.rule, CauseMatch(cause, clues))
+            if cause.is_final:
                 break
-    return list(fits.values())
+    return list(matches.values())
 
 
 def _clues(cause: Cause, failure: Failure, scan: Scan) -> list[Line] | None:
-    """None if one of the cause's conditions fails."""
-    if cause.unless_seen in scan.seen or (cause.when and not cause.when(**failure.numbers)):
+    """The lines that support the cause, or None if one of its conditions fails."""
+    if cause.not_in_log in scan.clues or (cause.when and not cause.when(**failure.numbers)):
         return None
-    clues = [_last_with(words, (*failure.trace, failure.line)) for words in cause.given]
-    if cause.says:
-        clues.append(_last_with(cause.says, [failure.line]))
-    if cause.seen:
-        clues.append([scan.seen[cause.seen]] if cause.seen in scan.seen else [])
+    clues = [_last_with(words, (*failure.trace, failure.line)) for words in cause.in_traceback]
+    if cause.in_message:
+        clues.append(_last_with(cause.in_message, [failure.line]))
+    if cause.in_log:
+        clues.append([scan.clues[cause.in_log]] if cause.in_log in scan.clues else [])
     if cause.loss:
-        clues.append(scan.losses.showing(cause.loss))
+        clues.append(scan.losses.lines_showing(cause.loss))
     return [line for lines in clues for line in lines] if all(clues) else None
 
 

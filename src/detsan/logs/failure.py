@@ -1,4 +1,4 @@
-"""Something that went wrong in a log, and how much weight it bears."""
+"""One error message in a log, with its traceback and what happened after it."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from detsan.logs import tracebacks
 from detsan.logs.lines import Line
 from detsan.logs.signatures import Role, Signature
 
-_KERNEL = re.compile(r"Assertion |` failed\.")
+_KERNEL_ASSERT = re.compile(r"Assertion |` failed\.")
 
 
 @dataclass
@@ -35,19 +35,24 @@ class Failure:
 
     @property
     def is_mention(self) -> bool:
-        """Advice, a setting or a handled error can hold the same words as a crash."""
+        """Whether it may be only advice, a setting or a handled error with a crash's words."""
         if not self.signature:
             return not self.trace
         return not (self.is_raised or self.signature.is_printed)
 
     @property
-    def is_a_kernels(self) -> bool:
-        return not self.is_raised and not self.is_mention and bool(_KERNEL.search(self.line.text))
+    def is_kernel_assert(self) -> bool:
+        return (
+            not self.is_raised
+            and not self.is_mention
+            and bool(_KERNEL_ASSERT.search(self.line.text))
+        )
 
     @property
     def survived(self) -> bool:
+        """Whether training continued after it, going by the losses printed later."""
         if self.is_mention:
             return self.steps_after >= (3 if "Error: " in self.line.text else 1)
         # Buffered output can put a few losses after the error that ended them.
-        may_be_caught = self.is_before_training or not tracebacks.reaches_the_top(self.stack)
+        may_be_caught = self.is_before_training or not tracebacks.starts_at_entry_point(self.stack)
         return self.steps_after >= (3 if self.is_raised and may_be_caught else 10)

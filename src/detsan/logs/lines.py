@@ -1,4 +1,4 @@
-"""A log's bytes as the lines that its processes wrote, without what was wrapped round them."""
+"""Decoding a log into lines, without colours and the prefixes that launchers add."""
 
 import codecs
 import gzip
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 
 def read_lines(stream: IO[bytes], source: str) -> Iterator[Line]:
-    """Each redraw of a progress bar is a line, but only a line feed counts in the numbers."""
+    """Yield each non-empty line. Redraws of a progress bar are lines that share one number."""
     number = 1
     with _decoded(stream) as text:
         while raw := text.readline(_MAX_LENGTH):
@@ -55,14 +55,14 @@ def _decoded(stream: IO[bytes]) -> io.TextIOWrapper:
     start = buffered.peek(2)[:2]
     if start == _GZIP:
         return _decoded(gzip.GzipFile(fileobj=buffered))  # type: ignore[arg-type]
-    is_wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(buffered, "utf-16" if is_wide else "utf-8-sig", "replace", newline="")
+    is_utf16 = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig", "replace", newline="")
 
 
 def _pieces(raw: str) -> list[str]:
-    """Each test is cheap, since nearly every line passes them all."""
-    if '"' in raw and (held := _held_in_json(raw)):
-        return held.splitlines()
+    """Split one raw line into logical lines. The tests are cheap, since every line takes them."""
+    if '"' in raw and (inner := _text_in_json(raw)):
+        return inner.splitlines()
     if "\x1b" in raw or "\x00" in raw:
         raw = _COLOURS.sub("", raw)
     if "&" in raw:
@@ -74,8 +74,8 @@ def _pieces(raw: str) -> list[str]:
     return [raw]
 
 
-def _held_in_json(raw: str) -> str:
-    """The text in a line of a saved notebook, or in a record of Docker's or Kaggle's."""
+def _text_in_json(raw: str) -> str:
+    """The text in a line of a saved notebook, or in a Docker or Kaggle log record."""
     if not raw.startswith(('"', '{"log":', ',{"stream_name":')):
         return ""
     try:
@@ -88,7 +88,7 @@ def _held_in_json(raw: str) -> str:
 
 def _unwrapped(piece: str) -> tuple[str, int | None]:
     text, rank = piece.replace("\N{NO-BREAK SPACE}", " ").strip(), None
-    depth = 0  # launchers nest, and the innermost knows the rank best
+    depth = 0  # launchers nest, and the innermost prefix has the most exact rank
     while depth < _MAX_PREFIXES and (prefix := _PREFIX.match(text)):
         if prefix.lastgroup:
             rank = int(prefix[prefix.lastgroup])

@@ -1,4 +1,4 @@
-"""How the loss went, from the values that a training printed."""
+"""Following the training loss through the values that a log prints."""
 
 import math
 import re
@@ -6,16 +6,16 @@ from typing import Literal, NamedTuple
 
 from detsan.logs.lines import Line
 
-Trend = Literal["rising", "huge from the start", "lost", "lost in a box term alone"]
+Trend = Literal["rising", "huge from the start", "non-finite", "non-finite in box terms only"]
 
 _VALUE = r"(?:tensor\(\[?)?(-?(?i:nan|inf)\b|\d{1,40}(?:\.\d{1,40})?(?:e[+-]?\d{1,3})?)"
-_WHOLE = "total_ train_ train/ training_ avg_ mean_ epoch_ batch_ running_ total train"
-_OF_THE_WHOLE = "|".join(f"(?<=(?i:{prefix}loss))" for prefix in _WHOLE.split())
-_OTHER = "best min minimum lowest previous prev val valid validation test"
-_OF_NO_OTHER = "".join(f"(?<!(?i:{word} loss))" for word in _OTHER.split())
-# It begins with a literal, which is far quicker to search for, and then looks behind.
+_TOTAL_PREFIXES = "total_ train_ train/ training_ avg_ mean_ epoch_ batch_ running_ total train"
+_IS_TOTAL = "|".join(f"(?<=(?i:{prefix}loss))" for prefix in _TOTAL_PREFIXES.split())
+_OTHER_PREFIXES = "best min minimum lowest previous prev val valid validation test"
+_IS_NOT_OTHER = "".join(f"(?<!(?i:{word} loss))" for word in _OTHER_PREFIXES.split())
+# The patterns start with the literal "oss", which is much faster to search for, and look behind.
 _AFTER_LOSS = (
-    rf"(?=_step|[^_])(?:(?<=(?<![\w/.-])[lL]...)|{_OF_THE_WHOLE}){_OF_NO_OTHER}"
+    rf"(?=_step|[^_])(?:(?<=(?<![\w/.-])[lL]...)|{_IS_TOTAL}){_IS_NOT_OTHER}"
     rf"""(?:_step|es)?['"]? ?[=:]? {{0,4}}{_VALUE}"""
 )
 _YOLO_ROW = r"^\d{1,6}/\d{1,6} {1,20}[\d.]{1,8}G" + rf" {{1,20}}{_VALUE}" * 3
@@ -30,8 +30,8 @@ _BOX_TERM = re.compile("box|_loc")
 _RCNN_TERM = re.compile("loss_classifier|loss_rpn")
 
 _HUGE = 1_000
-_HUGE_FOR_AN_RCNN = 50  # which starts below 10, where a YOLOv3 starts in the hundreds
-_LASTING = 2  # mixed precision prints a NaN now and then, and recovers
+_HUGE_FOR_AN_RCNN = 50  # an R-CNN's loss starts below 10, but YOLOv3's starts in the hundreds
+_MIN_NON_FINITE = 2  # mixed precision prints a single NaN at times, and recovers
 _MAX_RANKS = 4_096
 
 
@@ -41,6 +41,8 @@ class Reading(NamedTuple):
 
 
 class Losses:
+    """Counts the printed steps, and keeps the lines that show how the loss changed."""
+
     def __init__(self) -> None:
         self.steps = 0
         self._ranks_in_step: set[int | None] = set()
@@ -48,7 +50,7 @@ class Losses:
         self._lowest = math.inf
         self._last_finite: Reading | None = None
         self._non_finite: list[Line] = []
-        self._first_lost_terms: tuple[list[str], Line] | None = None
+        self._non_finite_terms: tuple[list[str], Line] | None = None
 
     def read(self, line: Line) -> None:
         text = line.text
@@ -58,17 +60,17 @@ class Losses:
             self._count_step(line.rank)
             self._read_finite(Reading(loss, line))
             self._non_finite.clear()
-            self._first_lost_terms = None
+            self._non_finite_terms = None
             return
         if loss and "?it/s" not in text:
             self._count_step(line.rank)
-            if len(self._non_finite) < _LASTING:
+            if len(self._non_finite) < _MIN_NON_FINITE:
                 self._non_finite.append(line)
-        if not self._first_lost_terms and ("nan" in text or "inf" in text) and "loss" in text:
+        if not self._non_finite_terms and ("nan" in text or "inf" in text) and "loss" in text:
             self._read_terms(line)
 
     def _count_step(self, rank: int | None) -> None:
-        """Many ranks may each print the same step."""
+        """Count a step once, even if many ranks print it."""
         if rank in self._ranks_in_step or len(self._ranks_in_step) in (0, _MAX_RANKS):
             self.steps += 1
             self._ranks_in_step.clear()
@@ -81,23 +83,23 @@ class Losses:
             self._lowest = reading.value
 
     def _read_terms(self, line: Line) -> None:
-        """The terms of the first loss that is not finite tell how it went wrong."""
+        """Record which terms of the loss were the first to be NaN or infinite."""
         terms = {name: float(value) for name, value in _TERM.findall(line.text)}
         terms.pop("total_loss", None)
         finite = [value for value in terms.values() if math.isfinite(value)]
         if 0 < len(finite) < len(terms):
-            self._first_lost_terms = [n for n in terms if not math.isfinite(terms[n])], line
+            self._non_finite_terms = [n for n in terms if not math.isfinite(terms[n])], line
             if sum(finite) > _HUGE:
                 self._read_finite(Reading(sum(finite), line))
 
-    def showing(self, trend: Trend) -> list[Line]:
+    def lines_showing(self, trend: Trend) -> list[Line]:
         """The lines that show the trend, if it holds."""
-        if trend == "lost":
-            return self._non_finite[:1] if len(self._non_finite) == _LASTING else []
-        if trend == "lost in a box term alone":
-            if not self._first_lost_terms:
+        if trend == "non-finite":
+            return self._non_finite[:1] if len(self._non_finite) == _MIN_NON_FINITE else []
+        if trend == "non-finite in box terms only":
+            if not self._non_finite_terms:
                 return []
-            names, line = self._first_lost_terms
+            names, line = self._non_finite_terms
             return [line] if all(map(_BOX_TERM.search, names)) else []
         first, last = self._first, self._last_finite
         if not first or not last:

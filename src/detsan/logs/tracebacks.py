@@ -1,4 +1,4 @@
-"""The parts of a traceback, as Python, notebooks and rich print them and as forums mangle them."""
+"""Parsing tracebacks from Python, notebooks and rich, including ones pasted into forums."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ CHAINED = (
     "terminated with the following error",  # torch.multiprocessing.spawn
 )
 IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error ---")
-# No line without one of these begins a traceback or is an exception.
+# Every line that starts a traceback, and every exception, contains one of these.
 PHRASES = (START, *CHAINED, "File", "Cell", "py", "ipython", "assert", "StopIteration", "Logging")
 ENDINGS = ("Error", "Exception", "Interrupt")
 
@@ -33,8 +33,8 @@ _LISTED_FRAMES = [
     ),
 ]
 _ARROW = re.compile(r"(?:-{1,4}>|│ ❱) {0,8}(\d{1,7})")
-_UNMARKED = re.compile(r"(?:│ {1,12})?\d{1,7}(?: |$)")
-_DUMPED = re.compile(r'", line \d{1,7} in ')
+_CONTEXT_LINE = re.compile(r"(?:│ {1,12})?\d{1,7}(?: |$)")
+_FAULTHANDLER_FRAME = re.compile(r'", line \d{1,7} in ')
 
 _NAME = r"[\w.]{0,200}(?:Error|Exception|Interrupt|StopIteration)"
 _EXCEPTION = re.compile(rf"{_NAME}(?::|$)")
@@ -42,7 +42,7 @@ _METRIC = re.compile(r"[\w.]{1,200}: {1,8}\d{1,9}\.\d")
 _PREFIXED = rf"(?<=[\s\]*`:])(?<!except )(?<!raise )(?<!# )(?!Error){_NAME}"
 _AFTER_PREFIX = re.compile(rf"{_PREFIXED}: \S")
 _BARE_AFTER_PREFIX = re.compile(rf"{_PREFIXED}:?$")
-_ODD_NAME = re.compile(
+_UNUSUAL_NAME = re.compile(
     r"(?!self\.)(?:(?:\w{1,60}\.){1,9}\w{1,60}(?:: |$)|[A-Z][a-z]{1,40}[A-Z]\w{1,60}: )"
 )
 _LIBRARY = re.compile(
@@ -51,9 +51,9 @@ _LIBRARY = re.compile(
     re.I,
 )
 _NOTEBOOK = re.compile(r"Cell In|<ipython-input|ipykernel_")
-_OUTERMOST = (None, "<module>", "<cell", "_run_module_as_main", "_wrap", "_bootstrap")
+_ENTRY_POINTS = (None, "<module>", "<cell", "_run_module_as_main", "_wrap", "_bootstrap")
 _TRACKER = re.compile(r"-packages[/\\](?:wandb|tensorboard|mlflow|comet_ml|clearml|neptune)")
-_CLEARING_UP = ("__del__", "_run_finalizers", "_exitfunc")
+_CLEANUP = ("__del__", "_run_finalizers", "_exitfunc")
 
 
 def frame_in(text: str) -> Location | None:
@@ -67,21 +67,21 @@ def has_listing(frame: str) -> bool:
     return not _PLAIN_FRAME.search(frame, endpos=_MAX_FRAME)
 
 
-def is_unmarked(listed: str) -> bool:
+def is_context_line(listed: str) -> bool:
     """Whether this is source code near the line that ran, and not that line."""
-    return bool(_UNMARKED.match(listed))
+    return bool(_CONTEXT_LINE.match(listed))
 
 
-def is_dumped(frame: str) -> bool:
-    """faulthandler prints its frames after the error, and the innermost first."""
-    return bool(_DUMPED.search(frame))
+def is_faulthandler_frame(frame: str) -> bool:
+    """Whether faulthandler printed it: its frames follow the error, the innermost first."""
+    return bool(_FAULTHANDLER_FRAME.search(frame))
 
 
 def exception_in(text: str, in_traceback: bool, may_be_source: bool) -> str:
-    """The exception, if any. Only in a traceback may it follow a prefix, or have an odd name."""
+    """The line's exception, or "". Prefixes and unusual names are allowed only in a traceback."""
     if not in_traceback:
         return text if _EXCEPTION.match(text) and not _METRIC.match(text) else ""
-    if _EXCEPTION.match(text) or (not may_be_source and _ODD_NAME.match(text)):
+    if _EXCEPTION.match(text) or (not may_be_source and _UNUSUAL_NAME.match(text)):
         return text
     found = _AFTER_PREFIX.search(text, endpos=_MAX_FRAME)
     if not found and not may_be_source and not text.startswith("+ "):  # PowerShell's own remarks
@@ -99,7 +99,7 @@ def stack_of(trace: Iterable[Line]) -> tuple[Location, ...]:
     return tuple(stack)
 
 
-def own_frames(stack: Iterable[Location]) -> list[Location]:
+def user_frames(stack: Iterable[Location]) -> list[Location]:
     return [frame for frame in stack if not _LIBRARY.search(frame.file)]
 
 
@@ -107,13 +107,13 @@ def is_notebook(frame: Location) -> bool:
     return bool(_NOTEBOOK.search(frame.file))
 
 
-def reaches_the_top(stack: tuple[Location, ...]) -> bool:
-    """The traceback of an exception that was caught begins at the function that caught it."""
-    return bool(stack) and stack[0].function in _OUTERMOST
+def starts_at_entry_point(stack: tuple[Location, ...]) -> bool:
+    """Whether the exception looks uncaught. A caught one's traceback starts where it was caught."""
+    return bool(stack) and stack[0].function in _ENTRY_POINTS
 
 
-def is_beside_the_run(stack: tuple[Location, ...]) -> bool:
-    """Whether it comes from clearing up, or from an experiment tracker's own thread."""
+def is_background(stack: tuple[Location, ...]) -> bool:
+    """Whether it comes from cleanup code, or from an experiment tracker's own thread."""
     if stack and stack[0].function == "_bootstrap_inner":
         return any(_TRACKER.search(frame.file) for frame in stack)
-    return bool(stack) and stack[0].function in _CLEARING_UP
+    return bool(stack) and stack[0].function in _CLEANUP

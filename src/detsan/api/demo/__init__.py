@@ -1,4 +1,4 @@
-"""`detsan demo`: a crash caught in an ordinary script, and then a guarded training."""
+"""`detsan demo`: catch a bug in an ordinary script, and then train on the same data."""
 
 import itertools
 import subprocess
@@ -15,21 +15,21 @@ from detsan.findings import Report
 from detsan.findings.terminal import Terminal
 
 _SCRIPT = "train_cells.py"
-_FAULT = "target-count-mismatch"
+_EXPECTED_RULE = "target-count-mismatch"
 _EPOCHS = 5
 
 
 def demo() -> Path:
-    """Show a catch and a guarded training, offline. Returns the new folder that holds both."""
+    """Catch a bug and train a detector, offline. Returns the new folder with the results."""
     require_train_extra("the demo")
     terminal = Terminal(sys.stderr)
     folder = _new_folder()
     cells, run, predictions = folder / "cells", folder / "run", folder / "predictions"
     write_cells(cells)
-    terminal.status(f"drew some cells under a microscope, in {cells}")
+    terminal.status(f"generated microscope images of cells in {cells}")
 
     _announce(
-        "1. An ordinary Lightning script, which gives all of an image's cells one mask",
+        "1. An ordinary Lightning script, which wrongly puts all cells of an image in one mask",
         f"cd {folder} && detsan run {_SCRIPT}",
     )
     catch_merged_masks(folder)
@@ -42,21 +42,25 @@ def demo() -> Path:
     train(cells, model="mask-rcnn", backbone_weights="none", epochs=_EPOCHS, out=run)
 
     images = cells / "val" / "images"
-    _announce("3. What it learned", f"detsan predict {run} {images} --out {predictions}")
+    _announce(
+        "3. The trained model's predictions", f"detsan predict {run} {images} --out {predictions}"
+    )
     predict(run, images, out=predictions)
     return folder
 
 
 def catch_merged_masks(folder: Path) -> None:
-    """Run the faulty script on `folder`/cells, as its author would."""
+    """Run the buggy script on `folder`/cells under `detsan run`, which must find the bug."""
     (folder / _SCRIPT).write_bytes((files(__name__) / _SCRIPT).read_bytes())
     report = folder / "report.json"
-    # The project round the demo's folder may have a [tool.detsan] that hides this very finding.
+    # A pyproject.toml in a parent folder may have a [tool.detsan] that ignores this rule.
     (folder / "pyproject.toml").write_text("[tool.detsan]\n")
     command = [sys.executable, "-m", "detsan", "run", "--report", report.name, _SCRIPT]
     subprocess.run(command, cwd=folder, check=False)
-    if not report.exists() or _FAULT not in {error.rule for error in Report.read(report).errors}:
-        raise DetsanError(f"{_SCRIPT} did not get as far as its fault; its output is above")
+    if not report.exists() or _EXPECTED_RULE not in {
+        error.rule for error in Report.read(report).errors
+    }:
+        raise DetsanError(f"{_SCRIPT} ended before it reached its bug; see its output above")
 
 
 def _new_folder() -> Path:
@@ -65,7 +69,7 @@ def _new_folder() -> Path:
     try:
         folder.mkdir()
     except OSError as error:
-        raise DetsanError(f"cannot make {folder} here: {error.strerror}") from error
+        raise DetsanError(f"cannot create {folder}: {error.strerror}") from error
     return folder
 
 

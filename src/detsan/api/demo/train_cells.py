@@ -1,4 +1,4 @@
-"""Mask R-CNN in Lightning, as people write it. It has one bug, and knows nothing of detsan."""
+"""A typical Mask R-CNN script in Lightning. It has one bug, and does not import detsan."""
 
 import logging
 import warnings

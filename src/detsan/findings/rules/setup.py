@@ -8,8 +8,8 @@ RULES = (
         "error",
         summary="Ranks differ in skipped steps, loss terms or collectives.",
         why=(
-            "Collectives pair up by order. Once one rank leaves one out, the job hangs or mixes "
-            "unrelated tensors."
+            "Collectives are matched by their order. If one rank skips one, the job hangs or "
+            "mixes unrelated tensors."
         ),
         help=(
             "Make every rank take the same branch: agree on a skip with all_reduce, or run "
@@ -22,7 +22,7 @@ RULES = (
         "warning",
         summary="DataParallel splits a list of images or a flat target table.",
         why=(
-            "It cuts every tensor along its first axis. That splits an image by channel, and "
+            "It splits every tensor along its first axis. That splits an image by channel, and "
             "gives a replica the boxes of other replicas' images."
         ),
         help="Use DistributedDataParallel, which leaves each batch whole.",
@@ -31,7 +31,7 @@ RULES = (
     Rule(
         "frozen-norm-untrained",
         "warning",
-        summary="Frozen normalisation holds no trained statistics.",
+        summary="A frozen BatchNorm has no trained statistics.",
         why=(
             "With mean 0 and variance 1 it normalises nothing, so activations grow from layer "
             "to layer and training is unstable."
@@ -45,21 +45,21 @@ RULES = (
     Rule(
         "model-config",
         "error",
-        summary="Parts of the model do not fit each other.",
+        summary="Parts of the model do not match each other.",
         why=(
-            "Anchors must match the feature levels, filters the classes, and no layer may "
-            "assume a batch size."
+            "The anchors must match the feature levels, the number of filters must match the "
+            "number of classes, and no layer may assume a batch size."
         ),
-        help="Derive each of these numbers from the other instead of stating it twice.",
+        help="Compute one of the two numbers from the other, instead of writing both by hand.",
         example="AnchorGenerator(((32, 64, 128),))  # one level of anchors, on an FPN with five",
     ),
     Rule(
         "loader-resources",
         "warning",
-        summary="Shared memory or file descriptors are too few for the loader's workers.",
+        summary="The DataLoader workers have too little shared memory or too few file descriptors.",
         why=(
-            "Workers pass each tensor through shared memory, with a descriptor of its own. When "
-            "either runs out, a worker dies with a bus error, or complains of missing ancdata."
+            "Workers pass each tensor through shared memory, with its own file descriptor. When "
+            'either runs out, you see a bus error or "received 0 items of ancdata".'
         ),
         help=(
             "Raise the limit (docker run --shm-size, ulimit -n), or lower num_workers or "
@@ -81,24 +81,24 @@ RULES = (
     Rule(
         "library-bug",
         "warning",
-        summary="These library versions have a known defect, or do not match each other.",
+        summary="These library versions have a known bug, or do not match each other.",
         why="The failure is not in your data or your code.",
-        help="Install a matching pair of torch and torchvision in which it is fixed.",
+        help="Install matching versions of torch and torchvision that have the fix.",
         example="torch 1.8.1 with CUDA 11.1: randperm returns garbage for n >= 30,000",
     ),
     Rule(
         "too-many-faults",
         "error",
-        summary="Training has set aside too many samples, or skipped too many steps.",
-        why="One bad sample is bad luck. So many have a common cause, and would bias the model.",
-        help="Mend what the earlier findings name and add --resume, or raise --max-faults.",
-        example="a network drive that went away in mid-run",
+        summary="Training has skipped too many samples or steps.",
+        why="So many failures have a common cause, and skipping them all would bias the model.",
+        help="Fix the earlier findings and run again with --resume, or raise --max-faults.",
+        example="a network drive that disconnected during the run",
     ),
     Rule(
         "uncaught-exception",
         "error",
         summary="An exception ended the run.",
-        why="No other rule explains it, so this gives the step and the batch at which it happened.",
+        why="No other rule explains it, so this finding shows the step and the batch.",
         help="Read the traceback, and look at the samples of that batch.",
         example="KeyError: 'boxes'",
     ),
@@ -106,7 +106,7 @@ RULES = (
         "check-failed",
         "note",
         summary="One of detsan's own checks raised an exception.",
-        why="The run goes on unchanged, but that check may have missed something.",
+        why="The run continues unchanged, but that check may have missed something.",
         help="This is a bug in detsan. Please report it, with the traceback in the JSON report.",
         example="a tensor subclass that cannot be read",
     ),

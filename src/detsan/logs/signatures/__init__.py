@@ -1,12 +1,12 @@
 """The messages that `detsan explain` knows. The first that matches a line wins."""
 
 from detsan.logs.signatures import data, indices, numerics, processes, setup
-from detsan.logs.signatures.numerics import LOST_LOSS
+from detsan.logs.signatures.numerics import NON_FINITE_LOSS
 from detsan.logs.signatures.processes import WRAPPER
 from detsan.logs.signatures.signature import Cause, Role, Signature, Wording
 
 __all__ = [
-    "LOST_LOSS",
+    "NON_FINITE_LOSS",
     "PHRASES",
     "SIGNATURES",
     "WRAPPER",
@@ -26,10 +26,10 @@ _CLUES = {
     template: Wording(template)
     for signature in SIGNATURES
     for cause in signature.causes
-    for template in (cause.seen, cause.unless_seen)
+    for template in (cause.in_log, cause.not_in_log)
     if template
 }
-# No line without one of these is a signature or a clue.
+# Every line that matches a signature or a clue contains one of these.
 PHRASES = [
     "Error" if "Error" in wording.template else wording.longest_literal
     for wording in (*(w for s in SIGNATURES for w in s.wordings), *_CLUES.values())
@@ -37,9 +37,9 @@ PHRASES = [
 
 
 def recognise(text: str) -> tuple[Signature | None, dict[str, float]]:
-    """The line's signature, and the numbers that it names."""
+    """Return the line's signature and its named numbers."""
     text = text.replace("`", "")
-    if not text.isascii():  # forums curl quotes
+    if not text.isascii():  # forums replace straight quotes with curly ones
         text = text.replace("\u2018", "'").replace("\u2019", "'")
         text = text.replace("\u201c", '"').replace("\u201d", '"')
     for literal, wording, signature in _WORDINGS:
@@ -49,5 +49,5 @@ def recognise(text: str) -> tuple[Signature | None, dict[str, float]]:
 
 
 def clues_in(text: str) -> list[str]:
-    """The causes' `seen` and `unless_seen` wordings that the line holds."""
+    """The causes' `in_log` and `not_in_log` wordings that the line contains."""
     return [template for template, clue in _CLUES.items() if clue.numbers_in(text) is not None]

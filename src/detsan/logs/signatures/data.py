@@ -1,27 +1,31 @@
-"""What libraries say of images and annotations."""
+"""Error messages about images and annotations."""
 
 from dataclasses import replace
 
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
 _IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp"
-_FORMAT = Cause("box-format", "boxes hold a size where corners are expected", in_files=True)
-_DEGENERATE = Cause("box-degenerate", "a box has no width or no height", in_files=True)
-_PIXELS = Cause("box-units", "boxes are in pixels where 0 to 1 is expected", in_files=True)
-_OUTSIDE = Cause("box-outside-image", "a box reaches past the image's edge", in_files=True)
-_NO_OBJECTS = Cause("annotation-missing", "the loader found no objects to use", in_files=True)
-_OF_A_DATASET = ("mmdet|mmengine|mmcv|sampler|dataset",)
+_FORMAT = Cause(
+    "box-format", "boxes have width and height where corners are expected", in_dataset=True
+)
+_DEGENERATE = Cause("box-degenerate", "a box has zero width or height", in_dataset=True)
+_PIXELS = Cause("box-units", "boxes are in pixels where 0 to 1 is expected", in_dataset=True)
+_OUTSIDE = Cause("box-outside-image", "a box extends outside the image", in_dataset=True)
+_NO_OBJECTS = Cause("annotation-missing", "the loader found no usable objects", in_dataset=True)
+_IN_DATASET_CODE = ("mmdet|mmengine|mmcv|sampler|dataset",)
 _NOT_RELATIVE = "non-normalized or out of bounds coordinate"
 _CLASS_NAMES = Cause(
-    "class-name-variant", "the config's class names are not those of the files", in_files=True
+    "class-name-variant",
+    "the class names in the config and the annotations differ",
+    in_dataset=True,
 )
 
 
-def _files(rule: str, message: str, *wordings: str) -> Signature:
-    return Signature(list(wordings), Cause(rule, message, in_files=True))
+def _dataset_defect(rule: str, message: str, *wordings: str) -> Signature:
+    return Signature(list(wordings), Cause(rule, message, in_dataset=True))
 
 
-def _tensors(rule: str, message: str, *wordings: str) -> Signature:
+def _tensor_defect(rule: str, message: str, *wordings: str) -> Signature:
     return Signature(list(wordings), Cause(rule, message))
 
 
@@ -49,7 +53,7 @@ SIGNATURES = [
     Signature([_NOT_RELATIVE], _PIXELS, _OUTSIDE, role=Role.WARNING),
     Signature(
         ["ignoring corrupt image/label: Label class"],
-        Cause("label-out-of-range", "images were left out for their labels", in_files=True),
+        Cause("label-out-of-range", "images with invalid labels were skipped", in_dataset=True),
         role=Role.WARNING,
     ),
     Signature(
@@ -58,36 +62,36 @@ SIGNATURES = [
             "No labels found in ",
             "No labels in ",
         ],
-        replace(_PIXELS, seen=_NOT_RELATIVE, given=("label",)),
-        replace(_NO_OBJECTS, given=("get_labels|cache",)),
+        replace(_PIXELS, in_log=_NOT_RELATIVE, in_traceback=("label",)),
+        replace(_NO_OBJECTS, in_traceback=("get_labels|cache",)),
     ),
     Signature(
         ["for bbox ... to be in the range [0.0, 1.0], got {value}"],
         Cause(
             "box-outside-image",
-            "a box reaches just past the image's edge",
+            "a box extends slightly outside the image",
             when=lambda value: -0.5 < value < 1.1,
-            settles=True,
-            in_files=True,
+            is_final=True,
+            in_dataset=True,
         ),
         replace(_PIXELS, when=lambda value: value > 3),
-        Cause("box-format", "boxes are not in the format that was declared", in_files=True),
+        Cause("box-format", "boxes are not in the declared format", in_dataset=True),
         _OUTSIDE,
     ),
-    _tensors(
+    _tensor_defect(
         "target-malformed",
-        "boxes have the wrong shape; with no objects it must be (0, 4)",
+        "boxes have the wrong shape; an image with no objects needs shape (0, 4)",
         "Expected target boxes to be",
         "No ground-truth boxes available for one of the images",
     ),
-    _tensors(
+    _tensor_defect(
         "target-malformed",
-        "a target lacks a key that the model needs",
+        "a target is missing a key that the model needs",
         "Every element of targets should have a",
     ),
-    _tensors(
+    _tensor_defect(
         "target-malformed",
-        "an image is not a tensor of channels, height and width",
+        "an image is not a tensor of shape (C, H, W)",
         "images is expected to be a list of 3d tensors",
     ),
     Signature(
@@ -99,16 +103,16 @@ SIGNATURES = [
         ],
         Cause(
             "target-malformed",
-            "an image has no objects, and the code takes it to have some",
-            given=("boxes[|box[|ious.max|iou.max|overlaps.max|overlap.max",),
-            in_files=True,
+            "an image has no objects, but the code expects at least one",
+            in_traceback=("boxes[|box[|ious.max|iou.max|overlaps.max|overlap.max",),
+            in_dataset=True,
         ),
     ),
-    _tensors("target-malformed", "labels are not int64", "target labels must of int64 type"),
-    _tensors("target-malformed", "boxes are not floats", "target boxes must of float type"),
-    _tensors(
+    _tensor_defect("target-malformed", "labels are not int64", "target labels must of int64 type"),
+    _tensor_defect("target-malformed", "boxes are not floats", "target boxes must of float type"),
+    _tensor_defect(
         "target-malformed",
-        "regions lack their first column, which is the image's index",
+        "RoIs are missing their first column, the batch index",
         "boxes tensor shape is not correct as Tensor[K, 5]",
     ),
     Signature(
@@ -116,28 +120,32 @@ SIGNATURES = [
         Cause(
             "target-malformed",
             "images or targets of different sizes were stacked, as the default collate_fn does",
-            why="Images differ in their number of objects, so a batch of them must be a list.",
-            help="Give the DataLoader collate_fn=lambda batch: tuple(zip(*batch)).",
+            why="Images have different numbers of objects, so a batch must be a list.",
+            help="Pass collate_fn=lambda batch: tuple(zip(*batch)) to the DataLoader.",
         ),
     ),
-    _tensors(
+    _tensor_defect(
         "image-range",
         "images are integers, not floats from 0 to 1",
         "Expected input images to be of floating type",
     ),
-    _files(
+    _dataset_defect(
         "label-out-of-range",
-        "a label is past the declared classes, or the label cache is stale",
+        "a label is too large for the declared classes, or the label cache is stale",
         "Label class {} exceeds",
     ),
-    _files(
-        "label-out-of-range", "a label is past the declared classes", "Got an invalid category_id="
+    _dataset_defect(
+        "label-out-of-range",
+        "a label is too large for the declared classes",
+        "Got an invalid category_id=",
     ),
-    _files("id-duplicate", "two annotations have one id", "Annotation ids in ... are not unique"),
+    _dataset_defect(
+        "id-duplicate", "two annotations have the same id", "Annotation ids in ... are not unique"
+    ),
     Signature(["AssertionError: No valid data found in"], _NO_OBJECTS),
     Signature(
         ["Box and segment counts should be equal"],
-        Cause("annotation-mixed", "box rows and polygon rows are mixed", in_files=True),
+        Cause("annotation-mixed", "box rows and polygon rows are mixed", in_dataset=True),
         role=Role.WARNING,
     ),
     Signature(
@@ -149,30 +157,30 @@ SIGNATURES = [
             "annotation-mixed",
             "a segmentation task was given boxes, not polygons",
             when=lambda a, b: 0 in (a, b),
-            settles=True,
-            in_files=True,
+            is_final=True,
+            in_dataset=True,
         ),
         Cause(
             "model-config",
             "the image size is not a multiple of the largest stride",
             when=lambda a, b: abs(a - b) == 1,
-            settles=True,
+            is_final=True,
         ),
     ),
     Signature(
         ["need at least one array to concatenate"],
-        replace(_CLASS_NAMES, given=_OF_A_DATASET),
-        replace(_NO_OBJECTS, given=_OF_A_DATASET),
+        replace(_CLASS_NAMES, in_traceback=_IN_DATASET_CODE),
+        replace(_NO_OBJECTS, in_traceback=_IN_DATASET_CODE),
     ),
     Signature(
         ["SizeMismatchError: ...got ({a}, {b}), expect ({c}, {d})"],
         Cause(
             "image-orientation",
-            "width and height are swapped, as an EXIF rotation does",
+            "width and height are swapped, as happens with an EXIF rotation",
             when=lambda a, b, c, d: (a, b) == (d, c),
-            in_files=True,
+            in_dataset=True,
         ),
-        Cause("image-size-mismatch", "an image's size is not the declared one", in_files=True),
+        Cause("image-size-mismatch", "an image is not of the declared size", in_dataset=True),
     ),
     Signature(
         [
@@ -184,23 +192,23 @@ SIGNATURES = [
             "Unsupported image file. Only jpeg",
             "Image is incomplete or truncated",
         ],
-        Cause("image-unreadable", "an image file is cut short or spoilt", in_files=True),
+        Cause("image-unreadable", "an image file is truncated or corrupt", in_dataset=True),
     ),
     Signature(
         ["FileNotFoundError: ", "Error: Image Not Found", "(-215:Assertion failed) !_src.empty()"],
         Cause(
             "image-missing",
-            "an image that the annotations name is not there",
-            says=f"{_IMAGE}|_src.empty",
-            in_files=True,
+            "an image listed in the annotations does not exist",
+            in_message=f"{_IMAGE}|_src.empty",
+            in_dataset=True,
         ),
     ),
-    _files(
+    _dataset_defect(
         "id-dangling",
-        "the results name image ids that the annotations lack, or hold them as tensors",
+        "the detections have image ids that are not in the annotations, or that are tensors",
         "Results do not correspond to current coco set",
     ),
-    _files(
+    _dataset_defect(
         "polygon-degenerate",
         "a polygon has fewer than three points",
         "Argument 'bb' has incorrect type",
@@ -209,9 +217,9 @@ SIGNATURES = [
         "assert len(polygon) % 2 == 0",
         "COCOAPI does not support empty polygons",
     ),
-    _files(
+    _dataset_defect(
         "annotation-missing",
-        "an annotation lacks a field that evaluation needs",
+        "an annotation is missing a field that evaluation needs",
         "KeyError: 'area'",
         "KeyError: 'iscrowd'",
     ),
@@ -220,17 +228,17 @@ SIGNATURES = [
         Cause(
             "polygon-degenerate",
             "an object's segmentation is empty",
-            given=("frPyObjects",),
-            settles=True,
-            in_files=True,
+            in_traceback=("frPyObjects",),
+            is_final=True,
+            in_dataset=True,
         ),
         Cause(
             "non-finite-value",
             "the loss was NaN, so the model detected nothing",
-            given=("loadRes",),
-            loss="lost",
+            in_traceback=("loadRes",),
+            loss="non-finite",
         ),
-        Cause("box-unmatched", "the model detected nothing", given=("loadRes",)),
+        Cause("box-unmatched", "the model detected nothing", in_traceback=("loadRes",)),
     ),
     Signature(
         ["(AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = -1.000"],
@@ -238,8 +246,8 @@ SIGNATURES = [
             "annotation-missing",
             "evaluation found no usable ground truth",
             # pycocotools also prints this line when the limit on detections is not 100.
-            unless_seen="area=   all | maxDets={} ] = 0.",
-            in_files=True,
+            not_in_log="area=   all | maxDets={} ] = 0.",
+            in_dataset=True,
         ),
         role=Role.WARNING,
     ),

@@ -12,45 +12,54 @@ _CLASS_LOOKUP = (
 )
 _MASK_HEAD = "project_masks_on_boxes|maskrcnn_loss"
 
-_LABEL = Cause("label-out-of-range", "a label is past the model's last class", in_files=True)
-_CLASS_LOSS = replace(_LABEL, given=("fastrcnn_loss|cross_entropy|matcher.py|box_ops.py|cls_loss",))
+_LABEL = Cause(
+    "label-out-of-range", "a label is too large for the model's number of classes", in_dataset=True
+)
+_CLASS_LOSS = replace(
+    _LABEL, in_traceback=("fastrcnn_loss|cross_entropy|matcher.py|box_ops.py|cls_loss",)
+)
 _EDGE = Cause(
     "box-center-on-edge",
     "a box's centre is on the image's edge, one past the last grid cell",
-    given=(_YOLO,),
-    in_files=True,
+    in_traceback=(_YOLO,),
+    in_dataset=True,
 )
 _PIXELS = Cause(
-    "box-units", "boxes are in pixels where 0 to 1 is expected", given=(_YOLO,), in_files=True
+    "box-units",
+    "boxes are in pixels where 0 to 1 is expected",
+    in_traceback=(_YOLO,),
+    in_dataset=True,
 )
 _FEW_MASKS = Cause("target-count-mismatch", "an image has fewer masks than boxes")
 _FEW_LABELS = replace(
     _FEW_MASKS,
     message="an image has fewer labels than boxes",
-    given=("assign_targets_to_proposals|select_training_samples",),
+    in_traceback=("assign_targets_to_proposals|select_training_samples",),
 )
-_ROI = Cause("roi-batch-index", "a region names an image that is not in the batch")
-_NAN_BOX = Cause("box-not-finite", "a NaN or infinite box reached a region operator")
-_INDEX = Cause("index-out-of-bounds", "an index is past the end of its axis")
+_ROI = Cause("roi-batch-index", "a RoI's batch index is outside the batch")
+_NAN_BOX = Cause("box-not-finite", "a NaN or infinite box reached a RoI operator")
+_INDEX = Cause("index-out-of-bounds", "an index is out of bounds")
 _SCATTERED = Cause(
     "data-parallel-scatter",
-    "DataParallel split a table of targets apart from its images",
-    given=("parallel_apply",),
+    "DataParallel sent targets and their images to different GPUs",
+    in_traceback=("parallel_apply",),
 )
 _AFTER_NAN = Cause(
-    "non-finite-value", "the loss was already NaN, and a kernel refused it", loss="lost"
+    "non-finite-value",
+    "the loss was already NaN, and a kernel's assertion failed on it",
+    loss="non-finite",
 )
 _RANDPERM = Cause(
     "library-bug",
-    "torch 1.8.1 with CUDA 11.1 has a randperm that gives garbage to the anchor sampler",
-    given=("IndexKernel.cu:142", _SAMPLER),
+    "randperm in torch 1.8.1 with CUDA 11.1 gives invalid indices to the anchor sampler",
+    in_traceback=("IndexKernel.cu:142", _SAMPLER),
     help="Check torch.__version__. torch 1.8.2 and 1.9.0 have the fix.",
 )
 _GLUON_BATCH = Cause(
     "model-config",
-    "gluon-cv's mask head reshapes by the training batch size, and validation has another",
-    settles=True,
-    help="Upgrade gluon-cv to 0.9.2 or later, or train with one image a device.",
+    "gluon-cv's mask head assumes the training batch size, but validation uses a different one",
+    is_final=True,
+    help="Upgrade gluon-cv to 0.9.2 or later, or train with one image per device.",
 )
 
 SIGNATURES = [
@@ -75,11 +84,11 @@ SIGNATURES = [
         ],
         _RANDPERM,
         _CLASS_LOSS,
-        replace(_LABEL, given=("ScatterGatherKernel.cu", "tal.py|one_hot|assigner")),
+        replace(_LABEL, in_traceback=("ScatterGatherKernel.cu", "tal.py|one_hot|assigner")),
         _EDGE,
         _SCATTERED,
         _FEW_LABELS,
-        replace(_LABEL, given=("roi_heads.py|retinanet.py|fcos.py",)),
+        replace(_LABEL, in_traceback=("roi_heads.py|retinanet.py|fcos.py",)),
         _INDEX,
         _LABEL,
         is_printed=True,
@@ -89,28 +98,30 @@ SIGNATURES = [
             "index {index} is out of bounds for dimension {axis} with size {size}",
             "index {index} is out of bounds for axis {axis} with size {size}",
         ],
-        replace(_GLUON_BATCH, given=("mxnet|gluon", "mask_rcnn")),
-        # The head has split its detections evenly among images that are not there.
+        replace(_GLUON_BATCH, in_traceback=("mxnet|gluon", "mask_rcnn")),
+        # The head has split its detections evenly among more images than the batch has.
         replace(
             _GLUON_BATCH,
-            given=("asnumpy", "indexing_op"),
+            in_traceback=("asnumpy", "indexing_op"),
             when=lambda index, axis, size: (
                 axis == 1 and index > size > 1 and not (index + 1) % size
             ),
         ),
-        replace(_LABEL, given=(_CLASS_LOOKUP,), settles=True),
-        replace(_LABEL, given=(_YOLO,), when=lambda index, axis, size: axis == 4, settles=True),
+        replace(_LABEL, in_traceback=(_CLASS_LOOKUP,), is_final=True),
+        replace(
+            _LABEL, in_traceback=(_YOLO,), when=lambda index, axis, size: axis == 4, is_final=True
+        ),
         replace(_EDGE, when=lambda index, axis, size: index == size > 4),
         replace(_PIXELS, when=lambda index, axis, size: index > 4 * size and size > 4),
         replace(
             _EDGE,
             message="a box's centre is outside the image, past the last grid cell",
-            given=(_YOLO, "gj, gi|gj[|, j, i]|grid_y|grid_x"),
+            in_traceback=(_YOLO, "gj, gi|gj[|, j, i]|grid_y|grid_x"),
             when=lambda index, axis, size: size > 4 and index <= 4 * size,
         ),
         _SCATTERED,
-        replace(_LABEL, given=(_YOLO,)),
-        replace(_FEW_LABELS, given=("roi_heads",)),
+        replace(_LABEL, in_traceback=(_YOLO,)),
+        replace(_FEW_LABELS, in_traceback=("roi_heads",)),
         _INDEX,
     ),
     Signature(
@@ -123,21 +134,21 @@ SIGNATURES = [
             "THCudaCheck FAIL...error=700 ",
             "CUDA error: misaligned address",
         ],
-        replace(_FEW_MASKS, given=(_MASK_HEAD,)),
-        replace(_FEW_MASKS, given=("maskrcnn|mask_rcnn|mrcnn",)),
+        replace(_FEW_MASKS, in_traceback=(_MASK_HEAD,)),
+        replace(_FEW_MASKS, in_traceback=("maskrcnn|mask_rcnn|mrcnn",)),
         _ROI,
         _NAN_BOX,
         Cause("uncaught-exception", "a compiled extension ran on the wrong device"),
-        role=Role.LATE,
+        role=Role.ASYNC,
     ),
     Signature(
         ["device-side assert triggered", "failed to synchronize", "cudaErrorAssert"],
         _AFTER_NAN,
-        replace(_RANDPERM, given=("line 889, in _call_impl", _SAMPLER)),
+        replace(_RANDPERM, in_traceback=("line 889, in _call_impl", _SAMPLER)),
         replace(
             _AFTER_NAN,
-            message="a NaN from upstream reached a binary cross-entropy",
-            given=("in binary_cross_entropy",),
+            message="a NaN from an earlier operator reached a binary cross-entropy",
+            in_traceback=("in binary_cross_entropy",),
             loss=None,
         ),
         _CLASS_LOSS,
@@ -145,9 +156,9 @@ SIGNATURES = [
         _LABEL,
         _INDEX,
         Cause("probability-out-of-range", "a NaN reached a binary cross-entropy"),
-        role=Role.LATE,
+        role=Role.ASYNC,
     ),
-    # These have no cause of their own, and are here to be told as asynchronous.
+    # These have no known cause. They are listed so that they are reported as asynchronous.
     Signature(["block: [...] Assertion "], is_printed=True),
     Signature(
         [
@@ -157,7 +168,7 @@ SIGNATURES = [
             "CUDNN_STATUS_MAPPING_ERROR",
             "unspecified launch failure",
         ],
-        role=Role.LATE,
+        role=Role.ASYNC,
     ),
     Signature(
         [
@@ -170,8 +181,8 @@ SIGNATURES = [
             "Signal 11 (SIGSEGV)",
             "killed by signal: Segmentation",
         ],
-        replace(_FEW_MASKS, given=(_MASK_HEAD,)),
-        replace(_NAN_BOX, given=("roi_align",)),
+        replace(_FEW_MASKS, in_traceback=(_MASK_HEAD,)),
+        replace(_NAN_BOX, in_traceback=("roi_align",)),
         is_printed=True,
     ),
 ]

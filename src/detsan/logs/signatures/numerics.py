@@ -4,25 +4,29 @@ from dataclasses import replace
 
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
-_RISING = Cause("loss-diverged", "the loss climbed until it overflowed", loss="rising")
+_RISING = Cause("loss-diverged", "the loss grew until it overflowed", loss="rising")
 _DIVERGED = Cause("loss-diverged", "the learning rate is too high for these weights")
-_NAN = Cause("non-finite-value", "an operator made a NaN, which spread")
+_NAN = Cause("non-finite-value", "an operator produced a NaN, which spread")
 _HALF = Cause("half-overflow", "a value overflowed in half precision, if the run used it")
 _UNTRAINED = Cause(
     "frozen-norm-untrained",
-    "a frozen normalisation has no trained statistics, so the first loss was already huge",
+    "a frozen BatchNorm has no trained statistics, so the first loss was already huge",
     loss="huge from the start",
 )
-_FLAT_BOX = Cause("box-degenerate", "a box of no width gave an infinite target", in_files=True)
+_DEGENERATE_BOX = Cause(
+    "box-degenerate",
+    "a box of zero width or height gave an infinite regression target",
+    in_dataset=True,
+)
 
 _GTX_16 = replace(
     _HALF,
     message="a GTX 16xx card gives NaN losses in mixed precision",
-    seen="GeForce GTX 16",
+    in_log="GeForce GTX 16",
     help="Turn mixed precision off.",
 )
 
-LOST_LOSS = Signature(
+NON_FINITE_LOSS = Signature(
     [
         "Loss is nan, stopping training",
         "Loss is inf, stopping training",
@@ -34,23 +38,23 @@ LOST_LOSS = Signature(
     ],
     _UNTRAINED,
     _RISING,
-    replace(_FLAT_BOX, loss="lost in a box term alone"),
+    replace(_DEGENERATE_BOX, loss="non-finite in box terms only"),
     _GTX_16,
     _NAN,
-    _FLAT_BOX,
+    _DEGENERATE_BOX,
     _DIVERGED,
     is_printed=True,
 )
 
 SIGNATURES = [
-    LOST_LOSS,
+    NON_FINITE_LOSS,
     Signature(
         [
             f"Error: ...{words}"
             for nan in ("nan", "NaN")
             for words in (f"oss is {nan}", f"{nan} loss", f"{nan} in loss", f"oss became {nan}")
         ],
-        *LOST_LOSS.causes,
+        *NON_FINITE_LOSS.causes,
     ),
     Signature(["contain Inf/NaN. Training has diverged"], _UNTRAINED, _RISING, _DIVERGED, _HALF),
     Signature(
@@ -60,7 +64,7 @@ SIGNATURES = [
             "input_val >= zero && input_val <= one",
         ],
         _RISING,
-        Cause("non-finite-value", "a NaN from upstream reached a binary cross-entropy"),
+        Cause("non-finite-value", "a NaN from an earlier operator reached a binary cross-entropy"),
         Cause("probability-out-of-range", "a binary cross-entropy got logits, not probabilities"),
         is_printed=True,
     ),
@@ -82,14 +86,14 @@ SIGNATURES = [
             "cost matrix is infeasible",
         ],
         _RISING,
-        Cause("non-finite-value", "the model predicted NaN, which its matcher refused"),
+        Cause("non-finite-value", "the model predicted NaN, which its matcher rejected"),
         _HALF,
         _DIVERGED,
     ),
     Signature(
         ["assert (boxes2[:, 2:] >= boxes2[:, :2]).all()", "boxes2 must be in [x0, y0, x1, y1]"],
         Cause("box-format", "target boxes are not in the format that the loss expects"),
-        Cause("box-degenerate", "a target box has a negative size", in_files=True),
+        Cause("box-degenerate", "a target box has a negative size", in_dataset=True),
     ),
     Signature(
         ["cannot be converted to type ...Half without overflow"],

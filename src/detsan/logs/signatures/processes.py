@@ -1,24 +1,24 @@
-"""Ranks, loader workers, memory, and what launchers say when one of them fails."""
+"""Error messages about ranks, DataLoader workers, memory and launchers."""
 
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
-_ELSEWHERE = Cause(
+_OTHER_PROCESS = Cause(
     "uncaught-exception",
     "unknown failure: another process failed first, and its error is not in this log",
-    why="When one process dies, its peers and its launcher fail too.",
-    help="Give detsan explain the logs of every rank and node.",
+    why="When one process dies, the other ranks and the launcher fail too.",
+    help="Run detsan explain on the logs of every rank and node.",
 )
-_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", passes=True)
-_NO_SHARED_MEMORY = Cause("loader-resources", "the loader's workers ran out of shared memory")
+_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", is_transient=True)
+_NO_SHARED_MEMORY = Cause("loader-resources", "the DataLoader workers ran out of shared memory")
 
-# Its message is another traceback, which goes on from its own.
+# Its message is another traceback, which continues its own.
 WRAPPER = Signature(
     [
         ": Caught ... in DataLoader worker process",
         ": Caught ... in replica",
         "operation failed in the TorchScript interpreter",
     ],
-    role=Role.ECHO,
+    role=Role.SECONDARY,
 )
 
 SIGNATURES = [
@@ -34,7 +34,7 @@ SIGNATURES = [
     ),
     Signature(
         ["received 0 items of ancdata", "Too many open files", "unable to open shared memory"],
-        Cause("loader-resources", "the loader's workers ran out of file descriptors"),
+        Cause("loader-resources", "the DataLoader workers ran out of file descriptors"),
     ),
     Signature(
         [
@@ -48,11 +48,11 @@ SIGNATURES = [
         Cause(
             "image-crowded",
             "one image has too many objects to match with anchors",
-            given=("box_iou|pairwise_iou|bbox_overlaps",),
-            in_files=True,
-            passes=True,
+            in_traceback=("box_iou|pairwise_iou|bbox_overlaps",),
+            in_dataset=True,
+            is_transient=True,
         ),
-        Cause("out-of-memory", "the GPU ran out of memory", passes=True),
+        Cause("out-of-memory", "the GPU ran out of memory", is_transient=True),
     ),
     Signature(
         [
@@ -88,8 +88,10 @@ SIGNATURES = [
             "timed out in blocking wait",
             "failed to pass monitoredBarrier",
         ],
-        Cause("rank-divergence", "ranks waited for one that had gone another way, or was slow"),
-        _ELSEWHERE,
+        Cause(
+            "rank-divergence", "ranks waited for one that ran different collectives, or was slow"
+        ),
+        _OTHER_PROCESS,
         role=Role.SYMPTOM,
         is_printed=True,
     ),
@@ -123,7 +125,7 @@ SIGNATURES = [
         Cause(
             "uncaught-exception",
             "SLURM's time limit ended the job",
-            why="The job was still running when its time was up.",
+            why="The job was still running when it reached the limit.",
             help="Resume the run. If it had stopped printing long before, look for a hang.",
         ),
         role=Role.SYMPTOM,
@@ -131,8 +133,8 @@ SIGNATURES = [
     ),
     Signature(
         ["Child process with PID {} terminated with code"],
-        _ELSEWHERE,
-        role=Role.SYMPTOM,  # Lightning then kills the rest, which must not look like the system
+        _OTHER_PROCESS,
+        role=Role.SYMPTOM,  # Lightning then kills the other ranks; that is no out-of-memory kill
         is_printed=True,
     ),
     Signature(
@@ -145,8 +147,8 @@ SIGNATURES = [
             "DataLoader worker (pid...exited unexpectedly",
             "Pin memory thread exited unexpectedly",
         ],
-        _ELSEWHERE,
-        role=Role.ECHO,
+        _OTHER_PROCESS,
+        role=Role.SECONDARY,
     ),
     Signature(
         [
@@ -155,20 +157,20 @@ SIGNATURES = [
             "ProcessRaisedException",
             "CalledProcessError: ...torch.distributed",
         ],
-        _ELSEWHERE,
-        role=Role.ECHO,
+        _OTHER_PROCESS,
+        role=Role.SECONDARY,
     ),
-    # The rest have no cause, so each is told as unknown, in its own words.
+    # The rest have no cause, so each is quoted as an unknown failure.
     Signature(
         ["^what(): ", "Fatal Python error: ", ".py: error: "], role=Role.SYMPTOM, is_printed=True
     ),
     Signature(
         ["^Aborted$", "Aborted (core dumped)", "^Illegal instruction", "^Floating point exception"],
-        role=Role.ECHO,
+        role=Role.SECONDARY,
         is_printed=True,
     ),
     Signature(["Error: NCCL error", "Error: NCCL Error"], role=Role.SYMPTOM),
-    Signature(["^BrokenPipeError", "^ConnectionResetError", "^EOFError$"], role=Role.ECHO),
+    Signature(["^BrokenPipeError", "^ConnectionResetError", "^EOFError$"], role=Role.SECONDARY),
     Signature(["KeyboardInterrupt", "SignalException: Process"], role=Role.STOP),
     Signature(["*** JOB ... CANCELLED AT"], role=Role.STOP, is_printed=True),
     Signature(["can only test a child process", "^SystemExit: 0"], role=Role.NOISE),

@@ -1,4 +1,4 @@
-"""Models that are put together wrongly, and libraries that are at fault."""
+"""Error messages about misconfigured models, and about library bugs."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ from detsan.logs.signatures.signature import Cause, Signature
 _ANCHORS = Cause("model-config", "the anchor sizes do not match the feature levels")
 
 
-def _library(message: str, remedy: str, *wordings: str) -> Signature:
-    return Signature(list(wordings), Cause("library-bug", message, help=remedy))
+def _library(message: str, fix: str, *wordings: str) -> Signature:
+    return Signature(list(wordings), Cause("library-bug", message, help=fix))
 
 
 SIGNATURES = [
@@ -18,7 +18,7 @@ SIGNATURES = [
         "radix_sort: failed on 1st step: cudaErrorInvalidDevice",
     ),
     _library(
-        "torchvision was built for another torch, or without CUDA",
+        "torchvision was built for a different torch version, or without CUDA",
         "Reinstall torch and torchvision with one command, so that they match.",
         "Could not run 'torchvision::",
         "operator torchvision::... does not exist",
@@ -26,8 +26,8 @@ SIGNATURES = [
         "Couldn't load custom C++ ops",
     ),
     _library(
-        "a compiled extension was built for another torch, or for another GPU",
-        "Reinstall it from a build that names your torch and CUDA versions, or compile it again.",
+        "a compiled extension was built for a different torch version or GPU",
+        "Install a build for your torch and CUDA versions, or compile it again.",
         "ImportError: ...undefined symbol: _ZN",
         "no kernel image is available for execution on the device",
         "RuntimeError: Not compiled with GPU support",
@@ -41,9 +41,9 @@ SIGNATURES = [
         ],
         Cause(
             "library-bug",
-            "old YOLO loss code clamps an index by a float, which torch refuses from 1.12 on",
-            given=("clamp_|build_targets|_positive|loss.py",),
-            help="Update the YOLO code, or call .long() on the bounds that it gives to clamp_.",
+            "old YOLO loss code clamps an index by a float, which fails in torch 1.12 and later",
+            in_traceback=("clamp_|build_targets|_positive|loss.py",),
+            help="Update the YOLO code, or call .long() on the bounds that it passes to clamp_.",
         ),
     ),
     Signature(
@@ -51,7 +51,7 @@ SIGNATURES = [
         Cause(
             "library-bug",
             "pycocotools 2.0.9 and 2.0.10 need an 'info' field",
-            given=("pycocotools|loadRes",),
+            in_traceback=("pycocotools|loadRes",),
             help="Upgrade to pycocotools 2.0.11.",
         ),
     ),
@@ -59,31 +59,31 @@ SIGNATURES = [
         ["The num_classes ({}) in ... does not matches the length of"],
         Cause(
             "model-config",
-            "a head's num_classes is not the number of the dataset's classes",
+            "a head's num_classes differs from the number of classes in the dataset",
             help="Set num_classes in every head, and the class names in every dataset.",
         ),
     ),
     Signature(["Anchors should be Tuple[Tuple[int]]"], _ANCHORS),
     Signature(
         ["shape '[{}, 3, {}, {}, {}]' is invalid for input of size"],
-        Cause("model-config", "the filters before a YOLO layer are not 3 * (classes + 5)"),
+        Cause("model-config", "the number of filters before a YOLO layer is not 3 * (classes + 5)"),
     ),
     Signature(
         ["shape '[{}, -1]' is invalid for input of size"],
-        replace(_ANCHORS, given=("rpn.py|in decode",)),
+        replace(_ANCHORS, in_traceback=("rpn.py|in decode",)),
     ),
     Signature(
         ["size of tensor a ({a}) must match the size of tensor b (3) at non-singleton dimension 0"],
         Cause(
             "data-parallel-scatter",
             "DataParallel split each image by its channels",
-            given=("parallel_apply|data_parallel",),
-            settles=True,
+            in_traceback=("parallel_apply|data_parallel",),
+            is_final=True,
         ),
         Cause(
             "image-range",
             "an image does not have three channels",
-            given=("normalize",),
+            in_traceback=("normalize",),
         ),
     ),
     Signature(
@@ -91,17 +91,17 @@ SIGNATURES = [
         Cause(
             "model-config",
             "BatchNorm got a batch of one, with a 1x1 feature map",
-            why="One value has no variance to normalise by.",
-            help="Give the training loader drop_last=True.",
+            why="BatchNorm cannot compute a variance from one value.",
+            help="Pass drop_last=True to the training DataLoader.",
         ),
     ),
     Signature(
         ["could not be broadcast together with shapes ({},) (17,)"],
         Cause(
             "model-config",
-            "evaluation has COCO's 17 keypoints, and the data has another number",
-            why="Each keypoint is scored with a tolerance of its own.",
-            help="Give params.kpt_oks_sigmas one value for each of your keypoints.",
+            "evaluation expects COCO's 17 keypoints, but the data has a different number",
+            why="Each keypoint is scored with its own tolerance.",
+            help="Set params.kpt_oks_sigmas to one value per keypoint.",
         ),
     ),
 ]

@@ -1,4 +1,4 @@
-"""What a known message is made of."""
+"""The parts of a known error message: its wordings, its role and its possible causes."""
 
 import re
 from collections.abc import Callable
@@ -7,35 +7,37 @@ from enum import Enum, auto
 
 from detsan.logs.losses import Trend
 
-_HOLE = re.compile(r"(\{\w*\}|\.\.\.|^\^|\$$)")
+_PLACEHOLDER = re.compile(r"(\{\w*\}|\.\.\.|^\^|\$$)")
 _NUMBER = r"-?\d{1,40}(?:\.\d{1,40})?(?:e[+-]?\d{1,3})?"
 
 
 class Role(Enum):
+    """What a message says about why the run ended."""
+
     CAUSE = auto()
-    LATE = auto()  # an asynchronous error, which surfaces at some later line
-    SYMPTOM = auto()  # often the result of another failure, so told only if that one is absent
-    ECHO = auto()  # says no more than that another process failed
-    WARNING = auto()  # ends no run
+    ASYNC = auto()  # an asynchronous error, which is raised at some later line
+    SYMPTOM = auto()  # often the result of another failure, so reported only if there is none
+    SECONDARY = auto()  # says only that another process failed
+    WARNING = auto()  # does not end a run
     STOP = auto()  # someone ended the run on purpose
     NOISE = auto()
 
 
 @dataclass(frozen=True)
 class Cause:
-    """One reading of a message. It is offered only where all of its conditions hold."""
+    """One possible cause of a message. It is reported only if all of its conditions hold."""
 
     rule: str
     message: str
-    given: tuple[str, ...] = ()  # each must be in the traceback; "a|b" takes either
-    says: str = ""  # the same, of the message alone
-    seen: str = ""  # a wording that must be somewhere in the logs
-    unless_seen: str = ""
+    in_traceback: tuple[str, ...] = ()  # each must be in the traceback; "a|b" accepts either
+    in_message: str = ""  # the same, for the message alone
+    in_log: str = ""  # a wording that must be somewhere in the logs
+    not_in_log: str = ""
     when: Callable[..., bool] | None = None  # takes the message's named numbers
     loss: Trend | None = None
-    settles: bool = False  # leaves no room for the causes after it
-    in_files: bool = False  # `detsan check` could show it
-    passes: bool = False  # leaves no harm, if the training goes on
+    is_final: bool = False  # rules out the causes after it
+    in_dataset: bool = False  # `detsan check` could show it
+    is_transient: bool = False  # does no harm if training continues
     why: str = ""  # these two replace the rule's own
     help: str = ""
 
@@ -43,12 +45,12 @@ class Cause:
 class Wording:
     """A message's words, in which `{}` or `{name}` is a number and `...` is a short gap.
 
-    `^` and `$` are the message's ends. Backticks are left out, since forums drop them. Every hole
-    is bounded, so no log can make a match backtrack for long.
+    `^` and `$` are the message's ends. Backticks are left out, since forums drop them. Every
+    placeholder has a maximum length, so no log can make a match backtrack for long.
     """
 
     def __init__(self, template: str) -> None:
-        parts = _HOLE.split(template)
+        parts = _PLACEHOLDER.split(template)
         self.template = template
         self.longest_literal = max(parts[::2], key=len)
         self._pattern = re.compile("".join(map(_as_pattern, parts)))
@@ -59,9 +61,9 @@ class Wording:
 
 
 class Signature:
-    """The wordings of one failure, and its causes with the likeliest first.
+    """The wordings of one failure, and its causes with the most likely first.
 
-    One that `is_printed`, and not raised, counts with no exception round it.
+    One that `is_printed` counts as a failure even when it is not part of an exception.
     """
 
     def __init__(
@@ -82,6 +84,6 @@ def _as_pattern(part: str) -> str:
         return ".{0,500}?"
     if part in ("^", "$"):
         return part
-    if _HOLE.fullmatch(part):
+    if _PLACEHOLDER.fullmatch(part):
         return f"(?P<{part[1:-1]}>{_NUMBER})" if part != "{}" else _NUMBER
     return re.escape(part)

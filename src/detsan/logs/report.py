@@ -1,4 +1,4 @@
-"""A failure as findings: the lines to quote, and the command to run next."""
+"""Turning a failure into findings, with the lines to quote and the command to run next."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 
 from detsan.findings import RULES, Finding, Severity
 from detsan.logs import tracebacks
-from detsan.logs.causes import Fit, causes_of
+from detsan.logs.causes import CauseMatch, causes_of
 from detsan.logs.failure import Failure
 from detsan.logs.lines import Line
 from detsan.logs.scan import Scan
@@ -19,31 +19,36 @@ _MESSAGE = re.compile(r"Assertion `|\b[\w.]{1,60}(?:Error|Warning): |One or more
 _SITE = re.compile(r'(?<=["\u201c])[^"\u201d]{1,300}?-packages(?=[/\\])')
 _MXNET_WAITS = ("asnumpy", "asscalar", "wait_to_read", "waitall")
 _ASYNCHRONOUS = (
-    "This error is asynchronous: a traceback shows where it surfaced, not where it happened."
+    "This error is asynchronous: the traceback shows where it was noticed, not where it happened."
 )
-_LESS_LIKELY = "Another cause of the same failure, and a less likely one."
+_LESS_LIKELY = "This is a less likely cause of the same failure."
 _UNEXPLAINED = "uncaught-exception"
 
 
 def findings_of(failure: Failure, severity: Severity, scan: Scan, run: str | None) -> list[Finding]:
-    """One for each cause. Only the first says where the failure is, and quotes it.
+    """Return one finding per cause. Only the first locates and quotes the failure.
 
     `run` is the command that would watch this training.
     """
-    fits = causes_of(failure, scan)[:_MAX_CAUSES]
+    matches = causes_of(failure, scan)[:_MAX_CAUSES]
     unknown = Cause(_UNEXPLAINED, f"unknown failure: {_shortened(failure.line.text)}")
-    first, *others = (_finding(fit, failure, severity, run) for fit in fits or [Fit(unknown, [])])
+    first, *others = (
+        _finding(match, failure, severity, run) for match in matches or [CauseMatch(unknown, [])]
+    )
 
     place = f"{failure.line.source}:{failure.line.number}"
-    notes = [f"{place}: {_shortened(failure.line.text)}" if fits else f"at {place}", *first.notes]
+    notes = [
+        f"{place}: {_shortened(failure.line.text)}" if matches else f"at {place}",
+        *first.notes,
+    ]
     if _is_asynchronous(failure):
         notes.append(_ASYNCHRONOUS)
     if failure.survived:
-        notes.append("The training went on after this.")
-    own = tracebacks.own_frames(failure.stack)
+        notes.append("Training continued after this.")
+    own = tracebacks.user_frames(failure.stack)
     first = replace(
         first,
-        certainty="likely" if fits else "proven",
+        certainty="likely" if matches else "proven",
         location=own[-1] if own else None,
         rank=failure.line.rank,
         notes=tuple(notes),
@@ -51,10 +56,10 @@ def findings_of(failure: Failure, severity: Severity, scan: Scan, run: str | Non
     return [first, *(replace(other, notes=(_LESS_LIKELY, *other.notes)) for other in others)]
 
 
-def _finding(fit: Fit, failure: Failure, severity: Severity, run: str | None) -> Finding:
-    cause = fit.cause
-    lines = list(dict.fromkeys([failure.line, *fit.clues]))
-    why = "No known defect of detector training fits." if cause.rule == _UNEXPLAINED else ""
+def _finding(match: CauseMatch, failure: Failure, severity: Severity, run: str | None) -> Finding:
+    cause = match.cause
+    lines = list(dict.fromkeys([failure.line, *match.clues]))
+    why = "It matches no known defect of detector training." if cause.rule == _UNEXPLAINED else ""
     return Finding(
         cause.rule,
         cause.message,
@@ -73,23 +78,23 @@ def _finding(fit: Fit, failure: Failure, severity: Severity, run: str | None) ->
 
 def _is_asynchronous(failure: Failure) -> bool:
     waits = any(frame.function in _MXNET_WAITS for frame in failure.stack)
-    return failure.role is Role.LATE or failure.is_a_kernels or waits
+    return failure.role is Role.ASYNC or failure.is_kernel_assert or waits
 
 
 def _next_step(cause: Cause, run: str | None) -> str:
     if cause.rule == _UNEXPLAINED:
         if run is None:
             return "Read the command's own output, above."
-        return f"If it fails during training, {run} gives the step and the batch."
-    check = "`detsan check DATASET`" if cause.in_files else None
+        return f"If it fails during training, {run} shows the step and the batch."
+    check = "`detsan check DATASET`" if cause.in_dataset else None
     commands = ", then ".join(filter(None, [check, run]))
     return RULES[cause.rule].help + (f" Next: {commands}" if commands else "")
 
 
 def run_command(scan: Scan) -> str:
-    """Any traceback of the log may name the script, if the failure's own does not."""
+    """The command that would watch this training. Any traceback may give the script's name."""
     for failure in sorted(scan.failures, key=lambda failure: failure.survived):
-        for frame in tracebacks.own_frames(failure.stack)[:1]:
+        for frame in tracebacks.user_frames(failure.stack)[:1]:
             if tracebacks.is_notebook(frame):
                 return "training inside `with detsan.sanitize():`"
             path = PureWindowsPath(frame.file)  # it takes either separator
@@ -104,7 +109,7 @@ def _quoted(line: Line, source: str) -> str:
 
 
 def _shortened(text: str) -> str:
-    """A bar, a path or a kernel's signature may come before the words that matter."""
+    """Cut a long line, dropping first any progress bar, path or kernel name before the message."""
     text = " ".join(text.split())
     if len(text) > _QUOTED_WIDTH and (start := _MESSAGE.search(text)) and start.start():
         text = "... " + text[start.start() :]

@@ -1,4 +1,4 @@
-"""Telling quickly that a line holds none of many phrases."""
+"""A fast test that skips the lines that contain none of many phrases."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from collections.abc import Iterable
 _LETTERS = bytes(byte if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
 
 
-class Screen:
-    """It passes every line that holds a phrase, and a few that do not.
+class PhraseFilter:
+    """Accepts every line that contains a phrase, and a few that do not.
 
-    Each phrase is filed under one of its words, so a line costs one look-up a word, however many
+    Each phrase is indexed by one of its words, so a line costs one lookup per word, however many
     phrases there are. An `ending`, such as the Error of KeyError, is searched for in every line.
     """
 
@@ -20,12 +20,12 @@ class Screen:
             if any(ending in phrase for ending in self._endings):
                 continue
             words = _words(phrase)
-            # The outer words may be parts of longer ones, or have a bar run into them.
+            # The first and last words may be parts of longer ones, or touch a progress bar.
             whole = words[1:-1] if len(words) > 2 else words[-1:]
             self._phrases[max(whole, key=len)].add(b" ".join(words))
         self._keys = frozenset(self._phrases)
 
-    def passes(self, text: str) -> bool:
+    def may_match(self, text: str) -> bool:
         for ending in self._endings:
             if ending in text:
                 return True

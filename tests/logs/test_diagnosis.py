@@ -42,9 +42,9 @@ LAUNCHER = traceback("errors.ChildFailedError: ", file="/env/bin/torchrun")
 SCRIPTED = "RuntimeError: The following operation failed in the TorchScript interpreter."
 SPAWNED = traceback("Exception: ") + "-- Process 1 terminated with the following error:\n"
 CRASHES = {
-    "a worker's": (from_worker("FileNotFoundError: 'a.jpg'"), "image-missing"),
-    "TorchScript's": (traceback(SCRIPTED) + traceback(LABEL, "step"), "label-out-of-range"),
-    "a spawned process's": (SPAWNED + traceback(LABEL, "_wrap"), "label-out-of-range"),
+    "in a worker": (from_worker("FileNotFoundError: 'a.jpg'"), "image-missing"),
+    "in TorchScript": (traceback(SCRIPTED) + traceback(LABEL, "step"), "label-out-of-range"),
+    "in a spawned process": (SPAWNED + traceback(LABEL, "_wrap"), "label-out-of-range"),
     "after one at start": (
         traceback("KeyError: 1") + steps(1) + traceback(MEMORY),
         "out-of-memory",
@@ -56,7 +56,7 @@ CRASHES = {
         "--- Logging error ---\n" + traceback("UnicodeError: x", "emit") + traceback(MEMORY),
         "out-of-memory",
     ),
-    "a stall among echoes": (
+    "a stall among secondary errors": (
         traceback("RuntimeError: NCCL communicator was aborted") + STALL + LAUNCHER,
         "rank-divergence",
     ),
@@ -70,12 +70,12 @@ CRASHES = {
         "uncaught-exception",
     ),
     "an abort": ("  what():  no such device\nAborted (core dumped)", "uncaught-exception"),
-    "an odd name": (traceback("_queue.Empty"), "uncaught-exception"),
+    "an unusual name": (traceback("_queue.Empty"), "uncaught-exception"),
     "a bare name in a logger": (
         prefixed("03:04 E ", traceback("AssertionError")),
         "uncaught-exception",
     ),
-    "told in prose": (
+    "quoted in prose": (
         "I get RuntimeError: CUDA out of memory with\nloss = 0.5 * a",
         "out-of-memory",
     ),
@@ -100,13 +100,13 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize(("log", "rule"), CRASHES.values(), ids=CRASHES)
-def test_the_crash(log, rule):
+def test_the_real_crash_is_reported_first(log, rule):
     first = explain(log)[0]
     assert (first.rule, first.severity) == (rule, "error")
 
 
 @pytest.mark.parametrize("log", HEALTHY.values(), ids=HEALTHY)
-def test_no_crash(log):
+def test_a_healthy_log_has_no_error_or_warning(log):
     assert [finding for finding in explain(log) if finding.severity != "note"] == []
 
 
@@ -136,7 +136,7 @@ def test_a_notebook_is_read_by_its_arrow():
     assert "with detsan.sanitize()" in first.help
 
 
-def test_a_traceback_of_richs():
+def test_a_rich_traceback():
     first = explain(
         "╭── Traceback (most recent call last) ──╮\n"
         "│ /work/fit.py:8 in step      │\n│   7 │   # MemoryError: no │\n│ ❱ 8 │   go() │\n"
@@ -176,7 +176,7 @@ def test_an_asynchronous_error_says_so(log):
 @pytest.mark.parametrize(
     "piece", ["a", "1", " ", "a.", "Error: ", 'File "', ", line 1 ", "[rank1]:", "loss_", "nan "]
 )
-def test_a_long_line_takes_no_long_time(piece):
+def test_a_long_line_is_fast(piece):
     start = time.process_time()
     explain(traceback("loss nan " + piece * (100_000 // len(piece))))
     assert time.process_time() - start < 5
@@ -191,7 +191,7 @@ def test_mxnets_native_frames_are_not_the_users(native):
 
 
 @pytest.mark.parametrize(("index", "rule"), [(299, "model-config"), (130, "index-out-of-bounds")])
-def test_gluons_mask_head_shows_in_the_numbers_whatever_the_script_is_called(index, rule):
+def test_the_gluon_mask_head_bug_is_recognised_from_the_numbers_alone(index, rule):
     native = 'IndexError: Traceback (most recent call last):\n  File "indexing_op.cc", line 4\n'
     message = f"IndexError: index {index} is out of bounds for axis 1 with size 100"
     assert explain(traceback(native + message, "asnumpy"))[0].rule == rule
