@@ -10,7 +10,7 @@ import pytest
 from scripts import BIN
 
 from detsan import DetsanError, Finding, Report
-from detsan.findings import RULES, Location, Sample
+from detsan.findings import RULES, Location, Rule, Sample
 from detsan.findings.reference import rule_reference
 from detsan.findings.terminal import Terminal
 
@@ -95,6 +95,16 @@ def test_the_reference_page_is_up_to_date():
     assert (HERE.parents[1] / "docs" / "rules.md").read_text() == rule_reference(), (
         "run `make docs`"
     )
+
+
+def test_a_rule_without_an_example_is_shown_without_one(monkeypatch):
+    rule = Rule("my-rule", "note", summary="It is odd.", why="Because.", help="Fix it.")
+    stream = io.StringIO()
+    Terminal(stream).rule(rule)
+    assert stream.getvalue() == "note[my-rule]: It is odd.\n\n   why: Because.\n  help: Fix it.\n"
+
+    monkeypatch.setattr("detsan.findings.reference.GROUPS", {"Mine": (rule,)})
+    assert rule_reference().endswith("### my-rule\n\n**Note.** It is odd. Because.\n\nFix it.\n")
 
 
 def explain(*words):

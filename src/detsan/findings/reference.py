@@ -34,7 +34,8 @@ def rule_reference() -> str:
 def _entry(rule: Rule) -> str:
     paragraphs = (f"**{rule.severity.title()}.** {rule.summary} {rule.why}", rule.help)
     text = "\n\n".join(textwrap.fill(p, 100, break_on_hyphens=False) for p in paragraphs)
-    return f"### {rule.name}\n\n{text}\n\n```text\n{rule.example}\n```\n"
+    example = f"\n```text\n{rule.example}\n```\n" if rule.example else ""
+    return f"### {rule.name}\n\n{text}\n{example}"
 
 
 if __name__ == "__main__":

@@ -60,17 +60,15 @@ class Terminal:
 
     def rule(self, rule: Rule) -> None:
         name = self._styled(f"{rule.severity}[{rule.name}]", rule.severity)
-        self._write(
-            [
-                f"{name}: {rule.summary}",
-                "",
-                *self._labelled("why", rule.why),
-                *self._labelled("help", rule.help),
-                "",
-                self._styled("Example", "strong"),
-                textwrap.indent(rule.example, "    "),
-            ]
-        )
+        lines = [
+            f"{name}: {rule.summary}",
+            "",
+            *self._labelled("why", rule.why),
+            *self._labelled("help", rule.help),
+        ]
+        if rule.example:
+            lines += ["", self._styled("Example", "strong"), textwrap.indent(rule.example, "    ")]
+        self._write(lines)
 
     def _headline(self, finding: Finding) -> str:
         name = self._styled(f"{finding.severity}[{finding.rule}]", finding.severity)
