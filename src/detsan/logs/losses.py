@@ -4,6 +4,7 @@ import math
 import re
 from typing import Literal, NamedTuple
 
+from detsan.divergence import LossTrend
 from detsan.logs.lines import Line
 
 Trend = Literal["rising", "huge from the start", "non-finite", "non-finite in box terms only"]
@@ -48,6 +49,7 @@ class Losses:
         self._ranks_in_step: set[int | None] = set()
         self._first: Reading | None = None
         self._lowest = math.inf
+        self._trend = LossTrend()  # of the finite losses: how the loss moved before any NaN
         self._last_finite: Reading | None = None
         self._non_finite: list[Line] = []
         self._non_finite_terms: tuple[list[str], Line] | None = None
@@ -79,6 +81,7 @@ class Losses:
     def _read_finite(self, reading: Reading) -> None:
         self._first = self._first or reading
         self._last_finite = reading
+        self._trend.add(reading.value)
         if reading.value < self._lowest:
             self._lowest = reading.value
 
@@ -105,8 +108,7 @@ class Losses:
         if not first or not last:
             return []
         if trend == "rising":
-            has_risen = last.value > max(2 * first.value, 5 * self._lowest)
-            return [first.line, last.line] if has_risen else []
+            return [first.line, last.line] if self._trend.is_rising else []
         huge = _HUGE_FOR_AN_RCNN if _RCNN_TERM.search(first.line.text) else _HUGE
         has_fallen = self._lowest < first.value / 10
         return [first.line] if first.value > huge and not has_fallen else []
