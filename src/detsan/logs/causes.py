@@ -6,7 +6,9 @@ from typing import NamedTuple
 from detsan.logs.failure import Failure
 from detsan.logs.lines import Line
 from detsan.logs.scan import Scan
-from detsan.logs.signatures import Cause
+from detsan.logs.signatures import Cause, contains_any
+
+_LOADING = "__getitem__|fetch.py|in DataLoader worker"
 
 
 class CauseMatch(NamedTuple):
@@ -29,6 +31,8 @@ def _clues(cause: Cause, failure: Failure, scan: Scan) -> list[Line] | None:
     """The lines that support the cause, or None if one of its conditions fails."""
     if cause.not_in_log in scan.clues or (cause.when and not cause.when(**failure.numbers)):
         return None
+    if cause.while_loading and not _last_with(_LOADING, failure.trace):
+        return None
     clues = [_last_with(words, (*failure.trace, failure.line)) for words in cause.in_traceback]
     if cause.in_message:
         clues.append(_last_with(cause.in_message, [failure.line]))
@@ -40,5 +44,4 @@ def _clues(cause: Cause, failure: Failure, scan: Scan) -> list[Line] | None:
 
 
 def _last_with(words: str, lines: Sequence[Line]) -> list[Line]:
-    choices = words.lower().split("|")
-    return [line for line in lines if any(c in line.text.lower() for c in choices)][-1:]
+    return [line for line in lines if contains_any(line.text, words)][-1:]

@@ -11,7 +11,7 @@ from detsan.logs.causes import CauseMatch, causes_of
 from detsan.logs.failure import Failure
 from detsan.logs.lines import Line
 from detsan.logs.scan import Scan
-from detsan.logs.signatures import Cause, Role
+from detsan.logs.signatures import Cause, Role, index_evidence
 
 _MAX_CAUSES = 3
 _QUOTED_WIDTH = 180
@@ -72,6 +72,7 @@ def _finding(match: CauseMatch, failure: Failure, severity: Severity, run: str |
         evidence={
             "lines": [line._asdict() for line in lines],
             "asynchronous": _is_asynchronous(failure),
+            **index_evidence(failure.line.text, failure.numbers),
         },
     )
 

@@ -1,9 +1,12 @@
-"""The messages that `detsan explain` knows. The first that matches a line wins."""
+"""The table of known error messages, which `detsan explain` and the live sanitizer share."""
+
+from collections.abc import Iterator
 
 from detsan.logs.signatures import data, indices, numerics, processes, setup
+from detsan.logs.signatures.indices import index_evidence
 from detsan.logs.signatures.numerics import NON_FINITE_LOSS
 from detsan.logs.signatures.processes import WRAPPER
-from detsan.logs.signatures.signature import Cause, Role, Signature, Wording
+from detsan.logs.signatures.signature import Cause, Role, Signature, Wording, contains_any
 
 __all__ = [
     "NON_FINITE_LOSS",
@@ -14,6 +17,9 @@ __all__ = [
     "Role",
     "Signature",
     "clues_in",
+    "contains_any",
+    "index_evidence",
+    "matches_in",
     "recognise",
 ]
 
@@ -37,15 +43,19 @@ PHRASES = [
 
 
 def recognise(text: str) -> tuple[Signature | None, dict[str, float]]:
-    """Return the line's signature and its named numbers."""
+    """Return the first signature in the table that matches the line, and its named numbers."""
+    return next(matches_in(text), (None, {}))
+
+
+def matches_in(text: str) -> Iterator[tuple[Signature, dict[str, float]]]:
+    """Yield the signature and the named numbers of every wording that the line contains."""
     text = text.replace("`", "")
     if not text.isascii():  # forums replace straight quotes with curly ones
         text = text.replace("\u2018", "'").replace("\u2019", "'")
         text = text.replace("\u201c", '"').replace("\u201d", '"')
     for literal, wording, signature in _WORDINGS:
         if literal in text and (numbers := wording.numbers_in(text)) is not None:
-            return signature, numbers
-    return None, {}
+            yield signature, numbers
 
 
 def clues_in(text: str) -> list[str]:

@@ -2,9 +2,19 @@
 
 from dataclasses import replace
 
-from detsan.logs.signatures.signature import Cause, Role, Signature
+from detsan.logs.signatures.signature import Cause, Role, Signature, proven_while_loading
 
-_IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp"
+_IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp|.dcm"
+_MISSING = Cause(
+    "image-missing", "an image listed in the annotations does not exist", in_dataset=True
+)
+_UNREADABLE = Cause("image-unreadable", "an image file is truncated or corrupt", in_dataset=True)
+_STACKED = Cause(
+    "target-malformed",
+    "images or targets of different sizes were stacked, as the default collate_fn does",
+    why="Images have different numbers of objects, so a batch must be a list.",
+    help="Pass collate_fn=lambda batch: tuple(zip(*batch)) to the DataLoader.",
+)
 _FORMAT = Cause(
     "box-format", "boxes have width and height where corners are expected", in_dataset=True
 )
@@ -116,13 +126,8 @@ SIGNATURES = [
         "boxes tensor shape is not correct as Tensor[K, 5]",
     ),
     Signature(
-        ["stack expects each tensor to be equal size"],
-        Cause(
-            "target-malformed",
-            "images or targets of different sizes were stacked, as the default collate_fn does",
-            why="Images have different numbers of objects, so a batch must be a list.",
-            help="Pass collate_fn=lambda batch: tuple(zip(*batch)) to the DataLoader.",
-        ),
+        ["stack expects each tensor to be equal size", "each element in list of batch should be"],
+        *proven_while_loading(_STACKED),
     ),
     _tensor_defect(
         "image-range",
@@ -186,22 +191,38 @@ SIGNATURES = [
         [
             "image file is truncated",
             "cannot identify image file",
-            "UnidentifiedImageError: cannot identify",
+            "UnidentifiedImageError: ",
             "OSError: broken data stream",
             "OSError: Truncated File Read",
             "Unsupported image file. Only jpeg",
             "Image is incomplete or truncated",
+            "Error: broken PNG file",
+            "Error: unrecognized data stream",
+            "Error: decoder error",
+            "Error: ...Unsupported image file",
+            "Error: ...Not a JPEG file",
+            "Error: ...Expected a non empty file",
+            "Error: ...Expected a non empty 1-dimensional",
+            "Error: ...Out of bound read in decode",
         ],
-        Cause("image-unreadable", "an image file is truncated or corrupt", in_dataset=True),
+        *proven_while_loading(_UNREADABLE),
     ),
     Signature(
-        ["FileNotFoundError: ", "Error: Image Not Found", "(-215:Assertion failed) !_src.empty()"],
-        Cause(
-            "image-missing",
-            "an image listed in the annotations does not exist",
-            in_message=f"{_IMAGE}|_src.empty",
-            in_dataset=True,
+        ["DecompressionBombError: "],
+        *proven_while_loading(
+            replace(_UNREADABLE, message="an image has more pixels than Pillow allows")
         ),
+    ),
+    # OpenCV returns None for a missing file and for a corrupt one, and the next call fails.
+    Signature(
+        [f"(-215:Assertion failed) !{name}.empty()" for name in ("_src", "src", "ssize")],
+        _MISSING,
+        *proven_while_loading(_UNREADABLE),
+    ),
+    Signature(
+        ["FileNotFoundError: ", "Error: ...[Errno 2] No such file", "Error: Image Not Found"],
+        replace(_MISSING, in_message=f"{_IMAGE}|.npy", proves=True, while_loading=True),
+        replace(_MISSING, in_message=_IMAGE),
     ),
     _dataset_defect(
         "id-dangling",

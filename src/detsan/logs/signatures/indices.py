@@ -1,5 +1,6 @@
 """Indices out of bounds, and the GPU errors that they turn into."""
 
+import re
 from dataclasses import replace
 
 from detsan.logs.signatures.signature import Cause, Role, Signature
@@ -11,6 +12,8 @@ _CLASS_LOOKUP = (
     "|pd_scores["
 )
 _MASK_HEAD = "project_masks_on_boxes|maskrcnn_loss"
+_INDEX_NUMBERS = ("index", "axis", "size")
+_SHAPE = re.compile(r"tensor of size \[(\d{1,20}(?:, \d{1,20}){0,63})\]")
 
 _LABEL = Cause(
     "label-out-of-range", "a label is too large for the model's number of classes", in_dataset=True
@@ -73,7 +76,7 @@ SIGNATURES = [
         is_printed=True,
     ),
     Signature(
-        ["Target {} is out of bounds", "Class values must be smaller than num_classes"], _LABEL
+        ["Target {index} is out of bounds", "Class values must be smaller than num_classes"], _LABEL
     ),
     Signature(
         [
@@ -122,7 +125,18 @@ SIGNATURES = [
         _SCATTERED,
         replace(_LABEL, in_traceback=(_YOLO,)),
         replace(_FEW_LABELS, in_traceback=("roi_heads",)),
-        _INDEX,
+        replace(_INDEX, proves=True),
+    ),
+    Signature(
+        [
+            "index {index} out of range for tensor of size [...] at dimension {axis}",
+            "index {index} is out of bounds for dimension with size {size}",
+            "index {index} is out of bounds for size {size}",
+            "tried to access index {index} on a tensor of {size} elements",
+            "INDICES element is out of DATA bounds, id={index} axis_dim={size}",
+            "IndexError: index is out of bounds for dimension with size {size}",
+        ],
+        replace(_INDEX, proves=True),
     ),
     Signature(
         ["IndexError: index out of range in self", "operator contains indices out of bound"], _INDEX
@@ -186,3 +200,13 @@ SIGNATURES = [
         is_printed=True,
     ),
 ]
+
+
+def index_evidence(message: str, numbers: dict[str, float]) -> dict[str, int]:
+    """Return the `index`, `axis` and `size` that an index error gives. Empty for other errors."""
+    evidence = {n: v for n, v in numbers.items() if n in _INDEX_NUMBERS and isinstance(v, int)}
+    if "axis" in evidence and "size" not in evidence and (shape := _SHAPE.search(message)):
+        sizes = shape[1].split(", ")
+        if -len(sizes) <= evidence["axis"] < len(sizes):
+            evidence["size"] = int(sizes[evidence["axis"]])
+    return evidence

@@ -1,5 +1,7 @@
 """Error messages about ranks, DataLoader workers, memory and launchers."""
 
+from dataclasses import replace
+
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
 _OTHER_PROCESS = Cause(
@@ -8,8 +10,11 @@ _OTHER_PROCESS = Cause(
     why="When one process dies, the other ranks and the launcher fail too.",
     help="Run detsan explain on the logs of every rank and node.",
 )
-_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", is_transient=True)
+_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", proves=True, is_transient=True)
 _NO_SHARED_MEMORY = Cause("loader-resources", "the DataLoader workers ran out of shared memory")
+_SKIPPED = Cause(
+    "rank-divergence", "one rank skipped a step or a loss term that the others did not"
+)
 
 # Its message is another traceback, which continues its own.
 WRAPPER = Signature(
@@ -29,12 +34,14 @@ SIGNATURES = [
             "unable to write to file </torch_",
             "unable to allocate shared memory",
         ],
-        _NO_SHARED_MEMORY,
+        replace(_NO_SHARED_MEMORY, proves=True),
         is_printed=True,
     ),
     Signature(
-        ["received 0 items of ancdata", "Too many open files", "unable to open shared memory"],
-        Cause("loader-resources", "the DataLoader workers ran out of file descriptors"),
+        ["received {} items of ancdata", "Too many open files", "unable to open shared memory"],
+        Cause(
+            "loader-resources", "the DataLoader workers ran out of file descriptors", proves=True
+        ),
     ),
     Signature(
         [
@@ -52,7 +59,7 @@ SIGNATURES = [
             in_dataset=True,
             is_transient=True,
         ),
-        Cause("out-of-memory", "the GPU ran out of memory", is_transient=True),
+        Cause("out-of-memory", "the GPU ran out of memory", proves=True, is_transient=True),
     ),
     Signature(
         [
@@ -61,8 +68,13 @@ SIGNATURES = [
             "^MemoryError",
             "ArrayMemoryError: ",
             "OSError: [Errno 12] Cannot allocate memory",
+            "Error: ...can't allocate memory",
+            "Error: std::bad_alloc",
         ],
         _NO_MEMORY,
+    ),
+    Signature(
+        ["Error: ...out of memory"], replace(_NO_MEMORY, message="the process ran out of memory")
     ),
     Signature(
         ["Detected {} oom-kill event", "Detected {} oom_kill event", "task {}: Out Of Memory"],
@@ -73,11 +85,21 @@ SIGNATURES = [
         [
             "loss log variables are different across GPUs",
             "by returning None in distributed training is not supported",
-            "parameters that were not used in producing",
-            "Expected to have finished reduction in the prior iteration",
             "Detected mismatch between collectives on ranks",
         ],
-        Cause("rank-divergence", "one rank skipped a step or a loss term that the others did not"),
+        _SKIPPED,
+    ),
+    Signature(
+        [
+            "Expected to have finished reduction in the prior iteration",
+            "parameters that were not used in producing",
+        ],
+        replace(
+            _SKIPPED,
+            proves=True,
+            help="Some weights were not used in the last loss. Give every rank the same loss terms "
+            "in every step, or pass find_unused_parameters=True.",
+        ),
     ),
     Signature(
         [
@@ -140,23 +162,26 @@ SIGNATURES = [
     Signature(
         [
             "Connection closed by peer",
+            "Error: ...Connection closed by remote",
             "gloo...Connection reset by peer",
+            "gloo...Broken pipe",
+            "RuntimeError: Connection reset by peer",
+            "RuntimeError: Broken pipe",
             "ncclRemoteError",
+            "Error: ...remote process exited",
             "NCCL communicator was aborted",
             "Horovod has been shut down",
-            "DataLoader worker (pid...exited unexpectedly",
-            "Pin memory thread exited unexpectedly",
-        ],
-        _OTHER_PROCESS,
-        role=Role.SECONDARY,
-    ),
-    Signature(
-        [
             "ChildFailedError",
             "ProcessExitedException",
             "ProcessRaisedException",
             "CalledProcessError: ...torch.distributed",
         ],
+        _OTHER_PROCESS,
+        role=Role.SECONDARY,
+        follows_peer=True,
+    ),
+    Signature(
+        ["DataLoader worker (pid...exited unexpectedly", "Pin memory thread exited unexpectedly"],
         _OTHER_PROCESS,
         role=Role.SECONDARY,
     ),
@@ -170,7 +195,15 @@ SIGNATURES = [
         is_printed=True,
     ),
     Signature(["Error: NCCL error", "Error: NCCL Error"], role=Role.SYMPTOM),
-    Signature(["^BrokenPipeError", "^ConnectionResetError", "^EOFError$"], role=Role.SECONDARY),
+    Signature(
+        ["DistBackendError: ", "DistNetworkError: ", "CalledProcessError: "],
+        role=Role.SYMPTOM,
+        follows_peer=True,
+    ),
+    Signature(
+        ["^BrokenPipeError", "^ConnectionResetError"], role=Role.SECONDARY, follows_peer=True
+    ),
+    Signature(["^EOFError$"], role=Role.SECONDARY),
     Signature(["KeyboardInterrupt", "SignalException: Process"], role=Role.STOP),
     Signature(["*** JOB ... CANCELLED AT"], role=Role.STOP, is_printed=True),
     Signature(["can only test a child process", "^SystemExit: 0"], role=Role.NOISE),

@@ -4,7 +4,16 @@ from dataclasses import replace
 
 from detsan.logs.signatures.signature import Cause, Signature
 
-_ANCHORS = Cause("model-config", "the anchor sizes do not match the feature levels")
+_ANCHORS = Cause(
+    "model-config",
+    "the anchor sizes do not match the feature levels",
+    help="Give AnchorGenerator one tuple of sizes and one of ratios for each feature level.",
+)
+_TORCHVISION_BUILD = Cause(
+    "library-bug",
+    "torchvision was built for a different torch version, or without CUDA",
+    help="Reinstall torch and torchvision with one command, so that they match.",
+)
 
 
 def _library(message: str, fix: str, *wordings: str) -> Signature:
@@ -17,14 +26,16 @@ SIGNATURES = [
         "Upgrade to torch 1.8.2 or later.",
         "radix_sort: failed on 1st step: cudaErrorInvalidDevice",
     ),
-    _library(
-        "torchvision was built for a different torch version, or without CUDA",
-        "Reinstall torch and torchvision with one command, so that they match.",
-        "Could not run 'torchvision::",
-        "operator torchvision::... does not exist",
-        "No such operator torchvision::",
-        "Couldn't load custom C++ ops",
+    Signature(
+        [
+            "operator torchvision::... does not exist",
+            "No such operator torchvision::",
+            "Couldn't load custom C++ ops",
+        ],
+        replace(_TORCHVISION_BUILD, proves=True),
     ),
+    # A correct build says this too, on a device that the operator does not support.
+    Signature(["Could not run 'torchvision::"], _TORCHVISION_BUILD),
     _library(
         "a compiled extension was built for a different torch version or GPU",
         "Install a build for your torch and CUDA versions, or compile it again.",
@@ -63,7 +74,10 @@ SIGNATURES = [
             help="Set num_classes in every head, and the class names in every dataset.",
         ),
     ),
-    Signature(["Anchors should be Tuple[Tuple[int]]"], _ANCHORS),
+    Signature(
+        ["Anchors should be Tuple[Tuple[int]]", "match between the number of feature maps"],
+        replace(_ANCHORS, proves=True),
+    ),
     Signature(
         ["shape '[{}, 3, {}, {}, {}]' is invalid for input of size"],
         Cause("model-config", "the number of filters before a YOLO layer is not 3 * (classes + 5)"),
@@ -91,6 +105,7 @@ SIGNATURES = [
         Cause(
             "model-config",
             "BatchNorm got a batch of one, with a 1x1 feature map",
+            proves=True,
             why="BatchNorm cannot compute a variance from one value.",
             help="Pass drop_last=True to the training DataLoader.",
         ),

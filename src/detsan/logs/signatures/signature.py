@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from detsan.logs.losses import Trend
@@ -25,10 +25,17 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Cause:
-    """One possible cause of a message. It is reported only if all of its conditions hold."""
+    """One possible cause of a message. It is reported only if all of its conditions hold.
+
+    `explain` lists every cause that holds. The live sanitizer names only a cause that the message
+    `proves`. It has no log, so such a cause's only conditions are `in_message`, `when` and
+    `while_loading`.
+    """
 
     rule: str
     message: str
+    proves: bool = False  # the message leaves no doubt about the rule
+    while_loading: bool = False  # it must be raised while a dataset loads a sample or a batch
     in_traceback: tuple[str, ...] = ()  # each must be in the traceback; "a|b" accepts either
     in_message: str = ""  # the same, for the message alone
     in_log: str = ""  # a wording that must be somewhere in the logs
@@ -40,6 +47,11 @@ class Cause:
     is_transient: bool = False  # does no harm if training continues
     why: str = ""  # these two replace the rule's own
     help: str = ""
+
+
+def proven_while_loading(cause: Cause) -> tuple[Cause, Cause]:
+    """Two forms of a cause: proven if it is raised while loading data, and otherwise a guess."""
+    return replace(cause, proves=True, while_loading=True), cause
 
 
 class Wording:
@@ -57,13 +69,14 @@ class Wording:
 
     def numbers_in(self, text: str) -> dict[str, float] | None:
         found = self.longest_literal in text and self._pattern.search(text)
-        return {name: float(n) for name, n in found.groupdict().items()} if found else None
+        return {name: _as_number(n) for name, n in found.groupdict().items()} if found else None
 
 
 class Signature:
     """The wordings of one failure, and its causes with the most likely first.
 
-    One that `is_printed` counts as a failure even when it is not part of an exception.
+    One that `is_printed` counts as a failure even when it is not part of an exception. One that
+    `follows_peer` is what a rank or a launcher raises after another process of the job has failed.
     """
 
     def __init__(
@@ -72,11 +85,24 @@ class Signature:
         *causes: Cause,
         role: Role = Role.CAUSE,
         is_printed: bool = False,
+        follows_peer: bool = False,
     ) -> None:
         self.wordings = [Wording(template) for template in wordings]
         self.causes = causes
         self.role = role
         self.is_printed = is_printed or role is Role.WARNING
+        self.follows_peer = follows_peer
+
+
+def contains_any(text: str, choices: str) -> bool:
+    """Whether the text contains one of the choices in "a|b|c", ignoring case."""
+    text = text.lower()
+    return any(choice in text for choice in choices.lower().split("|"))
+
+
+def _as_number(text: str) -> float:
+    """Parse a number. An integer stays an int, since a float would round a garbage int64 index."""
+    return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 def _as_pattern(part: str) -> str:
