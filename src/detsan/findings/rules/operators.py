@@ -31,7 +31,7 @@ RULES = (
         summary="A RoI refers to an image or a mask that does not exist.",
         why=(
             "The RoI kernels do not check the index, and read outside the tensor. On a GPU that "
-            'gives "an illegal memory access" at a later line, or silently wrong numbers.'
+            "gives an illegal-access CUDA error at a later line, or silently wrong numbers."
         ),
         help="Set the first column of each RoI to its image's index in the batch, starting at 0.",
         example="roi_align(features[:2], torch.tensor([[2.0, 0, 0, 8, 8]]), 7)",

@@ -59,7 +59,7 @@ RULES = (
         summary="The DataLoader workers have too little shared memory or too few file descriptors.",
         why=(
             "Workers pass each tensor through shared memory, with its own file descriptor. When "
-            'either runs out, you see a bus error or "received 0 items of ancdata".'
+            'either runs out, you see a bus error, or an error that mentions "ancdata".'
         ),
         help=(
             "Raise the limit (docker run --shm-size, ulimit -n), or lower num_workers or "
