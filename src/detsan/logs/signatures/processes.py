@@ -1,24 +1,29 @@
-"""Ranks, loader workers, memory, and what launchers say when one of them fails."""
+"""Error messages about ranks, DataLoader workers, memory and launchers."""
+
+from dataclasses import replace
 
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
-_ELSEWHERE = Cause(
+_OTHER_PROCESS = Cause(
     "uncaught-exception",
     "unknown failure: another process failed first, and its error is not in this log",
-    why="When one process dies, its peers and its launcher fail too.",
-    help="Give detsan explain the logs of every rank and node.",
+    why="When one process dies, the other ranks and the launcher fail too.",
+    help="Run detsan explain on the logs of every rank and node.",
 )
-_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", passes=True)
-_NO_SHARED_MEMORY = Cause("loader-resources", "the loader's workers ran out of shared memory")
+_NO_MEMORY = Cause("out-of-memory", "the machine ran out of memory", proves=True, is_transient=True)
+_NO_SHARED_MEMORY = Cause("loader-resources", "the DataLoader workers ran out of shared memory")
+_SKIPPED = Cause(
+    "rank-divergence", "one rank skipped a step or a loss term that the others did not"
+)
 
-# Its message is another traceback, which goes on from its own.
+# Its message is another traceback, which continues its own.
 WRAPPER = Signature(
     [
         ": Caught ... in DataLoader worker process",
         ": Caught ... in replica",
         "operation failed in the TorchScript interpreter",
     ],
-    role=Role.ECHO,
+    role=Role.SECONDARY,
 )
 
 SIGNATURES = [
@@ -29,12 +34,14 @@ SIGNATURES = [
             "unable to write to file </torch_",
             "unable to allocate shared memory",
         ],
-        _NO_SHARED_MEMORY,
+        replace(_NO_SHARED_MEMORY, proves=True),
         is_printed=True,
     ),
     Signature(
-        ["received 0 items of ancdata", "Too many open files", "unable to open shared memory"],
-        Cause("loader-resources", "the loader's workers ran out of file descriptors"),
+        ["received {} items of ancdata", "Too many open files", "unable to open shared memory"],
+        Cause(
+            "loader-resources", "the DataLoader workers ran out of file descriptors", proves=True
+        ),
     ),
     Signature(
         [
@@ -48,11 +55,11 @@ SIGNATURES = [
         Cause(
             "image-crowded",
             "one image has too many objects to match with anchors",
-            given=("box_iou|pairwise_iou|bbox_overlaps",),
-            in_files=True,
-            passes=True,
+            in_traceback=("box_iou|pairwise_iou|bbox_overlaps",),
+            in_dataset=True,
+            is_transient=True,
         ),
-        Cause("out-of-memory", "the GPU ran out of memory", passes=True),
+        Cause("out-of-memory", "the GPU ran out of memory", proves=True, is_transient=True),
     ),
     Signature(
         [
@@ -61,8 +68,13 @@ SIGNATURES = [
             "^MemoryError",
             "ArrayMemoryError: ",
             "OSError: [Errno 12] Cannot allocate memory",
+            "Error: ...can't allocate memory",
+            "Error: std::bad_alloc",
         ],
         _NO_MEMORY,
+    ),
+    Signature(
+        ["Error: ...out of memory"], replace(_NO_MEMORY, message="the process ran out of memory")
     ),
     Signature(
         ["Detected {} oom-kill event", "Detected {} oom_kill event", "task {}: Out Of Memory"],
@@ -73,11 +85,21 @@ SIGNATURES = [
         [
             "loss log variables are different across GPUs",
             "by returning None in distributed training is not supported",
-            "parameters that were not used in producing",
-            "Expected to have finished reduction in the prior iteration",
             "Detected mismatch between collectives on ranks",
         ],
-        Cause("rank-divergence", "one rank skipped a step or a loss term that the others did not"),
+        _SKIPPED,
+    ),
+    Signature(
+        [
+            "Expected to have finished reduction in the prior iteration",
+            "parameters that were not used in producing",
+        ],
+        replace(
+            _SKIPPED,
+            proves=True,
+            help="Some weights were not used in the last loss. Give every rank the same loss terms "
+            "in every step, or pass find_unused_parameters=True.",
+        ),
     ),
     Signature(
         [
@@ -88,8 +110,10 @@ SIGNATURES = [
             "timed out in blocking wait",
             "failed to pass monitoredBarrier",
         ],
-        Cause("rank-divergence", "ranks waited for one that had gone another way, or was slow"),
-        _ELSEWHERE,
+        Cause(
+            "rank-divergence", "ranks waited for one that ran different collectives, or was slow"
+        ),
+        _OTHER_PROCESS,
         role=Role.SYMPTOM,
         is_printed=True,
     ),
@@ -123,7 +147,7 @@ SIGNATURES = [
         Cause(
             "uncaught-exception",
             "SLURM's time limit ended the job",
-            why="The job was still running when its time was up.",
+            why="The job was still running when it reached the limit.",
             help="Resume the run. If it had stopped printing long before, look for a hang.",
         ),
         role=Role.SYMPTOM,
@@ -131,44 +155,55 @@ SIGNATURES = [
     ),
     Signature(
         ["Child process with PID {} terminated with code"],
-        _ELSEWHERE,
-        role=Role.SYMPTOM,  # Lightning then kills the rest, which must not look like the system
+        _OTHER_PROCESS,
+        role=Role.SYMPTOM,  # Lightning then kills the other ranks; that is no out-of-memory kill
         is_printed=True,
     ),
     Signature(
         [
             "Connection closed by peer",
+            "Error: ...Connection closed by remote",
             "gloo...Connection reset by peer",
+            "gloo...Broken pipe",
+            "RuntimeError: Connection reset by peer",
+            "RuntimeError: Broken pipe",
             "ncclRemoteError",
+            "Error: ...remote process exited",
             "NCCL communicator was aborted",
             "Horovod has been shut down",
-            "DataLoader worker (pid...exited unexpectedly",
-            "Pin memory thread exited unexpectedly",
-        ],
-        _ELSEWHERE,
-        role=Role.ECHO,
-    ),
-    Signature(
-        [
             "ChildFailedError",
             "ProcessExitedException",
             "ProcessRaisedException",
             "CalledProcessError: ...torch.distributed",
         ],
-        _ELSEWHERE,
-        role=Role.ECHO,
+        _OTHER_PROCESS,
+        role=Role.SECONDARY,
+        follows_peer=True,
     ),
-    # The rest have no cause, so each is told as unknown, in its own words.
+    Signature(
+        ["DataLoader worker (pid...exited unexpectedly", "Pin memory thread exited unexpectedly"],
+        _OTHER_PROCESS,
+        role=Role.SECONDARY,
+    ),
+    # The rest have no cause, so each is quoted as an unknown failure.
     Signature(
         ["^what(): ", "Fatal Python error: ", ".py: error: "], role=Role.SYMPTOM, is_printed=True
     ),
     Signature(
         ["^Aborted$", "Aborted (core dumped)", "^Illegal instruction", "^Floating point exception"],
-        role=Role.ECHO,
+        role=Role.SECONDARY,
         is_printed=True,
     ),
     Signature(["Error: NCCL error", "Error: NCCL Error"], role=Role.SYMPTOM),
-    Signature(["^BrokenPipeError", "^ConnectionResetError", "^EOFError$"], role=Role.ECHO),
+    Signature(
+        ["DistBackendError: ", "DistNetworkError: ", "CalledProcessError: "],
+        role=Role.SYMPTOM,
+        follows_peer=True,
+    ),
+    Signature(
+        ["^BrokenPipeError", "^ConnectionResetError"], role=Role.SECONDARY, follows_peer=True
+    ),
+    Signature(["^EOFError$"], role=Role.SECONDARY),
     Signature(["KeyboardInterrupt", "SignalException: Process"], role=Role.STOP),
     Signature(["*** JOB ... CANCELLED AT"], role=Role.STOP, is_printed=True),
     Signature(["can only test a child process", "^SystemExit: 0"], role=Role.NOISE),
