@@ -1,11 +1,11 @@
-"""What `detsan check` costs, beside what it is measured against.
+"""Measures the time and memory of `detsan check`, against baselines.
 
-python benchmarks/check_speed.py coco     # --no-images, beside pycocotools and hotcoco
-python benchmarks/check_speed.py yolo     # --quick, beside a bare loop over the headers
+python benchmarks/check_speed.py coco     # --no-images, against pycocotools and hotcoco
+python benchmarks/check_speed.py yolo     # --quick, against a bare loop over the headers
 
-Each runs at a tenth of the size too, to show how the cost grows. Every figure is that of a fresh
-process, imports included, and the least of `--repeats`. hotcoco is timed if `--hotcoco` names a
-Python that has it. The data is generated once, into `--folder`.
+Each also runs at a tenth of the size, to show how the cost grows. Every figure is for a new
+process, imports included, and is the minimum over `--repeats`. hotcoco is timed if `--hotcoco`
+names a Python that has it. The data is generated once, into `--folder`.
 """
 
 import argparse
@@ -40,7 +40,7 @@ for path in Path(sys.argv[1]).glob("images/*/*.jpg"):
 
 
 def coco_annotation(rng, number, images):
-    """As in COCO 2017: about 28 points an object, to two decimals, and one crowd in a hundred."""
+    """As in COCO 2017: about 28 points per object, to two decimals, and one crowd in a hundred."""
     size = np.exp(rng.uniform(0.5, 5.5) + rng.uniform(-0.4, 0.4, 2))  # 1 to 365 pixels
     corner = rng.uniform(0, 1, 2) * ((WIDTH, HEIGHT) - size)
     crowd = number % 100 == 0
@@ -111,7 +111,7 @@ def generated(write, share, home):
 
 
 def measure(command):
-    """The CPU seconds and the peak megabytes of one process, which starts with no cache."""
+    """Return the CPU seconds and peak megabytes of one process, started with no cache."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
         environment = os.environ | {"XDG_CACHE_HOME": cache}
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
@@ -125,7 +125,7 @@ def measure(command):
 
 
 def compare(title, commands, repeats):
-    """Print each command's cost beside the first one's. They take turns, to share the noise."""
+    """Print each command's cost relative to the first. Runs alternate, to even out the noise."""
     rounds = [[measure(command) for command in commands.values()] for _ in range(repeats)]
     least = np.min(rounds, axis=0)
     print(f"\n{title:<44}{'CPU s':>8}{'ratio':>8}{'peak MB':>9}")

@@ -1,4 +1,4 @@
-"""Writing small datasets to disk, for the tests of `datasets` and `lint`."""
+"""Writes small datasets to disk, for the tests of `datasets` and `lint`."""
 
 import json
 import os

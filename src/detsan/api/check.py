@@ -1,4 +1,4 @@
-"""Checking a dataset's files, or a torch Dataset's samples."""
+"""`detsan.check`: checks a dataset's files, or the samples of a torch Dataset."""
 
 import os
 import re
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _NOT_SEEN: dict[ImageDepth, list[str]] = {
     "decode": [],
-    "headers": ["the images' pixels, so neither truncated files nor re-encoded copies"],
+    "headers": ["the images' pixels, so truncated files and re-encoded copies are not found"],
     "none": ["the image files"],
 }
 
@@ -38,8 +38,8 @@ class _Outcome:
     findings: list[Finding]
     summary: dict[str, Any]
     root: Path
-    content: Callable[[], "Content"]  # of the page; drawn only if one is wanted
-    thorough: bool = True  # a shallower check cannot tell that a suppression is not needed
+    content: Callable[[], "Content"]  # of the HTML page; built only if the page is requested
+    thorough: bool = True  # only a full check can tell that a suppression is unused
 
 
 def check(
@@ -58,18 +58,18 @@ def check(
     write_suppressions: bool = False,
     html: str | Path | None = None,
 ) -> Report:
-    """Find what is wrong with a dataset. Nothing is printed but a progress bar.
+    """Find the problems in a dataset. Only a progress bar is printed.
 
     Args:
         dataset: A folder, an annotation file, a torch Dataset, or "module:factory" for one.
-        format, masks: How to read files, where that cannot be detected.
+        format, masks: How to read the files, if that cannot be detected.
         images: "decode" every image file, read only their "headers", or open "none".
-        model: For a Dataset, the model whose classes and conventions it must suit.
-        num_classes, box_format: For a Dataset, what neither it nor the model says.
+        model: For a Dataset, the model whose classes and conventions it must match.
+        num_classes, box_format: For a Dataset, if neither it nor the model gives them.
         draws: How many times each sample of a Dataset goes through its transforms.
-        suppressions: A file of findings to pass over. With `write_suppressions` it is brought up
-            to date, so that it covers all of today's errors and warnings.
-        html: Where to write a page with the faulty images.
+        suppressions: A file that lists findings to skip. With `write_suppressions`, it is updated
+            to cover all the current errors and warnings.
+        html: Where to write a page that shows the images with findings.
     """
     require_choice("images", images, get_args(ImageDepth))
     if box_format is not None:
@@ -159,7 +159,7 @@ def _check_files(
 
 
 def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
-    """No COCO file could be parsed. A check that saw nothing must fail, whatever is selected."""
+    """Report that no COCO file could be parsed. This fails whichever rules are selected."""
     from detsan.lint.page.content import Content
 
     findings = policy.apply([error.finding()])

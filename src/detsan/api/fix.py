@@ -27,13 +27,13 @@ def fix(
     Args:
         dataset: A folder, which is copied whole; or a COCO file, a data.yaml or a .data file,
             which is copied with the files that it uses.
-        out: A new or empty folder for the copy, and for its list of changes, detsan-changes.json.
+        out: A new or empty folder for the copy, and its list of changes, detsan-changes.json.
         diff: Only find out what would change. Then `out` is not needed, and not written.
-        unsafe_fixes: Also make the guesses, such as another box format.
-        format, masks: How to read the files, where that cannot be detected.
+        unsafe_fixes: Also apply the fixes that guess, such as converting the box format.
+        format, masks: How to read the files, if that cannot be detected.
         select, ignore: The rules to repair and to report.
 
-    Gives the `changes`, and the `findings` that are left. Nothing is printed but a progress bar.
+    Returns the `changes`, and the `findings` that remain. Only a progress bar is printed.
     """
     if not isinstance(dataset, str | os.PathLike):
         raise DetsanError(

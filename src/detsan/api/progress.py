@@ -1,4 +1,4 @@
-"""The progress bar of the commands that go through a dataset."""
+"""The progress bar for the commands that read a dataset."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from detsan.lint import Progress
 
 @contextmanager
 def progress_bar(what: str) -> Iterator[Progress]:
-    """Logs and pipes get none, and are spared rich's import."""
+    """Show a bar in a terminal or notebook. Logs and pipes get none, and skip importing rich."""
     if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
         yield lambda done, total: None
         return

@@ -42,7 +42,7 @@ def check(
     model: Annotated[
         str | None,
         typer.Option(
-            metavar="MODULE:FACTORY", help=f"{_FOR_A_DATASET} the model that it must suit."
+            metavar="MODULE:FACTORY", help=f"{_FOR_A_DATASET} the model that it must match."
         ),
     ] = None,
     num_classes: Annotated[
@@ -50,35 +50,36 @@ def check(
     ] = None,
     box_format: Annotated[
         Literal["xyxy", "xywh", "cxcywh"] | None,
-        typer.Option(help=f"{_FOR_A_DATASET} where its samples do not say."),
+        typer.Option(help=f"{_FOR_A_DATASET} the box format, if its samples do not give it."),
     ] = None,
     draws: Annotated[
-        int, typer.Option(metavar="N", help=f"{_FOR_A_DATASET} how often to draw each sample.")
+        int, typer.Option(metavar="N", help=f"{_FOR_A_DATASET} how many times to load each sample.")
     ] = 3,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a page with the faulty images drawn.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write an HTML page of the images with findings."),
     ] = None,
     output_format: Annotated[_Output, typer.Option(help="How to print the findings.")] = "full",
     statistics: Annotated[
-        bool, typer.Option("--statistics", help="Print only a count for each rule.")
+        bool, typer.Option("--statistics", help="Print only the count per rule.")
     ] = False,
     suppressions: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Pass over the findings that this file lists."),
+        typer.Option(metavar="FILE", help="Skip the findings listed in this file."),
     ] = None,
     write_suppressions: Annotated[
         bool,
-        typer.Option("--write-suppressions", help="Make that file cover today's findings."),
+        typer.Option("--write-suppressions", help="Update that file to cover all findings."),
     ] = False,
     select: Select = None,
     ignore: Ignore = None,
     report_file: ReportFile = None,
     exit_zero: ExitZero = False,
 ) -> None:
-    """Find what is wrong with a dataset, before training does."""
+    """Find the problems in a dataset before you train on it."""
     from detsan.api import check as api
 
-    # A user's Dataset may print, as CocoDetection does, and stdout is for findings alone.
+    # A user's Dataset may print, as CocoDetection does, and stdout is only for findings.
     with reporting(report_file) as report, redirect_stdout(sys.stderr):
         if quick and no_images:
             raise DetsanError("give --quick or --no-images, not both")
@@ -108,7 +109,7 @@ def check(
     terminal.tally(report.findings)
     terminal.status(api.coverage_line(report))
     if html:
-        terminal.status(f"the page is {html}")
+        terminal.status(f"wrote the page to {html}")
     if write_suppressions:
         written = counted(report.summary["suppressions_written"], "suppression")
         terminal.status(f"{suppressions} now holds {written}")

@@ -28,7 +28,10 @@ def fix(
     ] = False,
     unsafe_fixes: Annotated[
         bool,
-        typer.Option("--unsafe-fixes", help="Also guess: box formats, units, class names, sizes."),
+        typer.Option(
+            "--unsafe-fixes",
+            help="Also apply fixes that guess: box formats, units, class names, sizes.",
+        ),
     ] = False,
     format: DatasetFormat = None,
     masks: MaskReading = None,
@@ -44,7 +47,7 @@ def fix(
     from detsan.api import fix as api
     from detsan.fixes import rendering
 
-    # A scheduler's or a container's stop then clears away half a copy, as Ctrl-C does.
+    # On SIGTERM from a scheduler or container, remove the partial copy, as on Ctrl-C.
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         repair = api.fix(
@@ -63,7 +66,7 @@ def fix(
     for line in (rendering.as_diff if diff else rendering.listed)(repair.changes):
         terminal.line(line)
     if repair.findings:
-        terminal.line("Would be left as it is:" if diff else "Left as it was:")
+        terminal.line("Would not be fixed:" if diff else "Not fixed:")
     for finding in repair.findings:
         terminal.concise(finding)
     _conclude(repair, None if diff else out)
@@ -85,7 +88,7 @@ def _conclude(repair: "Repair", out: Path | None) -> None:
         terminal.status(f"would make {changes}, which leaves {kept}; nothing was written")
     if repair.guessable:
         rules = ", ".join(repair.guessable)
-        terminal.status(f"there is a guess for {rules}: see it with --unsafe-fixes --diff")
+        terminal.status(f"there are unsafe fixes for {rules}: see them with --unsafe-fixes --diff")
     if repair.findings:
         terminal.tally(repair.findings)
     else:

@@ -1,4 +1,4 @@
-"""Reading detection datasets into one table. Nothing here imports torch, or repairs anything.
+"""Reads detection datasets into one table. Nothing here imports torch or repairs anything.
 
     dataset = read_dataset("data/cells")  # a folder, an annotation file or a data.yaml
     split = split_for_training(dataset, seed=0)  # .train and .validation are image rows
@@ -8,9 +8,9 @@
         labels = dataset.objects.label[rows]  # from 0, into dataset.class_names
         masks = load_masks(dataset, rows, pixels.shape[:2])  # (N, H, W) bool
 
-The table holds faulty values too: `detsan.lint.filter_for_training` says which rows can be trained
-on, and gives their boxes in pixels. `read_pixels` and `find_images` serve images that belong to no
-dataset.
+The table keeps invalid values too. `detsan.lint.filter_for_training` says which rows can be used
+for training, and gives their boxes in pixels. `read_pixels` and `find_images` work on images that
+are not part of a dataset.
 """
 
 from detsan.datasets.folders import find_images

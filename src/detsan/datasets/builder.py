@@ -1,4 +1,4 @@
-"""Collecting what a reader finds, row by row, into the table."""
+"""Collects what a reader finds, row by row, and builds the `Dataset`."""
 
 import math
 import os
@@ -38,7 +38,7 @@ _COLUMN_TYPES: dict[str, type[Any]] = {
 
 
 class Record(msgspec.Struct, gc=False):
-    """One row of `ObjectTable`, which explains the fields."""
+    """One row of `ObjectTable`, where the fields are described."""
 
     image: int
     box: Sequence[float | None]
@@ -63,6 +63,8 @@ class ImageRecord(msgspec.Struct, gc=False):
 
 
 class Builder:
+    """Collects the images, objects and findings of one dataset."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.images: list[ImageRecord] = []
@@ -80,7 +82,7 @@ class Builder:
         return len(self._sources) - 1
 
     def add_image(self, file: str, split: str | None = None) -> int:
-        """The image's row, which is new only the first time that the file is named."""
+        """Add an image unless it is already known, and return its row."""
         row = self._row_of_file.setdefault(file, len(self.images))
         if row == len(self.images):
             self.images.append(ImageRecord(file))
@@ -94,14 +96,14 @@ class Builder:
             self.images[image].size_hw = (height, width)
 
     def add_objects(self, columns: Columns, masks: Texts, rows: Integers) -> None:
-        """Some rows of these columns, for a reader with too many to make records of."""
+        """Add the given rows of whole columns. This is faster than one record per object."""
         zeros = {name: np.zeros(len(rows), kind) for name, kind in _COLUMN_TYPES.items()}
         if len(rows) < len(masks):
             columns, masks = {name: c[rows] for name, c in columns.items()}, masks.take(rows)
         self._blocks.append((zeros | columns, masks))
 
     def annotated_images(self) -> Integers:
-        """The image of each object that `add_objects` has taken."""
+        """Return the image row of every object added with `add_objects`."""
         return np.concatenate([np.zeros(0, np.int64), *(c["image"] for c, _ in self._blocks)])
 
     def read_text(self, file: str) -> str:
@@ -114,20 +116,21 @@ class Builder:
             self.note_quirk("file-encoding", f"{name_of(file)} is in {odd_encoding}", file)
 
     def note_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
-        """Say once if a file's paths lead to their images only on the computer that wrote them."""
+        """Report the first path in a file that works only on the computer that wrote it."""
         for path, image in zip(written, found, strict=True):
             if "\\" in path:
-                cause = "has backslashes, which part folders only on Windows"
+                cause = "has backslashes, which work only on Windows"
             elif (path.startswith("/") or path[1:3] == ":/") and not os.path.exists(path):
                 cause = "is from another computer"
             elif not image.endswith(path) and name_of(as_posix(path)) != name_of(image):
-                cause = f"is not spelt as its file is, {name_of(image)!r}"
+                cause = f"is spelled differently from the file name {name_of(image)!r}"
             else:
                 continue
             self.note_quirk("path-not-portable", f"the path {text.quoted(path)} {cause}", file)
             return
 
     def note_quirk(self, rule: str, message: str, file: str, **fields: Any) -> None:
+        """Record something that detsan reads correctly, but that breaks other tools."""
         location = Location(str(self.root / file))
         self._quirks.append(Finding(rule, message, location=location, **fields))
 
@@ -146,7 +149,7 @@ class Builder:
         image: int | None = None,
         **fields: Any,
     ) -> None:
-        """Keep a finding about a place in an annotation file. `fields` are those of `Finding`."""
+        """Record a finding about a place in an annotation file. `fields` go to `Finding`."""
         location = Location(str(self.root / file), line, record=record)
         samples = () if image is None else (Sample(self._name, image, self.images[image].file),)
         self._findings.append(Finding(rule, message, location=location, samples=samples, **fields))
@@ -154,7 +157,7 @@ class Builder:
     def finish(
         self, format: Format, convention: BoxConvention, classes: Mapping[int, str]
     ) -> Dataset:
-        """The dataset, given the name of each category id."""
+        """Build the dataset. `classes` maps each category id to its name."""
         category_ids = sorted(classes)
         return Dataset(
             root=self.root,

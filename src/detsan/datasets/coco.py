@@ -1,4 +1,4 @@
-"""COCO: one JSON file a split, with boxes, polygons, run lengths and crowds."""
+"""Reads COCO: one JSON file per split, with boxes, polygons, RLE masks and crowds."""
 
 import re
 from collections.abc import Sequence
@@ -20,21 +20,21 @@ _SECTION = re.compile(r'"(images|annotations|licenses)"\s*:\s*\[')
 _USUAL_NAME = re.compile(r"instances_\w+\.json|.*\.coco\.json")
 _OTHER_TASK_NAMES = ("captions", "image_info", "labels", "panoptic", "person_keypoints", "stuff")
 _SPLIT_ORDER = ("train", "val", "test", "trainval", None)
-_FILES_TO_SNIFF = 20  # in a folder; more than that are one file an image, which COCO is not
+_FILES_TO_SNIFF = 20  # per folder; more suggests one file per image, which is not COCO
 
 
 def find_annotations(listing: Listing) -> list[str]:
-    """The COCO files. Where some hold instances, those of COCO's other tasks are passed over."""
+    """Find the COCO files. If there are instances files, skip those for COCO's other tasks."""
     files, misses = [], dict[str, int]()
     for file in listing.with_suffix(".json"):
         folder = folder_of(file)
         hopeful = misses.get(folder, 0) < _FILES_TO_SNIFF or re.search("annot|coco", name_of(file))
-        # One with a usual name is COCO whatever it holds, so that a spoilt split is not lost.
+        # A standard name counts as COCO whatever the content, so that a corrupt split is reported.
         if _USUAL_NAME.fullmatch(name_of(file)) or (hopeful and _is_coco(listing.root / file)):
             files.append(file)
         else:
             misses[folder] = misses.get(folder, 0) + 1
-    # An emptied val.json beside a sound train.json cannot be told by what it holds.
+    # An empty val.json next to a valid train.json can be recognised only by its name.
     folders = {folder_of(file) for file in files if stem_of(file).lower() in SPLIT_OF_WORD}
     files += [
         file
@@ -54,7 +54,10 @@ def read_coco(listing: Listing, files: Sequence[str]) -> Dataset:
 
 
 def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict[int, str]:
-    """Gives the classes. The decoded files are freed on return, before the columns are built."""
+    """Add the files to the builder, and return the class name of each category id.
+
+    This is a separate function so that the decoded files are freed before the columns are built.
+    """
     documents = _read_documents(builder, files)
     numbering = Numbering(builder, documents)
     claimed: dict[str, set[int]] = {}
@@ -73,7 +76,7 @@ def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict
 
 
 def _read_documents(builder: Builder, files: Sequence[str]) -> dict[str, Document]:
-    """The files that hold objects. A spoilt one is a finding, unless no other is left."""
+    """Read the files that hold objects. A corrupt file is a finding, or raises if none is left."""
     documents, spoilt = {}, {}
     for file in sorted(files, key=lambda file: _SPLIT_ORDER.index(split_of_source(file))):
         try:
@@ -92,13 +95,13 @@ def _read_documents(builder: Builder, files: Sequence[str]) -> dict[str, Documen
     unread = {"train", "val"} - set(map(split_of_source, usable))
     for file, document in documents.items():
         if document.other_task == UNANNOTATED and split_of_source(file) in unread:
-            message = f"{name_of(file)} lists images but no annotations, so it is passed over"
+            message = f"{name_of(file)} lists images but no annotations, so it is skipped"
             builder.report("annotation-missing", message, file, help="Export the split again.")
     return usable
 
 
 def _is_coco(path: Path) -> bool:
     head = text.read_head(path)
-    # A long list of categories may fill the head. Label Studio's notes.json has only a short one.
+    # A long list of categories may fill the head. Label Studio's notes.json has a short list.
     long = len(head) > text.HEAD_BYTES // 8 and '"categories"' in head
     return not head.lstrip().startswith("[") and bool(long or _SECTION.search(head))

@@ -1,4 +1,4 @@
-"""A COCO file's annotations as columns. Only one batch of them is ever Python objects."""
+"""Stores a COCO file's annotations as columns, decoding only one batch at a time."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -17,14 +17,14 @@ from detsan.targets.objects import Flags, Integers
 
 SHAPELESS = "an annotation has neither a bbox nor a segmentation"
 
-_NO_MASK = b'[]{}"nul \t\r\n'  # exporters of boxes write [], [[]], {}, "" or null, some indented
+_NO_MASK = b'[]{}"nul \t\r\n'  # box-only exports write [], [[]], {}, "" or null, maybe indented
 _MAX_NO_MASK = 64
 
 
 class Ids:
-    """A column of references, which are nearly always integers, but may be strings or absent."""
+    """A column of ids. They are nearly always integers, but may be strings or missing."""
 
-    _FIRST_CODE = -(2**63)  # those are given codes from below the lowest `Number`
+    _FIRST_CODE = -(2**63)  # strings and None get codes below the lowest `Number`
 
     def __init__(self) -> None:
         self._batches: list[Integers] = []
@@ -48,6 +48,7 @@ class Ids:
         return self._count
 
     def mapped(self, number_of: Callable[[Any], int]) -> Integers:
+        """Apply `number_of` once per distinct id, and return the result for every row."""
         distinct, index = self._factored
         return np.fromiter(map(number_of, distinct), np.int64, len(distinct))[index]
 
@@ -61,7 +62,7 @@ class Ids:
 
 
 class Annotations:
-    """The records that can be read, one row each, and the `broken` ones by their position."""
+    """The readable annotations, one row each. `broken` holds the others, by position."""
 
     def __init__(self) -> None:
         self.image_ids, self.category_ids = Ids(), Ids()
@@ -75,14 +76,14 @@ class Annotations:
         return len(self.image_ids) + len(self.broken)
 
     def table(self) -> tuple[dict[str, NDArray[Any]], Texts]:
-        """The columns and the masks. They are given once, and not kept."""
+        """Return the columns and the masks. Call it only once: it frees the batches."""
         batches, self._batches = self._batches, []
         columns = {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
         spans = columns.pop("mask_start"), columns.pop("mask_length")
         return columns, Texts(np.frombuffer(self._masks, np.uint8), *spans)
 
     def add(self, batch: list[Any]) -> None:
-        """The next records of the file, each an `Annotation` or `Broken`."""
+        """Add the next records of the file. Each is an `Annotation` or a `Broken`."""
         start = len(self)
         position = np.arange(start, start + len(batch), dtype=np.int32)
         unboxed = np.zeros(len(batch), bool)
@@ -128,7 +129,7 @@ class Annotations:
         text = b",".join([*masks, b""])
         if not text.lstrip(_NO_MASK + b","):
             return starts, np.zeros_like(lengths)
-        self._masks += text  # with its commas, so that neighbours can be parsed as one list
+        self._masks += text  # keep the commas, so that adjacent masks parse as one list
         short = np.flatnonzero(lengths <= _MAX_NO_MASK).tolist()
         lengths[[row for row in short if not _is_mask(masks[row])]] = 0
         return starts, lengths
@@ -143,7 +144,7 @@ def _are_none(values: list[Any]) -> Flags:
 
 
 def _with_box(annotation: Annotation | Broken) -> Annotation | Broken:
-    """One that gives only a mask gets the box round it. Any other lack of a box is a fault."""
+    """Fill in a missing box from the mask. Return `Broken` if there is no usable box."""
     if isinstance(annotation, Broken) or len(annotation.bbox or ()) == 4:
         return annotation
     if annotation.bbox:

@@ -1,4 +1,4 @@
-"""One numbering of the classes for all the files of a COCO dataset."""
+"""Gives the classes of all the files in a COCO dataset one numbering."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,14 +12,14 @@ from detsan.datasets.text import plain_name
 
 
 def spellings(identifier: Id) -> tuple[Id, ...]:
-    """Converters write 7 in one list and "7" in another."""
+    """Return every way to write an id. Converters write 7 in one list and "7" in another."""
     if isinstance(identifier, int):
         return identifier, str(identifier)
     return (identifier, int(identifier)) if re.fullmatch(r"\d{1,18}", identifier) else (identifier,)
 
 
 class Numbering:
-    """Where the files disagree, names decide."""
+    """Maps each file's category ids to shared ids. If files disagree, classes match by name."""
 
     def __init__(self, builder: Builder, documents: Mapping[str, Document]) -> None:
         self._builder = builder
@@ -66,12 +66,12 @@ class Numbering:
 
     def _report_clash(self, file: str, category: int, name: str) -> None:
         if plain_name(name) == plain_name(self.names[category]):
-            return  # the cause is the spelling, which has a rule of its own
+            return  # class-name-variant reports this
         self._builder.report(
             "id-duplicate",
             f"category {category} is {name!r} here, but {self.names[category]!r} in another file",
             file,
             severity="warning",
-            why="detsan matches classes by name. A loader that goes by id confuses the two.",
+            why="detsan matches classes by name. A loader that matches by id confuses the two.",
             help="Give every file the same list of categories.",
         )

@@ -1,4 +1,4 @@
-"""Adding one COCO file's images and annotations to the table."""
+"""Adds one COCO file's images and annotations to the builder."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,17 +19,17 @@ _NO_IMAGE = -1
 
 
 class FileReader:
-    """Call `add_images`, then `add_annotations`."""
+    """Reads one file. Call `add_images` first, then `add_annotations`."""
 
     def __init__(self, builder: Builder, file: str, document: Document) -> None:
         self._builder, self._file, self._document = builder, file, document
         self._source = builder.add_source(file)
         self._image_of: dict[Id, int] = {}
-        self._lost_images: set[Id] = set()  # reported already, so their annotations are not
+        self._lost_images: set[Id] = set()  # already reported, so skip their annotations
         builder.note_encoding(file, document.odd_encoding)
 
     def add_images(self, listing: Listing) -> set[int]:
-        """Gives their rows."""
+        """Add the file's images, and return their rows."""
         builder, entries, split = self._builder, self._named_images(), split_of_source(self._file)
         written = [entry.file_name or entry.coco_url or "" for entry in entries]
         files = locate(listing, list(map(as_posix, written)), self._file)
@@ -40,7 +40,7 @@ class FileReader:
                 builder.images[image].source = self._source
                 builder.declare_size(image, entry.height, entry.width)
             if (first := self._image_of.setdefault(entry.id, image)) != image:
-                message = f"{builder.images[first].file} has the same id, so whose are the objects?"
+                message = f"{builder.images[first].file} has the same id, so objects are ambiguous"
                 self._report("id-duplicate", message, f"image {entry.id}", image)
                 builder.images[first].damaged = builder.images[image].damaged = True
         return set(self._image_of.values())
@@ -55,7 +55,7 @@ class FileReader:
         self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
         faulty = [self._report_broken(b, n) for n, b in annotations.broken.items()]
 
-        # An image that two splits share keeps the objects of the first.
+        # If two splits share an image, it keeps the objects from the first.
         annotated = self._builder.annotated_images()
         kept = np.flatnonzero((image != _NO_IMAGE) & ~np.isin(image, annotated))
         columns |= {
@@ -82,6 +82,7 @@ class FileReader:
         return named
 
     def _report_text_ids(self) -> bool:
+        """Report ids that are strings, and return whether there are any."""
         annotations, categories = self._document.annotations, self._document.categories
         ids_of_kind: dict[str, list[Any]] = {
             "image": [*self._image_of, *annotations.image_ids.distinct],
@@ -104,7 +105,7 @@ class FileReader:
                 self._report("id-dangling", message, name_annotation(number, position), None)
 
     def _report_broken(self, record: Broken, position: int) -> int | None:
-        """Report an annotation, and give its image where that is known."""
+        """Report an unreadable annotation, and return its image row if that is known."""
         image_id = record.image_id
         image = self._image_of.get(image_id) if isinstance(image_id, int | str) else None
         number = record.id if isinstance(record.id, int) else NO_ID
@@ -116,7 +117,10 @@ class FileReader:
 
 
 def _categories(written: Ids, category_of: Mapping[Id | None, int]) -> Integers:
-    """An undeclared id stays as written, unless the shared numbering gave it to a class."""
+    """Map a file's category ids to the shared ids.
+
+    An undeclared id stays as written, unless the shared numbering uses it for a class.
+    """
     taken = set(category_of.values())
     return written.mapped(
         lambda i: category_of.get(i, i if isinstance(i, int) and i not in taken else NO_ID)

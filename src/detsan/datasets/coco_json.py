@@ -1,4 +1,4 @@
-"""One COCO file, from its bytes to its images, categories and annotations."""
+"""Decodes one COCO file into its images, categories and annotations."""
 
 import codecs
 import re
@@ -25,7 +25,7 @@ from detsan.datasets.limits import MAX_JSON_BYTES
 _OTHER_TASKS = {b'"segments_info"': "panoptic segments", b'"caption"': "captions"}
 _RECORDS_AT_ONCE = 1024
 _BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
-# Python writes these words, which JSON lacks. Each pattern starts with its word, to scan quickly.
+# Python writes these words, which are not valid JSON. Starting with a literal keeps the scan fast.
 _NOT_FINITE = [
     re.compile(rb"%b(?<=[\[,:\s]%b)(?=\s*[,\]}])" % (word, word))
     for word in (b"NaN", b"-Infinity", b"Infinity")
@@ -35,7 +35,7 @@ UNANNOTATED = "images without annotations"
 
 
 class InvalidJsonError(text.SpoiltFileError):
-    """The file is at fault, and not the user's choice of it."""
+    """Invalid JSON. This is a problem in the data, unlike a path to the wrong kind of file."""
 
 
 class _Sections(msgspec.Struct):
@@ -49,12 +49,12 @@ class Document:
     images: list[Image | Broken]
     annotations: Annotations
     categories: list[Category | Broken]
-    other_task: str | None  # what the file holds, where that is not objects
+    other_task: str | None  # what the file holds, if it is not object annotations
     odd_encoding: str | None
 
 
 def read_document(path: Path) -> Document:
-    """Raises `SpoiltFileError` where the file as a whole is not JSON, or not shaped like COCO."""
+    """Decode a file. Raises `UnreadableFileError` if it is not JSON or not structured like COCO."""
     annotations = Annotations()
     try:
         with text.opened(path, MAX_JSON_BYTES) as file:
@@ -109,13 +109,14 @@ def _as_utf8(data: Buffer, odd_encoding: str | None) -> Buffer:
 
 
 def _with_nulls(data: Buffer) -> Buffer:
-    """A null becomes NaN in the table."""
+    """Replace NaN and Infinity with null, which becomes NaN in the table."""
     for pattern in _NOT_FINITE:
         data = pattern.sub(b"null", data)
     return data
 
 
 def _other_task(annotations: Annotations, last_records: list[msgspec.Raw]) -> str | None:
+    """Describe what the file holds instead of objects, or return None if it holds objects."""
     if not last_records:
         return UNANNOTATED
     if annotations.image_ids or any(b.reason != SHAPELESS for b in annotations.broken.values()):

@@ -1,4 +1,4 @@
-"""The records of a COCO file: decoded together where they are sound, one by one where not."""
+"""The record types of a COCO file. Lists are decoded at once, or one by one if that fails."""
 
 from dataclasses import dataclass
 from types import GenericAlias
@@ -25,9 +25,9 @@ class Annotation(msgspec.Struct, gc=False):
     category_id: Id | None = None
     id: Id | None = None
     bbox: tuple[float | None, ...] | None = None
-    segmentation: msgspec.Raw = msgspec.Raw()  # most of the file, and seldom needed
+    segmentation: msgspec.Raw = msgspec.Raw()  # most of the file, and rarely needed
     iscrowd: bool | float | None = None
-    area: Any = None  # we never use it, so no value of it spoils the record
+    area: Any = None  # detsan never uses it, so any value is accepted
 
 
 class Category(msgspec.Struct, gc=False):
@@ -37,7 +37,7 @@ class Category(msgspec.Struct, gc=False):
 
 @dataclass(frozen=True)
 class Broken:
-    """A record that does not fit its type, and as much of it as helps to name it."""
+    """A record that does not match its type, with the ids needed to report it."""
 
     reason: str
     id: Any = None
@@ -45,7 +45,7 @@ class Broken:
 
 
 def decode_list(data: Buffer, kind: type[RecordT]) -> list[RecordT | Broken]:
-    """A list of records of any shape. Raises `msgspec.DecodeError` if it is not JSON."""
+    """Decode a list of records, valid or not. Raises `msgspec.DecodeError` if it is not JSON."""
     decoder = msgspec.json.Decoder(GenericAlias(list, kind), strict=False)
     try:
         decoded: list[RecordT | Broken] = decoder.decode(data)

@@ -1,4 +1,4 @@
-"""Listing a dataset's files once. Paths here are strings with forward slashes, for speed."""
+"""Lists a dataset's files once. For speed, paths here are strings with forward slashes."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _LITTER = ("__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir")
 
 
 class Listing:
-    """The files under a root, relative to it and sorted, without hidden ones."""
+    """The sorted paths of the files under a root, relative to it. Hidden files are skipped."""
 
     def __init__(self, root: Path, files: list[str] | None = None) -> None:
         self.root = root
@@ -33,11 +33,11 @@ class Listing:
         return self.with_suffix(*IMAGE_SUFFIXES)
 
     def named(self, written: str) -> list[str]:
-        """The files with the same last part as a path, in any case and Unicode form."""
+        """Return the files with the same name as this path, ignoring case and Unicode form."""
         return self._by_name.get(folded(name_of(written)), [])
 
     def relative(self, path: Path) -> str:
-        """How the listing spells a path, which is absolute where it lies outside the root."""
+        """Return a path relative to the root, or absolute if it is outside the root."""
         absolute, root = Path(os.path.abspath(path)), Path(os.path.abspath(self.root))
         inside = absolute.is_relative_to(root)
         return (absolute.relative_to(root) if inside else absolute).as_posix()
@@ -51,12 +51,12 @@ class Listing:
 
 
 def walk(folder: Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The files under a folder. Links are followed, but never back to a folder above them."""
+    """Yield the files under a folder. Links are followed, except back to a parent folder."""
     real = os.path.realpath(folder)
     if real in above:
         return
     if len(above) > MAX_NESTING:
-        raise DetsanError(f"{folder} lies deeper than the limit of {MAX_NESTING} folders")
+        raise DetsanError(f"{folder} is nested deeper than the limit of {MAX_NESTING} folders")
     try:
         entries = list(os.scandir(folder))
     except OSError as error:
@@ -74,7 +74,7 @@ def walk(folder: Path, prefix: str = "", above: frozenset[str] = frozenset()) ->
 
 
 def find_images(path: str | Path) -> list[Path]:
-    """The image at a path, or all the images under it, sorted. Finding none is an error."""
+    """Return the image at a path, or all the images under it, sorted. Raises if there are none."""
     path = Path(path)
     if os.path.isfile(path):
         return [path]
@@ -86,13 +86,13 @@ def find_images(path: str | Path) -> list[Path]:
 
 
 def as_posix(written: str) -> str:
-    """A path from an annotation file, with forward slashes and without quotes or "./"."""
+    """Normalise a path from an annotation file: forward slashes, no quotes and no "./"."""
     path = written.strip().strip('"').replace("\\", "/")
     return re.sub(r"(?<![^/])\./+|(?<=/)/+", "", path) if "./" in path or "//" in path else path
 
 
 def folded(name: str) -> str:
-    """The form in which Windows and macOS take two names for the same."""
+    """Normalise case and Unicode form, as Windows and macOS do when they compare names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 

@@ -1,4 +1,4 @@
-"""Decoding one mask file into ids, and telling ids from the traces of smoothing."""
+"""Decodes a mask file into object ids, and detects masks with smoothed edges."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ _SUBSTANTIAL_SHARE = 0.1  # of the region's largest blob
 
 
 def read_id_map(path: Path) -> IdMap:
-    """(H, W) ids, with 0 for the background. Raises `UnreadableImageError`."""
+    """Return (H, W) ids, with 0 for the background. Raises `UnreadableImageError`."""
     with opened(path) as image:
         if image.mode == "P":
             return _palette_ids(image)
@@ -40,14 +40,14 @@ def name_value(value: int) -> str:
 
 
 def thresholded(id_map: IdMap) -> IdMap:
-    """The foreground of a smoothed mask: what is more than half as bright as its brightest."""
+    """Return the foreground of a smoothed mask: the pixels above half of its highest value."""
     if int(id_map.max()) >> 24 == 1:
         id_map = np.maximum.reduce([id_map >> shift & 255 for shift in (0, 8, 16)])
     return np.asarray(id_map > id_map.max() / 2)
 
 
 def is_smoothed(regions: Regions) -> bool:
-    """Resampling and JPEG leave many values, each in scattered specks along the edges."""
+    """Detect resampling or JPEG, which leave many values in small specks along the edges."""
     if len(regions) <= _MIN_SPECKLED_VALUES:
         return False
     blobs = np.bincount(regions.region_of_blob)
@@ -56,7 +56,7 @@ def is_smoothed(regions: Regions) -> bool:
 
 
 def count_substantial_blobs(regions: Regions) -> Integers:
-    """For each region, its blobs that are large enough to be objects of their own."""
+    """Count, per region, the blobs that are large enough to be separate objects."""
     owner, areas = regions.region_of_blob, regions.blobs.areas
     largest = np.zeros(len(regions), np.int64)
     np.maximum.at(largest, owner, areas)

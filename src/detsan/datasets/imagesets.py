@@ -1,4 +1,4 @@
-"""Split lists in the manner of VOC: train.txt and val.txt, with one image's stem a line."""
+"""Reads VOC-style split lists: train.txt and val.txt, with one image name per line."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ _FOLDERS = ("main", "segmentation", "imagesets", "splits")  # best first
 
 
 class ImageNames:
-    """Finds the images that an entry of a list means."""
+    """Finds the images that a list entry refers to."""
 
     def __init__(self, images: Iterable[str]) -> None:
         self._named: dict[str, list[str]] = defaultdict(list)
@@ -26,7 +26,7 @@ class ImageNames:
         for written in (as_posix(entry), as_posix(entry.split()[0])):
             name = folded(name_of(written))
             if files := self._named.get(name) or self._named.get(stem_of(name)):
-                # VOC2007 and VOC2012 may lie side by side, each with its own lists.
+                # VOC2007 and VOC2012 may be in the same folder, each with its own lists.
                 home = list_file.lower().partition("imagesets/")[0]
                 files = [file for file in files if file.lower().startswith(home)] or files
                 return [f for f in files if folder_of(f).endswith(folder_of(written))] or files
@@ -36,7 +36,7 @@ class ImageNames:
 def assign_splits(
     builder: Builder, listing: Listing, fallback: Callable[[str], str | None] = split_of
 ) -> None:
-    """Put the builder's images in the splits that list them; with no lists, by their folders."""
+    """Assign the builder's images to splits, from the lists or else from their folder names."""
     names = ImageNames(image.file for image in builder.images)
     listed = False
     for file in _find_lists(listing):
@@ -57,7 +57,7 @@ def assign_splits(
 
 
 def _find_lists(listing: Listing) -> list[str]:
-    """VOC has lists for several tasks, and for each class (cat_train.txt): take one set."""
+    """Choose one set of lists. VOC has lists per task, and per class (cat_train.txt)."""
     lists = [f for f in listing.with_suffix(".txt") if stem_of(f).lower() in SPLIT_OF_WORD]
     for wanted in _FOLDERS:
         if chosen := [file for file in lists if name_of(folder_of(file)).lower() == wanted]:

@@ -1,8 +1,8 @@
-"""Reading a JSON file's one long list in pieces, so that the file is never held whole.
+"""Reads the one long list in a JSON file in pieces, so the whole file is never in memory.
 
-Nothing here parses JSON. A cut between two records is guessed, and the decoder proves it: a piece
-that starts at a record and is a valid list must end at one too. Whatever is left when a guess
-fails, as one does at the end of the list, is handed back with the rest of the file.
+Nothing here parses JSON. The boundary between two records is guessed, and the decoder confirms it:
+a piece that starts at a record and is a valid list must also end at a record. When a guess fails,
+as it does at the end of the list, the remaining records are returned with the rest of the file.
 """
 
 import codecs
@@ -13,23 +13,26 @@ from typing import BinaryIO
 
 import msgspec
 
-_BLOCK_BYTES = 1 << 18  # few enough to stay in the processor's cache
+_BLOCK_BYTES = 1 << 18  # small enough to stay in the CPU cache
 _MAX_PIECE_BYTES = 1 << 24
-_MAX_GUESSES = 3  # at where the list starts; the same key may be used further in
+_MAX_GUESSES = 3  # for the start of the list; nested objects may use the same key
 _OVERLAP_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Rest:
-    """A file without the records that were taken, which is JSON if the file is."""
+    """The file without the records that were removed. It is valid JSON if the file is."""
 
     data: bytearray
-    gap_bytes: int = 0  # that they took up
+    gap_bytes: int = 0  # the size of the removed records
     gap_lines: int = 0
 
 
 def take_pieces(file: BinaryIO, key: str, take: Callable[[bytes], bool]) -> Rest:
-    """Offer the list under a top-level key to `take`, which says if each piece was JSON."""
+    """Pass the list under a top-level key to `take` in pieces, and return the rest of the file.
+
+    `take` returns whether the piece was valid JSON.
+    """
     head, start = _read_to_list(file, key)
     if not start:
         return Rest(head)
@@ -53,7 +56,7 @@ def take_pieces(file: BinaryIO, key: str, take: Callable[[bytes], bool]) -> Rest
 
 
 def _read_to_list(file: BinaryIO, key: str) -> tuple[bytearray, re.Match[bytes] | None]:
-    """The file as far as the list's first record or further; all of it if that is not found."""
+    """Read at least up to the list's first record, or the whole file if there is none."""
     opening = re.compile(rb'"%b"\s*:\s*\[\s*(?P<record>\{)\s*(?P<first_key>"\w+")' % key.encode())
     head, guesses = bytearray(), 0
     while block := file.read(_BLOCK_BYTES):

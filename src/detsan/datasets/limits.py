@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is well above what real datasets reach."""
+"""Size limits for inputs. Each is far above the size of real datasets."""
 
 MEBIBYTE = 1 << 20
 
@@ -7,7 +7,7 @@ MAX_TEXT_BYTES = 256 * MEBIBYTE  # a list of two million images has about 100 MB
 MAX_XML_BYTES = 32 * MEBIBYTE
 MAX_YAML_BYTES = 2 * MEBIBYTE  # 20,000 class names take 0.5 MB
 
-MAX_NESTING = 100  # of folders, and in YAML
+MAX_NESTING = 100  # for folders and for YAML
 MAX_YAML_ALIASES = 100
 
-MAX_PIXELS = 1 << 30  # 32,768 on a side
+MAX_PIXELS = 1 << 30  # 32,768 x 32,768

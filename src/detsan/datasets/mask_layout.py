@@ -1,4 +1,4 @@
-"""Telling mask files from images, and finding whose they are."""
+"""Separates mask files from images, and pairs each mask with its image."""
 
 import re
 from collections import defaultdict
@@ -25,9 +25,9 @@ _CLASS_FOLDER = re.compile(r"class|semantic", re.IGNORECASE)
 @dataclass(frozen=True)
 class MaskLayout:
     images: list[str]  # with or without masks
-    id_maps: dict[str, str]  # by image: one file that holds all its objects
-    object_files: dict[str, list[str]]  # by image: one file an object
-    orphans: list[str]  # masks of no image
+    id_maps: dict[str, str]  # per image: one file with all its objects
+    object_files: dict[str, list[str]]  # per image: one file per object
+    orphans: list[str]  # masks that have no image
 
 
 def find_layout(listing: Listing) -> MaskLayout:
@@ -70,14 +70,14 @@ def _bare_stem(mask: str) -> str:
 
 
 def _prefer_instances(masks: list[str]) -> list[str]:
-    """VOC and CVAT give a map of classes beside the map of objects."""
+    """Drop the class maps that VOC and CVAT write next to their instance maps."""
     if not any(_INSTANCE_FOLDER.search(folder_of(mask)) for mask in masks):
         return masks
     return [mask for mask in masks if not _CLASS_FOLDER.search(folder_of(mask))]
 
 
 def _pair_id_maps(masks: list[str], images: list[str]) -> dict[str, str]:
-    """By the same stem, then without "_mask", then without "_img" too."""
+    """Pair masks with images by stem; then ignoring "_mask"; then also ignoring "_img"."""
     pairs: dict[str, str] = {}
     for stem in (stem_of, _bare_stem):
         unused = sorted(set(masks) - set(pairs.values()))
@@ -92,7 +92,7 @@ def _pair_id_maps(masks: list[str], images: list[str]) -> dict[str, str]:
 
 
 def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
-    """Folders of one image's objects: ID/masks/ beside its one image, or masks/ID/."""
+    """Find the folders that hold one image's masks: ID/masks/ next to one image, or masks/ID/."""
     by_setting, by_stem, folders = defaultdict(list), defaultdict(list), defaultdict(list)
     for image in images:
         by_setting[setting_of(folder_of(image))].append(image)
@@ -103,7 +103,7 @@ def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
     for folder, files in folders.items():
         setting = setting_of(folder)
         neighbours = by_setting.get(setting, [])
-        # In a sample's own folder, mask_0.png beside image_0.png is only its first object.
+        # In a per-sample folder, mask_0.png next to image_0.png is only the first object.
         of_one_sample = len(neighbours) == 1 < len(files) and not _names_a_split(setting)
         if not of_one_sample and _pair_id_maps(files, neighbours):
             continue
@@ -118,7 +118,7 @@ def _names_a_split(setting: tuple[str, ...]) -> bool:
 
 
 def _refuse_rivals(listing: Listing, id_maps: dict[str, str], strays: list[str]) -> None:
-    """Two folders of masks for the same images leave no way to choose."""
+    """Raise if two folders hold masks for the same images, since there is no way to choose."""
     used = set(map(folder_of, id_maps.values()))
     rivals = _pair_id_maps([mask for mask in strays if folder_of(mask) not in used], [*id_maps])
     if rivals:

@@ -1,6 +1,6 @@
-"""Masks as image files: an id map for each image, or one file for each object.
+"""Reads masks stored as image files: one id map per image, or one file per object.
 
-Each file is decoded once, and its objects are kept as compressed run lengths, as COCO keeps them.
+Each file is decoded once, and its objects are stored as compressed RLE, as in COCO.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ from detsan.targets import BoxConvention
 
 _ONE_CLASS = {1: "object"}
 
-# Occlusion cuts about one object in ten into pieces, and seldom into many.
+# Occlusion splits about one object in ten into pieces, and rarely into many.
 _SPLIT_SHARE = 0.3
 _MIN_SPLIT = 3
 _MANY_BLOBS_ALONE = 4
@@ -43,7 +43,7 @@ class _MaskFile:
     file: str
     size_hw: tuple[int, int] | None = None
     shapes: list[_Shape] = field(default_factory=list)
-    blob_counts: list[int] = field(default_factory=list)  # of each shape, where that is in doubt
+    blob_counts: list[int] = field(default_factory=list)  # per shape; only without --masks
     fault: tuple[str, str, Severity] | None = None  # rule, message and severity
 
 
@@ -80,14 +80,14 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
     if id_maps.is_smoothed(regions):
         message = f"a mask has smoothed or JPEG edges, which give it {len(regions):,} values"
         if reading != "components":
-            remedy = "--masks components would take its brighter half"
+            remedy = "--masks components would threshold it"
             mask.fault = ("mask-not-binary", f"{message}; {remedy}", "error")
             return mask
-        mask.fault = ("mask-not-binary", f"{message}; its brighter half is taken", "note")
+        mask.fault = ("mask-not-binary", f"{message}; it is thresholded at 50%", "note")
         id_map = id_maps.thresholded(id_map)
         regions = Regions.of(id_map)
     if one_object and not len(regions):
-        mask.fault = ("mask-empty", "an object's mask has no pixel", "warning")
+        mask.fault = ("mask-empty", "an object's mask is empty", "warning")
     elif len(regions) > 1 and (reading == "components" or (one_object and reading != "classes")):
         regions = Regions.of(id_map != 0)
 
@@ -116,7 +116,7 @@ def _add_files(
         source = builder.add_source(mask.file)
         entry.source = source if entry.source < 0 else entry.source
         if mask.size_hw not in (None, (height, width)):
-            message = f"a mask is not {width} x {height}, as the image's other masks are"
+            message = f"a mask is not {width} x {height}, like the image's other masks"
             mask.fault, mask.shapes = ("mask-size-mismatch", message, "error"), []
         if mask.fault:
             rule, message, severity = mask.fault
@@ -132,7 +132,10 @@ def _add_files(
 
 
 def _report_merged(builder: Builder, decoded: list[list[_MaskFile]]) -> None:
-    """A value in two pieces is an occluded object, unless that is the habit of the dataset."""
+    """Report mask values that seem to cover several objects.
+
+    A value with two blobs counts as one occluded object, unless that is common in the dataset.
+    """
     counts = [count for files in decoded for mask in files for count in mask.blob_counts]
     habit = sum(count > 1 for count in counts) >= max(_MIN_SPLIT, _SPLIT_SHARE * len(counts))
     for image, files in enumerate(decoded):

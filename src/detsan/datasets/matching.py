@@ -1,4 +1,4 @@
-"""Matching annotation files and written paths to the images that they mean."""
+"""Matches annotation files, and the paths written in them, to image files."""
 
 import os
 import re
@@ -21,18 +21,18 @@ def split_of_folder(folder: str) -> str | None:
 
 
 def split_of(file: str) -> str | None:
-    """The split that a file's folders name."""
+    """Return the split that a file's folder names indicate."""
     return split_of_folder(folder_of(file))
 
 
 def split_of_source(file: str) -> str | None:
-    """The split that an annotation file or a list is for, by its name or else its folders."""
+    """Return the split of an annotation file or list, from its name or else its folders."""
     return split_named([stem_of(file)]) or split_of(file)
 
 
 @lru_cache(maxsize=4096)
 def setting_of(folder: str) -> tuple[str, ...]:
-    """A folder's parts other than "images" or "labels": images/train and labels/train match."""
+    """Return a folder's parts without "images" or "labels", so images/val equals labels/val."""
     parts = folded(folder).split("/")
     return tuple(
         part
@@ -44,16 +44,16 @@ def setting_of(folder: str) -> tuple[str, ...]:
 def pair(
     annotations: Iterable[str], images: Sequence[str], stem: Callable[[str], str] = stem_of
 ) -> dict[str, str]:
-    """Each image's annotation file: the nearest with its stem, and never one of another split.
+    """Map each image to the nearest annotation file with the same stem, never across splits.
 
-    `stem` gives the stem of the image that an annotation file is for.
+    `stem` returns the stem of the image that an annotation file describes.
     """
     exact, pairs, strays = defaultdict(list), dict[str, str](), []
     for image in images:
         exact[setting_of(folder_of(image)), stem_of(image)].append(image)
     for annotation in annotations:
         twins = exact.get((setting_of(folder_of(annotation)), stem(annotation)), [])
-        # masks/a.png is no second image beside images/a.jpg.
+        # If images/a.jpg exists, masks/a.png is not a second image.
         twins = [image for image in twins if not _among_annotations(image)] or twins
         pairs.update({image: annotation for image in twins if image not in pairs})
         if not twins:
@@ -79,9 +79,9 @@ def pair(
 
 
 def beside(known: Iterable[str], files: Iterable[str]) -> list[str]:
-    """The files that share a folder with a known one. The rest belong to no dataset.
+    """Return the files that share a folder with a known file. The rest are not in the dataset.
 
-    Folders that are named after their one file, as in ID/images/ID.png, count as the same.
+    Folders named after their file, as in ID/images/ID.png, all count as one folder.
     """
 
     def shelf(file: str) -> tuple[str, ...]:
@@ -93,17 +93,17 @@ def beside(known: Iterable[str], files: Iterable[str]) -> list[str]:
 
 
 def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
-    """The files that one source means by these paths, which may be stale or only names.
+    """Resolve the paths written in one source file. They may be outdated, or only file names.
 
-    Names repeat across splits, so the paths vote for the folder that they start from. One that
-    is nowhere comes back as the place where it was expected.
+    Names repeat across splits, so the paths vote for a common base folder. A path that matches no
+    file is returned as the location where it was expected.
     """
     split = split_of_source(source)
     options = [_origins(listing, path) for path in written]
     votes = Counter(origin for origins in options for origin in origins)
 
     def rank(origin: str) -> tuple[bool, bool, int, int]:
-        # A sibling split may hold every name too, and so more of them if one is lost here.
+        # Another split may have all the same names, and so more votes if a file is missing here.
         own = split is not None and split_of_folder(origin) == split
         nearness = _shared_words(source, joined(origin, ""))
         return 2 * votes[origin] >= len(written), own, nearness, votes[origin]
@@ -128,7 +128,7 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
 
 
 def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str]:
-    """Where none of the images is in the dataset: they lie outside it, or did not come with it."""
+    """Resolve paths when no image is in the dataset: they are outside it, or were not copied."""
     here, split = folder_of(source), split_of_source(source)
     # Two splits may each have a 0001.jpg, and these must not become one image.
     home = here if split in (None, split_of(source)) else split or here
@@ -144,7 +144,7 @@ def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str
 
 
 def _origins(listing: Listing, written: str) -> dict[str, str]:
-    """The files that end most like a path, by the folder from which they are reached that way."""
+    """Return the files whose paths end most like this one, keyed by the implied base folder."""
     files = listing.named(written) or ("%" in written and listing.named(unquote(written)))
     if not files:
         return {}
@@ -166,7 +166,7 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
 
 
 def _tail(path: str, home: str) -> str:
-    """The part of a path to look for under a folder: all of it, unless it is from elsewhere."""
+    """Return the part of a path to look up: only the name if it points outside, else all of it."""
     foreign = path.startswith(("/", "../")) or ":" in path
     return name_of(path) if foreign and home else path
 
@@ -182,6 +182,8 @@ def _conflict(one: str | None, other: str | None) -> bool:
 
 
 def _shared_words(annotation: str, image: str) -> int:
+    """Score how well an image's folder matches an annotation file's path."""
+
     def words(path: str) -> set[str]:
         return set(re.findall(r"[^\W_]+", folded(path)))
 

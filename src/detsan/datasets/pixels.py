@@ -1,4 +1,4 @@
-"""Opening image files, and loading them as 8-bit RGB."""
+"""Opens image files, and loads them as 8-bit RGB."""
 
 import os
 import stat
@@ -36,9 +36,9 @@ class UnreadableImageError(DetsanError):
 
 
 class _LiftedLimit:
-    """Sets Pillow's limit on pixels aside while any thread has an image open.
+    """Replaces Pillow's pixel limit with ours while any thread has an image open.
 
-    Aerial photographs and slides pass that limit, and it is one for the whole process.
+    Aerial photographs and microscope slides exceed Pillow's limit, which is global to the process.
     """
 
     def __init__(self) -> None:
@@ -59,12 +59,12 @@ class _LiftedLimit:
 
 
 _OUR_LIMIT = _LiftedLimit()
-_TOO_LARGE = f"it passes the limit of {MAX_PIXELS:,} pixels"
+_TOO_LARGE = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
 
 
 @contextmanager
 def opened(path: Path | str) -> Iterator[Image.Image]:
-    """An open image. Whatever Pillow raises in the block becomes `UnreadableImageError`."""
+    """Open an image. Anything that Pillow raises in the block becomes `UnreadableImageError`."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError("it is not a regular file")
@@ -90,7 +90,7 @@ def _what_it_is(path: Path | str) -> str:
 
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`map`, for work on image files: Pillow releases the GIL while it decodes."""
+    """Like `map`, but in threads. Meant for images: Pillow releases the GIL while it decodes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MAX_THREADS)
     step = min(len(items) // threads + 1, _ITEMS_A_TASK)
@@ -101,8 +101,8 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterato
 
 
 def orientation_of(image: Image.Image) -> int:
-    """The EXIF orientation that is left to the loader; 1 is upright."""
-    if image.format == "TIFF":  # Pillow turns these itself
+    """Return the EXIF orientation that the loader still has to apply; 1 is upright."""
+    if image.format == "TIFF":  # Pillow rotates these itself
         return 1
     # A PNG's own getexif decodes the whole image, to look for a tag after the pixels.
     exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
@@ -113,9 +113,9 @@ def orientation_of(image: Image.Image) -> int:
 def annotated_size(
     stored_hw: tuple[int, int], orientation: int, declared_hw: tuple[float, ...] | None
 ) -> tuple[tuple[int, int], bool]:
-    """The size of the picture that was annotated, and whether that is the file turned upright.
+    """Return the size of the image as annotated, and whether to apply its EXIF orientation.
 
-    Annotation tools show it upright, unless the size that they declared proves otherwise.
+    Annotation tools are assumed to show it upright, unless the declared size shows otherwise.
     """
     height, width = stored_hw
     if orientation not in _QUARTER_TURNS or height == width:
@@ -124,15 +124,16 @@ def annotated_size(
 
 
 def load_image(dataset: Dataset, image: int) -> Pixels:
-    """(H, W, 3) RGB, turned the way that its annotations were drawn."""
+    """Load an image as (H, W, 3) RGB, in the orientation that was annotated."""
     return read_pixels(dataset.image_path(image), tuple(dataset.images.declared_size_hw[image]))
 
 
 def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) -> Pixels:
-    """(H, W, 3) RGB, upright by its EXIF tag unless `declared_hw` is its size as stored.
+    """Load a file as (H, W, 3) RGB, rotated by its EXIF tag unless `declared_hw` is as stored.
 
-    Alpha is dropped. Floats within 0..1 are scaled to 0..255; other deep images are stretched from
-    their lowest value to their highest, since 16-bit cameras seldom fill the range.
+    Alpha is dropped. Floats within 0..1 are scaled to 0..255. Other images with more than 8 bits
+    are stretched from their lowest value to their highest, since 16-bit cameras rarely use the full
+    range.
     """
     with opened(Path(path)) as image:
         _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
@@ -142,12 +143,12 @@ def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) 
 
 
 def in_eight_bits(image: Image.Image, mode: str) -> Image.Image:
-    """An image of any depth, converted to "L" or "RGB"."""
+    """Convert an image of any bit depth to "L" or "RGB"."""
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_to_bytes(np.asarray(image)))
     elif image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
         image = image.convert("RGBA")
-    elif image.mode == "LAB":  # Pillow converts it to nothing else
+    elif image.mode == "LAB":  # Pillow converts LAB only to RGB
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
 

@@ -1,4 +1,4 @@
-"""From the path that a user gives to the reader that it needs."""
+"""Detects the format at a path, and calls its reader."""
 
 import gc
 import os
@@ -23,7 +23,7 @@ _WHAT_IS_READ: dict[Format, str] = {
     "voc": "Pascal VOC XML",
     "masks": "PNG masks",
 }
-_NATIVE_FORMATS = {  # by a word near the start of their files
+_NATIVE_FORMATS = {  # recognised by a word near the start of the file
     "<annotations>": "CVAT's own XML",
     '"shapes"': "LabelMe's JSON",
     '"completed_by"': "Label Studio's own JSON",
@@ -38,12 +38,12 @@ def read_dataset(
 ) -> Dataset:
     """Read a folder, a COCO file, a data.yaml or a Darknet .data file.
 
-    `format` overrides detection. `masks` says what the values of a mask file are: "instances" (one
-    object each), "classes" (one object for each blob of a value) or "components" (one object for
-    each blob of foreground). Without it they are instances, and a doubt of that is a finding.
+    `format` overrides detection. `masks` says what the values in a mask file mean: "instances" (one
+    object per value), "classes" (one object per blob of each value) or "components" (one object per
+    foreground blob). The default is instances, with a finding if that looks wrong.
 
-    Records that cannot be read become `Dataset.findings`. Raises DetsanError where the path is not
-    one detection dataset.
+    Unreadable records become `Dataset.findings`. Raises DetsanError if the path is not exactly one
+    detection dataset.
     """
     if format is not None:
         require_choice("format", format, get_args(Format))
@@ -63,7 +63,7 @@ def read_dataset(
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Parsing makes millions of lists and no cycles, so looking for cycles is time lost."""
+    """Pause garbage collection. Parsing creates millions of lists and no cycles."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -100,7 +100,7 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
         "voc": voc.find_annotations(listing),
     }
     found = [format for format, files in evidence.items() if files]
-    # Masks often come beside other annotations, which name the classes and so say more.
+    # Masks often come with other annotations. Prefer those, since they name the classes.
     if (prefer_masks or not found) and find_layout(listing).images:
         return "masks"
     if len(found) > 1:
@@ -148,7 +148,7 @@ def _read_file(path: Path, format: Format | None) -> Dataset:
 
 
 def _root_of(annotation_file: Path) -> Path:
-    """The file's folder, or the one above it where the images are kept apart."""
+    """Return the file's folder, or its parent if the images are in a separate folder."""
     folder = annotation_file.parent
     absolute = Path(os.path.abspath(folder))
     above = folder.parent if folder.name not in ("", "..") else absolute.parent

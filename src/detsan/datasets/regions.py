@@ -1,4 +1,4 @@
-"""The regions of an id map, as runs down its columns: their boxes, run lengths and blobs."""
+"""Finds the boxes, RLE and blobs of an id map's regions, from runs along its columns."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,10 +23,10 @@ class Regions:
 
     @classmethod
     def of(cls, id_map: NDArray[Any]) -> "Regions":
-        """One region for each value other than 0."""
+        """Build one region per non-zero value."""
         height, width = id_map.shape
         used = np.flatnonzero(id_map.any(0))
-        # A row of background under each column keeps a run from passing into the next.
+        # A row of background under each column stops a run from continuing into the next.
         columns = np.zeros((len(used), height + 1), id_map.dtype)
         columns[:, :height] = id_map[:, used].T
         flat = columns.ravel()
@@ -47,25 +47,25 @@ class Regions:
         return np.bincount(self.region, self.bottom - self.top, len(self)).astype(np.int64)
 
     def box_xyxy(self, region: int) -> tuple[int, int, int, int]:
-        """With exclusive far edges, so that a mask one pixel thick has an area."""
+        """Return a region's box. Right and bottom are exclusive, so a 1-pixel mask has an area."""
         runs = self._runs_of(region)
         columns = self.column[runs]
         top, bottom = self.top[runs].min(), self.bottom[runs].max()
         return int(columns[0]), int(top), int(columns[-1]) + 1, int(bottom)
 
     def run_lengths(self, region: int) -> Integers:
-        """The region as COCO's counts."""
+        """Return a region as COCO's RLE counts."""
         runs, (height, width) = self._runs_of(region), self.size_hw
         offsets = self.column[runs] * height
         edges = np.column_stack([offsets + self.top[runs], offsets + self.bottom[runs]]).ravel()
-        # A run that ends one column and another that starts the next are one run to COCO.
+        # In COCO, a run at the bottom of a column continues at the top of the next.
         distinct, times = np.unique(edges, return_counts=True)
         lengths: Integers = np.diff(distinct[times == 1], prepend=0, append=height * width)
         return lengths if lengths[-1] else lengths[:-1]
 
     @cached_property
     def blobs(self) -> "Regions":
-        """The connected pieces of each region, with its value. Corners that touch connect."""
+        """The connected components of each region, with its value. Diagonal pixels connect."""
         firsts, blob = np.unique(self._first_connected_run(), return_inverse=True)
         order = np.argsort(blob, kind="stable")
         runs = (self.column[order], self.top[order], self.bottom[order])
@@ -79,7 +79,7 @@ class Regions:
         return slice(*np.searchsorted(self.region, [region, region + 1]))
 
     def _first_connected_run(self) -> Integers:
-        """Union-find over all the touching pairs at once; each round halves the trees or more."""
+        """Run union-find on all touching pairs at once. Each round at least halves the trees."""
         left, right = self._touching_runs()
         root = np.arange(len(self.region))
         while (root[left] != root[right]).any():
@@ -90,7 +90,7 @@ class Regions:
         return root
 
     def _touching_runs(self) -> tuple[Integers, Integers]:
-        """Pairs of runs of one region, in neighbouring columns."""
+        """Return the pairs of touching runs: same region, adjacent columns."""
         stride = self.size_hw[0] + 2
         offsets = (self.region * (self.size_hw[1] + 1) + self.column) * stride
         tops, bottoms = offsets + self.top, offsets + self.bottom

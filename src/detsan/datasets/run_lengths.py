@@ -1,6 +1,6 @@
-"""COCO's run lengths, decoded and measured many masks at a time.
+"""Decodes and measures COCO's run-length encoding (RLE), many masks at a time.
 
-pycocotools does not give the lengths out, and trusts them when it writes pixels.
+pycocotools does not expose the run lengths, and does not validate them before it writes pixels.
 """
 
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from detsan.targets.objects import Floats, Integers
 
 
 class Rle(msgspec.Struct, gc=False):
-    """Down the columns, starting with a run of background."""
+    """A mask as run lengths in column-major order. The first run is background."""
 
     size: tuple[int, int]
     counts: str | list[int]
 
     def runs(self) -> Integers:
-        """The lengths. Raises ValueError unless they cover the mask exactly."""
+        """Return the run lengths. Raises ValueError unless they cover the mask exactly."""
         return _runs_of([self])[0]
 
 
 def extents_of(masks: Sequence[Rle]) -> Floats:
-    """(N, 4) xyxy boxes round the masks, all zero for an empty one. Raises as `Rle.runs` does."""
+    """Return (N, 4) xyxy boxes around the masks, zero for empty ones. Raises like `Rle.runs`."""
     extents = np.zeros((len(masks), 4))
     for kind in (str, list):
         if rows := [row for row, mask in enumerate(masks) if isinstance(mask.counts, kind)]:
@@ -40,7 +40,7 @@ def _extents(masks: Sequence[Rle]) -> Floats:
     height = np.array([mask.size[0] for mask in masks])[owner]
     end = _sums_within(runs, counts)[drawn]
     (left, top), (right, bottom) = np.divmod(end - runs[drawn], height), np.divmod(end - 1, height)
-    # A run that passes into the next column touches both the bottom and the top.
+    # A run that continues into the next column touches both the bottom and the top.
     top, bottom = np.where(right > left, 0, top), np.where(right > left, height - 1, bottom)
     extents = np.zeros((len(masks), 4))
     if len(firsts := np.flatnonzero(np.diff(owner, prepend=-1))):
@@ -51,7 +51,7 @@ def _extents(masks: Sequence[Rle]) -> Floats:
 
 
 def _runs_of(masks: Sequence[Rle]) -> tuple[Integers, Integers]:
-    """The runs of masks of one kind, end to end, and how many each mask has."""
+    """Return the concatenated runs, and the count per mask. All or none must be compressed."""
     for mask in masks:
         height, width = mask.size
         if min(height, width) < 1 or height * width > MAX_PIXELS:
@@ -75,7 +75,7 @@ def _runs_of(masks: Sequence[Rle]) -> tuple[Integers, Integers]:
 
 
 def _decompress(texts: Sequence[str]) -> tuple[Integers, Integers]:
-    """Signed numbers, five bits to a character, each relative to the last but one."""
+    """Decode signed numbers, five bits per character, each relative to the one two before it."""
     codes = np.frombuffer("".join(texts).encode("ascii", "replace"), np.uint8).astype(np.int64) - 48
     text_ends = np.cumsum([len(text) for text in texts]) - 1
     foreign = not all(map(str.isascii, texts)) or ((codes < 0) | (codes > 63)).any()
@@ -94,11 +94,11 @@ def _decompress(texts: Sequence[str]) -> tuple[Integers, Integers]:
 
 
 def _places(counts: Integers) -> Integers:
-    """0, 1, 2, ... within each of several groups that lie end to end."""
+    """Return 0, 1, 2, ... within each of several consecutive groups."""
     return np.asarray(np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts))
 
 
 def _sums_within(values: Integers, counts: Integers) -> Integers:
-    """Running sums that start again in each group. No group is empty."""
+    """Return cumulative sums that restart in each group. No group may be empty."""
     sums, firsts = values.cumsum(), counts.cumsum() - counts
     return np.asarray(sums - np.repeat(sums[firsts] - values[firsts], counts))

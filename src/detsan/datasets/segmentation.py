@@ -1,4 +1,4 @@
-"""An object's mask: polygons or run lengths in the table, and pixels only when asked for."""
+"""Object masks. The table stores polygons or RLE, and pixels are drawn only on request."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +22,7 @@ _BARE_DECODER = msgspec.json.Decoder(Polygon, strict=False)
 
 
 def parse(segmentation: bytes | msgspec.Raw) -> list[Polygon] | Rle:
-    """A cell of the segmentation column. Raises ValueError where it is neither kind."""
+    """Parse one value of the segmentation column. Raises ValueError unless polygons or RLE."""
     try:
         shape: list[Polygon] | Rle = _DECODER.decode(segmentation)
     except msgspec.DecodeError as error:
@@ -34,7 +34,7 @@ def parse(segmentation: bytes | msgspec.Raw) -> list[Polygon] | Rle:
 
 
 def parse_many(dataset: Dataset, rows: Integers) -> list[list[Polygon] | Rle]:
-    """As `parse`, and quicker. Raises ValueError unless every one is written in the usual way."""
+    """Parse many values faster than `parse`. Raises ValueError unless all are in standard form."""
     try:
         return _LIST_DECODER.decode(b"[%b]" % dataset.objects.segmentation.with_commas(rows))
     except msgspec.DecodeError as error:
@@ -51,7 +51,7 @@ def compress(runs: Integers, size_hw: tuple[int, int]) -> CocoRle:
 
 
 def extent_of(shape: list[Polygon] | Rle) -> tuple[float, float, float, float]:
-    """The xyxy box round a mask; all zero for an empty one."""
+    """Return the xyxy box around a mask; all zero for an empty one."""
     if isinstance(shape, Rle):
         left, top, right, bottom = extents_of([shape])[0].tolist()
         return left, top, right, bottom
@@ -61,13 +61,13 @@ def extent_of(shape: list[Polygon] | Rle) -> tuple[float, float, float, float]:
 
 
 def load_rles(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) -> list[CocoRle]:
-    """These objects' masks as compressed RLE, at their image's size; empty where there is none."""
+    """Return these objects' masks as compressed RLE at image size; empty if an object has none."""
     height, width = map(int, size_hw)
     return [compress(_runs(dataset, row, height, width), (height, width)) for row in rows]
 
 
 def load_masks(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) -> Flags:
-    """(N, H, W) masks of these objects, at their image's size; empty where there is none."""
+    """Return these objects' (N, H, W) masks at image size; empty if an object has none."""
     height, width = map(int, size_hw)
     rows = list(rows)
     masks = np.zeros((len(rows), height, width), bool)
@@ -75,7 +75,7 @@ def load_masks(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) ->
         ends = _runs(dataset, row, height, width).cumsum()
         if len(ends) < 2:
             continue
-        # Most objects are small, so only the columns that hold one are drawn.
+        # Most objects are small, so draw only the columns that contain the object.
         left, right = ends[0] // height, -(-ends[1::2][-1] // height)
         lengths = np.diff(ends.clip(left * height, right * height), prepend=left * height)
         strip = np.repeat(np.arange(len(ends)) % 2 == 1, lengths)
@@ -89,14 +89,14 @@ def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
         shape = parse(segmentation) if segmentation else []
         if isinstance(shape, Rle):
             if shape.size != (height, width):
-                raise ValueError(f"it is not {width} x {height}, as its image is")
+                raise ValueError(f"it is not {width} x {height}, the size of its image")
             return shape.runs()
     except ValueError as error:
         place = dataset.locate_object(row)
         raise DetsanError(f"cannot read the mask in {place}: {error}") from error
     size = np.array([width, height])
     scale = size if dataset.convention.relative else 1
-    # The rasteriser walks every edge, so one wild vertex would take all the memory.
+    # The rasteriser walks every edge, so one huge coordinate could use all the memory.
     polygons = [
         np.nan_to_num(np.reshape(polygon, (-1, 2)) * scale).clip(-size, 2 * size).ravel().tolist()
         for polygon in filter(is_drawable, shape)

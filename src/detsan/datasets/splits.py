@@ -1,4 +1,4 @@
-"""Naming a dataset's splits, and choosing the two that training needs."""
+"""Recognises split names, and chooses the train and validation splits."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.targets.objects import Flags, Integers
 
-UNSPLIT = "unsplit"  # the images that no split names
+UNSPLIT = "unsplit"  # the images that are in no split
 
 SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -24,7 +24,7 @@ _VALIDATION_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Split:
-    """Disjoint image rows, neither empty. `note` says what was decided for the user, if any."""
+    """Two disjoint, non-empty sets of image rows. `note` explains any automatic choice."""
 
     train: Integers
     validation: Integers
@@ -32,7 +32,7 @@ class Split:
 
 
 def split_named(names: Iterable[str]) -> str | None:
-    """The split that the first telling name speaks of: "val" for instances_val2017."""
+    """Return the split in the first name that has one: "val" for instances_val2017."""
     for name in names:
         for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)):
             if split := SPLIT_OF_WORD.get(word.lower()):
@@ -41,9 +41,9 @@ def split_named(names: Iterable[str]) -> str | None:
 
 
 def split_for_training(dataset: Dataset, usable: Flags | None = None, seed: int = 0) -> Split:
-    """The dataset's own train and val splits, or else a seeded fifth of it for validation.
+    """Return the dataset's train and val splits, or hold out a seeded random 20% for validation.
 
-    `usable` flags the images to choose from. A test split is used only if it is all there is.
+    `usable` flags the images to choose from. The test split is used only if there is no other.
     """
     splits = {
         name: rows if usable is None else rows[usable[rows]]
@@ -81,10 +81,10 @@ def _hold_out(dataset: Dataset, rows: Integers, seed: int, reason: str) -> Split
     if len(rows) < 2:
         raise DetsanError(
             f"{dataset.root} has {counted(len(rows), 'usable image')} to train on; "
-            "training and validation need one each at least"
+            "training and validation each need at least one"
         )
     shuffled = np.random.default_rng(seed).permutation(rows)
-    # Images with objects are shared out apart, so that neither side gets only backgrounds.
+    # Split images with objects separately, so that neither side gets only background images.
     shows_objects = np.isin(shuffled, dataset.objects.image)
     annotated, backgrounds = shuffled[shows_objects], shuffled[~shows_objects]
     if len(annotated) < 2:

@@ -1,4 +1,4 @@
-"""The columnar table that every reader fills. It keeps bad values, and where each came from."""
+"""The columnar table that every reader fills. It keeps invalid values and their locations."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ NO_ID = -1
 
 
 class Field(IntFlag):
-    """The fields of a COCO annotation that detsan can do without, and pycocotools cannot."""
+    """The fields of a COCO annotation that pycocotools requires and detsan does not."""
 
     ID = 1
     BBOX = 2
@@ -32,9 +32,10 @@ class Field(IntFlag):
 
 
 class Texts:
-    """Many strings in one buffer.
+    """Many strings stored in one buffer.
 
-    A forked loader worker copies every page whose Python objects it touches. A buffer has none.
+    A forked DataLoader worker copies every memory page whose Python objects it touches. A buffer
+    avoids that.
     """
 
     def __init__(self, buffer: NDArray[np.uint8], starts: Integers, lengths: Integers) -> None:
@@ -43,7 +44,7 @@ class Texts:
     @classmethod
     def pack(cls, items: Sequence[bytes | msgspec.Raw]) -> "Texts":
         lengths = np.fromiter(map(len, items), np.int64, len(items))
-        buffer = io.BytesIO()  # bytes.join would take 80 bytes more for each item
+        buffer = io.BytesIO()  # bytes.join would use 80 more bytes per item
         buffer.writelines(items)
         return cls(
             np.frombuffer(buffer.getvalue(), np.uint8), np.cumsum(lengths) - lengths, lengths
@@ -55,7 +56,7 @@ class Texts:
 
     @classmethod
     def chain(cls, parts: Sequence["Texts"]) -> "Texts":
-        if len(parts) == 1:  # it may be huge
+        if len(parts) == 1:  # avoid a copy: it may be huge
             return parts[0]
         offsets = accumulate((len(part.buffer) for part in parts), initial=0)
         return cls(
@@ -72,7 +73,7 @@ class Texts:
         return self.buffer[start : start + self.lengths[row]].tobytes()
 
     def with_commas(self, rows: Integers) -> bytes:
-        """These texts, joined. Those that lie so in the buffer already are copied in one piece."""
+        """Join these rows with commas. Rows already joined in the buffer are copied together."""
         starts = self.starts[rows]
         ends = starts + self.lengths[rows]
         apart = starts[1:] != ends[:-1] + 1
@@ -94,12 +95,12 @@ class Texts:
 
 @dataclass(frozen=True)
 class ImageTable:
-    """One row an image, however many splits name it."""
+    """One row per image, even if several splits list it."""
 
     file: Texts  # relative to the dataset's root, with forward slashes; it may not exist
-    declared_size_hw: Floats  # (M, 2) by the annotations, or of the mask file; NaN where not said
+    declared_size_hw: Floats  # (M, 2) from the annotations or the mask file; NaN if not given
     source: Integers  # (M,) its annotation file in `Dataset.sources`; -1 where it has none
-    damaged: Flags  # (M,) whether its annotations as a whole are absent or cannot be trusted
+    damaged: Flags  # (M,) whether its annotations are missing or unreliable as a whole
 
     def __len__(self) -> int:
         return len(self.source)
@@ -107,20 +108,20 @@ class ImageTable:
 
 @dataclass(frozen=True)
 class ObjectTable:
-    """One row an annotation, ordered by image, and within an image as in the file."""
+    """One row per annotation, sorted by image and then by position in the file."""
 
     image: Integers  # (N,) rows of the image table
     boxes: Floats  # (N, 4) as written, in `Dataset.convention`
     label: Integers  # (N,) index into `Dataset.class_names`; -1 where the class is not declared
-    category_id: Integers  # (N,) the class as the files number it
+    category_id: Integers  # (N,) the class id used in the files
     crowd: Flags  # (N,) COCO's iscrowd: a region to ignore, not an object to find
     difficult: Flags  # (N,) VOC's difficult
     segmentation: Texts  # COCO's JSON (polygons in the boxes' units, or RLE); "" for no mask
     source: Integers  # (N,) its file in `Dataset.sources`
     position: Integers  # (N,) from 0, among the file's annotations, lines, objects or masks
     id: Integers  # (N,) COCO's annotation id, or the value in a mask file; else NO_ID
-    line: Integers  # (N,) from 1; 0 where lines mean nothing
-    lacks: Integers  # (N,) the `Field`s that a COCO annotation does not give
+    line: Integers  # (N,) from 1; 0 if the format does not use lines
+    lacks: Integers  # (N,) the `Field`s missing from a COCO annotation
 
     @property
     def has_mask(self) -> Flags:
@@ -132,19 +133,19 @@ class ObjectTable:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A detection dataset as its files give it. Images and objects are addressed by row."""
+    """A detection dataset, as written in its files. Images and objects are addressed by row."""
 
     root: Path
     format: Format
     convention: BoxConvention
     class_names: tuple[str, ...]
-    category_ids: tuple[int, ...]  # of each class, as the files number it
+    category_ids: tuple[int, ...]  # per class, the id used in the files
     images: ImageTable
     objects: ObjectTable
     splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or "unsplit"
     sources: Texts  # the annotation files, relative to the root
     findings: tuple[Finding, ...] = ()  # about records that could not be read
-    quirks: tuple[Finding, ...] = ()  # what was read without doubt, but trips other tools
+    quirks: tuple[Finding, ...] = ()  # what detsan reads correctly, but breaks other tools
 
     @cached_property
     def name(self) -> str:
@@ -158,20 +159,20 @@ class Dataset:
         return self.root / self.images.file[image]
 
     def objects_of(self, image: int) -> Integers:
-        """The object rows of one image, ascending. There may be none."""
+        """Return the object rows of one image, in ascending order. There may be none."""
         return np.arange(self._first_object[image], self._first_object[image + 1])
 
     def sample(self, image: int) -> Sample:
-        """The image, as a finding names it."""
+        """Return the `Sample` that identifies an image in a finding."""
         return Sample(self.name, int(image), self.images.file[image])
 
     def locate_image(self, image: int) -> Location | None:
-        """The image's annotation file."""
+        """Return the image's annotation file, if it has one."""
         source = self.images.source[image]
         return None if source < 0 else Location(str(self.root / self.sources[source]))
 
     def locate_object(self, row: int) -> Location:
-        """Where an object is written."""
+        """Return the file and the line or record of an object."""
         objects = self.objects
         file = str(self.root / self.sources[objects.source[row]])
         if objects.line[row]:
@@ -187,5 +188,5 @@ class Dataset:
 
 
 def name_annotation(annotation_id: int, position: int) -> str:
-    """A COCO annotation by its id, or by its place where it has none that is a number."""
+    """Name a COCO annotation by its id, or by its position if it has no integer id."""
     return f"annotations[{position}]" if annotation_id == NO_ID else f"annotation {annotation_id}"

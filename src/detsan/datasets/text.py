@@ -1,4 +1,4 @@
-"""Reading text files in whichever encoding and line ending they were saved with."""
+"""Reads text files in any common encoding, with any line ending."""
 
 import codecs
 import os
@@ -14,7 +14,7 @@ from detsan.datasets.limits import MAX_TEXT_BYTES, MEBIBYTE
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
-# UTF-32 comes first, as its little-endian mark starts with UTF-16's.
+# UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -29,7 +29,7 @@ MARKED_UTF8 = "UTF-8 with a byte order mark"
 
 
 class SpoiltFileError(DetsanError):
-    """A file that cannot be read as a whole. `problem` goes on from its name: "is empty"."""
+    """A whole file cannot be read. `problem` follows its name in a sentence: "is empty"."""
 
     def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
         super().__init__(path, problem, line)
@@ -44,12 +44,12 @@ class SpoiltFileError(DetsanError):
             f"{self.path.name} {self.problem}",
             location=Location(str(self.path), self.line),
             why="Nothing in this file is used or checked.",
-            help="Mend the file, or export it again.",
+            help="Fix the file, or export it again.",
         )
 
 
 def wide_encoding(data: bytes | bytearray) -> str | None:
-    """UTF-16 or UTF-32, by the byte order mark or by the zero half of a first ASCII character."""
+    """Detect UTF-16 or UTF-32, from the BOM or from the zero byte of a first ASCII character."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -59,12 +59,12 @@ def wide_encoding(data: bytes | bytearray) -> str | None:
 
 
 def odd_encoding(data: bytes | bytearray) -> str | None:
-    """How a file was saved, where that is not as plain UTF-8."""
+    """Describe the file's encoding, or return None for plain UTF-8."""
     if wide := wide_encoding(data):
         return wide[:6].upper()
     if data.isascii():
         return None
-    # In pieces, since one emoji makes a whole decoded file four times its size.
+    # Decode in pieces: one emoji makes a whole decoded file four times larger.
     pieces = (data[start : start + MEBIBYTE] for start in range(0, len(data), MEBIBYTE))
     try:
         for _ in codecs.iterdecode(map(bytes, pieces), "utf-8"):
@@ -79,7 +79,8 @@ def decode(data: bytes) -> str:
         return data.decode(encoding, errors="replace")
     data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]
     if declared := _DECLARED_ENCODING.match(data):
-        # Any bytes pass for a one-byte encoding, so a stale declaration of one must not come first.
+        # Any bytes are valid in a one-byte encoding, so try UTF-8 first: the declaration may be
+        # wrong.
         encodings.insert(1 if _ONE_BYTE.match(declared[1]) else 0, declared[1].decode())
     for encoding in encodings:
         with suppress(UnicodeError, LookupError):
@@ -93,7 +94,7 @@ def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
 
 
 def as_text(data: bytes) -> str:
-    """With "\\n" for every line ending. Joined files hold byte order marks in the middle."""
+    """Decode with "\\n" line endings and no BOM. Concatenated files have BOMs in the middle."""
     text = decode(data).replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -103,7 +104,7 @@ def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_head(path: Path) -> str:
-    """Enough of a file to tell its kind; nothing if it cannot be read."""
+    """Read enough of a file to detect its kind. Return "" if it cannot be read."""
     try:
         with opened(path, None) as file:
             head = file.read(HEAD_BYTES)
@@ -114,7 +115,7 @@ def read_head(path: Path) -> str:
 
 @contextmanager
 def opened(path: Path, most: int | None) -> Iterator[BinaryIO]:
-    """A file of at most so many bytes. Any trouble with it becomes `SpoiltFileError`."""
+    """Open a file of at most `max_bytes`. Any failure becomes `UnreadableFileError`."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
@@ -129,16 +130,16 @@ def opened(path: Path, most: int | None) -> Iterator[BinaryIO]:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The stripped lines with their numbers from 1, without blank ones and comments."""
+    """Return the stripped lines, numbered from 1, without blank lines and comments."""
     lines = enumerate(map(str.strip, text.split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
 def plain_name(name: str) -> str:
-    """A class's name without its case, and without spaces, _ or - between its words."""
+    """Normalise a class name: ignore case, and spaces, _ or - between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quoted(text: str, limit: int = 60) -> str:
-    """A piece of a file, short enough for a message."""
+    """Quote text from a file, shortened to fit in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "...")

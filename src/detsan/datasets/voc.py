@@ -1,4 +1,4 @@
-"""Pascal VOC: one XML file an image, and split lists in ImageSets."""
+"""Reads Pascal VOC: one XML file per image, and split lists in ImageSets."""
 
 import re
 from collections import defaultdict
@@ -43,7 +43,7 @@ class _Document:
 
 
 def find_annotations(listing: Listing) -> list[str]:
-    """The XML files of each folder that holds VOC annotations, broken ones included."""
+    """Find all the XML files, valid or not, in the folders that hold VOC annotations."""
     folders = defaultdict(list)
     for file in listing.with_suffix(".xml"):
         folders[folder_of(file)].append(file)
@@ -78,7 +78,7 @@ def _is_voc(listing: Listing, file: str) -> bool:
 
 
 def _pair_with_images(listing: Listing, documents: dict[str, _Document]) -> dict[str, str]:
-    """By the XML file's own name first, since <filename> goes stale when files are renamed."""
+    """Pair images with XML files by name, then by <filename>, which is often out of date."""
     images = [image for image in listing.images if name_of(folder_of(image)) not in _MASK_FOLDERS]
     pairs = pair(documents, images)
     strays = sorted(set(documents) - set(pairs.values()))
@@ -107,9 +107,9 @@ def _add_document(
 
 
 def _parse(listing: Listing, file: str) -> _Document | None:
-    """None for sound XML of another kind."""
+    """Parse one file. Return None for valid XML that is not a VOC annotation."""
     try:
-        # The text is decoded already, and editors leave the declared encoding untrue.
+        # The text is already decoded, and the declared encoding is often wrong after editing.
         content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MAX_XML_BYTES))
         root = ElementTree.fromstring(content)
     except ParseError as error:
@@ -133,7 +133,7 @@ def _parse(listing: Listing, file: str) -> _Document | None:
 
 
 def _lines_of_objects(content: str) -> list[int]:
-    """ElementTree keeps no line numbers."""
+    """Return the line of each <object>. ElementTree does not keep line numbers."""
     lines, line, offset = [], 1, 0
     for match in _OBJECT_OR_COMMENT.finditer(content):
         if match[1]:

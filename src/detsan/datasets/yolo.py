@@ -1,4 +1,4 @@
-"""YOLO and Darknet: one text file an image, with a box or a polygon on each line."""
+"""Reads YOLO and Darknet: one text file per image, with one box or polygon per line."""
 
 import os
 from collections import defaultdict
@@ -38,9 +38,9 @@ _FILES_TO_SNIFF = 20
 
 
 def has_labels(listing: Listing) -> bool:
-    """Whether any text file that is named after an image holds YOLO rows.
+    """Return whether any text file named after an image holds YOLO rows.
 
-    Where there are no images at all, any text file will do.
+    If there are no images at all, any text file counts.
     """
     stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
     for file in listing.with_suffix(".txt"):
@@ -98,7 +98,7 @@ def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
 
 
 def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
-    """The folders and lists that the config names. One that is lost is looked for by its split."""
+    """Yield the folders and lists in the config. If one is missing, search by split name."""
     for split, entries in config.splits.items():
         assert config.path is not None
         for written in entries:
@@ -106,18 +106,18 @@ def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator
                 yield split, place
             elif folders := {folder_of(f) for f in listing.images if split_of(f) == split}:
                 yield from ((split, listing.root / folder) for folder in sorted(folders))
-            elif listing.images:  # with none at all, each is reported by itself
+            elif listing.images:  # with no images at all, each is reported separately
                 # Roboflow names a test folder whether or not it exports one.
                 builder.report(
                     "image-missing",
-                    f"the {split} images are said to be in {written}, which is not there",
+                    f"the {split} images should be in {written}, which does not exist",
                     listing.relative(config.path),
                     severity="note" if split == "test" else "error",
                 )
 
 
 def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
-    """A config may name images outside the dataset's folder; their labels lie out there too."""
+    """Add the images that a config lists outside the dataset's folder, and their labels."""
     folders = set()
     for place in places:
         if os.path.isdir(place):
@@ -162,7 +162,7 @@ def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
 
 
 def _image_for(label_file: str) -> str:
-    """Where the image would be. Annotation tools export labels without images by default."""
+    """Return the expected image path. Annotation tools export labels without images by default."""
     folders = ["images" if part == "labels" else part for part in label_file.split("/")[:-1]]
     return "/".join([*folders, f"{stem_of(label_file)}.jpg"])
 
@@ -194,7 +194,7 @@ def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> Non
 
 
 def _report_orphans(builder: Builder, unpaired: list[str], folders: set[str]) -> None:
-    """Label files with no image, in the dataset's own folders or their twins for labels."""
+    """Report label files with no image, in the dataset's folders or the matching label folders."""
     settings = set(map(setting_of, folders))
     for file in unpaired:
         if setting_of(folder_of(file)) in settings and _holds_labels(builder, file):
@@ -206,5 +206,5 @@ def _is_label_folder(folder: str) -> bool:
 
 
 def _holds_labels(builder: Builder, file: str) -> bool:
-    """A README or a list of images is no label file."""
+    """Return whether a text file holds labels, and is not a README or a list of images."""
     return looks_like_labels(text.read_head(builder.root / file))

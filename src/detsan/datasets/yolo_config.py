@@ -1,4 +1,4 @@
-"""What describes a YOLO dataset: a data.yaml, a Darknet .data file, or only a file of names."""
+"""Reads a YOLO dataset's config: a data.yaml, a Darknet .data file, or a file of class names."""
 
 import os
 import re
@@ -34,13 +34,13 @@ class Config:
     spoilt: text.SpoiltFileError | None = None  # why nothing could be read from `path`
 
     def resolve(self, written: str) -> Path | None:
-        """The place that a path means: as written if that exists, else its longest ending here."""
+        """Resolve a path as written, or else by its longest ending that exists here."""
         assert self.path is not None
         return next(filter(os.path.exists, _places(self.path.parent, self.base, written)), None)
 
 
 def find_configs(listing: Listing) -> list[str]:
-    """The nearest files that give classes and splits; of several, the one with the usual name."""
+    """Find the top-most files that give classes and splits. Prefer those with a standard name."""
     heads = {file: text.read_head(listing.root / file) for file in listing.with_suffix(*SUFFIXES)}
     files = [file for file, head in heads.items() if _is_config(file, head)]
     depth = min((file.count("/") for file in files), default=0)
@@ -50,13 +50,13 @@ def find_configs(listing: Listing) -> list[str]:
 
 def _is_config(file: str, head: str) -> bool:
     if not head.strip():
-        return stem_of(file).lower() in _USUAL_STEMS  # so that an emptied one is reported
+        return stem_of(file).lower() in _USUAL_STEMS  # so that an empty one is reported
     full = len(head) > text.HEAD_BYTES // 4  # a long list of names may come before the splits
     return bool(_CLASSES_KEY.search(head) and (full or _SPLIT_KEY.search(head)))
 
 
 def read_config(path: Path) -> Config:
-    """One that cannot be read comes back empty, since the labels can be found without it."""
+    """Read a config. An unreadable one is returned empty: labels can be found without it."""
     try:
         return _read_config(path)
     except text.SpoiltFileError as error:
@@ -78,7 +78,7 @@ def _read_config(path: Path) -> Config:
 
 
 def find_names(listing: Listing) -> dict[int, str]:
-    """The classes of a dataset with no config: from obj.names, classes.txt or the like."""
+    """Read the class names of a dataset with no config, from obj.names, classes.txt or similar."""
     files = listing.with_suffix(".names", ".labels")
     files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
     if files:
@@ -90,12 +90,13 @@ def find_names(listing: Listing) -> dict[int, str]:
 
 
 def _places(folder: Path, base: str, written: str) -> Iterator[Path]:
+    """Yield the locations that a path in a config may refer to, most likely first."""
     yield folder / base / written
     yield folder / written
     parts = [part for part in written.split("/") if part not in ("", "..")]
-    # Without its split's name, train/images would mean the images of every split.
+    # Keep the split's name: without it, train/images would match the images of every split.
     last = max((n for n, part in enumerate(parts) if split_named([part])), default=len(parts) - 1)
-    # `path` is often relative to a folder above, or from another computer.
+    # `path` is often relative to a parent folder, or comes from another computer.
     for home in (folder, folder / name_of(base.rstrip("/")), folder / base):
         yield from (home.joinpath(*parts[start:]) for start in range(last + 1))
     yield Path(base, written)
@@ -114,9 +115,9 @@ def _yaml_settings(path: Path) -> dict[str, Any]:
     content = text.read_text(path, MAX_YAML_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     try:
         _require_modest(path, content)
-        # This loader builds only strings: no tag runs, and a class named "no" stays a word.
+        # This loader builds only strings: tags never run, and a class named "no" stays a string.
         settings = yaml.load(content, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two from wild escapes
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: invalid escapes
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         line = mark.line + 1 if mark else None
@@ -127,16 +128,18 @@ def _yaml_settings(path: Path) -> dict[str, Any]:
 
 
 def _require_modest(path: Path, content: str) -> None:
-    """Refuse deep nesting and alias bombs from the parser's events, before anything is built."""
+    """Reject deep nesting and alias bombs, using the parser's events, before anything is built."""
     depth = aliases = 0
     for event in yaml.parse(content, yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > MAX_NESTING:
-            raise text.SpoiltFileError(path, f"is nested past the limit of {MAX_NESTING} levels")
+            raise text.SpoiltFileError(
+                path, f"is nested deeper than the limit of {MAX_NESTING} levels"
+            )
         if aliases > MAX_YAML_ALIASES:
-            raise text.SpoiltFileError(path, f"passes the limit of {MAX_YAML_ALIASES} aliases")
+            raise text.SpoiltFileError(path, f"exceeds the limit of {MAX_YAML_ALIASES} aliases")
 
 
 def _darknet_settings(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One row of a YOLO label file: a class, then a box or a polygon, in 0..1 of the image."""
+"""Parses one row of a YOLO label file: a class, then a box or polygon in 0..1 coordinates."""
 
 import math
 import re
@@ -21,7 +21,7 @@ def looks_like_labels(head: str) -> bool:
 
 
 def parse_row(line: str, keypoints: bool) -> Row:
-    """Raises ValueError, with the cause."""
+    """Parse one row. Raises ValueError, with the reason, if it is invalid."""
     words = line.partition("#")[0].split()
     try:
         category, *values = map(float, words)
@@ -33,7 +33,7 @@ def parse_row(line: str, keypoints: bool) -> Row:
         return int(category), values[:4], b""
     if len(values) < 6:
         count = counted(len(words), "value")
-        raise ValueError(f"a row has {count}, where a box has 5: class, x, y, width and height")
+        raise ValueError(f"a row has {count}, but a box needs 5: class, x, y, width and height")
     if not all(map(math.isfinite, values)):
         return int(category), [math.nan] * 4, b""
     xs, ys = values[0::2], values[1::2]

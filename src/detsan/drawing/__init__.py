@@ -1,4 +1,4 @@
-"""Boxes and masks on an image, with NumPy and Pillow alone."""
+"""Draws boxes and masks on an image, using only NumPy and Pillow."""
 
 from detsan.drawing.objects import draw_objects
 

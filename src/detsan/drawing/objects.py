@@ -1,4 +1,4 @@
-"""Drawing objects as they were given, since the faulty ones are those most worth seeing."""
+"""Draws objects exactly as given, because the invalid ones are the most useful to see."""
 
 import colorsys
 import zlib
@@ -26,14 +26,14 @@ def draw_objects(
     scores: Sequence[float] | NDArray[Any] | None = None,
     min_side: int = 0,
 ) -> Image.Image:
-    """A new RGB picture of `image`, (H, W) or (H, W, C), with its objects drawn on it.
+    """Return a new RGB copy of `image`, (H, W) or (H, W, C), with its objects drawn on it.
 
-    Boxes are (N, 4) in pixels. A box that is not finite is passed over, an inverted one is put
-    upright, and one outside the image is drawn on the nearest edge. Masks are drawn from the top
-    left corner, whatever their number and size; any value above zero is inside.
+    Boxes are (N, 4) in pixels. A box that is not finite is skipped, an inverted one is drawn with
+    its corners sorted, and one outside the image is drawn on the nearest edge. Masks of any number
+    and size are drawn from the top left corner; any value above zero is foreground.
 
-    `highlight` names the rows to draw in red, a colour that nothing else gets. A picture whose
-    longer side is under `min_side` is enlarged by a whole factor, so that captions fit.
+    `highlight` lists the rows to draw in red, which nothing else uses. An image whose longer side
+    is under `min_side` is enlarged by an integer factor, so that captions fit.
     """
     pixels = np.array(Image.fromarray(_without_lone_channel(image)).convert("RGB"))
     guilty = set() if highlight is None else {int(row) for row in highlight}
@@ -44,7 +44,7 @@ def draw_objects(
     picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     pen = _Pen(picture)
     boxes = np.asarray(boxes_xyxy, dtype=float).reshape(-1, 4)
-    # Guilty boxes go last, so that nothing covers them.
+    # Draw highlighted boxes last, so that nothing covers them.
     for row in sorted(range(len(boxes)), key=guilty.__contains__):
         if np.isfinite(boxes[row]).all():
             label = str(labels[row]) if labels is not None and row < len(labels) else ""
@@ -55,7 +55,7 @@ def draw_objects(
 
 
 class _Pen:
-    """Draws boxes and captions, with strokes in proportion to the picture."""
+    """Draws boxes and captions, with line widths that scale with the image."""
 
     def __init__(self, picture: Image.Image) -> None:
         self._draw = ImageDraw.Draw(picture)
@@ -73,7 +73,7 @@ class _Pen:
         self._draw.rectangle(outline, outline=colour, width=self._stroke + grown)
 
         _, _, width, height = self._draw.textbbox((1, 0), caption, self._font)
-        # Among many small objects, captions would hide the picture.
+        # With many small objects, captions would hide the image.
         if caption and (bold or width <= 1.5 * (x2 - x1)):
             left, top = max(0, min(x1, self._size[0] - width)), max(0, y1 - height - 1)
             self._draw.rectangle((left, top, left + width, top + height), fill=colour)
@@ -95,7 +95,7 @@ def _tint(pixels: NDArray[np.uint8], mask: NDArray[Any], colour: Colour) -> None
 
 
 def _colour(number: int) -> Colour:
-    """Successive numbers get hues far apart, from yellow round to violet: red means guilt."""
+    """Give consecutive numbers distant hues, from yellow to violet. Red is for highlights."""
     hue = 0.12 + 0.68 * (number * _GOLDEN_RATIO % 1)
     red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.7, 1))
     return red, green, blue

@@ -1,8 +1,7 @@
-"""Writing a repaired copy of a dataset. Nothing here imports torch, or writes to the source.
+"""Writes a repaired copy of a dataset. Nothing here imports torch or writes to the source.
 
-`lint` says what is wrong. `remedies` (safe) and `guesses` (unsafe) say what to do about each rule,
-the editors in `formats` turn that into splices of text, and `draft` makes them in the copy.
-`repairing` joins these.
+`lint` finds the problems. `safe` and `unsafe` say how to fix each rule, the editors in `formats`
+turn that into text edits, and `working_copy` applies them. `repair` runs these steps.
 """
 
 from detsan.fixes.changes import CHANGE_LIST, Change, Repair

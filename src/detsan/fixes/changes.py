@@ -1,4 +1,4 @@
-"""What a repair did, and the file in the copy that lists it."""
+"""The result of a repair, and the file in the copy that lists its changes."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ SCHEMA = 1
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """Text that changed. Where a whole file was removed or written anew, there is no text."""
+    """Text that changed. There is no text if a whole file was removed or rewritten."""
 
     file: str
     line: int | None = None
@@ -25,7 +25,7 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One repair. Paths are relative to the copy, and lines count in the source."""
+    """One applied fix. Paths are relative to the copy; line numbers refer to the source."""
 
     rule: str
     action: str
@@ -38,11 +38,11 @@ class Change:
 
 @dataclass(frozen=True)
 class Repair:
-    """The changes that make the copy, and what is still wrong with it."""
+    """The changes made in the copy, and the problems that remain."""
 
     changes: tuple[Change, ...]
     findings: tuple[Finding, ...]  # errors first
-    guessable: tuple[str, ...]  # the rules among those for which `unsafe_fixes` has a guess
+    guessable: tuple[str, ...]  # the remaining rules that `unsafe_fixes` can fix
     summary: dict[str, int]  # the images and objects, before and after
 
     @property
@@ -54,7 +54,7 @@ class Repair:
 
 
 def change_list(changes: Sequence[Change], summary: dict[str, int]) -> bytes:
-    """It has no list under a key of COCO's, so that no reader takes it for annotations."""
+    """Encode the list of changes. It uses none of COCO's keys, so it is never read as COCO."""
     document = {"schema": SCHEMA, "summary": summary, "changes": msgspec.to_builtins(changes)}
     return (
         json.dumps(document, indent=1, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

@@ -1,4 +1,4 @@
-"""The folder that the copy goes to: refusing a wrong one, and leaving no half-written one."""
+"""Validates the output folder, and cleans it up if the copy fails."""
 
 import os
 import shutil
@@ -10,18 +10,18 @@ from detsan.errors import DetsanError
 
 
 def check_destination(out: Path, source_folders: Iterable[Path]) -> None:
-    """Links are resolved on both sides, so no other spelling of a folder gets through."""
+    """Raise unless `out` is new or empty, and separate from the source. Links are resolved."""
     real = Path(os.path.realpath(out))
     for folder in source_folders:
         source = Path(os.path.realpath(folder))
         if real.is_relative_to(source):
-            place = "is" if real == source else "lies inside"
+            place = "is" if real == source else "is inside"
             raise DetsanError(
                 f"{out} {place} the dataset's folder {folder}, which is never written. "
                 "Choose a folder outside it."
             )
         if source.is_relative_to(real):
-            raise DetsanError(f"{out} holds the dataset. Choose a new or empty folder.")
+            raise DetsanError(f"{out} contains the dataset. Choose a new or empty folder.")
     if os.path.lexists(real) and not os.path.isdir(real):
         raise DetsanError(f"{out} is not a folder. Choose a new or empty one.")
     if os.path.isdir(real) and os.listdir(real):
@@ -30,12 +30,12 @@ def check_destination(out: Path, source_folders: Iterable[Path]) -> None:
 
 @contextmanager
 def filling(out: Path) -> Iterator[Path]:
-    """Yield the folder, new or empty. Unless the block succeeds, all is put back as it was."""
+    """Create and yield the output folder. If the block fails, remove all that was written."""
     real = Path(os.path.realpath(out))
     made = [folder for folder in (real, *real.parents) if not os.path.lexists(folder)]
     try:
         real.mkdir(parents=True, exist_ok=True)
-        # The readers tidy paths by their spelling, which a ".." after a link would mislead.
+        # The readers normalise paths as text, which is wrong for ".." after a link.
         yield real if ".." in out.parts else out
     except BaseException:
         _empty(real)

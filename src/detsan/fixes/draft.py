@@ -1,4 +1,4 @@
-"""The copy while it is being repaired. Every write goes through here, and only to its own files."""
+"""The copy that is being repaired. All writes go through here, and only to the copy's files."""
 
 import os
 import re
@@ -21,6 +21,8 @@ _COMMA = re.compile(r"\s*,\s*")
 
 
 class Draft:
+    """Applies fixes to the files under `root`, and records each change."""
+
     def __init__(self, root: Path, files: Iterable[str], for_darknet: Iterable[str] = ()) -> None:
         self.root = root
         self.files = set(files)
@@ -28,39 +30,39 @@ class Draft:
         self._for_darknet = set(for_darknet)
         self._texts: dict[str, PlainText] = {}
         self._line_starts: dict[str, list[int]] = {}
-        self._source_lines: dict[str, list[int]] = {}  # of the files that have lost lines
+        self._source_lines: dict[str, list[int]] = {}  # for the files that have lost lines
 
     def text(self, file: str) -> str:
-        """The text that splices count in; none for a file that is not the draft's own."""
+        """Return the text that splice offsets refer to; "" for a file that is not in the copy."""
         return self._read(file).text
 
     def line_span(self, file: str, line: int) -> tuple[int, int]:
-        """Where a line starts and ends, its line ending included."""
+        """Return the start and end offsets of a line, including its line ending."""
         starts = self._starts(file)
         return starts[line - 1], starts[line] if line < len(starts) else len(self.text(file))
 
     def relative(self, location: Location) -> Location:
-        """A finding's place, by its path in the draft."""
+        """Return a location with its path relative to the copy."""
         return replace(location, file=Path(os.path.relpath(location.file, self.root)).as_posix())
 
     def in_source(self, location: Location) -> Location:
-        """A place in the draft, by the line that it had before any was dropped."""
+        """Return a location with the line number it had before any lines were removed."""
         lines = self._source_lines.get(location.file, [])
         if location.line is None or location.line > len(lines):
             return location
         return replace(location, line=lines[location.line - 1])
 
     def recode(self, file: str) -> None:
-        """Save a text file as plain UTF-8, unless it is so already or its bytes are no text."""
+        """Save a text file as plain UTF-8, unless it already is, or is not valid text."""
         plain = self._read(file)
         if plain.oddity and not re.search("[\0\ufffd]", plain.text):
             self._save(file, plain.text)
         del self._texts[file]
 
     def apply(self, fixes: Iterable[Fix], image_files: Texts) -> int:
-        """Make the fixes that do not collide, earlier ones first, and say how many those are.
+        """Apply the fixes in order, skip those that conflict, and return how many were applied.
 
-        One that has to wait is found again when the draft is next inspected, if it is still needed.
+        A skipped fix is found again in the next inspection, if it is still needed.
         """
         taken, claims = [], _Claims()
         for fix in fixes:
@@ -77,14 +79,14 @@ class Draft:
         return len(taken)
 
     def write(self, file: str, content: bytes) -> None:
-        # In a preview the file is a link to the source, which must not be written through.
+        # In a preview the file is a link to the source, so replace it and do not write through it.
         (self.root / file).unlink(missing_ok=True)
         (self.root / file).write_bytes(content)
 
     def _read(self, file: str) -> PlainText:
         if file not in self._texts:
             path = self.root / file
-            # A file that the readers refuse for its size stays as it is.
+            # A file that is too large for the readers is left unchanged.
             readable = file in self.files and (
                 _is_json(file) or path.stat().st_size <= MAX_TEXT_BYTES
             )
@@ -148,7 +150,7 @@ class Draft:
 
 
 class _Claims:
-    """What the fixes that were taken so far will touch."""
+    """The rows, images and text that the fixes accepted so far will change."""
 
     def __init__(self) -> None:
         self._rows: set[int | None] = set()
@@ -157,6 +159,7 @@ class _Claims:
         self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
 
     def take(self, fix: Fix, edits: Sequence[Edit]) -> bool:
+        """Reserve what a fix changes, or return False if it conflicts with an earlier fix."""
         if fix.row in self._rows or fix.image in self._images_left_out:
             return False
         if any(map(self._collides, edits)):
@@ -184,7 +187,7 @@ class _Claims:
 
 
 def _is_json(file: str) -> bool:
-    """Such a file is often one line, so its records go by their ids."""
+    """JSON is often a single line, so its records are located by id and not by line."""
     return file.lower().endswith(".json")
 
 
@@ -196,6 +199,6 @@ def _spliced(text: str, splices: Sequence[Splice]) -> str:
         offset = splice.end
         if splice.item and (comma := _COMMA.match(text, offset)):
             offset = comma.end()
-        elif splice.item:  # the last of its list, so the comma before it goes
+        elif splice.item:  # the last item of its list, so remove the comma before it
             pieces[-1] = pieces[-1].rstrip().removesuffix(",")
     return "".join([*pieces, text[offset:]])

@@ -1,4 +1,4 @@
-"""A fix as a value: what it would do to which files. Nothing here does it."""
+"""Describes a fix as data: the edits it would make. Nothing here applies them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from detsan.findings import Location
 
 @dataclass(frozen=True, slots=True)
 class Splice:
-    """Put `text` in place of a stretch of a text file. All the rest stays as it was written."""
+    """Replace a range of a text file with `text`. The rest of the file is unchanged."""
 
     file: str
     start: int
     end: int
     text: str = ""
-    item: bool = False  # an item of a JSON list, whose comma must go with it
+    item: bool = False  # an item of a JSON list, whose comma must be removed too
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Removal:
 
 @dataclass(frozen=True, slots=True)
 class Rewrite:
-    """New bytes for a picture. They are made only if the fix is taken."""
+    """New bytes for an image file. They are computed only if the fix is applied."""
 
     file: str
     content: Callable[[], bytes]
@@ -35,16 +35,16 @@ Edit = Splice | Removal | Rewrite
 
 @dataclass(frozen=True, slots=True)
 class Fix:
-    """Edits that are made together or not at all. With no edit, there is no fix to be had."""
+    """Edits that are applied together or not at all. Empty `edits` means no fix is possible."""
 
     rule: str
-    action: str  # the same words for all of a kind, so that they can be grouped
+    action: str  # the same text for all fixes of one kind, so that they can be grouped
     reason: str
     location: Location
     edits: Sequence[Edit]
     image: int | None = None  # a row of the image table
-    row: int | None = None  # of the object table: an object takes one fix at a time
-    drops: bool = False  # whether it takes a record from its image
-    leaves_out: bool = False  # whether it takes the image away
+    row: int | None = None  # a row of the object table; an object gets one fix per round
+    drops: bool = False  # whether it removes a record from its image
+    leaves_out: bool = False  # whether it removes the image
     safe: bool = True
-    required: bool = False  # made whatever rules are selected, or the copy would need its source
+    required: bool = False  # applied even if not selected, or the copy would depend on the source

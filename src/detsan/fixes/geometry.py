@@ -1,11 +1,11 @@
-"""Cutting boxes and polygons to their images."""
+"""Geometry for fixes: box conversion, clipping and areas."""
 
 import numpy as np
 
 from detsan.targets import BoxConvention, BoxFormat
 from detsan.targets.objects import Floats, to_xyxy
 
-_RELATIVE_STEPS = 1e6  # as many as the six decimals of a YOLO file tell apart
+_RELATIVE_STEPS = 1e6  # the precision of the six decimals in a YOLO file
 
 
 def from_xyxy(corners: Floats, box_format: BoxFormat) -> Floats:
@@ -16,15 +16,15 @@ def from_xyxy(corners: Floats, box_format: BoxFormat) -> Floats:
 
 
 def clip_boxes(boxes: Floats, convention: BoxConvention, size_hw: Floats) -> Floats:
-    """(N, 4) boxes cut to their (N, 2) images; NaN where nothing is left.
+    """Clip (N, 4) boxes to their (N, 2) images; NaN where nothing is left.
 
-    Along an axis that needs no cut, the numbers are the very same, so they need not be rewritten.
+    Along an axis that needs no clipping, the numbers are unchanged, so they are not rewritten.
     """
     corners = to_xyxy(boxes, convention.format)
     far = 1.0 if convention.relative else np.nan_to_num(size_hw[:, [1, 0, 1, 0]], nan=np.inf)
     cut = corners.clip(0, far)
     moved = np.abs(cut - corners) > 1e-12
-    if convention.relative:  # on the grid of what is written, so that no rounding passes the edge
+    if convention.relative:  # round as the file will, so that rounding cannot cross the edge
         cut = np.rint(cut * _RELATIVE_STEPS) / _RELATIVE_STEPS
     clipped = np.where(
         np.tile(moved[:, :2] | moved[:, 2:], 2), from_xyxy(cut, convention.format), boxes
@@ -34,9 +34,9 @@ def clip_boxes(boxes: Floats, convention: BoxConvention, size_hw: Floats) -> Flo
 
 
 def clip_polygon(points: Floats) -> Floats:
-    """(N, 2) points cut to 0..1, by Sutherland and Hodgman's method; none if nothing is left.
+    """Clip (N, 2) points to 0..1 with the Sutherland-Hodgman algorithm; empty if nothing is left.
 
-    Moving each point to the nearest place inside would bend the edges that cross the border.
+    Clamping each point would bend the edges that cross the border.
     """
     for axis, edge, inward in ((0, 0, 1), (0, 1, -1), (1, 0, 1), (1, 1, -1)):
         depths = (points[:, axis] - edge) * inward

@@ -1,4 +1,4 @@
-"""The unsafe fixes: the likeliest meaning of a fault, which only a person can confirm."""
+"""The unsafe fixes. Each guesses what was intended, so a person should confirm it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from detsan.targets import BoxFormat, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BOXES_TO_TRY = 2000
-_SAME_SHAPE = 0.02  # the most by which two scales of one picture differ, by rounding
+_SAME_SHAPE = 0.02  # how much the x and y scales of a resized image can differ from rounding
 
 
 def _convert_format(survey: Survey, fault: Fault) -> Iterator[Fix]:
@@ -50,7 +50,7 @@ def _count_faults(survey: Survey, rows: Integers, box_format: BoxFormat) -> int:
 
 
 def _extent_of_mask(survey: Survey, row: int) -> Floats:
-    """In pixels; NaN where there is none to go by. A YOLO polygon is its own box."""
+    """Return the mask's box in pixels, or NaN. YOLO gets NaN: its box comes from its polygon."""
     try:
         extent = np.array(extent_of(parse(survey.dataset.objects.segmentation.raw(row))), float)
     except ValueError:
@@ -76,7 +76,10 @@ def _box_from_mask(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _revive_boxes(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """A box that was dragged up or to the left is saved inside out by some tools."""
+    """Take the box from its mask, or sort its corners.
+
+    Some tools save inverted corners when a box is dragged up or to the left.
+    """
     yield from _box_from_mask(survey, fault)
     box_format = survey.dataset.convention.format
     corners = to_xyxy(survey.dataset.objects.boxes[fault.defect.rows], box_format)
@@ -90,7 +93,10 @@ def _revive_boxes(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _refit_lone_box(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """Where an image has several, its masks may be swapped, and new boxes would only hide that."""
+    """Take the box from its mask, if it is the only mismatch in its image.
+
+    With several, the masks may be swapped, and new boxes would only hide that.
+    """
     misfits = Counter(survey.dataset.objects.image[fault.defect.rows].tolist())
     return (fix for fix in _box_from_mask(survey, fault) if misfits[fix.image] == 1)
 
@@ -101,11 +107,11 @@ def _outline_boxes(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _settle_labels(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """Classes that were counted from the wrong number are all shifted. Strays are dropped."""
+    """Shift all classes by one if that makes them valid. Otherwise drop the objects."""
     objects, declared = survey.dataset.objects, survey.dataset.category_ids
     used = set(np.unique(objects.category_id).tolist())
     shifts = [step for step in (-1, 1) if {category + step for category in used} <= set(declared)]
-    # A missing category_id is -1 in the table, and is not one below 0.
+    # A missing category_id is -1 in the table, and must not be shifted to 0.
     if not shifts or min(used) < 0 or len(used) == 1 < len(declared):
         yield from drop_objects(survey, fault)
         return
@@ -115,13 +121,13 @@ def _settle_labels(survey: Survey, fault: Fault) -> Iterator[Fix]:
         for row, category in enumerate(objects.category_id.tolist())
         for edit in survey.editor.set_class(row, declared.index(category + shifts[0]))
     ]
-    # One fix for them all: half a shift could never be found again.
+    # Use one fix for all objects: a partial shift could not be detected later.
     fix = survey.fix(fault, rows_of(fault)[0], f"shift every class by {shifts[0]:+}", edits)
     yield replace(fix, reason=reason, image=None, row=None)
 
 
 def _merge_classes(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """The rare class stays declared, so that the others keep their numbers."""
+    """Give objects the common spelling. The rare class stays declared, so no id changes."""
     names, labels = survey.dataset.class_names, survey.dataset.objects.label
     meant = {variant.label: variant.meant for variant in find_variants(survey.dataset)}
     for row in rows_of(fault):
@@ -131,7 +137,7 @@ def _merge_classes(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _settle_size(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """Either the picture was resized after it was annotated, or only its declared size is wrong."""
+    """Fix an image that was resized after annotation, or whose declared size is wrong."""
     dataset, editor = survey.dataset, survey.editor
     for image in rows_of(fault):
         real_hw, rows = survey.inspection.loaded_size_hw[image], dataset.objects_of(image)
@@ -164,14 +170,14 @@ def _remove_orientation(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _leave_out_unannotated(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """A note is of a background in YOLO, or of a test image: both belong where they are."""
+    """Leave out unannotated images. Notes are about YOLO backgrounds or test images, which stay."""
     unannotated = (survey.dataset.images.source[fault.defect.rows] < 0).all()
     if unannotated and fault.defect.severity != "note":
         yield from leave_out_images(survey, fault)
 
 
 def _leave_out_twins(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """The one in the earlier split goes, so that scores stay comparable with those from before."""
+    """Leave out the duplicate in the earlier split, so that scores stay comparable."""
     leak_of = {twin: row for row, twin in fault.twins.items()}
     twins = np.array(sorted(leak_of), np.int64)
     defect = replace(fault.defect, rows=twins, describe=lambda t: fault.defect.describe(leak_of[t]))

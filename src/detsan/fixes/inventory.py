@@ -1,4 +1,4 @@
-"""Which files make up a dataset, and where each goes in its copy."""
+"""Lists the files that make up a dataset, and where each goes in the copy."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from detsan.datasets.yolo_config import NAME_FILES, Config, find_configs, read_c
 from detsan.errors import DetsanError
 from detsan.fixes.changes import CHANGE_LIST
 
-_HISTORIES = (".git", ".hg", ".svn", ".dvc")  # of the source, and untrue of the copy
+_HISTORIES = (".git", ".hg", ".svn", ".dvc")  # they describe the source, not the copy
 _TERMS = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
 _NAMES_KEY = re.compile(r"""^\s*names\s*[:=][ \t]*["']?([^\s"'\[{#][^"'#\r\n]*)""", re.MULTILINE)
 _OUTSIDE = "external"
@@ -28,17 +28,17 @@ class Inventory:
     """Paths in the copy are strings, relative to its root. Paths in the source are absolute."""
 
     files: dict[str, Path]
-    folders: dict[str, Path]  # the dataset's own, not those that only hold a stray image of it
+    folders: dict[str, Path]  # the dataset's own; not outside folders that only hold its images
     config: Config | None  # the source's data.yaml or .data file
     entry: str  # what to read in the copy: "" for its folder, else a file
-    lists: tuple[str, ...]  # of images: those that the config names, then the others
+    lists: tuple[str, ...]  # image lists: first those that the config names, then the others
     named_lists: tuple[str, ...]  # only those that the config names
     class_files: tuple[str, ...]
     placement: "Placement"
 
     @property
     def config_file(self) -> str | None:
-        """None also for one that cannot be read, which is copied as it is."""
+        """The config's path in the copy. None if absent or unreadable (it is then only copied)."""
         config = self.config
         if config and config.path and not config.spoilt:
             return self.placement.place(config.path)
@@ -49,7 +49,7 @@ class Inventory:
         return (self.config_file or "").lower().endswith(".data")
 
     def moved(self, dataset: Dataset, root: Path) -> Dataset:
-        """The source's table, with the paths that its files have in the copy at `root`."""
+        """Return the source's table, with the paths that its files have in the copy at `root`."""
 
         def places(files: Texts) -> Texts:
             return Texts.of([self.placement.place(dataset.root / file) or file for file in files])
@@ -58,16 +58,16 @@ class Inventory:
         return replace(dataset, root=root, images=images, sources=places(dataset.sources))
 
     def copy_to(self, root: Path, *, link: bool) -> list[str]:
-        """Give the files that arrived. An image that may not be read is then a missing one."""
+        """Copy or link the files, and return their paths. Unreadable images are skipped."""
         for folder in {*self.folders, *map(folder_of, self.files)}:
             (root / folder).mkdir(parents=True, exist_ok=True)
         return [file for file, path in self.files.items() if _copy(path, root / file, link)]
 
 
 class Placement:
-    """Where each file goes in the copy.
+    """Decides where each file goes in the copy.
 
-    Files under the root keep their places. Those outside it keep theirs among each other.
+    Files under the root keep their paths. Files outside it keep their paths relative to each other.
     """
 
     def __init__(self, root: Path, config: Path | None, used: Iterable[Path]) -> None:
@@ -87,7 +87,7 @@ class Placement:
         return {place: path for path in paths if (place := self.place(path))}
 
     def place(self, path: Path) -> str | None:
-        """None for a path that is no part of the dataset."""
+        """Return a path's location in the copy, or None if it is not part of the dataset."""
         path = _absolute(path)
         if path.is_relative_to(self.root):
             return path.relative_to(self.root).as_posix()
@@ -99,7 +99,7 @@ class Placement:
 
 
 def take_inventory(given: Path, dataset: Dataset) -> Inventory:
-    """A folder is copied whole. Of the folder round a given file, only what that file uses is."""
+    """List what to copy: all of a given folder, or a given file and the files that it uses."""
     root, config = _absolute(dataset.root), _config_of(given, dataset)
     named = [_absolute(place) for place in _named_places(config)]
     used = [_absolute(root / file) for file in (*dataset.images.file, *dataset.sources)]
@@ -109,7 +109,7 @@ def take_inventory(given: Path, dataset: Dataset) -> Inventory:
     paths += [_absolute(config.path)] if config and config.path else []
     paths += _walk(root) if os.path.isdir(given) else _companions(dataset, used, root)
     placed = placement.places(paths)
-    placed.pop(CHANGE_LIST, None)  # of an earlier repair
+    placed.pop(CHANGE_LIST, None)  # from an earlier repair
     files = {place: path for place, path in sorted(placed.items()) if os.path.isfile(path)}
     folders = {place: path for place, path in placed.items() if place not in files}
     inner = {path.parent for path in files.values() if path.is_relative_to(root)}
@@ -154,7 +154,7 @@ def _names_file(config: Config) -> Path | None:
 
 
 def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
-    """The terms of use; and in YOLO, where no file lists the labels, all that lies among them."""
+    """Yield the README, licence and class files. For YOLO, also all files next to the used ones."""
     beside = (p for p in root.iterdir() if _TERMS.match(p.name) or _is_class_file(p.name))
     yield from filter(Path.is_file, beside)
     if dataset.format == "yolo":
@@ -163,7 +163,7 @@ def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path
 
 
 def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Files and folders, hidden ones too. Links are followed, but never back to a folder above."""
+    """Yield files and folders, including hidden ones. Links are followed, except to a parent."""
     real = os.path.realpath(folder)
     if real in above or (above and folder.name == "lost+found"):
         return
@@ -182,7 +182,7 @@ def _copy(path: Path, target: Path, link: bool) -> bool:
         if _is_image(path.name):
             return False
         raise DetsanError(f"cannot read {path}: Permission denied")
-    # Windows lets few users make links.
+    # On Windows, most users cannot create links.
     if link and os.name != "nt":
         target.symlink_to(path)
     else:

@@ -1,4 +1,4 @@
-"""The two cases where pixels are written anew. Every other picture is copied as it is."""
+"""The two fixes that rewrite pixels. Every other image is copied unchanged."""
 
 import io
 from pathlib import Path
@@ -12,7 +12,7 @@ _QUALITY = 95
 
 
 def without_orientation(path: Path, declared_hw: tuple[float, ...]) -> bytes:
-    """The picture the way up that it was annotated, and with no tag that would turn it."""
+    """Re-encode an image in the orientation that was annotated, without the EXIF orientation."""
     with opened(path) as image:
         _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
         upright = ImageOps.exif_transpose(image) if turn else image
@@ -24,7 +24,7 @@ def without_orientation(path: Path, declared_hw: tuple[float, ...]) -> bytes:
 
 
 def resized_mask(path: Path, height: int, width: int) -> bytes:
-    """By nearest neighbour, since any blend of two ids is a third."""
+    """Resize a mask with nearest neighbour, since interpolating two ids creates a third."""
     with opened(path) as mask:
         return _encoded(mask.resize((width, height), Image.Resampling.NEAREST), mask.format)
 

@@ -1,4 +1,4 @@
-"""A text file as ordinary loaders want it: UTF-8, with no mark and with usual line endings."""
+"""Normalises a text file for ordinary loaders: UTF-8, no BOM, and standard line endings."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class PlainText:
 
 
 def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
-    """Lines count as the readers count them. Only Darknet trips on CRLF, so others keep it."""
+    """Decode and normalise a file, keeping its line numbers. CRLF is kept, except for Darknet."""
     text, suffix = decode(data), file.rpartition(".")[2].lower()
     oddity = (encoding := odd_encoding(data)) and f"it is in {encoding}"
     if suffix == "json":
@@ -29,9 +29,9 @@ def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
     if for_darknet:
         tidied = tidied.replace("\r\n", "\n")
     if tidied != text:
-        oddity = oddity or "its line endings or marks are those of another system"
+        oddity = oddity or "it has line endings or markers from another system"
     if suffix in ("yaml", "yml") and (spaced := _with_plain_spaces(tidied)) != tidied:
-        oddity = oddity or "it has tabs or no-break spaces, which YAML does not take"
+        oddity = oddity or "it has tabs or no-break spaces, which YAML does not allow"
         tidied = spaced
     if suffix == "xml" and not (oddity is None and data.isascii()):
         declared = _DECLARED_ENCODING.sub(r"\1utf-8", tidied)
@@ -46,7 +46,7 @@ def _with_plain_spaces(text: str) -> str:
 
 
 def _settings(text: str) -> list[str] | None:
-    """As the parser's events, in which no alias is expanded."""
+    """Return the parser's events, which expand no aliases, or None for invalid YAML."""
     try:
         return list(map(repr, yaml.parse(text, yaml.BaseLoader)))
     except yaml.YAMLError:

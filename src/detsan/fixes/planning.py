@@ -1,4 +1,4 @@
-"""Choosing the fixes for one inspection of the draft."""
+"""Chooses the fixes for one inspection of the working copy."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,9 +17,9 @@ from detsan.lint.faults import Fault
 _OF_WHOLE_FILES = ("annotation-missing", "id-dangling", "id-duplicate", "id-unsafe")
 
 
-@np.errstate(all="ignore")  # faulty numbers may be of any size
+@np.errstate(all="ignore")  # invalid numbers may be of any size
 def plan(survey: Survey, policy: Policy, unsafe: bool) -> list[Fix]:
-    """The fixes to make. Of two that collide the earlier is made, so removals come first."""
+    """Return the fixes to apply. In a conflict the earlier fix wins, so removals come first."""
     offers = _offers(survey, policy, unsafe)
     chosen = (next((f for f in ways if f.edits and (f.safe or unsafe)), None) for ways in offers)
     fixes = _without_false_backgrounds(survey, _one_for_each_fault(filter(None, chosen)))
@@ -28,7 +28,7 @@ def plan(survey: Survey, policy: Policy, unsafe: bool) -> list[Fix]:
 
 @np.errstate(all="ignore")
 def guessable(survey: Survey, policy: Policy) -> set[str]:
-    """The rules for which there is an unsafe fix."""
+    """Return the rules that have an unsafe fix for this dataset."""
     guesses = (_guesses(survey, fault) for fault in _faults(survey, policy))
     offers = (*guesses, *_mends(survey, policy), *_completions(survey, policy))
     found = (next((fix for fix in ways if fix.edits and not fix.safe), None) for ways in offers)
@@ -36,9 +36,9 @@ def guessable(survey: Survey, policy: Policy) -> set[str]:
 
 
 def _offers(survey: Survey, policy: Policy, unsafe: bool) -> Iterator[Iterable[Fix]]:
-    """For each thing that is wrong, the ways to repair it, best first."""
+    """For each problem, yield its possible fixes, best first."""
     for fault in _faults(survey, policy):
-        if unsafe:  # before the safe fix, which may drop what a guess would save
+        if unsafe:  # first, since the safe fix may drop an object that an unsafe fix can keep
             yield from ([fix] for fix in _guesses(survey, fault))
         if remedy := REMEDIES.get((fault.table, fault.defect.rule)):
             yield from ([fix] for fix in remedy(survey, fault))
@@ -62,7 +62,7 @@ def _guesses(survey: Survey, fault: Fault) -> Iterator[Fix]:
 def _mends(survey: Survey, policy: Policy) -> Iterator[Iterable[Fix]]:
     for finding in _others(survey, policy):
         image = image_of(finding)
-        # It is the mask that cannot be read, and without it the objects would pass for background.
+        # Here the mask is unreadable. Without it, the image's objects would count as background.
         if finding.rule == "image-unreadable" and image is not None:
             yield [survey.leave_out(finding.rule, finding.message, image)]
         else:
@@ -93,7 +93,7 @@ def _one_for_each_fault(fixes: Iterable[Fix]) -> Iterator[Fix]:
 
 
 def _without_false_backgrounds(survey: Survey, fixes: Iterable[Fix]) -> list[Fix]:
-    """An image that loses all its objects still shows them, so it goes too."""
+    """Leave out an image that would lose all its objects, since it is not really background."""
     kept: list[Fix] = []
     drops: dict[int, dict[object, Fix]] = defaultdict(dict)
     for fix in fixes:
@@ -106,8 +106,8 @@ def _without_false_backgrounds(survey: Survey, fixes: Iterable[Fix]) -> list[Fix
         if count < survey.editor.count_records(image):
             kept += of_image.values()
             continue
-        lost = "its only object" if count == 1 else f"all {counted(count, 'object')} that it has"
-        reason = f"it would lose {lost}, and pass for background: {first.reason}"
+        lost = "its only object" if count == 1 else f"all {counted(count, 'object')}"
+        reason = f"it would lose {lost} and look like background: {first.reason}"
         safe = all(fix.safe for fix in of_image.values())
         kept.append(replace(survey.leave_out(first.rule, reason, image), safe=safe))
     return kept

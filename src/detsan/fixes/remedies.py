@@ -1,4 +1,4 @@
-"""The safe fixes: those that lose nothing a detector could learn from, and guess nothing."""
+"""The safe fixes. They guess nothing, and lose nothing that a detector could learn from."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,10 @@ def drop_objects(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def leave_out_images(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """A split that would lose every image has one cause, such as a download that never ran."""
+    """Leave out the fault's images, unless that would empty a split.
+
+    A whole split has a single cause, such as a download that never ran.
+    """
     images = fault.defect.rows
     for members in survey.dataset.splits.values():
         if np.isin(members, fault.defect.rows).all():
@@ -29,7 +32,7 @@ def leave_out_images(survey: Survey, fault: Fault) -> Iterator[Fix]:
 
 
 def _clip(survey: Survey, fault: Fault) -> Iterator[Fix]:
-    """A box with little or nothing in view is astray, and its sliver would show no object."""
+    """Clip boxes to their images. Drop those with too little visible to show an object."""
     dataset, rows = survey.dataset, fault.defect.rows
     rows = rows[survey.size_is_sure[dataset.objects.image[rows]]]
     boxes, box_format = dataset.objects.boxes[rows], dataset.convention.format

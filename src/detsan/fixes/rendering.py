@@ -1,4 +1,4 @@
-"""Changes as lines for a person."""
+"""Formats changes for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ _WIDEST = 200
 
 
 def listed(changes: Sequence[Change]) -> Iterator[str]:
-    """The first few changes of each kind."""
+    """Yield the first few changes of each kind."""
     for headline, group in _grouped(changes):
         yield headline
         yield from (f"  {_about(change)}" for change in group[:_MAX_LISTED])
@@ -22,7 +22,7 @@ def listed(changes: Sequence[Change]) -> Iterator[str]:
 
 
 def as_diff(changes: Sequence[Change]) -> Iterator[str]:
-    """Every change, with its text. It goes by records, since a COCO file is often one line."""
+    """Yield every change with its text, by record, since a COCO file is often one line."""
     for headline, group in _grouped(changes):
         yield headline
         for change in group:
@@ -41,11 +41,11 @@ def _grouped(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
         groups[change.safe, change.rule, change.action].append(change)
     for (safe, rule, action), group in groups.items():
         repeats = f" ({len(group):,} times)" if len(group) > 1 else ""
-        yield f"{'fix' if safe else 'guess'}[{rule}]: {action}{repeats}", group
+        yield f"{'fix' if safe else 'unsafe-fix'}[{rule}]: {action}{repeats}", group
 
 
 def _about(change: Change) -> str:
-    # A COCO record does not show whose it is.
+    # A COCO record does not show the name of its image.
     image = f" ({change.image})" if change.image and change.location.record else ""
     return f"{change.location}{image}: {change.reason}"
 

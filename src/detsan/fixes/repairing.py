@@ -1,8 +1,8 @@
-"""From a dataset to its repaired copy.
+"""Makes the repaired copy of a dataset.
 
-The dataset is copied first, and from then on only the copy is read. One fix can uncover the next
-fault, as a row that can be read at last turns out to pass the edge. So the copy is inspected and
-edited in rounds until a round changes nothing, which is also why a second repair changes nothing.
+The dataset is copied first, and after that only the copy is read. One fix can reveal another
+problem: a row that becomes readable may hold a box outside its image. So the copy is inspected and
+edited in rounds until nothing changes. That is also why a second repair changes nothing.
 """
 
 from dataclasses import dataclass, replace
@@ -22,12 +22,14 @@ from detsan.fixes.survey import Survey
 from detsan.lint import Progress, inspect
 from detsan.lint.faults import severity_rank
 
-_MAX_ROUNDS = 12  # an object takes one fix a round, and none has been seen to need half as many
+_MAX_ROUNDS = 12  # an object gets one fix per round; none has needed even half this many
 
 
 @dataclass(frozen=True)
 class Request:
-    path: Path  # as it was given: a folder, or a file in one
+    """The dataset to repair, and the user's options."""
+
+    path: Path  # as given: a folder, or a file in one
     dataset: Dataset
     masks: MaskReading | None
     policy: Policy
@@ -36,7 +38,7 @@ class Request:
 
 
 def write_copy(request: Request, out: Path) -> Repair:
-    """Raises DetsanError, and leaves `out` as it was, where the copy cannot be made."""
+    """Write the repaired copy. On failure, raise DetsanError and leave `out` as it was."""
     try:
         inventory = take_inventory(request.path, request.dataset)
         check_destination(out, inventory.folders.values())
@@ -50,14 +52,14 @@ def write_copy(request: Request, out: Path) -> Repair:
 
 
 def preview(request: Request) -> Repair:
-    """What `write_copy` would do. It is rehearsed in a temporary folder of links to the source."""
+    """Return what `write_copy` would do, by repairing a temporary folder of links to the source."""
     try:
         inventory = take_inventory(request.path, request.dataset)
         with TemporaryDirectory(prefix="detsan-") as scratch:
             draft = _draft(inventory, Path(scratch, request.dataset.name or "copy"), link=True)
             repair = _repair(request, inventory, draft)
     except OSError as error:
-        raise _failure(error, "cannot rehearse the repair") from error
+        raise _failure(error, "cannot preview the repair") from error
     return replace(repair, findings=tuple(_in_source(f, draft, inventory) for f in repair.findings))
 
 
@@ -106,24 +108,24 @@ def _read_copy(request: Request, inventory: Inventory, draft: Draft) -> Dataset:
         return read_dataset(draft.root / inventory.entry, request.dataset.format, request.masks)
     except DetsanError as error:
         raise DetsanError(
-            f"the repairs would leave no dataset of {request.path}, so no copy is made. "
-            f"`detsan check` shows its faults, and --ignore holds a repair back. ({error})"
+            f"the repairs would leave nothing usable in {request.path}, so no copy is made. "
+            f"`detsan check` shows its problems, and --ignore turns a fix off. ({error})"
         ) from error
 
 
 def _check_same(source: Dataset, copy: Dataset, draft: Draft) -> None:
-    """Before any repair, the copy must read as its source does, or the wrong things would go."""
+    """Raise unless the unrepaired copy reads like its source. Fixes would hit the wrong data."""
     before, after = (draft.files.intersection(dataset.images.file) for dataset in (source, copy))
     if before != after or len(source.objects) != len(copy.objects):
-        example = f", as with {min(before ^ after)}" if before != after else ""
+        example = f" (for example, {min(before ^ after)})" if before != after else ""
         raise DetsanError(
-            f"a copy of this dataset would not read as the dataset does{example}. "
+            f"a copy of this dataset would be read differently from the original{example}. "
             "Put its images and annotations under one folder, and give that folder."
         )
 
 
 def _in_source(finding: Finding, draft: Draft, inventory: Inventory) -> Finding:
-    """A finding about a rehearsal, at the place in the source that the user can open."""
+    """Move a finding from the preview's temporary folder to the same place in the source."""
 
     def moved(location: Location | None) -> Location | None:
         if location is None:

@@ -1,4 +1,4 @@
-"""What every remedy works from: one inspection of the draft, and the editor of its format."""
+"""What every fix works from: one inspection of the working copy, and its format's editor."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from detsan.lint.faults import Fault
 from detsan.lint.inspection import Inspection
 from detsan.targets.objects import Flags, Floats
 
-# Until these are settled, nobody knows where the edges of the annotated picture are.
+# Until these are fixed, the edges of the annotated image are unknown.
 _SIZE_IN_DOUBT = ("image-size-mismatch", "image-orientation")
 
 
@@ -34,7 +34,7 @@ class Survey:
 
     @cached_property
     def size_is_sure(self) -> Flags:
-        """(M,): whether an image, as it is loaded, is surely the one that was annotated."""
+        """(M,): whether the loaded image is known to have the size that was annotated."""
         sure = np.ones(len(self.dataset.images), bool)
         for fault in self.inspection.faults:
             if fault.table == "images" and fault.defect.rule in _SIZE_IN_DOUBT:
@@ -42,7 +42,7 @@ class Survey:
         return sure
 
     def fix(self, fault: Fault, row: int, action: str, edits: Sequence[Edit]) -> Fix:
-        """A fix for one row of a fault, whichever table that is in."""
+        """Build a fix for one row of a fault, in either table."""
         rule, reason, dataset = fault.defect.rule, fault.defect.describe(row), self.dataset
         if fault.table == "images":
             place = Location(self.editor.annotation_file(row) or dataset.images.file[row])

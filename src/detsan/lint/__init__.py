@@ -2,11 +2,11 @@
 
     findings = inspect(dataset, images="headers").findings()  # every rule
 
-    verdict = filter_for_training(dataset, masks=True)  # only the rules that bear on training
-    split = split_for_training(dataset, verdict.usable_images, seed=0)
+    subset = filter_for_training(dataset, masks=True)  # only the rules that affect training
+    split = split_for_training(dataset, subset.usable_images, seed=0)
     rows = dataset.objects_of(image)
-    rows = rows[verdict.usable_objects[rows]]
-    boxes = verdict.boxes_xyxy[rows]
+    rows = rows[subset.usable_objects[rows]]
+    boxes = subset.boxes_xyxy[rows]
 
 Each finding names its annotation file, its line or record, and its image.
 """

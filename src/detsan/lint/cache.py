@@ -1,6 +1,6 @@
-"""Remembering what was learnt from a dataset's files, in the user's cache folder.
+"""Caches results about a dataset's files in the user's cache folder.
 
-A cache is only ever a saving: one that is corrupt, stale or cannot be written changes no result.
+The cache only saves time. If it is corrupt, outdated or not writable, the results are the same.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = 4
 
 
 class FileCache(Generic[Value]):
-    """A value for each file under `root`, while the file stays as it was. Saved on exit."""
+    """One value per file under `root`, valid until the file changes. Saved on exit."""
 
     def __init__(self, name: str, root: Path, kind: type[Value]) -> None:
         self._name, self._root, self._kind = name, root, kind
@@ -35,7 +35,7 @@ class FileCache(Generic[Value]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """An interrupted run keeps what it had done."""
+        """Save the cache, also after an interruption."""
         if self._fresh and self._file:
             with suppress(OSError, OverflowError):
                 self._save(self._file)
@@ -52,11 +52,11 @@ class FileCache(Generic[Value]):
 
     @cached_property
     def _file(self) -> Path | None:
-        """None where the cache would lie inside the dataset, which is never written."""
+        """The cache file, or None if it would be inside the dataset, which is never written."""
         root, folder = os.path.realpath(self._root), Path(os.path.realpath(_cache_home()))
         if folder.is_relative_to(root):
             return None
-        # Another Pillow may read another set of files.
+        # Another version of Pillow may be able to read different files.
         digest = hashlib.sha256(os.fsencode(f"{root} {PIL.__version__}")).hexdigest()
         return folder / "detsan" / self._name / digest[:32]
 
@@ -86,7 +86,7 @@ def _cache_home() -> str:
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    """Copying tools can restore a file's time of modification, but not its time of change."""
+    """Identify a file's version. Copy tools can restore its mtime, but not its ctime."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

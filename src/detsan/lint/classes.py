@@ -1,4 +1,4 @@
-"""Rules over a dataset's classes: how they are spelt, and how they fall into the splits."""
+"""Rules for a dataset's classes: misspelled names, and classes missing from a split."""
 
 import re
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from detsan.lint.faults import Fault
 from detsan.targets import Defect
 from detsan.targets.objects import Flags, Integers
 
-_SHORTEST_CASELESS = 3  # K and k may well be two chess pieces
-_SHORTEST_WORD = 6  # below this, one letter parts real words: horse and house, crate and crane
-_RARER_BY = 5  # a slip is rare beside the word that was meant
+_SHORTEST_CASELESS = 3  # K and k may be two different chess pieces
+_SHORTEST_WORD = 6  # shorter real words can differ by one letter: horse and house, crate and crane
+_RARER_BY = 5  # a typo is rare compared with the intended word
 _MAX_CLASSES_FOR_SLIPS = 300  # a larger vocabulary has rare words that are one letter apart
 _LONG_TAIL = 5  # classes that are each in one or two images
 _CHANCE = 0.05
@@ -30,14 +30,17 @@ class Variant:
 
 
 def find_variants(dataset: Dataset) -> list[Variant]:
-    """Among the classes that have objects: Roboflow declares an unused one under a used name."""
+    """Find the classes whose names look like variants of a more common class.
+
+    Only classes with objects count, because Roboflow declares an unused class with a used name.
+    """
     names, counts = dataset.class_names, _counts(dataset, dataset.objects.label)
     used = [label for label in np.argsort(-counts, kind="stable").tolist() if counts[label]]
     variants, first_of = [], dict[str, int]()
     for label in used:
         plain = plain_name(names[label])
         key = plain if len(plain) >= _SHORTEST_CASELESS else names[label].strip()
-        # Parted otherwise, the same digits are other numbers: 1_11 and 11_1.
+        # Keep numbers separate: 1_11 and 11_1 are different classes.
         meant = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
         if meant != label:
             variants.append(Variant(label, meant, is_slip=False))
@@ -55,7 +58,7 @@ def find_variants(dataset: Dataset) -> list[Variant]:
 
 
 def misspelt(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
-    """The objects with the rarer spelling are the ones to mend."""
+    """Report the objects that have the rarer spelling."""
     names, counts = dataset.class_names, _counts(dataset, dataset.objects.label)
 
     def fault(variant: Variant) -> Fault:
@@ -75,7 +78,7 @@ def misspelt(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
 
 
 def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[Finding]:
-    """Classes that only one of two splits has. A misspelt class counts as the one meant."""
+    """Report classes that only one of two splits has. A variant counts as its intended class."""
     showing = _images_showing(dataset, variants)
     if "train" not in showing:
         return
@@ -85,7 +88,7 @@ def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[F
             continue
         missing = (showing[present] > 0) & (showing[absent] == 0) & ~reported
         reported |= missing
-        # With a long tail of rare classes, any split leaves some of them on one side.
+        # With a long tail of rare classes, any split puts some of them on only one side.
         overall = showing[present] + showing[absent]
         long_tail = np.isin(overall, (1, 2)).sum() >= _LONG_TAIL
         sizes = len(dataset.splits[present]), len(dataset.splits[absent])
@@ -96,7 +99,7 @@ def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[F
 
 
 def _images_showing(dataset: Dataset, variants: list[Variant]) -> dict[str, Integers]:
-    """For each split that has objects, how many of its images show each class."""
+    """Count the images that contain each class, per split that has objects."""
     count, objects = len(dataset.class_names), dataset.objects
     label_of = np.arange(count)
     for variant in reversed(variants):
@@ -133,7 +136,7 @@ def _counts(dataset: Dataset, labels: Integers) -> Integers:
 
 
 def _is_slip(one: str, other: str) -> bool:
-    """Whether two names differ by one slip within one word. Numbers and codes never do."""
+    """Return whether two names differ by one typo in one word. Numbers and codes never count."""
     words, other_words = (re.findall(r"[^\W\d_]+|\d+|[^\w\s-]", n.casefold()) for n in (one, other))
     if len(words) != len(other_words):
         return False

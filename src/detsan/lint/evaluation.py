@@ -1,4 +1,4 @@
-"""Rules for what pycocotools needs of a COCO file. detsan's own training needs none of it."""
+"""Rules for what pycocotools requires of a COCO file. detsan's training requires none of it."""
 
 from collections.abc import Iterator
 
@@ -40,7 +40,10 @@ def _lacking_fields(rows: Integers, fields: Field) -> Fault:
 
 
 def _unsized(dataset: Dataset) -> Fault:
-    """An image with no objects is never measured, and Label Studio gives it no size."""
+    """Report images with no declared size.
+
+    Images without objects are skipped: their size is never used, and Label Studio omits it.
+    """
     rows = np.flatnonzero(np.isnan(dataset.images.declared_size_hw[:, 0]))
     defect = Defect(
         "annotation-missing",
@@ -53,7 +56,7 @@ def _unsized(dataset: Dataset) -> Fault:
 
 
 def _repeated_ids(dataset: Dataset, rows: Integers) -> Fault:
-    """Among the objects of one file, each that has an id which was used before it."""
+    """Report the objects of one file whose annotation id was already used."""
     objects, ids = dataset.objects, np.sort(dataset.objects.id[rows])
     rows = rows[np.isin(objects.id[rows], ids[1:][ids[1:] == ids[:-1]])]
     rows = rows[np.argsort(objects.position[rows])]
@@ -62,7 +65,7 @@ def _repeated_ids(dataset: Dataset, rows: Integers) -> Fault:
     def describe(row: int) -> str:
         first = rows[firsts[np.searchsorted(repeated, objects.id[row])]]
         image = dataset.images.file[objects.image[first]]
-        return f"the annotation id {objects.id[row]} is used already, for an object in {image}"
+        return f"the annotation id {objects.id[row]} is already used by an object in {image}"
 
     defect = Defect("id-duplicate", np.sort(np.delete(rows, firsts)), describe)
     return Fault(defect, "objects", left_out=False)

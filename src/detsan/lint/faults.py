@@ -1,4 +1,4 @@
-"""A broken rule, with the rows that broke it and what training does about them."""
+"""A broken rule with the rows that break it, and how repeats are merged into one finding."""
 
 import re
 from collections import defaultdict
@@ -14,9 +14,9 @@ from detsan.targets import Defect
 from detsan.targets.objects import Flags, Integers
 
 Table = Literal["images", "objects"]
-Purpose = Literal["any", "boxes", "masks"]  # any tool's use of a dataset, or our own training
+Purpose = Literal["any", "boxes", "masks"]  # use by any tool, or detsan's training of one kind
 
-# Up to this many repeats of a rule are reported one by one. More are joined into one finding.
+# Up to this many repeats of a rule are reported separately. More are merged into one finding.
 _MAX_APART = 10
 _MAX_PLACES = 100
 _ONE_CAUSE = ("box-format", "box-units", "mask-merged")
@@ -25,14 +25,16 @@ _PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in mess
 
 @dataclass(frozen=True)
 class Fault:
+    """A defect in some rows of a dataset's image table or object table."""
+
     defect: Defect
-    table: Table  # whose rows the defect holds
-    left_out: bool = True  # whether training does without those rows
-    one_cause: bool = False  # whether even a few rows are one finding
-    twins: Mapping[int, int] = field(default_factory=dict)  # a second image, to name with a row
+    table: Table  # the table that the defect's rows belong to
+    left_out: bool = True  # whether training leaves those rows out
+    one_cause: bool = False  # whether to merge even a few rows into one finding
+    twins: Mapping[int, int] = field(default_factory=dict)  # per image, a second image to report
 
     def images(self, dataset: Dataset, rows: Integers | None = None) -> Integers:
-        """The image of each of its rows, or of these among them."""
+        """Return the image of each of the fault's rows, or of the given rows."""
         rows = self.defect.rows if rows is None else rows
         return rows if self.table == "images" else dataset.objects.image[rows]
 
@@ -56,7 +58,7 @@ class Fault:
 
 
 def kept_rows(faults: Iterable[Fault], table: Table, count: int) -> Flags:
-    """The rows of a table that no fault leaves out."""
+    """Flag the rows of a table that no fault leaves out of training."""
     kept = np.ones(count, bool)
     for fault in faults:
         if fault.table == table and fault.left_out:
@@ -65,7 +67,7 @@ def kept_rows(faults: Iterable[Fault], table: Table, count: int) -> Flags:
 
 
 def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Join the repeats that have one cause, and put errors first."""
+    """Merge the repeats that have the same cause, and put errors first."""
     groups = defaultdict(list)
     for finding in findings:
         key = finding.severity, finding.rule, finding.help, finding.why, _kind(finding)
@@ -91,7 +93,7 @@ def _kind(finding: Finding) -> str:
 
 
 def _merge(group: list[Finding]) -> Finding:
-    """The first finding, with the count, the samples and the first places of them all."""
+    """Return the first finding, with the total count, all the samples and the first places."""
     places = [
         place
         for finding in group[:_MAX_PLACES]

@@ -1,4 +1,4 @@
-"""Rules over image files: are they there, whole, and the pictures that were annotated?"""
+"""Rules for image files: they must exist, be readable, and match their annotations."""
 
 from collections.abc import Iterator
 
@@ -23,10 +23,10 @@ def judge_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
 
 
 def size_drawn_on(dataset: Dataset, loaded_hw: Integers) -> Floats:
-    """(M, 2) the size to judge objects by, so that one wrong size is one finding.
+    """Return the (M, 2) image sizes to check objects against, so a wrong size is reported once.
 
-    Where the declared size is not the file's it is the declared one, unless the boxes pass it and
-    fit the file.
+    If the declared size differs from the file's, use the declared size, unless the boxes exceed it
+    and fit the file.
     """
     declared, real = dataset.images.declared_size_hw, np.where(loaded_hw > 0, loaded_hw, np.nan)
     size_hw = np.where(np.isnan(declared) | (np.abs(declared - real) < 1), real, declared)
@@ -57,7 +57,7 @@ def _orientation(dataset: Dataset, probes: Probes) -> Fault:
     def describe(row: int) -> str:
         probe, declared_hw = probes.of_image[row], tuple(dataset.images.declared_size_hw[row])
         _, turned = annotated_size(probe.stored_hw, probe.orientation, declared_hw)
-        reading = "turns it upright" if turned else "keeps it as stored, by its declared size"
+        reading = "rotates it" if turned else "keeps it as stored, to match its declared size"
         return f"an image has EXIF orientation {probe.orientation}; detsan {reading}"
 
     rows = np.flatnonzero([probe.orientation != 1 for probe in probes.of_image])
@@ -65,7 +65,10 @@ def _orientation(dataset: Dataset, probes: Probes) -> Fault:
 
 
 def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
-    """No label file is how YOLO says "background"; test images often have none in any format."""
+    """Report images with no annotation file.
+
+    In YOLO, no label file means background. In any format, test images often have no annotations.
+    """
     lacking = (dataset.images.source < 0) & present
     withheld = np.zeros_like(lacking)
     if "test" in dataset.splits and lacking[dataset.splits["test"]].all():
@@ -86,8 +89,8 @@ def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
         rows,
         lambda _: "an image has no label file, so it counts as background",
         "note",
-        why="If it shows an object, the model is taught to miss it.",
-        help="Label the image, or give it an empty label file if it truly shows nothing.",
+        why="If it contains an object, the model learns to miss it.",
+        help="Label the image, or give it an empty label file if it has no objects.",
     )
     yield Fault(background, "images", left_out=False)
 

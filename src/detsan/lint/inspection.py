@@ -1,4 +1,4 @@
-"""Applying every rule that a dataset's files can show."""
+"""Applies every rule that can be checked from a dataset's files."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -18,21 +18,21 @@ from detsan.targets.objects import Floats, Integers, Objects
 
 @dataclass(frozen=True)
 class Inspection:
-    """What is wrong with a dataset, row by row. Rows are those of its tables."""
+    """The problems in a dataset, by row of its image and object tables."""
 
     dataset: Dataset
-    faults: tuple[Fault, ...]  # each with one row or more
-    others: tuple[Finding, ...]  # about records that were not read, or about a whole file or class
-    image_size_hw: Floats  # (M, 2) of the picture that was annotated; NaN where it is not known
+    faults: tuple[Fault, ...]  # each has at least one row
+    others: tuple[Finding, ...]  # about unreadable records, or about a whole file or class
+    image_size_hw: Floats  # (M, 2) of the image that was annotated; NaN if unknown
     loaded_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where the file was not read
 
     def findings(self) -> tuple[Finding, ...]:
-        """Errors first, with the repeats that have one cause joined."""
+        """Return the findings, errors first, with the repeats of one cause merged."""
         of_rows = (fault.findings(self.dataset) for fault in self.faults)
         return condense(chain(self.others, *of_rows))
 
     def objects(self) -> Objects:
-        """Every box with the size of its image, from which come its corners in pixels."""
+        """Return every box with its image size, which gives its corners in pixels."""
         table, convention = self.dataset.objects, self.dataset.convention
         return Objects(table.boxes, table.image, self.image_size_hw, convention)
 
@@ -44,7 +44,7 @@ def inspect(
     *,
     purpose: Purpose = "any",
 ) -> Inspection:
-    """Judge a dataset. For one kind of training, the rules that do not bear on it are left out."""
+    """Check a dataset. If `purpose` is a kind of training, skip rules that do not affect it."""
     probes = probe_images(dataset, images, progress)
     with np.errstate(all="ignore"):
         size_hw = size_drawn_on(dataset, probes.size_hw)

@@ -1,4 +1,4 @@
-"""The rule that no picture is in two splits: as one file, as a copy, or saved again."""
+"""Finds images that are in two splits: the same file, an exact copy or a near duplicate."""
 
 import hashlib
 from collections import defaultdict
@@ -17,15 +17,15 @@ from detsan.lint.probes import Probes
 from detsan.targets import Defect
 from detsan.targets.objects import Integers
 
-Twins = dict[int, int]  # an image of the later split, and its like in the earlier one
+Twins = dict[int, int]  # from an image in the later split to its duplicate in the earlier one
 _Group = tuple[list[int], list[int]]  # images of the earlier split and of the later one
 
 _SAMPLE_BYTES = 1024
-_ABOUT_TESTING = "The test score then counts an image that shaped the model or its choice."
+_ABOUT_TESTING = "The test score then includes an image used to train or select the model."
 
 
 def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[Fault]:
-    """The rows of a leak are in the later split, in the order train, val, test."""
+    """Find the leaks. A fault's rows are in the later split, in the order train, val, test."""
     wanted = ("train", "val", "test") if purpose == "any" else ("train", "val")
     search, readable = _Search(dataset, probes), probes.were_read
     reported = np.zeros(len(dataset.images), bool)
@@ -33,7 +33,7 @@ def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[F
         earlier, later = dataset.splits[first], dataset.splits[second]
         shared = np.isin(later, earlier)
         faults = []
-        if purpose == "any":  # training parts these itself, and says so
+        if purpose == "any":  # training separates these itself, and says so
             listed = later[shared & ~reported[later]]
             faults.append(_listed_twice(first, second, listed, wholly=bool(shared.all())))
         earlier = earlier[readable[earlier]]
@@ -51,7 +51,7 @@ def _listed_twice(first: str, second: str, rows: Integers, wholly: bool) -> Faul
     subject = f"every image of {second}" if wholly else f"an image of {second}"
     why = _ABOUT_TESTING if second == "test" else ""
     defect = Defect("split-leak", rows, lambda _: f"{subject} is listed in {first} too", why=why)
-    if wholly and first == "val":  # how people fill in a test split that they do not have
+    if wholly and first == "val":  # a common way to fill in a missing test split
         defect = replace(defect, severity="note")
     return Fault(defect, "images", left_out=False, one_cause=wholly)
 
@@ -69,13 +69,13 @@ def _twin_fault(dataset: Dataset, first: str, second: str, twins: Twins, exact: 
 
 
 class _Search:
-    """Blank images are all alike and teach nothing, so they are no leak."""
+    """Finds duplicate images. Blank images all look the same, so they do not count."""
 
     def __init__(self, dataset: Dataset, probes: Probes) -> None:
         self._path, self._probes = dataset.image_path, probes.of_image
 
     def copies(self, earlier: Integers, later: Integers) -> Twins:
-        """Files with the same bytes. Each test is put only to those that passed a cheaper one."""
+        """Find files with identical bytes. Cheap comparisons run first, to narrow the search."""
         groups: list[_Group] = [(earlier.tolist(), later.tolist())]
         for key in (self._size, self._sample, self._digest):
             groups = [part for group in groups for part in _divided(group, key)]
@@ -83,7 +83,7 @@ class _Search:
         return {row: twin for twin, rows in shown for row in rows}
 
     def likes(self, earlier: Integers, later: Integers) -> Twins:
-        """Pictures that were saved again. Only decoded images have the thumbnails to find them."""
+        """Find resized or re-encoded copies. Only decoded images have the thumbnails for this."""
         (earlier, others), (later, queries) = self._thumbnails(earlier), self._thumbnails(later)
         candidates = defaultdict(list)
         for query, other in likeness.near_pairs(queries, others):
@@ -123,7 +123,7 @@ class _Search:
 
 
 def _divided(group: _Group, key: Callable[[int], Hashable]) -> Iterable[_Group]:
-    """The parts with one key that still have images on both sides."""
+    """Divide a group by key, and keep the parts that still have images from both splits."""
     parts: dict[Hashable, _Group] = defaultdict(lambda: ([], []))
     for side, rows in enumerate(group):
         for row in rows:

@@ -1,4 +1,4 @@
-"""Telling whether two files show one picture, though resized, mirrored or saved again."""
+"""Detects two files that show the same picture, even if resized, mirrored or re-encoded."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +38,7 @@ _UPRIGHT = {
 
 
 def thumbnail(image: Image.Image, orientation: int) -> bytes:
-    """A small, grey and upright square. This decodes the image."""
+    """Return a small, upright, greyscale square. This decodes the image."""
     return _shrunk(image, orientation, "L", (_SIDE, _SIDE)).tobytes()
 
 
@@ -49,14 +49,14 @@ def is_blank(path: Path) -> bool:
 
 
 def are_telling(thumbnails: Thumbnails) -> NDArray[np.bool_]:
-    """Those of blank images are flat, and so are those of fine, even textures."""
+    """Flag the thumbnails that are not flat, as those of blank images and fine textures are."""
     return np.asarray(np.ptp(thumbnails, axis=1) > _BLANK_RANGE)
 
 
 def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, int]]:
-    """For each query, the few others that may show its picture, nearest first.
+    """For each query, yield the few others that may show the same picture, nearest first.
 
-    A copy keeps its brightness, so each query meets only the others that are about as bright.
+    A copy has the same brightness, so a query is compared only with others of similar brightness.
     """
     brightness, of_others = queries.mean(1), others.mean(1)
     order, other_order = np.argsort(brightness), np.argsort(of_others, kind="stable")
@@ -67,7 +67,7 @@ def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, i
         span = brightness[rows[[0, -1]]] + (-_THUMBNAIL_MEAN, _THUMBNAIL_MEAN)
         window = slice(*np.searchsorted(of_others, span))
         own_even, own_odd, own_lengths = _folded(queries[rows])
-        # Squared distances, worked out in place, since the matrix is large.
+        # Squared distances, computed in place because the matrix is large.
         distances = lengths[window] - np.abs(own_odd @ odd[window].T)
         distances -= own_even @ even[window].T
         distances += own_lengths[:, None]
@@ -83,10 +83,10 @@ def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, i
 
 
 def _folded(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
-    """The sum and the difference of each one's left half and mirrored right; its squared length.
+    """Return the sum and difference of the left and mirrored right halves, and the squared norm.
 
-    Mirroring a picture only negates the difference. So one product gives the distance to a
-    picture or to its mirror image, whichever is nearer, for the price of the first alone.
+    Mirroring an image only negates the difference. So one product gives the distance to an image or
+    to its mirror image, whichever is smaller, at no extra cost.
     """
     pixels = np.arange(THUMBNAIL_BYTES).reshape(_SIDE, _SIDE)
     halves = pixels[:, : _SIDE // 2].ravel(), pixels[:, ::-1][:, : _SIDE // 2].ravel()
@@ -97,9 +97,13 @@ def _folded(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
 
 
 def same_picture(one: Path, other: Path) -> bool:
-    """Saving again errs a little all over. The next frame of a film differs much in one place."""
+    """Compare two images.
+
+    Re-encoding causes small errors everywhere. The next frame of a video differs a lot in one
+    place.
+    """
     sizes = _upright_size(one), _upright_size(other)
-    resized = sizes[0] != sizes[1]  # which may have been done crudely
+    resized = sizes[0] != sizes[1]  # possibly with a low-quality filter
     size = np.minimum(*sizes) / (4 if resized else 2)
     width, height = np.ceil(size * min(1, _MAX_COMPARED / size.max())).astype(int).tolist()
     first, second = (_softened(path, (width, height)) for path in (one, other))
@@ -119,7 +123,7 @@ def _upright_size(path: Path) -> tuple[int, int]:
 
 
 def _softened(path: Path, size_wh: tuple[int, int]) -> NDArray[np.int16]:
-    """(3, H, W) Y, Cb and Cr, without the fine detail on which encoders and filters differ."""
+    """Return (3, H, W) YCbCr, blurred to remove the detail that encoders and filters change."""
     with opened(path) as image:
         bands = _shrunk(image, orientation_of(image), "RGB", size_wh).convert("YCbCr").split()
     pairs = zip(bands, _BLUR_PX, strict=True)
@@ -128,7 +132,7 @@ def _softened(path: Path, size_wh: tuple[int, int]) -> NDArray[np.int16]:
 
 def _shrunk(image: Image.Image, orientation: int, mode: str, size: tuple[int, int]) -> Image.Image:
     width, height = size[::-1] if orientation >= 5 else size
-    # A JPEG decoded at a fraction of its size ends within its last pixel: `box` says where.
+    # A JPEG decoded at reduced size can end inside its last pixel; `box` gives the exact extent.
     _, box = image.draft(mode, (2 * width, 2 * height)) or (None, None)
     small = in_eight_bits(image, mode).resize((width, height), Image.Resampling.BILINEAR, box)
     return small.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else small

@@ -1,4 +1,4 @@
-"""Applying the rules of `targets` to a dataset's table, and grading what they find."""
+"""Applies the rules in `targets` to a dataset's objects, and sets their severity."""
 
 import re
 from collections.abc import Iterator
@@ -15,23 +15,23 @@ from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_object
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
-# An object that the frame cuts off is often boxed whole. With less in view, the box is astray.
+# An object at the image border is often boxed whole. With less visible, the box is misplaced.
 MIN_SHARE_IN_VIEW = 0.25
-# Sound data can break these too, as when a thin mask is drawn apart from its box: never errors.
+# Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
 _IN_DOUBT = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
-# Matching holds about nine matrices of objects by anchors: 14 GB for these, and 200,000 anchors.
+# Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
 _MAX_IN_AN_IMAGE = 2_000
 
 
 def judge_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
-    """The faults of boxes, labels and masks, in images of these sizes."""
+    """Check the boxes, labels and masks against these image sizes."""
     count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
-    # The boxes of mask files are made from the masks, so the two cannot disagree.
+    # With mask files, boxes are computed from the masks, so the two cannot disagree.
     drawn_apart = dataset.has_masks and dataset.format != "masks"
     if drawn_apart and purpose != "boxes":
         survey = MaskSurvey(dataset, size_hw)
         faults, extent_xyxy = list(survey.faults()), survey.extent_xyxy
-    # Most boxes are made from their masks, so that of a faulty mask is no second fault.
+    # Most boxes are computed from masks, so do not also report the box of an invalid mask.
     judged = kept_rows(faults, "objects", count)
     for rows in _sources_of_one_convention(dataset):
         faults += _judge_rows(dataset, rows[judged[rows]], size_hw, extent_xyxy)
@@ -65,12 +65,16 @@ def _judge_rows(
 
 
 def _by_column(values: Floats, rows: Integers) -> Floats:
-    """The rules work column by column, which is much quicker where each column lies together."""
+    """Copy rows in column-major order, which is much faster for rules that work by column."""
     return np.asfortranarray(values.take(rows, axis=0))
 
 
 def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
-    """Each COCO file came from one export. One file an image is too little to judge a format by."""
+    """Yield groups of rows that share a box convention.
+
+    Each COCO file is a separate export. With one file per image, a single file has too few boxes to
+    detect a wrong format, so all rows are one group.
+    """
     if dataset.format != "coco":
         yield np.arange(len(dataset.objects))
         return
@@ -86,7 +90,7 @@ def _classes(dataset: Dataset) -> Classes:
 
 
 def _in_table(defect: Defect, rows: Integers) -> Defect:
-    """A defect of some of the objects, with the rows of the whole table."""
+    """Convert a defect's rows from positions in `rows` to rows of the whole table."""
     return replace(
         defect,
         rows=rows[defect.rows],
@@ -95,15 +99,15 @@ def _in_table(defect: Defect, rows: Integers) -> Defect:
 
 
 def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Fault]:
-    """Boxes that pass the edge are clipped, unless too little of them is in view."""
+    """Split boxes that cross the image edge into those to clip and those to leave out."""
     objects, rows = dataset.objects, defect.rows
     whole = to_xyxy(objects.boxes[rows], dataset.convention.format)
     canvas = 1 if dataset.convention.relative else size_hw[objects.image[rows]][:, [1, 0, 1, 0]]
     clipped = np.fmin(whole.clip(0), canvas)
     in_view = ((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(1)
     if defect.severity == "note":
-        # A sliver that passed for rounding may have nothing left after clipping.
-        message, gone = "a box lies just outside its image, with nothing in view", ~(in_view > 0)
+        # A tiny box within the rounding tolerance may have nothing left after clipping.
+        message, gone = "a box is just outside its image, and none of it is visible", ~(in_view > 0)
         yield Fault(replace(defect, rows=rows[~gone]), "objects", left_out=False)
         yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
         return
@@ -116,7 +120,7 @@ def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Faul
 
 
 def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:
-    """Two objects that cross may share a box. They are one only if their masks agree too."""
+    """Keep the duplicates whose masks are equal too. Two crossing objects may share a box."""
     objects, firsts = dataset.objects, dict[tuple[int, int, bytes, bytes], int]()
     for row in np.flatnonzero(np.isin(objects.image, objects.image[rows])).tolist():
         shape = objects.boxes[row].tobytes(), objects.segmentation.raw(row)
@@ -134,7 +138,7 @@ def _crowded(dataset: Dataset) -> Fault:
 
 
 def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
-    """The defect in the file's own numbers, which are not the model's labels."""
+    """Describe the defect with the file's category ids, not the model's labels."""
     ids = dataset.category_ids
     unbroken = bool(ids) and ids[-1] - ids[0] + 1 == len(ids)
     known = f"the classes are {ids[0]} to {ids[-1]}" if unbroken else "no class has that id"
@@ -145,5 +149,5 @@ def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
             return "an annotation's category_id is missing, or not among the categories"
         return f"an object has class {category}, but {known}"
 
-    remedy = "Declare the class, or correct the object's."
+    remedy = "Declare the class, or correct the object's class."
     return replace(defect, describe=describe, help=remedy)

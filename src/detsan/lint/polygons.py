@@ -1,4 +1,4 @@
-"""Measuring many polygons at once. A COCO-sized dataset has 25 million vertices."""
+"""Measures many polygons at once. A dataset the size of COCO has 25 million vertices."""
 
 import struct
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from detsan.datasets.decimals import parse_decimals
 from detsan.datasets.segmentation import Polygon
 from detsan.targets.objects import Flags, Floats, Integers
 
-_FLAT_SHARE = 1e-9  # of the area of the polygon's box
+_FLAT_SHARE = 1e-9  # of the area of the polygon's box; less counts as no area
 
 
 @dataclass(frozen=True)
 class Polygons:
-    """The polygons of several objects, end to end."""
+    """The polygons of several objects, concatenated."""
 
     numbers: Floats  # x, y, x, y, ...
     sizes: Integers  # (P,) how many numbers each polygon has
@@ -29,7 +29,7 @@ class Polygons:
         parts = list(chain.from_iterable(shapes))
         numbers: list[float] = reduce(iadd, parts, [])
         return cls(
-            # This unpacks Python's floats quicker than NumPy's constructors do.
+            # This converts Python floats faster than NumPy's constructors.
             np.frombuffer(struct.Struct(f"{len(numbers)}d").pack(*numbers)),
             np.fromiter(map(len, parts), np.int64, len(parts)),
             np.repeat(np.arange(len(shapes)), np.fromiter(map(len, shapes), np.int64)),
@@ -37,12 +37,15 @@ class Polygons:
 
     @classmethod
     def from_json(cls, text: bytes) -> "Polygons | None":
-        """From valid JSON values between commas, if all are lists of lists of short decimals."""
+        """Parse comma-separated JSON values, or return None unless all are simple polygons.
+
+        Simple means a list of lists of short decimals. The JSON must be valid.
+        """
         if not (decimals := parse_decimals(text)):
             return None
         numbers, ends = decimals
         characters = np.frombuffer(text, np.uint8)
-        brackets = np.flatnonzero(characters >= ord("["))  # letters and braces come later still
+        brackets = np.flatnonzero(characters >= ord("["))  # also finds letters and braces
         opens, closes = (characters[brackets] == ord(bracket) for bracket in "[]")
         depth = opens.cumsum() - closes.cumsum()
         if not (opens | closes).all() or depth.max(initial=0) != 2:
@@ -57,13 +60,13 @@ class Polygons:
         return Polygons(self.numbers[kept.repeat(self.sizes)], self.sizes[kept], self.owner[kept])
 
     def measure(self) -> tuple[Floats, Flags]:
-        """The xyxy box round each, and whether it has an area. Each needs three whole points."""
+        """Return each polygon's xyxy box, and whether it has an area. Each needs three points."""
         x, y, sizes = self.numbers[0::2], self.numbers[1::2], self.sizes // 2
         firsts = sizes.cumsum() - sizes
         edges = [end.reduceat(axis, firsts) for end in (np.minimum, np.maximum) for axis in (x, y)]
         least_area = _FLAT_SHARE * (edges[2] - edges[0]) * (edges[3] - edges[1])
 
-        # Three vertices that are far apart nearly always settle it.
+        # Three vertices that are far apart nearly always decide it.
         solid = _triangles(x, y, firsts, firsts + sizes // 3, firsts + 2 * sizes // 3) > least_area
         for n in np.flatnonzero(~solid):
             # Unsigned, so that a figure of eight has an area too.
@@ -73,5 +76,5 @@ class Polygons:
 
 
 def _triangles(x: Floats, y: Floats, a: Integers, b: Integers, c: Integers) -> Floats:
-    """Twice the area of each."""
+    """Return twice the area of each triangle."""
     return np.abs((x[b] - x[a]) * (y[c] - y[a]) - (y[b] - y[a]) * (x[c] - x[a]))

@@ -1,4 +1,4 @@
-"""Opening each of a dataset's images, as deeply as was asked."""
+"""Opens each of a dataset's images, and reads its header or all of its pixels."""
 
 import os
 import threading
@@ -25,21 +25,21 @@ from detsan.lint.cache import FileCache
 from detsan.targets.objects import Flags, Integers
 
 ImageDepth = Literal["decode", "headers", "none"]
-Progress = Callable[[int, int], None]  # images done, and images in all
+Progress = Callable[[int, int], None]  # images done, and the total
 
-_CACHE_NAME = "images-1"  # number it anew whenever a probe of the same file would differ
+_CACHE_NAME = "images-1"  # increase the number whenever a file's probe would change
 _HUGE_PIXELS = 100_000_000
 _ONE_HUGE_IMAGE = threading.Lock()
 
 
 class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """What opening an image showed."""
+    """The result of opening one image."""
 
     stored_hw: tuple[int, int] = (0, 0)
     orientation: int = 1
     file_bytes: int = 0
     thumbnail: bytes = b""  # only of an image that was decoded
-    rule: str | None = None  # why it cannot be used
+    rule: str | None = None  # the rule it breaks, if it cannot be used
     message: str = ""
 
 
@@ -63,7 +63,7 @@ def probe_images(dataset: Dataset, depth: ImageDepth, progress: Progress | None)
         warnings.simplefilter("ignore")  # Pillow's warnings do not say which file they are about
         if depth == "decode":
             results = in_threads(lambda path: _probe(path, cache), paths)
-        else:  # headers are parsed in Python, so threads would only take turns
+        else:  # headers are parsed in Python, so threads would not help
             results = (_probe(path, None) for path in paths)
         for probe in results:
             probes.append(probe)
@@ -77,11 +77,11 @@ def probe_images(dataset: Dataset, depth: ImageDepth, progress: Progress | None)
 
 
 def _probe(path: str, cache: FileCache[Probe] | None) -> Probe:
-    """With no cache, only the header is read. A failure to read may pass, so it is not cached."""
+    """Open one image; without a cache, only its header. Failures may be temporary: not cached."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return Probe(rule="image-missing", message=f"{name_of(path)} is not there")
+        return Probe(rule="image-missing", message=f"{name_of(path)} does not exist")
     try:
         if cache is None:
             with opened(path) as image:
@@ -96,7 +96,7 @@ def _probe(path: str, cache: FileCache[Probe] | None) -> Probe:
 
 
 def _decoded(path: str, file_bytes: int) -> Probe:
-    """Only decoding finds a file that is cut short. A JPEG allows it at an eighth of the size."""
+    """Decode an image, the only way to find truncation. A JPEG is decoded at 1/8 size."""
     with opened(path) as image:
         stored_hw, orientation = (image.height, image.width), orientation_of(image)
         with _ONE_HUGE_IMAGE if image.height * image.width > _HUGE_PIXELS else nullcontext():

@@ -1,4 +1,4 @@
-"""Rules over polygons and run lengths, and the extents that the object rules need of them."""
+"""Rules for polygons and RLE masks. Also measures the mask extents that object rules need."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,16 +16,16 @@ from detsan.lint.polygons import Polygons
 from detsan.targets import Defect
 from detsan.targets.objects import Flags, Floats, Integers
 
-_BYTES_AT_ONCE = 1 << 17  # of JSON: few enough numbers to stay in the processor's cache
+_BYTES_AT_ONCE = 1 << 17  # of JSON; small enough to stay in the CPU cache
 
 
 class MaskSurvey:
-    """One pass over the segmentation column, which draws nothing."""
+    """Validates and measures every mask in one pass, without drawing any."""
 
     def __init__(self, dataset: Dataset, size_hw: Floats) -> None:
         self._dataset, self._size_hw = dataset, size_hw
         self._messages: dict[tuple[str, bool], dict[int, str]] = defaultdict(dict)
-        # In pixels; NaN where an object has no mask, or a faulty one.
+        # In pixels; NaN if an object has no mask, or an invalid one.
         self.extent_xyxy: Floats = np.full((len(dataset.objects), 4), np.nan)
         column, rows = dataset.objects.segmentation, np.flatnonzero(dataset.objects.has_mask)
         rows = rows[np.argsort(column.starts[rows])]
@@ -54,7 +54,7 @@ class MaskSurvey:
         return rows, Polygons.of(shapes)
 
     def _parsed(self, rows: Integers) -> tuple[Integers, list[Any]]:
-        """The rows that can be read, and their shapes."""
+        """Return the rows that can be parsed, and their shapes."""
         try:
             return rows, parse_many(self._dataset, rows)
         except ValueError:
@@ -117,7 +117,7 @@ class MaskSurvey:
             self._messages["polygon-degenerate", not rest][row] = f"a polygon has {what}{rest}"
 
     def _to_image(self) -> None:
-        """Into pixels, and cut to the image as drawing would."""
+        """Convert the extents to pixels, and clip them to the image as drawing would."""
         extents, sides = self.extent_xyxy, self._size_hw[:, [1, 0, 1, 0]]
         canvas = np.where(np.isnan(sides), np.inf, sides).take(self._dataset.objects.image, axis=0)
         if self._dataset.convention.relative:
@@ -127,7 +127,7 @@ class MaskSurvey:
 
 
 def mixed_kinds(dataset: Dataset, unexplained: Flags, purpose: Purpose) -> Iterator[Fault]:
-    """Objects with only a box, beside others that have masks. A crowd needs none."""
+    """Report objects that have only a box while others have masks. Crowds need no mask."""
     objects = dataset.objects
     masked = objects.has_mask & ~objects.crowd
     lacking = unexplained & ~objects.has_mask & ~objects.crowd

@@ -1,4 +1,4 @@
-"""The file that says which findings are known and accepted. Annotation files have no comments."""
+"""The suppression file, which lists accepted findings. Annotation files cannot hold comments."""
 
 import glob
 import json
@@ -22,12 +22,12 @@ from detsan.lint.inspection import Inspection
 
 FORMAT = 1
 
-Subject = tuple[str, str]  # a rule, and the file that it is broken in
+Subject = tuple[str, str]  # a rule, and the file that breaks it
 
 
 class Suppression(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rule: str  # a name or a prefix
-    file: str = "*"  # a pattern for the image, or for the annotation file where there is no image
+    file: str = "*"  # a pattern for the image, or for the annotation file if there is no image
     reason: str = ""
 
 
@@ -37,7 +37,7 @@ class _Document(msgspec.Struct):
 
 
 class Suppressions:
-    """Filters findings, and remembers which entries were needed and which were lacking."""
+    """Filters findings, and tracks which entries were used and which findings had no entry."""
 
     def __init__(self, path: Path | None = None, entries: Iterable[Suppression] = ()) -> None:
         self._path, self._entries = path, list(entries)
@@ -58,7 +58,7 @@ class Suppressions:
             document = msgspec.json.decode(text.read_text(path))
             version = document.get("format") if isinstance(document, dict) else None
             if isinstance(version, int) and version > FORMAT:
-                raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
+                raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
             entries = msgspec.convert(document, _Document).suppressions
         except (msgspec.DecodeError, RecursionError) as error:
             raise DetsanError(f"{path} is not a suppression file: {error}") from error
@@ -70,7 +70,7 @@ class Suppressions:
         return cls(path, entries)
 
     def unused(self, policy: Policy) -> list[Suppression]:
-        """An entry for a rule that was not asked for may still be needed."""
+        """Return the entries that matched nothing, except for rules that were not selected."""
         return [
             entry
             for entry in self._entries
@@ -79,17 +79,17 @@ class Suppressions:
         ]
 
     def write(self, findings: Iterable[Finding], root: Path, unused: Iterable[Suppression]) -> int:
-        """Add the errors and warnings, drop the unused entries, and say how many are left."""
+        """Add the errors and warnings, remove the unused entries, and return the entry count."""
         assert self._path is not None
         faults = (finding for finding in findings if finding.severity != "note")
         named = {(finding.rule, file) for finding in faults for file in _files_of(finding, root)}
         stale = set(unused)
         entries = [entry for entry in self._entries if entry not in stale]
-        # A leak names two images, of which only one is looked up here.
+        # A leak names two images, but only one of them is looked up.
         new = sorted(named & self._uncovered)
         entries += [Suppression(rule, glob.escape(file)) for rule, file in new]
         lines = [json.dumps(msgspec.to_builtins(entry), ensure_ascii=False) for entry in entries]
-        listed = ",".join(f"\n  {line}" for line in lines)  # one a line, for readable diffs
+        listed = ",".join(f"\n  {line}" for line in lines)  # one per line, for readable diffs
         try:
             write_atomically(self._path, f'{{"format": {FORMAT}, "suppressions": [{listed}\n]}}\n')
         except OSError as error:

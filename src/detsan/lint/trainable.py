@@ -1,4 +1,4 @@
-"""Judging a dataset before training: what is wrong with it, and what is left to train on."""
+"""Checks a dataset before training, and selects the images and objects that can be used."""
 
 from dataclasses import dataclass
 
@@ -13,25 +13,25 @@ from detsan.targets.objects import Flags, Floats, Integers
 
 @dataclass(frozen=True)
 class TrainableSubset:
-    """A dataset's findings, and what is left to train on. Rows are those of its tables."""
+    """A dataset's findings, and the rows of its tables that can be used for training."""
 
     findings: tuple[Finding, ...]  # errors first
     usable_images: Flags  # (M,)
-    usable_objects: Flags  # (N,) False in an unusable image too; crowds are usable, as crowds
+    usable_objects: Flags  # (N,) also False in an unusable image; crowds are usable as crowds
     image_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where it cannot be read
     boxes_xyxy: Floats  # (N, 4) in those pixels, clipped to the image; usable ones have an area
 
     @property
     def faults(self) -> tuple[Finding, ...]:
-        """The findings that are more than notes: what a strict run refuses."""
+        """The errors and warnings. A strict run refuses to start if there are any."""
         return tuple(finding for finding in self.findings if finding.severity != "note")
 
 
 def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSubset:
-    """Find the faults that keep images and objects from being trained on. Decodes every image.
+    """Find the images and objects that can be used for training. This decodes every image.
 
-    With `masks=False` polygons and run lengths are not judged, so a sound box outlives its faulty
-    mask. An image that loses all its objects is left out too: it is no true background.
+    With `masks=False`, polygons and RLE are not checked, so a valid box is kept even if its mask is
+    invalid. An image that loses all its objects is left out too, since it is not really background.
     """
     inspection = inspect(dataset, purpose="masks" if masks else "boxes")
     image_of = dataset.objects.image

@@ -9,13 +9,12 @@ RULES = (
         summary="A box's width or height is zero or less.",
         why=(
             "Detectors regress the logarithm of a box's size, which is infinite or NaN here. "
-            "torchvision refuses such a box; most other code trains on it until the loss is "
-            "NaN."
+            "torchvision rejects such a box; most other code trains on it until the loss is NaN."
         ),
         help=(
             "Drop the box, with its label and mask, after the last crop: torchvision's "
-            "SanitizeBoundingBoxes does that. A box made from a mask needs max + 1 for its far "
-            "edges."
+            "SanitizeBoundingBoxes does that. A box made from a mask needs max + 1 for its right "
+            "and bottom edges."
         ),
         example="boxes = [[40, 10, 40, 30]]  # xyxy, and x2 == x1",
         fast_path_may_skip=True,
@@ -25,7 +24,7 @@ RULES = (
         "error",
         summary="A box has a NaN or infinite coordinate.",
         why=(
-            "NaN fails every comparison, so it passes torchvision's own test of boxes. It then "
+            "NaN fails every comparison, so it passes torchvision's own box check. It then "
             "makes the loss NaN, and can crash roi_align."
         ),
         help="Look for a blank cell in the annotations, or a division by an image size of zero.",
@@ -35,12 +34,12 @@ RULES = (
     Rule(
         "box-outside-image",
         "warning",
-        summary="A box reaches past its image.",
+        summary="A box extends outside its image.",
         why=(
-            "The model is taught to predict an object where there are no pixels. It usually "
+            "The model learns to predict an object where there are no pixels. It usually "
             "means that the image was resized or cropped and its boxes were not."
         ),
-        help="Give the boxes every geometric transform that the image gets, then clip them to it.",
+        help="Apply the image's geometric transforms to the boxes too, then clip them to it.",
         example="image = resize(image, (240, 320))  # the boxes are still those of 480 x 640",
         fast_path_may_skip=True,
     ),
@@ -49,7 +48,7 @@ RULES = (
         "warning",
         summary="Boxes are in pixels where 0..1 is expected, or the reverse.",
         why=(
-            "Every object then lies in the first pixel, or far outside the image. Training "
+            "Every object then is in the first pixel, or far outside the image. Training "
             "runs, and learns nothing."
         ),
         help="Multiply by the image's width and height to get pixels; divide to get 0..1.",
@@ -61,7 +60,7 @@ RULES = (
         "warning",
         summary="Boxes give corners where a size is expected, or the reverse.",
         why=(
-            "Each box then covers the wrong part of the image. Many stay valid, so nothing is "
+            "Each box then covers the wrong part of the image. Many stay valid, so no error is "
             "raised."
         ),
         help=(
@@ -79,12 +78,11 @@ RULES = (
         "warning",
         summary="A relative box centre is 1 or more, or 0 or less.",
         why=(
-            "A grid detector finds a box's cell as int(centre * grid). A centre of 1 names a "
+            "A grid detector finds a box's cell as int(centre * grid). A centre of 1 gives a "
             "cell that does not exist, and a flip turns a centre of 0 into 1."
         ),
         help=(
-            "Clip the box to the image and work out its centre again, or clamp cell indices to "
-            "grid - 1."
+            "Clip the box to the image and recompute its centre, or clamp cell indices to grid - 1."
         ),
         example="0 1.000 0.42 0.08 0.11  # class, cx, cy, w, h",
         fast_path_may_skip=True,
@@ -94,10 +92,10 @@ RULES = (
         "warning",
         summary="The same object is annotated twice.",
         why=(
-            "Non-maximum suppression leaves one detection, so the twin always counts as a miss, "
+            "Non-maximum suppression leaves one detection, so the copy always counts as a miss, "
             "and the object has twice the weight in training."
         ),
-        help="Remove one of the two. Look for an export that ran twice, or files that were joined.",
+        help="Remove one of the two. Look for an export that ran twice, or files that were merged.",
         example="0 0.5 0.5 0.2 0.3\n0 0.5 0.5 0.2 0.3",
     ),
     Rule(
@@ -105,7 +103,7 @@ RULES = (
         "note",
         summary="No anchor fits these objects, or images get no proposals.",
         why=(
-            "The model will predict little or nothing for such objects. This alone causes no "
+            "The model will predict little or nothing for these objects. This alone causes no "
             "NaN and no crash: if you see either, it has another cause."
         ),
         help=(

@@ -9,16 +9,16 @@ RULES = (
         summary="An image has values or a dtype that the model does not expect.",
         why=(
             "The model normalises its input for one range. Outside it, pretrained features are "
-            "useless and the loss can overflow."
+            "useless, and the loss can overflow."
         ),
-        help="Give torchvision's detectors floats from 0 to 1, and leave normalisation to them.",
+        help="Pass floats from 0 to 1 to torchvision's detectors, and let them normalise.",
         example="image = torch.from_numpy(pixels).float()  # still 0..255",
     ),
     Rule(
         "image-missing",
         "error",
-        summary="An image is named in the annotations but is not there.",
-        why="A loader stops at it, or skips it without a word.",
+        summary="An image is listed in the annotations but does not exist.",
+        why="A loader crashes on it, or skips it silently.",
         help="Restore the image, or remove its annotations.",
         example='"file_name": "0042.jpg"  # deleted since the export',
     ),
@@ -26,8 +26,8 @@ RULES = (
         "image-unreadable",
         "error",
         summary="An image is empty, truncated or not an image.",
-        why="A loader stops at it, often hours in, with an error that does not name the file.",
-        help="Fetch the file again, or remove it with its annotations.",
+        why="A loader crashes on it, often after hours, with an error that does not name the file.",
+        help="Download the file again, or remove it with its annotations.",
         example="OSError: image file is truncated",
     ),
     Rule(
@@ -44,10 +44,10 @@ RULES = (
     Rule(
         "image-orientation",
         "warning",
-        summary="An image has an EXIF orientation, on which tools disagree.",
+        summary="An image has an EXIF orientation, which tools handle differently.",
         why=(
-            "Annotation tools and OpenCV turn such an image upright; Pillow and torchvision do "
-            "not. The boxes then lie on a sideways picture."
+            "Annotation tools and OpenCV rotate such an image; Pillow and torchvision do "
+            "not. The boxes then do not match the loaded image."
         ),
         help="Save the image upright, without the tag: PIL.ImageOps.exif_transpose does that.",
         example="a phone's portrait photo, stored as 4032 x 3024 with Orientation 6",
@@ -56,8 +56,8 @@ RULES = (
         "annotation-syntax",
         "error",
         summary="A line or record cannot be read.",
-        why="Trainers stop at it, or drop the whole image.",
-        help="Mend the line, or export the annotations again.",
+        why="Trainers crash on it, or drop the whole image.",
+        help="Fix the line, or export the annotations again.",
         example="0 0,25 0,50 0,10 0,20  # decimal commas",
     ),
     Rule(
@@ -66,9 +66,9 @@ RULES = (
         summary="An image has no annotation file, or a record lacks a field.",
         why=(
             "An image with no annotations trains as pure background. A record without area or "
-            "iscrowd makes COCO evaluation raise."
+            "iscrowd makes COCO evaluation fail."
         ),
-        help="Add what is missing. For an image that truly shows nothing, add an empty annotation.",
+        help="Add what is missing. For an image with no objects, add an empty annotation.",
         example="JPEGImages/0011.jpg, and no Annotations/0011.xml",
     ),
     Rule(
@@ -76,7 +76,7 @@ RULES = (
         "note",
         summary="An annotation file has a byte order mark, or is not UTF-8.",
         why=(
-            "detsan reads it. Python's json and many trainers refuse it, or take the mark for "
+            "detsan can read it. Python's json and many trainers reject it, or read the mark as "
             "part of the first class."
         ),
         help="Save the file as UTF-8 without a byte order mark.",
@@ -85,20 +85,20 @@ RULES = (
     Rule(
         "path-not-portable",
         "note",
-        summary="A path leads to its image only on the computer that wrote it.",
+        summary="A path works only on the computer that wrote it.",
         why=(
             "detsan finds the image by its name. A loader that opens the path as written does "
             "not find it."
         ),
-        help="Write relative paths, with forward slashes, spelt as the files are.",
+        help="Write relative paths, with forward slashes, spelled exactly like the file names.",
         example=r'"file_name": "images\\train\\0042.jpg"',
     ),
     Rule(
         "id-duplicate",
         "error",
         summary="An id is used twice.",
-        why="pycocotools keeps one record for each id, so one silently takes the other's place.",
-        help="Number the records again. This is common after joining two files.",
+        why="pycocotools keeps one record per id, so one silently replaces the other.",
+        help="Renumber the records. This is common after merging two files.",
         example='{"id": 7, "image_id": 1, ...}, {"id": 7, "image_id": 2, ...}',
     ),
     Rule(
@@ -112,10 +112,10 @@ RULES = (
     Rule(
         "id-unsafe",
         "warning",
-        summary="An id is one that pycocotools mishandles.",
+        summary="An id has a value that pycocotools handles incorrectly.",
         why=(
             'Evaluation uses 0 for "no match", so it never counts a match with annotation 0: '
-            "two perfect boxes score 0.25. Ids that are strings make it raise or match nothing."
+            "two perfect boxes score 0.25. String ids make it fail or match nothing."
         ),
         help="Number annotations with integers, from 1.",
         example='"annotations": [{"id": 0, ...}]',
@@ -136,7 +136,7 @@ RULES = (
             "Matching builds several matrices of objects by anchors. For 7,500 objects and "
             "200,000 anchors, each is 6 GB."
         ),
-        help="Cut the image into tiles, or mark the mass of objects as one crowd region.",
+        help="Cut the image into tiles, or mark dense objects as one crowd region.",
         example="one aerial photograph with 7,500 cars",
     ),
 )

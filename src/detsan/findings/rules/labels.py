@@ -22,16 +22,16 @@ RULES = (
         "label-is-background",
         "warning",
         summary="An object has label 0, where 0 means background.",
-        why="The model is taught that these objects are background, and will never report them.",
+        why="The model learns that these objects are background, and will never report them.",
         help="Count classes from 1, and give the model one more class for the background.",
         example="labels = torch.zeros(len(boxes), dtype=torch.int64)  # for Faster R-CNN",
     ),
     Rule(
         "class-name-variant",
         "warning",
-        summary="Class names differ only by case, spaces or a slip.",
+        summary="Class names differ only by case, spaces or a typo.",
         why=(
-            "One class is split in two, and the model is punished for each that it calls by the "
+            "One class is split in two, and the model is penalised whenever it predicts the "
             "other name."
         ),
         help="Spell the class one way in every file.",
@@ -42,10 +42,10 @@ RULES = (
         "warning",
         summary="A class is in validation but not in training, or the reverse.",
         why=(
-            "A class that is never trained scores zero and drags the mean AP down. One that is "
+            "A class that is never trained scores zero and lowers the mean AP. One that is "
             "never validated is not measured at all."
         ),
-        help="Split again so that each class is on both sides, or drop the class.",
+        help="Split again so that each class is in both splits, or drop the class.",
         example="train: crate, barrel\nval:   crate, barrel, pallet",
     ),
 )

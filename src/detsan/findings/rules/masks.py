@@ -6,7 +6,7 @@ RULES = (
     Rule(
         "target-count-mismatch",
         "error",
-        summary="Boxes, labels, masks or keypoints differ in number.",
+        summary="The numbers of boxes, labels, masks or keypoints differ.",
         why=(
             "They are paired by position. With too few, the model reads past the end; with too "
             "many, it pairs boxes with the wrong ones."
@@ -19,7 +19,7 @@ RULES = (
         "warning",
         summary="One file has both box rows and polygon rows.",
         why=(
-            "Trainers choose one reading for a whole file, so they misread the other rows or "
+            "Trainers assume one kind of row in a whole file, so they misread the other rows or "
             "drop all masks."
         ),
         help="Export every object the same way.",
@@ -31,7 +31,7 @@ RULES = (
         summary="A target has a missing key, or the wrong shape or dtype.",
         why="The model rejects it, with an error that does not say which sample it was.",
         help=(
-            "Give float boxes of shape (N, 4), int64 labels of shape (N,) and masks of shape "
+            "Pass float boxes of shape (N, 4), int64 labels of shape (N,) and masks of shape "
             "(N, H, W), also when N is 0."
         ),
         example="boxes = torch.tensor([])  # shape (0,); use torch.zeros(0, 4)",
@@ -41,8 +41,8 @@ RULES = (
         "warning",
         summary="A mask holds values other than 0 and 1.",
         why=(
-            "The mask loss takes the values as probabilities. Those above 1 make it unbounded; "
-            "those below are cut to 0, so the head learns empty masks."
+            "The mask loss treats the values as probabilities. Those above 1 make it unbounded; "
+            "those below are truncated to 0, so the head learns empty masks."
         ),
         help=(
             "Keep masks out of image transforms, resize them with nearest neighbour, and save "
@@ -54,7 +54,7 @@ RULES = (
         "mask-merged",
         "warning",
         summary="One value of a mask file covers many separate blobs.",
-        why="They would train as a single object, with one box round them all.",
+        why="They would train as a single object, with one box around them all.",
         help=(
             "Say how to read the masks: --masks components makes each blob an object, --masks "
             "classes does that within each value, and --masks instances keeps each value whole."
@@ -64,10 +64,10 @@ RULES = (
     Rule(
         "mask-empty",
         "warning",
-        summary="An object's mask has no pixel.",
+        summary="An object's mask is empty.",
         why="The box says that an object is there and the mask says that none is.",
         help="Drop objects that a crop or a resize leaves without pixels.",
-        example="masks = masks[:, :, 200:]  # one object lay wholly to the left",
+        example="masks = masks[:, :, 200:]  # one object was entirely in the removed part",
         fast_path_may_skip=True,
     ),
     Rule(
@@ -75,17 +75,17 @@ RULES = (
         "warning",
         summary="A mask and its image differ in size.",
         why=(
-            "Masks are cut out with the image's box coordinates, so the model learns the wrong "
+            "Masks are cropped with the image's box coordinates, so the model learns the wrong "
             "part of them."
         ),
-        help="Give the masks every resize and crop that the image gets.",
+        help="Apply every resize and crop of the image to its masks too.",
         example="image = resize(image, (400, 400))  # the masks are still 800 x 800",
     ),
     Rule(
         "mask-box-mismatch",
         "warning",
-        summary="A mask does not lie in its box.",
-        why="The mask head learns what lies inside each box, which here is not the object.",
+        summary="A mask is not inside its box.",
+        why="The mask head learns what is inside each box, which here is not the object.",
         help=(
             "Look for a transform that moved the masks but not the boxes, or the reverse, and "
             "for lists that are in different orders."
@@ -96,8 +96,8 @@ RULES = (
     Rule(
         "polygon-degenerate",
         "warning",
-        summary="A polygon has under three points, an odd count of numbers, or no area.",
-        why="pycocotools takes four numbers for a box and raises, or draws an empty mask.",
+        summary="A polygon has fewer than three points, an odd count of numbers, or no area.",
+        why="pycocotools reads four numbers as a box and fails, or draws an empty mask.",
         help="Remove the polygon, or draw it again.",
         example='"segmentation": [[10, 10, 40, 30]]',
     ),

@@ -1,4 +1,4 @@
-"""One editor a format. Each turns a wish, such as "drop this object", into edits of its files."""
+"""One editor per format. Each turns a request, such as "drop this object", into file edits."""
 
 from detsan.datasets import Format
 from detsan.fixes.formats.coco import CocoEditor

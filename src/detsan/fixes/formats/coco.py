@@ -1,4 +1,4 @@
-"""Editing COCO files."""
+"""Edits COCO files."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from detsan.fixes.geometry import polygon_area
 from detsan.targets.objects import Floats, Integers
 
 _COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
-_RELATIVE_LIMIT = 2  # no polygon in pixels stays under this
+_RELATIVE_LIMIT = 2  # a polygon in pixels always has a larger coordinate
 
 
 class CocoEditor(Editor):
@@ -94,7 +94,7 @@ class CocoEditor(Editor):
         values: dict[str, Any] = {
             "bbox": [w if n == o and isinstance(w, float) else tidy(n) for w, o, n in numbers]
         }
-        # An area that was the box's follows it. A mask's area, or one of unknown origin, stays.
+        # Update the area only if it was the box's area. Keep a mask's area, or an unknown one.
         area = fields.get("area")
         of_box = isinstance(area, int | float) and math.isclose(area, old[2] * old[3], rel_tol=0.01)
         if of_box and not self.dataset.objects.has_mask[row]:
@@ -120,7 +120,7 @@ class CocoEditor(Editor):
         return self._update(row, {key: values[key] for key in changed if key in fields})
 
     def set_class(self, row: int, label: int) -> list[Edit]:
-        """Files may number their classes differently, so it goes by name, and then by number."""
+        """Set the class by name and then by id, since files may number classes differently."""
         document, name = self._document(self.file_of(row)), self.dataset.class_names[label]
         categories = document.items("categories")
         ids = [c.id for c in categories if str(document.fields(c).get("name", c.id)) == name]
@@ -175,7 +175,7 @@ class CocoEditor(Editor):
 
 
 def _shape(fields: dict[str, Any]) -> list[list[float]] | Rle:
-    """An annotation's mask; no polygons where it has none that can be read."""
+    """Return an annotation's mask, or an empty list if it has no readable one."""
     try:
         shape = parse(msgspec.json.encode(fields.get("segmentation") or []))
         if isinstance(shape, Rle):

@@ -1,4 +1,4 @@
-"""One COCO file, and how its records stand to the dataset's images."""
+"""One COCO file, with its records matched to the dataset's images."""
 
 import posixpath
 from collections import Counter, defaultdict
@@ -25,17 +25,17 @@ class CocoFile(JsonText):
         return self._entries.get(image_file, [])
 
     def annotations_of(self, image_file: str) -> list[Item]:
-        """Those that cannot be read too."""
+        """Return an image's annotations, including the unreadable ones."""
         keys = dict.fromkeys(key_of(entry.id) for entry in self.entries_of(image_file))
         return [annotation for key in keys for annotation in self._annotations.get(key, [])]
 
     def shares_id(self, image_file: str) -> bool:
-        """Whether another image has its id, so that nobody can say whose the objects are."""
+        """Return whether another image has the same id, which makes its objects ambiguous."""
         own = Counter(key_of(entry.id) for entry in self.entries_of(image_file))
         return any(self._image_ids[key] > times for key, times in own.items())
 
     def repoint(self) -> Iterator[Fix]:
-        """Loaders join one folder to every file_name, so all must start from the same one."""
+        """Fix the paths. Loaders join one folder to every file_name, so all must share a base."""
         present = [
             (entry, written, file)
             for file, entries in self._entries.items()

@@ -1,4 +1,4 @@
-"""The ids of one COCO file: which are unfit, and what they become. Sound ids never change."""
+"""Replaces the invalid ids in one COCO file. Valid ids never change."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ Key = int | str | None
 
 
 def key_of(written: Any) -> Key:
-    """Converters write 7 in one list and "7" in another."""
+    """Normalise an id. Converters write 7 in one list and "7" in another."""
     if isinstance(written, str):
         return int(written) if re.fullmatch(r"\d{1,18}", written) else written
     is_whole = isinstance(written, int) or (isinstance(written, float) and written.is_integer())
@@ -28,7 +28,7 @@ def place_of(document: JsonText, annotation: Item) -> Location:
 
 
 def renumber_annotations(document: JsonText, rule: str) -> Iterator[Fix]:
-    """New ids follow the highest, so that whatever refers to the other annotations stays true."""
+    """Fix the ids that break `rule`. New ids start above the highest, so others stay valid."""
     annotations = document.items("annotations")
     used = {a.id for a in annotations if isinstance(a.id, int)}
     wished = (key for a in annotations if isinstance(key := key_of(a.id), int))
@@ -54,7 +54,7 @@ def renumber_annotations(document: JsonText, rule: str) -> Iterator[Fix]:
 
 
 def number_references(document: JsonText, section: str, reference: str) -> Iterator[Fix]:
-    """Make numbers of the ids of images or categories, and of what annotations call them."""
+    """Convert image or category ids to integers, along with the references to them."""
     users = defaultdict(list)
     for annotation in document.items("annotations"):
         written = document.fields(annotation).get(reference)
@@ -67,7 +67,7 @@ def number_references(document: JsonText, section: str, reference: str) -> Itera
         spellings = [entry.id, *(written for _, written in users[key])]
         if key is None or times[key] > 1 or not any(isinstance(id, str) for id in spellings):
             continue
-        # Predictions, or other files, may call an image by its old name.
+        # Predictions or other files may still use the old id.
         number, safe = (key, True) if isinstance(key, int) else (next(fresh), False)
         edits: list[Edit] = document.update(entry, {"id": number})
         for annotation, _ in users[key]:
@@ -83,7 +83,7 @@ def drop_dangling(document: JsonText) -> Iterator[Fix]:
     dangling = [
         a for a in annotations if a.image_id is not None and key_of(a.image_id) not in images
     ]
-    # If none has an image, the ids are at fault, and dropping them would leave only backgrounds.
+    # If all are dangling, the ids are wrong, and dropping them would leave only background images.
     if len(dangling) < len(annotations):
         for annotation in dangling:
             reason = f"no image has the id {annotation.image_id!r}"

@@ -1,4 +1,4 @@
-"""What can be asked of a format. An empty list of edits means that it cannot be done."""
+"""The operations that a format can support. An empty list of edits means "not possible"."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,9 @@ from detsan.targets.objects import Floats, Integers
 
 
 class Editor:
-    """Plans edits for one reading of the draft; rows and images are those of that reading.
+    """Plans edits to the working copy. Rows and images refer to the given `dataset`.
 
-    The defaults suit a format that has one annotation file an image.
+    The defaults suit a format with one annotation file per image.
     """
 
     def __init__(self, draft: Draft, dataset: Dataset, inventory: Inventory) -> None:
@@ -31,64 +31,64 @@ class Editor:
         return [*self.dataset.sources, *self.inventory.lists]
 
     def repoint(self) -> Iterator[Fix]:
-        """Make the paths that are written in the files lead to the copy's own."""
+        """Make the paths written in the files point into the copy."""
         return self.lists.repoint()
 
     def mend(self, finding: Finding) -> Iterator[Fix]:
-        """The ways to repair a record that did not reach the table, best first."""
+        """Yield the possible fixes, best first, for a record that is not in the table."""
         if finding.rule == "image-missing" and finding.location:
             place = self.draft.relative(finding.location)
             if place.line and place.file in self.inventory.lists:
                 edits = self.lists.unlist_line(place.file, place.line)
                 yield Fix(finding.rule, "drop a list entry", finding.message, place, edits)
-            # Where a whole folder has no images, they are more likely elsewhere than lost.
+            # If a whole folder has no images, they were probably moved, not deleted.
             elif not place.line and self._is_among_paired(place.file):
                 action = "leave out annotations that have no image"
                 yield Fix(finding.rule, action, finding.message, place, [Removal(place.file)])
 
     def complete(self, rule: str, file: str) -> Iterator[Fix]:
-        """The fixes for a rule that is best mended over a whole file at once."""
+        """Yield the fixes for a rule that is best fixed for a whole file at once."""
         return iter(())
 
     def leave_out(self, image: int) -> list[Edit]:
-        """Take away the image, its annotations and its entries in lists."""
+        """Remove the image, its annotations and its entries in lists."""
         edits: list[Edit] = [Removal(self.dataset.images.file[image]), *self.lists.unlist(image)]
         if (file := self.annotation_file(image)) and not self.shares_annotations(image):
             edits.append(Removal(file))
         return edits
 
     def count_records(self, image: int) -> int:
-        """Its objects, and the records that were meant as objects but cannot be read."""
+        """Count an image's objects, including the unreadable records."""
         return len(self.dataset.objects_of(image))
 
     def drop(self, row: int) -> list[Edit]:
         return []
 
     def drop_bad_polygons(self, row: int) -> list[Edit]:
-        """Only if the object has a sound one too."""
+        """Remove an object's invalid polygons, but only if it also has a valid one."""
         return []
 
     def set_box(self, row: int, box: Floats) -> list[Edit]:
-        """`box` is in the dataset's convention."""
+        """Replace an object's box. `box` is in the dataset's convention."""
         return []
 
     def clip(self, row: int, box: Floats) -> list[Edit]:
-        """Cut an object to its image, given what that leaves of its box."""
+        """Clip an object to its image. `box` is its clipped box."""
         return self.set_box(row, box)
 
     def scale(self, row: int, factor_xy: Floats) -> list[Edit]:
-        """Scale all that an object has: its box, and any polygon."""
+        """Scale an object's box, and its polygons if it has any."""
         return self.set_box(row, self.dataset.objects.boxes[row] * np.tile(factor_xy, 2))
 
     def set_class(self, row: int, label: int) -> list[Edit]:
         return []
 
     def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
-        """Make the annotations give the image this size."""
+        """Set the image size that the annotations declare."""
         return []
 
     def outline(self, row: int) -> list[Edit]:
-        """Give an object its box as a polygon."""
+        """Rewrite an object's box as a polygon."""
         return []
 
     def annotation_file(self, image: int) -> str | None:
@@ -119,6 +119,6 @@ def image_of(finding: Finding) -> int | None:
 
 
 def tidy(value: float) -> int | float:
-    """Without the noise that arithmetic leaves, and whole where it is whole."""
+    """Round away floating-point noise, and return an int for a whole number."""
     rounded = round(float(value), 4)
     return int(rounded) if rounded.is_integer() else rounded

@@ -1,4 +1,4 @@
-"""Text files that list a split's images: by path in YOLO, and by stem in VOC."""
+"""Edits the text files that list a split's images: by path in YOLO, and by stem in VOC."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class ImageLists:
 
     def _repointed(self, entry: _Entry, image: str) -> Fix:
         path = image
-        # Ultralytics starts from the list's folder after "./"; Darknet, from where it is run.
+        # Ultralytics resolves "./" from the list's folder; Darknet, from the working folder.
         if entry.file in self._inventory.named_lists and not self._inventory.is_darknet:
             path = "./" + relative_to(image, folder_of(entry.file))
         start, _ = self._draft.line_span(entry.file, entry.line)
@@ -59,7 +59,7 @@ class ImageLists:
 
     @cached_property
     def _entries(self) -> dict[str, list[_Entry]]:
-        """By the image that they mean. One that could mean several is left alone."""
+        """The entries for each image. An entry that matches several images is skipped."""
         entries, names = defaultdict(list), ImageNames(self._dataset.images.file)
         listing = Listing(self._draft.root, list(self._dataset.images.file))
         for file in self._inventory.lists:

@@ -1,6 +1,6 @@
-"""Finding records in JSON text, so that one can change while every other byte stays.
+"""Locates records in JSON text, so that one can be edited without changing any other byte.
 
-The standard decoder does the parsing: it takes Python's NaN, and says where a value ends.
+The standard decoder does the parsing: it accepts Python's NaN, and reports where a value ends.
 """
 
 import json
@@ -34,7 +34,7 @@ class _Member:
 
 
 class JsonText:
-    """A JSON object that is known to be well formed, and the items of its lists."""
+    """A JSON object and the items of its lists. The text must be valid JSON."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file, self._text = file, text
@@ -57,7 +57,7 @@ class JsonText:
         return Splice(self.file, item.start, item.end, item=True)
 
     def update(self, item: Item, values: Mapping[str, Any]) -> list[Edit]:
-        """Set fields of a record, in its own spacing. New ones go last."""
+        """Set fields of a record, keeping its spacing. New fields go last."""
         members = dict(self._members(item))
         if not members:
             return []

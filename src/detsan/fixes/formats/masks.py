@@ -1,4 +1,4 @@
-"""Editing datasets of mask files, where an object is a file or a value in one."""
+"""Edits datasets of mask files, where an object is a file or a value in a file."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial

@@ -1,4 +1,4 @@
-"""Paths that are written in annotation files, as an ordinary loader follows them."""
+"""Checks the paths in annotation files the way an ordinary loader resolves them."""
 
 import posixpath
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from detsan.fixes.edits import Fix, Splice
 
 
 def leads_to(written: str, file: str, folders: Iterable[str]) -> bool:
-    """Whether the path reaches a file of the copy from one of its folders, with no guesswork."""
+    """Return whether the path, taken literally, reaches `file` from one of the folders."""
     return any(posixpath.normpath(posixpath.join(folder, written)) == file for folder in folders)
 
 
@@ -18,7 +18,10 @@ def relative_to(file: str, folder: str) -> str:
 
 
 def stale_path(place: Location, written: str, splice: Splice, image: int | None = None) -> Fix:
-    """The fix is required where the path leaves the copy, since it may lead to the source."""
+    """Build the fix for a wrong path.
+
+    It is required if the path leaves the copy, because the path may then point to the source.
+    """
     path = written.strip('"').replace("\\", "/")
     away = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
     cause = "has backslashes" if "\\" in written else "does not lead to the right place in the copy"

@@ -1,4 +1,4 @@
-"""Editing Pascal VOC's XML files."""
+"""Edits Pascal VOC's XML files."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ from detsan.fixes.formats.paths import stale_path
 from detsan.fixes.formats.xml_text import Element, XmlText
 from detsan.targets.objects import Floats, Integers
 
-# "1,024" may be a thousand and twenty-four, but "0,125" and "1024,500" may not.
+# "1,024" may use a thousands separator, but "0,125" and "1024,500" cannot.
 _DECIMAL_COMMA = re.compile(r"(?!-?[1-9]\d{0,2},\d{3}$)-?\d+,\d+")
 
 
@@ -66,7 +66,7 @@ class VocEditor(Editor):
         ]
 
     def scale(self, row: int, factor_xy: Floats) -> list[Edit]:
-        # Most loaders of VOC call int() on a corner.
+        # Most VOC loaders call int() on each coordinate.
         return self.set_box(
             row, (self.dataset.objects.boxes[row] * [*factor_xy, *factor_xy]).round()
         )
@@ -90,7 +90,7 @@ class VocEditor(Editor):
         return xml, entries.get(int(self.dataset.objects.position[row]))
 
     def _renamed(self, xml: XmlText, image: int) -> Iterator[Fix]:
-        """<filename> goes stale when images are renamed, and some loaders go by it."""
+        """Fix <filename>. It is outdated after images are renamed, and some loaders rely on it."""
         file, element = self.dataset.images.file[image], xml.root.find("filename")
         written = xml.value(element)
         fits = any(f"/{path}".endswith(f"/{written}") for path in (file, stem_of(file)))

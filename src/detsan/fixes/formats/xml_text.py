@@ -1,4 +1,4 @@
-"""Finding elements in XML text. ElementTree keeps no offsets, and would lose the comments."""
+"""Locates elements in XML text. ElementTree keeps no offsets, and would lose the comments."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Element:
         return next(filter(None, found), None)
 
     def walk(self, tag: str) -> Iterator["Element"]:
-        """In the order of the text, however deep."""
+        """Yield the elements with this tag at any depth, in document order."""
         waiting = [self]
         while waiting:
             element = waiting.pop()
@@ -40,7 +40,7 @@ class Element:
 
 
 class XmlText:
-    """`root` has no children where the tags do not balance."""
+    """An XML file's text and its elements. `root` has no children if the tags are unbalanced."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file, self._text = file, text
@@ -51,7 +51,7 @@ class XmlText:
         return unescape(inner.strip(), {"&quot;": '"', "&apos;": "'"})
 
     def set(self, element: Element, value: object) -> Splice:
-        """A value on a line of its own stays there."""
+        """Replace an element's value, keeping the whitespace around it."""
         inner = self._text[element.inner_start : element.inner_end]
         written = escape(str(value))
         if inner.strip():
@@ -61,7 +61,7 @@ class XmlText:
         return Splice(self.file, element.start, element.end, f"{opening}{written}</{element.tag}>")
 
     def delete(self, element: Element) -> Splice:
-        """With its lines, where it has them to itself."""
+        """Remove an element, and its lines too if nothing else is on them."""
         start = self._text.rfind("\n", 0, element.start) + 1
         end = self._text.find("\n", element.end) + 1
         around = self._text[start : element.start] + self._text[element.end : end]

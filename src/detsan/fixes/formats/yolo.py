@@ -1,4 +1,4 @@
-"""Editing YOLO's label files."""
+"""Edits YOLO label files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -87,7 +87,7 @@ class YoloEditor(Editor):
         return self._with_points(row, np.array(corners))
 
     def _row_at(self, file: str, line: int) -> Splice:
-        """The row as it stands, without the space round it."""
+        """Return the row on this line, without the whitespace around it."""
         start, end = self.draft.line_span(file, line)
         written = self.draft.text(file)[start:end]
         start += len(written) - len(written.lstrip())

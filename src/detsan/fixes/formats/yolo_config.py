@@ -1,4 +1,4 @@
-"""Making a data.yaml or a Darknet .data file point into the copy, with its comments kept."""
+"""Makes a data.yaml or Darknet .data file point into the copy, and keeps its comments."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def repoint_config(draft: Draft, dataset: Dataset, inventory: Inventory) -> Iter
         return
     text, darknet = draft.text(file), inventory.is_darknet
     settings = list(_darknet_settings(text) if darknet else _yaml_settings(text))
-    # Darknet is run from the dataset's root. Loaders of YAML start from the file, and its `path`.
+    # Darknet runs from the dataset's root. YAML loaders start from the file's folder and `path`.
     start = "" if darknet else folder_of(file)
     meant = [(s, place) for s in settings if (place := _meant(s, dataset, inventory))]
     for base in (setting for setting in settings if setting.key == "path" and not darknet):
@@ -59,7 +59,7 @@ def repoint_config(draft: Draft, dataset: Dataset, inventory: Inventory) -> Iter
 
 
 def _meant(setting: _Setting, dataset: Dataset, inventory: Inventory) -> str | None:
-    """The place in the copy of what a setting names."""
+    """Return the path in the copy that a setting should point to."""
     assert inventory.config is not None
     split = split_of_key(setting.key)
     if setting.key == "backup":  # or training on the copy would write into the source
@@ -69,7 +69,7 @@ def _meant(setting: _Setting, dataset: Dataset, inventory: Inventory) -> str | N
         return None
     if found := inventory.config.resolve(as_posix(setting.value)):
         return inventory.placement.place(found)
-    # The reader then looks for the split by its name.
+    # The path does not exist, so the reader found the split by its name.
     folders = {
         folder_of(dataset.images.file[image]) for image in dataset.splits.get(split or "", ())
     }
@@ -78,7 +78,7 @@ def _meant(setting: _Setting, dataset: Dataset, inventory: Inventory) -> str | N
 
 
 def _without(draft: Draft, file: str, base: _Setting) -> Fix:
-    """With no `path`, loaders start from the file itself, so the copy can be moved anywhere."""
+    """Remove `path`. Loaders then start from the file's folder, so the copy can be moved."""
     start, end = draft.line_span(file, base.line)
     alone = re.fullmatch(
         r"""\s*["']?path["']?\s*:\s*""", draft.text(file)[start : base.start], re.I
@@ -95,7 +95,7 @@ def _darknet_settings(text: str) -> Iterator[_Setting]:
 
 
 def _yaml_settings(text: str) -> Iterator[_Setting]:
-    """The values that are one string, and each entry of a split that is a list."""
+    """Yield the settings that are one string, and each entry of a split that is a list."""
     root = yaml.compose(text, yaml.BaseLoader)
     for key_node, value in root.value if isinstance(root, yaml.MappingNode) else ():
         key = str(key_node.value).strip().lower()

@@ -1,4 +1,4 @@
-"""Rewriting one row of a YOLO label file, and reading the rows that only look wrong."""
+"""Rewrites one row of a YOLO label file, and corrects malformed rows whose meaning is clear."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,24 +15,24 @@ def words_of(row: str) -> list[str]:
 
 
 def spelled(value: float) -> str:
-    """One digit more than corners are kept to, where a centre between two of them needs it."""
+    """Format a number. Use one extra digit if needed, for a centre between two corners."""
     return f"{value + 0.0:.{DIGITS + 1}f}".removesuffix("0")
 
 
 def with_words(row: str, words: Mapping[int, str]) -> str:
-    """The row with some words replaced, and its spacing and comment as they were."""
+    """Replace some words of a row, keeping its spacing and comment."""
     places = count()
     return _WORD.sub(lambda word: words.get(next(places), word[0]), row)
 
 
 def with_numbers(row: str, numbers: Iterable[str]) -> str:
-    """The row's class and comment, with other numbers between them."""
+    """Replace a row's numbers, keeping its class and comment."""
     content, mark, comment = row.partition("#")
     return " ".join([content.split()[0], *numbers, *([mark + comment] if mark else [])])
 
 
 def plain_meaning(row: str, classes: Mapping[str, int]) -> tuple[str, str] | None:
-    """What to do to a row that cannot be read, and the row that results, if there is no doubt."""
+    """Return the action and corrected text for an unreadable row, or None if it is ambiguous."""
     content, mark, comment = row.partition("#")
     for action, reading in _readings(content.strip(), classes):
         if reading != content.strip() and _is_row(reading.split()):
@@ -45,7 +45,7 @@ def _readings(content: str, classes: Mapping[str, int]) -> Iterator[tuple[str, s
         yield "correct decimal commas", re.sub(r"(?<=\d),(?=\d)", ".", content)
     separator = ";" if ";" in content else ","
     fields = [field.strip() for field in content.rstrip(separator).split(separator)]
-    # With no point at all, 0,0,5,0,5,0,2,0,2 is as much a box as a polygon.
+    # With no decimal point, 0,0,5,0,5,0,2,0,2 could be a box or a polygon.
     certain = separator == ";" or "." in content or len(fields) == 5
     if certain and not any(" " in field for field in fields):
         yield "separate a row by spaces", " ".join(fields).replace(",", ".")

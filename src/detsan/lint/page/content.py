@@ -1,4 +1,4 @@
-"""What the page shows, whichever kind of dataset it came from."""
+"""What the page shows, for any kind of dataset."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ Key = TypeVar("Key")
 
 @dataclass
 class Card:
-    """One faulty image."""
+    """One image that has findings."""
 
     name: str
     findings: list[Finding] = field(default_factory=list)
@@ -36,11 +36,11 @@ class Content:
     cards: list[Card] = field(default_factory=list)
     cards_left_out: int = 0
     class_counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by class, split
-    sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # the root of each box's area
+    sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # square root of each box's area
 
 
 def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
-    """So that a fault of the whole dataset does not crowd the rare ones off the page."""
+    """Interleave the rules' images, so a common problem does not push rare ones off the page."""
     interleaved = chain.from_iterable(zip_longest(*by_rule))
     return list(dict.fromkeys(key for key in interleaved if key is not None))
 
@@ -52,7 +52,7 @@ def picture_url(
     masks: Iterable[ArrayLike],
     guilty: Iterable[int],
 ) -> str:
-    """It is shrunk before it is drawn on, so that thin lines stay visible."""
+    """Draw the objects and return a data URL. Shrinking comes first, so thin lines stay visible."""
     image = Image.fromarray(pixels)
     image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     zoom = image.width / pixels.shape[1]

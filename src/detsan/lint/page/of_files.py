@@ -1,4 +1,4 @@
-"""The page's content for a dataset of files."""
+"""Builds the page's content from an inspection of a dataset's files."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -69,7 +69,7 @@ def _picture(dataset: Dataset, image: int, boxes_xyxy: Floats, guilty: list[int]
 
 
 def _mask(dataset: Dataset, row: int, size_hw: tuple[int, ...]) -> Flags:
-    with suppress(DetsanError):  # its fault is on the card
+    with suppress(DetsanError):  # the card already reports the problem
         if dataset.objects.segmentation.lengths[row]:
             mask: Flags = load_masks(dataset, [row], size_hw)[0]
             return mask

@@ -1,4 +1,4 @@
-"""From the content to the file."""
+"""Renders the page's content to an HTML file."""
 
 import os
 import secrets
@@ -59,7 +59,7 @@ def _gravity(card: Card) -> tuple[int, str]:
 
 
 def _rules(findings: list[Finding]) -> list[tuple[str, str, int]]:
-    """Each rule with its gravest severity and its count, in the report's order."""
+    """Return each rule with its highest severity and its count, in the report's order."""
     counts: Counter[str] = Counter()
     for finding in findings:
         counts[finding.rule] += finding.count
@@ -68,7 +68,7 @@ def _rules(findings: list[Finding]) -> list[tuple[str, str, int]]:
 
 
 def _histogram(sides_px: Floats) -> list[_Bin]:
-    """Two bins an octave."""
+    """Count sizes on a log scale, with two bins per doubling."""
     if not len(sides_px):
         return []
     steps = np.floor(2 * np.log2(sides_px)).clip(-2, 28).astype(int)
