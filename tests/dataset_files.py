@@ -55,8 +55,8 @@ def id_map(*squares, dtype=np.uint8):
 
 
 def annotation(**fields):
-    sound = {"image_id": 1, "category_id": 1, "bbox": [10, 10, 20, 20], "segmentation": [SQUARE]}
-    return {key: value for key, value in (sound | fields).items() if value is not ...}
+    valid = {"image_id": 1, "category_id": 1, "bbox": [10, 10, 20, 20], "segmentation": [SQUARE]}
+    return {key: value for key, value in (valid | fields).items() if value is not ...}
 
 
 def coco_document(annotations, files=("a.jpg",), categories=None):
@@ -116,7 +116,7 @@ def split_files(dataset):
     return {name: [files[row] for row in rows] for name, rows in dataset.splits.items()}
 
 
-def complaints(path, images="decode"):
+def errors_and_warnings(path, images="decode"):
     """The errors and warnings of a whole check."""
     findings = inspect(read_dataset(path), images).findings()
     return [finding for finding in findings if finding.severity != "note"]

@@ -13,7 +13,7 @@ FLAT, UNKNOWN = "0 0.5 0.5 0 0.2", "7 0.5 0.5 0.2 0.2"
 
 
 @pytest.fixture(autouse=True)
-def _apart(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
@@ -105,7 +105,7 @@ def test_a_lone_file_that_is_not_json_is_a_finding_with_its_line(tmp_path, text)
         detsan.check("cats.json", select=["box"])
 
 
-def test_suppressions_cover_today_and_not_tomorrow(data, tmp_path):
+def test_suppressions_cover_current_findings_but_not_new_ones(data, tmp_path):
     known = tmp_path / "known.json"
     assert check("data", "--suppressions", known, "--write-suppressions").returncode == 0
     assert check("data", "--suppressions", known).returncode == 0
@@ -127,7 +127,7 @@ def test_suppressions_cover_today_and_not_tomorrow(data, tmp_path):
 
 
 @pytest.mark.parametrize("depth", ["headers", "none"])
-def test_a_shallow_check_keeps_the_suppressions_that_it_cannot_judge(data, tmp_path, depth):
+def test_a_quick_check_keeps_the_suppressions_that_it_cannot_check(data, tmp_path, depth):
     image, known = data / "images/train/a.jpg", tmp_path / "known.json"
     image.write_bytes(image.read_bytes()[:1500])
     detsan.check(data, suppressions=known, write_suppressions=True)
@@ -146,7 +146,7 @@ def test_every_suppression_that_is_written_for_a_leak_is_needed(tmp_path):
     assert (report.findings, report.summary["unused_suppressions"]) == ([], [])
 
 
-def test_a_joined_finding_loses_only_its_suppressed_images(tmp_path):
+def test_a_merged_finding_loses_only_its_suppressed_images(tmp_path):
     write_yolo(tmp_path / "data", {f"train/{n:02}": FLAT for n in range(30)})
     entries = [{"rule": "box", "file": "images\\train\\[01]*"}, {"rule": "box", "file": "*29.jpg"}]
     (tmp_path / "known.json").write_text(
@@ -160,7 +160,7 @@ def test_a_joined_finding_loses_only_its_suppressed_images(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": 2}', "later detsan"),
+        ('{"format": 2}', "newer detsan"),
         ('{"format": 1, "suppressions": [{"rule": "box-unit"}]}', "Did you mean box-units"),
         ('{"format": 1, "suppressions": [{"rule": "box", "path": "a"}]}', "unknown field `path`"),
     ],

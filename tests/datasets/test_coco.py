@@ -78,7 +78,7 @@ def test_compressed_rle_decodes_what_pycocotools_encodes(tmp_path, density):
         ({"image_id": 99}, "id-dangling"),
     ],
 )
-def test_one_bad_record_hides_no_other(tmp_path, fault, rule):
+def test_one_bad_record_does_not_hide_others(tmp_path, fault, rule):
     write_coco(tmp_path, [annotation(), annotation(**fault), annotation()])
     dataset = read_dataset(tmp_path)
     assert dataset.objects.id.tolist() == [1, 3]
@@ -121,7 +121,7 @@ def test_encodings(tmp_path, encoding):
         "./a b.jpg",
     ],
 )
-def test_stale_and_foreign_paths(tmp_path, written):
+def test_outdated_paths_and_paths_from_other_computers(tmp_path, written):
     photo(tmp_path / "images" / "a b.jpg")
     write(tmp_path / "result.json", json.dumps(coco_document([annotation()], [written])))
     assert list(read_dataset(tmp_path).images.file) == ["images/a b.jpg"]
@@ -171,7 +171,7 @@ def test_an_unused_parent_category_may_share_a_name(tmp_path):
     assert not dataset.findings
 
 
-def test_two_images_with_one_id_are_both_in_doubt(tmp_path):
+def test_two_images_with_one_id_are_both_marked_damaged(tmp_path):
     document = coco_document([annotation()], ["a.jpg", "b.jpg"])
     document["images"][1]["id"] = 1
     dataset = read_dataset(write(tmp_path / "x.json", json.dumps(document)))
@@ -189,7 +189,7 @@ def test_two_images_with_one_id_are_both_in_doubt(tmp_path):
     ],
     ids=["empty", "comma", "list", "deep"],
 )
-def test_a_spoilt_split_is_reported_and_hides_no_other(tmp_path, content, cause):
+def test_a_corrupt_split_is_reported_and_the_others_are_read(tmp_path, content, cause):
     write_coco(tmp_path, [annotation()])
     file = write(tmp_path / "annotations" / "instances_val.json", content)
     dataset = read_dataset(tmp_path)
@@ -225,7 +225,7 @@ def test_a_fault_late_in_a_long_file_names_its_line(tmp_path):
         read_dataset(write(tmp_path / "x.json", "\n".join(lines)))
 
 
-def test_namesakes_in_two_splits_stay_apart_without_their_images(tmp_path):
+def test_equal_names_in_two_splits_stay_separate_without_their_images(tmp_path):
     for split in ("train", "val"):
         write(tmp_path / f"instances_{split}.json", json.dumps(coco_document([annotation()])))
     assert split_files(read_dataset(tmp_path)) == {"train": ["train/a.jpg"], "val": ["val/a.jpg"]}

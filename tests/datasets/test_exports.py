@@ -1,4 +1,4 @@
-"""The layouts that annotation tools write, and the marks that computers leave on them."""
+"""The layouts that annotation tools export, with their encodings and path styles."""
 
 import codecs
 import json
@@ -77,7 +77,7 @@ EXPORTS = {
 
 @pytest.mark.parametrize("with_images", [True, False])
 @pytest.mark.parametrize("export", EXPORTS)
-def test_an_export_is_sound_with_or_without_its_images(tmp_path, export, with_images):
+def test_an_export_is_valid_with_or_without_its_images(tmp_path, export, with_images):
     for file, content in EXPORTS[export].items():
         if content is not PHOTO:
             write(tmp_path / file, content)

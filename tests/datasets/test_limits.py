@@ -6,7 +6,7 @@ import pytest
 from dataset_files import (
     ROW,
     annotation,
-    complaints,
+    errors_and_warnings,
     voc_object,
     write,
     write_coco,
@@ -37,7 +37,7 @@ def png_header(side):
 def test_an_oversized_file_is_a_finding(tmp_path, file, limit):
     write_yolo(tmp_path, {"train/a": ROW, "train/b": ROW})
     os.truncate(tmp_path / file, limit + 1)
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert f"the limit is {limit >> 20} MiB" in finding.message
 
 
@@ -46,7 +46,7 @@ def test_oversized_json_and_xml_are_not_read(tmp_path):
     with pytest.raises(DetsanError, match="the limit is 16,384 MiB"):
         read_dataset(tmp_path / "coco")
     os.truncate(write_voc(tmp_path / "voc", "a", voc_object()), limits.MAX_XML_BYTES + 1)
-    assert "the limit is 32 MiB" in complaints(tmp_path / "voc")[0].message
+    assert "the limit is 32 MiB" in errors_and_warnings(tmp_path / "voc")[0].message
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_oversized_json_and_xml_are_not_read(tmp_path):
 )
 def test_hostile_yaml_is_refused(tmp_path, content, cause):
     write_yolo(tmp_path, {"train/a": ROW}, CONFIG + content)
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert cause in finding.message
 
 
@@ -71,7 +71,7 @@ def test_xml_entities_are_not_expanded(tmp_path):
     secret = write(tmp_path / "secret", "hidden")
     file = write_voc(tmp_path, "a", voc_object(name="&x;"))
     write(file, f'<!DOCTYPE a [<!ENTITY x SYSTEM "{secret.as_uri()}">]>{file.read_text()}')
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert "entities, which are not expanded" in finding.message
 
 
@@ -80,7 +80,7 @@ def test_the_limit_on_pixels_is_ours_and_not_pillows(tmp_path, side, refused):
     usual = Image.MAX_IMAGE_PIXELS
     write_yolo(tmp_path, {"train/a": ROW})
     write(tmp_path / "images/train/a.jpg", png_header(side))
-    found = complaints(tmp_path, "decode" if refused else "headers")
+    found = errors_and_warnings(tmp_path, "decode" if refused else "headers")
     assert ["limit of 1,073,741,824 pixels" in f.message for f in found] == [True] * refused
     assert usual == Image.MAX_IMAGE_PIXELS
 
@@ -89,7 +89,7 @@ def test_the_limit_on_pixels_is_ours_and_not_pillows(tmp_path, side, refused):
 def test_a_mask_of_an_impossible_size(tmp_path, size):
     mask = {"size": size, "counts": [0, 1]}
     write_coco(tmp_path, [annotation(segmentation=mask, area=1, iscrowd=1)])
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert "its size is" in finding.message
 
 
@@ -106,5 +106,5 @@ def test_a_link_to_a_pipe_is_not_waited_for(tmp_path, file):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / file).unlink()
     (tmp_path / file).symlink_to(tmp_path / "pipe")
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert "not a regular file" in finding.message

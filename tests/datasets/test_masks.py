@@ -4,7 +4,7 @@ from dataset_files import HEIGHT, WIDTH, id_map, photo, rules, save, split_files
 from PIL import Image, ImageFilter
 
 from detsan.datasets import load_masks, read_dataset
-from detsan.datasets.regions import Regions
+from detsan.datasets.masks.regions import Regions
 from detsan.errors import DetsanError
 
 TWO = id_map((1, 0, 0), (2, 56, 40))
@@ -72,7 +72,7 @@ def test_layouts_of_id_maps(tmp_path, image, mask):
         ("train/images/{0}.png", "train/masks/{0}_{1}.png"),
     ],
 )
-def test_layouts_of_one_file_an_object(tmp_path, image, mask):
+def test_layouts_with_one_file_per_object(tmp_path, image, mask):
     for stem in "01":
         photo(tmp_path / image.format(stem))
         for number, ids in enumerate([FOUR_BLOBS, ONE > 0]):
@@ -96,7 +96,7 @@ def test_readings(tmp_path, reading, names):
     assert dataset.objects.boxes[0].tolist() == first[reading]
 
 
-def test_many_blobs_of_one_value_are_in_doubt_but_an_occluded_object_is_not(tmp_path):
+def test_many_blobs_of_one_value_are_reported_but_an_occluded_object_is_not(tmp_path):
     occluded = id_map((1, 0, 0), (1, 20, 0))
     write_masks(tmp_path, a=FOUR_BLOBS, b=occluded, c=TWO)
     dataset = read_dataset(tmp_path)
@@ -105,7 +105,7 @@ def test_many_blobs_of_one_value_are_in_doubt_but_an_occluded_object_is_not(tmp_
     assert not read_dataset(tmp_path, masks="instances").findings
 
 
-def test_two_blobs_are_in_doubt_where_that_is_the_habit(tmp_path):
+def test_two_blobs_are_reported_if_that_is_common_in_the_dataset(tmp_path):
     write_masks(tmp_path, **dict.fromkeys("abc", id_map((255, 0, 0), (255, 20, 0))))
     assert rules(read_dataset(tmp_path).findings) == ["mask-merged"] * 3
 
@@ -120,7 +120,7 @@ def test_smoothed_edges_are_not_objects_but_many_tiny_objects_are(tmp_path):
     assert read_dataset(tmp_path, masks="components").objects.boxes[0].tolist() == [20, 20, 28, 28]
 
 
-def test_faulty_files_hide_no_others(tmp_path):
+def test_invalid_files_do_not_stop_the_others_being_read(tmp_path):
     photo(tmp_path / "a/images/a.png")
     for name, mask in {"0": ONE, "1": ONE * 0, "2": ONE[::2], "3": ONE}.items():
         last = save(tmp_path / f"a/masks/{name}.png", mask)

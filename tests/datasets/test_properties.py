@@ -1,4 +1,4 @@
-"""What is written is read back, and nothing that is written raises an error but our own."""
+"""Valid files round-trip, and no file raises anything but DetsanError."""
 
 import json
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco_mask
 
 from detsan.datasets import read_dataset
-from detsan.datasets.regions import Regions
+from detsan.datasets.masks.regions import Regions
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.errors import DetsanError
 from detsan.lint import inspect
@@ -140,6 +140,6 @@ def test_any_value_in_any_coco_field(data):
 @seeded
 @given(st.integers(0, 400), st.integers(0, 6), st.binary(max_size=6) | st.text().map(str.encode))
 def test_any_bytes_in_any_file(file, start, length, patch):
-    sound = SOUND[file].encode()
-    start %= len(sound)
-    check_or_refuse(file, sound[:start] + patch + sound[start + length :])
+    valid = SOUND[file].encode()
+    start %= len(valid)
+    check_or_refuse(file, valid[:start] + patch + valid[start + length :])

@@ -67,7 +67,7 @@ def test_bad_input_gets_one_message(tmp_path, path, options, message):
 
 
 @pytest.mark.parametrize("format", WRITERS)
-def test_whatever_survives_a_mangled_file_can_be_loaded(tmp_path, format):
+def test_what_is_kept_from_a_corrupt_file_can_be_loaded(tmp_path, format):
     WRITERS[format](tmp_path)
     files = {f: f.read_bytes() for f in sorted(tmp_path.rglob("*.*")) if f.suffix != ".jpg"}
     words = [
@@ -94,16 +94,16 @@ def test_whatever_survives_a_mangled_file_can_be_loaded(tmp_path, format):
         dataset = None
         with suppress(DetsanError):
             dataset = read_dataset(tmp_path)
-        if dataset and (verdict := filter_for_training(dataset)).usable_images[0]:
-            rows = verdict.usable_objects.nonzero()[0]
-            boxes = verdict.boxes_xyxy[rows]
+        if dataset and (subset := filter_for_training(dataset)).usable_images[0]:
+            rows = subset.usable_objects.nonzero()[0]
+            boxes = subset.boxes_xyxy[rows]
             assert (boxes[:, 2:] > boxes[:, :2]).all()
             loaded += len(load_masks(dataset, rows, load_image(dataset, 0).shape[:2]))
         write(file, files[file])
     assert loaded
 
 
-def test_reading_and_vetting_never_import_torch():
+def test_reading_and_filtering_never_import_torch():
     code = "import sys, detsan.lint; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

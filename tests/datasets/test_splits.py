@@ -29,7 +29,7 @@ def test_own_splits_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("val", ["", "val: images/train"])
-def test_a_seeded_fifth_is_held_out(tmp_path, val):
+def test_a_seeded_20_percent_is_held_out(tmp_path, val):
     labels = {f"train/{n:02}": ROW if n < 5 else "" for n in range(20)}
     write_yolo(tmp_path, labels, f"train: images/train\nnc: 1\n{val}")
     dataset = read_dataset(tmp_path)

@@ -17,7 +17,7 @@ def test_objects_flags_and_lines(tmp_path):
 
 
 @pytest.mark.parametrize("lists", ["train val trainval", "trainval val", "train trainval"])
-def test_trainval_is_no_third_split(tmp_path, lists):
+def test_trainval_is_not_a_third_split(tmp_path, lists):
     members = {"train": "a b\n", "val": "c.jpg\r\n", "trainval": "a b\nc\n"}
     for stem in ("a b", "c"):
         write_voc(tmp_path, stem, voc_object())
@@ -64,7 +64,7 @@ def test_encodings(tmp_path, declared, encoding, name):
         (voc_object(name=""), "no <name>"),
     ],
 )
-def test_a_bad_object_hides_no_other(tmp_path, entry, cause):
+def test_a_bad_object_does_not_hide_others(tmp_path, entry, cause):
     write_voc(tmp_path, "a", entry, voc_object())
     dataset = read_dataset(tmp_path)
     (finding,) = dataset.findings
@@ -76,7 +76,7 @@ def test_a_bad_object_hides_no_other(tmp_path, entry, cause):
 @pytest.mark.parametrize(
     "content", ["", "<annotation><object>", '<!DOCTYPE a [<!ENTITY x "y">]><annotation/>']
 )
-def test_a_broken_file_spoils_only_its_image(tmp_path, content):
+def test_a_broken_file_affects_only_its_image(tmp_path, content):
     write(write_voc(tmp_path, "a"), content)
     write_voc(tmp_path, "b", voc_object())
     dataset = read_dataset(tmp_path)

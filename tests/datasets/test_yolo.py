@@ -40,7 +40,7 @@ def test_configs_as_people_write_them(tmp_path, config):
 
 
 @pytest.mark.parametrize("config", ["path: {0}\ntrain: images/train", "train: {0}/images/train"])
-def test_a_config_may_lie_apart_from_its_data(tmp_path, config):
+def test_a_config_may_be_in_another_folder_than_its_data(tmp_path, config):
     write_yolo(tmp_path / "data", BOTH, config=None)
     file = write(tmp_path / "configs/pets.yaml", config.format(tmp_path / "data") + "\nnc: 2")
     dataset = read_dataset(file)
@@ -99,7 +99,7 @@ def test_keypoints_are_not_a_polygon(tmp_path):
         ("0.5 0.5 0.2 0.2 1", "not a class number"),
     ],
 )
-def test_a_bad_row_names_its_cause_and_hides_no_other(tmp_path, row, cause):
+def test_a_bad_row_names_its_cause_and_does_not_hide_others(tmp_path, row, cause):
     write_yolo(tmp_path, {"train/a": f"{row}\n1.0\t5e-1  0.5 0.2 0.2 ", "train/b": row})
     dataset = read_dataset(tmp_path)
     assert dataset.objects.line.tolist() == [2]
@@ -109,7 +109,7 @@ def test_a_bad_row_names_its_cause_and_hides_no_other(tmp_path, row, cause):
     assert dataset.images.damaged.tolist() == [False, True]
 
 
-def test_labels_with_no_image_do_not_take_a_namesake(tmp_path):
+def test_labels_with_no_image_do_not_match_one_in_another_split(tmp_path):
     write_yolo(tmp_path, {"train/a": ROW, "val/b": None, "val/c": ROW}, config=None)
     orphan = write(tmp_path / "labels/train/b.txt", ROW)
     dataset = read_dataset(tmp_path)
@@ -117,12 +117,12 @@ def test_labels_with_no_image_do_not_take_a_namesake(tmp_path):
     assert [(f.rule, f.location.file) for f in dataset.findings] == [("image-missing", str(orphan))]
 
 
-def test_a_lost_split_is_an_error_unless_it_is_the_test_split(tmp_path):
+def test_a_missing_split_is_an_error_unless_it_is_the_test_split(tmp_path):
     write_yolo(tmp_path, {"train/a": ROW}, "train: images/train\nval: gone\ntest: gone\nnc: 1")
     assert [finding.severity for finding in read_dataset(tmp_path).findings] == ["error", "note"]
 
 
-def test_broken_yaml_names_its_line_and_hides_no_labels(tmp_path):
+def test_broken_yaml_names_its_line_and_the_labels_are_still_read(tmp_path):
     write_yolo(tmp_path, BOTH, "train: images/train\nnames: a: b")
     dataset = read_dataset(tmp_path)
     (finding,) = dataset.findings
@@ -131,7 +131,7 @@ def test_broken_yaml_names_its_line_and_hides_no_labels(tmp_path):
 
 
 @pytest.mark.parametrize("emptied", ["data.yaml", "val.txt"])
-def test_an_emptied_file_is_not_passed_over(tmp_path, emptied):
+def test_an_empty_file_is_not_skipped(tmp_path, emptied):
     write_yolo(tmp_path, BOTH, "train: images/train\nval: val.txt\nnc: 2")
     file = write(tmp_path / emptied, "")
     assert [finding.location.file for finding in read_dataset(tmp_path).findings] == [str(file)]

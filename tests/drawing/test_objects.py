@@ -39,7 +39,7 @@ def test_an_inverted_box_is_drawn_upright():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_box_that_is_not_finite_is_passed_over(value):
+def test_a_box_that_is_not_finite_is_skipped(value):
     assert not painted(draw_objects(black(), [[1, 1, value, 9]], ["cat"], highlight=[0])).any()
 
 

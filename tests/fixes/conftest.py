@@ -12,7 +12,7 @@ def _contents(root):
 
 
 class Copy:
-    """A repaired copy, held to what every repair promises."""
+    """A repaired copy. Asserts that the source is unchanged, and a second repair does nothing."""
 
     def __init__(self, source, folder, **options):
         self.root = folder / "copy"

@@ -12,8 +12,8 @@ FILE = "annotations/instances_train.json"
 
 
 def box(*numbers, **fields):
-    sound = {"bbox": list(numbers), "segmentation": [], "area": numbers[2] * numbers[3]}
-    return annotation(**sound | {"iscrowd": 0} | fields)
+    valid = {"bbox": list(numbers), "segmentation": [], "area": numbers[2] * numbers[3]}
+    return annotation(**valid | {"iscrowd": 0} | fields)
 
 
 def annotations(copy):
@@ -42,16 +42,14 @@ def test_every_other_byte_survives(source, repaired, style):
     assert repaired(source).text(FILE) == text(kept)
 
 
-def test_clipping_moves_an_area_that_was_the_boxs_own(source, repaired):
+def test_clipping_updates_an_area_that_came_from_the_box(source, repaired):
     write_coco(source, [box(54, 1.5, 20, 10), box(-2, 20, 10, 10, area=33), box(1, 1, 5, 5)])
     first, second, _ = annotations(repaired(source))
     assert (first["bbox"], first["area"]) == ([54, 1.5, 10, 10], 100)
     assert (second["bbox"], second["area"]) == ([0, 20, 8, 10], 33)
 
 
-def test_a_degenerate_polygon_goes_and_takes_its_object_only_if_it_is_all_there_is(
-    source, repaired
-):
+def test_a_degenerate_polygon_is_dropped_and_its_object_only_if_it_has_no_other(source, repaired):
     line = [1, 1, 5, 5]
     write_coco(source, [annotation(segmentation=[line, SQUARE]), annotation(segmentation=[line])])
     assert [entry["segmentation"] for entry in annotations(repaired(source))] == [[SQUARE]]
@@ -107,7 +105,7 @@ def test_images_that_were_never_downloaded_keep_their_annotations(source, repair
     assert set(copy.left) == {"image-missing"}
 
 
-def test_annotations_that_all_dangle_stay(source, repaired):
+def test_annotations_stay_if_all_are_dangling(source, repaired):
     write_coco(source, [box(1, 1, 5, 5, image_id=7), box(1, 1, 5, 5, image_id=8)])
     assert repaired(source).touched == []
 
@@ -129,13 +127,13 @@ def test_corners_become_sizes_only_on_request(source, repaired):
     assert (first["bbox"], first["area"]) == ([30, 20, 30, 20], 600)
 
 
-def test_a_guess_saves_an_object_that_the_safe_fix_drops(source, repaired):
+def test_an_unsafe_fix_keeps_an_object_that_the_safe_fix_drops(source, repaired):
     write_coco(source, [annotation(bbox=[math.nan, 10, 20, 20]), annotation(bbox=[9, 9, 22, 22])])
     assert len(annotations(repaired(source))) == 1
     assert annotations(repaired(source, unsafe_fixes=True))[0]["bbox"] == [10, 10, 20, 20]
 
 
-def test_a_stray_image_does_not_make_its_folder_the_datasets(source, tmp_path):
+def test_the_folder_of_an_outside_image_is_not_part_of_the_dataset(source, tmp_path):
     write_coco(source, [box(1, 1, 5, 5)], files=("a.jpg", "../../stray.jpg"))
     assert detsan.fix(source, out=tmp_path / "copy").summary["images_after"] == 2
 
@@ -149,11 +147,11 @@ def test_a_given_file_is_copied_with_only_what_it_uses(source, tmp_path, content
 
 
 @pytest.mark.parametrize("written", ["../../outside/{}.jpg", "{outside}/{}.jpg"])
-def test_a_file_name_leads_no_write_out_of_the_copy(source, tmp_path, contents, written):
+def test_a_file_name_cannot_cause_a_write_outside_the_copy(source, tmp_path, contents, written):
     outside = tmp_path / "outside"
-    photo(outside / "sound.jpg")
+    photo(outside / "valid.jpg")
     write(outside / "broken.jpg", b"not a picture")
-    files = ["a.jpg", *(written.format(s, outside=outside) for s in ("sound", "broken", "gone"))]
+    files = ["a.jpg", *(written.format(s, outside=outside) for s in ("valid", "broken", "gone"))]
     write_coco(source, [])
     entries = [box(1, 1, 5, 5, image_id=n) for n in (1, 2, 3, 4)]
     write(source / FILE, json.dumps(coco_document(entries, files)))
@@ -162,5 +160,5 @@ def test_a_file_name_leads_no_write_out_of_the_copy(source, tmp_path, contents, 
     assert {f: data for f, data in contents(tmp_path).items() if f[:5] != "copy/"} == before
     images = json.loads((out / FILE).read_text())["images"]
     paths = [(out / "train" / image["file_name"]).resolve() for image in images]
-    assert paths == [out / "train/a.jpg", out / "external/sound.jpg"]
+    assert paths == [out / "train/a.jpg", out / "external/valid.jpg"]
     assert not repair.errors

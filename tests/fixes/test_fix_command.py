@@ -73,10 +73,10 @@ def test_users_text_cannot_drive_the_terminal(source, command):
     [
         (None, "--out DIR"),
         ("source", "is the dataset's folder"),
-        ("source/new/copy", "lies inside"),
-        ("link/copy", "lies inside"),
-        ("store/copy", "lies inside"),
-        (".", "holds the dataset"),
+        ("source/new/copy", "is inside"),
+        ("link/copy", "is inside"),
+        ("store/copy", "is inside"),
+        (".", "contains the dataset"),
         ("full", "is not empty"),
         ("full/file", "is not a folder"),
         ("full/file/copy", "cannot make the copy"),
@@ -98,7 +98,7 @@ def test_a_wrong_folder_is_refused(source, tmp_path, command, out, message):
 @pytest.mark.parametrize(
     ("stop", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 2)]
 )
-def test_no_half_of_a_copy_is_left(source, tmp_path, command, monkeypatch, existed, stop, status):
+def test_no_partial_copy_is_left(source, tmp_path, command, monkeypatch, existed, stop, status):
     def copy_until_labels(path, target, copy=shutil.copyfile):
         copy(path, target)
         if "labels" in path.parts:
@@ -126,7 +126,7 @@ def test_links_become_real_files_and_are_never_written_through(source, tmp_path)
         assert path.is_dir() or path.stat().st_nlink == 1
 
 
-def test_other_files_come_along_but_not_the_history(source, repaired):
+def test_other_files_are_copied_but_not_version_control(source, repaired):
     for file in ("README.md", ".hidden", "notes/plan.txt", ".git/HEAD"):
         write(source / file, "text")
     assert repaired(source).touched == [".git/HEAD", "labels/train/a.txt"]
@@ -136,5 +136,5 @@ def test_repairs_that_would_leave_nothing_are_refused(source, tmp_path, command)
     write_yolo(source, {"train/a": FLAT, "train/b": FLAT})
     status, _, err = command(source, "--out", tmp_path / "copy")
     assert status == 2
-    assert "would leave no dataset" in err
+    assert "would leave nothing usable" in err
     assert not (tmp_path / "copy").exists()

@@ -5,7 +5,7 @@ from PIL import Image
 SQUARES = id_map((1, 4, 4), (7, 30, 20))
 
 
-def test_an_unreadable_file_takes_its_partner_with_it(source, repaired):
+def test_an_image_and_its_mask_are_left_out_if_either_is_unreadable(source, repaired):
     write_masks(source, a=SQUARES, b=SQUARES, c=SQUARES, d=SQUARES)
     write(source / "images/a.jpg", b"")
     write(source / "masks/b.png", b"")

@@ -1,4 +1,4 @@
-"""Drawn datasets. The `repaired` fixture itself holds that a second repair changes nothing."""
+"""Generated datasets. The `repaired` fixture asserts that a second repair changes nothing."""
 
 import json
 import math
@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from detsan.datasets import read_dataset
 from detsan.findings import Location
-from detsan.fixes.draft import Draft
 from detsan.fixes.edits import Fix
-from detsan.fixes.formats.json_text import JsonText
+from detsan.fixes.formats.coco.json_text import JsonText
+from detsan.fixes.working_copy import WorkingCopy
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 
@@ -54,15 +54,17 @@ def yolo_row(box):
 
 @seeded
 @given(FORMATS, st.lists(st.lists(SOUND, max_size=3, unique=True), max_size=2), st.booleans())
-def test_sound_data_comes_back_byte_for_byte(tmp_path_factory, repaired, format, images, unsafe):
-    source = write_boxes(tmp_path_factory.mktemp("sound"), format, images)
+def test_valid_data_is_copied_byte_for_byte(tmp_path_factory, repaired, format, images, unsafe):
+    source = write_boxes(tmp_path_factory.mktemp("valid"), format, images)
     copy = repaired(source, unsafe_fixes=unsafe)
     assert (copy.touched, copy.actions) == ([], [])
 
 
 @settings(seeded, max_examples=80)
 @given(FORMATS, st.lists(st.lists(WILD, max_size=4), max_size=3), st.booleans())
-def test_any_boxes_end_clean_or_await_a_guess(tmp_path_factory, repaired, format, images, unsafe):
+def test_any_boxes_end_valid_or_need_an_unsafe_fix(
+    tmp_path_factory, repaired, format, images, unsafe
+):
     source = write_boxes(tmp_path_factory.mktemp("wild"), format, images)
     copy = repaired(source, unsafe_fixes=unsafe)
     assert set(copy.left) <= set(copy.repair.guessable)
@@ -79,15 +81,15 @@ def test_any_boxes_end_clean_or_await_a_guess(tmp_path_factory, repaired, format
         [{}, {"indent": 1}, {"separators": (",", ":")}, {"separators": (" , ", " : ")}]
     ),
 )
-def test_splices_of_json_mean_what_edits_of_its_values_do(tmp_path_factory, records, style):
+def test_splicing_json_text_equals_editing_its_values(tmp_path_factory, records, style):
     root = tmp_path_factory.mktemp("json")
     items = [{"id": old, "own": old} for old, _, _ in records]
     (root / "a.json").write_text(json.dumps({"first": items, "list": items, "last": 1}, **style))
-    draft = Draft(root, ["a.json"])
-    document, edits, expected = JsonText("a.json", draft.text("a.json")), [], []
+    copy = WorkingCopy(root, ["a.json"])
+    document, edits, expected = JsonText("a.json", copy.text("a.json")), [], []
     for item, fields, (_, wish, new) in zip(document.items("list"), items, records, strict=True):
         values = {"own": new, "new": new} if wish == "update" else {}
         edits += [document.delete(item)] if wish == "delete" else document.update(item, values)
         expected += [] if wish == "delete" else [fields | values]
-    draft.apply([Fix("id-unsafe", "", "", Location("a.json"), edits)], [])
-    assert json.loads(draft.text("a.json")) == {"first": items, "list": expected, "last": 1}
+    copy.apply([Fix("id-unsafe", "", "", Location("a.json"), edits)], [])
+    assert json.loads(copy.text("a.json")) == {"first": items, "list": expected, "last": 1}

@@ -50,7 +50,7 @@ def test_broken_xml_stays_as_it_was(source, repaired):
     assert (copy.touched, copy.left) == ([], ["annotation-syntax"])
 
 
-def test_no_box_is_clipped_to_a_size_that_is_in_doubt(source, repaired):
+def test_no_box_is_clipped_to_an_uncertain_size(source, repaired):
     write_voc(source, "a", voc_object((10, 10, 60, 40)), width=40, height=40)
     assert repaired(source).touched == []
     guessed = repaired(source, unsafe_fixes=True)
@@ -63,13 +63,13 @@ def test_boxes_follow_an_image_that_was_resized(source, repaired):
     assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
 
 
-def test_boxes_that_pass_a_small_declared_size_are_not_enlarged(source, repaired):
+def test_boxes_that_exceed_a_small_declared_size_are_not_enlarged(source, repaired):
     write_voc(source, "a", voc_object((10, 10, 60, 40)), width=32, height=24)
     guessed = repaired(source, unsafe_fixes=True)
     assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
 
 
-def test_a_box_that_is_inside_out_is_turned_on_request(source, repaired):
+def test_an_inverted_box_is_corrected_on_request(source, repaired):
     write_voc(source, "a", voc_object((30, 10, 12, 30)), voc_object())
     guessed = repaired(source, unsafe_fixes=True)
     assert guessed.text(FILE) == voc_text(voc_object((12, 10, 30, 30)), voc_object())
@@ -82,7 +82,7 @@ def test_a_rare_spelling_is_merged_on_request(source, repaired):
     assert repaired(source, unsafe_fixes=True).text(FILE) == voc_text(*cats, voc_object())
 
 
-def test_a_sideways_photo_is_turned_on_request(source, repaired):
+def test_a_sideways_photo_is_rotated_on_request(source, repaired):
     write_voc(source, "a", voc_object())
     photo(source / "JPEGImages/a.jpg", width=48, height=64, orientation=6)
     with Image.open(repaired(source, unsafe_fixes=True).root / "JPEGImages/a.jpg") as image:

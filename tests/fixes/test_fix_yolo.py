@@ -8,14 +8,14 @@ from dataset_files import ROW, photo, real_data, save, write, write_yolo
 from PIL import Image
 
 import detsan
-from detsan.fixes.formats.yolo_rows import plain_meaning
+from detsan.fixes.formats.yolo.rows import corrected_row
 from detsan.fixes.geometry import polygon_area
 
 LABELS = "labels/train/a.txt"
 FLAT = "0 0.5 0.5 0 0.2"
 
 
-def test_only_the_faulty_rows_change(source, repaired):
+def test_only_the_invalid_rows_change(source, repaired):
     rows = ["# by hand", f"{ROW}\t", "1\t0.9  0.50 0.4 .2 # edge", FLAT, ROW, "0 nan 0.5 0.1 0.1"]
     write_yolo(source, {"train/a": "\r\n".join(rows), "train/b": ROW})
     copy = repaired(source)
@@ -46,12 +46,12 @@ def test_a_fault_that_a_fix_uncovers_is_fixed_and_keeps_its_line_in_the_source(s
         ("lion 0.5 0.5 0.2 0.2", None),
     ],
 )
-def test_a_row_is_mended_only_where_its_meaning_is_plain(row, meaning):
-    found = plain_meaning(row, {"big cat": 3})
+def test_a_row_is_corrected_only_if_its_meaning_is_clear(row, meaning):
+    found = corrected_row(row, {"big cat": 3})
     assert (found and found[1]) == meaning
 
 
-def test_a_centre_on_the_edge_is_moved_in_unless_the_box_is_astray(source, repaired):
+def test_a_centre_on_the_edge_is_moved_in_unless_the_box_is_mostly_outside(source, repaired):
     write_yolo(source, {"train/a": "0 1 0.5 0.4 0.2\n0 1.18 0.5 0.4 0.2\n"})
     assert repaired(source).text(LABELS) == "0 0.900000 0.5 0.200000 0.2\n"
 
@@ -70,7 +70,7 @@ def test_an_emptied_image_is_left_out_and_a_true_background_stays(source, repair
     copy = repaired(source)
     assert copy.touched == ["images/train/a.jpg", LABELS, "train.txt"]
     assert copy.text("train.txt").split() == [f"./images/train/{s}.jpg" for s in "bcd"]
-    assert "pass for background" in copy.repair.changes[0].reason
+    assert "look like background" in copy.repair.changes[0].reason
 
 
 def test_an_unreadable_image_and_orphaned_labels_are_left_out(source, repaired):
@@ -111,7 +111,7 @@ def test_labels_that_another_image_shares_stay(source, repaired):
     assert repaired(source).touched == ["images/train/a.png"]
 
 
-def test_what_needs_a_guess_stays_and_is_said(source, repaired):
+def test_what_needs_an_unsafe_fix_stays_and_is_reported(source, repaired):
     write_yolo(source, {"train/a": "0 32 24 16 12\n", "train/b": f"{ROW}\n0 0.5\n"})
     copy = repaired(source)
     assert copy.touched == []
@@ -128,7 +128,7 @@ def test_classes_counted_from_one_are_shifted_and_not_dropped(source, repaired):
     assert copy.text(LABELS) == "0 0.2 0.2 0.1 0.1\n1 0.5 0.5 0.1 0.1\n"
 
 
-def test_select_and_ignore_hold_fixes_back(source, repaired):
+def test_select_and_ignore_turn_fixes_off(source, repaired):
     write_yolo(source, {"train/a": f"{ROW}\n{ROW}\n{FLAT}\n"})
     assert repaired(source, select=["box-duplicate"]).text(LABELS) == f"{ROW}\n{FLAT}\n"
     assert repaired(source, ignore=["box-duplicate"]).text(LABELS) == f"{ROW}\n{ROW}\n"

@@ -1,5 +1,5 @@
 import pytest
-from dataset_files import ROW, annotation, complaints, rules, write_coco, write_yolo
+from dataset_files import ROW, annotation, errors_and_warnings, rules, write_coco, write_yolo
 
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training, inspect
@@ -29,13 +29,13 @@ def write_pair(root, common, rare, times=8):
         ("red car", "red cars"),
     ],
 )
-def test_the_rarer_spelling_is_blamed_and_kept(tmp_path, common, rare):
+def test_the_rarer_spelling_is_reported_and_kept(tmp_path, common, rare):
     write_pair(tmp_path, common, rare)
-    verdict = filter_for_training(read_dataset(tmp_path))
-    (finding,) = verdict.findings
+    subset = filter_for_training(read_dataset(tmp_path))
+    (finding,) = subset.findings
     assert finding.rule == "class-name-variant"
     assert [sample.file for sample in finding.samples] == ["images/train/b.jpg"]
-    assert verdict.usable_objects.all()
+    assert subset.usable_objects.all()
 
 
 @pytest.mark.parametrize(
@@ -54,28 +54,28 @@ def test_the_rarer_spelling_is_blamed_and_kept(tmp_path, common, rare):
 )
 def test_other_words_are_other_classes(tmp_path, common, rare):
     write_pair(tmp_path, common, rare)
-    assert not complaints(tmp_path)
+    assert not errors_and_warnings(tmp_path)
 
 
-def test_a_slip_is_rare(tmp_path):
+def test_a_typo_must_be_rare(tmp_path):
     write_pair(tmp_path, "carton", "cartoon", times=2)
-    assert not complaints(tmp_path)
+    assert not errors_and_warnings(tmp_path)
 
 
 def test_a_spelling_for_each_split_is_one_finding(tmp_path):
     for split, name in {"train": "cat", "val": "Cat"}.items():
         write_coco(tmp_path, [annotation(area=400, iscrowd=0)], split, categories={1: name})
-    assert rules(complaints(tmp_path)) == ["class-name-variant"]
+    assert rules(errors_and_warnings(tmp_path)) == ["class-name-variant"]
 
 
 @pytest.mark.parametrize(("both", "one"), [("train", "val"), ("val", "train")])
 def test_a_class_on_one_side(tmp_path, both, one):
     write_yolo(tmp_path, {f"{both}/a": rows(0, 1), f"{one}/a": ROW}, f"{SPLITS}names: [a, b, c]")
-    (finding,) = complaints(tmp_path)
+    (finding,) = errors_and_warnings(tmp_path)
     assert finding.message == f"'b' is in {both} but not in {one}"
 
 
-def test_a_long_tail_is_bound_to_fall_on_one_side(tmp_path):
+def test_rare_classes_in_a_long_tail_are_only_a_note(tmp_path):
     write_yolo(tmp_path, {"train/a": rows(0, 1, 2, 3), "val/a": rows(0, 4, 5)}, f"{SPLITS}nc: 6")
     findings = inspect(read_dataset(tmp_path)).findings()
     assert {(f.rule, f.severity) for f in findings} == {("class-missing-from-split", "note")}

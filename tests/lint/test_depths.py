@@ -1,10 +1,10 @@
 import os
 
 import pytest
-from dataset_files import complaints, rules, voc_object, write, write_voc
+from dataset_files import errors_and_warnings, rules, voc_object, write, write_voc
 
 from detsan.datasets import read_dataset
-from detsan.lint import inspect, likeness
+from detsan.lint import inspect, near_duplicates
 
 
 @pytest.fixture
@@ -23,8 +23,10 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """The images that are decoded from here on."""
-    images, real = [], likeness.thumbnail
-    monkeypatch.setattr(likeness, "thumbnail", lambda *args: images.append(args) or real(*args))
+    images, real = [], near_duplicates.thumbnail
+    monkeypatch.setattr(
+        near_duplicates, "thumbnail", lambda *args: images.append(args) or real(*args)
+    )
     return images
 
 
@@ -39,7 +41,7 @@ def decoded(monkeypatch):
 def test_what_each_depth_sees(root, depth, found):
     (root / "JPEGImages/a.jpg").unlink()
     os.truncate(root / "JPEGImages/b.jpg", 1500)
-    assert rules(complaints(root, depth)) == found
+    assert rules(errors_and_warnings(root, depth)) == found
 
 
 def test_progress_counts_every_image(root):
@@ -50,31 +52,31 @@ def test_progress_counts_every_image(root):
 
 def test_only_changed_files_are_decoded_again(root, cache, decoded):
     before = sorted(root.rglob("*"))
-    assert not complaints(root)
+    assert not errors_and_warnings(root)
     image = root / "JPEGImages/b.jpg"
     status = image.stat()
     write(image, image.read_bytes()[:1500].ljust(status.st_size, b"\xff"))
     os.utime(image, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert rules(complaints(root)) == ["image-unreadable"]
+    assert rules(errors_and_warnings(root)) == ["image-unreadable"]
     assert len(decoded) == 3 + 1
     assert sorted(root.rglob("*")) == before
 
 
 @pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-9] + bytes(9)])
 def test_a_corrupt_cache_is_made_again(root, cache, decoded, spoil):
-    complaints(root)
+    errors_and_warnings(root)
     (file,) = cache.glob("detsan/*/*")
     write(file, spoil(file.read_bytes()))
-    assert not complaints(root) + complaints(root)
+    assert not errors_and_warnings(root) + errors_and_warnings(root)
     assert len(decoded) == 3 + 3
 
 
 def test_a_cache_that_cannot_be_written(root, cache):
     write(cache, "a file, where a folder is needed")
-    assert not complaints(root)
+    assert not errors_and_warnings(root)
 
 
 def test_no_cache_is_kept_inside_the_dataset(root, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(root / ".cache"))
-    assert not complaints(root)
+    assert not errors_and_warnings(root)
     assert not (root / ".cache").exists()

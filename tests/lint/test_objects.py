@@ -3,7 +3,7 @@ import pytest
 from dataset_files import (
     ROW,
     annotation,
-    complaints,
+    errors_and_warnings,
     rules,
     voc_object,
     write_coco,
@@ -18,40 +18,42 @@ WHOLE = {"area": 200, "iscrowd": 0}
 def test_a_crowded_image(tmp_path, count, found):
     rows = "\n".join(f"0 {x:.5f} 0.5 0.1 0.1" for x in np.linspace(0.1, 0.9, count))
     write_yolo(tmp_path, {"train/a": rows})
-    assert rules(complaints(tmp_path)) == found
+    assert rules(errors_and_warnings(tmp_path)) == found
 
 
 def test_objects_that_cross_may_share_a_box(tmp_path):
     halves = [[10, 10, 30, 10, 30, 30]], [[10, 10, 10, 30, 30, 30]]
     write_coco(tmp_path, [annotation(segmentation=half, **WHOLE) for half in halves])
-    assert not complaints(tmp_path)
+    assert not errors_and_warnings(tmp_path)
 
 
 def test_a_few_masks_in_a_dataset_of_boxes(tmp_path):
     boxes = [annotation(bbox=[x, 5, 9, 9], segmentation=[], **WHOLE) for x in (30, 40)]
     write_coco(tmp_path, [annotation(**WHOLE), *boxes])
-    assert not complaints(tmp_path)
+    assert not errors_and_warnings(tmp_path)
 
 
-def test_the_rarer_kind_of_row_is_blamed(tmp_path):
+def test_the_rarer_kind_of_row_is_reported(tmp_path):
     write_yolo(tmp_path, {"train/a": f"{ROW}\n0 0.1 0.1 0.4 0.1 0.4 0.5", "train/b": ROW})
-    assert [(f.rule, f.location.line) for f in complaints(tmp_path)] == [("annotation-mixed", 2)]
+    assert [(f.rule, f.location.line) for f in errors_and_warnings(tmp_path)] == [
+        ("annotation-mixed", 2)
+    ]
 
 
 def test_a_swapped_size_is_one_finding(tmp_path):
     write_voc(tmp_path, "a", voc_object((40, 10, 60, 30)), width=48, height=64)
-    assert rules(complaints(tmp_path)) == ["image-size-mismatch"]
+    assert rules(errors_and_warnings(tmp_path)) == ["image-size-mismatch"]
 
 
-def test_a_common_slip_hides_no_rare_one(tmp_path):
+def test_a_common_syntax_error_does_not_hide_a_rare_one(tmp_path):
     labels = {f"train/{n}": f"0 0,{n} 0,5 0,2 0,2" for n in range(12)}
     write_yolo(tmp_path, labels | {"train/z": "0 0.5 0.5"})
-    assert [finding.count for finding in complaints(tmp_path)] == [12, 1]
+    assert [finding.count for finding in errors_and_warnings(tmp_path)] == [12, 1]
 
 
 @pytest.mark.parametrize("depth", ["decode", "headers", "none"])
-def test_boxes_are_judged_alike_at_every_depth(tmp_path, depth):
+def test_boxes_get_the_same_findings_at_every_depth(tmp_path, depth):
     rows = ["0 0.9 0.5 0.5 0.2", "0 1.5 0.5 0.2 0.2", "0 0.9 0.2 0.201 0.2"]
     write_yolo(tmp_path, {"train/a": "\n".join(rows)})
-    found = [(f.severity, f.location.line) for f in complaints(tmp_path, depth)]
+    found = [(f.severity, f.location.line) for f in errors_and_warnings(tmp_path, depth)]
     assert found == [("error", 2), ("warning", 1)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
-from detsan.datasets.coco_json import InvalidJsonError
+from detsan.datasets.coco.document import InvalidJsonError
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
@@ -150,7 +150,7 @@ def _check_files(
     }
 
     def content() -> "Content":
-        from detsan.lint.page.of_files import content_of
+        from detsan.lint.page.from_files import content_of
 
         return content_of(inspection, policy, with_pictures=images != "none")
 

@@ -8,7 +8,7 @@ from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
 from detsan.errors import DetsanError
 from detsan.findings.config import load_config
-from detsan.fixes import Repair, Request, preview, write_copy
+from detsan.fixes import Repair, RepairJob, preview, write_copy
 
 
 def fix(
@@ -45,7 +45,7 @@ def fix(
     path = Path(os.path.expanduser(dataset))
     source = read_dataset(path, format, masks)
     with progress_bar("images") as progress:
-        request = Request(path, source, masks, policy, unsafe_fixes, progress)
+        job = RepairJob(path, source, masks, policy, unsafe_fixes, progress)
         if diff or not out:
-            return preview(request)
-        return write_copy(request, Path(os.path.expanduser(out)))
+            return preview(job)
+        return write_copy(job, Path(os.path.expanduser(out)))

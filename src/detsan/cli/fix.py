@@ -48,7 +48,7 @@ def fix(
     from detsan.fixes import rendering
 
     # On SIGTERM from a scheduler or container, remove the partial copy, as on Ctrl-C.
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         repair = api.fix(
             dataset,
@@ -61,7 +61,7 @@ def fix(
             ignore=ignore,
         )
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous)
     terminal = Terminal(sys.stdout)
     for line in (rendering.as_diff if diff else rendering.listed)(repair.changes):
         terminal.line(line)
@@ -69,11 +69,11 @@ def fix(
         terminal.line("Would not be fixed:" if diff else "Not fixed:")
     for finding in repair.findings:
         terminal.concise(finding)
-    _conclude(repair, None if diff else out)
+    _print_summary(repair, None if diff else out)
     raise typer.Exit(int(bool(repair.errors)))
 
 
-def _conclude(repair: "Repair", out: Path | None) -> None:
+def _print_summary(repair: "Repair", out: Path | None) -> None:
     from detsan.fixes import CHANGE_LIST
 
     terminal, summary = Terminal(sys.stderr), repair.summary

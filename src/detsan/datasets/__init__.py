@@ -14,7 +14,7 @@ are not part of a dataset.
 """
 
 from detsan.datasets.folders import find_images
-from detsan.datasets.mask_layout import find_layout
+from detsan.datasets.masks.layout import find_layout
 from detsan.datasets.pixels import load_image, read_pixels
 from detsan.datasets.read import read_dataset
 from detsan.datasets.segmentation import load_masks, load_rles

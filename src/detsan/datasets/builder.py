@@ -108,12 +108,12 @@ class Builder:
 
     def read_text(self, file: str) -> str:
         data = text.read_bytes(self.root / file)
-        self.note_encoding(file, text.odd_encoding(data))
+        self.note_encoding(file, text.unusual_encoding(data))
         return text.as_text(data)
 
-    def note_encoding(self, file: str, odd_encoding: str | None) -> None:
-        if odd_encoding:
-            self.note_quirk("file-encoding", f"{name_of(file)} is in {odd_encoding}", file)
+    def note_encoding(self, file: str, unusual_encoding: str | None) -> None:
+        if unusual_encoding:
+            self.note_quirk("file-encoding", f"{name_of(file)} is in {unusual_encoding}", file)
 
     def note_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
         """Report the first path in a file that works only on the computer that wrote it."""
@@ -134,7 +134,7 @@ class Builder:
         location = Location(str(self.root / file))
         self._quirks.append(Finding(rule, message, location=location, **fields))
 
-    def report_spoilt(self, file: str, error: text.SpoiltFileError) -> None:
+    def report_unreadable(self, file: str, error: text.UnreadableFileError) -> None:
         location = Location(str(self.root / file), error.line)
         self._findings.append(replace(error.finding(), location=location))
 
@@ -196,7 +196,7 @@ class Builder:
 
     def _object_table(self, category_ids: Sequence[int]) -> ObjectTable:
         blocks = self._blocks or [_as_columns(self.records)]
-        columns = {name: _end_to_end([c[name] for c, _ in blocks]) for name in blocks[0][0]}
+        columns = {name: _concatenate([c[name] for c, _ in blocks]) for name in blocks[0][0]}
         order = np.argsort(columns["image"], kind="stable")
         columns = {name: column.take(order, axis=0) for name, column in columns.items()}
         category_id = columns["category_id"]
@@ -208,7 +208,7 @@ class Builder:
         )
 
 
-def _end_to_end(parts: list[NDArray[Any]]) -> NDArray[Any]:
+def _concatenate(parts: list[NDArray[Any]]) -> NDArray[Any]:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

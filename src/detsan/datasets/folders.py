@@ -15,7 +15,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
     *(".ppm", ".pgm", ".jp2", ".mpo", ".avif"),
 )
-_LITTER = ("__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir")
 
 
 class Listing:
@@ -64,7 +64,7 @@ def walk(folder: Path, prefix: str = "", above: frozenset[str] = frozenset()) ->
             return
         raise DetsanError(f"cannot list {folder}: {error.strerror}") from error
     for entry in entries:
-        if entry.name.startswith((".", "~$")) or entry.name in _LITTER:
+        if entry.name.startswith((".", "~$")) or entry.name in _SYSTEM_FOLDERS:
             continue
         linked = entry.is_symlink()
         if os.path.isdir(entry) if linked else entry.is_dir():

@@ -31,7 +31,7 @@ def split_of_source(file: str) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def setting_of(folder: str) -> tuple[str, ...]:
+def folder_key(folder: str) -> tuple[str, ...]:
     """Return a folder's parts without "images" or "labels", so images/val equals labels/val."""
     parts = folded(folder).split("/")
     return tuple(
@@ -48,48 +48,48 @@ def pair(
 
     `stem` returns the stem of the image that an annotation file describes.
     """
-    exact, pairs, strays = defaultdict(list), dict[str, str](), []
+    exact, pairs, unpaired = defaultdict(list), dict[str, str](), []
     for image in images:
-        exact[setting_of(folder_of(image)), stem_of(image)].append(image)
+        exact[folder_key(folder_of(image)), stem_of(image)].append(image)
     for annotation in annotations:
-        twins = exact.get((setting_of(folder_of(annotation)), stem(annotation)), [])
+        matches = exact.get((folder_key(folder_of(annotation)), stem(annotation)), [])
         # If images/a.jpg exists, masks/a.png is not a second image.
-        twins = [image for image in twins if not _among_annotations(image)] or twins
-        pairs.update({image: annotation for image in twins if image not in pairs})
-        if not twins:
-            strays.append(annotation)
+        matches = [image for image in matches if not _among_annotations(image)] or matches
+        pairs.update({image: annotation for image in matches if image not in pairs})
+        if not matches:
+            unpaired.append(annotation)
 
     free = defaultdict(list)
     for image in images:
         if image not in pairs:
             free[folded(stem_of(image))].append(image)
             free[folded(name_of(image))].append(image)  # for a.jpg.txt
-    offers = [
+    candidates = [
         (-_shared_words(annotation, image), annotation, image)
-        for annotation in strays
+        for annotation in unpaired
         for image in free.get(folded(stem(annotation)), ())
         if not _conflict(split_of(annotation), split_of(image))
     ]
     taken = set()
-    for _, annotation, image in sorted(offers):
+    for _, annotation, image in sorted(candidates):
         if annotation not in taken and image not in pairs:
             pairs[image] = annotation
             taken.add(annotation)
     return pairs
 
 
-def beside(known: Iterable[str], files: Iterable[str]) -> list[str]:
+def in_same_folders(known: Iterable[str], files: Iterable[str]) -> list[str]:
     """Return the files that share a folder with a known file. The rest are not in the dataset.
 
     Folders named after their file, as in ID/images/ID.png, all count as one folder.
     """
 
-    def shelf(file: str) -> tuple[str, ...]:
+    def folder_pattern(file: str) -> tuple[str, ...]:
         stem = stem_of(file)
         return tuple("*" if part == stem else part for part in folder_of(file).split("/"))
 
-    shelves = set(map(shelf, known))
-    return [file for file in files if shelf(file) in shelves]
+    patterns = set(map(folder_pattern, known))
+    return [file for file in files if folder_pattern(file) in patterns]
 
 
 def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
@@ -99,7 +99,7 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     file is returned as the location where it was expected.
     """
     split = split_of_source(source)
-    options = [_origins(listing, path) for path in written]
+    options = [_by_base_folder(listing, path) for path in written]
     votes = Counter(origin for origins in options for origin in origins)
 
     def rank(origin: str) -> tuple[bool, bool, int, int]:
@@ -111,19 +111,21 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     ranks = {origin: rank(origin) for origin in votes}
     if not ranks:
         return _expected(listing, written, source)
-    home = max(ranks, key=ranks.__getitem__)
+    base = max(ranks, key=ranks.__getitem__)
     files, here = [], os.path.join(listing.root, folder_of(source))
     for path, origins in zip(written, options, strict=True):
-        if home in origins:
-            files.append(origins[home])
+        if base in origins:
+            files.append(origins[base])
             continue
-        fair = [o for o in origins if not _conflict(split_of_folder(o), split_of_folder(home))]
-        if fair:
-            files.append(origins[max(fair, key=ranks.__getitem__)])
+        compatible = [
+            o for o in origins if not _conflict(split_of_folder(o), split_of_folder(base))
+        ]
+        if compatible:
+            files.append(origins[max(compatible, key=ranks.__getitem__)])
         elif os.path.isfile(elsewhere := os.path.join(here, path)):
             files.append(listing.relative(Path(elsewhere)))
         else:
-            files.append(path if "/" in path and not home else joined(home, _tail(path, home)))
+            files.append(path if "/" in path and not base else joined(base, _tail(path, base)))
     return files
 
 
@@ -131,19 +133,19 @@ def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str
     """Resolve paths when no image is in the dataset: they are outside it, or were not copied."""
     here, split = folder_of(source), split_of_source(source)
     # Two splits may each have a 0001.jpg, and these must not become one image.
-    home = here if split in (None, split_of(source)) else split or here
+    base = here if split in (None, split_of(source)) else split or here
 
     def place(path: str) -> str:
         if "/" not in path:
-            return joined(home, path)
+            return joined(base, path)
         if os.path.isfile(elsewhere := os.path.join(listing.root, here, path)):
             return listing.relative(Path(elsewhere))
-        return path if split_of(path) or not home else joined(home, _tail(path, home))
+        return path if split_of(path) or not base else joined(base, _tail(path, base))
 
     return list(map(place, written))
 
 
-def _origins(listing: Listing, written: str) -> dict[str, str]:
+def _by_base_folder(listing: Listing, written: str) -> dict[str, str]:
     """Return the files whose paths end most like this one, keyed by the implied base folder."""
     files = listing.named(written) or ("%" in written and listing.named(unquote(written)))
     if not files:
@@ -165,10 +167,10 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
     return next(differing, min(len(one), len(other)))
 
 
-def _tail(path: str, home: str) -> str:
+def _tail(path: str, base: str) -> str:
     """Return the part of a path to look up: only the name if it points outside, else all of it."""
-    foreign = path.startswith(("/", "../")) or ":" in path
-    return name_of(path) if foreign and home else path
+    is_outside = path.startswith(("/", "../")) or ":" in path
+    return name_of(path) if is_outside and base else path
 
 
 def _among_annotations(file: str) -> bool:

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 _QUARTER_TURNS = (5, 6, 7, 8)
 _MAX_THREADS = 8
-_ITEMS_A_TASK = 16
+_ITEMS_PER_TASK = 16
 
 
 class UnreadableImageError(DetsanError):
@@ -35,7 +35,7 @@ class UnreadableImageError(DetsanError):
         return f"cannot read {self.path}: {self.reason}"
 
 
-class _LiftedLimit:
+class _PixelLimit:
     """Replaces Pillow's pixel limit with ours while any thread has an image open.
 
     Aerial photographs and microscope slides exceed Pillow's limit, which is global to the process.
@@ -58,7 +58,7 @@ class _LiftedLimit:
                 Image.MAX_IMAGE_PIXELS = self._usual
 
 
-_OUR_LIMIT = _LiftedLimit()
+_OUR_LIMIT = _PixelLimit()
 _TOO_LARGE = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
 
 
@@ -75,13 +75,13 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(Path(path), _TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        raise UnreadableImageError(Path(path), _what_it_is(path)) from error
+        raise UnreadableImageError(Path(path), _why_unidentified(path)) from error
     except Exception as error:  # the decoders share no base class
         reason = getattr(error, "strerror", None) or str(error)
         raise UnreadableImageError(Path(path), reason) from error
 
 
-def _what_it_is(path: Path | str) -> str:
+def _why_unidentified(path: Path | str) -> str:
     with open(path, "rb") as file:
         head = file.read(32)
     if head.startswith(b"version https://git-lfs"):
@@ -93,7 +93,7 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterato
     """Like `map`, but in threads. Meant for images: Pillow releases the GIL while it decodes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MAX_THREADS)
-    step = min(len(items) // threads + 1, _ITEMS_A_TASK)
+    step = min(len(items) // threads + 1, _ITEMS_PER_TASK)
     tasks = (items[start : start + step] for start in range(0, len(items), step))
     with ThreadPoolExecutor(threads) as pool:
         for results in pool.map(lambda task: list(map(work, task)), tasks):
@@ -136,8 +136,8 @@ def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) 
     range.
     """
     with opened(Path(path)) as image:
-        _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
-        if turn:
+        _, rotate = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
+        if rotate:
             image = ImageOps.exif_transpose(image) or image
         return np.array(in_eight_bits(image, "RGB"))
 

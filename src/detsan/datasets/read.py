@@ -7,17 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from detsan.datasets import coco, text, voc, yolo, yolo_config
+from detsan.datasets import text
+from detsan.datasets.coco import reader as coco
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
-from detsan.datasets.mask_layout import find_layout
-from detsan.datasets.masks import read_masks
+from detsan.datasets.masks.layout import find_layout
+from detsan.datasets.masks.reader import read_masks
 from detsan.datasets.matching import ANNOTATION_FOLDER
 from detsan.datasets.table import Dataset, Format, MaskReading
+from detsan.datasets.voc import reader as voc
+from detsan.datasets.yolo import config as yolo_config
+from detsan.datasets.yolo import reader as yolo
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.findings.wording import require_choice
 
-_WHAT_IS_READ: dict[Format, str] = {
+_FORMAT_NAMES: dict[Format, str] = {
     "coco": "COCO JSON",
     "yolo": "YOLO labels",
     "voc": "Pascal VOC XML",
@@ -52,17 +56,17 @@ def read_dataset(
     path = Path(os.path.expanduser(path))
     if not os.path.exists(path):
         raise DetsanError(f"there is no file or folder {path}")
-    with collector_paused():
+    with gc_paused():
         is_folder = os.path.isdir(path)
         dataset = _read_folder(path, format, masks) if is_folder else _read_file(path, format)
     if not len(dataset.images):
         cause = f": {dataset.findings[0].message}" if dataset.findings else ""
-        raise DetsanError(f"found no images with {_WHAT_IS_READ[dataset.format]} in {path}{cause}")
+        raise DetsanError(f"found no images with {_FORMAT_NAMES[dataset.format]} in {path}{cause}")
     return dataset
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause garbage collection. Parsing creates millions of lists and no cycles."""
     was_on = gc.isenabled()
     gc.disable()
@@ -105,12 +109,12 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
         return "masks"
     if len(found) > 1:
         raise DetsanError(
-            f"{listing.root} holds {' and '.join(_WHAT_IS_READ[format] for format in found)}. "
+            f"{listing.root} holds {' and '.join(_FORMAT_NAMES[format] for format in found)}. "
             f"Choose with --format {'|'.join(found)}."
         )
     if not found:
         for file in listing.with_suffix(".json", ".xml")[:5]:
-            _refuse_native(listing.root / file)
+            _reject_native_format(listing.root / file)
         raise DetsanError(
             f"{listing.root} is not a dataset that detsan reads: it has "
             f"{counted(len(listing.images), 'image')}, and no COCO JSON, Pascal VOC XML, "
@@ -119,7 +123,7 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
     return found[0]
 
 
-def _refuse_native(path: Path) -> None:
+def _reject_native_format(path: Path) -> None:
     head = text.read_head(path)
     for word, name in _NATIVE_FORMATS.items():
         if word in head and '"images"' not in head and '"categories"' not in head:
@@ -129,13 +133,13 @@ def _refuse_native(path: Path) -> None:
 def _read_file(path: Path, format: Format | None) -> Dataset:
     suffix = path.suffix.lower()
     if format is None:
-        _refuse_native(path)
+        _reject_native_format(path)
     if suffix == ".json" and format in (None, "coco"):
         listing = Listing(_root_of(path))
         return coco.read_coco(listing, [listing.relative(path)])
     if suffix in yolo_config.SUFFIXES and format in (None, "yolo"):
         config = yolo_config.read_config(path)
-        if not (config.splits or config.names or config.spoilt):
+        if not (config.splits or config.names or config.error):
             raise DetsanError(f"{path} {yolo_config.NO_DATASET}")
         base = path.parent / config.base
         return yolo.read_yolo(Listing(base if os.path.isdir(base) else path.parent), config)
@@ -143,7 +147,7 @@ def _read_file(path: Path, format: Format | None) -> Dataset:
         raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
     if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise DetsanError(f"{path} is an archive. Unpack it, and give the folder.")
-    kind = _WHAT_IS_READ[format] if format else "a dataset"
+    kind = _FORMAT_NAMES[format] if format else "a dataset"
     raise DetsanError(f"{path} is not {kind}. Give a folder, a COCO .json, a data.yaml or a .data.")
 
 
@@ -154,5 +158,5 @@ def _root_of(annotation_file: Path) -> Path:
     above = folder.parent if folder.name not in ("", "..") else absolute.parent
     if ANNOTATION_FOLDER.fullmatch(absolute.name):
         return above
-    apart = any(os.path.isdir(above / name) for name in _IMAGE_FOLDERS)
-    return above if apart and not Listing(folder).images else folder
+    images_are_above = any(os.path.isdir(above / name) for name in _IMAGE_FOLDERS)
+    return above if images_are_above and not Listing(folder).images else folder

@@ -35,7 +35,7 @@ def extents_of(masks: Sequence[Rle]) -> Floats:
 
 def _extents(masks: Sequence[Rle]) -> Floats:
     runs, counts = _runs_of(masks)
-    drawn = (_places(counts) & 1 == 1) & (runs > 0)
+    drawn = (_positions(counts) & 1 == 1) & (runs > 0)
     owner = np.repeat(np.arange(len(masks)), counts)[drawn]
     height = np.array([mask.size[0] for mask in masks])[owner]
     end = _sums_within(runs, counts)[drawn]
@@ -78,22 +78,22 @@ def _decompress(texts: Sequence[str]) -> tuple[Integers, Integers]:
     """Decode signed numbers, five bits per character, each relative to the one two before it."""
     codes = np.frombuffer("".join(texts).encode("ascii", "replace"), np.uint8).astype(np.int64) - 48
     text_ends = np.cumsum([len(text) for text in texts]) - 1
-    foreign = not all(map(str.isascii, texts)) or ((codes < 0) | (codes > 63)).any()
-    if foreign or (codes[text_ends] & 32).any():
+    invalid = not all(map(str.isascii, texts)) or ((codes < 0) | (codes > 63)).any()
+    if invalid or (codes[text_ends] & 32).any():
         raise ValueError("its counts are not a compressed RLE")
     lasts = np.flatnonzero(codes & 32 == 0)
     widths = np.diff(lasts, prepend=-1)
-    runs: Integers = np.add.reduceat((codes & 31) << 5 * _places(widths), lasts - widths + 1)
+    runs: Integers = np.add.reduceat((codes & 31) << 5 * _positions(widths), lasts - widths + 1)
     runs -= (codes[lasts] >> 4 & 1) << 5 * widths
     counts = np.diff(np.searchsorted(lasts, text_ends), prepend=-1)
-    place = _places(counts)
+    place = _positions(counts)
     odd = place & 1 == 1
     for series in (odd, ~odd & (place > 0)):
         runs = np.where(series, _sums_within(runs * series, counts), runs)
     return runs, counts
 
 
-def _places(counts: Integers) -> Integers:
+def _positions(counts: Integers) -> Integers:
     """Return 0, 1, 2, ... within each of several consecutive groups."""
     return np.asarray(np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts))
 

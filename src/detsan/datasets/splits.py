@@ -64,11 +64,11 @@ def split_for_training(dataset: Dataset, usable: Flags | None = None, seed: int 
 def _choose(
     dataset: Dataset, train: Integers, validation: Integers, test: Integers, seed: int
 ) -> Split:
-    apart = np.setdiff1d(train, validation)
-    if len(apart) and len(validation):
-        shared = len(train) - len(apart)
+    train_only = np.setdiff1d(train, validation)
+    if len(train_only) and len(validation):
+        shared = len(train) - len(train_only)
         note = f"{counted(shared, 'image')} in both train and val: kept for validation only"
-        return Split(apart, validation, note if shared else "")
+        return Split(train_only, validation, note if shared else "")
     if len(train):
         same = len(validation) > 0
         reason = "every training image is also in val" if same else "there is no validation split"

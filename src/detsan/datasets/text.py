@@ -15,7 +15,7 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
 # UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -25,10 +25,10 @@ _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)"
 _ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
 HEAD_BYTES = 65536
-MARKED_UTF8 = "UTF-8 with a byte order mark"
+UTF8_WITH_BOM = "UTF-8 with a byte order mark"
 
 
-class SpoiltFileError(DetsanError):
+class UnreadableFileError(DetsanError):
     """A whole file cannot be read. `problem` follows its name in a sentence: "is empty"."""
 
     def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
@@ -50,15 +50,15 @@ class SpoiltFileError(DetsanError):
 
 def wide_encoding(data: bytes | bytearray) -> str | None:
     """Detect UTF-16 or UTF-32, from the BOM or from the zero byte of a first ASCII character."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
+    for bom, encoding in _BOMS:
+        if data.startswith(bom):
             return encoding
     if data[:2].count(0) == 1:
         return "utf-16-le" if data[0] else "utf-16-be"
     return None
 
 
-def odd_encoding(data: bytes | bytearray) -> str | None:
+def unusual_encoding(data: bytes | bytearray) -> str | None:
     """Describe the file's encoding, or return None for plain UTF-8."""
     if wide := wide_encoding(data):
         return wide[:6].upper()
@@ -71,7 +71,7 @@ def odd_encoding(data: bytes | bytearray) -> str | None:
             pass
     except UnicodeDecodeError:
         return "a Windows code page"
-    return MARKED_UTF8 if data.startswith(codecs.BOM_UTF8) else None
+    return UTF8_WITH_BOM if data.startswith(codecs.BOM_UTF8) else None
 
 
 def decode(data: bytes) -> str:
@@ -88,8 +88,8 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
-    with opened(path, most) as file:
+def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    with opened(path, max_bytes) as file:
         return file.read()
 
 
@@ -99,8 +99,8 @@ def as_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
-    return as_text(read_bytes(path, most))
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return as_text(read_bytes(path, max_bytes))
 
 
 def read_head(path: Path) -> str:
@@ -108,25 +108,25 @@ def read_head(path: Path) -> str:
     try:
         with opened(path, None) as file:
             head = file.read(HEAD_BYTES)
-    except SpoiltFileError:
+    except UnreadableFileError:
         return ""
     return as_text(head)
 
 
 @contextmanager
-def opened(path: Path, most: int | None) -> Iterator[BinaryIO]:
+def opened(path: Path, max_bytes: int | None) -> Iterator[BinaryIO]:
     """Open a file of at most `max_bytes`. Any failure becomes `UnreadableFileError`."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
-            raise SpoiltFileError(path, "is not a regular file")
-        if most is not None and status.st_size > most:
-            size, limit = -(-status.st_size // MEBIBYTE), most // MEBIBYTE
-            raise SpoiltFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
+            raise UnreadableFileError(path, "is not a regular file")
+        if max_bytes is not None and status.st_size > max_bytes:
+            size, limit = -(-status.st_size // MEBIBYTE), max_bytes // MEBIBYTE
+            raise UnreadableFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
         with open(path, "rb") as file:
             yield file
     except OSError as error:
-        raise SpoiltFileError(path, f"cannot be read: {error.strerror}") from error
+        raise UnreadableFileError(path, f"cannot be read: {error.strerror}") from error
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -135,7 +135,7 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
-def plain_name(name: str) -> str:
+def normalise_class_name(name: str) -> str:
     """Normalise a class name: ignore case, and spaces, _ or - between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
 
-_ALARM: Colour = (255, 32, 32)
+_HIGHLIGHT: Colour = (255, 32, 32)
 _MASK_OPACITY = 0.35
 _GOLDEN_RATIO = 0.618034
 
@@ -35,22 +35,24 @@ def draw_objects(
     `highlight` lists the rows to draw in red, which nothing else uses. An image whose longer side
     is under `min_side` is enlarged by an integer factor, so that captions fit.
     """
-    pixels = np.array(Image.fromarray(_without_lone_channel(image)).convert("RGB"))
-    guilty = set() if highlight is None else {int(row) for row in highlight}
+    pixels = np.array(Image.fromarray(_squeeze_channel(image)).convert("RGB"))
+    highlighted = set() if highlight is None else {int(row) for row in highlight}
     for row, mask in enumerate(() if masks is None else masks):
-        _tint(pixels, np.asarray(mask), _ALARM if row in guilty else _colour(row))
+        _tint(pixels, np.asarray(mask), _HIGHLIGHT if row in highlighted else _colour(row))
 
     zoom = max(1, -(-min_side // max(*pixels.shape[:2], 1)))
     picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
     pen = _Pen(picture)
     boxes = np.asarray(boxes_xyxy, dtype=float).reshape(-1, 4)
     # Draw highlighted boxes last, so that nothing covers them.
-    for row in sorted(range(len(boxes)), key=guilty.__contains__):
+    for row in sorted(range(len(boxes)), key=highlighted.__contains__):
         if np.isfinite(boxes[row]).all():
             label = str(labels[row]) if labels is not None and row < len(labels) else ""
             score = f"{scores[row]:.2f}" if scores is not None and row < len(scores) else ""
-            colour = _ALARM if row in guilty else _colour(zlib.crc32(ascii(label).encode()))
-            pen.box(boxes[row], zoom, colour, f"{label} {score}".strip(), bold=row in guilty)
+            colour = (
+                _HIGHLIGHT if row in highlighted else _colour(zlib.crc32(ascii(label).encode()))
+            )
+            pen.box(boxes[row], zoom, colour, f"{label} {score}".strip(), bold=row in highlighted)
     return picture
 
 
@@ -80,7 +82,7 @@ class _Pen:
             self._draw.text((left + 1, top), caption, fill="black", font=self._font)
 
 
-def _without_lone_channel(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _squeeze_channel(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image
 
 

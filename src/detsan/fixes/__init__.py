@@ -5,6 +5,6 @@ turn that into text edits, and `working_copy` applies them. `repair` runs these 
 """
 
 from detsan.fixes.changes import CHANGE_LIST, Change, Repair
-from detsan.fixes.repairing import Request, preview, write_copy
+from detsan.fixes.repair import RepairJob, preview, write_copy
 
-__all__ = ["CHANGE_LIST", "Change", "Repair", "Request", "preview", "write_copy"]
+__all__ = ["CHANGE_LIST", "Change", "Repair", "RepairJob", "preview", "write_copy"]

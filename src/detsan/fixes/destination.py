@@ -29,7 +29,7 @@ def check_destination(out: Path, source_folders: Iterable[Path]) -> None:
 
 
 @contextmanager
-def filling(out: Path) -> Iterator[Path]:
+def output_folder(out: Path) -> Iterator[Path]:
     """Create and yield the output folder. If the block fails, remove all that was written."""
     real = Path(os.path.realpath(out))
     made = [folder for folder in (real, *real.parents) if not os.path.lexists(folder)]

@@ -13,12 +13,12 @@ from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folder_of
 from detsan.datasets.splits import SPLIT_OF_WORD
 from detsan.datasets.table import Texts
 from detsan.datasets.text import read_text
-from detsan.datasets.yolo_config import NAME_FILES, Config, find_configs, read_config
+from detsan.datasets.yolo.config import NAME_FILES, Config, find_configs, read_config
 from detsan.errors import DetsanError
 from detsan.fixes.changes import CHANGE_LIST
 
-_HISTORIES = (".git", ".hg", ".svn", ".dvc")  # they describe the source, not the copy
-_TERMS = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
+_VERSION_CONTROL = (".git", ".hg", ".svn", ".dvc")  # they describe the source, not the copy
+_README_OR_LICENCE = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
 _NAMES_KEY = re.compile(r"""^\s*names\s*[:=][ \t]*["']?([^\s"'\[{#][^"'#\r\n]*)""", re.MULTILINE)
 _OUTSIDE = "external"
 
@@ -40,7 +40,7 @@ class Inventory:
     def config_file(self) -> str | None:
         """The config's path in the copy. None if absent or unreadable (it is then only copied)."""
         config = self.config
-        if config and config.path and not config.spoilt:
+        if config and config.path and not config.error:
             return self.placement.place(config.path)
         return None
 
@@ -146,7 +146,7 @@ def _named_places(config: Config | None) -> Iterator[Path]:
 
 
 def _names_file(config: Config) -> Path | None:
-    if config.spoilt or not config.path:
+    if config.error or not config.path:
         return None
     written = _NAMES_KEY.search(read_text(config.path))
     place = written and config.resolve(as_posix(written[1]))
@@ -155,8 +155,10 @@ def _names_file(config: Config) -> Path | None:
 
 def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
     """Yield the README, licence and class files. For YOLO, also all files next to the used ones."""
-    beside = (p for p in root.iterdir() if _TERMS.match(p.name) or _is_class_file(p.name))
-    yield from filter(Path.is_file, beside)
+    in_root = (
+        p for p in root.iterdir() if _README_OR_LICENCE.match(p.name) or _is_class_file(p.name)
+    )
+    yield from filter(Path.is_file, in_root)
     if dataset.format == "yolo":
         for folder in {path.parent for path in used if path.parent != root}:
             yield from (path for path in folder.iterdir() if path.is_file())
@@ -169,7 +171,7 @@ def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         return
     yield folder
     for path in folder.iterdir():
-        if path.name in _HISTORIES:
+        if path.name in _VERSION_CONTROL:
             continue
         if os.path.isdir(path):
             yield from _walk(path, above | {real})

@@ -5,39 +5,39 @@ from dataclasses import dataclass
 
 import yaml
 
-from detsan.datasets.text import decode, odd_encoding
+from detsan.datasets.text import decode, unusual_encoding
 
 _DECLARED_ENCODING = re.compile(r"""\A(\s*<\?xml[^>]*encoding=["'])(?!utf-?8["'])[\w-]+""", re.I)
 _LONE_RETURN = re.compile(r"\r(?!\n)")
-_MARK = "\ufeff"
+_BOM = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 
 
 @dataclass(frozen=True)
 class PlainText:
     text: str
-    oddity: str | None  # how the file's bytes differ from this text, if they do
+    problem: str | None  # how the file's bytes differ from this text, if they do
 
 
-def read_plainly(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
+def read_as_plain_text(file: str, data: bytes, *, for_darknet: bool) -> PlainText:
     """Decode and normalise a file, keeping its line numbers. CRLF is kept, except for Darknet."""
     text, suffix = decode(data), file.rpartition(".")[2].lower()
-    oddity = (encoding := odd_encoding(data)) and f"it is in {encoding}"
+    problem = (encoding := unusual_encoding(data)) and f"it is in {encoding}"
     if suffix == "json":
-        return PlainText(text.removeprefix(_MARK), oddity)
-    tidied = _LONE_RETURN.sub("\n", text.replace(_MARK, "").rstrip(_DOS_END_OF_FILE))
+        return PlainText(text.removeprefix(_BOM), problem)
+    tidied = _LONE_RETURN.sub("\n", text.replace(_BOM, "").rstrip(_DOS_END_OF_FILE))
     if for_darknet:
         tidied = tidied.replace("\r\n", "\n")
     if tidied != text:
-        oddity = oddity or "it has line endings or markers from another system"
+        problem = problem or "it has line endings or markers from another system"
     if suffix in ("yaml", "yml") and (spaced := _with_plain_spaces(tidied)) != tidied:
-        oddity = oddity or "it has tabs or no-break spaces, which YAML does not allow"
+        problem = problem or "it has tabs or no-break spaces, which YAML does not allow"
         tidied = spaced
-    if suffix == "xml" and not (oddity is None and data.isascii()):
+    if suffix == "xml" and not (problem is None and data.isascii()):
         declared = _DECLARED_ENCODING.sub(r"\1utf-8", tidied)
         if declared != tidied:
-            tidied, oddity = declared, oddity or "it declares an encoding that it does not have"
-    return PlainText(tidied, oddity)
+            tidied, problem = declared, problem or "it declares an encoding that it does not have"
+    return PlainText(tidied, problem)
 
 
 def _with_plain_spaces(text: str) -> str:

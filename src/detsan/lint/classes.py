@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.text import plain_name
+from detsan.datasets.text import normalise_class_name
 from detsan.findings import Finding, Location, Severity, counted
 from detsan.lint.faults import Fault
 from detsan.targets import Defect
@@ -16,7 +16,7 @@ from detsan.targets.objects import Flags, Integers
 _SHORTEST_CASELESS = 3  # K and k may be two different chess pieces
 _SHORTEST_WORD = 6  # shorter real words can differ by one letter: horse and house, crate and crane
 _RARER_BY = 5  # a typo is rare compared with the intended word
-_MAX_CLASSES_FOR_SLIPS = 300  # a larger vocabulary has rare words that are one letter apart
+_MAX_CLASSES_FOR_TYPOS = 300  # a larger vocabulary has rare words that are one letter apart
 _LONG_TAIL = 5  # classes that are each in one or two images
 _CHANCE = 0.05
 _MAX_NAMED = 8
@@ -25,8 +25,8 @@ _MAX_NAMED = 8
 @dataclass(frozen=True)
 class Variant:
     label: int
-    meant: int  # the label of the more common spelling
-    is_slip: bool  # whether letters differ, and not only case or spaces
+    intended: int  # the label of the more common spelling
+    is_typo: bool  # whether letters differ, and not only case or spaces
 
 
 def find_variants(dataset: Dataset) -> list[Variant]:
@@ -38,39 +38,41 @@ def find_variants(dataset: Dataset) -> list[Variant]:
     used = [label for label in np.argsort(-counts, kind="stable").tolist() if counts[label]]
     variants, first_of = [], dict[str, int]()
     for label in used:
-        plain = plain_name(names[label])
+        plain = normalise_class_name(names[label])
         key = plain if len(plain) >= _SHORTEST_CASELESS else names[label].strip()
         # Keep numbers separate: 1_11 and 11_1 are different classes.
-        meant = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
-        if meant != label:
-            variants.append(Variant(label, meant, is_slip=False))
-    if len(first_of) > _MAX_CLASSES_FOR_SLIPS:
+        intended = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
+        if intended != label:
+            variants.append(Variant(label, intended, is_typo=False))
+    if len(first_of) > _MAX_CLASSES_FOR_TYPOS:
         return variants
-    sound: list[int] = []
+    correct: list[int] = []
     for label in first_of.values():
-        common = (other for other in sound if counts[other] >= _RARER_BY * counts[label])
-        word = next((other for other in common if _is_slip(names[label], names[other])), None)
+        common = (other for other in correct if counts[other] >= _RARER_BY * counts[label])
+        word = next(
+            (other for other in common if _differ_by_typo(names[label], names[other])), None
+        )
         if word is None:
-            sound.append(label)
+            correct.append(label)
         else:
-            variants.append(Variant(label, word, is_slip=True))
+            variants.append(Variant(label, word, is_typo=True))
     return variants
 
 
-def misspelt(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
+def misspelled(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
     """Report the objects that have the rarer spelling."""
     names, counts = dataset.class_names, _counts(dataset, dataset.objects.label)
 
     def fault(variant: Variant) -> Fault:
-        rare, meant = names[variant.label], names[variant.meant]
-        beside = f"{meant!r}, which has {counted(counts[variant.meant], 'object')}"
-        relation = "is declared a second time, after" if rare == meant else "looks like"
+        rare, intended = names[variant.label], names[variant.intended]
+        common = f"{intended!r}, which has {counted(counts[variant.intended], 'object')}"
+        relation = "is declared a second time, after" if rare == intended else "looks like"
         defect = Defect(
             "class-name-variant",
             np.flatnonzero(dataset.objects.label == variant.label),
-            lambda _: f"the class {rare!r} {relation} {beside}",
-            certainty="likely" if variant.is_slip else "proven",
-            help=f"If they are one class, call it {meant!r} everywhere, under one id.",
+            lambda _: f"the class {rare!r} {relation} {common}",
+            certainty="likely" if variant.is_typo else "proven",
+            help=f"If they are one class, call it {intended!r} everywhere, under one id.",
         )
         return Fault(defect, "objects", left_out=False, one_cause=True)
 
@@ -79,17 +81,17 @@ def misspelt(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
 
 def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[Finding]:
     """Report classes that only one of two splits has. A variant counts as its intended class."""
-    showing = _images_showing(dataset, variants)
-    if "train" not in showing:
+    image_counts = _images_per_class(dataset, variants)
+    if "train" not in image_counts:
         return
     reported = np.zeros(len(dataset.class_names), bool)
     for present, absent in (("val", "train"), ("test", "train"), ("train", "val")):
-        if present not in showing or absent not in showing:
+        if present not in image_counts or absent not in image_counts:
             continue
-        missing = (showing[present] > 0) & (showing[absent] == 0) & ~reported
+        missing = (image_counts[present] > 0) & (image_counts[absent] == 0) & ~reported
         reported |= missing
         # With a long tail of rare classes, any split puts some of them on only one side.
-        overall = showing[present] + showing[absent]
+        overall = image_counts[present] + image_counts[absent]
         long_tail = np.isin(overall, (1, 2)).sum() >= _LONG_TAIL
         sizes = len(dataset.splits[present]), len(dataset.splits[absent])
         chance = (sizes[0] / sum(sizes)) ** overall * np.count_nonzero(overall)
@@ -98,20 +100,20 @@ def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[F
         yield from _absent(dataset, missing & expected, present, absent, "note")
 
 
-def _images_showing(dataset: Dataset, variants: list[Variant]) -> dict[str, Integers]:
+def _images_per_class(dataset: Dataset, variants: list[Variant]) -> dict[str, Integers]:
     """Count the images that contain each class, per split that has objects."""
     count, objects = len(dataset.class_names), dataset.objects
     label_of = np.arange(count)
     for variant in reversed(variants):
-        label_of[variant.label] = label_of[variant.meant]
+        label_of[variant.label] = label_of[variant.intended]
     declared = objects.label >= 0
     pairs = np.sort(objects.image[declared] * count + label_of[objects.label[declared]])
     images, labels = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], count or 1)
-    showing = {
+    image_counts = {
         name: _counts(dataset, labels[np.isin(images, members)])
         for name, members in dataset.splits.items()
     }
-    return {name: counts for name, counts in showing.items() if counts.any()}
+    return {name: counts for name, counts in image_counts.items() if counts.any()}
 
 
 def _absent(
@@ -135,7 +137,7 @@ def _counts(dataset: Dataset, labels: Integers) -> Integers:
     return np.bincount(labels[labels >= 0], minlength=len(dataset.class_names))
 
 
-def _is_slip(one: str, other: str) -> bool:
+def _differ_by_typo(one: str, other: str) -> bool:
     """Return whether two names differ by one typo in one word. Numbers and codes never count."""
     words, other_words = (re.findall(r"[^\W\d_]+|\d+|[^\w\s-]", n.casefold()) for n in (one, other))
     if len(words) != len(other_words):

@@ -17,7 +17,7 @@ Table = Literal["images", "objects"]
 Purpose = Literal["any", "boxes", "masks"]  # use by any tool, or detsan's training of one kind
 
 # Up to this many repeats of a rule are reported separately. More are merged into one finding.
-_MAX_APART = 10
+_MAX_SEPARATE = 10
 _MAX_PLACES = 100
 _ONE_CAUSE = ("box-format", "box-units", "mask-merged")
 _PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in messages of one kind
@@ -40,7 +40,7 @@ class Fault:
 
     def findings(self, dataset: Dataset) -> Iterator[Finding]:
         rows = self.defect.rows
-        if len(rows) <= (1 if self.one_cause else _MAX_APART):
+        if len(rows) <= (1 if self.one_cause else _MAX_SEPARATE):
             yield from (self.finding(dataset, row) for row in rows)
             return
         first = [self.finding(dataset, row) for row in rows[:_MAX_PLACES]]
@@ -74,8 +74,8 @@ def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         groups[key].append(finding)
     condensed: list[Finding] = []
     for (severity, rule, *_), group in groups.items():
-        apart = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MAX_APART
-        condensed += group if apart or len(group) == 1 else [_merge(group)]
+        separate = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MAX_SEPARATE
+        condensed += group if separate or len(group) == 1 else [_merge(group)]
     return tuple(sorted(condensed, key=severity_rank))
 
 

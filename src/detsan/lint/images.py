@@ -12,17 +12,17 @@ from detsan.targets import Defect
 from detsan.targets.objects import Flags, Floats, Integers, to_xyxy
 
 
-def judge_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
+def check_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
     each = probes.of_image
     for rule in ("image-missing", "image-unreadable", "image-range"):
         rows = np.flatnonzero([probe.rule == rule for probe in each])
         yield Fault(Defect(rule, rows, lambda row: each[row].message, "error"), "images")
     yield _size_mismatch(dataset, probes.size_hw)
     yield _orientation(dataset, probes)
-    yield from _unannotated(dataset, probes.were_read | (probes.depth == "none"))
+    yield from _missing_annotations(dataset, probes.were_read | (probes.depth == "none"))
 
 
-def size_drawn_on(dataset: Dataset, loaded_hw: Integers) -> Floats:
+def annotated_sizes(dataset: Dataset, loaded_hw: Integers) -> Floats:
     """Return the (M, 2) image sizes to check objects against, so a wrong size is reported once.
 
     If the declared size differs from the file's, use the declared size, unless the boxes exceed it
@@ -64,24 +64,24 @@ def _orientation(dataset: Dataset, probes: Probes) -> Fault:
     return Fault(Defect("image-orientation", rows, describe), "images", left_out=False)
 
 
-def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
+def _missing_annotations(dataset: Dataset, present: Flags) -> Iterator[Fault]:
     """Report images with no annotation file.
 
     In YOLO, no label file means background. In any format, test images often have no annotations.
     """
-    lacking = (dataset.images.source < 0) & present
-    withheld = np.zeros_like(lacking)
-    if "test" in dataset.splits and lacking[dataset.splits["test"]].all():
-        withheld[dataset.splits["test"]] = True
-    rule, rows = "annotation-missing", np.flatnonzero(lacking & ~withheld)
+    missing = (dataset.images.source < 0) & present
+    unlabelled_test = np.zeros_like(missing)
+    if "test" in dataset.splits and missing[dataset.splits["test"]].all():
+        unlabelled_test[dataset.splits["test"]] = True
+    rule, rows = "annotation-missing", np.flatnonzero(missing & ~unlabelled_test)
     message, why = "a test image has no annotations", "No score can be measured on it."
-    unscored = Defect(rule, np.flatnonzero(withheld), lambda _: message, "note", why=why)
+    unscored = Defect(rule, np.flatnonzero(unlabelled_test), lambda _: message, "note", why=why)
     yield Fault(unscored, "images")
     if dataset.format != "yolo":
         yield Fault(Defect(rule, rows, lambda _: "an image has no annotation file"), "images")
         return
     for name, members in dataset.splits.items():
-        if name != "test" and lacking[members].all():
+        if name != "test" and missing[members].all():
             rows = np.setdiff1d(rows, members)
             yield _unlabelled_split(name, members)
     background = Defect(

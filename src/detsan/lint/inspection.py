@@ -7,11 +7,11 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.findings import Finding
-from detsan.lint import classes, evaluation
+from detsan.lint import classes, coco_eval
 from detsan.lint.faults import Fault, Purpose, condense
-from detsan.lint.images import judge_images, size_drawn_on
+from detsan.lint.images import annotated_sizes, check_images
 from detsan.lint.leaks import find_leaks
-from detsan.lint.objects import judge_annotations
+from detsan.lint.objects import check_annotations
 from detsan.lint.probes import ImageDepth, Progress, probe_images
 from detsan.targets.objects import Floats, Integers, Objects
 
@@ -47,17 +47,17 @@ def inspect(
     """Check a dataset. If `purpose` is a kind of training, skip rules that do not affect it."""
     probes = probe_images(dataset, images, progress)
     with np.errstate(all="ignore"):
-        size_hw = size_drawn_on(dataset, probes.size_hw)
+        size_hw = annotated_sizes(dataset, probes.size_hw)
         faults = [
-            *judge_images(dataset, probes),
-            *judge_annotations(dataset, size_hw, purpose),
+            *check_images(dataset, probes),
+            *check_annotations(dataset, size_hw, purpose),
             *find_leaks(dataset, probes, purpose),
         ]
     variants = classes.find_variants(dataset)
-    faults += classes.misspelt(dataset, variants)
+    faults += classes.misspelled(dataset, variants)
     others = [*dataset.findings, *classes.missing_from_splits(dataset, variants)]
     if purpose == "any":
-        faults += evaluation.judge_records(dataset)
+        faults += coco_eval.check_records(dataset)
         others += dataset.quirks
     broken = tuple(fault for fault in faults if len(fault.defect.rows))
     return Inspection(dataset, broken, tuple(others), size_hw, probes.size_hw)

@@ -11,17 +11,17 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.datasets.pixels import UnreadableImageError, in_threads
-from detsan.lint import likeness
+from detsan.lint import near_duplicates
 from detsan.lint.faults import Fault, Purpose
 from detsan.lint.probes import Probes
 from detsan.targets import Defect
 from detsan.targets.objects import Integers
 
-Twins = dict[int, int]  # from an image in the later split to its duplicate in the earlier one
+Duplicates = dict[int, int]  # from an image in the later split to its duplicate in the earlier one
 _Group = tuple[list[int], list[int]]  # images of the earlier split and of the later one
 
 _SAMPLE_BYTES = 1024
-_ABOUT_TESTING = "The test score then includes an image used to train or select the model."
+_WHY_FOR_TEST = "The test score then includes an image used to train or select the model."
 
 
 def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[Fault]:
@@ -35,35 +35,37 @@ def find_leaks(dataset: Dataset, probes: Probes, purpose: Purpose) -> Iterator[F
         faults = []
         if purpose == "any":  # training separates these itself, and says so
             listed = later[shared & ~reported[later]]
-            faults.append(_listed_twice(first, second, listed, wholly=bool(shared.all())))
+            faults.append(_listed_twice(first, second, listed, whole_split=bool(shared.all())))
         earlier = earlier[readable[earlier]]
-        suspects = later[(readable & ~reported)[later] & ~shared]
-        copies = search.copies(earlier, suspects)
-        likes = search.likes(earlier, np.setdiff1d(suspects, np.fromiter(copies, np.int64)))
-        faults.append(_twin_fault(dataset, first, second, copies, exact=True))
-        faults.append(_twin_fault(dataset, first, second, likes, exact=False))
+        candidates = later[(readable & ~reported)[later] & ~shared]
+        copies = search.copies(earlier, candidates)
+        similar = search.similar(earlier, np.setdiff1d(candidates, np.fromiter(copies, np.int64)))
+        faults.append(_duplicate_fault(dataset, first, second, copies, exact=True))
+        faults.append(_duplicate_fault(dataset, first, second, similar, exact=False))
         for fault in faults:
             reported[fault.defect.rows] = True
             yield fault
 
 
-def _listed_twice(first: str, second: str, rows: Integers, wholly: bool) -> Fault:
-    subject = f"every image of {second}" if wholly else f"an image of {second}"
-    why = _ABOUT_TESTING if second == "test" else ""
+def _listed_twice(first: str, second: str, rows: Integers, whole_split: bool) -> Fault:
+    subject = f"every image of {second}" if whole_split else f"an image of {second}"
+    why = _WHY_FOR_TEST if second == "test" else ""
     defect = Defect("split-leak", rows, lambda _: f"{subject} is listed in {first} too", why=why)
-    if wholly and first == "val":  # a common way to fill in a missing test split
+    if whole_split and first == "val":  # a common way to fill in a missing test split
         defect = replace(defect, severity="note")
-    return Fault(defect, "images", left_out=False, one_cause=wholly)
+    return Fault(defect, "images", left_out=False, one_cause=whole_split)
 
 
-def _twin_fault(dataset: Dataset, first: str, second: str, twins: Twins, exact: bool) -> Fault:
+def _duplicate_fault(
+    dataset: Dataset, first: str, second: str, twins: Duplicates, exact: bool
+) -> Fault:
     files, relation = dataset.images.file, "is a copy of" if exact else "shows the same picture as"
     defect = Defect(
         "split-leak",
         np.array(sorted(twins), np.int64),
         lambda row: f"{files[row]} in {second} {relation} {files[twins[row]]} in {first}",
         certainty="proven" if exact else "likely",
-        why=_ABOUT_TESTING if second == "test" else "",
+        why=_WHY_FOR_TEST if second == "test" else "",
     )
     return Fault(defect, "images", left_out=False, twins=twins)
 
@@ -74,35 +76,39 @@ class _Search:
     def __init__(self, dataset: Dataset, probes: Probes) -> None:
         self._path, self._probes = dataset.image_path, probes.of_image
 
-    def copies(self, earlier: Integers, later: Integers) -> Twins:
+    def copies(self, earlier: Integers, later: Integers) -> Duplicates:
         """Find files with identical bytes. Cheap comparisons run first, to narrow the search."""
         groups: list[_Group] = [(earlier.tolist(), later.tolist())]
         for key in (self._size, self._sample, self._digest):
             groups = [part for group in groups for part in _divided(group, key)]
         shown = [(twins[0], rows) for twins, rows in groups if not self._is_blank(twins[0])]
-        return {row: twin for twin, rows in shown for row in rows}
+        return {row: duplicate for duplicate, rows in shown for row in rows}
 
-    def likes(self, earlier: Integers, later: Integers) -> Twins:
+    def similar(self, earlier: Integers, later: Integers) -> Duplicates:
         """Find resized or re-encoded copies. Only decoded images have the thumbnails for this."""
         (earlier, others), (later, queries) = self._thumbnails(earlier), self._thumbnails(later)
         candidates = defaultdict(list)
-        for query, other in likeness.near_pairs(queries, others):
+        for query, other in near_duplicates.near_pairs(queries, others):
             candidates[int(later[query])].append(int(earlier[other]))
-        twins = in_threads(lambda row: self._first_like(row, candidates[row]), list(candidates))
-        return {row: twin for row, twin in zip(candidates, twins, strict=True) if twin is not None}
+        twins = in_threads(lambda row: self._first_similar(row, candidates[row]), list(candidates))
+        return {
+            row: duplicate
+            for row, duplicate in zip(candidates, twins, strict=True)
+            if duplicate is not None
+        }
 
-    def _thumbnails(self, rows: Integers) -> tuple[Integers, likeness.Thumbnails]:
+    def _thumbnails(self, rows: Integers) -> tuple[Integers, near_duplicates.Thumbnails]:
         rows = rows[np.array([bool(self._probes[row].thumbnail) for row in rows], bool)]
         data = b"".join(self._probes[row].thumbnail for row in rows)
-        thumbnails = np.frombuffer(data, np.uint8).reshape(-1, likeness.THUMBNAIL_BYTES)
-        telling = likeness.are_telling(thumbnails)
-        return rows[telling], thumbnails[telling]
+        thumbnails = np.frombuffer(data, np.uint8).reshape(-1, near_duplicates.THUMBNAIL_BYTES)
+        detailed = near_duplicates.have_detail(thumbnails)
+        return rows[detailed], thumbnails[detailed]
 
-    def _first_like(self, row: int, candidates: list[int]) -> int | None:
-        for twin in candidates:
+    def _first_similar(self, row: int, candidates: list[int]) -> int | None:
+        for duplicate in candidates:
             with suppress(UnreadableImageError):  # it has changed since it was probed
-                if likeness.same_picture(self._path(row), self._path(twin)):
-                    return twin
+                if near_duplicates.same_picture(self._path(row), self._path(duplicate)):
+                    return duplicate
         return None
 
     def _size(self, row: int) -> Hashable:
@@ -118,7 +124,7 @@ class _Search:
 
     def _is_blank(self, row: int) -> bool:
         with suppress(UnreadableImageError):
-            return likeness.is_blank(self._path(row))
+            return near_duplicates.is_blank(self._path(row))
         return False
 
 

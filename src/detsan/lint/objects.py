@@ -10,37 +10,37 @@ from detsan.datasets import Dataset
 from detsan.datasets.table import NO_ID
 from detsan.findings import counted
 from detsan.lint.faults import Fault, Purpose, kept_rows
-from detsan.lint.segmentations import MaskSurvey, mixed_kinds
+from detsan.lint.segmentations import MaskScan, mixed_kinds
 from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 # An object at the image border is often boxed whole. With less visible, the box is misplaced.
-MIN_SHARE_IN_VIEW = 0.25
+MIN_VISIBLE_SHARE = 0.25
 # Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
-_IN_DOUBT = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
+_NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
-_MAX_IN_AN_IMAGE = 2_000
+_MAX_OBJECTS_PER_IMAGE = 2_000
 
 
-def judge_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
+def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
     """Check the boxes, labels and masks against these image sizes."""
     count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
     # With mask files, boxes are computed from the masks, so the two cannot disagree.
-    drawn_apart = dataset.has_masks and dataset.format != "masks"
-    if drawn_apart and purpose != "boxes":
-        survey = MaskSurvey(dataset, size_hw)
-        faults, extent_xyxy = list(survey.faults()), survey.extent_xyxy
+    has_separate_masks = dataset.has_masks and dataset.format != "masks"
+    if has_separate_masks and purpose != "boxes":
+        scan = MaskScan(dataset, size_hw)
+        faults, extent_xyxy = list(scan.faults()), scan.extent_xyxy
     # Most boxes are computed from masks, so do not also report the box of an invalid mask.
-    judged = kept_rows(faults, "objects", count)
+    to_check = kept_rows(faults, "objects", count)
     for rows in _sources_of_one_convention(dataset):
-        faults += _judge_rows(dataset, rows[judged[rows]], size_hw, extent_xyxy)
-    if drawn_apart:
+        faults += _check_rows(dataset, rows[to_check[rows]], size_hw, extent_xyxy)
+    if has_separate_masks:
         faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
     return [*faults, _crowded(dataset)]
 
 
-def _judge_rows(
+def _check_rows(
     dataset: Dataset, rows: Integers, size_hw: Floats, extent_xyxy: Floats | None
 ) -> Iterator[Fault]:
     objects = Objects(
@@ -60,7 +60,7 @@ def _judge_rows(
         elif defect.rule == "box-duplicate" and extent_xyxy is not None:
             yield Fault(replace(defect, rows=_with_same_mask(dataset, defect.rows)), "objects")
         else:
-            certain = defect.certainty == "proven" and defect.rule not in _IN_DOUBT
+            certain = defect.certainty == "proven" and defect.rule not in _NEVER_ERRORS
             yield Fault(replace(defect, severity="error") if certain else defect, "objects")
 
 
@@ -104,17 +104,19 @@ def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Faul
     whole = to_xyxy(objects.boxes[rows], dataset.convention.format)
     canvas = 1 if dataset.convention.relative else size_hw[objects.image[rows]][:, [1, 0, 1, 0]]
     clipped = np.fmin(whole.clip(0), canvas)
-    in_view = ((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(1)
+    visible = ((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(1)
     if defect.severity == "note":
         # A tiny box within the rounding tolerance may have nothing left after clipping.
-        message, gone = "a box is just outside its image, and none of it is visible", ~(in_view > 0)
+        message, gone = "a box is just outside its image, and none of it is visible", ~(visible > 0)
         yield Fault(replace(defect, rows=rows[~gone]), "objects", left_out=False)
         yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
         return
-    astray = ~(in_view >= MIN_SHARE_IN_VIEW)
-    yield Fault(replace(defect, rows=rows[astray], severity="error"), "objects")
+    misplaced = ~(visible >= MIN_VISIBLE_SHARE)
+    yield Fault(replace(defect, rows=rows[misplaced], severity="error"), "objects")
     cut = replace(
-        defect, rows=rows[~astray], describe=lambda row: f"{defect.describe(row)}; detsan clips it"
+        defect,
+        rows=rows[~misplaced],
+        describe=lambda row: f"{defect.describe(row)}; detsan clips it",
     )
     yield Fault(cut, "objects", left_out=False)
 
@@ -130,7 +132,7 @@ def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:
 
 def _crowded(dataset: Dataset) -> Fault:
     counts = np.bincount(dataset.objects.image[~dataset.objects.crowd])
-    rows = np.flatnonzero(counts > _MAX_IN_AN_IMAGE)
+    rows = np.flatnonzero(counts > _MAX_OBJECTS_PER_IMAGE)
     defect = Defect(
         "image-crowded", rows, lambda row: f"an image has {counted(counts[row], 'object')}"
     )
@@ -140,8 +142,8 @@ def _crowded(dataset: Dataset) -> Fault:
 def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
     """Describe the defect with the file's category ids, not the model's labels."""
     ids = dataset.category_ids
-    unbroken = bool(ids) and ids[-1] - ids[0] + 1 == len(ids)
-    known = f"the classes are {ids[0]} to {ids[-1]}" if unbroken else "no class has that id"
+    consecutive = bool(ids) and ids[-1] - ids[0] + 1 == len(ids)
+    known = f"the classes are {ids[0]} to {ids[-1]}" if consecutive else "no class has that id"
 
     def describe(row: int) -> str:
         category = dataset.objects.category_id[row]
@@ -149,5 +151,5 @@ def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
             return "an annotation's category_id is missing, or not among the categories"
         return f"an object has class {category}, but {known}"
 
-    remedy = "Declare the class, or correct the object's class."
-    return replace(defect, describe=describe, help=remedy)
+    advice = "Declare the class, or correct the object's class."
+    return replace(defect, describe=describe, help=advice)

@@ -20,7 +20,7 @@ from detsan.datasets.pixels import (
     opened,
     orientation_of,
 )
-from detsan.lint import likeness
+from detsan.lint import near_duplicates
 from detsan.lint.cache import FileCache
 from detsan.targets.objects import Flags, Integers
 
@@ -100,9 +100,11 @@ def _decoded(path: str, file_bytes: int) -> Probe:
     with opened(path) as image:
         stored_hw, orientation = (image.height, image.width), orientation_of(image)
         with _ONE_HUGE_IMAGE if image.height * image.width > _HUGE_PIXELS else nullcontext():
-            thumbnail = likeness.thumbnail(image, orientation)
-            strange = np.count_nonzero(~np.isfinite(np.asarray(image))) if image.mode == "F" else 0
-    if strange:
-        message = f"an image has pixels that are not finite: {strange:,} of them"
+            thumbnail = near_duplicates.thumbnail(image, orientation)
+            not_finite = (
+                np.count_nonzero(~np.isfinite(np.asarray(image))) if image.mode == "F" else 0
+            )
+    if not_finite:
+        message = f"an image has pixels that are not finite: {not_finite:,} of them"
         return Probe(stored_hw, orientation, rule="image-range", message=message)
     return Probe(stored_hw, orientation, file_bytes, thumbnail)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.read import collector_paused
+from detsan.datasets.read import gc_paused
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.segmentation import parse, parse_many
 from detsan.findings import counted
@@ -19,7 +19,7 @@ from detsan.targets.objects import Flags, Floats, Integers
 _BYTES_AT_ONCE = 1 << 17  # of JSON; small enough to stay in the CPU cache
 
 
-class MaskSurvey:
+class MaskScan:
     """Validates and measures every mask in one pass, without drawing any."""
 
     def __init__(self, dataset: Dataset, size_hw: Floats) -> None:
@@ -30,7 +30,7 @@ class MaskSurvey:
         column, rows = dataset.objects.segmentation, np.flatnonzero(dataset.objects.has_mask)
         rows = rows[np.argsort(column.starts[rows])]
         is_rle = column.buffer[column.starts[rows]] == ord("{")
-        with collector_paused():
+        with gc_paused():
             for batch in self._batches(rows[~is_rle]):
                 self._measure_polygons(*self._polygons(batch))
             for batch in self._batches(rows[is_rle]):
@@ -81,9 +81,11 @@ class MaskSurvey:
                     self._measure_rles(rows[half], masks[half])
             return
         sizes_hw = self._size_hw[self._dataset.objects.image[rows]]
-        misfit = (np.abs(np.reshape([mask.size for mask in masks], (-1, 2)) - sizes_hw) > 0).any(1)
-        self.extent_xyxy[rows[~misfit]] = extents[~misfit]
-        for n in np.flatnonzero(misfit):
+        wrong_size = (
+            np.abs(np.reshape([mask.size for mask in masks], (-1, 2)) - sizes_hw) > 0
+        ).any(1)
+        self.extent_xyxy[rows[~wrong_size]] = extents[~wrong_size]
+        for n in np.flatnonzero(wrong_size):
             (own_height, own_width), (height, width) = masks[n].size, sizes_hw[n]
             self._messages["mask-size-mismatch", True][rows[n]] = (
                 f"a mask is {own_width} x {own_height}, but its image is {width:g} x {height:g}"
@@ -130,20 +132,20 @@ def mixed_kinds(dataset: Dataset, unexplained: Flags, purpose: Purpose) -> Itera
     """Report objects that have only a box while others have masks. Crowds need no mask."""
     objects = dataset.objects
     masked = objects.has_mask & ~objects.crowd
-    lacking = unexplained & ~objects.has_mask & ~objects.crowd
-    of_masks = purpose == "masks" or (purpose == "any" and masked.sum() >= lacking.sum())
+    box_only = unexplained & ~objects.has_mask & ~objects.crowd
+    of_masks = purpose == "masks" or (purpose == "any" and masked.sum() >= box_only.sum())
     if dataset.format == "yolo":
         files = objects.source
-        mixed = np.isin(files, np.intersect1d(files[masked], files[lacking]))
+        mixed = np.isin(files, np.intersect1d(files[masked], files[box_only]))
         odd, usual = ("box", "polygons") if of_masks else ("polygon", "boxes")
-        rows = np.flatnonzero(mixed & (lacking if of_masks else masked))
+        rows = np.flatnonzero(mixed & (box_only if of_masks else masked))
         message = f"a row is a {odd}, among rows that are {usual}"
         yield Fault(Defect("annotation-mixed", rows, lambda _: message), "objects", of_masks)
-        lacking &= ~mixed
+        box_only &= ~mixed
     if of_masks:
         defect = Defect(
             "annotation-missing",
-            np.flatnonzero(lacking),
+            np.flatnonzero(box_only),
             lambda _: "an object has a box but no mask, while others have both",
             why="A mask head cannot learn from it.",
             help="Draw its mask, or train a model of boxes only.",

@@ -22,7 +22,7 @@ from detsan.lint.inspection import Inspection
 
 FORMAT = 1
 
-Subject = tuple[str, str]  # a rule, and the file that breaks it
+RuleAndFile = tuple[str, str]  # a rule, and the file that breaks it
 
 
 class Suppression(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -41,7 +41,7 @@ class Suppressions:
 
     def __init__(self, path: Path | None = None, entries: Iterable[Suppression] = ()) -> None:
         self._path, self._entries = path, list(entries)
-        self._exact: dict[Subject, Suppression] = {}
+        self._exact: dict[RuleAndFile, Suppression] = {}
         self._patterns: dict[str, list[Suppression]] = defaultdict(list)
         for entry in self._entries:
             for rule in (rule for rule in RULES if matches(entry.rule, rule)):
@@ -49,7 +49,7 @@ class Suppressions:
                 if any(character in entry.file for character in "*?["):
                     self._patterns[rule].append(entry)
         self._used: set[Suppression] = set()
-        self._uncovered: set[Subject] = set()
+        self._uncovered: set[RuleAndFile] = set()
         self.count = 0
 
     @classmethod

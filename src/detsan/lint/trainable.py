@@ -35,16 +35,16 @@ def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSub
     """
     inspection = inspect(dataset, purpose="masks" if masks else "boxes")
     image_of = dataset.objects.image
-    sound = kept_rows(inspection.faults, "objects", len(image_of))
+    valid = kept_rows(inspection.faults, "objects", len(image_of))
     usable = kept_rows(inspection.faults, "images", len(dataset.images)) & ~dataset.images.damaged
-    usable[np.setdiff1d(image_of[~sound], image_of[sound])] = False
+    usable[np.setdiff1d(image_of[~valid], image_of[valid])] = False
     objects = inspection.objects()
     with np.errstate(all="ignore"):
         clipped = np.fmin(objects.pixels_xyxy.clip(0), objects.canvas_xyxy)
     return TrainableSubset(
         findings=inspection.findings(),
         usable_images=usable,
-        usable_objects=sound & usable[image_of],
+        usable_objects=valid & usable[image_of],
         image_size_hw=inspection.loaded_size_hw,
         boxes_xyxy=clipped,
     )

@@ -9,10 +9,10 @@ import numpy as np
 from detsan.datasets import Dataset
 from detsan.datasets.folders import folder_of
 from detsan.findings import Finding
-from detsan.fixes.draft import Draft
 from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats.image_lists import ImageLists
 from detsan.fixes.inventory import Inventory
+from detsan.fixes.working_copy import WorkingCopy
 from detsan.targets.objects import Floats, Integers
 
 
@@ -22,22 +22,22 @@ class Editor:
     The defaults suit a format with one annotation file per image.
     """
 
-    def __init__(self, draft: Draft, dataset: Dataset, inventory: Inventory) -> None:
-        self.draft, self.dataset, self.inventory = draft, dataset, inventory
-        self.lists = ImageLists(draft, dataset, inventory)
+    def __init__(self, copy: WorkingCopy, dataset: Dataset, inventory: Inventory) -> None:
+        self.copy, self.dataset, self.inventory = copy, dataset, inventory
+        self.lists = ImageLists(copy, dataset, inventory)
 
     def text_files(self) -> list[str]:
         """The files that a loader reads as text."""
         return [*self.dataset.sources, *self.inventory.lists]
 
-    def repoint(self) -> Iterator[Fix]:
+    def fix_paths(self) -> Iterator[Fix]:
         """Make the paths written in the files point into the copy."""
-        return self.lists.repoint()
+        return self.lists.fix_paths()
 
-    def mend(self, finding: Finding) -> Iterator[Fix]:
+    def fix_record(self, finding: Finding) -> Iterator[Fix]:
         """Yield the possible fixes, best first, for a record that is not in the table."""
         if finding.rule == "image-missing" and finding.location:
-            place = self.draft.relative(finding.location)
+            place = self.copy.relative(finding.location)
             if place.line and place.file in self.inventory.lists:
                 edits = self.lists.unlist_line(place.file, place.line)
                 yield Fix(finding.rule, "drop a list entry", finding.message, place, edits)
@@ -46,7 +46,7 @@ class Editor:
                 action = "leave out annotations that have no image"
                 yield Fix(finding.rule, action, finding.message, place, [Removal(place.file)])
 
-    def complete(self, rule: str, file: str) -> Iterator[Fix]:
+    def fix_file(self, rule: str, file: str) -> Iterator[Fix]:
         """Yield the fixes for a rule that is best fixed for a whole file at once."""
         return iter(())
 

@@ -7,14 +7,14 @@ from functools import cached_property
 
 from detsan.datasets import Dataset
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folder_of
-from detsan.datasets.imagesets import ImageNames
 from detsan.datasets.matching import locate
+from detsan.datasets.split_lists import ImageNames
 from detsan.datasets.text import numbered_lines
 from detsan.findings import Location
-from detsan.fixes.draft import Draft
 from detsan.fixes.edits import Edit, Fix, Splice
-from detsan.fixes.formats.paths import leads_to, relative_to, stale_path
+from detsan.fixes.formats.paths import leads_to, path_fix, relative_to
 from detsan.fixes.inventory import Inventory
+from detsan.fixes.working_copy import WorkingCopy
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,59 +26,59 @@ class _Entry:
 
 
 class ImageLists:
-    def __init__(self, draft: Draft, dataset: Dataset, inventory: Inventory) -> None:
-        self._draft, self._dataset, self._inventory = draft, dataset, inventory
+    def __init__(self, copy: WorkingCopy, dataset: Dataset, inventory: Inventory) -> None:
+        self._copy, self._dataset, self._inventory = copy, dataset, inventory
 
     def unlist(self, image: int) -> list[Edit]:
         entries = self._entries.get(self._dataset.images.file[image], [])
         return [edit for entry in entries for edit in self.unlist_line(entry.file, entry.line)]
 
     def unlist_line(self, file: str, line: int) -> list[Edit]:
-        return [Splice(file, *self._draft.line_span(file, line))]
+        return [Splice(file, *self._copy.line_span(file, line))]
 
-    def repoint(self) -> Iterator[Fix]:
+    def fix_paths(self) -> Iterator[Fix]:
         fixes = [
-            self._repointed(entry, image)
+            self._path_fix(entry, image)
             for image, entries in self._entries.items()
             for entry in entries
             if entry.is_path
-            and image in self._draft.files
+            and image in self._copy.files
             and not leads_to(entry.written, image, ("", folder_of(entry.file)))
         ]
         return iter(sorted(fixes, key=lambda fix: (fix.location.file, fix.location.line)))
 
-    def _repointed(self, entry: _Entry, image: str) -> Fix:
+    def _path_fix(self, entry: _Entry, image: str) -> Fix:
         path = image
         # Ultralytics resolves "./" from the list's folder; Darknet, from the working folder.
         if entry.file in self._inventory.named_lists and not self._inventory.is_darknet:
             path = "./" + relative_to(image, folder_of(entry.file))
-        start, _ = self._draft.line_span(entry.file, entry.line)
-        start = self._draft.text(entry.file).index(entry.written, start)
+        start, _ = self._copy.line_span(entry.file, entry.line)
+        start = self._copy.text(entry.file).index(entry.written, start)
         splice = Splice(entry.file, start, start + len(entry.written), path)
-        return stale_path(Location(entry.file, entry.line), entry.written, splice)
+        return path_fix(Location(entry.file, entry.line), entry.written, splice)
 
     @cached_property
     def _entries(self) -> dict[str, list[_Entry]]:
         """The entries for each image. An entry that matches several images is skipped."""
         entries, names = defaultdict(list), ImageNames(self._dataset.images.file)
-        listing = Listing(self._draft.root, list(self._dataset.images.file))
+        listing = Listing(self._copy.root, list(self._dataset.images.file))
         for file in self._inventory.lists:
             listed = [
                 _Entry(file, line, written, self._is_path(file, written))
-                for line, written in numbered_lines(self._draft.text(file))
+                for line, written in numbered_lines(self._copy.text(file))
             ]
             paths = [entry for entry in listed if entry.is_path]
             images = locate(listing, [as_posix(entry.written) for entry in paths], file)
             for entry, image in zip(paths, images, strict=True):
                 entries[image].append(entry)
             for entry in listed:
-                if not entry.is_path and len(named := names.meant_by(entry.written, file)) == 1:
+                if not entry.is_path and len(named := names.matching(entry.written, file)) == 1:
                     entries[named[0]].append(entry)
         return entries
 
     def _is_path(self, file: str, written: str) -> bool:
         path = as_posix(written)
-        looks_it = "/" in path and path.lower().endswith(IMAGE_SUFFIXES)
+        looks_like_path = "/" in path and path.lower().endswith(IMAGE_SUFFIXES)
         # "a.jpg a_mask.png" is two paths.
         one = not any(f"{suffix} " in path.lower() for suffix in IMAGE_SUFFIXES)
-        return file in self._inventory.named_lists or (looks_it and one)
+        return file in self._inventory.named_lists or (looks_like_path and one)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
 from detsan.datasets.folders import Listing
-from detsan.datasets.mask_layout import MaskLayout, find_layout
+from detsan.datasets.masks.layout import MaskLayout, find_layout
 from detsan.findings import Finding
 from detsan.fixes.edits import Edit, Fix, Removal, Rewrite
 from detsan.fixes.formats.editor import Editor, image_of
-from detsan.fixes.pictures import resized_mask
+from detsan.fixes.images import resized_mask
 from detsan.targets.objects import Integers
 
 
@@ -16,10 +16,10 @@ class MaskEditor(Editor):
     def text_files(self) -> list[str]:
         return list(self.inventory.lists)
 
-    def mend(self, finding: Finding) -> Iterator[Fix]:
-        yield from super().mend(finding)
+    def fix_record(self, finding: Finding) -> Iterator[Fix]:
+        yield from super().fix_record(finding)
         if finding.rule == "mask-empty" and finding.location:
-            place = self.draft.relative(finding.location)
+            place = self.copy.relative(finding.location)
             edits, image = [Removal(place.file)], image_of(finding)
             yield Fix(
                 finding.rule, "drop an object", finding.message, place, edits, image, drops=True
@@ -39,7 +39,7 @@ class MaskEditor(Editor):
         return [Removal(self.file_of(row))] if alone_in_its_file else []
 
     def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
-        root, (height, width) = self.draft.root, map(int, size_hw)
+        root, (height, width) = self.copy.root, map(int, size_hw)
         return [
             Rewrite(file, partial(resized_mask, root / file, height, width))
             for file in self._masks_of(image)
@@ -53,4 +53,4 @@ class MaskEditor(Editor):
 
     @cached_property
     def _layout(self) -> MaskLayout:
-        return find_layout(Listing(self.draft.root))
+        return find_layout(Listing(self.copy.root))

@@ -17,7 +17,7 @@ def relative_to(file: str, folder: str) -> str:
     return posixpath.relpath(f"/{file}", f"/{folder}")
 
 
-def stale_path(place: Location, written: str, splice: Splice, image: int | None = None) -> Fix:
+def path_fix(place: Location, written: str, splice: Splice, image: int | None = None) -> Fix:
     """Build the fix for a wrong path.
 
     It is required if the path leaves the copy, because the path may then point to the source.

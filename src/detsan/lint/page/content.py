@@ -50,14 +50,16 @@ def picture_url(
     boxes_xyxy: Floats,
     labels: Sequence[object] | None,
     masks: Iterable[ArrayLike],
-    guilty: Iterable[int],
+    highlighted: Iterable[int],
 ) -> str:
     """Draw the objects and return a data URL. Shrinking comes first, so thin lines stay visible."""
     image = Image.fromarray(pixels)
     image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     zoom = image.width / pixels.shape[1]
     shrunk = (_nearest(np.asarray(mask), zoom) for mask in masks)
-    drawn = draw_objects(np.asarray(image), boxes_xyxy * zoom, labels, shrunk, guilty, min_side=400)
+    drawn = draw_objects(
+        np.asarray(image), boxes_xyxy * zoom, labels, shrunk, highlighted, min_side=400
+    )
     encoded = io.BytesIO()
     drawn.save(encoded, "JPEG", quality=80, subsampling=0)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -37,7 +37,7 @@ def write_page(path: Path, report: Report, content: Content, coverage: str, root
     classes = sorted(content.class_counts.items(), key=lambda item: -sum(item[1].values()))
     page = template.render(
         content=content,
-        cards=sorted(content.cards, key=_gravity),
+        cards=sorted(content.cards, key=_card_order),
         findings=report.findings,
         coverage=coverage,
         rules=_rules(report.findings),
@@ -54,7 +54,7 @@ def write_page(path: Path, report: Report, content: Content, coverage: str, root
         raise DetsanError(f"cannot write the page to {path}: {error.strerror}") from error
 
 
-def _gravity(card: Card) -> tuple[int, str]:
+def _card_order(card: Card) -> tuple[int, str]:
     return min(map(severity_rank, card.findings), default=0), card.name
 
 
@@ -63,8 +63,8 @@ def _rules(findings: list[Finding]) -> list[tuple[str, str, int]]:
     counts: Counter[str] = Counter()
     for finding in findings:
         counts[finding.rule] += finding.count
-    gravest = {finding.rule: finding.severity for finding in reversed(findings)}
-    return [(rule, gravest[rule], count) for rule, count in counts.items()]
+    highest = {finding.rule: finding.severity for finding in reversed(findings)}
+    return [(rule, highest[rule], count) for rule, count in counts.items()]
 
 
 def _histogram(sides_px: Floats) -> list[_Bin]:

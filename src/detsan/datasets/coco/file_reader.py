@@ -1,0 +1,127 @@
+"""Adds one COCO file's images and annotations to the builder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from detsan.datasets.builder import Builder, Columns
+from detsan.datasets.coco.annotations import Ids
+from detsan.datasets.coco.categories import spellings
+from detsan.datasets.coco.document import Document
+from detsan.datasets.coco.records import Broken, Id, Image
+from detsan.datasets.folders import Listing, as_posix
+from detsan.datasets.matching import locate, split_of, split_of_source
+from detsan.datasets.table import NO_ID, Field, name_annotation
+from detsan.targets.objects import Integers
+
+_NO_IMAGE = -1
+
+
+class FileReader:
+    """Reads one file. Call `add_images` first, then `add_annotations`."""
+
+    def __init__(self, builder: Builder, file: str, document: Document) -> None:
+        self._builder, self._file, self._document = builder, file, document
+        self._source = builder.add_source(file)
+        self._image_of: dict[Id, int] = {}
+        self._lost_images: set[Id] = set()  # already reported, so skip their annotations
+        builder.note_encoding(file, document.unusual_encoding)
+
+    def add_images(self, listing: Listing) -> set[int]:
+        """Add the file's images, and return their rows."""
+        builder, entries, split = self._builder, self._named_images(), split_of_source(self._file)
+        written = [entry.file_name or entry.coco_url or "" for entry in entries]
+        files = locate(listing, list(map(as_posix, written)), self._file)
+        builder.note_paths(self._file, written, files)
+        for entry, image_file in zip(entries, files, strict=True):
+            image = builder.add_image(image_file, split or split_of(image_file))
+            if builder.images[image].source < 0:
+                builder.images[image].source = self._source
+                builder.declare_size(image, entry.height, entry.width)
+            if (first := self._image_of.setdefault(entry.id, image)) != image:
+                message = f"{builder.images[first].file} has the same id, so objects are ambiguous"
+                self._report("id-duplicate", message, f"image {entry.id}", image)
+                builder.images[first].damaged = builder.images[image].damaged = True
+        return set(self._image_of.values())
+
+    def add_annotations(self, category_of: Mapping[Id | None, int]) -> None:
+        annotations = self._document.annotations
+        if self._report_text_ids():
+            aliases = {s: row for i, row in self._image_of.items() for s in spellings(i)}
+            self._image_of = aliases | self._image_of
+        image = annotations.image_ids.mapped(lambda i: self._image_of.get(i, _NO_IMAGE))
+        columns, masks = annotations.table()
+        self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
+        broken_images = [self._report_broken(b, n) for n, b in annotations.broken.items()]
+
+        # If two splits share an image, it keeps the objects from the first.
+        annotated = self._builder.annotated_images()
+        kept = np.flatnonzero((image != _NO_IMAGE) & ~np.isin(image, annotated))
+        columns |= {
+            "image": image,
+            "category_id": _categories(annotations.category_ids, category_of),
+            "source": np.full(len(image), self._source, np.int32),
+        }
+        if not any(isinstance(e, Image) and e.file_name for e in self._document.images):
+            columns["lacks"] = columns["lacks"] & ~np.uint8(Field.ISCROWD)  # LVIS has no crowds
+        self._builder.add_objects(columns, masks, kept)
+        if lost := [row for row in broken_images if row is not None]:
+            for row in np.setdiff1d(lost, self._builder.annotated_images()):
+                self._builder.images[row].damaged = True
+
+    def _named_images(self) -> list[Image]:
+        named = []
+        for position, entry in enumerate(self._document.images):
+            if isinstance(entry, Image) and (entry.file_name or entry.coco_url):
+                named.append(entry)
+                continue
+            reason = entry.reason if isinstance(entry, Broken) else "an image has no file_name"
+            self._report("annotation-syntax", reason, f"images[{position}]", None)
+            self._lost_images.update(spellings(entry.id) if isinstance(entry.id, int | str) else ())
+        return named
+
+    def _report_text_ids(self) -> bool:
+        """Report ids that are strings, and return whether there are any."""
+        annotations, categories = self._document.annotations, self._document.categories
+        ids_of_kind: dict[str, list[Any]] = {
+            "image": [*self._image_of, *annotations.image_ids.distinct],
+            "annotation": [annotations.text_id],
+            "category": [*(c.id for c in categories), *annotations.category_ids.distinct],
+        }
+        kinds = [kind for kind, ids in ids_of_kind.items() if str in set(map(type, ids))]
+        if kinds:
+            example = next(i for i in ids_of_kind[kinds[0]] if isinstance(i, str))
+            message = f"{kinds[0]} ids are strings, such as {example[:40]!r}"
+            self._builder.note_quirk("id-unsafe", message, self._file)
+        return bool(kinds)
+
+    def _report_dangling(self, columns: Columns, rows: Integers) -> None:
+        image_ids = self._document.annotations.image_ids
+        ids, positions = (columns[name][rows].tolist() for name in ("id", "position"))
+        for row, number, position in zip(rows.tolist(), ids, positions, strict=True):
+            if (image_id := image_ids[row]) not in self._lost_images:
+                message = f"no image has the id {image_id!r}"
+                self._report("id-dangling", message, name_annotation(number, position), None)
+
+    def _report_broken(self, record: Broken, position: int) -> int | None:
+        """Report an unreadable annotation, and return its image row if that is known."""
+        image_id = record.image_id
+        image = self._image_of.get(image_id) if isinstance(image_id, int | str) else None
+        number = record.id if isinstance(record.id, int) else NO_ID
+        self._report("annotation-syntax", record.reason, name_annotation(number, position), image)
+        return image
+
+    def _report(self, rule: str, message: str, record: str, image: int | None) -> None:
+        self._builder.report(rule, message, self._file, record=record, image=image)
+
+
+def _categories(written: Ids, category_of: Mapping[Id | None, int]) -> Integers:
+    """Map a file's category ids to the shared ids.
+
+    An undeclared id stays as written, unless the shared numbering uses it for a class.
+    """
+    taken = set(category_of.values())
+    return written.mapped(
+        lambda i: category_of.get(i, i if isinstance(i, int) and i not in taken else NO_ID)
+    )

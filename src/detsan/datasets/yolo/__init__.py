@@ -1,0 +1,1 @@
+"""Reads YOLO and Darknet: one text file per image, with one box or polygon per line."""

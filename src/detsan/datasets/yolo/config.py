@@ -1,0 +1,176 @@
+"""Reads a YOLO dataset's config: a data.yaml, a Darknet .data file, or a file of class names."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detsan.datasets import text
+from detsan.datasets.folders import Listing, as_posix, name_of, stem_of
+from detsan.datasets.limits import MAX_NESTING, MAX_YAML_ALIASES, MAX_YAML_BYTES
+from detsan.datasets.splits import SPLIT_OF_WORD, split_named
+
+SUFFIXES = (".yaml", ".yml", ".data")
+NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.txt")
+
+_CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.MULTILINE)
+_SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
+_USUAL_STEMS = ("data", "dataset", "obj")
+_MAX_CLASSES = 100_000
+NO_DATASET = "does not describe a dataset: it has no train, val or names"
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path | None = None
+    base: str = ""  # data.yaml's `path`
+    splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
+    names: dict[int, str] = field(default_factory=dict)
+    keypoints: bool = False  # whether the numbers after a box are keypoints, not a polygon
+    error: text.UnreadableFileError | None = None  # why nothing could be read from `path`
+
+    def resolve(self, written: str) -> Path | None:
+        """Resolve a path as written, or else by its longest ending that exists here."""
+        assert self.path is not None
+        return next(
+            filter(os.path.exists, _candidate_paths(self.path.parent, self.base, written)), None
+        )
+
+
+def find_configs(listing: Listing) -> list[str]:
+    """Find the top-most files that give classes and splits. Prefer those with a standard name."""
+    heads = {file: text.read_head(listing.root / file) for file in listing.with_suffix(*SUFFIXES)}
+    files = [file for file, head in heads.items() if _is_config(file, head)]
+    depth = min((file.count("/") for file in files), default=0)
+    files = [file for file in files if file.count("/") == depth]
+    return [file for file in files if stem_of(file).lower() in _USUAL_STEMS] or files
+
+
+def _is_config(file: str, head: str) -> bool:
+    if not head.strip():
+        return stem_of(file).lower() in _USUAL_STEMS  # so that an empty one is reported
+    full = len(head) > text.HEAD_BYTES // 4  # a long list of names may come before the splits
+    return bool(_CLASSES_KEY.search(head) and (full or _SPLIT_KEY.search(head)))
+
+
+def read_config(path: Path) -> Config:
+    """Read a config. An unreadable one is returned empty: labels can be found without it."""
+    try:
+        return _read_config(path)
+    except text.UnreadableFileError as error:
+        return Config(error.path, error=error)
+
+
+def _read_config(path: Path) -> Config:
+    settings = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
+    if not settings:
+        raise text.UnreadableFileError(path, NO_DATASET)
+    splits: dict[str, list[str]] = {}
+    for key, value in settings.items():
+        entries = value if isinstance(value, list) else [value]
+        if split := split_of_key(key):
+            splits.setdefault(split, []).extend(as_posix(e) for e in entries if is_given(e))
+    base = as_posix(settings["path"]) if is_given(settings.get("path")) else ""
+    names = _names(Config(path, base), settings)
+    return Config(path, base, splits, names, "kpt_shape" in settings)
+
+
+def find_names(listing: Listing) -> dict[int, str]:
+    """Read the class names of a dataset with no config, from obj.names, classes.txt or similar."""
+    files = listing.with_suffix(".names", ".labels")
+    files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
+    if files:
+        return _read_names(listing.root / min(files, key=lambda file: file.count("/")))
+    for file in listing.with_suffix(".yaml", ".yml"):
+        if re.search(r"^names\s*:", text.read_head(listing.root / file), re.MULTILINE):
+            return read_config(listing.root / file).names
+    return {}
+
+
+def _candidate_paths(folder: Path, base: str, written: str) -> Iterator[Path]:
+    """Yield the locations that a path in a config may refer to, most likely first."""
+    yield folder / base / written
+    yield folder / written
+    parts = [part for part in written.split("/") if part not in ("", "..")]
+    # Keep the split's name: without it, train/images would match the images of every split.
+    last = max((n for n, part in enumerate(parts) if split_named([part])), default=len(parts) - 1)
+    # `path` is often relative to a parent folder, or comes from another computer.
+    for start_folder in (folder, folder / name_of(base.rstrip("/")), folder / base):
+        yield from (start_folder.joinpath(*parts[start:]) for start in range(last + 1))
+    yield Path(base, written)
+    yield folder / ".." / base / written
+
+
+def split_of_key(key: str) -> str | None:
+    return None if key == "eval" else SPLIT_OF_WORD.get(key)  # Darknet's `eval` names a metric
+
+
+def is_given(value: Any) -> bool:
+    return isinstance(value, str) and value.strip() not in ("", "~", "null", "None")
+
+
+def _yaml_settings(path: Path) -> dict[str, Any]:
+    content = text.read_text(path, MAX_YAML_BYTES).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        _check_limits(path, content)
+        # This loader builds only strings: tags never run, and a class named "no" stays a string.
+        settings = yaml.load(content, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: invalid escapes
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        line = mark.line + 1 if mark else None
+        raise text.UnreadableFileError(path, f"is not valid YAML: {problem}", line) from error
+    if not isinstance(settings, dict):
+        raise text.UnreadableFileError(path, NO_DATASET)
+    return {key.strip().lower(): value for key, value in settings.items()}
+
+
+def _check_limits(path: Path, content: str) -> None:
+    """Reject deep nesting and alias bombs, using the parser's events, before anything is built."""
+    depth = aliases = 0
+    for event in yaml.parse(content, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_NESTING:
+            raise text.UnreadableFileError(
+                path, f"is nested deeper than the limit of {MAX_NESTING} levels"
+            )
+        if aliases > MAX_YAML_ALIASES:
+            raise text.UnreadableFileError(path, f"exceeds the limit of {MAX_YAML_ALIASES} aliases")
+
+
+def _darknet_settings(path: Path) -> dict[str, Any]:
+    pairs = (line.partition("=") for _, line in text.numbered_lines(text.read_text(path)))
+    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+
+
+def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
+    names = settings.get("names")
+    if isinstance(names, str) and is_given(names):
+        file = config.resolve(as_posix(names))
+        if file and os.path.isfile(file) and (found := _read_names(file)):
+            return found
+    elif isinstance(names, list | dict) and names:
+        entries = names if isinstance(names, dict) else dict(enumerate(names))
+        for number, name in entries.items():
+            if not (re.fullmatch(r"\d{1,9}", str(number)) and isinstance(name, str)):
+                assert config.path is not None
+                raise text.UnreadableFileError(
+                    config.path,
+                    "must give `names` as a list of names, or map 0, 1, ... to names; "
+                    f"its entry {number} does not",
+                )
+        return {int(number): name or str(number) for number, name in entries.items()}
+    declared = settings.get("nc") or settings.get("classes")
+    if not (isinstance(declared, str) and re.fullmatch(r"\d{1,9}", declared)):
+        return {}
+    return {number: str(number) for number in range(min(int(declared), _MAX_CLASSES))}
+
+
+def _read_names(path: Path) -> dict[int, str]:
+    return dict(enumerate(filter(None, map(str.strip, text.read_text(path).split("\n")))))

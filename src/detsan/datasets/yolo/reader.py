@@ -1,0 +1,212 @@
+"""Finds a YOLO dataset's images and label files, and reads them into the table."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from detsan.datasets import text
+from detsan.datasets.builder import Builder, Record
+from detsan.datasets.folders import (
+    IMAGE_SUFFIXES,
+    Listing,
+    as_posix,
+    folder_of,
+    joined,
+    name_of,
+    stem_of,
+    walk,
+)
+from detsan.datasets.matching import (
+    ANNOTATION_FOLDER,
+    folder_key,
+    in_same_folders,
+    locate,
+    pair,
+    split_of,
+    split_of_source,
+)
+from detsan.datasets.split_lists import assign_splits
+from detsan.datasets.table import Dataset
+from detsan.datasets.yolo.config import NAME_FILES, Config, find_names
+from detsan.datasets.yolo.rows import looks_like_labels, parse_row
+from detsan.targets import BoxConvention
+
+_FILES_TO_SNIFF = 20
+
+
+def has_labels(listing: Listing) -> bool:
+    """Return whether any text file named after an image holds YOLO rows.
+
+    If there are no images at all, any text file counts.
+    """
+    stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
+    for file in listing.with_suffix(".txt"):
+        if not stems or stem_of(file) in stems or stem_of(stem_of(file)) in stems:
+            folders[folder_of(file)].append(file)
+    for files in folders.values():
+        heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
+        if any(map(looks_like_labels, islice(heads, _FILES_TO_SNIFF))):
+            return True
+    return False
+
+
+def read_yolo(listing: Listing, config: Config) -> Dataset:
+    builder = Builder(listing.root)
+    _report_config(builder, listing, config)
+    places = list(_find_splits(builder, listing, config))
+    listing = _with_outside_files(listing, [place for _, place in places])
+    for split, place in places:
+        for image_file in _images_of(builder, listing, place):
+            builder.add_image(image_file, split)
+    listed = [image.file for image in builder.images]
+    label_files = [f for f in listing.with_suffix(".txt") if name_of(f).lower() not in NAME_FILES]
+    pairs = pair(label_files, sorted({*listed, *listing.images}))
+    if not (listed or listing.images):
+        pairs = {_image_for(file): file for file in label_files if _holds_labels(builder, file)}
+        _add_unlisted_images(builder, listing, list(pairs))
+    elif not places:
+        _add_unlisted_images(builder, listing, in_same_folders(pairs, listing.images))
+    if config.error and not builder.images:
+        raise config.error
+
+    for image, entry in enumerate(builder.images):
+        if label_file := pairs.get(entry.file):
+            _add_labels(builder, image, label_file, config.keypoints)
+    folders = {folder_of(pairs.get(image.file, image.file)) for image in builder.images}
+    folders |= {listing.relative(place) for _, place in places}
+    if not places:
+        folders |= set(filter(_is_label_folder, set(map(folder_of, label_files))))
+    _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
+    used = {record.category_id for record in builder.records if record.category_id >= 0}
+    names = config.names or find_names(listing) or {number: str(number) for number in used}
+    return builder.finish("yolo", BoxConvention("cxcywh", relative=True), names)
+
+
+def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
+    if not config.path:
+        return
+    file = listing.relative(config.path)
+    if config.error:
+        builder.report_unreadable(file, config.error)
+        return
+    builder.note_encoding(file, text.unusual_encoding(text.read_bytes(config.path)))
+    paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
+    builder.note_paths(file, paths, paths)
+
+
+def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
+    """Yield the folders and lists in the config. If one is missing, search by split name."""
+    for split, entries in config.splits.items():
+        assert config.path is not None
+        for written in entries:
+            if place := config.resolve(written):
+                yield split, place
+            elif folders := {folder_of(f) for f in listing.images if split_of(f) == split}:
+                yield from ((split, listing.root / folder) for folder in sorted(folders))
+            elif listing.images:  # with no images at all, each is reported separately
+                # Roboflow names a test folder whether or not it exports one.
+                builder.report(
+                    "image-missing",
+                    f"the {split} images should be in {written}, which does not exist",
+                    listing.relative(config.path),
+                    severity="note" if split == "test" else "error",
+                )
+
+
+def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
+    """Add the images that a config lists outside the dataset's folder, and their labels."""
+    folders = set()
+    for place in places:
+        if os.path.isdir(place):
+            folders.add(listing.relative(place))
+        else:
+            with suppress(text.UnreadableFileError):  # it is reported when its images are read
+                listed = {folder_of(as_posix(entry)) for entry in _entries(text.read_text(place))}
+                folders |= {listing.relative(place.parent / folder) for folder in listed}
+    outside = [folder for folder in folders if os.path.isabs(folder)]
+    label_folders = [
+        "/labels/".join(f"{folder}/".rsplit("/images/", 1)).rstrip("/") for folder in outside
+    ]
+    files = [
+        joined(folder, file)
+        for folder in {*outside, *label_folders}
+        if folder != "/" and os.path.isdir(folder)
+        for file in walk(Path(folder))
+    ]
+    return Listing(listing.root, [*{*listing.files, *files}]) if files else listing
+
+
+def _entries(content: str) -> list[str]:
+    return [line for _, line in text.numbered_lines(content)]
+
+
+def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
+    file = listing.relative(place)
+    if os.path.isdir(place):
+        prefix = "" if file == "." else f"{file}/"
+        return [image for image in listing.images if image.startswith(prefix)]
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return [file]
+    try:
+        written = _entries(builder.read_text(file))
+    except text.UnreadableFileError as error:
+        builder.report_unreadable(file, error)
+        return []
+    if not written and split_of_source(file) != "test":
+        message = f"{name_of(file)} lists no images"
+        builder.report("annotation-missing", message, file, help="Write the list again.")
+    images = locate(listing, list(map(as_posix, written)), file)
+    builder.note_paths(file, written, images)
+    return images
+
+
+def _image_for(label_file: str) -> str:
+    """Return the expected image path. Annotation tools export labels without images by default."""
+    folders = ["images" if part == "labels" else part for part in label_file.split("/")[:-1]]
+    return "/".join([*folders, f"{stem_of(label_file)}.jpg"])
+
+
+def _add_unlisted_images(builder: Builder, listing: Listing, images: list[str]) -> None:
+    for image_file in images:
+        builder.add_image(image_file)
+    assign_splits(builder, listing)
+
+
+def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> None:
+    entry, before = builder.images[image], len(builder.records)
+    source = entry.source = builder.add_source(file)
+    try:
+        lines = text.numbered_lines(builder.read_text(file))
+    except text.UnreadableFileError as error:
+        builder.report("annotation-syntax", f"{name_of(file)} {error.problem}", file, image=image)
+        entry.damaged = True
+        return
+    for position, (line, content) in enumerate(lines):
+        try:
+            category, box, polygon = parse_row(content, keypoints)
+        except ValueError as error:
+            builder.report("annotation-syntax", str(error), file, line=line, image=image)
+        else:
+            record = Record(image, box, category, source, position, line, segmentation=polygon)
+            builder.records.append(record)
+    entry.damaged = bool(lines) and len(builder.records) == before
+
+
+def _report_orphans(builder: Builder, unpaired: list[str], folders: set[str]) -> None:
+    """Report label files with no image, in the dataset's folders or the matching label folders."""
+    keys = set(map(folder_key, folders))
+    for file in unpaired:
+        if folder_key(folder_of(file)) in keys and _holds_labels(builder, file):
+            builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)
+
+
+def _is_label_folder(folder: str) -> bool:
+    return any(map(ANNOTATION_FOLDER.fullmatch, folder.split("/")))
+
+
+def _holds_labels(builder: Builder, file: str) -> bool:
+    """Return whether a text file holds labels, and is not a README or a list of images."""
+    return looks_like_labels(text.read_head(builder.root / file))

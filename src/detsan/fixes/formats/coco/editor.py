@@ -1,0 +1,200 @@
+"""The editor for COCO datasets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from detsan.datasets.run_lengths import Rle
+from detsan.datasets.segmentation import extent_of, is_drawable, parse
+from detsan.datasets.table import Field
+from detsan.findings import Finding
+from detsan.fixes.edits import Edit, Fix, Removal
+from detsan.fixes.formats.coco import ids as coco_ids
+from detsan.fixes.formats.coco.document import CocoFile
+from detsan.fixes.formats.coco.json_text import Item
+from detsan.fixes.formats.editor import Editor, image_of, tidy
+from detsan.fixes.geometry import polygon_area
+from detsan.targets.objects import Floats, Integers
+
+_COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
+_RELATIVE_LIMIT = 2  # a polygon in pixels always has a larger coordinate
+
+
+class CocoEditor(Editor):
+    def fix_paths(self) -> Iterator[Fix]:
+        for file in self.dataset.sources:
+            yield from self._document(file).fix_paths()
+
+    def fix_record(self, finding: Finding) -> Iterator[Fix]:
+        image, place = image_of(finding), finding.location and self.copy.relative(finding.location)
+        if finding.rule != "annotation-syntax" or image is None or not place:
+            return
+        document, about = self._document(place.file), (finding.message, place)
+        rows = self.dataset.objects_of(image)
+        read = set(self.dataset.objects.position[rows].tolist())
+        for annotation in document.annotations_of(self.dataset.images.file[image]):
+            if annotation.position in read or coco_ids.place_of(document, annotation) != place:
+                continue
+            if box := _box_of_mask(document.fields(annotation)):
+                edits = document.update(annotation, {"bbox": box})
+                yield Fix(
+                    finding.rule, "take a box from its mask", *about, edits, image, safe=False
+                )
+            action, edits = "drop a record that cannot be read", [document.delete(annotation)]
+            yield Fix(finding.rule, action, *about, edits, image, drops=True, safe=False)
+
+    def fix_file(self, rule: str, file: str) -> Iterator[Fix]:
+        if file not in self.dataset.sources:
+            return
+        document = self._document(file)
+        if rule == "id-dangling":
+            yield from coco_ids.drop_dangling(document)
+        if rule == "annotation-missing":
+            yield from self._fill_in(document)
+        if rule == "id-unsafe":
+            yield from coco_ids.number_references(document, "images", "image_id")
+            yield from coco_ids.number_references(document, "categories", "category_id")
+        yield from coco_ids.renumber_annotations(document, rule)
+
+    def leave_out(self, image: int) -> list[Edit]:
+        file = self.dataset.images.file[image]
+        documents = [self._document(source) for source in self.dataset.sources]
+        if any(document.shares_id(file) for document in documents):
+            return []
+        records: list[Edit] = [
+            document.delete(item)
+            for document in documents
+            for item in (*document.entries_of(file), *document.annotations_of(file))
+        ]
+        return [*records, Removal(file)] if records else []
+
+    def count_records(self, image: int) -> int:
+        document = self._document(self.annotation_file(image) or "")
+        return len(document.annotations_of(self.dataset.images.file[image]))
+
+    def drop(self, row: int) -> list[Edit]:
+        document, annotation = self._annotation(row)
+        return [document.delete(annotation)]
+
+    def drop_bad_polygons(self, row: int) -> list[Edit]:
+        polygons = self._fields(row).get("segmentation")
+        if not (isinstance(polygons, list) and all(isinstance(p, list) for p in polygons)):
+            return []
+        kept = list(filter(is_drawable, polygons))
+        return self._update(row, {"segmentation": kept}) if kept else []
+
+    def set_box(self, row: int, box: Floats) -> list[Edit]:
+        fields, old = self._fields(row), self.dataset.objects.boxes[row]
+        written = fields.get("bbox") or [None] * 4
+        numbers = zip(written, old, box, strict=True)
+        values: dict[str, Any] = {
+            "bbox": [w if n == o and isinstance(w, float) else tidy(n) for w, o, n in numbers]
+        }
+        # Update the area only if it was the box's area. Keep a mask's area, or an unknown one.
+        area = fields.get("area")
+        of_box = isinstance(area, int | float) and math.isclose(area, old[2] * old[3], rel_tol=0.01)
+        if of_box and not self.dataset.objects.has_mask[row]:
+            values["area"] = tidy(box[2] * box[3])
+        return self._update(row, values)
+
+    def scale(self, row: int, factor_xy: Floats) -> list[Edit]:
+        fields, box = self._fields(row), self.dataset.objects.boxes[row]
+        polygons = _shape(fields)
+        if (
+            fields.get("keypoints")
+            or isinstance(polygons, Rle)
+            or not all(map(is_drawable, polygons))
+        ):
+            return []
+        values = fields | {"bbox": list(map(tidy, box * np.tile(factor_xy, 2)))}
+        # A relative box may go with a polygon that is in pixels already.
+        if polygons and (box.max() > _RELATIVE_LIMIT or max(map(max, polygons)) <= _RELATIVE_LIMIT):
+            scaled = (np.reshape(polygon, (-1, 2)) * factor_xy for polygon in polygons)
+            values["segmentation"] = [list(map(tidy, points.ravel())) for points in scaled]
+        values["area"] = _area(values, np.array(values["bbox"]))
+        changed = ("bbox", "segmentation", "area")
+        return self._update(row, {key: values[key] for key in changed if key in fields})
+
+    def set_class(self, row: int, label: int) -> list[Edit]:
+        """Set the class by name and then by id, since files may number classes differently."""
+        document, name = self._document(self.file_of(row)), self.dataset.class_names[label]
+        categories = document.items("categories")
+        ids = [c.id for c in categories if str(document.fields(c).get("name", c.id)) == name]
+        ids.sort(key=lambda id: id != self.dataset.category_ids[label])
+        return self._update(row, {"category_id": ids[0]}) if ids else []
+
+    def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
+        size = dict(zip(("height", "width"), map(int, size_hw), strict=True))
+        return [
+            edit
+            for document in map(self._document, self.dataset.sources)
+            for entry in document.entries_of(self.dataset.images.file[image])
+            for edit in document.update(entry, size)
+        ]
+
+    def _fill_in(self, document: CocoFile) -> Iterator[Fix]:
+        objects = self.dataset.objects
+        source = list(self.dataset.sources).index(document.file)
+        for row in np.flatnonzero((objects.source == source) & (objects.lacks > 0)).tolist():
+            annotation, box = self._annotation(row)[1], objects.boxes[row]
+            fields = document.fields(annotation)
+            missing = [
+                key for key, field in _COMPUTABLE.items() if objects.lacks[row] & field.value
+            ]
+            if missing and np.isfinite(box).all():
+                known = {"bbox": list(map(tidy, box)), "area": _area(fields, box), "iscrowd": 0}
+                edits = document.update(annotation, {key: known[key] for key in missing})
+                reason, image = f"it has no {' and no '.join(missing)}", int(objects.image[row])
+                place = coco_ids.place_of(document, annotation)
+                yield Fix("annotation-missing", "fill in a field", reason, place, edits, image, row)
+
+    def _document(self, file: str) -> CocoFile:
+        if file not in self._documents:
+            self._documents[file] = CocoFile(file, self.copy, self.dataset)
+        return self._documents[file]
+
+    @cached_property
+    def _documents(self) -> dict[str, CocoFile]:
+        return {}
+
+    def _annotation(self, row: int) -> tuple[CocoFile, Item]:
+        document = self._document(self.file_of(row))
+        return document, document.items("annotations")[self.dataset.objects.position[row]]
+
+    def _fields(self, row: int) -> dict[str, Any]:
+        document, annotation = self._annotation(row)
+        return document.fields(annotation)
+
+    def _update(self, row: int, values: dict[str, Any]) -> list[Edit]:
+        document, annotation = self._annotation(row)
+        return document.update(annotation, values)
+
+
+def _shape(fields: dict[str, Any]) -> list[list[float]] | Rle:
+    """Return an annotation's mask, or an empty list if it has no readable one."""
+    try:
+        shape = parse(msgspec.json.encode(fields.get("segmentation") or []))
+        if isinstance(shape, Rle):
+            shape.runs()
+            return shape
+    except ValueError:
+        return []
+    return list(filter(None, shape))
+
+
+def _area(fields: dict[str, Any], box: Floats) -> float:
+    shape = _shape(fields)
+    if isinstance(shape, Rle):
+        return int(shape.runs()[1::2].sum())
+    areas = [polygon_area(np.reshape(polygon, (-1, 2))) for polygon in filter(is_drawable, shape)]
+    return tidy(sum(areas) or box[2] * box[3])
+
+
+def _box_of_mask(fields: dict[str, Any]) -> list[float] | None:
+    left, top, right, bottom = extent_of(_shape(fields))
+    box = (left, top, right - left, bottom - top)
+    return list(map(tidy, box)) if min(box[2:]) > 0 else None

@@ -1,0 +1,1 @@
+"""Edits Pascal VOC's XML files."""

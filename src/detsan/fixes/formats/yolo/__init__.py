@@ -1,0 +1,1 @@
+"""Edits YOLO label files and configs."""

@@ -1,0 +1,78 @@
+"""The safe fixes. They guess nothing, and lose nothing that a detector could learn from."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from detsan.fixes.context import FixContext, Fixer, rows_of
+from detsan.fixes.edits import Fix
+from detsan.fixes.geometry import box_areas, clip_boxes
+from detsan.lint.faults import Fault
+from detsan.lint.objects import MIN_VISIBLE_SHARE
+
+_ROUNDING = 1e-9  # so that whatever training keeps is kept here too
+
+
+def drop_objects(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    return (context.drop(fault, row) for row in rows_of(fault))
+
+
+def leave_out_images(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    """Leave out the fault's images, unless that would empty a split.
+
+    A whole split has a single cause, such as a download that never ran.
+    """
+    images = fault.defect.rows
+    for members in context.dataset.splits.values():
+        if np.isin(members, fault.defect.rows).all():
+            images = np.setdiff1d(images, members)
+    for image in images.tolist():
+        yield context.leave_out(fault.defect.rule, fault.defect.describe(image), image)
+
+
+def _clip(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    """Clip boxes to their images. Drop those with too little visible to show an object."""
+    dataset, rows = context.dataset, fault.defect.rows
+    rows = rows[context.size_is_known[dataset.objects.image[rows]]]
+    boxes, box_format = dataset.objects.boxes[rows], dataset.convention.format
+    clipped = clip_boxes(boxes, dataset.convention, context.size_hw[rows])
+    shares = box_areas(clipped, box_format) / box_areas(boxes, box_format)
+    least = 0 if fault.defect.severity == "note" else MIN_VISIBLE_SHARE - _ROUNDING
+    for row, box, share in zip(rows.tolist(), clipped, shares, strict=True):
+        if not (share >= least and (edits := context.editor.clip(row, box))):
+            yield context.drop(fault, row)
+        else:
+            fix = context.fix(fault, row, "clip an object to its image", edits)
+            yield replace(fix, reason=fix.reason.partition("; detsan")[0])
+
+
+def _drop_polygons(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    for row in rows_of(fault):
+        if edits := context.editor.drop_bad_polygons(row):
+            yield context.fix(fault, row, "drop a polygon", edits)
+        elif fault.left_out:
+            yield context.drop(fault, row)
+
+
+def _declare_sizes(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    unsized = np.isnan(context.dataset.images.declared_size_hw[:, 0]) & context.size_is_known
+    for image in rows_of(fault):
+        if unsized[image] and (size_hw := context.inspection.loaded_size_hw[image]).all():
+            yield context.fix(
+                fault, image, "fill in a size", context.editor.set_size(image, size_hw)
+            )
+
+
+SAFE_FIXERS: dict[tuple[str, str], Fixer] = {
+    ("images", "annotation-missing"): _declare_sizes,
+    ("images", "image-missing"): leave_out_images,
+    ("images", "image-unreadable"): leave_out_images,
+    ("objects", "box-not-finite"): drop_objects,
+    ("objects", "box-degenerate"): drop_objects,
+    ("objects", "box-duplicate"): drop_objects,
+    ("objects", "box-outside-image"): _clip,
+    ("objects", "box-center-on-edge"): _clip,
+    ("objects", "mask-empty"): drop_objects,
+    ("objects", "polygon-degenerate"): _drop_polygons,
+}
