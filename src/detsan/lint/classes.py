@@ -74,7 +74,7 @@ def misspelled(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
             certainty="likely" if variant.is_typo else "proven",
             help=f"If they are one class, call it {intended!r} everywhere, under one id.",
         )
-        return Fault(defect, "objects", left_out=False, one_cause=True)
+        return Fault(defect, "objects", one_cause=True)
 
     return map(fault, variants)
 

@@ -24,7 +24,7 @@ def check_records(dataset: Dataset) -> Iterator[Fault]:
         zero = Defect(
             "id-unsafe", rows[objects.id[rows] == 0][:1], lambda _: "an annotation has id 0"
         )
-        yield Fault(zero, "objects", left_out=False)
+        yield Fault(zero, "objects")
 
 
 def _missing_fields(rows: Integers, fields: Field) -> Fault:

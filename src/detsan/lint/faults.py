@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.findings import Finding, Sample, Severity
+from detsan.findings import RULES, Finding, Sample, Severity
 from detsan.targets import Defect
 from detsan.targets.objects import Flags, Integers
 
@@ -25,13 +25,27 @@ _PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in mess
 
 @dataclass(frozen=True)
 class Fault:
-    """A defect in some rows of a dataset's image table or object table."""
+    """A defect in some rows of a dataset's image table or object table.
+
+    Training leaves the rows out only if their rule declares `drops_data`. Pass `left_out=False` for
+    a mild case of such a rule.
+    """
 
     defect: Defect
     table: Table  # the table that the defect's rows belong to
     left_out: bool = True  # whether training leaves those rows out
     one_cause: bool = False  # whether to merge even a few rows into one finding
     twins: Mapping[int, int] = field(default_factory=dict)  # per image, a second image to report
+
+    def __post_init__(self) -> None:
+        if not RULES[self.defect.rule].drops_data:
+            object.__setattr__(self, "left_out", False)
+
+    def as_error_if_left_out(self) -> "Fault":
+        """Raise the severity to error if training loses the rows."""
+        return (
+            replace(self, defect=replace(self.defect, severity="error")) if self.left_out else self
+        )
 
     def images(self, dataset: Dataset, rows: Integers | None = None) -> Integers:
         """Return the image of each of the fault's rows, or of the given rows."""

@@ -16,7 +16,8 @@ def check_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
     each = probes.of_image
     for rule in ("image-missing", "image-unreadable", "image-range"):
         rows = np.flatnonzero([probe.rule == rule for probe in each])
-        yield Fault(Defect(rule, rows, lambda row: each[row].message, "error"), "images")
+        defect = Defect(rule, rows, lambda row: each[row].message)
+        yield Fault(defect, "images").as_error_if_left_out()
     yield _size_mismatch(dataset, probes.size_hw)
     yield _orientation(dataset, probes)
     yield from _missing_annotations(dataset, probes.were_read | (probes.depth == "none"))
@@ -50,7 +51,7 @@ def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
         (height, width), (real_height, real_width) = declared[row], size_hw[row]
         return f"{subject} {width:g} x {height:g}, but the image is {real_width} x {real_height}"
 
-    return Fault(Defect(rule, rows, describe, "error"), "images")
+    return Fault(Defect(rule, rows, describe), "images").as_error_if_left_out()
 
 
 def _orientation(dataset: Dataset, probes: Probes) -> Fault:
@@ -61,7 +62,7 @@ def _orientation(dataset: Dataset, probes: Probes) -> Fault:
         return f"an image has EXIF orientation {probe.orientation}; detsan {reading}"
 
     rows = np.flatnonzero([probe.orientation != 1 for probe in probes.of_image])
-    return Fault(Defect("image-orientation", rows, describe), "images", left_out=False)
+    return Fault(Defect("image-orientation", rows, describe), "images")
 
 
 def _missing_annotations(dataset: Dataset, present: Flags) -> Iterator[Fault]:

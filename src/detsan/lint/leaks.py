@@ -53,7 +53,7 @@ def _listed_twice(first: str, second: str, rows: Integers, whole_split: bool) ->
     defect = Defect("split-leak", rows, lambda _: f"{subject} is listed in {first} too", why=why)
     if whole_split and first == "val":  # a common way to fill in a missing test split
         defect = replace(defect, severity="note")
-    return Fault(defect, "images", left_out=False, one_cause=whole_split)
+    return Fault(defect, "images", one_cause=whole_split)
 
 
 def _duplicate_fault(
@@ -67,7 +67,7 @@ def _duplicate_fault(
         certainty="proven" if exact else "likely",
         why=_WHY_FOR_TEST if second == "test" else "",
     )
-    return Fault(defect, "images", left_out=False, twins=twins)
+    return Fault(defect, "images", twins=twins)
 
 
 class _Search:

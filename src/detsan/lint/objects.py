@@ -61,7 +61,8 @@ def _check_rows(
             yield Fault(replace(defect, rows=_with_same_mask(dataset, defect.rows)), "objects")
         else:
             certain = defect.certainty == "proven" and defect.rule not in _NEVER_ERRORS
-            yield Fault(replace(defect, severity="error") if certain else defect, "objects")
+            fault = Fault(defect, "objects")
+            yield fault.as_error_if_left_out() if certain else fault
 
 
 def _by_column(values: Floats, rows: Integers) -> Floats:
@@ -112,7 +113,7 @@ def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Faul
         yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
         return
     misplaced = ~(visible >= MIN_VISIBLE_SHARE)
-    yield Fault(replace(defect, rows=rows[misplaced], severity="error"), "objects")
+    yield Fault(replace(defect, rows=rows[misplaced]), "objects").as_error_if_left_out()
     cut = replace(
         defect,
         rows=rows[~misplaced],
@@ -136,7 +137,7 @@ def _crowded(dataset: Dataset) -> Fault:
     defect = Defect(
         "image-crowded", rows, lambda row: f"an image has {counted(counts[row], 'object')}"
     )
-    return Fault(defect, "images", left_out=False)
+    return Fault(defect, "images")
 
 
 def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:

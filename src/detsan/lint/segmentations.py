@@ -40,8 +40,8 @@ class MaskScan:
     def faults(self) -> Iterator[Fault]:
         for (rule, left_out), messages in self._messages.items():
             rows = np.array(sorted(messages))
-            defect = Defect(rule, rows, messages.__getitem__, "error" if left_out else "warning")
-            yield Fault(defect, "objects", left_out)
+            defect = Defect(rule, rows, messages.__getitem__)
+            yield Fault(defect, "objects", left_out).as_error_if_left_out()
 
     def _batches(self, rows: Integers) -> list[Integers]:
         batch = self._dataset.objects.segmentation.lengths[rows].cumsum() // _BYTES_AT_ONCE

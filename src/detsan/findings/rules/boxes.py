@@ -17,6 +17,7 @@ RULES = (
             "and bottom edges."
         ),
         example="boxes = [[40, 10, 40, 30]]  # xyxy, and x2 == x1",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -29,6 +30,7 @@ RULES = (
         ),
         help="Look for a blank cell in the annotations, or a division by an image size of zero.",
         example="boxes = [[12, 8, nan, 30]]",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -41,6 +43,7 @@ RULES = (
         ),
         help="Apply the image's geometric transforms to the boxes too, then clip them to it.",
         example="image = resize(image, (240, 320))  # the boxes are still those of 480 x 640",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -53,6 +56,7 @@ RULES = (
         ),
         help="Multiply by the image's width and height to get pixels; divide to get 0..1.",
         example="boxes = [[0.1, 0.2, 0.4, 0.6]]  # to a model that takes pixels",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -71,6 +75,7 @@ RULES = (
             'boxes = [a["bbox"] for a in annotations]  # COCO has x, y, w, h; torchvision takes '
             "corners"
         ),
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -85,6 +90,7 @@ RULES = (
             "Clip the box to the image and recompute its centre, or clamp cell indices to grid - 1."
         ),
         example="0 1.000 0.42 0.08 0.11  # class, cx, cy, w, h",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -97,6 +103,7 @@ RULES = (
         ),
         help="Remove one of the two. Look for an export that ran twice, or files that were merged.",
         example="0 0.5 0.5 0.2 0.3\n0 0.5 0.5 0.2 0.3",
+        drops_data=True,
     ),
     Rule(
         "box-unmatched",

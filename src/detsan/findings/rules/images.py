@@ -13,6 +13,7 @@ RULES = (
         ),
         help="Pass floats from 0 to 1 to torchvision's detectors, and let them normalise.",
         example="image = torch.from_numpy(pixels).float()  # still 0..255",
+        drops_data=True,
     ),
     Rule(
         "image-missing",
@@ -21,6 +22,7 @@ RULES = (
         why="A loader crashes on it, or skips it silently.",
         help="Restore the image, or remove its annotations.",
         example='"file_name": "0042.jpg"  # deleted since the export',
+        drops_data=True,
     ),
     Rule(
         "image-unreadable",
@@ -29,6 +31,7 @@ RULES = (
         why="A loader crashes on it, often after hours, with an error that does not name the file.",
         help="Download the file again, or remove it with its annotations.",
         example="OSError: image file is truncated",
+        drops_data=True,
     ),
     Rule(
         "image-size-mismatch",
@@ -40,6 +43,7 @@ RULES = (
         ),
         help="Use the images that were annotated, or scale the annotations to these.",
         example='"width": 1280, "height": 960  # the file is 640 x 480',
+        drops_data=True,
     ),
     Rule(
         "image-orientation",
@@ -59,6 +63,7 @@ RULES = (
         why="Trainers crash on it, or drop the whole image.",
         help="Fix the line, or export the annotations again.",
         example="0 0,25 0,50 0,10 0,20  # decimal commas",
+        drops_data=True,
     ),
     Rule(
         "annotation-missing",
@@ -70,6 +75,7 @@ RULES = (
         ),
         help="Add what is missing. For an image with no objects, add an empty annotation.",
         example="JPEGImages/0011.jpg, and no Annotations/0011.xml",
+        drops_data=True,
     ),
     Rule(
         "file-encoding",
@@ -100,6 +106,7 @@ RULES = (
         why="pycocotools keeps one record per id, so one silently replaces the other.",
         help="Renumber the records. This is common after merging two files.",
         example='{"id": 7, "image_id": 1, ...}, {"id": 7, "image_id": 2, ...}',
+        drops_data=True,
     ),
     Rule(
         "id-dangling",

@@ -17,6 +17,7 @@ RULES = (
             "num_classes counts the background too, so it is the highest label plus one."
         ),
         example="fasterrcnn_resnet50_fpn(num_classes=3)  # with labels 1, 2 and 3",
+        drops_data=True,
     ),
     Rule(
         "label-is-background",
@@ -25,6 +26,7 @@ RULES = (
         why="The model learns that these objects are background, and will never report them.",
         help="Count classes from 1, and give the model one more class for the background.",
         example="labels = torch.zeros(len(boxes), dtype=torch.int64)  # for Faster R-CNN",
+        drops_data=True,
     ),
     Rule(
         "class-name-variant",

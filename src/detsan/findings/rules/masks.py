@@ -24,6 +24,7 @@ RULES = (
         ),
         help="Export every object the same way.",
         example="0 0.50 0.50 0.20 0.30\n1 0.10 0.10 0.30 0.10 0.20 0.40",
+        drops_data=True,
     ),
     Rule(
         "target-malformed",
@@ -49,6 +50,7 @@ RULES = (
             "them as PNG."
         ),
         example="masks = to_tensor(mask_image)  # divides the ones by 255",
+        drops_data=True,
     ),
     Rule(
         "mask-merged",
@@ -60,6 +62,7 @@ RULES = (
             "classes does that within each value, and --masks instances keeps each value whole."
         ),
         example="a black and white PNG of 40 cells",
+        drops_data=True,
     ),
     Rule(
         "mask-empty",
@@ -68,6 +71,7 @@ RULES = (
         why="The box says that an object is there and the mask says that none is.",
         help="Drop objects that a crop or a resize leaves without pixels.",
         example="masks = masks[:, :, 200:]  # one object was entirely in the removed part",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -80,6 +84,7 @@ RULES = (
         ),
         help="Apply every resize and crop of the image to its masks too.",
         example="image = resize(image, (400, 400))  # the masks are still 800 x 800",
+        drops_data=True,
     ),
     Rule(
         "mask-box-mismatch",
@@ -91,6 +96,7 @@ RULES = (
             "for lists that are in different orders."
         ),
         example="image, masks = image.flip(-1), masks.flip(-1)  # the boxes stay",
+        drops_data=True,
         fast_path_may_skip=True,
     ),
     Rule(
@@ -100,5 +106,6 @@ RULES = (
         why="pycocotools reads four numbers as a box and fails, or draws an empty mask.",
         help="Remove the polygon, or draw it again.",
         example='"segmentation": [[10, 10, 40, 30]]',
+        drops_data=True,
     ),
 )
