@@ -138,6 +138,10 @@ class Builder:
         location = Location(str(self.root / file), error.line)
         self._findings.append(replace(error.finding(), location=location))
 
+    def report_syntax(self, cause: str, message: str, file: str, **place: Any) -> None:
+        """Record an unreadable line or record. Repeats of one `cause` are merged in the report."""
+        self.report("annotation-syntax", message, file, evidence={"cause": cause}, **place)
+
     def report(
         self,
         rule: str,

@@ -28,12 +28,29 @@ HEAD_BYTES = 65536
 UTF8_WITH_BOM = "UTF-8 with a byte order mark"
 
 
-class UnreadableFileError(DetsanError):
-    """A whole file cannot be read. `problem` follows its name in a sentence: "is empty"."""
+class InvalidRecordError(ValueError):
+    """One line or record cannot be read. `cause` is a fixed name for the kind of error."""
 
-    def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
-        super().__init__(path, problem, line)
-        self.path, self.problem, self.line = path, problem, line
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause, self.message = cause, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UnreadableFileError(DetsanError):
+    """A whole file cannot be read.
+
+    `problem` follows its name in a sentence: "is empty". `cause` is a fixed name for the kind of
+    error.
+    """
+
+    def __init__(
+        self, path: Path, problem: str, line: int | None = None, cause: str = "unreadable-file"
+    ) -> None:
+        super().__init__(path, problem, line, cause)
+        self.path, self.problem, self.line, self.cause = path, problem, line, cause
 
     def __str__(self) -> str:
         return f"{self.path}{f':{self.line}' if self.line else ''} {self.problem}"
@@ -45,6 +62,7 @@ class UnreadableFileError(DetsanError):
             location=Location(str(self.path), self.line),
             why="Nothing in this file is used or checked.",
             help="Fix the file, or export it again.",
+            evidence={"cause": self.cause},
         )
 
 
@@ -119,10 +137,11 @@ def opened(path: Path, max_bytes: int | None) -> Iterator[BinaryIO]:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
-            raise UnreadableFileError(path, "is not a regular file")
+            raise UnreadableFileError(path, "is not a regular file", cause="not-a-file")
         if max_bytes is not None and status.st_size > max_bytes:
             size, limit = -(-status.st_size // MEBIBYTE), max_bytes // MEBIBYTE
-            raise UnreadableFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
+            problem = f"has {size:,} MiB, and the limit is {limit:,} MiB"
+            raise UnreadableFileError(path, problem, cause="file-too-large")
         with open(path, "rb") as file:
             yield file
     except OSError as error:

@@ -1,7 +1,6 @@
 """The safe fixes. They guess nothing, and lose nothing that a detector could learn from."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -43,8 +42,7 @@ def _clip(context: FixContext, fault: Fault) -> Iterator[Fix]:
         if not (share >= least and (edits := context.editor.clip(row, box))):
             yield context.drop(fault, row)
         else:
-            fix = context.fix(fault, row, "clip an object to its image", edits)
-            yield replace(fix, reason=fix.reason.partition("; detsan")[0])
+            yield context.fix(fault, row, "clip an object to its image", edits)
 
 
 def _drop_polygons(context: FixContext, fault: Fault) -> Iterator[Fix]:

@@ -129,7 +129,7 @@ def _absent(
         f"{listed} {'is' if len(names) == 1 else 'are'} in {present} but not in {absent}",
         severity=severity,
         location=Location(str(dataset.root)),
-        evidence={"classes": names},
+        evidence={"classes": names, "cause": f"in-{present}-not-{absent}"},
     )
 
 

@@ -1,6 +1,5 @@
 """A broken rule with the rows that break it, and how repeats are merged into one finding."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,6 @@ Purpose = Literal["any", "boxes", "masks"]  # use by any tool, or detsan's train
 _MAX_SEPARATE = 10
 _MAX_PLACES = 100
 _ONE_CAUSE = ("box-format", "box-units", "mask-merged")
-_PARTICULARS = re.compile(r"""'.*?'|".*?"|\S*[\d.]\S*""")  # what varies in messages of one kind
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Fault:
     left_out: bool = True  # whether training leaves those rows out
     one_cause: bool = False  # whether to merge even a few rows into one finding
     twins: Mapping[int, int] = field(default_factory=dict)  # per image, a second image to report
+    handling: str = ""  # what training does with rows that it keeps, to add to the message
 
     def __post_init__(self) -> None:
         if not RULES[self.defect.rule].drops_data:
@@ -63,7 +62,12 @@ class Fault:
     def finding(self, dataset: Dataset, row: int) -> Finding:
         locate = dataset.locate_image if self.table == "images" else dataset.locate_object
         samples = self._samples(dataset, np.array([row]))
-        return self.defect.finding(row, location=locate(row), samples=samples)
+        finding = self.defect.finding(row, location=locate(row), samples=samples)
+        return (
+            replace(finding, message=f"{finding.message}; {self.handling}")
+            if self.handling
+            else finding
+        )
 
     def _samples(self, dataset: Dataset, rows: Integers) -> tuple[Sample, ...]:
         images = self.images(dataset, rows).tolist()
@@ -81,11 +85,15 @@ def kept_rows(faults: Iterable[Fault], table: Table, count: int) -> Flags:
 
 
 def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Merge the repeats that have the same cause, and put errors first."""
+    """Merge the repeats that have the same cause, and put errors first.
+
+    A rule with several causes names each in `evidence["cause"]`, so that a thousand decimal commas
+    do not hide one truncated row. Findings that give different advice also stay separate.
+    """
     groups = defaultdict(list)
     for finding in findings:
-        key = finding.severity, finding.rule, finding.help, finding.why, _kind(finding)
-        groups[key].append(finding)
+        cause = finding.evidence.get("cause")
+        groups[finding.severity, finding.rule, cause, finding.help, finding.why].append(finding)
     condensed: list[Finding] = []
     for (severity, rule, *_), group in groups.items():
         separate = severity != "note" and rule not in _ONE_CAUSE and len(group) <= _MAX_SEPARATE
@@ -98,14 +106,6 @@ def severity_rank(finding: Finding) -> int:
     return get_args(Severity).index(finding.severity)
 
 
-def _kind(finding: Finding) -> str:
-    """What tells two causes of one rule apart."""
-    if finding.rule == "class-missing-from-split":  # each is about another pair of splits
-        return finding.message
-    # A thousand decimal commas must not hide one row that is cut short.
-    return _PARTICULARS.sub("", finding.message) if finding.rule == "annotation-syntax" else ""
-
-
 def _merge(group: list[Finding]) -> Finding:
     """Return the first finding, with the total count, all the samples and the first places."""
     places = [
@@ -113,9 +113,10 @@ def _merge(group: list[Finding]) -> Finding:
         for finding in group[:_MAX_PLACES]
         for place in finding.evidence.get("places", [str(finding.location or finding.samples[0])])
     ]
+    cause = group[0].evidence.get("cause")
     return replace(
         group[0],
         count=sum(finding.count for finding in group),
         samples=tuple(dict.fromkeys(sample for finding in group for sample in finding.samples)),
-        evidence={"places": places[:_MAX_PLACES]},
+        evidence={"places": places[:_MAX_PLACES]} | ({"cause": cause} if cause else {}),
     )

@@ -114,12 +114,8 @@ def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Faul
         return
     misplaced = ~(visible >= MIN_VISIBLE_SHARE)
     yield Fault(replace(defect, rows=rows[misplaced]), "objects").as_error_if_left_out()
-    cut = replace(
-        defect,
-        rows=rows[~misplaced],
-        describe=lambda row: f"{defect.describe(row)}; detsan clips it",
-    )
-    yield Fault(cut, "objects", left_out=False)
+    clippable = replace(defect, rows=rows[~misplaced])
+    yield Fault(clippable, "objects", left_out=False, handling="detsan clips it")
 
 
 def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:

@@ -15,7 +15,7 @@ from detsan.datasets.coco.records import Annotation, Broken, Id
 from detsan.datasets.table import NO_ID, Field, Texts
 from detsan.targets.objects import Flags, Integers
 
-NO_BOX_OR_MASK = "an annotation has neither a bbox nor a segmentation"
+NO_BOX_OR_MASK = "no-box-or-mask"  # a `Broken.cause`
 
 _NO_MASK = b'[]{}"nul \t\r\n'  # box-only exports write [], [[]], {}, "" or null, maybe indented
 _MAX_NO_MASK = 64
@@ -148,14 +148,15 @@ def _with_box(annotation: Annotation | Broken) -> Annotation | Broken:
     if isinstance(annotation, Broken) or len(annotation.bbox or ()) == 4:
         return annotation
     if annotation.bbox:
-        reason = f"a bbox has {len(annotation.bbox)} numbers, not 4"
+        cause, message = "value-count", f"a bbox has {len(annotation.bbox)} numbers, not 4"
     elif not _is_mask(annotation.segmentation):
-        reason = NO_BOX_OR_MASK
+        cause, message = NO_BOX_OR_MASK, "an annotation has neither a bbox nor a segmentation"
     else:
         try:
             x1, y1, x2, y2 = segmentation.extent_of(segmentation.parse(annotation.segmentation))
         except ValueError as error:
-            reason = f"an annotation has no bbox, and its mask cannot be read: {error}"
+            cause = "invalid-segmentation"
+            message = f"an annotation has no bbox, and its mask cannot be read: {error}"
         else:
             return msgspec.structs.replace(annotation, bbox=(x1, y1, x2 - x1, y2 - y1))
-    return Broken(reason, annotation.id, annotation.image_id)
+    return Broken(cause, message, annotation.id, annotation.image_id)

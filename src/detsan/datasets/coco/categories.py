@@ -59,7 +59,7 @@ class Numbering:
         for position, category in enumerate(document.categories):
             if isinstance(category, Broken):
                 record = f"categories[{position}]"
-                self._builder.report("annotation-syntax", category.reason, file, record=record)
+                self._builder.report_syntax(category.cause, category.message, file, record=record)
             else:
                 name = str(category.id if category.name is None else category.name)
                 yield category.id, normalize("NFC", name)

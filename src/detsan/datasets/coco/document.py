@@ -119,9 +119,7 @@ def _other_task(annotations: Annotations, last_records: list[msgspec.Raw]) -> st
     """Describe what the file holds instead of objects, or return None if it holds objects."""
     if not last_records:
         return UNANNOTATED
-    if annotations.image_ids or any(
-        b.reason != NO_BOX_OR_MASK for b in annotations.broken.values()
-    ):
+    if annotations.image_ids or any(b.cause != NO_BOX_OR_MASK for b in annotations.broken.values()):
         return None
     tasks = (task for key, task in _OTHER_TASKS.items() if key in bytes(last_records[0]))
     return next(tasks, "labels of whole images")

@@ -16,6 +16,7 @@ from detsan.datasets.table import NO_ID, Field, name_annotation
 from detsan.targets.objects import Integers
 
 _NO_IMAGE = -1
+_NO_FILE_NAME = Broken("missing-file_name", "an image has no file_name")
 
 
 class FileReader:
@@ -76,8 +77,8 @@ class FileReader:
             if isinstance(entry, Image) and (entry.file_name or entry.coco_url):
                 named.append(entry)
                 continue
-            reason = entry.reason if isinstance(entry, Broken) else "an image has no file_name"
-            self._report("annotation-syntax", reason, f"images[{position}]", None)
+            broken = entry if isinstance(entry, Broken) else _NO_FILE_NAME
+            self._report_syntax(broken, f"images[{position}]", None)
             self._lost_images.update(spellings(entry.id) if isinstance(entry.id, int | str) else ())
         return named
 
@@ -109,8 +110,13 @@ class FileReader:
         image_id = record.image_id
         image = self._image_of.get(image_id) if isinstance(image_id, int | str) else None
         number = record.id if isinstance(record.id, int) else NO_ID
-        self._report("annotation-syntax", record.reason, name_annotation(number, position), image)
+        self._report_syntax(record, name_annotation(number, position), image)
         return image
+
+    def _report_syntax(self, broken: Broken, record: str, image: int | None) -> None:
+        self._builder.report_syntax(
+            broken.cause, broken.message, self._file, record=record, image=image
+        )
 
     def _report(self, rule: str, message: str, record: str, image: int | None) -> None:
         self._builder.report(rule, message, self._file, record=record, image=image)

@@ -10,6 +10,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, name_of
 from detsan.datasets.limits import MAX_XML_BYTES
+from detsan.datasets.text import InvalidRecordError
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DECLARATION = re.compile(r"\A(\s*)<\?xml[^>]*\?>")
@@ -25,12 +26,21 @@ class VocObject:
     line: int
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Why the file, or one object in it, cannot be read."""
+
+    cause: str
+    message: str
+    line: int | None = None
+
+
 @dataclass
 class Document:
     file_name: str = ""
     size_hw: tuple[float | None, float | None] = (None, None)
     objects: list[VocObject] = field(default_factory=list)
-    problems: list[tuple[str, int | None]] = field(default_factory=list)  # message and line
+    problems: list[Problem] = field(default_factory=list)
 
 
 def read_document(listing: Listing, file: str) -> Document | None:
@@ -40,11 +50,13 @@ def read_document(listing: Listing, file: str) -> Document | None:
         content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MAX_XML_BYTES))
         root = ElementTree.fromstring(content)
     except ParseError as error:
-        return Document(problems=[(f"the XML is broken: {error}", error.position[0])])
+        cause, message = f"xml-error-{error.code}", f"the XML is broken: {error}"
+        return Document(problems=[Problem(cause, message, error.position[0])])
     except DefusedXmlException:
-        return Document(problems=[("the XML declares entities, which are not expanded", None)])
+        message = "the XML declares entities, which are not expanded"
+        return Document(problems=[Problem("xml-entities", message)])
     except text.UnreadableFileError as error:
-        return Document(problems=[(f"{name_of(file)} {error.problem}", None)])
+        return Document(problems=[Problem(error.cause, f"{name_of(file)} {error.problem}")])
     if root.tag != "annotation":
         return None
 
@@ -54,8 +66,8 @@ def read_document(listing: Listing, file: str) -> Document | None:
     for position, (element, line) in enumerate(zip(root.iter("object"), lines, strict=False)):
         try:
             document.objects.append(_parse_object(element, position, line))
-        except ValueError as error:
-            document.problems.append((str(error), line))
+        except InvalidRecordError as error:
+            document.problems.append(Problem(error.cause, error.message, line))
     return document
 
 
@@ -78,9 +90,11 @@ def _side(root: Element, side: str) -> float | None:
 
 def _parse_object(element: Element, position: int, line: int) -> VocObject:
     if not (name := element.findtext("name", "").strip()):
-        raise ValueError("an object has no <name>")
+        raise InvalidRecordError("missing-name", "an object has no <name>")
     if element.find("bndbox") is None:
-        raise ValueError(f"the object {text.quoted(name)} has no <bndbox>")
+        raise InvalidRecordError(
+            "missing-bndbox", f"the object {text.quoted(name)} has no <bndbox>"
+        )
     box = tuple(_corner(element, tag) for tag in CORNERS)
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
     return VocObject(normalize("NFC", name), box, difficult, position, line)
@@ -88,9 +102,11 @@ def _parse_object(element: Element, position: int, line: int) -> VocObject:
 
 def _corner(element: Element, tag: str) -> float:
     if not (written := element.findtext(f"bndbox/{tag}", "").strip()):
-        raise ValueError(f"a box has no <{tag}>")
+        raise InvalidRecordError(f"missing-{tag}", f"a box has no <{tag}>")
     try:
         return float(written)
     except ValueError:
-        cause = "has a decimal comma" if re.fullmatch(r"-?\d+,\d+", written) else "is not a number"
-        raise ValueError(f"<{tag}> {text.quoted(written)} {cause}") from None
+        value = f"<{tag}> {text.quoted(written)}"
+        if re.fullmatch(r"-?\d+,\d+", written):
+            raise InvalidRecordError("decimal-comma", f"{value} has a decimal comma") from None
+        raise InvalidRecordError("not-a-number", f"{value} is not a number") from None

@@ -73,8 +73,8 @@ def _add_document(
     source = builder.images[image].source = builder.add_source(file)
     builder.declare_size(image, *document.size_hw)
     builder.images[image].damaged = bool(document.problems) and not document.objects
-    for message, line in document.problems:
-        builder.report("annotation-syntax", message, file, line=line, image=image)
+    for problem in document.problems:
+        builder.report_syntax(problem.cause, problem.message, file, line=problem.line, image=image)
     builder.records += [
         Record(image, o.box, category_of[o.name], source, o.position, o.line, difficult=o.difficult)
         for o in document.objects

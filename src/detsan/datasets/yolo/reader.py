@@ -181,14 +181,14 @@ def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> Non
     try:
         lines = text.numbered_lines(builder.read_text(file))
     except text.UnreadableFileError as error:
-        builder.report("annotation-syntax", f"{name_of(file)} {error.problem}", file, image=image)
+        builder.report_syntax(error.cause, f"{name_of(file)} {error.problem}", file, image=image)
         entry.damaged = True
         return
     for position, (line, content) in enumerate(lines):
         try:
             category, box, polygon = parse_row(content, keypoints)
-        except ValueError as error:
-            builder.report("annotation-syntax", str(error), file, line=line, image=image)
+        except text.InvalidRecordError as error:
+            builder.report_syntax(error.cause, error.message, file, line=line, image=image)
         else:
             record = Record(image, box, category, source, position, line, segmentation=polygon)
             builder.records.append(record)

@@ -6,6 +6,7 @@ import re
 import msgspec
 
 from detsan.datasets import text
+from detsan.datasets.text import InvalidRecordError
 from detsan.findings import counted
 
 Row = tuple[int, list[float], bytes]  # the class, its cxcywh box, and its polygon as COCO's JSON
@@ -21,19 +22,23 @@ def looks_like_labels(head: str) -> bool:
 
 
 def parse_row(line: str, keypoints: bool) -> Row:
-    """Parse one row. Raises ValueError, with the reason, if it is invalid."""
+    """Parse one row. Raises `InvalidRecordError` if it cannot be read."""
     words = line.partition("#")[0].split()
     try:
         category, *values = map(float, words)
     except ValueError:
-        raise ValueError(_why_not_numbers(line, words)) from None
+        raise _not_numbers(line, words) from None
     if not (category.is_integer() and abs(category) < _HIGHEST_CLASS):
-        raise ValueError(f"the class {text.quoted(words[0])} is not a class number")
+        raise InvalidRecordError(
+            "invalid-class", f"the class {text.quoted(words[0])} is not a class number"
+        )
     if len(values) == 4 or (keypoints and len(values) > 4):
         return int(category), values[:4], b""
     if len(values) < 6:
         count = counted(len(words), "value")
-        raise ValueError(f"a row has {count}, but a box needs 5: class, x, y, width and height")
+        raise InvalidRecordError(
+            "value-count", f"a row has {count}, but a box needs 5: class, x, y, width and height"
+        )
     if not all(map(math.isfinite, values)):
         return int(category), [math.nan] * 4, b""
     xs, ys = values[0::2], values[1::2]
@@ -42,9 +47,10 @@ def parse_row(line: str, keypoints: bool) -> Row:
     return int(category), box, msgspec.json.encode([values])
 
 
-def _why_not_numbers(line: str, words: list[str]) -> str:
+def _not_numbers(line: str, words: list[str]) -> InvalidRecordError:
     if commas := [word for word in words if _DECIMAL_COMMA.fullmatch(word)]:
-        return f"{text.quoted(commas[0])} has a decimal comma"
+        return InvalidRecordError("decimal-comma", f"{text.quoted(commas[0])} has a decimal comma")
     if "," in line or ";" in line:
-        return f"{text.quoted(line)} is separated by commas or semicolons, not by spaces"
-    return f"{text.quoted(line)} is not a row of numbers"
+        message = f"{text.quoted(line)} is separated by commas or semicolons, not by spaces"
+        return InvalidRecordError("wrong-separator", message)
+    return InvalidRecordError("not-a-number", f"{text.quoted(line)} is not a row of numbers")
