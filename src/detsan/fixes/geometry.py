@@ -1,9 +1,10 @@
-"""Geometry for fixes: box conversion, clipping and areas."""
+"""Geometry for fixes: box formats, polygon clipping and polygon areas."""
 
 import numpy as np
 
-from detsan.targets import BoxConvention, BoxFormat
-from detsan.targets.objects import Floats, to_xyxy
+from detsan.lint.clipping import ClippedBoxes
+from detsan.targets import BoxFormat
+from detsan.targets.objects import Floats
 
 _RELATIVE_STEPS = 1e6  # the precision of the six decimals in a YOLO file
 
@@ -15,22 +16,19 @@ def from_xyxy(corners: Floats, box_format: BoxFormat) -> Floats:
     return np.hstack([near if box_format == "xywh" else near + size / 2, size])
 
 
-def clip_boxes(boxes: Floats, convention: BoxConvention, size_hw: Floats) -> Floats:
-    """Clip (N, 4) boxes to their (N, 2) images; NaN where nothing is left.
+def boxes_to_write(clipped: ClippedBoxes) -> Floats:
+    """Return (N, 4) clipped boxes in the dataset's convention; NaN where nothing is left.
 
-    Along an axis that needs no clipping, the numbers are unchanged, so they are not rewritten.
+    Along an axis that needed no clipping, the numbers are unchanged, so they are not rewritten.
     """
-    corners = to_xyxy(boxes, convention.format)
-    far = 1.0 if convention.relative else np.nan_to_num(size_hw[:, [1, 0, 1, 0]], nan=np.inf)
-    cut = corners.clip(0, far)
-    moved = np.abs(cut - corners) > 1e-12
-    if convention.relative:  # round as the file will, so that rounding cannot cross the edge
-        cut = np.rint(cut * _RELATIVE_STEPS) / _RELATIVE_STEPS
-    clipped = np.where(
-        np.tile(moved[:, :2] | moved[:, 2:], 2), from_xyxy(cut, convention.format), boxes
-    )
-    clipped[(cut[:, 2:] <= cut[:, :2]).any(1)] = np.nan
-    return clipped
+    original, corners = clipped.original, clipped.corners
+    moved = np.abs(corners - original.corners) > 1e-12
+    if original.convention.relative:  # round as the file will, so no box crosses the edge again
+        corners = np.rint(corners * _RELATIVE_STEPS) / _RELATIVE_STEPS
+    on_moved_axis = np.tile(moved[:, :2] | moved[:, 2:], 2)
+    boxes = np.where(on_moved_axis, from_xyxy(corners, original.convention.format), original.boxes)
+    boxes[(corners[:, 2:] <= corners[:, :2]).any(1)] = np.nan
+    return boxes
 
 
 def clip_polygon(points: Floats) -> Floats:
@@ -49,11 +47,6 @@ def clip_polygon(points: Floats) -> Floats:
                 kept.append(point)
         points = np.reshape(kept, (-1, 2))
     return points.clip(0, 1) if len(points) >= 3 else points[:0]
-
-
-def box_areas(boxes: Floats, box_format: BoxFormat) -> Floats:
-    corners = to_xyxy(boxes, box_format)
-    return np.asarray((corners[:, 2:] - corners[:, :2]).prod(1))
 
 
 def polygon_area(points: Floats) -> float:

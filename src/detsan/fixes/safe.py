@@ -6,11 +6,9 @@ import numpy as np
 
 from detsan.fixes.context import FixContext, Fixer, rows_of
 from detsan.fixes.edits import Fix
-from detsan.fixes.geometry import box_areas, clip_boxes
+from detsan.fixes.geometry import boxes_to_write
+from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import Fault
-from detsan.lint.objects import MIN_VISIBLE_SHARE
-
-_ROUNDING = 1e-9  # so that whatever training keeps is kept here too
 
 
 def drop_objects(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -34,15 +32,14 @@ def _clip(context: FixContext, fault: Fault) -> Iterator[Fix]:
     """Clip boxes to their images. Drop those with too little visible to show an object."""
     dataset, rows = context.dataset, fault.defect.rows
     rows = rows[context.size_is_known[dataset.objects.image[rows]]]
-    boxes, box_format = dataset.objects.boxes[rows], dataset.convention.format
-    clipped = clip_boxes(boxes, dataset.convention, context.size_hw[rows])
-    shares = box_areas(clipped, box_format) / box_areas(boxes, box_format)
-    least = 0 if fault.defect.severity == "note" else MIN_VISIBLE_SHARE - _ROUNDING
-    for row, box, share in zip(rows.tolist(), clipped, shares, strict=True):
-        if not (share >= least and (edits := context.editor.clip(row, box))):
-            yield context.drop(fault, row)
-        else:
+    clipped = clip_boxes(dataset, context.inspection.image_size_hw, rows)
+    boxes = boxes_to_write(clipped)
+    usable = clipped.are_usable(fault.defect) & np.isfinite(boxes).all(1)
+    for row, box, is_usable in zip(rows.tolist(), boxes, usable, strict=True):
+        if is_usable and (edits := context.editor.clip(row, box)):
             yield context.fix(fault, row, "clip an object to its image", edits)
+        else:
+            yield context.drop(fault, row)
 
 
 def _drop_polygons(context: FixContext, fault: Fault) -> Iterator[Fix]:

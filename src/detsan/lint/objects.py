@@ -9,14 +9,13 @@ import numpy as np
 from detsan.datasets import Dataset
 from detsan.datasets.table import NO_ID
 from detsan.findings import counted
+from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import Fault, Purpose, kept_rows
 from detsan.lint.segmentations import MaskScan, mixed_kinds
 from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_objects
-from detsan.targets.objects import Floats, Integers, to_xyxy
+from detsan.targets.objects import Floats, Integers
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
-# An object at the image border is often boxed whole. With less visible, the box is misplaced.
-MIN_VISIBLE_SHARE = 0.25
 # Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
 _NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
@@ -101,21 +100,16 @@ def _in_table(defect: Defect, rows: Integers) -> Defect:
 
 def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Fault]:
     """Split boxes that cross the image edge into those to clip and those to leave out."""
-    objects, rows = dataset.objects, defect.rows
-    whole = to_xyxy(objects.boxes[rows], dataset.convention.format)
-    canvas = 1 if dataset.convention.relative else size_hw[objects.image[rows]][:, [1, 0, 1, 0]]
-    clipped = np.fmin(whole.clip(0), canvas)
-    visible = ((clipped[:, 2:] - clipped[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(1)
+    usable = clip_boxes(dataset, size_hw, defect.rows).are_usable(defect)
+    kept, lost = (replace(defect, rows=defect.rows[which]) for which in (usable, ~usable))
     if defect.severity == "note":
         # A tiny box within the rounding tolerance may have nothing left after clipping.
-        message, gone = "a box is just outside its image, and none of it is visible", ~(visible > 0)
-        yield Fault(replace(defect, rows=rows[~gone]), "objects", left_out=False)
-        yield Fault(Defect(defect.rule, rows[gone], lambda _: message), "objects")
-        return
-    misplaced = ~(visible >= MIN_VISIBLE_SHARE)
-    yield Fault(replace(defect, rows=rows[misplaced]), "objects").as_error_if_left_out()
-    clippable = replace(defect, rows=rows[~misplaced])
-    yield Fault(clippable, "objects", left_out=False, handling="detsan clips it")
+        message = "a box is just outside its image, and none of it is visible"
+        yield Fault(kept, "objects", left_out=False)
+        yield Fault(Defect(defect.rule, lost.rows, lambda _: message), "objects")
+    else:
+        yield Fault(lost, "objects").as_error_if_left_out()
+        yield Fault(kept, "objects", left_out=False, handling="detsan clips it")
 
 
 def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:

@@ -6,6 +6,7 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.findings import Finding
+from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import kept_rows
 from detsan.lint.inspection import inspect
 from detsan.targets.objects import Flags, Floats, Integers
@@ -38,9 +39,8 @@ def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSub
     valid = kept_rows(inspection.faults, "objects", len(image_of))
     usable = kept_rows(inspection.faults, "images", len(dataset.images)) & ~dataset.images.damaged
     usable[np.setdiff1d(image_of[~valid], image_of[valid])] = False
-    objects = inspection.objects()
     with np.errstate(all="ignore"):
-        clipped = np.fmin(objects.pixels_xyxy.clip(0), objects.canvas_xyxy)
+        clipped = clip_boxes(dataset, inspection.image_size_hw).pixels_xyxy
     return TrainableSubset(
         findings=inspection.findings(),
         usable_images=usable,
