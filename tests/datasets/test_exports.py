@@ -98,7 +98,7 @@ def test_an_export_is_valid_with_or_without_its_images(tmp_path, export, with_im
         ("project.json", '[{"annotations": [{"completed_by": 1}]}]', "Label Studio"),
     ],
 )
-def test_a_tools_own_format_is_named(tmp_path, file, content, name):
+def test_an_unsupported_native_format_is_named(tmp_path, file, content, name):
     for path in (write(tmp_path / file, content), tmp_path):
         with pytest.raises(DetsanError, match=f"is {name}.*Export it as"):
             read_dataset(path)

@@ -54,7 +54,7 @@ def test_oversized_json_and_xml_are_not_read(tmp_path):
     [("x: " + "[" * 50_000, "100 levels"), ("l0: &l0 x\n" + ALIAS_BOMB, "100 aliases")],
     ids=["deep", "aliases"],
 )
-def test_hostile_yaml_is_refused(tmp_path, content, cause):
+def test_malicious_yaml_is_rejected(tmp_path, content, cause):
     write_yolo(tmp_path, {"train/a": ROW}, CONFIG + content)
     (finding,) = errors_and_warnings(tmp_path)
     assert cause in finding.message
@@ -76,7 +76,7 @@ def test_xml_entities_are_not_expanded(tmp_path):
 
 
 @pytest.mark.parametrize(("side", "refused"), [(30_000, False), (33_000, True), (90_000, True)])
-def test_the_limit_on_pixels_is_ours_and_not_pillows(tmp_path, side, refused):
+def test_detsans_pixel_limit_replaces_that_of_pillow(tmp_path, side, refused):
     usual = Image.MAX_IMAGE_PIXELS
     write_yolo(tmp_path, {"train/a": ROW})
     write(tmp_path / "images/train/a.jpg", png_header(side))

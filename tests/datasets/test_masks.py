@@ -88,7 +88,7 @@ def test_layouts_with_one_file_per_object(tmp_path, image, mask):
     ("reading", "names"),
     [("instances", ["object"] * 2), ("classes", ["3", "3", "7"]), ("components", ["object"] * 2)],
 )
-def test_readings(tmp_path, reading, names):
+def test_mask_readings(tmp_path, reading, names):
     write_masks(tmp_path, a=id_map((3, 0, 0), (3, 30, 30), (7, 8, 0)))
     dataset = read_dataset(tmp_path, masks=reading)
     assert [dataset.class_names[label] for label in dataset.objects.label] == names

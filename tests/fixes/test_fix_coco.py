@@ -31,7 +31,7 @@ def perfect_score(path):
 
 
 @pytest.mark.parametrize("style", [{}, {"indent": 2}, {"separators": (",", ":")}])
-def test_every_other_byte_survives(source, repaired, style):
+def test_every_other_byte_is_unchanged(source, repaired, style):
     def text(*entries):
         document = {"note": "é ]}", "own": [math.nan]} | coco_document(entries)
         return json.dumps(document, **style).replace("0.125", "1.250E-1")
@@ -66,7 +66,7 @@ def test_the_copy_evaluates_in_pycocotools(source, repaired):
     assert copy.left == []
 
 
-def test_a_missing_area_is_the_masks(source, repaired):
+def test_a_missing_area_is_computed_from_the_mask(source, repaired):
     triangle = annotation(segmentation=[SQUARE[:6]], iscrowd=0)
     runs = {"size": [48, 64], "counts": [0, 5, 43, 5, 48 * 64 - 53]}
     crowd = annotation(bbox=[0, 0, 2, 5], segmentation=runs, iscrowd=1)
@@ -82,14 +82,14 @@ def test_ids_in_strings_become_numbers_and_a_missing_size_is_filled_in(source, r
     assert json.loads(repaired(source).text(FILE)) == coco_document([box(1, 1, 5, 5)])
 
 
-def test_a_rare_spelling_is_merged_on_request(source, repaired):
+def test_a_rare_spelling_is_merged_by_an_unsafe_fix(source, repaired):
     entries = [box(n, 1, 5, 5, category_id=1 if n else 2) for n in range(4)]
     write_coco(source, entries, categories={1: "cat", 2: "Cat"})
     assert repaired(source).touched == []
     assert {a["category_id"] for a in annotations(repaired(source, unsafe_fixes=True))} == {1}
 
 
-def test_a_missing_image_takes_its_annotations_with_it(source, repaired):
+def test_the_annotations_of_a_missing_image_are_removed(source, repaired):
     entries = [box(1, 1, 5, 5), box(1, 1, 5, 5, image_id=2), annotation(image_id=2, bbox="x")]
     write_coco(source, [*entries, box(1, 1, 5, 5, image_id=99)], files=("a.jpg", "b.jpg"))
     (source / "train/b.jpg").unlink()
@@ -119,7 +119,7 @@ def test_file_names_start_from_one_folder(source, repaired, written):
     assert [image["file_name"] for image in images] == ["a.jpg", "b.jpg"]
 
 
-def test_corners_become_sizes_only_on_request(source, repaired):
+def test_corners_become_sizes_only_by_an_unsafe_fix(source, repaired):
     corners = [[30, 20, 60, 40], [40, 30, 50, 45], [35, 5, 62, 20]]
     write_coco(source, [box(*numbers) for numbers in corners])
     assert repaired(source).touched == []

@@ -63,7 +63,7 @@ def test_a_diff_places_a_finding_about_the_whole_dataset_in_the_source(source):
     assert (finding.rule, finding.location.file) == ("class-missing-from-split", str(source))
 
 
-def test_users_text_cannot_drive_the_terminal(source, command):
+def test_control_characters_in_user_text_are_escaped(source, command):
     write(source / "labels/train/b.txt", f"{ROW}\n{FLAT} # \x1b[2J[bold]\n")
     assert "# \\x1b[2J[bold]" in command(source, "--diff")[1]
 
@@ -82,7 +82,7 @@ def test_users_text_cannot_drive_the_terminal(source, command):
         ("full/file/copy", "cannot make the copy"),
     ],
 )
-def test_a_wrong_folder_is_refused(source, tmp_path, command, out, message):
+def test_a_wrong_folder_is_rejected(source, tmp_path, command, out, message):
     write(tmp_path / "full/file", "mine")
     (tmp_path / "link").symlink_to(source)
     (tmp_path / "store").mkdir()
@@ -132,7 +132,7 @@ def test_other_files_are_copied_but_not_version_control(source, repaired):
     assert repaired(source).touched == [".git/HEAD", "labels/train/a.txt"]
 
 
-def test_repairs_that_would_leave_nothing_are_refused(source, tmp_path, command):
+def test_repairs_that_would_leave_nothing_are_rejected(source, tmp_path, command):
     write_yolo(source, {"train/a": FLAT, "train/b": FLAT})
     status, _, err = command(source, "--out", tmp_path / "copy")
     assert status == 2

@@ -8,7 +8,7 @@ FILE = "Annotations/a.xml"
 FLAT = voc_object((10, 10, 10, 30))
 
 
-def test_comments_attributes_and_parts_survive(source, repaired):
+def test_comments_attributes_and_parts_are_kept(source, repaired):
     part = "<part><name>ear</name><bndbox><xmax>99</xmax></bndbox></part>"
     comment = "<!-- <object> -->"
     extra = f"{part}<own by='a > b'/>"
@@ -17,7 +17,7 @@ def test_comments_attributes_and_parts_survive(source, repaired):
     assert repaired(source).text(FILE) == voc_text(comment, clipped)
 
 
-def test_an_emptied_image_leaves_its_lists_and_masks(source, repaired):
+def test_an_emptied_image_is_removed_with_its_list_entries_and_masks(source, repaired):
     write_voc(source, "a", FLAT)
     write_voc(source, "ab", voc_object())
     write(source / "ImageSets/Main/train.txt", "a\nab\nnever\n")
@@ -36,7 +36,7 @@ def test_decimal_commas_and_a_stale_filename(source, repaired):
     assert repaired(source).text(FILE) == voc_text(voc_object((10.5, 10, 30, 30)))
 
 
-def test_a_recoded_file_declares_its_new_encoding(source, repaired):
+def test_a_converted_file_declares_its_new_encoding(source, repaired):
     text = '<?xml version="1.0" encoding="{}"?>\n' + voc_text(voc_object(name="猫"))
     write_voc(source, "a")
     write(source / FILE, text.format("gb2312").encode("gb2312"))
@@ -69,20 +69,20 @@ def test_boxes_that_exceed_a_small_declared_size_are_not_enlarged(source, repair
     assert guessed.text(FILE) == voc_text(voc_object((10, 10, 60, 40)))
 
 
-def test_an_inverted_box_is_corrected_on_request(source, repaired):
+def test_an_inverted_box_is_corrected_by_an_unsafe_fix(source, repaired):
     write_voc(source, "a", voc_object((30, 10, 12, 30)), voc_object())
     guessed = repaired(source, unsafe_fixes=True)
     assert guessed.text(FILE) == voc_text(voc_object((12, 10, 30, 30)), voc_object())
 
 
-def test_a_rare_spelling_is_merged_on_request(source, repaired):
+def test_a_rare_spelling_is_merged_by_an_unsafe_fix(source, repaired):
     cats = [voc_object((n, 10, n + 9, 30)) for n in range(1, 40, 3)]
     write_voc(source, "a", *cats, voc_object(name="Cat"))
     assert repaired(source).repair.guessable == ("class-name-variant",)
     assert repaired(source, unsafe_fixes=True).text(FILE) == voc_text(*cats, voc_object())
 
 
-def test_a_sideways_photo_is_rotated_on_request(source, repaired):
+def test_a_photo_with_exif_orientation_is_rotated_by_an_unsafe_fix(source, repaired):
     write_voc(source, "a", voc_object())
     photo(source / "JPEGImages/a.jpg", width=48, height=64, orientation=6)
     with Image.open(repaired(source, unsafe_fixes=True).root / "JPEGImages/a.jpg") as image:

@@ -24,7 +24,7 @@ def test_only_the_invalid_rows_change(source, repaired):
     assert copy.left == []
 
 
-def test_a_fault_that_a_fix_uncovers_is_fixed_and_keeps_its_line_in_the_source(source, repaired):
+def test_a_problem_found_after_a_fix_is_fixed_and_keeps_its_source_line(source, repaired):
     write_yolo(source, {"train/a": f"{FLAT}\n{FLAT}\n0 0,9 0,5 0,4 0,2\n{ROW}\n"})
     copy = repaired(source)
     assert copy.text(LABELS) == f"0 0.850000 0.5 0.300000 0.2\n{ROW}\n"
@@ -97,7 +97,7 @@ def test_a_config_that_cannot_be_read_is_copied_and_reported(source, repaired):
     assert (copy.touched, copy.left) == ([LABELS], ["annotation-syntax"])
 
 
-def test_a_leaked_image_leaves_training_on_request(source, repaired):
+def test_an_unsafe_fix_removes_a_leaked_image_from_training(source, repaired):
     write_yolo(source, {"train/a": ROW, "train/b": ROW, "val/c": ROW}, None)
     for stem in ("train/a", "val/c"):
         save(source / f"images/{stem}.jpg", Image.radial_gradient("L"))
@@ -142,7 +142,7 @@ def test_text_becomes_utf_8(source, repaired, encoding):
     assert (copy.text("data.yaml"), copy.text(LABELS)) == (config, ROW)
 
 
-def test_an_edited_file_is_recoded_whatever_is_selected_and_that_is_listed(source, repaired):
+def test_an_edited_file_becomes_utf_8_whatever_is_selected_and_that_is_listed(source, repaired):
     write_yolo(source, {"train/a": codecs.BOM_UTF8 + f"{ROW}\n{FLAT}".encode()})
     copy = repaired(source, select=["box"])
     assert copy.actions == ["drop an object", "save a file as plain UTF-8"]
@@ -179,7 +179,7 @@ def test_darknet_files_point_into_the_copy(source, repaired):
     assert "data/obj/a.txt" not in copy.touched
 
 
-def test_images_outside_the_folder_are_brought_in(tmp_path, contents):
+def test_images_outside_the_folder_are_copied_in(tmp_path, contents):
     write_yolo(tmp_path / "store", {"train/a": f"{ROW}\n{FLAT}\n"}, None)
     train = tmp_path / "store/images/train"
     config = write(tmp_path / "project/data.yaml", f"train: {train}\nnames: [cat]\n")

@@ -52,7 +52,7 @@ def test_the_rarer_spelling_is_reported_and_kept(tmp_path, common, rare):
         ("CD4+", "CD4-"),
     ],
 )
-def test_other_words_are_other_classes(tmp_path, common, rare):
+def test_different_words_are_not_typos(tmp_path, common, rare):
     write_pair(tmp_path, common, rare)
     assert not errors_and_warnings(tmp_path)
 
@@ -69,7 +69,7 @@ def test_a_spelling_for_each_split_is_one_finding(tmp_path):
 
 
 @pytest.mark.parametrize(("both", "one"), [("train", "val"), ("val", "train")])
-def test_a_class_on_one_side(tmp_path, both, one):
+def test_a_class_in_only_one_split(tmp_path, both, one):
     write_yolo(tmp_path, {f"{both}/a": rows(0, 1), f"{one}/a": ROW}, f"{SPLITS}names: [a, b, c]")
     (finding,) = errors_and_warnings(tmp_path)
     assert finding.message == f"'b' is in {both} but not in {one}"

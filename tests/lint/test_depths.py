@@ -38,7 +38,7 @@ def decoded(monkeypatch):
         ("none", []),
     ],
 )
-def test_what_each_depth_sees(root, depth, found):
+def test_what_each_depth_finds(root, depth, found):
     (root / "JPEGImages/a.jpg").unlink()
     os.truncate(root / "JPEGImages/b.jpg", 1500)
     assert rules(errors_and_warnings(root, depth)) == found
@@ -63,7 +63,7 @@ def test_only_changed_files_are_decoded_again(root, cache, decoded):
 
 
 @pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-9] + bytes(9)])
-def test_a_corrupt_cache_is_made_again(root, cache, decoded, spoil):
+def test_a_corrupt_cache_is_rebuilt(root, cache, decoded, spoil):
     errors_and_warnings(root)
     (file,) = cache.glob("detsan/*/*")
     write(file, spoil(file.read_bytes()))

@@ -51,7 +51,7 @@ def test_near_misses_are_valid(tmp_path):
     assert subset.image_size_hw.tolist() == [[HEIGHT, WIDTH]] * 3
 
 
-def test_a_sideways_photo_is_reported_and_kept(tmp_path):
+def test_a_photo_with_exif_orientation_is_reported_and_kept(tmp_path):
     write_yolo(tmp_path, {"train/a": ROW})
     photo(tmp_path / "images/train/a.jpg", orientation=6)
     subset = filter_for_training(read_dataset(tmp_path))

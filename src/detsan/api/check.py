@@ -39,7 +39,7 @@ class _Outcome:
     summary: dict[str, Any]
     root: Path
     content: Callable[[], "Content"]  # of the HTML page; built only if the page is requested
-    thorough: bool = True  # only a full check can tell that a suppression is unused
+    is_full_check: bool = True  # a partial check cannot tell that a suppression is unused
 
 
 def check(
@@ -89,11 +89,11 @@ def check(
         outcome = _check_samples(Survey(dataset, request), policy, accepted)
 
     report = Report(outcome.findings, outcome.summary | {"suppressed": accepted.count})
-    unused = accepted.unused(policy) if outcome.thorough else []
+    unused = accepted.unused(policy) if outcome.is_full_check else []
     if write_suppressions:
         written = accepted.write(report.findings, outcome.root, unused)
         report.summary["suppressions_written"] = written
-    elif outcome.thorough:
+    elif outcome.is_full_check:
         report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
     if html:
         from detsan.lint.page.rendering import write_page
@@ -137,7 +137,7 @@ def _check_files(
     try:
         dataset = read_dataset(path, format, masks)
     except InvalidJsonError as error:
-        return _unread(error, policy)
+        return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:
         inspection = accepted.filter_inspection(inspect(dataset, images, progress))
     summary = {
@@ -155,11 +155,11 @@ def _check_files(
         return content_of(inspection, policy, with_pictures=images != "none")
 
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
-    return _Outcome(findings, summary, dataset.root, content, thorough=images == "decode")
+    return _Outcome(findings, summary, dataset.root, content, is_full_check=images == "decode")
 
 
-def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
-    """Report that no COCO file could be parsed. This fails whichever rules are selected."""
+def _unreadable_outcome(error: InvalidJsonError, policy: Policy) -> _Outcome:
+    """Report that no COCO file could be parsed. Raise if the policy would let this pass."""
     from detsan.lint.page.content import Content
 
     findings = policy.apply([error.finding()])
@@ -168,7 +168,7 @@ def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
     summary = {"format": "coco", "images": 0, "objects": 0, "classes": 0, "splits": {}}
     summary["not_seen"] = ["the whole dataset"]
     content = partial(Content, error.path.name)
-    return _Outcome(findings, summary, error.path.parent, content, thorough=False)
+    return _Outcome(findings, summary, error.path.parent, content, is_full_check=False)
 
 
 def _check_samples(survey: "Survey", policy: Policy, accepted: Suppressions) -> _Outcome:

@@ -100,9 +100,9 @@ def check(
         )
         report.findings, report.summary = result.findings, result.summary
     if statistics:
-        _count(report)
+        _print_statistics(report)
     else:
-        _show(report, output_format)
+        _print_findings(report, output_format)
     terminal = Terminal(sys.stderr)
     for unused in report.summary.get("unused_suppressions", ()):
         terminal.status(f"this suppression is not needed: {unused['rule']} in {unused['file']}")
@@ -116,7 +116,7 @@ def check(
     raise typer.Exit(int(bool(report.errors) and not (exit_zero or write_suppressions)))
 
 
-def _show(report: Report, output_format: _Output) -> None:
+def _print_findings(report: Report, output_format: _Output) -> None:
     terminal = Terminal(sys.stdout)
     if output_format == "json":
         sys.stdout.buffer.write(report.to_json().encode(errors="backslashreplace"))
@@ -131,7 +131,7 @@ def _show(report: Report, output_format: _Output) -> None:
             terminal.finding(finding)
 
 
-def _count(report: Report) -> None:
+def _print_statistics(report: Report) -> None:
     counts: Counter[tuple[str, str]] = Counter()
     for finding in report.findings:
         counts[finding.severity, finding.rule] += finding.count

@@ -79,7 +79,7 @@ def _print_summary(repair: "Repair", out: Path | None) -> None:
     terminal, summary = Terminal(sys.stderr), repair.summary
     changes = counted(len(repair.changes), "change")
     kept = " and ".join(
-        _share(summary[f"{noun}s_after"], summary[f"{noun}s_before"], noun)
+        _describe_kept(summary[f"{noun}s_after"], summary[f"{noun}s_before"], noun)
         for noun in ("image", "object")
     )
     if out:
@@ -95,5 +95,5 @@ def _print_summary(repair: "Repair", out: Path | None) -> None:
         terminal.status("no finding is left" if out else "no finding would be left")
 
 
-def _share(after: int, before: int, noun: str) -> str:
+def _describe_kept(after: int, before: int, noun: str) -> str:
     return f"{after:,} of {counted(before, noun)}" if after < before else counted(after, noun)

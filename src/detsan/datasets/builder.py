@@ -75,7 +75,7 @@ class Builder:
         self._splits: dict[str, set[int]] = defaultdict(set)
         self._blocks: list[tuple[Columns, Texts]] = []
         self._findings: list[Finding] = []
-        self._quirks: list[Finding] = []
+        self._compatibility: list[Finding] = []
 
     def add_source(self, file: str) -> int:
         self._sources.append(file)
@@ -108,14 +108,16 @@ class Builder:
 
     def read_text(self, file: str) -> str:
         data = text.read_bytes(self.root / file)
-        self.note_encoding(file, text.unusual_encoding(data))
+        self.check_encoding(file, text.unusual_encoding(data))
         return text.as_text(data)
 
-    def note_encoding(self, file: str, unusual_encoding: str | None) -> None:
+    def check_encoding(self, file: str, unusual_encoding: str | None) -> None:
         if unusual_encoding:
-            self.note_quirk("file-encoding", f"{name_of(file)} is in {unusual_encoding}", file)
+            self.report_compatibility(
+                "file-encoding", f"{name_of(file)} is in {unusual_encoding}", file
+            )
 
-    def note_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
+    def check_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
         """Report the first path in a file that works only on the computer that wrote it."""
         for path, image in zip(written, found, strict=True):
             if "\\" in path:
@@ -126,13 +128,15 @@ class Builder:
                 cause = f"is spelled differently from the file name {name_of(image)!r}"
             else:
                 continue
-            self.note_quirk("path-not-portable", f"the path {text.quoted(path)} {cause}", file)
+            self.report_compatibility(
+                "path-not-portable", f"the path {text.quoted(path)} {cause}", file
+            )
             return
 
-    def note_quirk(self, rule: str, message: str, file: str, **fields: Any) -> None:
-        """Record something that detsan reads correctly, but that breaks other tools."""
+    def report_compatibility(self, rule: str, message: str, file: str, **fields: Any) -> None:
+        """Record something that detsan reads correctly, but other tools do not."""
         location = Location(str(self.root / file))
-        self._quirks.append(Finding(rule, message, location=location, **fields))
+        self._compatibility.append(Finding(rule, message, location=location, **fields))
 
     def report_unreadable(self, file: str, error: text.UnreadableFileError) -> None:
         location = Location(str(self.root / file), error.line)
@@ -174,7 +178,7 @@ class Builder:
             splits={name: np.array(sorted(rows)) for name, rows in self._named_splits().items()},
             sources=Texts.of(self._sources),
             findings=tuple(self._findings),
-            quirks=tuple(self._quirks),
+            compatibility=tuple(self._compatibility),
         )
 
     def _named_splits(self) -> dict[str, set[int]]:

@@ -105,8 +105,8 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     def rank(origin: str) -> tuple[bool, bool, int, int]:
         # Another split may have all the same names, and so more votes if a file is missing here.
         own = split is not None and split_of_folder(origin) == split
-        nearness = _shared_words(source, joined(origin, ""))
-        return 2 * votes[origin] >= len(written), own, nearness, votes[origin]
+        similarity = _shared_words(source, joined(origin, ""))
+        return 2 * votes[origin] >= len(written), own, similarity, votes[origin]
 
     ranks = {origin: rank(origin) for origin in votes}
     if not ranks:

@@ -129,7 +129,9 @@ def load_image(dataset: Dataset, image: int) -> Pixels:
 
 
 def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) -> Pixels:
-    """Load a file as (H, W, 3) RGB, rotated by its EXIF tag unless `declared_hw` is as stored.
+    """Load a file as (H, W, 3) RGB.
+
+    The EXIF orientation is applied, unless `declared_hw` is the size before rotation.
 
     Alpha is dropped. Floats within 0..1 are scaled to 0..255. Other images with more than 8 bits
     are stretched from their lowest value to their highest, since 16-bit cameras rarely use the full

@@ -145,7 +145,7 @@ class Dataset:
     splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or "unsplit"
     sources: Texts  # the annotation files, relative to the root
     findings: tuple[Finding, ...] = ()  # about records that could not be read
-    quirks: tuple[Finding, ...] = ()  # what detsan reads correctly, but breaks other tools
+    compatibility: tuple[Finding, ...] = ()  # what detsan reads correctly, but other tools do not
 
     @cached_property
     def name(self) -> str:

@@ -42,8 +42,8 @@ class InvalidRecordError(ValueError):
 class UnreadableFileError(DetsanError):
     """A whole file cannot be read.
 
-    `problem` follows its name in a sentence: "is empty". `cause` is a fixed name for the kind of
-    error.
+    `problem` is the text after the file's name in the message, such as "is empty". `cause` is a
+    fixed name for the kind of error.
     """
 
     def __init__(

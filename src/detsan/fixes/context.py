@@ -1,4 +1,4 @@
-"""What every fix works from: one inspection of the working copy, and its format's editor."""
+"""The inputs of every fix: one inspection of the working copy, and its format's editor."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

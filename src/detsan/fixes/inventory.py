@@ -107,7 +107,7 @@ def take_inventory(given: Path, dataset: Dataset) -> Inventory:
     placement = Placement(root, config.path if config else None, used)
     paths = [*used, *filter(os.path.isdir, named)]
     paths += [_absolute(config.path)] if config and config.path else []
-    paths += _walk(root) if os.path.isdir(given) else _companions(dataset, used, root)
+    paths += _walk(root) if os.path.isdir(given) else _related_files(dataset, used, root)
     placed = placement.places(paths)
     placed.pop(CHANGE_LIST, None)  # from an earlier repair
     files = {place: path for place, path in sorted(placed.items()) if os.path.isfile(path)}
@@ -153,7 +153,7 @@ def _names_file(config: Config) -> Path | None:
     return _absolute(place) if place and os.path.isfile(place) else None
 
 
-def _companions(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
+def _related_files(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
     """Yield the README, licence and class files. For YOLO, also all files next to the used ones."""
     in_root = (
         p for p in root.iterdir() if _README_OR_LICENCE.match(p.name) or _is_class_file(p.name)

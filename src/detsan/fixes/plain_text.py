@@ -8,7 +8,7 @@ import yaml
 from detsan.datasets.text import decode, unusual_encoding
 
 _DECLARED_ENCODING = re.compile(r"""\A(\s*<\?xml[^>]*encoding=["'])(?!utf-?8["'])[\w-]+""", re.I)
-_LONE_RETURN = re.compile(r"\r(?!\n)")
+_BARE_CARRIAGE_RETURN = re.compile(r"\r(?!\n)")
 _BOM = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 
@@ -25,19 +25,20 @@ def read_as_plain_text(file: str, data: bytes, *, for_darknet: bool) -> PlainTex
     problem = (encoding := unusual_encoding(data)) and f"it is in {encoding}"
     if suffix == "json":
         return PlainText(text.removeprefix(_BOM), problem)
-    tidied = _LONE_RETURN.sub("\n", text.replace(_BOM, "").rstrip(_DOS_END_OF_FILE))
+    normalised = _BARE_CARRIAGE_RETURN.sub("\n", text.replace(_BOM, "").rstrip(_DOS_END_OF_FILE))
     if for_darknet:
-        tidied = tidied.replace("\r\n", "\n")
-    if tidied != text:
+        normalised = normalised.replace("\r\n", "\n")
+    if normalised != text:
         problem = problem or "it has line endings or markers from another system"
-    if suffix in ("yaml", "yml") and (spaced := _with_plain_spaces(tidied)) != tidied:
+    if suffix in ("yaml", "yml") and (spaced := _with_plain_spaces(normalised)) != normalised:
         problem = problem or "it has tabs or no-break spaces, which YAML does not allow"
-        tidied = spaced
+        normalised = spaced
     if suffix == "xml" and not (problem is None and data.isascii()):
-        declared = _DECLARED_ENCODING.sub(r"\1utf-8", tidied)
-        if declared != tidied:
-            tidied, problem = declared, problem or "it declares an encoding that it does not have"
-    return PlainText(tidied, problem)
+        declared = _DECLARED_ENCODING.sub(r"\1utf-8", normalised)
+        if declared != normalised:
+            problem = problem or "it declares an encoding that it does not have"
+            normalised = declared
+    return PlainText(normalised, problem)
 
 
 def _with_plain_spaces(text: str) -> str:

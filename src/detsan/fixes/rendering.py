@@ -8,14 +8,14 @@ from detsan.findings import Location
 from detsan.fixes.changes import CHANGE_LIST, Change, Difference
 
 _MAX_LISTED = 10
-_WIDEST = 200
+_MAX_LINE_LENGTH = 200
 
 
 def listed(changes: Sequence[Change]) -> Iterator[str]:
     """Yield the first few changes of each kind."""
     for headline, group in _grouped(changes):
         yield headline
-        yield from (f"  {_about(change)}" for change in group[:_MAX_LISTED])
+        yield from (f"  {_describe(change)}" for change in group[:_MAX_LISTED])
         if len(group) > _MAX_LISTED:
             yield f"  and {len(group) - _MAX_LISTED:,} more, which {CHANGE_LIST} lists"
         yield ""
@@ -26,7 +26,7 @@ def as_diff(changes: Sequence[Change]) -> Iterator[str]:
     for headline, group in _grouped(changes):
         yield headline
         for change in group:
-            yield f"  {_about(change)}"
+            yield f"  {_describe(change)}"
             file = change.location.file
             for difference in change.differences:
                 if difference.before is not None and difference.file != file:
@@ -44,7 +44,7 @@ def _grouped(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
         yield f"{'fix' if safe else 'unsafe-fix'}[{rule}]: {action}{repeats}", group
 
 
-def _about(change: Change) -> str:
+def _describe(change: Change) -> str:
     # A COCO record does not show the name of its image.
     image = f" ({change.image})" if change.image and change.location.record else ""
     return f"{change.location}{image}: {change.reason}"
@@ -55,4 +55,5 @@ def _lines(difference: Difference) -> Iterator[str]:
         yield f"- the file {difference.file}"
     for sign, text in (("-", difference.before), ("+", difference.after)):
         for line in dedent((text or "").lstrip(",").expandtabs(2)).strip("\r\n").splitlines():
-            yield f"{sign} {line}" if len(line) <= _WIDEST else f"{sign} {line[:_WIDEST]} ..."
+            ending = " ..." if len(line) > _MAX_LINE_LENGTH else ""
+            yield f"{sign} {line[:_MAX_LINE_LENGTH]}{ending}"

@@ -100,7 +100,7 @@ def _make_self_contained(
     editor = EDITORS[moved.format](copy, moved, inventory)
     if policy.wants(ENCODING_RULE):
         for file in dict.fromkeys(editor.text_files()):
-            copy.recode(file)
+            copy.save_as_utf8(file)
     fixes = (fix for fix in editor.fix_paths() if fix.required or policy.wants(fix.rule))
     copy.apply(fixes, moved.images.file)
 
@@ -116,7 +116,7 @@ def _read_copy(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Datas
 
 
 def _check_same(source: Dataset, copied: Dataset, copy: WorkingCopy) -> None:
-    """Raise unless the unrepaired copy reads like its source. Fixes would hit the wrong data."""
+    """Raise unless the new copy is read like its source, or fixes would change wrong rows."""
     before, after = (copy.files.intersection(dataset.images.file) for dataset in (source, copied))
     if before != after or len(source.objects) != len(copied.objects):
         example = f" (for example, {min(before ^ after)})" if before != after else ""

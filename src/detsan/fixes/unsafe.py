@@ -21,7 +21,7 @@ from detsan.targets import BoxFormat, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers, to_xyxy
 
 _BOXES_TO_TRY = 2000
-_SAME_SHAPE = 0.02  # how much the x and y scales of a resized image can differ from rounding
+_ASPECT_TOLERANCE = 0.02  # rounding makes a resized image's x and y scales differ this much
 
 
 def _convert_format(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -55,8 +55,8 @@ def _extent_of_mask(context: FixContext, row: int) -> Floats:
         extent = np.array(extent_of(parse(context.dataset.objects.segmentation.raw(row))), float)
     except ValueError:
         extent = np.zeros(4)
-    solid = (extent[2:] > extent[:2]).all() and context.dataset.format == "coco"
-    return extent if solid else np.full(4, np.nan)
+    has_area = (extent[2:] > extent[:2]).all() and context.dataset.format == "coco"
+    return extent if has_area else np.full(4, np.nan)
 
 
 def _convert_units(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -75,7 +75,7 @@ def _box_from_mask(context: FixContext, fault: Fault) -> Iterator[Fix]:
             yield context.fix(fault, row, "take a box from its mask", edits)
 
 
-def _repair_degenerate(context: FixContext, fault: Fault) -> Iterator[Fix]:
+def _fix_degenerate(context: FixContext, fault: Fault) -> Iterator[Fix]:
     """Take the box from its mask, or sort its corners.
 
     Some tools save inverted corners when a box is dragged up or to the left.
@@ -84,9 +84,9 @@ def _repair_degenerate(context: FixContext, fault: Fault) -> Iterator[Fix]:
     box_format = context.dataset.convention.format
     corners = to_xyxy(context.dataset.objects.boxes[fault.defect.rows], box_format)
     ordered = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    solid = (ordered[:, 2:] > ordered[:, :2]).all(1)
-    boxes = from_xyxy(ordered[solid], box_format)
-    for row, box in zip(fault.defect.rows[solid].tolist(), boxes, strict=True):
+    has_area = (ordered[:, 2:] > ordered[:, :2]).all(1)
+    boxes = from_xyxy(ordered[has_area], box_format)
+    for row, box in zip(fault.defect.rows[has_area].tolist(), boxes, strict=True):
         yield context.fix(
             fault, row, "put a box's corners in order", context.editor.set_box(row, box)
         )
@@ -101,9 +101,9 @@ def _refit_single_box(context: FixContext, fault: Fault) -> Iterator[Fix]:
     return (fix for fix in _box_from_mask(context, fault) if mismatches[fix.image] == 1)
 
 
-def _outline_boxes(context: FixContext, fault: Fault) -> Iterator[Fix]:
+def _boxes_to_polygons(context: FixContext, fault: Fault) -> Iterator[Fix]:
     for row in rows_of(fault):
-        yield context.fix(fault, row, "make a polygon of a box", context.editor.outline(row))
+        yield context.fix(fault, row, "make a polygon of a box", context.editor.box_to_polygon(row))
 
 
 def _shift_or_drop_labels(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -143,16 +143,20 @@ def _match_sizes(context: FixContext, fault: Fault) -> Iterator[Fix]:
         real_hw, rows = context.inspection.loaded_size_hw[image], dataset.objects_of(image)
         declared_hw = dataset.images.declared_size_hw[image]
         factor_xy = (real_hw / declared_hw)[::-1]
-        same_shape = abs(factor_xy[0] / factor_xy[1] - 1) <= _SAME_SHAPE
-        reach_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
-        fit_file, fit_declared = (not (reach_hw > size).any() for size in (real_hw, declared_hw))
+        same_aspect = abs(factor_xy[0] / factor_xy[1] - 1) <= _ASPECT_TOLERANCE
+        far_edges_hw = (
+            to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
+        )
+        fit_file, fit_declared = (
+            not (far_edges_hw > size).any() for size in (real_hw, declared_hw)
+        )
         enlarged = fit_declared and factor_xy[0] > 1
         edits = editor.set_size(image, real_hw)
         if dataset.format == "masks":
             yield context.fix(
-                fault, image, "resize a mask to its image", edits if same_shape else []
+                fault, image, "resize a mask to its image", edits if same_aspect else []
             )
-        elif same_shape and (enlarged or not fit_file):
+        elif same_aspect and (enlarged or not fit_file):
             if all(scaled := [editor.scale(row, factor_xy) for row in rows]):
                 edits += chain.from_iterable(scaled)
                 yield context.fix(fault, image, "scale objects to their resized image", edits)
@@ -178,9 +182,11 @@ def _leave_out_unannotated(context: FixContext, fault: Fault) -> Iterator[Fix]:
 
 def _leave_out_duplicates(context: FixContext, fault: Fault) -> Iterator[Fix]:
     """Leave out the duplicate in the earlier split, so that scores stay comparable."""
-    leak_of = {twin: row for row, twin in fault.twins.items()}
-    twins = np.array(sorted(leak_of), np.int64)
-    defect = replace(fault.defect, rows=twins, describe=lambda t: fault.defect.describe(leak_of[t]))
+    leak_of = {duplicate: row for row, duplicate in fault.duplicate_of.items()}
+    rows = np.array(sorted(leak_of), np.int64)
+    defect = replace(
+        fault.defect, rows=rows, describe=lambda row: fault.defect.describe(leak_of[row])
+    )
     return leave_out_images(context, replace(fault, defect=defect))
 
 
@@ -191,9 +197,9 @@ UNSAFE_FIXERS: dict[tuple[str, str], Fixer] = {
     ("images", "image-size-mismatch"): _match_sizes,
     ("images", "mask-size-mismatch"): _match_sizes,
     ("images", "split-leak"): _leave_out_duplicates,
-    ("objects", "annotation-mixed"): _outline_boxes,
+    ("objects", "annotation-mixed"): _boxes_to_polygons,
     ("objects", "annotation-syntax"): drop_objects,
-    ("objects", "box-degenerate"): _repair_degenerate,
+    ("objects", "box-degenerate"): _fix_degenerate,
     ("objects", "box-format"): _convert_format,
     ("objects", "box-not-finite"): _box_from_mask,
     ("objects", "box-units"): _convert_units,

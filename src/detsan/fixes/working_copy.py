@@ -52,7 +52,7 @@ class WorkingCopy:
             return location
         return replace(location, line=lines[location.line - 1])
 
-    def recode(self, file: str) -> None:
+    def save_as_utf8(self, file: str) -> None:
         """Save a text file as plain UTF-8, unless it already is, or is not valid text."""
         plain = self._read(file)
         if plain.problem and not re.search("[\0\ufffd]", plain.text):
@@ -129,7 +129,7 @@ class WorkingCopy:
         for file, of_file in splices.items():
             of_file.sort(key=lambda splice: (splice.start, splice.end))
             if not _is_json(file):
-                self._forget_lines(file, of_file)
+                self._track_removed_lines(file, of_file)
             self._save(file, _spliced(self.text(file), of_file))
         self._texts.clear()
         self._line_starts.clear()
@@ -142,7 +142,7 @@ class WorkingCopy:
             )
         self.write(file, text.encode(errors="replace"))
 
-    def _forget_lines(self, file: str, splices: Sequence[Splice]) -> None:
+    def _track_removed_lines(self, file: str, splices: Sequence[Splice]) -> None:
         starts = self._starts(file)
         lines = self._source_lines.setdefault(file, list(range(1, len(starts) + 1)))
         for splice in reversed(splices):

@@ -13,12 +13,12 @@ from detsan.lint.faults import Fault
 from detsan.targets import Defect
 from detsan.targets.objects import Flags, Integers
 
-_SHORTEST_CASELESS = 3  # K and k may be two different chess pieces
-_SHORTEST_WORD = 6  # shorter real words can differ by one letter: horse and house, crate and crane
+_MIN_LENGTH = 3  # shorter names must match exactly: K and k may be different chess pieces
+_MIN_TYPO_LENGTH = 6  # shorter real words can differ by one letter, such as horse and house
 _RARER_BY = 5  # a typo is rare compared with the intended word
 _MAX_CLASSES_FOR_TYPOS = 300  # a larger vocabulary has rare words that are one letter apart
-_LONG_TAIL = 5  # classes that are each in one or two images
-_CHANCE = 0.05
+_LONG_TAIL = 5  # this many classes with only one or two images each make a long tail
+_SIGNIFICANCE = 0.05  # a class that is more likely than this to be missing by chance is a note
 _MAX_NAMED = 8
 
 
@@ -39,7 +39,7 @@ def find_variants(dataset: Dataset) -> list[Variant]:
     variants, first_of = [], dict[str, int]()
     for label in used:
         plain = normalise_class_name(names[label])
-        key = plain if len(plain) >= _SHORTEST_CASELESS else names[label].strip()
+        key = plain if len(plain) >= _MIN_LENGTH else names[label].strip()
         # Keep numbers separate: 1_11 and 11_1 are different classes.
         intended = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)
         if intended != label:
@@ -95,9 +95,9 @@ def missing_from_splits(dataset: Dataset, variants: list[Variant]) -> Iterator[F
         long_tail = np.isin(overall, (1, 2)).sum() >= _LONG_TAIL
         sizes = len(dataset.splits[present]), len(dataset.splits[absent])
         chance = (sizes[0] / sum(sizes)) ** overall * np.count_nonzero(overall)
-        expected = long_tail & (chance > _CHANCE)
-        yield from _absent(dataset, missing & ~expected, present, absent, "warning")
-        yield from _absent(dataset, missing & expected, present, absent, "note")
+        expected = long_tail & (chance > _SIGNIFICANCE)
+        yield from _report_missing(dataset, missing & ~expected, present, absent, "warning")
+        yield from _report_missing(dataset, missing & expected, present, absent, "note")
 
 
 def _images_per_class(dataset: Dataset, variants: list[Variant]) -> dict[str, Integers]:
@@ -116,7 +116,7 @@ def _images_per_class(dataset: Dataset, variants: list[Variant]) -> dict[str, In
     return {name: counts for name, counts in image_counts.items() if counts.any()}
 
 
-def _absent(
+def _report_missing(
     dataset: Dataset, classes: Flags, present: str, absent: str, severity: Severity
 ) -> Iterator[Finding]:
     if not (names := [dataset.class_names[label] for label in np.flatnonzero(classes)]):
@@ -147,10 +147,10 @@ def _differ_by_typo(one: str, other: str) -> bool:
         return False
     short, long = sorted(differing[0], key=len)
     at = next((n for n, (a, b) in enumerate(zip(short, long, strict=False)) if a != b), len(short))
-    if not at or len(short) < _SHORTEST_CASELESS:  # people get the first letter right
+    if not at or len(short) < _MIN_LENGTH:  # the first letter is rarely wrong
         return False
     if len(short) == len(long):
         swapped = short[:at] + short[at : at + 2][::-1] + short[at + 2 :] == long
-        return swapped or (len(long) >= _SHORTEST_WORD and short[at + 1 :] == long[at + 1 :])
+        return swapped or (len(long) >= _MIN_TYPO_LENGTH and short[at + 1 :] == long[at + 1 :])
     plural_or_doubled = long == f"{short}s" or long[at] == long[at - 1]
-    return short[at:] == long[at + 1 :] and (plural_or_doubled or len(long) >= _SHORTEST_WORD)
+    return short[at:] == long[at + 1 :] and (plural_or_doubled or len(long) >= _MIN_TYPO_LENGTH)

@@ -8,7 +8,8 @@ from detsan.datasets import Dataset
 from detsan.targets import Defect, Objects
 from detsan.targets.objects import Flags, Floats, Integers
 
-# An object at the image border is often boxed whole. With less visible, the box is misplaced.
+# A box often covers a whole object that is partly outside the image. If less than this share of
+# the box is inside, the box is probably in the wrong place.
 _MIN_VISIBLE_SHARE = 0.25
 _SHARE_DECIMALS = 9  # so that floating-point noise cannot put an exact quarter under the limit
 
@@ -23,9 +24,9 @@ class ClippedBoxes:
         return self.original.in_pixels(self.corners)
 
     def are_usable(self, defect: Defect) -> Flags:
-        """Flag the boxes, which have this defect, that are still worth keeping after clipping.
+        """Flag the boxes that are still usable after clipping. `defect` is why they are clipped.
 
-        A note is only a rounding error, so there any visible part is enough.
+        If it is a note, they are outside only by a rounding error, so any visible part is enough.
         """
         share = (_sizes(self.corners) / _sizes(self.original.corners)).prod(1)
         if defect.severity == "note":

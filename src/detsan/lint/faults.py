@@ -1,4 +1,4 @@
-"""A broken rule with the rows that break it, and how repeats are merged into one finding."""
+"""Pairs a defect with its rows in a dataset, and merges repeats into one finding."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from detsan.targets import Defect
 from detsan.targets.objects import Flags, Integers
 
 Table = Literal["images", "objects"]
-Purpose = Literal["any", "boxes", "masks"]  # use by any tool, or detsan's training of one kind
+Purpose = Literal["any", "boxes", "masks"]  # for any tool, or to train on boxes or on masks
 
 # Up to this many repeats of a rule are reported separately. More are merged into one finding.
 _MAX_SEPARATE = 10
@@ -33,7 +33,7 @@ class Fault:
     table: Table  # the table that the defect's rows belong to
     left_out: bool = True  # whether training leaves those rows out
     one_cause: bool = False  # whether to merge even a few rows into one finding
-    twins: Mapping[int, int] = field(default_factory=dict)  # per image, a second image to report
+    duplicate_of: Mapping[int, int] = field(default_factory=dict)  # per image, its other copy
     handling: str = ""  # what training does with rows that it keeps, to add to the message
 
     def __post_init__(self) -> None:
@@ -71,8 +71,8 @@ class Fault:
 
     def _samples(self, dataset: Dataset, rows: Integers) -> tuple[Sample, ...]:
         images = self.images(dataset, rows).tolist()
-        twins = [self.twins[image] for image in images] if self.twins else []
-        return tuple(map(dataset.sample, dict.fromkeys(images + twins)))
+        duplicates = [self.duplicate_of[image] for image in images] if self.duplicate_of else []
+        return tuple(map(dataset.sample, dict.fromkeys(images + duplicates)))
 
 
 def kept_rows(faults: Iterable[Fault], table: Table, count: int) -> Flags:

@@ -33,8 +33,8 @@ def annotated_sizes(dataset: Dataset, loaded_hw: Integers) -> Floats:
     size_hw = np.where(np.isnan(declared) | (np.abs(declared - real) < 1), real, declared)
     rows = np.flatnonzero(np.take((np.abs(declared - real) >= 1).any(1), dataset.objects.image))
     images = dataset.objects.image[rows]
-    reach_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
-    past_declared, past_real = (images[(reach_hw > s[images]).any(1)] for s in (declared, real))
+    far_edges_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
+    past_declared, past_real = (images[(far_edges_hw > s[images]).any(1)] for s in (declared, real))
     fitting = np.setdiff1d(past_declared, past_real)
     size_hw[fitting] = real[fitting]
     return size_hw

@@ -44,7 +44,7 @@ def inspect(
     *,
     purpose: Purpose = "any",
 ) -> Inspection:
-    """Check a dataset. If `purpose` is a kind of training, skip rules that do not affect it."""
+    """Check a dataset. If `purpose` is "boxes" or "masks", run only the rules for training."""
     probes = probe_images(dataset, images, progress)
     with np.errstate(all="ignore"):
         size_hw = annotated_sizes(dataset, probes.size_hw)
@@ -58,6 +58,6 @@ def inspect(
     others = [*dataset.findings, *classes.missing_from_splits(dataset, variants)]
     if purpose == "any":
         faults += coco_eval.check_records(dataset)
-        others += dataset.quirks
-    broken = tuple(fault for fault in faults if len(fault.defect.rows))
-    return Inspection(dataset, broken, tuple(others), size_hw, probes.size_hw)
+        others += dataset.compatibility
+    found = tuple(fault for fault in faults if len(fault.defect.rows))
+    return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw)

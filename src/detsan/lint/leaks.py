@@ -57,17 +57,17 @@ def _listed_twice(first: str, second: str, rows: Integers, whole_split: bool) ->
 
 
 def _duplicate_fault(
-    dataset: Dataset, first: str, second: str, twins: Duplicates, exact: bool
+    dataset: Dataset, first: str, second: str, duplicate_of: Duplicates, exact: bool
 ) -> Fault:
     files, relation = dataset.images.file, "is a copy of" if exact else "shows the same picture as"
     defect = Defect(
         "split-leak",
-        np.array(sorted(twins), np.int64),
-        lambda row: f"{files[row]} in {second} {relation} {files[twins[row]]} in {first}",
+        np.array(sorted(duplicate_of), np.int64),
+        lambda row: f"{files[row]} in {second} {relation} {files[duplicate_of[row]]} in {first}",
         certainty="proven" if exact else "likely",
         why=_WHY_FOR_TEST if second == "test" else "",
     )
-    return Fault(defect, "images", twins=twins)
+    return Fault(defect, "images", duplicate_of=duplicate_of)
 
 
 class _Search:
@@ -80,9 +80,9 @@ class _Search:
         """Find files with identical bytes. Cheap comparisons run first, to narrow the search."""
         groups: list[_Group] = [(earlier.tolist(), later.tolist())]
         for key in (self._size, self._sample, self._digest):
-            groups = [part for group in groups for part in _divided(group, key)]
-        shown = [(twins[0], rows) for twins, rows in groups if not self._is_blank(twins[0])]
-        return {row: duplicate for duplicate, rows in shown for row in rows}
+            groups = [part for group in groups for part in _split_group(group, key)]
+        not_blank = [(firsts[0], rows) for firsts, rows in groups if not self._is_blank(firsts[0])]
+        return {row: duplicate for duplicate, rows in not_blank for row in rows}
 
     def similar(self, earlier: Integers, later: Integers) -> Duplicates:
         """Find resized or re-encoded copies. Only decoded images have the thumbnails for this."""
@@ -90,10 +90,10 @@ class _Search:
         candidates = defaultdict(list)
         for query, other in near_duplicates.near_pairs(queries, others):
             candidates[int(later[query])].append(int(earlier[other]))
-        twins = in_threads(lambda row: self._first_similar(row, candidates[row]), list(candidates))
+        found = in_threads(lambda row: self._first_similar(row, candidates[row]), list(candidates))
         return {
             row: duplicate
-            for row, duplicate in zip(candidates, twins, strict=True)
+            for row, duplicate in zip(candidates, found, strict=True)
             if duplicate is not None
         }
 
@@ -128,7 +128,7 @@ class _Search:
         return False
 
 
-def _divided(group: _Group, key: Callable[[int], Hashable]) -> Iterable[_Group]:
+def _split_group(group: _Group, key: Callable[[int], Hashable]) -> Iterable[_Group]:
     """Divide a group by key, and keep the parts that still have images from both splits."""
     parts: dict[Hashable, _Group] = defaultdict(lambda: ([], []))
     for side, rows in enumerate(group):

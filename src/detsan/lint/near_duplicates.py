@@ -49,7 +49,7 @@ def is_blank(path: Path) -> bool:
 
 
 def have_detail(thumbnails: Thumbnails) -> NDArray[np.bool_]:
-    """Flag the thumbnails that are not flat, as those of blank images and fine textures are."""
+    """Flag the thumbnails that have detail. Blank images and fine textures give flat ones."""
     return np.asarray(np.ptp(thumbnails, axis=1) > _BLANK_RANGE)
 
 
@@ -61,12 +61,12 @@ def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, i
     brightness, of_others = queries.mean(1), others.mean(1)
     order, other_order = np.argsort(brightness), np.argsort(of_others, kind="stable")
     of_others = of_others[other_order]
-    even, odd, lengths = _folded(others[other_order])
+    even, odd, lengths = _mirror_parts(others[other_order])
     for start in range(0, len(order), _QUERIES_AT_ONCE):
         rows = order[start : start + _QUERIES_AT_ONCE]
         span = brightness[rows[[0, -1]]] + (-_THUMBNAIL_MEAN, _THUMBNAIL_MEAN)
         window = slice(*np.searchsorted(of_others, span))
-        own_even, own_odd, own_lengths = _folded(queries[rows])
+        own_even, own_odd, own_lengths = _mirror_parts(queries[rows])
         # Squared distances, computed in place because the matrix is large.
         distances = lengths[window] - np.abs(own_odd @ odd[window].T)
         distances -= own_even @ even[window].T
@@ -82,7 +82,7 @@ def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, i
                     yield int(rows[n]), other
 
 
-def _folded(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
+def _mirror_parts(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
     """Return the sum and difference of the left and mirrored right halves, and the squared norm.
 
     Mirroring an image only negates the difference. So one product gives the distance to an image or
@@ -97,10 +97,10 @@ def _folded(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
 
 
 def same_picture(one: Path, other: Path) -> bool:
-    """Compare two images.
+    """Return whether two files show the same picture.
 
-    Re-encoding causes small errors everywhere. The next frame of a video differs a lot in one
-    place.
+    Small differences everywhere are accepted, because re-encoding causes them. A large difference
+    in one place is not, because that is how two frames of a video differ.
     """
     sizes = _upright_size(one), _upright_size(other)
     resized = sizes[0] != sizes[1]  # possibly with a low-quality filter

@@ -67,12 +67,14 @@ class Polygons:
         least_area = _FLAT_SHARE * (edges[2] - edges[0]) * (edges[3] - edges[1])
 
         # Three vertices that are far apart nearly always decide it.
-        solid = _triangles(x, y, firsts, firsts + sizes // 3, firsts + 2 * sizes // 3) > least_area
-        for n in np.flatnonzero(~solid):
+        has_area = (
+            _triangles(x, y, firsts, firsts + sizes // 3, firsts + 2 * sizes // 3) > least_area
+        )
+        for n in np.flatnonzero(~has_area):
             # Unsigned, so that a figure of eight has an area too.
             fan = np.arange(firsts[n] + 1, firsts[n] + sizes[n])
-            solid[n] = _triangles(x, y, firsts[n], fan[:-1], fan[1:]).sum() > least_area[n]
-        return np.column_stack(edges), solid
+            has_area[n] = _triangles(x, y, firsts[n], fan[:-1], fan[1:]).sum() > least_area[n]
+        return np.column_stack(edges), has_area
 
 
 def _triangles(x: Floats, y: Floats, a: Integers, b: Integers, c: Integers) -> Floats:

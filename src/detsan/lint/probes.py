@@ -77,7 +77,10 @@ def probe_images(dataset: Dataset, depth: ImageDepth, progress: Progress | None)
 
 
 def _probe(path: str, cache: FileCache[Probe] | None) -> Probe:
-    """Open one image; without a cache, only its header. Failures may be temporary: not cached."""
+    """Decode one image, or read only its header if there is no cache.
+
+    Failures are not cached, because they may be temporary.
+    """
     try:
         status = os.stat(path)
     except (OSError, ValueError):

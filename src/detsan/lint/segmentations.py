@@ -35,7 +35,7 @@ class MaskScan:
                 self._measure_polygons(*self._polygons(batch))
             for batch in self._batches(rows[is_rle]):
                 self._measure_rles(*self._parsed(batch))
-        self._to_image()
+        self._clip_to_image()
 
     def faults(self) -> Iterator[Fault]:
         for (rule, left_out), messages in self._messages.items():
@@ -99,15 +99,15 @@ class MaskScan:
             polygons, owner = polygons.only(drawable), owner[drawable]
         if not len(owner):
             return
-        extents, solid = polygons.measure()
+        extents, has_area = polygons.measure()
         if len(firsts := np.flatnonzero(np.diff(owner, prepend=-1))) < len(owner):
             near, far = extents[:, :2], extents[:, 2:]
             extents = np.hstack(
                 [np.minimum.reduceat(near, firsts), np.maximum.reduceat(far, firsts)]
             )
-            owner, solid = owner[firsts], np.logical_or.reduceat(solid, firsts)
+            owner, has_area = owner[firsts], np.logical_or.reduceat(has_area, firsts)
         self.extent_xyxy[owner] = extents
-        for row in owner[~solid].tolist():
+        for row in owner[~has_area].tolist():
             self.extent_xyxy[row] = np.nan
             self._messages["polygon-degenerate", False].pop(row, None)
             self._messages["polygon-degenerate", True][row] = "a polygon has no area"
@@ -119,7 +119,7 @@ class MaskScan:
             rest = "" if left_out else "; the object's other polygons are used"
             self._messages["polygon-degenerate", left_out][row] = f"a polygon has {what}{rest}"
 
-    def _to_image(self) -> None:
+    def _clip_to_image(self) -> None:
         """Convert the extents to pixels, and clip them to the image as drawing would."""
         extents, sides = self.extent_xyxy, self._size_hw[:, [1, 0, 1, 0]]
         canvas = np.where(np.isnan(sides), np.inf, sides).take(self._dataset.objects.image, axis=0)
@@ -129,21 +129,21 @@ class MaskScan:
         extents[(extents[:, 2] <= extents[:, 0]) | (extents[:, 3] <= extents[:, 1])] = 0
 
 
-def mixed_kinds(dataset: Dataset, unexplained: Flags, purpose: Purpose) -> Iterator[Fault]:
+def mixed_kinds(dataset: Dataset, valid: Flags, purpose: Purpose) -> Iterator[Fault]:
     """Report objects that have only a box while others have masks. Crowds need no mask."""
     objects = dataset.objects
     masked = objects.has_mask & ~objects.crowd
-    box_only = unexplained & ~objects.has_mask & ~objects.crowd
-    of_masks = purpose == "masks" or (purpose == "any" and masked.sum() >= box_only.sum())
+    box_only = valid & ~objects.has_mask & ~objects.crowd
+    expects_masks = purpose == "masks" or (purpose == "any" and masked.sum() >= box_only.sum())
     if dataset.format == "yolo":
         files = objects.source
         mixed = np.isin(files, np.intersect1d(files[masked], files[box_only]))
-        odd, usual = ("box", "polygons") if of_masks else ("polygon", "boxes")
-        rows = np.flatnonzero(mixed & (box_only if of_masks else masked))
-        message = f"a row is a {odd}, among rows that are {usual}"
-        yield Fault(Defect("annotation-mixed", rows, lambda _: message), "objects", of_masks)
+        unexpected, usual = ("box", "polygons") if expects_masks else ("polygon", "boxes")
+        rows = np.flatnonzero(mixed & (box_only if expects_masks else masked))
+        message = f"a row is a {unexpected}, among rows that are {usual}"
+        yield Fault(Defect("annotation-mixed", rows, lambda _: message), "objects", expects_masks)
         box_only &= ~mixed
-    if of_masks:
+    if expects_masks:
         defect = Defect(
             "annotation-missing",
             np.flatnonzero(box_only),

@@ -53,7 +53,9 @@ class Numbering:
     def _declared(self, file: str, document: Document) -> Iterator[tuple[Id, str]]:
         if not document.categories:
             message = "there are no categories, so classes are known only by their ids"
-            self._builder.note_quirk("annotation-missing", message, file, help="List them.")
+            self._builder.report_compatibility(
+                "annotation-missing", message, file, help="List them."
+            )
             used = document.annotations.category_ids.distinct
             yield from ((i, str(i)) for i in sorted(used, key=str) if i is not None)
         for position, category in enumerate(document.categories):

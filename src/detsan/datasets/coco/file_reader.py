@@ -27,14 +27,14 @@ class FileReader:
         self._source = builder.add_source(file)
         self._image_of: dict[Id, int] = {}
         self._lost_images: set[Id] = set()  # already reported, so skip their annotations
-        builder.note_encoding(file, document.unusual_encoding)
+        builder.check_encoding(file, document.unusual_encoding)
 
     def add_images(self, listing: Listing) -> set[int]:
         """Add the file's images, and return their rows."""
         builder, entries, split = self._builder, self._named_images(), split_of_source(self._file)
         written = [entry.file_name or entry.coco_url or "" for entry in entries]
         files = locate(listing, list(map(as_posix, written)), self._file)
-        builder.note_paths(self._file, written, files)
+        builder.check_paths(self._file, written, files)
         for entry, image_file in zip(entries, files, strict=True):
             image = builder.add_image(image_file, split or split_of(image_file))
             if builder.images[image].source < 0:
@@ -94,7 +94,7 @@ class FileReader:
         if kinds:
             example = next(i for i in ids_of_kind[kinds[0]] if isinstance(i, str))
             message = f"{kinds[0]} ids are strings, such as {example[:40]!r}"
-            self._builder.note_quirk("id-unsafe", message, self._file)
+            self._builder.report_compatibility("id-unsafe", message, self._file)
         return bool(kinds)
 
     def _report_dangling(self, columns: Columns, rows: Integers) -> None:

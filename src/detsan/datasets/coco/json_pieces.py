@@ -29,9 +29,9 @@ class Rest:
 
 
 def take_pieces(file: BinaryIO, key: str, accept: Callable[[bytes], bool]) -> Rest:
-    """Pass the list under a top-level key to `take` in pieces, and return the rest of the file.
+    """Pass the list under a top-level key to `accept` in pieces, and return what is left.
 
-    `take` returns whether the piece was valid JSON.
+    `accept` returns whether the piece was valid JSON.
     """
     head, start = _read_to_list(file, key)
     if not start:

@@ -64,11 +64,11 @@ def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict
     """
     documents = _read_documents(builder, files)
     numbering = Numbering(builder, documents)
-    claimed: dict[str, set[int]] = {}
+    images_of_file: dict[str, set[int]] = {}
     for file, document in documents.items():
         reader = FileReader(builder, file, document)
         images = reader.add_images(listing)
-        for other_file, other_images in claimed.items():
+        for other_file, other_images in images_of_file.items():
             if split_of_source(other_file) == split_of_source(file) and (
                 shared := images & other_images
             ):
@@ -76,7 +76,7 @@ def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict
                     f"{other_file} and {file} in {listing.root} both annotate "
                     f"{builder.images[min(shared)].file}. Give the path of the one to read."
                 )
-        claimed[file] = images
+        images_of_file[file] = images
         reader.add_annotations(numbering.category_of[file])
     return numbering.names
 

@@ -74,13 +74,13 @@ def _palette_ids(image: Image.Image) -> IdMap:
 def _colour_ids(rgba: NDArray[np.uint8]) -> IdMap:
     red, green, blue, alpha = np.moveaxis(rgba, 2, 0)
     opaque = alpha > 0
-    cut_out = opaque.any() and not opaque.all()
+    has_transparency = opaque.any() and not opaque.all()
     if (red == green).all() and (green == blue).all():
-        if not cut_out:
+        if not has_transparency:
             return np.asarray(red)
         return np.asarray(alpha if np.ptp(red[opaque]) == 0 else red * opaque)
     ids: IdMap = _COLOUR | red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue
-    if cut_out:
+    if has_transparency:
         return np.asarray(ids * opaque)
     background = _COLOUR
     if not (ids == background).any():

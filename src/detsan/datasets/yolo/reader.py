@@ -92,9 +92,9 @@ def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
     if config.error:
         builder.report_unreadable(file, config.error)
         return
-    builder.note_encoding(file, text.unusual_encoding(text.read_bytes(config.path)))
+    builder.check_encoding(file, text.unusual_encoding(text.read_bytes(config.path)))
     paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
-    builder.note_paths(file, paths, paths)
+    builder.check_paths(file, paths, paths)
 
 
 def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
@@ -159,7 +159,7 @@ def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
         message = f"{name_of(file)} lists no images"
         builder.report("annotation-missing", message, file, help="Write the list again.")
     images = locate(listing, list(map(as_posix, written)), file)
-    builder.note_paths(file, written, images)
+    builder.check_paths(file, written, images)
     return images
 
 

@@ -14,7 +14,7 @@ Row = tuple[int, list[float], bytes]  # the class, its cxcywh box, and its polyg
 _NUMBER = r"[-+]?[\d.,]+(?:e[-+]?\d+)?"
 _ROW = re.compile(rf"\s*\d+(?:\.0*(?:e\+0+)?)?(?:[ \t]+{_NUMBER}){{4,}}\s*", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
-_HIGHEST_CLASS = 2**31
+_MAX_CLASS = 2**31
 
 
 def looks_like_labels(head: str) -> bool:
@@ -28,7 +28,7 @@ def parse_row(line: str, keypoints: bool) -> Row:
         category, *values = map(float, words)
     except ValueError:
         raise _not_numbers(line, words) from None
-    if not (category.is_integer() and abs(category) < _HIGHEST_CLASS):
+    if not (category.is_integer() and abs(category) < _MAX_CLASS):
         raise InvalidRecordError(
             "invalid-class", f"the class {text.quoted(words[0])} is not a class number"
         )

@@ -17,7 +17,7 @@ from detsan.targets.objects import Floats, Integers
 
 
 class Editor:
-    """Plans edits to the working copy. Rows and images refer to the given `dataset`.
+    """Plans edits to the working copy. Object rows and image rows are those of `dataset`.
 
     The defaults suit a format with one annotation file per image.
     """
@@ -39,7 +39,7 @@ class Editor:
         if finding.rule == "image-missing" and finding.location:
             place = self.copy.relative(finding.location)
             if place.line and place.file in self.inventory.lists:
-                edits = self.lists.unlist_line(place.file, place.line)
+                edits = self.lists.remove_line(place.file, place.line)
                 yield Fix(finding.rule, "drop a list entry", finding.message, place, edits)
             # If a whole folder has no images, they were probably moved, not deleted.
             elif not place.line and self._is_among_paired(place.file):
@@ -52,7 +52,10 @@ class Editor:
 
     def leave_out(self, image: int) -> list[Edit]:
         """Remove the image, its annotations and its entries in lists."""
-        edits: list[Edit] = [Removal(self.dataset.images.file[image]), *self.lists.unlist(image)]
+        edits: list[Edit] = [
+            Removal(self.dataset.images.file[image]),
+            *self.lists.remove_image(image),
+        ]
         if (file := self.annotation_file(image)) and not self.shares_annotations(image):
             edits.append(Removal(file))
         return edits
@@ -87,7 +90,7 @@ class Editor:
         """Set the image size that the annotations declare."""
         return []
 
-    def outline(self, row: int) -> list[Edit]:
+    def box_to_polygon(self, row: int) -> list[Edit]:
         """Rewrite an object's box as a polygon."""
         return []
 
@@ -118,7 +121,7 @@ def image_of(finding: Finding) -> int | None:
     return finding.samples[0].index if finding.samples else None
 
 
-def tidy(value: float) -> int | float:
+def rounded(value: float) -> int | float:
     """Round away floating-point noise, and return an int for a whole number."""
-    rounded = round(float(value), 4)
-    return int(rounded) if rounded.is_integer() else rounded
+    number = round(float(value), 4)
+    return int(number) if number.is_integer() else number

@@ -29,11 +29,11 @@ class ImageLists:
     def __init__(self, copy: WorkingCopy, dataset: Dataset, inventory: Inventory) -> None:
         self._copy, self._dataset, self._inventory = copy, dataset, inventory
 
-    def unlist(self, image: int) -> list[Edit]:
+    def remove_image(self, image: int) -> list[Edit]:
         entries = self._entries.get(self._dataset.images.file[image], [])
-        return [edit for entry in entries for edit in self.unlist_line(entry.file, entry.line)]
+        return [edit for entry in entries for edit in self.remove_line(entry.file, entry.line)]
 
-    def unlist_line(self, file: str, line: int) -> list[Edit]:
+    def remove_line(self, file: str, line: int) -> list[Edit]:
         return [Splice(file, *self._copy.line_span(file, line))]
 
     def fix_paths(self) -> Iterator[Fix]:

@@ -27,7 +27,7 @@ class MaskEditor(Editor):
 
     def leave_out(self, image: int) -> list[Edit]:
         files = [self.dataset.images.file[image], *self._masks_of(image)]
-        return [*map(Removal, files), *self.lists.unlist(image)]
+        return [*map(Removal, files), *self.lists.remove_image(image)]
 
     def count_records(self, image: int) -> int:
         return len(self._masks_of(image))

@@ -23,7 +23,9 @@ def path_fix(place: Location, written: str, splice: Splice, image: int | None = 
     It is required if the path leaves the copy, because the path may then point to the source.
     """
     path = written.strip('"').replace("\\", "/")
-    away = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
+    leaves_copy = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
     cause = "has backslashes" if "\\" in written else "does not lead to the right place in the copy"
     reason = f"{quoted(written)} {cause}"
-    return Fix("path-not-portable", "correct a path", reason, place, [splice], image, required=away)
+    return Fix(
+        "path-not-portable", "correct a path", reason, place, [splice], image, required=leaves_copy
+    )

@@ -1,4 +1,4 @@
-"""What the page shows, for any kind of dataset."""
+"""The content of the page, for dataset files and for a torch Dataset."""
 
 import base64
 import io

@@ -13,7 +13,7 @@ from detsan.lint.inspection import Inspection
 from detsan.lint.page.content import MAX_CARDS, Card, Content, picture_url, sides_of, take_turns
 from detsan.targets.objects import Flags, Floats
 
-_MAX_IMAGES_PER_NOTE = 12  # images
+_MAX_IMAGES_PER_NOTE = 12
 _MAX_PER_CARD = 5  # findings of one rule
 _MAX_MASKS = 300
 

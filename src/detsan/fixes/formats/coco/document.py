@@ -35,7 +35,7 @@ class CocoFile(JsonText):
         return any(self._image_ids[key] > times for key, times in own.items())
 
     def fix_paths(self) -> Iterator[Fix]:
-        """Fix the paths. Loaders join one folder to every file_name, so all must share a base."""
+        """Fix each file_name. Loaders add one folder to all of them, so they must share a base."""
         present = [
             (entry, written, file)
             for file, entries in self._entries.items()

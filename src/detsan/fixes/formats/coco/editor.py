@@ -16,7 +16,7 @@ from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats.coco import ids as coco_ids
 from detsan.fixes.formats.coco.document import CocoFile
 from detsan.fixes.formats.coco.json_text import Item
-from detsan.fixes.formats.editor import Editor, image_of, tidy
+from detsan.fixes.formats.editor import Editor, image_of, rounded
 from detsan.fixes.geometry import polygon_area
 from detsan.targets.objects import Floats, Integers
 
@@ -37,7 +37,7 @@ class CocoEditor(Editor):
         rows = self.dataset.objects_of(image)
         read = set(self.dataset.objects.position[rows].tolist())
         for annotation in document.annotations_of(self.dataset.images.file[image]):
-            if annotation.position in read or coco_ids.place_of(document, annotation) != place:
+            if annotation.position in read or coco_ids.location_of(document, annotation) != place:
                 continue
             if box := _box_of_mask(document.fields(annotation)):
                 edits = document.update(annotation, {"bbox": box})
@@ -56,8 +56,8 @@ class CocoEditor(Editor):
         if rule == "annotation-missing":
             yield from self._fill_in(document)
         if rule == "id-unsafe":
-            yield from coco_ids.number_references(document, "images", "image_id")
-            yield from coco_ids.number_references(document, "categories", "category_id")
+            yield from coco_ids.convert_string_ids(document, "images", "image_id")
+            yield from coco_ids.convert_string_ids(document, "categories", "category_id")
         yield from coco_ids.renumber_annotations(document, rule)
 
     def leave_out(self, image: int) -> list[Edit]:
@@ -92,13 +92,13 @@ class CocoEditor(Editor):
         written = fields.get("bbox") or [None] * 4
         numbers = zip(written, old, box, strict=True)
         values: dict[str, Any] = {
-            "bbox": [w if n == o and isinstance(w, float) else tidy(n) for w, o, n in numbers]
+            "bbox": [w if n == o and isinstance(w, float) else rounded(n) for w, o, n in numbers]
         }
         # Update the area only if it was the box's area. Keep a mask's area, or an unknown one.
         area = fields.get("area")
         of_box = isinstance(area, int | float) and math.isclose(area, old[2] * old[3], rel_tol=0.01)
         if of_box and not self.dataset.objects.has_mask[row]:
-            values["area"] = tidy(box[2] * box[3])
+            values["area"] = rounded(box[2] * box[3])
         return self._update(row, values)
 
     def scale(self, row: int, factor_xy: Floats) -> list[Edit]:
@@ -110,11 +110,11 @@ class CocoEditor(Editor):
             or not all(map(is_drawable, polygons))
         ):
             return []
-        values = fields | {"bbox": list(map(tidy, box * np.tile(factor_xy, 2)))}
+        values = fields | {"bbox": list(map(rounded, box * np.tile(factor_xy, 2)))}
         # A relative box may go with a polygon that is in pixels already.
         if polygons and (box.max() > _RELATIVE_LIMIT or max(map(max, polygons)) <= _RELATIVE_LIMIT):
             scaled = (np.reshape(polygon, (-1, 2)) * factor_xy for polygon in polygons)
-            values["segmentation"] = [list(map(tidy, points.ravel())) for points in scaled]
+            values["segmentation"] = [list(map(rounded, points.ravel())) for points in scaled]
         values["area"] = _area(values, np.array(values["bbox"]))
         changed = ("bbox", "segmentation", "area")
         return self._update(row, {key: values[key] for key in changed if key in fields})
@@ -146,10 +146,10 @@ class CocoEditor(Editor):
                 key for key, field in _COMPUTABLE.items() if objects.lacks[row] & field.value
             ]
             if missing and np.isfinite(box).all():
-                known = {"bbox": list(map(tidy, box)), "area": _area(fields, box), "iscrowd": 0}
+                known = {"bbox": list(map(rounded, box)), "area": _area(fields, box), "iscrowd": 0}
                 edits = document.update(annotation, {key: known[key] for key in missing})
                 reason, image = f"it has no {' and no '.join(missing)}", int(objects.image[row])
-                place = coco_ids.place_of(document, annotation)
+                place = coco_ids.location_of(document, annotation)
                 yield Fix("annotation-missing", "fill in a field", reason, place, edits, image, row)
 
     def _document(self, file: str) -> CocoFile:
@@ -191,10 +191,10 @@ def _area(fields: dict[str, Any], box: Floats) -> float:
     if isinstance(shape, Rle):
         return int(shape.runs()[1::2].sum())
     areas = [polygon_area(np.reshape(polygon, (-1, 2))) for polygon in filter(is_drawable, shape)]
-    return tidy(sum(areas) or box[2] * box[3])
+    return rounded(sum(areas) or box[2] * box[3])
 
 
 def _box_of_mask(fields: dict[str, Any]) -> list[float] | None:
     left, top, right, bottom = extent_of(_shape(fields))
     box = (left, top, right - left, bottom - top)
-    return list(map(tidy, box)) if min(box[2:]) > 0 else None
+    return list(map(rounded, box)) if min(box[2:]) > 0 else None

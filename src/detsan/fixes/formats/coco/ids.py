@@ -21,7 +21,7 @@ def key_of(written: Any) -> Key:
     return int(written) if is_whole else None
 
 
-def place_of(document: JsonText, annotation: Item) -> Location:
+def location_of(document: JsonText, annotation: Item) -> Location:
     numbered = isinstance(annotation.id, int)
     record = f"annotation {annotation.id}" if numbered else f"annotations[{annotation.position}]"
     return Location(document.file, record=record)
@@ -49,11 +49,12 @@ def renumber_annotations(document: JsonText, rule: str) -> Iterator[Fix]:
         if broken == rule:
             new = key if isinstance(key, int) and key > 0 and key not in used else next(fresh)
             used.add(new)
-            place, edits = place_of(document, annotation), document.update(annotation, {"id": new})
+            place = location_of(document, annotation)
+            edits = document.update(annotation, {"id": new})
             yield Fix(rule, "renumber an annotation", f"{reason}; it is now {new}", place, edits)
 
 
-def number_references(document: JsonText, section: str, reference: str) -> Iterator[Fix]:
+def convert_string_ids(document: JsonText, section: str, reference: str) -> Iterator[Fix]:
     """Convert image or category ids to integers, along with the references to them."""
     users = defaultdict(list)
     for annotation in document.items("annotations"):
@@ -87,5 +88,5 @@ def drop_dangling(document: JsonText) -> Iterator[Fix]:
     if len(dangling) < len(annotations):
         for annotation in dangling:
             reason = f"no image has the id {annotation.image_id!r}"
-            place = place_of(document, annotation)
+            place = location_of(document, annotation)
             yield Fix("id-dangling", "drop an object", reason, place, [document.delete(annotation)])

@@ -9,7 +9,7 @@ from detsan.datasets.folders import folder_of, name_of, stem_of
 from detsan.datasets.voc.document import CORNERS
 from detsan.findings import Finding, Location
 from detsan.fixes.edits import Edit, Fix, Removal
-from detsan.fixes.formats.editor import Editor, image_of, tidy
+from detsan.fixes.formats.editor import Editor, image_of, rounded
 from detsan.fixes.formats.paths import path_fix
 from detsan.fixes.formats.voc.xml_text import Element, XmlText
 from detsan.targets.objects import Floats, Integers
@@ -23,7 +23,7 @@ class VocEditor(Editor):
         yield from super().fix_paths()
         for image, image_file in enumerate(self.dataset.images.file):
             if (file := self.annotation_file(image)) and image_file in self.copy.files:
-                yield from self._renamed(self._xml(file), image)
+                yield from self._fix_filename(self._xml(file), image)
 
     def fix_record(self, finding: Finding) -> Iterator[Fix]:
         yield from super().fix_record(finding)
@@ -60,7 +60,7 @@ class VocEditor(Editor):
         xml, entry = self._object(row)
         values = zip(CORNERS, box, self.dataset.objects.boxes[row], strict=True)
         return [
-            xml.set(corner, tidy(new))
+            xml.set(corner, rounded(new))
             for tag, new, old in values
             if new != old and entry and (corner := entry.find("bndbox", tag))
         ]
@@ -89,7 +89,7 @@ class VocEditor(Editor):
         entries = dict(enumerate(xml.root.walk("object")))
         return xml, entries.get(int(self.dataset.objects.position[row]))
 
-    def _renamed(self, xml: XmlText, image: int) -> Iterator[Fix]:
+    def _fix_filename(self, xml: XmlText, image: int) -> Iterator[Fix]:
         """Fix <filename>. It is outdated after images are renamed, and some loaders rely on it."""
         file, element = self.dataset.images.file[image], xml.root.find("filename")
         written = xml.value(element)

@@ -83,7 +83,7 @@ class YoloEditor(Editor):
     def set_class(self, row: int, label: int) -> list[Edit]:
         return self._with_words(row, {0: str(self.dataset.category_ids[label])})
 
-    def outline(self, row: int) -> list[Edit]:
+    def box_to_polygon(self, row: int) -> list[Edit]:
         left, top, right, bottom = to_xyxy(self.dataset.objects.boxes[[row]], "cxcywh")[0]
         corners = [[left, top], [right, top], [right, bottom], [left, bottom]]
         return self._with_points(row, np.array(corners))
