@@ -83,7 +83,7 @@ def _print_summary(repair: "Repair", out: Path | None) -> None:
         for noun in ("image", "object")
     )
     if out:
-        terminal.status(f"made {changes}; {out} holds {kept}, and the list in {CHANGE_LIST}")
+        terminal.status(f"made {changes}; {out} holds {kept}; {CHANGE_LIST} lists the changes")
     else:
         terminal.status(f"would make {changes}, which leaves {kept}; nothing was written")
     if repair.guessable:

@@ -26,11 +26,11 @@ Run = Annotated[
 ]
 DatasetFormat = Annotated[
     Literal["coco", "yolo", "voc", "masks"] | None,
-    typer.Option(help="Where detection cannot tell."),
+    typer.Option(help="The annotation format. By default it is detected."),
 ]
 MaskReading = Annotated[
     Literal["instances", "classes", "components"] | None,
-    typer.Option(help="What a PNG mask's values mean."),
+    typer.Option(help="What the values in a PNG mask mean."),
 ]
 IgnoreMasks = Annotated[
     Path | None,

@@ -117,8 +117,8 @@ def _detect(listing: Listing, prefer_masks: bool) -> Format:
             _reject_native_format(listing.root / file)
         raise DetsanError(
             f"{listing.root} is not a dataset that detsan reads: it has "
-            f"{counted(len(listing.images), 'image')}, and no COCO JSON, Pascal VOC XML, "
-            "or YOLO labels or PNG masks that are named after them"
+            f"{counted(len(listing.images), 'image')}, but no COCO JSON, no Pascal VOC XML, "
+            "and no YOLO labels or PNG masks with the same names as the images"
         )
     return found[0]
 

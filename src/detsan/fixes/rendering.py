@@ -17,7 +17,7 @@ def listed(changes: Sequence[Change]) -> Iterator[str]:
         yield headline
         yield from (f"  {_describe(change)}" for change in group[:_MAX_LISTED])
         if len(group) > _MAX_LISTED:
-            yield f"  and {len(group) - _MAX_LISTED:,} more, which {CHANGE_LIST} lists"
+            yield f"  and {len(group) - _MAX_LISTED:,} more; see {CHANGE_LIST}"
         yield ""
 
 

@@ -103,7 +103,9 @@ def _refit_single_box(context: FixContext, fault: Fault) -> Iterator[Fix]:
 
 def _boxes_to_polygons(context: FixContext, fault: Fault) -> Iterator[Fix]:
     for row in rows_of(fault):
-        yield context.fix(fault, row, "make a polygon of a box", context.editor.box_to_polygon(row))
+        yield context.fix(
+            fault, row, "convert a box to a polygon", context.editor.box_to_polygon(row)
+        )
 
 
 def _shift_or_drop_labels(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -115,7 +117,7 @@ def _shift_or_drop_labels(context: FixContext, fault: Fault) -> Iterator[Fix]:
     if not shifts or min(used) < 0 or len(used) == 1 < len(declared):
         yield from drop_objects(context, fault)
         return
-    reason = f"the classes in use are {min(used)} to {max(used)}, one off those declared"
+    reason = f"classes {min(used)} to {max(used)} are used, off by one from those declared"
     edits = [
         edit
         for row, category in enumerate(objects.category_id.tolist())
@@ -170,7 +172,7 @@ def _remove_orientation(context: FixContext, fault: Fault) -> Iterator[Fix]:
         declared_hw = tuple(dataset.images.declared_size_hw[image])
         content = partial(without_orientation, dataset.image_path(image), declared_hw)
         edits = [Rewrite(dataset.images.file[image], content)]
-        yield context.fix(fault, image, "encode an image anew, as it was annotated", edits)
+        yield context.fix(fault, image, "save an image in its annotated orientation", edits)
 
 
 def _leave_out_unannotated(context: FixContext, fault: Fault) -> Iterator[Fix]:

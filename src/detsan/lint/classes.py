@@ -66,7 +66,7 @@ def misspelled(dataset: Dataset, variants: list[Variant]) -> Iterator[Fault]:
     def fault(variant: Variant) -> Fault:
         rare, intended = names[variant.label], names[variant.intended]
         common = f"{intended!r}, which has {counted(counts[variant.intended], 'object')}"
-        relation = "is declared a second time, after" if rare == intended else "looks like"
+        relation = "has the same name as" if rare == intended else "looks like"
         defect = Defect(
             "class-name-variant",
             np.flatnonzero(dataset.objects.label == variant.label),

@@ -108,6 +108,6 @@ def _decoded(path: str, file_bytes: int) -> Probe:
                 np.count_nonzero(~np.isfinite(np.asarray(image))) if image.mode == "F" else 0
             )
     if not_finite:
-        message = f"an image has pixels that are not finite: {not_finite:,} of them"
+        message = f"an image has NaN or infinite pixels: {not_finite:,} of them"
         return Probe(stored_hw, orientation, rule="image-range", message=message)
     return Probe(stored_hw, orientation, file_bytes, thumbnail)

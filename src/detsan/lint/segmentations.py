@@ -114,7 +114,9 @@ class MaskScan:
 
     def _undrawable(self, rows: Integers, sizes: Integers, with_others: set[int]) -> None:
         for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
-            what = f"an odd count of numbers, {size}" if size % 2 else counted(size // 2, "point")
+            what = (
+                f"an odd number of coordinates, {size}" if size % 2 else counted(size // 2, "point")
+            )
             left_out = row not in with_others
             rest = "" if left_out else "; the object's other polygons are used"
             self._messages["polygon-degenerate", left_out][row] = f"a polygon has {what}{rest}"

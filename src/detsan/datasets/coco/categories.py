@@ -54,7 +54,7 @@ class Numbering:
         if not document.categories:
             message = "there are no categories, so classes are known only by their ids"
             self._builder.report_compatibility(
-                "annotation-missing", message, file, help="List them."
+                "annotation-missing", message, file, help="Add a categories list."
             )
             used = document.annotations.category_ids.distinct
             yield from ((i, str(i)) for i in sorted(used, key=str) if i is not None)

@@ -42,7 +42,7 @@ RULES = (
             "means that the image was resized or cropped and its boxes were not."
         ),
         help="Apply the image's geometric transforms to the boxes too, then clip them to it.",
-        example="image = resize(image, (240, 320))  # the boxes are still those of 480 x 640",
+        example="image = resize(image, (240, 320))  # the boxes are still for 480 x 640",
         drops_data=True,
         fast_path_may_skip=True,
     ),
@@ -51,7 +51,7 @@ RULES = (
         "warning",
         summary="Boxes are in pixels where 0..1 is expected, or the reverse.",
         why=(
-            "Every object then is in the first pixel, or far outside the image. Training "
+            "Every object is then inside the first pixel, or far outside the image. Training "
             "runs, and learns nothing."
         ),
         help="Multiply by the image's width and height to get pixels; divide to get 0..1.",
@@ -62,7 +62,7 @@ RULES = (
     Rule(
         "box-format",
         "warning",
-        summary="Boxes give corners where a size is expected, or the reverse.",
+        summary="Boxes have corners where a width and height are expected, or the reverse.",
         why=(
             "Each box then covers the wrong part of the image. Many stay valid, so no error is "
             "raised."

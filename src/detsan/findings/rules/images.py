@@ -36,7 +36,7 @@ RULES = (
     Rule(
         "image-size-mismatch",
         "warning",
-        summary="An image's declared size differs from its file's.",
+        summary="An image's declared size differs from its real size.",
         why=(
             "The boxes were probably drawn on another version of the image, and do not fit this "
             "one."

@@ -24,7 +24,7 @@ RULES = (
         "warning",
         summary="An object has label 0, where 0 means background.",
         why="The model learns that these objects are background, and will never report them.",
-        help="Count classes from 1, and give the model one more class for the background.",
+        help="Number the classes from 1, and give the model one more class for the background.",
         example="labels = torch.zeros(len(boxes), dtype=torch.int64)  # for Faster R-CNN",
         drops_data=True,
     ),

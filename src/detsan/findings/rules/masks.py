@@ -42,8 +42,8 @@ RULES = (
         "warning",
         summary="A mask holds values other than 0 and 1.",
         why=(
-            "The mask loss treats the values as probabilities. Those above 1 make it unbounded; "
-            "those below are truncated to 0, so the head learns empty masks."
+            "The mask loss treats the values as probabilities. Values above 1 make it unbounded; "
+            "values below 1 are truncated to 0, so the head learns empty masks."
         ),
         help=(
             "Keep masks out of image transforms, resize them with nearest neighbour, and save "
@@ -102,7 +102,7 @@ RULES = (
     Rule(
         "polygon-degenerate",
         "warning",
-        summary="A polygon has fewer than three points, an odd count of numbers, or no area.",
+        summary="A polygon has fewer than three points, an odd number of coordinates, or no area.",
         why="pycocotools reads four numbers as a box and fails, or draws an empty mask.",
         help="Remove the polygon, or draw it again.",
         example='"segmentation": [[10, 10, 40, 30]]',

@@ -75,7 +75,7 @@ def convert_string_ids(document: JsonText, section: str, reference: str) -> Iter
             edits += document.update(annotation, {reference: number})
         place = Location(document.file, record=f"{section}[{entry.position}]")
         reason = f"the {reference} {key} is written as a string; it is now {number}"
-        yield Fix("id-unsafe", "make a number of an id", reason, place, edits, safe=safe)
+        yield Fix("id-unsafe", "convert an id to an integer", reason, place, edits, safe=safe)
 
 
 def drop_dangling(document: JsonText) -> Iterator[Fix]:

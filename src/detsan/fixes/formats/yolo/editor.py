@@ -49,9 +49,7 @@ class YoloEditor(Editor):
             )
         if len(words := words_of(row.text)) == _WORDS_WITH_A_SCORE:
             edits = [replace(row, text=with_numbers(row.text, words[1:-1]))]
-            yield Fix(
-                finding.rule, "drop a sixth value, as a score", *about, edits, image, safe=False
-            )
+            yield Fix(finding.rule, "drop a confidence score", *about, edits, image, safe=False)
         edits = [Splice(place.file, *self.copy.line_span(place.file, place.line))]
         action = "drop a record that cannot be read"
         yield Fix(finding.rule, action, *about, edits, image, drops=True, safe=False)

@@ -48,10 +48,10 @@ def _corrections(content: str, classes: Mapping[str, int]) -> Iterator[tuple[str
     # With no decimal point, 0,0,5,0,5,0,2,0,2 could be a box or a polygon.
     certain = separator == ";" or "." in content or len(fields) == 5
     if certain and not any(" " in field for field in fields):
-        yield "separate a row by spaces", " ".join(fields).replace(",", ".")
+        yield "separate values with spaces", " ".join(fields).replace(",", ".")
     name, *numbers = content.rsplit(maxsplit=4)
     if name in classes:
-        yield "give a class by its number", " ".join([str(classes[name]), *numbers])
+        yield "replace a class name with its number", " ".join([str(classes[name]), *numbers])
 
 
 def _is_row(words: list[str]) -> bool:
