@@ -41,7 +41,7 @@ json_values = st.recursive(
     max_leaves=8,
 )
 
-SOUND = {
+VALID = {
     "instances_train.json": json.dumps(coco_document([annotation(), annotation()])),
     "a.xml": voc_text(voc_object()),
     "labels/a.txt": f"{ROW}\n1 0.1 0.1 0.4 0.1 0.4 0.5",
@@ -61,7 +61,7 @@ def folder_of(files):
 def check_or_refuse(file, content):
     """Put one file in a dataset of its format, and apply every rule."""
     others = ("labels/a.txt", "data.yaml", "train.txt")
-    files = {name: SOUND[name] for name in others} if file in others else {}
+    files = {name: VALID[name] for name in others} if file in others else {}
     with folder_of(files | {file: content}) as root, suppress(DetsanError):
         for finding in inspect(read_dataset(root)).findings():
             json.dumps(finding.to_dict(), allow_nan=False)
@@ -136,10 +136,10 @@ def test_any_value_in_any_coco_field(data):
     check_or_refuse("instances_train.json", json.dumps(document))
 
 
-@pytest.mark.parametrize("file", SOUND)
+@pytest.mark.parametrize("file", VALID)
 @seeded
 @given(st.integers(0, 400), st.integers(0, 6), st.binary(max_size=6) | st.text().map(str.encode))
 def test_any_bytes_in_any_file(file, start, length, patch):
-    valid = SOUND[file].encode()
+    valid = VALID[file].encode()
     start %= len(valid)
     check_or_refuse(file, valid[:start] + patch + valid[start + length :])

@@ -19,9 +19,9 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 FORMATS = st.sampled_from(["coco", "yolo", "voc"])
 ANCHOR = (4, 4, 24, 20)  # in an image of its own, so that some dataset is always left
 SIDES = st.integers(3, 20)
-SOUND = st.builds(lambda x, y, w, h: (x, y, x + w, y + h), SIDES, SIDES, SIDES, SIDES)
+VALID = st.builds(lambda x, y, w, h: (x, y, x + w, y + h), SIDES, SIDES, SIDES, SIDES)
 NUMBERS = st.integers(-30, 90) | st.floats(-30, 90) | st.sampled_from([math.nan, 0, WIDTH, 1e30])
-WILD = SOUND | st.just(ANCHOR) | st.tuples(NUMBERS, NUMBERS, NUMBERS, NUMBERS)
+WILD = VALID | st.just(ANCHOR) | st.tuples(NUMBERS, NUMBERS, NUMBERS, NUMBERS)
 VALUES = st.recursive(
     st.none() | st.integers() | st.floats(allow_nan=False) | st.text('[]{},:"\\é a', max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("ab"), inner, max_size=2),
@@ -53,7 +53,7 @@ def yolo_row(box):
 
 
 @seeded
-@given(FORMATS, st.lists(st.lists(SOUND, max_size=3, unique=True), max_size=2), st.booleans())
+@given(FORMATS, st.lists(st.lists(VALID, max_size=3, unique=True), max_size=2), st.booleans())
 def test_valid_data_is_copied_byte_for_byte(tmp_path_factory, repaired, format, images, unsafe):
     source = write_boxes(tmp_path_factory.mktemp("valid"), format, images)
     copy = repaired(source, unsafe_fixes=unsafe)

@@ -62,11 +62,11 @@ def test_only_changed_files_are_decoded_again(root, cache, decoded):
     assert sorted(root.rglob("*")) == before
 
 
-@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-9] + bytes(9)])
-def test_a_corrupt_cache_is_rebuilt(root, cache, decoded, spoil):
+@pytest.mark.parametrize("corrupt", [lambda data: b"", lambda data: data[:-9] + bytes(9)])
+def test_a_corrupt_cache_is_rebuilt(root, cache, decoded, corrupt):
     errors_and_warnings(root)
     (file,) = cache.glob("detsan/*/*")
-    write(file, spoil(file.read_bytes()))
+    write(file, corrupt(file.read_bytes()))
     assert not errors_and_warnings(root) + errors_and_warnings(root)
     assert len(decoded) == 3 + 3
 

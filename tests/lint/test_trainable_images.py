@@ -20,7 +20,7 @@ from detsan.lint import filter_for_training
 
 
 @pytest.mark.parametrize(
-    ("spoil", "rule"),
+    ("corrupt", "rule"),
     [
         (lambda image: image.unlink(), "image-missing"),
         (lambda image: write(image, b""), "image-unreadable"),
@@ -29,10 +29,10 @@ from detsan.lint import filter_for_training
         (lambda image: (image.parents[1] / "Annotations/b.xml").unlink(), "annotation-missing"),
     ],
 )
-def test_an_invalid_image_is_named_once_and_left_out(tmp_path, spoil, rule):
+def test_an_invalid_image_is_named_once_and_left_out(tmp_path, corrupt, rule):
     for stem in "ab":
         write_voc(tmp_path, stem, voc_object())
-    spoil(tmp_path / "JPEGImages/b.jpg")
+    corrupt(tmp_path / "JPEGImages/b.jpg")
     subset = filter_for_training(read_dataset(tmp_path))
     assert [(f.rule, f.samples[0].file) for f in subset.faults] == [(rule, "JPEGImages/b.jpg")]
     assert subset.usable_images.tolist() == [True, False]
