@@ -1,4 +1,4 @@
-"""Checking a dataset's files, or a torch Dataset's samples."""
+"""`detsan.check`: checks a dataset's files, or the samples of a torch Dataset."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
-from detsan.datasets.coco_json import InvalidJsonError
+from detsan.datasets.coco.document import InvalidJsonError
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _NOT_SEEN: dict[ImageDepth, list[str]] = {
     "decode": [],
-    "headers": ["the images' pixels, so neither truncated files nor re-encoded copies"],
+    "headers": ["the images' pixels, so truncated files and re-encoded copies are not found"],
     "none": ["the image files"],
 }
 
@@ -38,8 +38,8 @@ class _Outcome:
     findings: list[Finding]
     summary: dict[str, Any]
     root: Path
-    content: Callable[[], "Content"]  # of the page; drawn only if one is wanted
-    thorough: bool = True  # a shallower check cannot tell that a suppression is not needed
+    content: Callable[[], "Content"]  # of the HTML page; built only if the page is requested
+    is_full_check: bool = True  # a partial check cannot tell that a suppression is unused
 
 
 def check(
@@ -58,18 +58,18 @@ def check(
     write_suppressions: bool = False,
     html: str | Path | None = None,
 ) -> Report:
-    """Find what is wrong with a dataset. Nothing is printed but a progress bar.
+    """Find the problems in a dataset. Only a progress bar is printed.
 
     Args:
         dataset: A folder, an annotation file, a torch Dataset, or "module:factory" for one.
-        format, masks: How to read files, where that cannot be detected.
+        format, masks: How to read the files, if that cannot be detected.
         images: "decode" every image file, read only their "headers", or open "none".
-        model: For a Dataset, the model whose classes and conventions it must suit.
-        num_classes, box_format: For a Dataset, what neither it nor the model says.
+        model: For a Dataset, the model whose classes and conventions it must match.
+        num_classes, box_format: For a Dataset, if neither it nor the model gives them.
         draws: How many times each sample of a Dataset goes through its transforms.
-        suppressions: A file of findings to pass over. With `write_suppressions` it is brought up
-            to date, so that it covers all of today's errors and warnings.
-        html: Where to write a page with the faulty images.
+        suppressions: A file that lists findings to skip. With `write_suppressions`, it is updated
+            to cover all the current errors and warnings.
+        html: Where to write a page that shows the images with findings.
     """
     require_choice("images", images, get_args(ImageDepth))
     if box_format is not None:
@@ -89,11 +89,11 @@ def check(
         outcome = _check_samples(DatasetScan(dataset, request), policy, accepted)
 
     report = Report(outcome.findings, outcome.summary | {"suppressed": accepted.count})
-    unused = accepted.unused(policy) if outcome.thorough else []
+    unused = accepted.unused(policy) if outcome.is_full_check else []
     if write_suppressions:
         written = accepted.write(report.findings, outcome.root, unused)
         report.summary["suppressions_written"] = written
-    elif outcome.thorough:
+    elif outcome.is_full_check:
         report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
     if html:
         from detsan.lint.page.rendering import write_page
@@ -137,7 +137,7 @@ def _check_files(
     try:
         dataset = read_dataset(path, format, masks)
     except InvalidJsonError as error:
-        return _unread(error, policy)
+        return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:
         inspection = accepted.filter_inspection(inspect(dataset, images, progress))
     summary = {
@@ -150,16 +150,16 @@ def _check_files(
     }
 
     def content() -> "Content":
-        from detsan.lint.page.of_files import content_of
+        from detsan.lint.page.from_files import content_of
 
         return content_of(inspection, policy, with_pictures=images != "none")
 
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
-    return _Outcome(findings, summary, dataset.root, content, thorough=images == "decode")
+    return _Outcome(findings, summary, dataset.root, content, is_full_check=images == "decode")
 
 
-def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
-    """No COCO file could be parsed. A check that saw nothing must fail, whatever is selected."""
+def _unreadable_outcome(error: InvalidJsonError, policy: Policy) -> _Outcome:
+    """Report that no COCO file could be parsed. Raise if the policy would let this pass."""
     from detsan.lint.page.content import Content
 
     findings = policy.apply([error.finding()])
@@ -168,7 +168,7 @@ def _unread(error: InvalidJsonError, policy: Policy) -> _Outcome:
     summary = {"format": "coco", "images": 0, "objects": 0, "classes": 0, "splits": {}}
     summary["not_seen"] = ["the whole dataset"]
     content = partial(Content, error.path.name)
-    return _Outcome(findings, summary, error.path.parent, content, thorough=False)
+    return _Outcome(findings, summary, error.path.parent, content, is_full_check=False)
 
 
 def _check_samples(survey: "DatasetScan", policy: Policy, accepted: Suppressions) -> _Outcome:

@@ -28,7 +28,10 @@ def fix(
     ] = False,
     unsafe_fixes: Annotated[
         bool,
-        typer.Option("--unsafe-fixes", help="Also guess: box formats, units, class names, sizes."),
+        typer.Option(
+            "--unsafe-fixes",
+            help="Also apply fixes that guess: box formats, units, class names, sizes.",
+        ),
     ] = False,
     format: DatasetFormat = None,
     masks: MaskReading = None,
@@ -44,8 +47,8 @@ def fix(
     from detsan.api import fix as api
     from detsan.fixes import rendering
 
-    # A scheduler's or a container's stop then clears away half a copy, as Ctrl-C does.
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # On SIGTERM from a scheduler or container, remove the partial copy, as on Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         repair = api.fix(
             dataset,
@@ -58,39 +61,39 @@ def fix(
             ignore=ignore,
         )
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous)
     terminal = Terminal(sys.stdout)
     for line in (rendering.as_diff if diff else rendering.listed)(repair.changes):
         terminal.line(line)
     if repair.findings:
-        terminal.line("Would be left as it is:" if diff else "Left as it was:")
+        terminal.line("Would not be fixed:" if diff else "Not fixed:")
     for finding in repair.findings:
         terminal.concise(finding)
-    _conclude(repair, None if diff else out)
+    _print_summary(repair, None if diff else out)
     raise typer.Exit(int(bool(repair.errors)))
 
 
-def _conclude(repair: "Repair", out: Path | None) -> None:
+def _print_summary(repair: "Repair", out: Path | None) -> None:
     from detsan.fixes import CHANGE_LIST
 
     terminal, summary = Terminal(sys.stderr), repair.summary
     changes = counted(len(repair.changes), "change")
     kept = " and ".join(
-        _share(summary[f"{noun}s_after"], summary[f"{noun}s_before"], noun)
+        _describe_kept(summary[f"{noun}s_after"], summary[f"{noun}s_before"], noun)
         for noun in ("image", "object")
     )
     if out:
-        terminal.status(f"made {changes}; {out} holds {kept}, and the list in {CHANGE_LIST}")
+        terminal.status(f"made {changes}; {out} holds {kept}; {CHANGE_LIST} lists the changes")
     else:
         terminal.status(f"would make {changes}, which leaves {kept}; nothing was written")
     if repair.guessable:
         rules = ", ".join(repair.guessable)
-        terminal.status(f"there is a guess for {rules}: see it with --unsafe-fixes --diff")
+        terminal.status(f"there are unsafe fixes for {rules}: see them with --unsafe-fixes --diff")
     if repair.findings:
         terminal.tally(repair.findings)
     else:
         terminal.status("no finding is left" if out else "no finding would be left")
 
 
-def _share(after: int, before: int, noun: str) -> str:
+def _describe_kept(after: int, before: int, noun: str) -> str:
     return f"{after:,} of {counted(before, noun)}" if after < before else counted(after, noun)

@@ -1,4 +1,4 @@
-"""Matching annotation files and written paths to the images that they mean."""
+"""Matches annotation files, and the paths written in them, to image files."""
 
 import os
 import re
@@ -21,18 +21,18 @@ def split_of_folder(folder: str) -> str | None:
 
 
 def split_of(file: str) -> str | None:
-    """The split that a file's folders name."""
+    """Return the split that a file's folder names indicate."""
     return split_of_folder(folder_of(file))
 
 
 def split_of_source(file: str) -> str | None:
-    """The split that an annotation file or a list is for, by its name or else its folders."""
+    """Return the split of an annotation file or list, from its name or else its folders."""
     return split_named([stem_of(file)]) or split_of(file)
 
 
 @lru_cache(maxsize=4096)
-def setting_of(folder: str) -> tuple[str, ...]:
-    """A folder's parts other than "images" or "labels": images/train and labels/train match."""
+def folder_key(folder: str) -> tuple[str, ...]:
+    """Return a folder's parts without "images" or "labels", so images/val equals labels/val."""
     parts = folded(folder).split("/")
     return tuple(
         part
@@ -44,107 +44,109 @@ def setting_of(folder: str) -> tuple[str, ...]:
 def pair(
     annotations: Iterable[str], images: Sequence[str], stem: Callable[[str], str] = stem_of
 ) -> dict[str, str]:
-    """Each image's annotation file: the nearest with its stem, and never one of another split.
+    """Map each image to the nearest annotation file with the same stem, never across splits.
 
-    `stem` gives the stem of the image that an annotation file is for.
+    `stem` returns the stem of the image that an annotation file describes.
     """
-    exact, pairs, strays = defaultdict(list), dict[str, str](), []
+    exact, pairs, unpaired = defaultdict(list), dict[str, str](), []
     for image in images:
-        exact[setting_of(folder_of(image)), stem_of(image)].append(image)
+        exact[folder_key(folder_of(image)), stem_of(image)].append(image)
     for annotation in annotations:
-        twins = exact.get((setting_of(folder_of(annotation)), stem(annotation)), [])
-        # masks/a.png is no second image beside images/a.jpg.
-        twins = [image for image in twins if not _among_annotations(image)] or twins
-        pairs.update({image: annotation for image in twins if image not in pairs})
-        if not twins:
-            strays.append(annotation)
+        matches = exact.get((folder_key(folder_of(annotation)), stem(annotation)), [])
+        # If images/a.jpg exists, masks/a.png is not a second image.
+        matches = [image for image in matches if not _among_annotations(image)] or matches
+        pairs.update({image: annotation for image in matches if image not in pairs})
+        if not matches:
+            unpaired.append(annotation)
 
     free = defaultdict(list)
     for image in images:
         if image not in pairs:
             free[folded(stem_of(image))].append(image)
             free[folded(name_of(image))].append(image)  # for a.jpg.txt
-    offers = [
+    candidates = [
         (-_shared_words(annotation, image), annotation, image)
-        for annotation in strays
+        for annotation in unpaired
         for image in free.get(folded(stem(annotation)), ())
         if not _conflict(split_of(annotation), split_of(image))
     ]
     taken = set()
-    for _, annotation, image in sorted(offers):
+    for _, annotation, image in sorted(candidates):
         if annotation not in taken and image not in pairs:
             pairs[image] = annotation
             taken.add(annotation)
     return pairs
 
 
-def beside(known: Iterable[str], files: Iterable[str]) -> list[str]:
-    """The files that share a folder with a known one. The rest belong to no dataset.
+def in_same_folders(known: Iterable[str], files: Iterable[str]) -> list[str]:
+    """Return the files that share a folder with a known file. The rest are not in the dataset.
 
-    Folders that are named after their one file, as in ID/images/ID.png, count as the same.
+    Folders named after their file, as in ID/images/ID.png, all count as one folder.
     """
 
-    def shelf(file: str) -> tuple[str, ...]:
+    def folder_pattern(file: str) -> tuple[str, ...]:
         stem = stem_of(file)
         return tuple("*" if part == stem else part for part in folder_of(file).split("/"))
 
-    shelves = set(map(shelf, known))
-    return [file for file in files if shelf(file) in shelves]
+    patterns = set(map(folder_pattern, known))
+    return [file for file in files if folder_pattern(file) in patterns]
 
 
 def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
-    """The files that one source means by these paths, which may be stale or only names.
+    """Resolve the paths written in one source file. They may be outdated, or only file names.
 
-    Names repeat across splits, so the paths vote for the folder that they start from. One that
-    is nowhere comes back as the place where it was expected.
+    Names repeat across splits, so the paths vote for a common base folder. A path that matches no
+    file is returned as the location where it was expected.
     """
     split = split_of_source(source)
-    options = [_origins(listing, path) for path in written]
+    options = [_by_base_folder(listing, path) for path in written]
     votes = Counter(origin for origins in options for origin in origins)
 
     def rank(origin: str) -> tuple[bool, bool, int, int]:
-        # A sibling split may hold every name too, and so more of them if one is lost here.
+        # Another split may have all the same names, and so more votes if a file is missing here.
         own = split is not None and split_of_folder(origin) == split
-        nearness = _shared_words(source, joined(origin, ""))
-        return 2 * votes[origin] >= len(written), own, nearness, votes[origin]
+        similarity = _shared_words(source, joined(origin, ""))
+        return 2 * votes[origin] >= len(written), own, similarity, votes[origin]
 
     ranks = {origin: rank(origin) for origin in votes}
     if not ranks:
         return _expected(listing, written, source)
-    home = max(ranks, key=ranks.__getitem__)
+    base = max(ranks, key=ranks.__getitem__)
     files, here = [], os.path.join(listing.root, folder_of(source))
     for path, origins in zip(written, options, strict=True):
-        if home in origins:
-            files.append(origins[home])
+        if base in origins:
+            files.append(origins[base])
             continue
-        fair = [o for o in origins if not _conflict(split_of_folder(o), split_of_folder(home))]
-        if fair:
-            files.append(origins[max(fair, key=ranks.__getitem__)])
+        compatible = [
+            o for o in origins if not _conflict(split_of_folder(o), split_of_folder(base))
+        ]
+        if compatible:
+            files.append(origins[max(compatible, key=ranks.__getitem__)])
         elif os.path.isfile(elsewhere := os.path.join(here, path)):
             files.append(listing.relative(Path(elsewhere)))
         else:
-            files.append(path if "/" in path and not home else joined(home, _tail(path, home)))
+            files.append(path if "/" in path and not base else joined(base, _tail(path, base)))
     return files
 
 
 def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str]:
-    """Where none of the images is in the dataset: they lie outside it, or did not come with it."""
+    """Resolve paths when no image is in the dataset: they are outside it, or were not copied."""
     here, split = folder_of(source), split_of_source(source)
     # Two splits may each have a 0001.jpg, and these must not become one image.
-    home = here if split in (None, split_of(source)) else split or here
+    base = here if split in (None, split_of(source)) else split or here
 
     def place(path: str) -> str:
         if "/" not in path:
-            return joined(home, path)
+            return joined(base, path)
         if os.path.isfile(elsewhere := os.path.join(listing.root, here, path)):
             return listing.relative(Path(elsewhere))
-        return path if split_of(path) or not home else joined(home, _tail(path, home))
+        return path if split_of(path) or not base else joined(base, _tail(path, base))
 
     return list(map(place, written))
 
 
-def _origins(listing: Listing, written: str) -> dict[str, str]:
-    """The files that end most like a path, by the folder from which they are reached that way."""
+def _by_base_folder(listing: Listing, written: str) -> dict[str, str]:
+    """Return the files whose paths end most like this one, keyed by the implied base folder."""
     files = listing.named(written) or ("%" in written and listing.named(unquote(written)))
     if not files:
         return {}
@@ -165,10 +167,10 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
     return next(differing, min(len(one), len(other)))
 
 
-def _tail(path: str, home: str) -> str:
-    """The part of a path to look for under a folder: all of it, unless it is from elsewhere."""
-    foreign = path.startswith(("/", "../")) or ":" in path
-    return name_of(path) if foreign and home else path
+def _tail(path: str, base: str) -> str:
+    """Return the part of a path to look up: only the name if it points outside, else all of it."""
+    is_outside = path.startswith(("/", "../")) or ":" in path
+    return name_of(path) if is_outside and base else path
 
 
 def _among_annotations(file: str) -> bool:
@@ -182,6 +184,8 @@ def _conflict(one: str | None, other: str | None) -> bool:
 
 
 def _shared_words(annotation: str, image: str) -> int:
+    """Score how well an image's folder matches an annotation file's path."""
+
     def words(path: str) -> set[str]:
         return set(re.findall(r"[^\W_]+", folded(path)))
 

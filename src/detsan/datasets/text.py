@@ -1,4 +1,4 @@
-"""Reading text files in whichever encoding and line ending they were saved with."""
+"""Reads text files in any common encoding, with any line ending."""
 
 import codecs
 import os
@@ -14,8 +14,8 @@ from detsan.datasets.limits import MAX_TEXT_BYTES, MEBIBYTE
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
-# UTF-32 comes first, as its little-endian mark starts with UTF-16's.
-_MARKS = (
+# UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -25,15 +25,32 @@ _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)"
 _ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
 HEAD_BYTES = 65536
-MARKED_UTF8 = "UTF-8 with a byte order mark"
+UTF8_WITH_BOM = "UTF-8 with a byte order mark"
 
 
-class SpoiltFileError(DetsanError):
-    """A file that cannot be read as a whole. `problem` goes on from its name: "is empty"."""
+class InvalidRecordError(ValueError):
+    """One line or record cannot be read. `cause` is a fixed name for the kind of error."""
 
-    def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
-        super().__init__(path, problem, line)
-        self.path, self.problem, self.line = path, problem, line
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause, self.message = cause, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UnreadableFileError(DetsanError):
+    """A whole file cannot be read.
+
+    `problem` is the text after the file's name in the message, such as "is empty". `cause` is a
+    fixed name for the kind of error.
+    """
+
+    def __init__(
+        self, path: Path, problem: str, line: int | None = None, cause: str = "unreadable-file"
+    ) -> None:
+        super().__init__(path, problem, line, cause)
+        self.path, self.problem, self.line, self.cause = path, problem, line, cause
 
     def __str__(self) -> str:
         return f"{self.path}{f':{self.line}' if self.line else ''} {self.problem}"
@@ -44,34 +61,35 @@ class SpoiltFileError(DetsanError):
             f"{self.path.name} {self.problem}",
             location=Location(str(self.path), self.line),
             why="Nothing in this file is used or checked.",
-            help="Mend the file, or export it again.",
+            help="Fix the file, or export it again.",
+            evidence={"cause": self.cause},
         )
 
 
 def wide_encoding(data: bytes | bytearray) -> str | None:
-    """UTF-16 or UTF-32, by the byte order mark or by the zero half of a first ASCII character."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
+    """Detect UTF-16 or UTF-32, from the BOM or from the zero byte of a first ASCII character."""
+    for bom, encoding in _BOMS:
+        if data.startswith(bom):
             return encoding
     if data[:2].count(0) == 1:
         return "utf-16-le" if data[0] else "utf-16-be"
     return None
 
 
-def odd_encoding(data: bytes | bytearray) -> str | None:
-    """How a file was saved, where that is not as plain UTF-8."""
+def unusual_encoding(data: bytes | bytearray) -> str | None:
+    """Describe the file's encoding, or return None for plain UTF-8."""
     if wide := wide_encoding(data):
         return wide[:6].upper()
     if data.isascii():
         return None
-    # In pieces, since one emoji makes a whole decoded file four times its size.
+    # Decode in pieces: one emoji makes a whole decoded file four times larger.
     pieces = (data[start : start + MEBIBYTE] for start in range(0, len(data), MEBIBYTE))
     try:
         for _ in codecs.iterdecode(map(bytes, pieces), "utf-8"):
             pass
     except UnicodeDecodeError:
         return "a Windows code page"
-    return MARKED_UTF8 if data.startswith(codecs.BOM_UTF8) else None
+    return UTF8_WITH_BOM if data.startswith(codecs.BOM_UTF8) else None
 
 
 def decode(data: bytes) -> str:
@@ -79,7 +97,8 @@ def decode(data: bytes) -> str:
         return data.decode(encoding, errors="replace")
     data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]
     if declared := _DECLARED_ENCODING.match(data):
-        # Any bytes pass for a one-byte encoding, so a stale declaration of one must not come first.
+        # Any bytes are valid in a one-byte encoding, so try UTF-8 first: the declaration may be
+        # wrong.
         encodings.insert(1 if _ONE_BYTE.match(declared[1]) else 0, declared[1].decode())
     for encoding in encodings:
         with suppress(UnicodeError, LookupError):
@@ -87,58 +106,59 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
-    with opened(path, most) as file:
+def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    with opened(path, max_bytes) as file:
         return file.read()
 
 
 def as_text(data: bytes) -> str:
-    """With "\\n" for every line ending. Joined files hold byte order marks in the middle."""
+    """Decode with "\\n" line endings and no BOM. Concatenated files have BOMs in the middle."""
     text = decode(data).replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
-    return as_text(read_bytes(path, most))
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return as_text(read_bytes(path, max_bytes))
 
 
 def read_head(path: Path) -> str:
-    """Enough of a file to tell its kind; nothing if it cannot be read."""
+    """Read enough of a file to detect its kind. Return "" if it cannot be read."""
     try:
         with opened(path, None) as file:
             head = file.read(HEAD_BYTES)
-    except SpoiltFileError:
+    except UnreadableFileError:
         return ""
     return as_text(head)
 
 
 @contextmanager
-def opened(path: Path, most: int | None) -> Iterator[BinaryIO]:
-    """A file of at most so many bytes. Any trouble with it becomes `SpoiltFileError`."""
+def opened(path: Path, max_bytes: int | None) -> Iterator[BinaryIO]:
+    """Open a file of at most `max_bytes`. Any failure becomes `UnreadableFileError`."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a link to a pipe or a device would never end
-            raise SpoiltFileError(path, "is not a regular file")
-        if most is not None and status.st_size > most:
-            size, limit = -(-status.st_size // MEBIBYTE), most // MEBIBYTE
-            raise SpoiltFileError(path, f"has {size:,} MiB, and the limit is {limit:,} MiB")
+            raise UnreadableFileError(path, "is not a regular file", cause="not-a-file")
+        if max_bytes is not None and status.st_size > max_bytes:
+            size, limit = -(-status.st_size // MEBIBYTE), max_bytes // MEBIBYTE
+            problem = f"has {size:,} MiB, and the limit is {limit:,} MiB"
+            raise UnreadableFileError(path, problem, cause="file-too-large")
         with open(path, "rb") as file:
             yield file
     except OSError as error:
-        raise SpoiltFileError(path, f"cannot be read: {error.strerror}") from error
+        raise UnreadableFileError(path, f"cannot be read: {error.strerror}") from error
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The stripped lines with their numbers from 1, without blank ones and comments."""
+    """Return the stripped lines, numbered from 1, without blank lines and comments."""
     lines = enumerate(map(str.strip, text.split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
-def plain_name(name: str) -> str:
-    """A class's name without its case, and without spaces, _ or - between its words."""
+def normalise_class_name(name: str) -> str:
+    """Normalise a class name: ignore case, and spaces, _ or - between words."""
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quoted(text: str, limit: int = 60) -> str:
-    """A piece of a file, short enough for a message."""
+    """Quote text from a file, shortened to fit in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "...")

@@ -1,4 +1,4 @@
-"""Changes as lines for a person."""
+"""Formats changes for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,25 +8,25 @@ from detsan.findings import Location
 from detsan.fixes.changes import CHANGE_LIST, Change, Difference
 
 _MAX_LISTED = 10
-_WIDEST = 200
+_MAX_LINE_LENGTH = 200
 
 
 def listed(changes: Sequence[Change]) -> Iterator[str]:
-    """The first few changes of each kind."""
+    """Yield the first few changes of each kind."""
     for headline, group in _grouped(changes):
         yield headline
-        yield from (f"  {_about(change)}" for change in group[:_MAX_LISTED])
+        yield from (f"  {_describe(change)}" for change in group[:_MAX_LISTED])
         if len(group) > _MAX_LISTED:
-            yield f"  and {len(group) - _MAX_LISTED:,} more, which {CHANGE_LIST} lists"
+            yield f"  and {len(group) - _MAX_LISTED:,} more; see {CHANGE_LIST}"
         yield ""
 
 
 def as_diff(changes: Sequence[Change]) -> Iterator[str]:
-    """Every change, with its text. It goes by records, since a COCO file is often one line."""
+    """Yield every change with its text, by record, since a COCO file is often one line."""
     for headline, group in _grouped(changes):
         yield headline
         for change in group:
-            yield f"  {_about(change)}"
+            yield f"  {_describe(change)}"
             file = change.location.file
             for difference in change.differences:
                 if difference.before is not None and difference.file != file:
@@ -41,11 +41,11 @@ def _grouped(changes: Sequence[Change]) -> Iterator[tuple[str, list[Change]]]:
         groups[change.safe, change.rule, change.action].append(change)
     for (safe, rule, action), group in groups.items():
         repeats = f" ({len(group):,} times)" if len(group) > 1 else ""
-        yield f"{'fix' if safe else 'guess'}[{rule}]: {action}{repeats}", group
+        yield f"{'fix' if safe else 'unsafe-fix'}[{rule}]: {action}{repeats}", group
 
 
-def _about(change: Change) -> str:
-    # A COCO record does not show whose it is.
+def _describe(change: Change) -> str:
+    # A COCO record does not show the name of its image.
     image = f" ({change.image})" if change.image and change.location.record else ""
     return f"{change.location}{image}: {change.reason}"
 
@@ -55,4 +55,5 @@ def _lines(difference: Difference) -> Iterator[str]:
         yield f"- the file {difference.file}"
     for sign, text in (("-", difference.before), ("+", difference.after)):
         for line in dedent((text or "").lstrip(",").expandtabs(2)).strip("\r\n").splitlines():
-            yield f"{sign} {line}" if len(line) <= _WIDEST else f"{sign} {line[:_WIDEST]} ..."
+            ending = " ..." if len(line) > _MAX_LINE_LENGTH else ""
+            yield f"{sign} {line[:_MAX_LINE_LENGTH]}{ending}"

@@ -1,4 +1,4 @@
-"""Rules over image files: are they there, whole, and the pictures that were annotated?"""
+"""Rules for image files: they must exist, be readable, and match their annotations."""
 
 from collections.abc import Iterator
 
@@ -12,28 +12,29 @@ from detsan.targets import Defect
 from detsan.targets.objects import Flags, Floats, Integers, to_xyxy
 
 
-def judge_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
+def check_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
     each = probes.of_image
     for rule in ("image-missing", "image-unreadable", "image-range"):
         rows = np.flatnonzero([probe.rule == rule for probe in each])
-        yield Fault(Defect(rule, rows, lambda row: each[row].message, "error"), "images")
+        defect = Defect(rule, rows, lambda row: each[row].message)
+        yield Fault(defect, "images").as_error_if_left_out()
     yield _size_mismatch(dataset, probes.size_hw)
     yield _orientation(dataset, probes)
-    yield from _unannotated(dataset, probes.were_read | (probes.depth == "none"))
+    yield from _missing_annotations(dataset, probes.were_read | (probes.depth == "none"))
 
 
-def size_drawn_on(dataset: Dataset, loaded_hw: Integers) -> Floats:
-    """(M, 2) the size to judge objects by, so that one wrong size is one finding.
+def annotated_sizes(dataset: Dataset, loaded_hw: Integers) -> Floats:
+    """Return the (M, 2) image sizes to check objects against, so a wrong size is reported once.
 
-    Where the declared size is not the file's it is the declared one, unless the boxes pass it and
-    fit the file.
+    If the declared size differs from the file's, use the declared size, unless the boxes exceed it
+    and fit the file.
     """
     declared, real = dataset.images.declared_size_hw, np.where(loaded_hw > 0, loaded_hw, np.nan)
     size_hw = np.where(np.isnan(declared) | (np.abs(declared - real) < 1), real, declared)
     rows = np.flatnonzero(np.take((np.abs(declared - real) >= 1).any(1), dataset.objects.image))
     images = dataset.objects.image[rows]
-    reach_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
-    past_declared, past_real = (images[(reach_hw > s[images]).any(1)] for s in (declared, real))
+    far_edges_hw = to_xyxy(dataset.objects.boxes[rows], dataset.convention.format)[:, [3, 2]] - 1
+    past_declared, past_real = (images[(far_edges_hw > s[images]).any(1)] for s in (declared, real))
     fitting = np.setdiff1d(past_declared, past_real)
     size_hw[fitting] = real[fitting]
     return size_hw
@@ -50,35 +51,38 @@ def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
         (height, width), (real_height, real_width) = declared[row], size_hw[row]
         return f"{subject} {width:g} x {height:g}, but the image is {real_width} x {real_height}"
 
-    return Fault(Defect(rule, rows, describe, "error"), "images")
+    return Fault(Defect(rule, rows, describe), "images").as_error_if_left_out()
 
 
 def _orientation(dataset: Dataset, probes: Probes) -> Fault:
     def describe(row: int) -> str:
         probe, declared_hw = probes.of_image[row], tuple(dataset.images.declared_size_hw[row])
         _, turned = annotated_size(probe.stored_hw, probe.orientation, declared_hw)
-        reading = "turns it upright" if turned else "keeps it as stored, by its declared size"
+        reading = "rotates it" if turned else "keeps it as stored, to match its declared size"
         return f"an image has EXIF orientation {probe.orientation}; detsan {reading}"
 
     rows = np.flatnonzero([probe.orientation != 1 for probe in probes.of_image])
-    return Fault(Defect("image-orientation", rows, describe), "images", left_out=False)
+    return Fault(Defect("image-orientation", rows, describe), "images")
 
 
-def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
-    """No label file is how YOLO says "background"; test images often have none in any format."""
-    lacking = (dataset.images.source < 0) & present
-    withheld = np.zeros_like(lacking)
-    if "test" in dataset.splits and lacking[dataset.splits["test"]].all():
-        withheld[dataset.splits["test"]] = True
-    rule, rows = "annotation-missing", np.flatnonzero(lacking & ~withheld)
+def _missing_annotations(dataset: Dataset, present: Flags) -> Iterator[Fault]:
+    """Report images with no annotation file.
+
+    In YOLO, no label file means background. In any format, test images often have no annotations.
+    """
+    missing = (dataset.images.source < 0) & present
+    unlabelled_test = np.zeros_like(missing)
+    if "test" in dataset.splits and missing[dataset.splits["test"]].all():
+        unlabelled_test[dataset.splits["test"]] = True
+    rule, rows = "annotation-missing", np.flatnonzero(missing & ~unlabelled_test)
     message, why = "a test image has no annotations", "No score can be measured on it."
-    unscored = Defect(rule, np.flatnonzero(withheld), lambda _: message, "note", why=why)
+    unscored = Defect(rule, np.flatnonzero(unlabelled_test), lambda _: message, "note", why=why)
     yield Fault(unscored, "images")
     if dataset.format != "yolo":
         yield Fault(Defect(rule, rows, lambda _: "an image has no annotation file"), "images")
         return
     for name, members in dataset.splits.items():
-        if name != "test" and lacking[members].all():
+        if name != "test" and missing[members].all():
             rows = np.setdiff1d(rows, members)
             yield _unlabelled_split(name, members)
     background = Defect(
@@ -86,8 +90,8 @@ def _unannotated(dataset: Dataset, present: Flags) -> Iterator[Fault]:
         rows,
         lambda _: "an image has no label file, so it counts as background",
         "note",
-        why="If it shows an object, the model is taught to miss it.",
-        help="Label the image, or give it an empty label file if it truly shows nothing.",
+        why="If it contains an object, the model learns to miss it.",
+        help="Label the image, or give it an empty label file if it has no objects.",
     )
     yield Fault(background, "images", left_out=False)
 
