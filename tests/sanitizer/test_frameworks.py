@@ -161,11 +161,8 @@ def test_labels_that_count_the_phrases_of_a_text_have_no_limit():
 
 
 def test_the_users_own_loss_or_hook_may_take_other_targets():
-    with_loss, with_criterion, with_hook = (
-        type("Own", (Flat,), {"init_criterion": id})(),
-        Flat(),
-        Flat(),
-    )
+    with_loss = type("Own", (Flat,), {"init_criterion": id})()
+    with_criterion, with_hook = Flat(), Flat()
     with_criterion.criterion = Mosaic(0)
     with_hook.register_forward_pre_hook(lambda *_: None)
     for model in (with_loss, with_criterion, with_hook):

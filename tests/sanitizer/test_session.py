@@ -14,8 +14,8 @@ from torch.utils.data import dataloader
 from torchvision.models import detection
 
 import detsan
-from detsan.sanitizer.checks.nonfinite.empty_mean import ShapeWatch
-from detsan.sanitizer.checks.targets import models
+from detsan.sanitizer.checks.nonfinite.empty_mean import EmptyMeans
+from detsan.sanitizer.checks.targets import torchvision as detectors
 
 
 def hooks():
@@ -70,7 +70,7 @@ def test_an_inner_block_joins_the_outer_one():
 
 
 def test_a_bug_in_a_check_is_a_note(monkeypatch):
-    monkeypatch.setattr(models, "contract_of", lambda model: {}["oops"])
+    monkeypatch.setattr(detectors, "contract_of", lambda *_: {}["oops"])
     with detsan.sanitize() as report:
         train()
     assert only(report.findings, "check-failed", "note").message == "KeyError: 'oops'"
@@ -78,7 +78,7 @@ def test_a_bug_in_a_check_is_a_note(monkeypatch):
 
 
 def test_a_bug_in_a_hook_on_an_operator_is_a_note(monkeypatch):
-    monkeypatch.setattr(ShapeWatch, "_on_mean", lambda *_: {}["oops"])
+    monkeypatch.setattr(EmptyMeans, "_on_mean", lambda *_: {}["oops"])
     with detsan.sanitize() as report:
         assert torch.ones(2).mean() == 1
     only(report.findings, "check-failed", "note")

@@ -20,7 +20,7 @@ from detsan.sanitizer.recording.trees import tensors_in
 _RISKY = """log log2 log10 log1p logit sqrt rsqrt exp reciprocal acos asin atanh div.Tensor
     pow.Tensor_Scalar pow.Tensor_Tensor""".split()
 _RISKY_IN_HALF = """mul.Tensor add.Tensor sub.Tensor sum.dim_IntList prod.dim_int cumsum mm bmm
-    mse_loss smooth_l1_loss linalg_vector_norm _to_copy""".split()
+    mse_loss smooth_l1_loss linalg_vector_norm""".split()
 _MAX_LENGTH = 512
 _MAX_BYTES = 64 * 2**20
 
