@@ -30,7 +30,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detsan
 from detsan.models import HUB, BackboneChoice, Target
-from detsan.models.rcnn import RCNNConfig
+from detsan.models.rcnn.detector import RCNNConfig
 
 SIDE, OBJECTS, CLASSES = 320, 7, 3  # COCO has about seven objects an image
 WARM_UP = 1

@@ -11,7 +11,7 @@ from detsan.models.darknet import layouts
 from detsan.models.darknet.cfg import DarknetFileError
 from detsan.models.darknet.export import write_darknet_files
 from detsan.models.darknet.weights import load_weights, save_weights
-from detsan.models.yolo.detector import FromCfg, YOLOConfig
+from detsan.models.yolo.detector import DarknetConfig, YOLOConfig
 
 ANCHORS = [
     (10, 13),
@@ -28,7 +28,7 @@ TINY = layouts.yolov3_tiny(2, ANCHORS[:6])
 
 
 def build(text, classes=2, weights=None):
-    return YOLOConfig(FromCfg("net.cfg", text)).build(classes, weights)
+    return YOLOConfig(DarknetConfig("net.cfg", text)).build(classes, weights)
 
 
 @pytest.mark.parametrize(("name", "values"), [("yolov3", 62_001_757), ("yolov3-tiny", 8_858_734)])

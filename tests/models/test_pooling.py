@@ -4,7 +4,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 import detsan
 from detsan.errors import SanitizerError
-from detsan.models.pooling import Pooler
+from detsan.models.rcnn.pooling import RoIPooler
 
 SIZES_HW = [(64, 96)] * 3
 
@@ -27,7 +27,7 @@ def regions(count):
 @pytest.mark.parametrize("counts", [(60, 0, 40), (1, 0, 0), (0, 0, 0)])
 def test_outputs_and_gradients_are_torchvisions(strides, samples_per_bin, counts):
     torch.manual_seed(0)
-    pooler, levels = Pooler(strides, 7, samples_per_bin, 56), pyramid(strides)
+    pooler, levels = RoIPooler(strides, 7, samples_per_bin, 56), pyramid(strides)
     boxes, gradient = list(map(regions, counts)), torch.randn(sum(counts), 5, 7, 7)
     ours = pooler(levels, boxes, SIZES_HW)
     stock = MultiScaleRoIAlign.forward(pooler, levels, boxes, SIZES_HW)
@@ -43,4 +43,4 @@ def test_outputs_and_gradients_are_torchvisions(strides, samples_per_bin, counts
 def test_the_sanitizer_still_checks_the_regions():
     of_four_images = [regions(1) for _ in range(4)]
     with pytest.raises(SanitizerError, match="roi_align"), detsan.sanitize():
-        Pooler((8,), 7, 2, 56)(pyramid((8,)), of_four_images, SIZES_HW)
+        RoIPooler((8,), 7, 2, 56)(pyramid((8,)), of_four_images, SIZES_HW)

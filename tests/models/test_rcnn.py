@@ -9,8 +9,8 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 from torchvision.ops import box_iou
 
 from detsan.models import MODELS, BackboneChoice, Detections, ObjectSizes
-from detsan.models.rcnn import RCNNConfig, _detections, small_rcnn
-from detsan.models.rcnn_parts import _jittered
+from detsan.models.rcnn.detector import RCNNConfig, _detections, small_rcnn
+from detsan.models.rcnn.parts import _jittered
 
 SCRATCH = BackboneChoice("resnet10t", pretrained=False)
 

@@ -56,5 +56,5 @@ def test_any_objects_give_anchors_that_a_network_can_use(shares, image_side):
 
 def test_objects_are_round_only_if_every_class_is():
     heights, widths = [10, 20, 15, 60], [20, 10, 15, 20]
-    assert objects(heights[:3], widths[:3], 256).are_round()
-    assert not objects(heights, widths, 256, labels=[0, 0, 0, 1]).are_round()
+    assert objects(heights[:3], widths[:3], 256).are_isotropic()
+    assert not objects(heights, widths, 256, labels=[0, 0, 0, 1]).are_isotropic()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from detsan.models.sparse_backward import SparselyTrainedConv
+from detsan.models.rcnn.sparse_backward import SparseBackwardConv
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -10,7 +10,7 @@ from detsan.models.sparse_backward import SparselyTrainedConv
 @pytest.mark.parametrize("share", [0.0, 0.2, 1.0])
 def test_the_gradients_are_those_of_a_convolution(layout, size_hw, share):
     torch.manual_seed(0)
-    conv = SparselyTrainedConv(4).to(memory_format=layout)
+    conv = SparseBackwardConv(4).to(memory_format=layout)
     maps = torch.randn(2, 4, *size_hw).contiguous(memory_format=layout).requires_grad_()
     gradient = torch.randn(maps.shape) * (torch.rand(2, 1, *size_hw) < share)
     inputs = (maps, conv.weight, conv.bias)
@@ -21,7 +21,7 @@ def test_the_gradients_are_those_of_a_convolution(layout, size_hw, share):
 
 
 def test_a_nan_gradient_is_not_passed_over():
-    conv, gradient = SparselyTrainedConv(2), torch.zeros(1, 2, 3, 3)
+    conv, gradient = SparseBackwardConv(2), torch.zeros(1, 2, 3, 3)
     gradient[0, 1, 2, 2] = torch.nan
     conv(torch.rand(1, 2, 3, 3)).backward(gradient)
     assert conv.weight.grad.isnan().any()

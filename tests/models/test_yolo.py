@@ -4,7 +4,7 @@ import torch
 
 from detsan.models import BackboneChoice, ObjectSizes
 from detsan.models.yolo.anchors import fit_anchors
-from detsan.models.yolo.detector import OnTimm, YOLOConfig
+from detsan.models.yolo.detector import TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
 from detsan.models.yolo.loss import LossConfig
 
@@ -18,7 +18,7 @@ LOSSES = [LossConfig(), LossConfig("diou", 0.3, None, True)]
 
 def build(loss):
     torch.manual_seed(0)
-    network = OnTimm(BackboneChoice("test_resnet", pretrained=False), SCALES, (16, 16, 16), 1)
+    network = TimmConfig(BackboneChoice("test_resnet", pretrained=False), SCALES, (16, 16, 16), 1)
     return YOLOConfig(network, loss, voting_iou=0.6).build(class_count=2)
 
 

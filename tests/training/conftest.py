@@ -7,9 +7,9 @@ from PIL import Image
 import detsan
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
+from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.selection import select
 
 COLOURS = {3: (255, 60, 60), 17: (60, 60, 255)}
 

@@ -10,13 +10,13 @@ from PIL import Image
 import detsan
 from detsan.models import BackboneChoice
 from detsan.models.darknet.layouts import yolov3_tiny
-from detsan.models.rcnn import RCNNConfig
-from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.rcnn.detector import RCNNConfig
+from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
-from detsan.training.checkpoints import load_detector
-from detsan.training.exporting import graphs
+from detsan.training.exporting import onnx_graphs
 from detsan.training.exporting.onnx_file import _trace, write_onnx
 from detsan.training.settings import ImageSize
+from detsan.training.storage.checkpoints import load_detector
 
 ANCHORS = tuple((6.0 * n, 7.0 * n) for n in range(1, 7))
 BACKBONE = BackboneChoice("resnet10t", pretrained=False)
@@ -25,8 +25,8 @@ NARROW = {"pyramid_channels": 8, "box_head_widths": (16, 16), "mask_head_widths"
 CONFIGS = {
     "full mask-rcnn": RCNNConfig(BACKBONE, True, stride_16_side=48, test_proposals=50, **NARROW),
     "full faster-rcnn": RCNNConfig(BACKBONE, False, test_proposals=50, **NARROW),
-    "small yolov3": YOLOConfig(OnTimm(BACKBONE, SCALES, (8, 8), pairs=1), voting_iou=0.6),
-    "darknet": YOLOConfig(FromCfg("tiny", yolov3_tiny(2, ANCHORS))),
+    "small yolov3": YOLOConfig(TimmConfig(BACKBONE, SCALES, (8, 8), pairs=1), voting_iou=0.6),
+    "darknet": YOLOConfig(DarknetConfig("tiny", yolov3_tiny(2, ANCHORS))),
 }
 
 
@@ -92,8 +92,8 @@ def test_finding_nothing_gives_empty_outputs_and_is_no_check(settings, tmp_path)
 
 
 def test_a_model_that_disagrees_is_not_kept(run, tmp_path, monkeypatch):
-    pasted = graphs._pasted
-    monkeypatch.setattr(graphs, "_pasted", lambda *given: 1 - pasted(*given))
+    pasted = onnx_graphs._pasted
+    monkeypatch.setattr(onnx_graphs, "_pasted", lambda *given: 1 - pasted(*given))
     with pytest.raises(detsan.DetsanError, match="agrees with PyTorch on only 0 of"):
         detsan.export(run.folder, out=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -10,8 +10,9 @@ import torch
 
 import detsan
 from detsan.models.yolo.detector import YOLO
-from detsan.training import loading, results
-from detsan.training.checkpoints import load_detector
+from detsan.training import results
+from detsan.training.data import samples
+from detsan.training.storage.checkpoints import load_detector
 
 QUICK = {"model": "yolov3", "backbone": "test_resnet", "backbone_weights": "none", "batch_size": 2}
 
@@ -45,7 +46,7 @@ def test_bad_samples_are_set_aside_until_there_are_too_many(blocks, tmp_path, mo
     def spoil(image, target, *_):
         return image, target | {"labels": target["labels"] + 5}
 
-    monkeypatch.setattr(loading, "augment", spoil)
+    monkeypatch.setattr(samples, "augment", spoil)
     report = detsan.Report()
     with pytest.raises(detsan.SanitizerError, match="too-many-faults"):
         detsan.train(blocks, out=tmp_path, epochs=2, max_faults=12, report=report, **QUICK)
@@ -55,15 +56,15 @@ def test_bad_samples_are_set_aside_until_there_are_too_many(blocks, tmp_path, mo
 
 
 def test_a_bad_validation_sample_is_placed_in_its_own_epoch(blocks, tmp_path, monkeypatch):
-    draw, draws = loading.Samples.draw, []
+    load, loads = samples.Samples.load, []
 
     def spoiled(self, row, epoch=None, longer_side=None):
-        draws.extend([None] * (epoch is None))
-        if len(draws) == 3:  # the rehearsal validates two
+        loads.extend([None] * (epoch is None))
+        if len(loads) == 3:  # the rehearsal validates two
             raise OSError("the disk is gone")
-        return draw(self, row, epoch, longer_side)
+        return load(self, row, epoch, longer_side)
 
-    monkeypatch.setattr(loading.Samples, "draw", spoiled)
+    monkeypatch.setattr(samples.Samples, "load", spoiled)
     fault = detsan.train(blocks, out=tmp_path, epochs=1, **QUICK).report.findings[-1]
     assert (fault.phase, fault.epoch, fault.step) == ("validation", 0, 5)
 
@@ -146,7 +147,7 @@ def test_an_epochs_line_is_not_written_into_the_progress_bar(blocks, tmp_path, m
 
 def test_patience_ends_a_run_that_gets_no_better(blocks, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "detsan.training.module.mean_scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
+        "detsan.training.loop.module.mean_scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
     )
     detsan.train(blocks, out=tmp_path, epochs=30, patience=2, **QUICK)
     assert progress(tmp_path)["epoch"] == 3

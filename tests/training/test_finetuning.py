@@ -10,19 +10,19 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from detsan import DetsanError
 from detsan.models import BackboneChoice
 from detsan.models.darknet.layouts import yolov3_tiny
-from detsan.models.rcnn import RCNNConfig
-from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.rcnn.detector import RCNNConfig
+from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
-from detsan.training.checkpoints import load_detector
-from detsan.training.finetuning import architecture_of, for_classes, start_from
-from detsan.training.weight_files import write_state_dict
+from detsan.training.finetuning import for_classes, read_architecture, start_from
+from detsan.training.storage.checkpoints import load_detector
+from detsan.training.storage.weight_files import write_state_dict
 
 SCORES = "network.roi_heads.box_predictor.cls_score.weight"
 DELTAS = "network.roi_heads.box_predictor.bbox_pred.weight"
 ANCHORS = [(4.0 * n, 5.0 * n) for n in range(1, 7)]
 YOLOS = {
-    "timm": OnTimm(BackboneChoice("resnet10t", False), (Scale(8, tuple(ANCHORS[:3])),), (16,)),
-    "darknet": FromCfg("tiny", yolov3_tiny(2, ANCHORS)),
+    "timm": TimmConfig(BackboneChoice("resnet10t", False), (Scale(8, tuple(ANCHORS[:3])),), (16,)),
+    "darknet": DarknetConfig("tiny", yolov3_tiny(2, ANCHORS)),
 }
 
 
@@ -32,7 +32,7 @@ def weights_of(detector):
 
 def test_classes_keep_their_rows_by_name(run):
     earlier = load_detector(run.folder / "best.ckpt")[0].state_dict()  # of red and blue
-    detector = architecture_of(run.folder).detector.build(3)
+    detector = read_architecture(run.folder).detector.build(3)
     fresh = weights_of(detector)
     said = start_from(detector, run.folder, ["Blue", "green", "red"])
     assert said.endswith("it knows 2 of 3 classes by name, and new ones start afresh")
@@ -49,7 +49,7 @@ def test_yolo_keeps_boxes_objectness_and_known_classes(network, settings, tmp_pa
     config = YOLOConfig(YOLOS[network])
     earlier = config.build(2).eval()
     file, _ = write_state_dict(earlier, replace(settings, detector=config), tmp_path / "a.pt")
-    detector = for_classes(architecture_of(file).detector, 3).build(3).eval()
+    detector = for_classes(read_architecture(file).detector, 3).build(3).eval()
     start_from(detector, file, ["green", "pink", "red"])
     images = [torch.rand(3, 32, 32)]
     before, after = (each.predict_slots(images)[0] for each in (earlier, detector))
@@ -60,9 +60,9 @@ def test_a_state_dict_without_its_settings_has_no_names(settings, tmp_path):
     file, beside = write_state_dict(settings.detector.build(2), settings, tmp_path / "a.pt")
     beside.write_text("[]")
     with pytest.raises(DetsanError, match=r"a\.settings\.json is damaged"):
-        architecture_of(file)
+        read_architecture(file)
     beside.unlink()
-    assert architecture_of(file) is None
+    assert read_architecture(file) is None
     assert start_from(settings.detector.build(2), file, "ab").endswith("kept in their order")
     boxes_only = replace(settings.detector, masks=False).build(1)
     assert start_from(boxes_only, file, "a").endswith("afresh; the mask head is not used")
@@ -91,7 +91,7 @@ def test_torchvisions_weights_give_torchvisions_outputs(tmp_path):
         assert start_from(ours, file, ["dog", "person"]).endswith("knows every class by name")
         wanted = outputs(theirs, [0, 18, 1])
         torch.testing.assert_close(outputs(ours.network, [0, 1, 2]), wanted, atol=1e-3, rtol=1e-3)
-    assert architecture_of(file) is None
+    assert read_architecture(file) is None
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
 from detsan.models import Detections
-from detsan.training.evaluation import Evaluator, class_scores, mean_scores
-from detsan.training.loading import Samples
-from detsan.training.selection import select
+from detsan.training.data.samples import Samples
+from detsan.training.data.selection import select
+from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
 from detsan.training.settings import Augmentation
 
 CORNER = np.zeros((48, 64), np.uint8)
@@ -56,8 +56,8 @@ def painted_on_a_clear_layer():
 def test_masks_as_people_save_them(voc, tmp_path, name, pixels):
     save(tmp_path / "masks" / name, pixels)
     selection = selection_of(voc, tmp_path / "masks")
-    assert np.array_equal(selection.ignored_in(0), CORNER > 0)
-    assert selection.ignored_in(1) is None
+    assert np.array_equal(selection.ignore_region(0), CORNER > 0)
+    assert selection.ignore_region(1) is None
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_masks_that_do_not_fit(voc, tmp_path, files, message):
 def test_a_difficult_object_is_a_region_and_no_target(voc):
     write_voc(voc, "a", voc_object(), voc_object((44, 0, 64, 12), extra="<difficult>1</difficult>"))
     selection = selection_of(voc)
-    assert np.array_equal(selection.ignored_in(0), CORNER > 0)
+    assert np.array_equal(selection.ignore_region(0), CORNER > 0)
     assert len(selection.objects_of(0)) == 1
 
 
@@ -93,7 +93,7 @@ def test_a_crowd_is_ignored_by_its_mask_or_else_by_its_box(tmp_path):
     write_coco(tmp_path, [*objects, *crowds], files=("a.jpg", "b.jpg"))
     expected = CORNER > 0
     expected[10:30, 10:30] = True
-    assert np.array_equal(selection_of(tmp_path).ignored_in(0), expected)
+    assert np.array_equal(selection_of(tmp_path).ignore_region(0), expected)
 
 
 def test_a_region_follows_every_augmentation(voc, tmp_path, settings):
@@ -103,7 +103,7 @@ def test_a_region_follows_every_augmentation(voc, tmp_path, settings):
     selection, sides = selection_of(voc, tmp_path / "masks"), set()
     samples = Samples(selection, replace(settings, augmentation=Augmentation()))
     for epoch in range(12):
-        image, target = samples.draw(0, epoch, longer_side=(32, 96, 160)[epoch % 3])
+        image, target = samples.load(0, epoch, longer_side=(32, 96, 160)[epoch % 3])
         assert target["ignore"][image[0] > 0.5].all()
         assert target["ignore"].float().mean() < 1.2 * (CORNER > 0).mean()
         sides.add((image.shape[2], bool(target["ignore"][0, 0])))
@@ -116,7 +116,7 @@ def test_a_thin_region_survives_shrinking(voc, tmp_path, settings):
     line[20] = 1
     save(tmp_path / "masks" / "a.png", line)
     samples = Samples(selection_of(voc, tmp_path / "masks"), settings)
-    assert samples.draw(0, longer_side=16)[1]["ignore"].sum() == 16
+    assert samples.load(0, longer_side=16)[1]["ignore"].sum() == 16
 
 
 @pytest.mark.parametrize(
@@ -129,6 +129,6 @@ def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray,
     save(tmp_path / "masks" / "a.png", region)
     evaluator = Evaluator(selection_of(voc, tmp_path / "masks" if masked else None))
     boxes = torch.tensor([stray, (10, 10, 30, 30)], dtype=torch.float32)
-    found = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
-    judged = {0: evaluator(0, found, (48, 64), None)}
-    assert mean_scores(class_scores(judged, False), False)["box_ap"] == pytest.approx(ap)
+    detections = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
+    image_results = {0: evaluator(0, detections, (48, 64), None)}
+    assert mean_scores(class_scores(image_results, False), False)["box_ap"] == pytest.approx(ap)

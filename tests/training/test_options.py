@@ -1,9 +1,9 @@
 import pytest
 
 from detsan import DetsanError
-from detsan.training.cluster import Cluster
 from detsan.training.options import Options, choose_options
 from detsan.training.presets import Choices, resolve
+from detsan.training.system.cluster import Cluster
 
 FILES = {
     "run.toml": 'model = "yolov3"\nbatch-size = 4\nlearning_rate = 1e-3',
@@ -40,7 +40,7 @@ def test_a_runs_settings_serve_as_the_file_of_another(run):
 
 def test_resuming_may_change_only_what_leaves_the_steps_alone():
     earlier = Options(model="yolov3", epochs=3, time_limit="1h")
-    assert Options(epochs=3, time_limit="1d2.5h").resuming(earlier).seconds_allowed == 95_400
+    assert Options(epochs=3, time_limit="1d2.5h").resuming(earlier).time_limit_seconds == 95_400
     with pytest.raises(DetsanError, match="--epochs 4: the run began with 3"):
         Options(epochs=4).resuming(earlier)
 

@@ -4,9 +4,9 @@ import pytest
 
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
+from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.selection import select
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 
@@ -33,6 +33,6 @@ def test_blood_cells_are_shrunk_and_lose_only_their_two_flat_boxes():
     dataset = read_dataset(DATA / "blood_cells")
     selection = select(dataset, filter_for_training(dataset, masks=False), masks=False, seed=0)
     settings = resolve(Choices.of(Options("faster-rcnn")), selection)
-    assert (~selection.verdict.usable_objects).sum() == 2
+    assert (~selection.subset.usable_objects).sum() == 2
     assert settings.image_size.longer <= 320
     assert settings.detector.strides == (4, 8)

@@ -11,7 +11,7 @@ import torch
 from scripts import BIN, ENVIRONMENT, torchrun, write_script
 
 import detsan
-from detsan.training.checkpoints import load_detector
+from detsan.training.storage.checkpoints import load_detector
 
 QUICK = "--model yolov3 --backbone test_resnet --backbone-weights none --batch-size 2".split()
 
@@ -50,11 +50,11 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
     source = """
         import os, pathlib, detsan
         from detsan.datasets import read_pixels
-        from detsan.models.rcnn import RCNN
-        from detsan.training import loading
-        from detsan.training.fitting import Fitting
+        from detsan.models.rcnn.detector import RCNN
+        from detsan.training.data import samples
+        from detsan.training.loop.runner import LoopRunner
 
-        forward, fit, load, calls = RCNN.forward, Fitting.fit, loading.load_image, []
+        forward, fit, load, calls = RCNN.forward, LoopRunner.fit, samples.load_image, []
 
         def spoiled(self, images, targets):
             calls.append(None)
@@ -66,16 +66,16 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
             return losses
 
         def truncated_once(dataset, row):
-            loading.load_image = load
+            samples.load_image = load
             pathlib.Path("cut.png").write_bytes(dataset.image_path(row).read_bytes()[:300])
             return read_pixels("cut.png")
 
         def after_vetting(*arguments):
             if os.environ["RANK"] == "1":
-                RCNN.forward, loading.load_image = spoiled, truncated_once
+                RCNN.forward, samples.load_image = spoiled, truncated_once
             return fit(*arguments)
 
-        Fitting.fit = after_vetting
+        LoopRunner.fit = after_vetting
         detsan.train("data", model="faster-rcnn", backbone="test_resnet", backbone_weights="none",
                      epochs=1, batch_size=1, out="run")
     """

@@ -12,15 +12,15 @@ from PIL import Image
 from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
-from detsan.training.evaluation import Judged, evaluate
+from detsan.training.data.selection import select
+from detsan.training.evaluation.metrics import ImageResult, run_cocoeval
 from detsan.training.results import write_results
 from detsan.training.results.charts import Series, chart
-from detsan.training.results.history import history_charts
-from detsan.training.results.mistakes import confusion, pair_up
+from detsan.training.results.curves import training_charts
+from detsan.training.results.mistakes import confusion, match_detections
 from detsan.training.results.pictures import draw_sample
-from detsan.training.results.scores import best_threshold
-from detsan.training.run_folder import RunFolder
-from detsan.training.selection import select
+from detsan.training.results.precision_recall import best_threshold
+from detsan.training.storage.run_folder import RunFolder
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -56,9 +56,12 @@ def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
     selection = select(dataset, filter_for_training(dataset), masks=False, seed=0)
     good, bad = selection.split.validation[:2].tolist()
     dataset.image_path(good).unlink()
-    found = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}
-    judged = {row: Judged((32, 30), [record(0, 0, image_id=row)], found[row]) for row in found}
-    with opened(write_results(RunFolder(tmp_path), selection, settings, judged)) as browser:
+    detections = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}
+    image_results = {
+        row: ImageResult((32, 30), [record(0, 0, image_id=row)], detections[row])
+        for row in detections
+    }
+    with opened(write_results(RunFolder(tmp_path), selection, settings, image_results)) as browser:
         assert texts(browser, "#classes tbody th") == [MARKUP]
         assert texts(browser, "#confusion tbody tr:first-child td") == ["1", "1", ""]
         assert texts(browser, "#worst figcaption") == ["val/val1.png\n1 of the wrong class"]
@@ -66,12 +69,12 @@ def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
 
     (tmp_path / "taken/results.html").mkdir(parents=True)
     with pytest.raises(DetsanError, match="cannot write"):
-        write_results(RunFolder(tmp_path / "taken"), selection, settings, judged)
+        write_results(RunFolder(tmp_path / "taken"), selection, settings, image_results)
 
 
 def test_pairs_prefer_their_own_class_and_excuse_what_ap_excuses():
-    truth = [record(0, 0), record(0, 10), record(1, 20), record(1, 30, iscrowd=1)]
-    found = [
+    ground_truth = [record(0, 0), record(0, 10), record(1, 20), record(1, 30, iscrowd=1)]
+    detections = [
         record(1, 0, 0.9),  # outscores the right class, and is still the spare one
         record(0, 0, 0.8),
         record(1, 10, 0.8),
@@ -80,15 +83,17 @@ def test_pairs_prefer_their_own_class_and_excuse_what_ap_excuses():
         record(0, 30, 0.8),  # the crowd is of another class
         record(0, 50, 0.8, in_ignore_region=True),
     ]
-    labels = [pair.labels for pair in pair_up(truth, found, least_score=0.5)]
+    labels = [pair.labels for pair in match_detections(ground_truth, detections, min_score=0.5)]
     assert labels == [(0, 0), (0, 1), (1, None), (None, 1), (None, 0)]
-    assert pair_up([], [], 0.5) == []
+    assert match_detections([], [], 0.5) == []
 
 
 def test_of_many_classes_the_confused_ones_are_shown():
-    truth = [record(label, 10 * label) for label in range(50)]
-    found = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
-    matrix = confusion(pair_up(truth, found, 0.5), [f"c{n}" for n in range(50)])
+    ground_truth = [record(label, 10 * label) for label in range(50)]
+    detections = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
+    matrix = confusion(
+        match_detections(ground_truth, detections, 0.5), [f"c{n}" for n in range(50)]
+    )
     assert (matrix.names[-3:], matrix.classes_merged) == (["c48", "c49", "others"], 30)
     assert [cell.total for cell in matrix.rows[19][-4:]] == [1, 0, 0, 0]
 
@@ -97,15 +102,15 @@ def test_of_many_classes_the_confused_ones_are_shown():
     ("scores_by_left", "best"), [({0: 0.4, 50: 0.35, 10: 0.3, 60: 0.2}, 0.3), ({}, 0.5)]
 )
 def test_the_threshold_gives_the_best_f1(scores_by_left, best):
-    found = [record(0, left, score) for left, score in scores_by_left.items()]
-    judged = {0: Judged((9, 99), [record(0, 0), record(0, 10)], found)}
-    assert best_threshold(evaluate(judged, "bbox")) == best
+    detections = [record(0, left, score) for left, score in scores_by_left.items()]
+    image_results = {0: ImageResult((9, 99), [record(0, 0), record(0, 10)], detections)}
+    assert best_threshold(run_cocoeval(image_results, "bbox")) == best
 
 
 def test_curves_pass_over_blanks_nans_retaken_steps_and_a_cut_row(tmp_path):
     file = tmp_path / "metrics.csv"
     file.write_text("step,train/loss,val/box_ap\n0,5,\n5,nan,\n10,1,\n10,2.5,0.5\n11")
-    ap, loss = history_charts(file)
+    ap, loss = training_charts(file)
     assert ap.lines[0].points == [(100, 0)]
     assert loss.lines[0].points == [(0, 0), (100, 50)]
 
@@ -121,7 +126,7 @@ def test_a_sample_shows_its_ignore_region_as_stripes():
     region = torch.zeros(20, 20, dtype=torch.bool)
     region[:, :10] = True
     target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0), "ignore": region}
-    samples = SimpleNamespace(draw=lambda row, epoch: (torch.zeros(3, 20, 20), target))
+    samples = SimpleNamespace(load=lambda row, epoch: (torch.zeros(3, 20, 20), target))
     jpeg = base64.b64decode(draw_sample(samples, 0, []).partition(",")[2])
     left, right = np.hsplit(np.array(Image.open(io.BytesIO(jpeg))), 2)
     assert (left.mean(), right.mean()) == pytest.approx((64, 0), abs=2)

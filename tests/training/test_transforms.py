@@ -3,8 +3,8 @@ import pytest
 import torch
 from torchvision.ops import masks_to_boxes
 
+from detsan.training.data.transforms import augment
 from detsan.training.settings import Augmentation
-from detsan.training.transforms import augment
 
 
 @pytest.mark.parametrize(("size_hw", "poses"), [((12, 12), 8), ((12, 16), 4)])

@@ -8,9 +8,9 @@ from detsan.api.extras import require_train_extra
 from detsan.api.ranks import run_as_ranks
 from detsan.datasets import Format, MaskReading, read_dataset
 from detsan.findings import Report
-from detsan.training.cluster import Cluster
 from detsan.training.options import choose_options
-from detsan.training.run_folder import find_checkpoint
+from detsan.training.storage.run_folder import find_checkpoint
+from detsan.training.system.cluster import Cluster
 
 
 def evaluate(
@@ -43,7 +43,7 @@ def evaluate(
         )
         return report
 
-    from detsan.training.scoring import score
+    from detsan.training.evaluate import evaluate_checkpoint
 
     options = replace(options, validation_batch_size=batch_size)
-    return score(checkpoint, data, split, options, cluster or Cluster())
+    return evaluate_checkpoint(checkpoint, data, split, options, cluster or Cluster())

@@ -29,7 +29,7 @@ def export(
         raise DetsanError(f"--image checks an ONNX model, and has no use with --format {format}")
     require_train_extra("exporting")
     from detsan.training.exporting import export_checkpoint
-    from detsan.training.run_folder import find_checkpoint
+    from detsan.training.storage.run_folder import find_checkpoint
 
     checkpoint, picture = find_checkpoint(Path(run)), Path(image) if image else None
     return export_checkpoint(checkpoint, format, Path(out or checkpoint.parent), picture)

@@ -10,11 +10,11 @@ import numpy as np  # noqa: E402
 from torch import nn  # noqa: E402
 
 from detsan.findings import Finding  # noqa: E402
-from detsan.models.foreign import TorchvisionDetector  # noqa: E402
-from detsan.training.batching import BatchData  # noqa: E402
-from detsan.training.evaluation import judge_by_target  # noqa: E402
-from detsan.training.module import StepModule  # noqa: E402
-from detsan.training.ordering import Order  # noqa: E402
+from detsan.models.torchvision_adapter import TorchvisionDetector  # noqa: E402
+from detsan.training.data.batching import BatchDataModule  # noqa: E402
+from detsan.training.data.ordering import BatchOrder  # noqa: E402
+from detsan.training.evaluation.metrics import result_from_target  # noqa: E402
+from detsan.training.loop.module import StepModule  # noqa: E402
 from detsan.training.settings import Schedule  # noqa: E402
 
 
@@ -42,10 +42,10 @@ class DetectionModule(StepModule):
         detector = TorchvisionDetector(model)
         rates = optimizer, learning_rate, weight_decay, warmup_steps
         schedule = Schedule(0, 0, *rates, max_gradient_norm=clip)  # the Trainer has the lengths
-        super().__init__(detector, schedule, judge_by_target, detector.has_masks)
+        super().__init__(detector, schedule, result_from_target, detector.has_masks)
 
 
-class DetectionData(BatchData):
+class DetectionData(BatchDataModule):
     """Batches from Datasets of `(image, target)`, as torchvision's detectors take them.
 
     A sample that fails to load, or would crash the model, is set aside. Validation counts each
@@ -64,5 +64,7 @@ class DetectionData(BatchData):
     ) -> None:
         held_out = None
         if validation is not None:
-            held_out = validation, Order(np.arange(len(validation)), validation_batch_size)
-        super().__init__((train, Order(np.arange(len(train)), batch_size, seed)), held_out, workers)
+            held_out = validation, BatchOrder(np.arange(len(validation)), validation_batch_size)
+        super().__init__(
+            (train, BatchOrder(np.arange(len(train)), batch_size, seed)), held_out, workers
+        )

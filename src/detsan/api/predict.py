@@ -22,8 +22,8 @@ def predict(
         raise DetsanError(f"the least score must be from 0 to 1, not {min_score}")
     files = find_images(images)
 
-    from detsan.training.prediction import predict_files
-    from detsan.training.run_folder import find_checkpoint
+    from detsan.training.predict import predict_files
+    from detsan.training.storage.run_folder import find_checkpoint
 
     root = Path(images) if Path(images).is_dir() else Path(images).parent
     checkpoint = find_checkpoint(Path(run))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Report
-from detsan.training.cluster import start_ranks
 from detsan.training.options import Options
+from detsan.training.system.cluster import start_ranks
 
 
 def run_as_ranks(

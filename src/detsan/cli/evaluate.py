@@ -41,7 +41,7 @@ def evaluate(
 ) -> None:
     """Give a trained detector's AP on a dataset, for each class."""
     from detsan.api import evaluate as api
-    from detsan.training.cluster import is_first_rank
+    from detsan.training.system.cluster import is_first_rank
 
     with reporting(report_file if is_first_rank() else None) as report:
         result = api.evaluate(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from detsan.findings.wording import require_choice
-from detsan.models.rcnn import RCNNConfig
+from detsan.models.rcnn.detector import RCNNConfig
 from detsan.models.yolo.detector import YOLOConfig
 
 # Plain data that has a `name` and `build`s a detector. Stored configs are told apart by a tag.

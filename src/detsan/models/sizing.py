@@ -22,7 +22,7 @@ class ObjectSizes:
     sizes_hw: Floats  # (N, 2) in pixels
     image_sides: Floats  # (N,) the longer side of each one's image
     labels: Integers  # (N,)
-    most_in_an_image: int
+    max_per_image: int
 
     def at(self, image_side: int) -> "ObjectSizes":
         """The sizes once every image's longer side is `image_side`."""
@@ -43,7 +43,7 @@ class ObjectSizes:
         """Whether the usual object is large, as people in a street are, and cells are not."""
         return self._quantile(self._scales, 0.5) >= _LARGE_OBJECT_PX
 
-    def are_round(self) -> bool:
+    def are_isotropic(self) -> bool:
         """Whether each class is usually as tall as it is wide.
 
         Things that can lie any way up are, as under a microscope or from the air. Few others are.

@@ -1,6 +1,6 @@
-"""Training a detector under Lightning, and using what it leaves in its run folder.
+"""Training a detector under Lightning, and using the run folder that it writes.
 
-`guarded` is the whole of a run. `selection` says what is trained on, and `presets` turns that and
-the `options` into `settings`. `fitting` joins the `batching` and the `module`, while the
-`supervisor` saves the `state` and decides when to stop.
+`train`, `evaluate`, `predict` and `exporting` are the entry points. `presets` turns the user's
+`options` and the `data` into `settings`, and `loop` trains with them. `storage` writes the run
+folder, and `results` its page.
 """

@@ -13,9 +13,9 @@ from detsan.findings import counted
 from detsan.models import Detector, DetectorConfig
 from detsan.models.darknet.cfg import parse, render
 from detsan.models.darknet.network import DarknetNetwork
-from detsan.models.yolo.detector import YOLO, FromCfg, YOLOConfig
+from detsan.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
 from detsan.training.settings import RunSettings
-from detsan.training.weight_files import State, read_weights
+from detsan.training.storage.weight_files import State, read_weights
 
 _MASK_BRANCH = "network.roi_heads.mask_"
 _STEP_COUNTER = "num_batches_tracked"  # a frozen BatchNorm has none
@@ -46,7 +46,7 @@ class _ClassRows(NamedTuple):
         return merged.reshape(own.shape)
 
 
-def architecture_of(path: Path) -> RunSettings | None:
+def read_architecture(path: Path) -> RunSettings | None:
     """The settings of one of our runs, checkpoints or exports; None for other weights.
 
     Pass their `detector` through `for_classes` before building it for another dataset.
@@ -56,7 +56,7 @@ def architecture_of(path: Path) -> RunSettings | None:
 
 def for_classes(config: DetectorConfig, class_count: int) -> DetectorConfig:
     """The same architecture for that many classes. Only a Darknet .cfg spells their number out."""
-    if not (isinstance(config, YOLOConfig) and isinstance(config.network, FromCfg)):
+    if not (isinstance(config, YOLOConfig) and isinstance(config.network, DarknetConfig)):
         return config
     sections = parse(config.network.text, config.network.name)
     for before, section in pairwise(sections):

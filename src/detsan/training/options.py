@@ -68,7 +68,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
         return Options(**earlier.given() | self.given())
 
     @property
-    def seconds_allowed(self) -> float | None:
+    def time_limit_seconds(self) -> float | None:
         if self.time_limit is None:
             return None
         try:
@@ -90,7 +90,7 @@ def choose_options(flags: dict[str, Any], config: str | Path | None) -> Options:
         raise DetsanError(
             f"{_flag(name)} cannot be {values[name]!r}: {expected.lower()}"
         ) from error
-    _ = options.seconds_allowed  # refuses a malformed --time-limit
+    _ = options.time_limit_seconds  # refuses a malformed --time-limit
     return options
 
 

@@ -9,12 +9,14 @@ from detsan.models.darknet.cfg import parse, render
 from detsan.models.darknet.network import DarknetNetwork
 from detsan.models.darknet.weights import save_weights
 from detsan.models.detector import Detector
-from detsan.models.yolo.detector import YOLO, FromCfg
+from detsan.models.yolo.detector import YOLO, DarknetConfig
 
 
 def write_darknet_files(detector: Detector, class_names: Sequence[str], stem: Path) -> list[Path]:
     """STEM.cfg, STEM.weights and STEM.names."""
-    if not (isinstance(detector, YOLO) and isinstance(source := detector.config.network, FromCfg)):
+    if not (
+        isinstance(detector, YOLO) and isinstance(source := detector.config.network, DarknetConfig)
+    ):
         raise DetsanError(
             "only a Darknet network has Darknet files: train yolov3 with --preset full or --cfg"
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from detsan.models.darknet.cfg import DarknetFileError, Section
 from detsan.models.yolo.grid import Scale
-from detsan.models.yolo.head import NORM_EPS, start_as_background
+from detsan.models.yolo.head import NORM_EPS, init_objectness_bias
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "leaky": lambda: nn.LeakyReLU(0.1, inplace=True),
@@ -162,7 +162,7 @@ class DarknetNetwork(nn.Module):
                 )
                 faults.append(before.fault("filters", f"{message} needs {wanted}", remedy))
             elif isinstance(layer := self.layers[number - 1], nn.Sequential):
-                start_as_background(layer[0], len(scale.anchors))
+                init_objectness_bias(layer[0], len(scale.anchors))
         if faults:
             raise DarknetFileError(*(finding for fault in faults for finding in fault.findings))
 

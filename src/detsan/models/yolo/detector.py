@@ -25,7 +25,7 @@ MIN_SCORE = 0.005
 MAX_CANDIDATES = 3000
 
 
-class OnTimm(msgspec.Struct, frozen=True, tag="timm"):
+class TimmConfig(msgspec.Struct, frozen=True, tag="timm"):
     backbone: BackboneChoice
     scales: tuple[Scale, ...]  # finest first
     widths: tuple[int, ...] = (128, 256, 512)
@@ -40,7 +40,7 @@ class OnTimm(msgspec.Struct, frozen=True, tag="timm"):
         return TimmNetwork(backbone, self.scales, self.widths, self.pairs, class_count)
 
 
-class FromCfg(msgspec.Struct, frozen=True, tag="darknet"):
+class DarknetConfig(msgspec.Struct, frozen=True, tag="darknet"):
     name: str  # the file, or the published network
     text: str
 
@@ -60,7 +60,7 @@ class FromCfg(msgspec.Struct, frozen=True, tag="darknet"):
 class YOLOConfig(msgspec.Struct, frozen=True, tag="yolo"):
     """The defaults are Darknet's."""
 
-    network: OnTimm | FromCfg
+    network: TimmConfig | DarknetConfig
     loss: LossConfig = LossConfig()
     nms_iou: float = 0.45
     voting_iou: float | None = None  # a detection is the mean of the candidates this near to it
@@ -109,7 +109,7 @@ class YOLO(Detector):
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         network = self.config.network
-        if isinstance(network, OnTimm) and network.backbone.pretrained:
+        if isinstance(network, TimmConfig) and network.backbone.pretrained:
             yield from self.network.get_submodule("backbone").parameters()
 
     def _best(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:

@@ -39,7 +39,7 @@ class TimmNetwork(nn.Module):
             for _ in range(pairs - 1):
                 trunk += [_block(width, 2 * width, 3), _block(2 * width, width, 1)]
             output = nn.Conv2d(2 * width, len(scales[level].anchors) * (5 + classes), 1)
-            start_as_background(output, len(scales[level].anchors))
+            init_objectness_bias(output, len(scales[level].anchors))
             self.trunks.append(nn.Sequential(*trunk))
             self.predictors.append(nn.Sequential(_block(width, 2 * width, 3), output))
 
@@ -57,7 +57,7 @@ class TimmNetwork(nn.Module):
         return maps
 
 
-def start_as_background(output: nn.Module, anchors: int) -> None:
+def init_objectness_bias(output: nn.Module, anchors: int) -> None:
     """Nearly every slot is background, and learning that would swamp the first steps."""
     if isinstance(bias := output.bias, Tensor):
         with torch.no_grad():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.models.darknet.export import write_darknet_files
-from detsan.training.checkpoints import load_detector
-from detsan.training.weight_files import write_state_dict
+from detsan.training.storage.checkpoints import load_detector
+from detsan.training.storage.weight_files import write_state_dict
 
 __all__ = ["export_checkpoint"]
 

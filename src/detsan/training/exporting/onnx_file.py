@@ -12,8 +12,8 @@ from detsan import __version__
 from detsan.errors import DetsanError
 from detsan.files import replacing
 from detsan.models import Detector
-from detsan.training.exporting.checking import check_model, find_picture
-from detsan.training.exporting.graphs import graph_of
+from detsan.training.exporting.onnx_check import check_model, find_test_image
+from detsan.training.exporting.onnx_graphs import build_graph
 from detsan.training.settings import RunSettings
 
 _OPSET = 17
@@ -29,7 +29,7 @@ _SHAPES: dict[str, tuple[int | str, ...]] = {
 
 def write_onnx(detector: Detector, settings: RunSettings, path: Path, image: Path | None) -> Path:
     """Nothing is written unless onnxruntime finds what `detector` finds."""
-    picture = find_picture(detector, settings, image)
+    picture = find_test_image(detector, settings, image)
     model = _trace(detector)
     onnx.helper.set_model_props(model, _metadata(settings))
     serialized = model.SerializeToString()
@@ -40,7 +40,7 @@ def write_onnx(detector: Detector, settings: RunSettings, path: Path, image: Pat
 
 
 def _trace(detector: Detector) -> onnx.ModelProto:
-    graph, file = graph_of(detector), io.BytesIO()
+    graph, file = build_graph(detector), io.BytesIO()
     axes = {
         name: {axis: size for axis, size in enumerate(_SHAPES[name]) if isinstance(size, str)}
         for name in ("image", *graph.outputs)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from detsan.training.data.selection import Selection
 from detsan.training.finetuning import for_classes
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
-from detsan.training.selection import Selection
 from detsan.training.settings import Category, RunSettings
 
 __all__ = ["Choices", "resolve"]

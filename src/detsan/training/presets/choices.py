@@ -18,15 +18,15 @@ from detsan.models import (
     find_model,
     find_weights,
 )
-from detsan.training.devices import fastest_precision
-from detsan.training.finetuning import architecture_of
+from detsan.training.data.selection import Selection
+from detsan.training.finetuning import read_architecture
 from detsan.training.options import Options, Precision
-from detsan.training.selection import Selection
 from detsan.training.settings import Augmentation, ImageSize, RunSettings, Schedule
+from detsan.training.system.devices import fastest_precision
 
 SMALL_BACKBONE = "resnet18.a1_in1k"
 
-_SMALL_MOST_EPOCHS = 40
+_SMALL_MAX_EPOCHS = 40
 _SMALL_VALIDATIONS = 3
 
 
@@ -47,7 +47,7 @@ class Choices:
     def of(cls, options: Options, ranks: int = 1, *, resuming: bool = False) -> "Choices":
         """A resumed run needs none of the files that it began from."""
         start = Path(options.weights) if options.weights and not resuming else None
-        earlier = architecture_of(start) if start else None
+        earlier = read_architecture(start) if start else None
         name = options.model or (earlier and earlier.model)
         if not name:
             raise DetsanError(f"say which model to train: --model {'|'.join(MODELS)}")
@@ -68,7 +68,7 @@ class Choices:
     def seed(self) -> int:
         return self.options.seed or 0
 
-    def images_a_step(self, usual_batch_size: int) -> int:
+    def images_per_step(self, usual_batch_size: int) -> int:
         """Over all ranks and accumulated batches. The learning rate follows this."""
         batch_size = self.options.batch_size or usual_batch_size
         return batch_size * self.ranks * (self.options.accumulate or 1)
@@ -89,8 +89,8 @@ def small_schedule(
     choices: Choices, selection: Selection, affordable_epochs: float, batch_size: int, rate: float
 ) -> Schedule:
     """`rate` suits `batch_size`; both give way to the user's batch size."""
-    epochs = choices.options.epochs or min(max(round(affordable_epochs), 1), _SMALL_MOST_EPOCHS)
-    images = choices.images_a_step(batch_size)
+    epochs = choices.options.epochs or min(max(round(affordable_epochs), 1), _SMALL_MAX_EPOCHS)
+    images = choices.images_per_step(batch_size)
     steps = epochs * math.ceil(len(selection.split.train) / images)
     return Schedule(
         epochs,
@@ -105,6 +105,6 @@ def small_schedule(
     )
 
 
-def pixels_of_an_epoch(selection: Selection, longer_side: int) -> float:
-    sizes_hw = selection.verdict.image_size_hw[selection.split.train]
+def pixels_per_epoch(selection: Selection, longer_side: int) -> float:
+    sizes_hw = selection.subset.image_size_hw[selection.split.train]
     return float(np.sum(longer_side**2 * sizes_hw.min(1) / sizes_hw.max(1)))

@@ -2,15 +2,15 @@
 
 import math
 
-from detsan.models.rcnn import RCNNConfig, small_rcnn
+from detsan.models.rcnn.detector import RCNNConfig, small_rcnn
+from detsan.training.data.selection import Selection
 from detsan.training.presets.choices import (
     SMALL_BACKBONE,
     Choices,
     Recipe,
-    pixels_of_an_epoch,
+    pixels_per_epoch,
     small_schedule,
 )
-from detsan.training.selection import Selection
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
 # The small preset does a fixed amount of work, so that a run does not depend on how fast its
@@ -28,17 +28,17 @@ def small(choices: Choices, selection: Selection) -> Recipe:
         sizes.at(side), choices.backbone_or(SMALL_BACKBONE), masks=selection.masks
     )
     work_of_a_pixel = 1 + _LEVEL_WORK_SHARE * (len(detector.strides) - 2)
-    work = pixels_of_an_epoch(selection, side) * work_of_a_pixel
+    work = pixels_per_epoch(selection, side) * work_of_a_pixel
     work += len(selection.split.train) * _HEAD_WORK * (1 + selection.masks)
     epochs = _SMALL_WORK[choices.precision] / work
     schedule = small_schedule(choices, selection, epochs, batch_size=2, rate=1e-3)
-    augmentation = Augmentation(colour=0.15, turn=sizes.are_round())
+    augmentation = Augmentation(colour=0.15, turn=sizes.are_isotropic())
     return Recipe(ImageSize(side, side), augmentation, schedule, detector)
 
 
 def full(choices: Choices, selection: Selection) -> Recipe:
     """torchvision's COCO recipe, its rate scaled from 16 images a step to the batch size."""
-    images = choices.images_a_step(2)
+    images = choices.images_per_step(2)
     schedule = Schedule(
         choices.options.epochs or 26,
         choices.options.batch_size or 2,

@@ -8,17 +8,17 @@ from detsan.models import ObjectSizes
 from detsan.models.darknet.cfg import parse
 from detsan.models.darknet.layouts import LAYOUTS
 from detsan.models.yolo.anchors import fit_anchors
-from detsan.models.yolo.detector import FromCfg, OnTimm, YOLOConfig
+from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
 from detsan.models.yolo.loss import LossConfig
+from detsan.training.data.selection import Selection
 from detsan.training.presets.choices import (
     SMALL_BACKBONE,
     Choices,
     Recipe,
-    pixels_of_an_epoch,
+    pixels_per_epoch,
     small_schedule,
 )
-from detsan.training.selection import Selection
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
 _SMALL_WORK = 120e6  # pixels, whatever the machine
@@ -34,17 +34,17 @@ def small(choices: Choices, selection: Selection) -> Recipe:
     """Minutes on a CPU: a narrow head at the scales that the objects need."""
     sizes = selection.object_sizes()
     side = sizes.image_side()
-    network: OnTimm | FromCfg
+    network: TimmConfig | DarknetConfig
     if choices.options.cfg:
         network, side = _darknet(choices.options.cfg, selection, side)
     else:
         strides = sizes.at(side).strides()
         scales = _scales(sizes.at(side), strides)
         widths = tuple(_SMALL_WIDTHS[stride] for stride in strides)
-        network = OnTimm(choices.backbone_or(SMALL_BACKBONE), scales, widths, pairs=2)
-    most = max(100, round(1.25 * sizes.most_in_an_image))
+        network = TimmConfig(choices.backbone_or(SMALL_BACKBONE), scales, widths, pairs=2)
+    most = max(100, round(1.25 * sizes.max_per_image))
     detector = YOLOConfig(network, _QUICK_LOSS, nms_iou=0.5, voting_iou=0.6, max_detections=most)
-    epochs = _SMALL_WORK / pixels_of_an_epoch(selection, side)
+    epochs = _SMALL_WORK / pixels_per_epoch(selection, side)
     schedule = small_schedule(choices, selection, epochs, batch_size=4, rate=2e-3)
     sides = tuple(round(side * zoom) for zoom in (0.85, 0.92, 1.0, 1.06, 1.12))
     return Recipe(ImageSize(side, side), Augmentation(0.5, 0.15, sides), schedule, detector)
@@ -53,13 +53,13 @@ def small(choices: Choices, selection: Selection) -> Recipe:
 def full(choices: Choices, selection: Selection) -> Recipe:
     """Darknet's COCO recipe: 500,200 steps of 64 images, which is 273 epochs."""
     options, side = choices.options, _PUBLISHED_SIDE
-    network: OnTimm | FromCfg
+    network: TimmConfig | DarknetConfig
     if options.backbone:
         scales = _scales(selection.object_sizes().at(side), (8, 16, 32))
-        network = OnTimm(choices.backbone_or(options.backbone), scales)
+        network = TimmConfig(choices.backbone_or(options.backbone), scales)
     else:
         network, side = _darknet(options.cfg or "yolov3", selection, side)
-    epochs, images = options.epochs or 273, choices.images_a_step(8)
+    epochs, images = options.epochs or 273, choices.images_per_step(8)
     steps = epochs * math.ceil(len(selection.split.train) / images)
     schedule = Schedule(
         epochs,
@@ -75,15 +75,15 @@ def full(choices: Choices, selection: Selection) -> Recipe:
     return Recipe(ImageSize(side, side), augmentation, schedule, YOLOConfig(network))
 
 
-def _darknet(cfg: str, selection: Selection, side: int) -> tuple[FromCfg, int]:
+def _darknet(cfg: str, selection: Selection, side: int) -> tuple[DarknetConfig, int]:
     """With its image side. A file keeps its own size and anchors; a name gets fitted anchors."""
     if cfg in LAYOUTS:
         layout, count = LAYOUTS[cfg]
         anchors = fit_anchors(selection.object_sizes().at(side), count)
-        return FromCfg(cfg, layout(len(selection.dataset.class_names), anchors, side)), side
+        return DarknetConfig(cfg, layout(len(selection.dataset.class_names), anchors, side)), side
     text = read_text(Path(cfg))
     net = parse(text, cfg)[0]
-    return FromCfg(cfg, text), max(net.count("width"), net.count("height"))
+    return DarknetConfig(cfg, text), max(net.count("width"), net.count("height"))
 
 
 def _scales(sizes: ObjectSizes, strides: tuple[int, ...]) -> tuple[Scale, ...]:

@@ -13,15 +13,15 @@ import numpy as np
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
 from detsan.findings import counted
-from detsan.training.evaluation import Judged, evaluate, iou_types, scores_by_label
-from detsan.training.loading import Samples
-from detsan.training.results.history import history_charts
-from detsan.training.results.mistakes import Pair, confusion, pair_up
+from detsan.training.data.samples import Samples
+from detsan.training.data.selection import Selection
+from detsan.training.evaluation.metrics import ImageResult, iou_types, run_cocoeval, scores_by_label
+from detsan.training.results.curves import training_charts
+from detsan.training.results.mistakes import Pair, confusion, match_detections
 from detsan.training.results.pictures import draw_pairs, draw_sample
-from detsan.training.results.scores import best_threshold, precision_chart
-from detsan.training.run_folder import RunFolder
-from detsan.training.selection import Selection
+from detsan.training.results.precision_recall import best_threshold, precision_chart
 from detsan.training.settings import RunSettings
+from detsan.training.storage.run_folder import RunFolder
 
 _MAX_CLASSES = 200
 _SAMPLES, _SAMPLES_WITH_REGIONS = 6, 2
@@ -36,19 +36,25 @@ class _Card(NamedTuple):
 
 
 def write_results(
-    folder: RunFolder, selection: Selection, settings: RunSettings, judged: Mapping[int, Judged]
+    folder: RunFolder,
+    selection: Selection,
+    settings: RunSettings,
+    image_results: Mapping[int, ImageResult],
 ) -> Path:
     """Write results.html. `judged` is the best checkpoint's validation, by image row."""
     names = selection.dataset.class_names
     kinds = iou_types(selection.masks)
-    evaluations = {kind: evaluate(judged, theirs) for kind, theirs in kinds.items()}
+    evaluations = {kind: run_cocoeval(image_results, theirs) for kind, theirs in kinds.items()}
     scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
     threshold = best_threshold(evaluations["box"])
     pairs = {
-        row: pair_up(judged[row].truth, judged[row].found, threshold) for row in sorted(judged)
+        row: match_detections(
+            image_results[row].ground_truth, image_results[row].detections, threshold
+        )
+        for row in sorted(image_results)
     }
     every_pair = [pair for own in pairs.values() for pair in own]
-    objects = Counter(pair.truth["category_id"] for pair in every_pair if pair.truth)
+    objects = Counter(pair.ground_truth["category_id"] for pair in every_pair if pair.ground_truth)
     commonest = [label for label, _ in objects.most_common()]
     weakest = sorted(objects, key=lambda label: scores[list(kinds)[-1]][label].ap)
 
@@ -56,12 +62,12 @@ def write_results(
         title=folder.path.resolve().name,
         settings=settings,
         training_images=len(selection.split.train),
-        validation_images=len(judged),
+        validation_images=len(image_results),
         names=names,
         scores=scores,
         objects=objects,
         labels=weakest[:_MAX_CLASSES],
-        history=history_charts(folder.history),
+        history=training_charts(folder.history),
         precision=[
             precision_chart(kind, [(names[label], own[label]) for label in commonest])
             for kind, own in scores.items()
@@ -70,8 +76,8 @@ def write_results(
         threshold=threshold,
         confusion=confusion(every_pair, names),
         samples=_sample_cards(selection, settings),
-        predictions=_cards(selection, pairs, _spread(list(pairs), _PREDICTIONS), ["found"]),
-        worst=_cards(selection, pairs, _worst(pairs), ["truth", "found"]),
+        predictions=_cards(selection, pairs, _spread(list(pairs), _PREDICTIONS), ["detection"]),
+        worst=_cards(selection, pairs, _worst(pairs), ["ground_truth", "detection"]),
         nonce=secrets.token_hex(8),
     )
     path = folder.results
@@ -113,8 +119,8 @@ def _cards(
 def _tally(pairs: Sequence[Pair]) -> str:
     counts = {
         "right": sum(not pair.is_wrong for pair in pairs),
-        "missed": sum(pair.found is None for pair in pairs),
-        "false": sum(pair.truth is None for pair in pairs),
+        "missed": sum(pair.detection is None for pair in pairs),
+        "false": sum(pair.ground_truth is None for pair in pairs),
         "of the wrong class": sum(pair.is_wrong for pair in pairs if all(pair)),
     }
     said = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
@@ -124,7 +130,7 @@ def _tally(pairs: Sequence[Pair]) -> str:
 def _sample_cards(selection: Selection, settings: RunSettings) -> list[_Card]:
     """Ignore regions may be rare, and are easy to get wrong, so some are always shown."""
     dataset, train = selection.dataset, selection.split.train
-    regions = dataset.objects.image[selection.is_region & selection.verdict.usable_objects]
+    regions = dataset.objects.image[selection.is_region & selection.subset.usable_objects]
     has_region = np.isin(train, [*selection.ignore_masks, *regions])
     first = _spread(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
     rows = first + _spread(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))

@@ -15,10 +15,10 @@ from detsan.datasets.pixels import Pixels
 from detsan.drawing import draw_objects
 from detsan.errors import DetsanError
 from detsan.targets.objects import Flags
-from detsan.training.coco import Record
-from detsan.training.loading import Samples
+from detsan.training.data.samples import Samples
+from detsan.training.data.selection import Selection
+from detsan.training.evaluation.records import Record
 from detsan.training.results.mistakes import Pair
-from detsan.training.selection import Selection
 
 _SIDE = 768
 _STRIPE_PX = 8
@@ -27,7 +27,7 @@ _STRIPE_PX = 8
 def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str | None:
     """A training image as the model got it in the first epoch."""
     try:
-        image, target = samples.draw(row, 0)
+        image, target = samples.load(row, 0)
     except DetsanError:
         return None
     pixels = (255 * image.clamp(0, 1)).round().byte().permute(1, 2, 0).numpy()
@@ -42,9 +42,9 @@ def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str |
 def draw_pairs(
     selection: Selection, row: int, pairs: Sequence[Pair], sides: Sequence[str]
 ) -> list[str | None]:
-    """A validation image for each of `sides`, "truth" or "found", with its mistakes in red."""
+    """Draw a validation image once per side, "ground_truth" or "detection". Mistakes are red."""
     try:
-        canvas = _Canvas(load_image(selection.dataset, row), selection.ignored_in(row))
+        canvas = _Canvas(load_image(selection.dataset, row), selection.ignore_region(row))
     except DetsanError:
         return [None] * len(sides)
     pictures: list[str | None] = []

@@ -1,0 +1,127 @@
+"""From any Dataset to batches, with each bad sample set aside instead of ending the run."""
+
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from detsan.datasets.pixels import UnreadableImageError
+from detsan.findings import Finding
+from detsan.logs.exceptions import finding_for_exception
+from detsan.models import Target
+from detsan.sanitizer.attribution.naming import SampleNames
+from detsan.sanitizer.readback import TorchArrays
+from detsan.targets import Classes
+from detsan.targets.batch import check_batch
+from detsan.targets.contract import Contract
+from detsan.training.data.ordering import BatchKeys, BatchOrder, BatchSampler
+from detsan.training.data.samples import Samples
+from detsan.training.system.signals import ignore_stop_signals
+
+_SET_ASIDE = "The sample was set aside, and the run went on."
+
+
+class LoadedBatch(NamedTuple):
+    """It may hold no image at all."""
+
+    images: list[Tensor]
+    targets: list[Target]
+    rows: list[int]  # their indices in the Dataset
+    faults: list[str]  # a finding, as JSON, for each sample that was set aside
+
+
+class BatchDataset(Dataset[LoadedBatch]):
+    """Indexed by the `Keys` of a whole batch. `samples` are ours, or a user's Dataset."""
+
+    def __init__(self, samples: Any) -> None:
+        self.samples = samples
+        count = samples.class_count if isinstance(samples, Samples) else None
+        self._contract = Contract(
+            classes=Classes(count),
+            required=("boxes", "labels"),
+            optional=("masks",),
+            image_max=None,
+            torchvision=True,
+        )
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, keys: BatchKeys) -> LoadedBatch:
+        batch = LoadedBatch([], [], [], [])
+        for row in keys:
+            try:
+                image, target = self._load(row, keys)
+                fault = self._fault_of(image, target)
+            except Exception as error:
+                fault = _finding_for(error)
+            if fault:
+                sample = SampleNames().name(self.samples, row)
+                fault = replace(fault, severity="warning", samples=(sample,), notes=(_SET_ASIDE,))
+                batch.faults.append(json.dumps(fault.to_dict()))
+            else:
+                batch.images.append(image)
+                batch.targets.append(target)
+                batch.rows.append(row)
+        return batch
+
+    def _load(self, row: int, keys: BatchKeys) -> tuple[Tensor, Target]:
+        if isinstance(self.samples, Samples):
+            return self.samples.load(row, keys.epoch, keys.longer_side)
+        image, target = self.samples[row]
+        return image, target
+
+    def _fault_of(self, image: Tensor, target: Target) -> Finding | None:
+        """Only what would crash or give NaN. The sanitizer warns of the rest."""
+        verdict = check_batch([image], [target], self._contract, TorchArrays(deferred=False))
+        findings = (finding for finding, _ in verdict.findings)
+        return next((f for f in findings if f.severity == "error" or f.rule == "image-range"), None)
+
+
+class BatchDataModule(LightningDataModule):
+    """Each rank gets as many batches as the others, in training and in validation."""
+
+    def __init__(
+        self, train: tuple[Any, BatchOrder], validation: tuple[Any, BatchOrder] | None, workers: int
+    ) -> None:
+        super().__init__()
+        self._train, self._validation, self._workers = train, validation, workers
+        self.start = (0, 0)  # the epoch and the batch to begin at
+
+    def train_dataloader(self) -> DataLoader[LoadedBatch]:
+        return self._loader(*self._train, self.start)
+
+    def val_dataloader(self) -> Any:
+        return self._loader(*self._validation, (0, 0)) if self._validation else []
+
+    def _loader(
+        self, samples: Any, order: BatchOrder, start: tuple[int, int]
+    ) -> DataLoader[LoadedBatch]:
+        trainer = self.trainer
+        place = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        sampler = BatchSampler(order, *place, start)
+        sampler.set_epoch(trainer.current_epoch if trainer else 0)
+        return DataLoader(
+            BatchDataset(samples),
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_as_it_is,
+            num_workers=self._workers,
+            worker_init_fn=ignore_stop_signals,
+            pin_memory=torch.cuda.is_available(),
+        )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _finding_for(error: Exception) -> Finding:
+    if isinstance(error, UnreadableImageError):
+        return Finding("image-unreadable" if error.path.exists() else "image-missing", str(error))
+    kinds = [kind.__name__ for kind in type(error).__mro__]
+    return finding_for_exception(kinds, str(error), while_loading=True)

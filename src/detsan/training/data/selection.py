@@ -1,0 +1,110 @@
+"""The part of a dataset that a run trains and validates on."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from detsan.datasets import Dataset, Split, load_masks, split_for_training
+from detsan.errors import DetsanError
+from detsan.lint import TrainableSubset
+from detsan.models import ObjectSizes
+from detsan.targets.objects import Flags, Integers
+from detsan.training.data.ignore_masks import match_ignore_masks, read_ignore_mask, resize_region
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Images and objects are rows of the dataset's tables."""
+
+    dataset: Dataset
+    subset: TrainableSubset
+    split: Split
+    masks: bool
+    ignore_masks: Mapping[int, Path]  # by image
+
+    @cached_property
+    def is_region(self) -> Flags:
+        """Crowds and difficult objects are places to ignore, not objects to find."""
+        return self.dataset.objects.crowd | self.dataset.objects.difficult
+
+    def annotations_of(self, image: int) -> Integers:
+        """What an image is evaluated against: its sound objects and regions."""
+        rows = self.dataset.objects_of(image)
+        return rows[self.subset.usable_objects[rows]]
+
+    def objects_of(self, image: int) -> Integers:
+        """What an image teaches."""
+        rows = self.annotations_of(image)
+        return rows[~self.is_region[rows]]
+
+    def ignore_region(self, image: int) -> Flags | None:
+        """(H, W) where an image teaches no background; None if there is no such place."""
+        rows, size_hw = self.annotations_of(image), self.size_hw(image)
+        rows, region = rows[self.is_region[rows]], self.ignore_mask(image)
+        if not len(rows):
+            return region
+        region = np.zeros(size_hw, bool) if region is None else region
+        for row in rows:
+            if (mask := self._mask_of(row, size_hw)) is not None:
+                region |= mask
+            else:
+                left, top, right, bottom = self.subset.boxes_xyxy[row]
+                region[int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = True
+        return region
+
+    def ignore_mask(self, image: int) -> Flags | None:
+        """(H, W) the part of that which comes from the user's own ignore mask."""
+        path = self.ignore_masks.get(image)
+        return None if path is None else resize_region(read_ignore_mask(path), self.size_hw(image))
+
+    def objects_in(self, images: Integers) -> Flags:
+        is_there = np.isin(self.dataset.objects.image, images)
+        return self.subset.usable_objects & ~self.is_region & is_there
+
+    def size_hw(self, image: int) -> tuple[int, int]:
+        height, width = self.subset.image_size_hw[image].tolist()
+        return height, width
+
+    def object_sizes(self) -> ObjectSizes:
+        rows = self.objects_in(self.split.train)
+        boxes, images = self.subset.boxes_xyxy[rows], self.dataset.objects.image[rows]
+        return ObjectSizes(
+            sizes_hw=(boxes[:, 2:] - boxes[:, :2])[:, ::-1],
+            image_sides=self.subset.image_size_hw[images].max(1).astype(float),
+            labels=self.dataset.objects.label[rows],
+            max_per_image=int(np.bincount(images).max()),
+        )
+
+    def _mask_of(self, row: int, size_hw: tuple[int, int]) -> Flags | None:
+        """A model of boxes has not had the masks vetted, so a faulty one gives way to its box."""
+        with suppress(DetsanError):
+            mask: Flags = load_masks(self.dataset, [row], size_hw)[0]
+            return mask if mask.any() else None
+        return None
+
+
+def select(
+    dataset: Dataset,
+    subset: TrainableSubset,
+    *,
+    masks: bool,
+    seed: int,
+    ignore_masks: Path | None = None,
+) -> Selection:
+    """Split what `verdict` left usable. Both sides are sure to hold an object."""
+    if not subset.usable_objects.any():
+        raise DetsanError(f"{dataset.root} has no sound object to train on")
+    split = split_for_training(dataset, subset.usable_images, seed)
+    matched = (
+        match_ignore_masks(ignore_masks, dataset, subset.image_size_hw) if ignore_masks else {}
+    )
+    selection = Selection(dataset, subset, split, masks, matched)
+    for name, images in (("training", split.train), ("validation", split.validation)):
+        if not selection.objects_in(images).any():
+            raise DetsanError(f"the {name} images of {dataset.root} hold no sound object")
+    return selection

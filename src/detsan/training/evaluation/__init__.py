@@ -1,0 +1,1 @@
+"""COCO average precision, and the COCO records that it is computed from."""

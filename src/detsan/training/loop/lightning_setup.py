@@ -1,0 +1,84 @@
+"""Lightning's trainer, set up for this machine and this job."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
+
+from detsan.errors import DetsanError
+from detsan.training.options import Precision
+from detsan.training.system.cluster import Cluster
+from detsan.training.system.devices import choose_device
+from detsan.training.system.signals import exit_on_stop_signals
+
+
+def make_trainer(
+    cluster: Cluster, precision: Precision = "fp32", scaler_state: Any = None, **options: Any
+) -> Trainer:
+    device, devices = choose_device().type, cluster.size // cluster.nodes
+    if device == "cuda" and devices > torch.cuda.device_count():
+        raise DetsanError(
+            f"each of a node's {devices} ranks must see {devices} GPUs, and this one does not"
+        )
+    plugins: list[Any] = [_environment(cluster)]
+    if precision == "bf16":
+        plugins.append(MixedPrecision("bf16-mixed", device))
+    elif precision == "fp16":
+        scaler = torch.amp.GradScaler(device)
+        if scaler_state:
+            scaler.load_state_dict(scaler_state)
+        plugins.append(MixedPrecision("16-mixed", device, scaler))
+    trainer = Trainer(
+        accelerator=device,
+        devices=devices,
+        num_nodes=cluster.nodes,
+        # Broadcasting buffers would be a collective in each forward pass, validation's included.
+        strategy=DDPStrategy(broadcast_buffers=False) if cluster.size > 1 else "auto",
+        plugins=plugins,
+        reload_dataloaders_every_n_epochs=1,  # a resumed run's first epoch is shorter
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        inference_mode=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        **options,
+    )
+    # Lightning's SIGTERM handler exits with status 0, or waits for other ranks. It has no switch.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer
+
+
+def _environment(cluster: Cluster) -> Any:
+    if cluster.size == 1:
+        return LightningEnvironment()  # whatever a cluster's variables say
+    return SLURMEnvironment(auto_requeue=False) if cluster.by_slurm else TorchElasticEnvironment()
+
+
+@contextmanager
+def running_lightning() -> Iterator[None]:
+    """Exit properly on a signal, and hold back tips about choices that our users did not make."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with exit_on_stop_signals(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+        warnings.filterwarnings("ignore", "Grad strides do not match")
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,161 @@
+"""Driving Lightning: a rehearsal, a run from wherever it stands, and a validation by itself."""
+
+import copy
+import math
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from lightning import Callback
+
+from detsan.findings import Finding
+from detsan.models import Detector
+from detsan.training.data.batching import BatchDataModule
+from detsan.training.data.ordering import BatchOrder
+from detsan.training.data.samples import Samples
+from detsan.training.data.selection import Selection
+from detsan.training.evaluation.metrics import Evaluator
+from detsan.training.loop.lightning_setup import make_trainer, running_lightning
+from detsan.training.loop.logs import MetricsWriter, ProgressLogger
+from detsan.training.loop.module import StepModule
+from detsan.training.loop.state import RunState
+from detsan.training.loop.supervisor import (
+    OUT_OF_TIME,
+    RunContext,
+    StopReason,
+    StopTraining,
+    Supervisor,
+)
+from detsan.training.options import Options
+from detsan.training.progress import progress_bar
+from detsan.training.settings import RunSettings
+from detsan.training.storage.checkpoints import (
+    load_detector,
+    load_weights,
+    read_checkpoint,
+    save_checkpoint,
+)
+from detsan.training.system.cluster import Cluster
+from detsan.training.system.devices import loader_workers
+
+_REHEARSED_BATCHES = 2
+_RATE_AFTER_A_RETRY = 1 / 3
+
+
+class LoopRunner:
+    def __init__(
+        self, selection: Selection, settings: RunSettings, options: Options, cluster: Cluster
+    ) -> None:
+        self._selection, self._settings = selection, settings
+        self._options, self._cluster = options, cluster
+        self.state = RunState()
+
+    def rehearse(self, detector: Detector) -> None:
+        """Train, validate, save and load a copy, to fail now and not an epoch later."""
+        module = self._module(copy.deepcopy(detector))
+        with (
+            running_lightning(),
+            tempfile.TemporaryDirectory(prefix="detsan-rehearsal-") as scratch,
+        ):
+            limits = dict.fromkeys(("limit_train_batches", "limit_val_batches"), _REHEARSED_BATCHES)
+            trainer = make_trainer(self._cluster, self._settings.precision, max_epochs=1, **limits)
+            trainer.fit(module, datamodule=self._data())
+            save_checkpoint(Path(scratch, "last.ckpt"), module.detector, self._settings)
+            load_detector(Path(scratch, "last.ckpt"))
+
+    def validate(self, detector: Detector) -> StepModule:
+        """The module that it returns holds the scores."""
+        module = self._module(detector)
+        module.validation_losses = False  # the dataset's labels may not be the model's
+        with running_lightning():
+            make_trainer(self._cluster).validate(module, datamodule=self._data(), verbose=False)
+        return module
+
+    def fit(
+        self, detector: Detector, context: RunContext, checkpoint: dict[str, Any] | None
+    ) -> StopReason:
+        """Train on from `checkpoint`, and go back to the last one as often as `retries` allows."""
+        retries = 0
+        while True:
+            self.state = (
+                msgspec.convert(checkpoint["progress"], RunState) if checkpoint else RunState()
+            )
+            if retries > self.state.retries:
+                self.state.rate_share *= _RATE_AFTER_A_RETRY
+                self.state.retries = retries
+            reason = self._fit_once(detector, context, checkpoint or {})
+            retries = self.state.retries + 1
+            if not isinstance(reason, Finding) or reason.rule != "loss-diverged":
+                return reason
+            if retries > (self._options.retries or 0):
+                return reason
+            checkpoint, _ = read_checkpoint(context.folder.last)
+            context.report_retry(reason, checkpoint["progress"]["step"], self._cluster.rank)
+
+    def _fit_once(
+        self, detector: Detector, context: RunContext, checkpoint: dict[str, Any]
+    ) -> StopReason:
+        state, schedule = self.state, self._settings.schedule
+        if checkpoint:
+            load_weights(detector, checkpoint)
+        module, data = self._module(detector.train()), self._data()
+        module.optimizer_state, data.start = checkpoint.get("optimizer"), (state.epoch, state.batch)
+        module.first_step, module.rate_share = state.step, state.rate_share
+        batches = self._training_order().batches_per_rank(self._cluster.size)
+        module.total_steps = schedule.epochs * math.ceil(batches / schedule.accumulate)
+        with running_lightning(), ExitStack() as open_things:
+            trainer = make_trainer(
+                self._cluster,
+                self._settings.precision,
+                checkpoint.get("scaler"),
+                max_epochs=schedule.epochs - state.epoch,
+                accumulate_grad_batches=schedule.accumulate,
+                callbacks=self._callbacks(context, open_things),
+            )
+            try:
+                if state.awaits_validation:
+                    trainer.validate(module, datamodule=data, verbose=False)
+                is_patient = state.validations_since_best < (self._options.patience or math.inf)
+                if state.epoch < schedule.epochs and is_patient:
+                    trainer.fit(module, datamodule=data)
+            except StopTraining as halt:
+                if halt.reason == OUT_OF_TIME:
+                    module.optimizer_state = trainer.optimizers[0].state_dict()
+                    with suppress(StopTraining):
+                        trainer.validate(module, datamodule=data, verbose=False)
+                return halt.reason
+        return None
+
+    def _callbacks(self, context: RunContext, open_things: ExitStack) -> list[Callback]:
+        callbacks: list[Callback] = []
+        history = None
+        if self._cluster.rank == 0:
+            history = open_things.enter_context(
+                closing(MetricsWriter(context.folder, self.state.step))
+            )
+            bar, epochs = open_things.enter_context(progress_bar()), self._settings.schedule.epochs
+            callbacks.append(ProgressLogger(self.state, epochs, history, bar, context.terminal))
+        return [*callbacks, Supervisor(context, self.state, history)]
+
+    def _module(self, detector: Detector) -> StepModule:
+        evaluator = Evaluator(self._selection, self._settings.class_names)
+        return StepModule(detector, self._settings.schedule, evaluator, self._selection.masks)
+
+    def _training_order(self) -> BatchOrder:
+        rows, settings = self._selection.split.train, self._settings
+        heights, widths = self._selection.subset.image_size_hw[rows].T
+        sides = settings.augmentation.longer_sides
+        return BatchOrder(
+            rows, settings.schedule.batch_size, settings.seed, widths > heights, sides
+        )
+
+    def _data(self) -> BatchDataModule:
+        samples, options = Samples(self._selection, self._settings), self._options
+        validation = BatchOrder(
+            self._selection.split.validation, options.validation_batch_size or 1
+        )
+        workers = loader_workers(self._cluster.size // self._cluster.nodes)
+        workers = workers if options.workers is None else options.workers
+        return BatchDataModule((samples, self._training_order()), (samples, validation), workers)

@@ -1,0 +1,54 @@
+"""The curves of a run, from its metrics.csv."""
+
+import csv
+import math
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from detsan.training.results.charts import Chart, Series, chart
+
+_SPLITS = {"train": "training", "val": "validation"}
+_SCORES = {
+    "val/box_ap": "box AP",
+    "val/box_ap50": "box AP50",
+    "val/mask_ap": "mask AP",
+    "val/mask_ap50": "mask AP50",
+}
+
+
+def training_charts(path: Path) -> list[Chart]:
+    """AP, the loss and each of its terms, and the learning rate: whichever the file has."""
+    columns = _read_columns(path)
+    losses = {column.partition("/")[2] for column in columns if "/loss" in column}
+    wanted = {"Validation AP": _SCORES}
+    for loss in sorted(losses):
+        title = loss.replace("_", ": ", 1).capitalize()
+        wanted[title] = {f"{split}/{loss}": name for split, name in _SPLITS.items()}
+    wanted["Learning rate"] = {"learning_rate": "rate"}
+    charts = []
+    for title, names in wanted.items():
+        series = [
+            Series(name, *np.array(sorted(columns[column].items())).T)
+            for column, name in names.items()
+            if column in columns
+        ]
+        if series:
+            charts.append(chart(title, "step", series, log=title.startswith("Loss")))
+    return charts
+
+
+def _read_columns(path: Path) -> dict[str, dict[int, float]]:
+    """The finite values by step. Where a run went back over its steps, the later ones count."""
+    columns: dict[str, dict[int, float]] = defaultdict(dict)
+    if path.is_file():
+        with path.open(newline="", encoding="utf-8", errors="replace") as file:
+            for row in csv.DictReader(file):
+                for column, cell in row.items():
+                    with suppress(ValueError, TypeError):  # a blank, or a row cut off by a kill
+                        step, value = int(row["step"]), float(cell)
+                        if column and math.isfinite(value):
+                            columns[column][step] = value
+    return columns

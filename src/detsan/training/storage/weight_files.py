@@ -1,0 +1,128 @@
+"""Files of a whole detector's weights, ours or torchvision's. Reading one runs no code."""
+
+import io
+import json
+import re
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+from detsan.errors import DetsanError
+from detsan.files import replacing, write_atomically
+from detsan.models import Detector
+from detsan.training.settings import RunSettings
+from detsan.training.storage.checkpoints import HEADER_KEY, load_detector, make_header, read_header
+from detsan.training.storage.run_folder import find_checkpoint
+
+State = dict[str, Tensor]
+
+_OUR_ADVICE = "Give the --model, --preset and --backbone that it was trained with"
+_TORCHVISION_ADVICE = (
+    "Of torchvision's models, fasterrcnn_resnet50_fpn and maskrcnn_resnet50_fpn fit an R-CNN "
+    "with --preset full; the _v2 ones do not"
+)
+_TORCHVISION_RENAMES = (
+    # Before 0.13, these convolutions were not wrapped in blocks.
+    (r"(inner_blocks|layer_blocks)\.(\d+)\.(weight|bias)", r"\1.\2.0.\3"),
+    (r"rpn\.head\.conv\.(weight|bias)", r"rpn.head.conv.0.0.\1"),
+    *((rf"mask_head\.mask_fcn{n + 1}\.", f"mask_head.{n}.0.") for n in range(4)),
+    (r"box_head\.fc6\.", "box_head.1."),
+    (r"box_head\.fc7\.", "box_head.3."),
+    (r"^backbone\.body\.", "backbone.stages.body."),
+    (r"^", "network."),
+)
+
+
+class WeightFile(NamedTuple):
+    state: State  # under our own keys
+    class_names: Sequence[str] | None = None  # by label
+    settings: RunSettings | None = None
+    advice: str = _OUR_ADVICE  # for a user whose model it does not fit
+
+
+def write_state_dict(detector: Detector, settings: RunSettings, path: Path) -> list[Path]:
+    """Tensors alone, and beside them the settings that say what they are the weights of."""
+    state = {key: tensor.contiguous() for key, tensor in detector.state_dict().items()}
+    file = io.BytesIO()  # torch would report a full disk as a fault of its own
+    torch.save(state, file)
+    with replacing(path) as partial:
+        partial.write_bytes(file.getbuffer())
+    write_atomically(_settings_file(path), json.dumps(make_header(settings), indent=2) + "\n")
+    return [path, _settings_file(path)]
+
+
+def read_weights(path: Path) -> WeightFile:
+    """Read a run folder, a checkpoint, an exported state dict or a torchvision R-CNN."""
+    if not path.exists():
+        raise DetsanError(f"there is no run or weights file at {path}")
+    path = find_checkpoint(path)
+    saved = _load(path)
+    if HEADER_KEY in saved:
+        detector, settings = load_detector(path)
+        return _ours(detector.state_dict(), settings)
+    inner = saved["model"] if isinstance(saved.get("model"), Mapping) else saved
+    state = {
+        str(key).removeprefix("module."): value  # DistributedDataParallel's
+        for key, value in inner.items()
+        if isinstance(value, Tensor) and value.dim()
+    }
+    if any(key.startswith("network.") for key in state):
+        return _ours(state, _read_settings(_settings_file(path)))
+    if "roi_heads.box_predictor.cls_score.weight" in state:
+        return _torchvisions(state)
+    raise DetsanError(
+        f"{path} holds neither a detsan detector nor a torchvision R-CNN. "
+        "A backbone's weights go in with --backbone-weights"
+    )
+
+
+def _load(path: Path) -> Mapping[Any, Any]:
+    # torchvision's reference scripts save their parsed flags. PyTorch 2.4 cannot allow them here.
+    allowing: Any = getattr(torch.serialization, "safe_globals", nullcontext)
+    try:
+        with allowing([Namespace]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # unpickling can raise anything
+        raise DetsanError(
+            f"{path} is damaged, or is not a PyTorch file of tensors and plain values. "
+            "Darknet's .weights go in with --backbone-weights"
+        ) from error
+    return saved if isinstance(saved, Mapping) else {}
+
+
+def _ours(state: State, settings: RunSettings | None) -> WeightFile:
+    return WeightFile(state, settings.class_names if settings else None, settings)
+
+
+def _torchvisions(state: State) -> WeightFile:
+    # The file has no names, but only COCO, with the gaps in its ids, comes to 91 rows.
+    coco = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    is_coco = len(state["roi_heads.box_predictor.cls_score.weight"]) == len(coco)
+    renamed = {_renamed(key): tensor for key, tensor in state.items()}
+    return WeightFile(renamed, coco[1:] if is_coco else None, advice=_TORCHVISION_ADVICE)
+
+
+def _renamed(key: str) -> str:
+    for pattern, replacement in _TORCHVISION_RENAMES:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _settings_file(state_dict: Path) -> Path:
+    return state_dict.with_suffix(".settings.json")
+
+
+def _read_settings(path: Path) -> RunSettings | None:
+    if not path.is_file():
+        return None
+    try:
+        return read_header(json.loads(path.read_bytes()), path)
+    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+        raise DetsanError(f"{path} is damaged: export again, or remove it") from error

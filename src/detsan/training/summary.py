@@ -1,0 +1,52 @@
+"""Telling the user, before the first step, what is left out and what will be done."""
+
+from detsan.findings import counted
+from detsan.findings.terminal import Terminal
+from detsan.training.data.selection import Selection
+from detsan.training.settings import RunSettings
+from detsan.training.system.devices import choose_device
+
+
+def dataset_counts(selection: Selection) -> dict[str, int]:
+    """The summary of a run's report."""
+    subset, split = selection.subset, selection.split
+    return {
+        "images": len(subset.usable_images),
+        "objects": len(subset.usable_objects),
+        "images_left_out": int((~subset.usable_images).sum()),
+        "objects_left_out": int((~subset.usable_objects).sum()),
+        "train_images": len(split.train),
+        "validation_images": len(split.validation),
+    }
+
+
+def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -> None:
+    counts = dataset_counts(selection)
+    left_out = [
+        counted(counts[f"{noun}s_left_out"], noun)
+        for noun in ("image", "object")
+        if counts[f"{noun}s_left_out"]
+    ]
+    if left_out:
+        terminal.status(f"left out {' and '.join(left_out)}; your files are unchanged")
+    if selection.split.note:
+        terminal.status(selection.split.note)
+    terminal.status(
+        f"training on {counted(counts['train_images'], 'image')} and validating on "
+        f"{counts['validation_images']:,}, with {counted(len(settings.categories), 'class')}"
+    )
+    regions = int((selection.is_region & selection.subset.usable_objects).sum())
+    sources = {"mask": len(selection.ignore_masks), "crowd or difficult object": regions}
+    ignored = [counted(count, noun) for noun, count in sources.items() if count]
+    if ignored:
+        terminal.status(f"ignoring the regions of {' and '.join(ignored)}")
+    schedule = settings.schedule
+    images = schedule.batch_size * schedule.accumulate * settings.ranks
+    side = max(settings.augmentation.longer_sides, default=settings.image_size.longer)
+    ranks = f" with {settings.ranks} ranks" if settings.ranks > 1 else ""
+    terminal.status(
+        f"{settings.model} on {settings.detector.name}, "
+        f"up to {side} px, {counted(schedule.epochs, 'epoch')} "
+        f"in steps of {counted(images, 'image')}, "
+        f"in {settings.precision} on {choose_device().type}{ranks}"
+    )

@@ -1,0 +1,1 @@
+"""Where a run executes: its ranks, its devices, and the signals that stop it."""

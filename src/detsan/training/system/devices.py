@@ -1,0 +1,32 @@
+"""What the machine offers."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from detsan.training.options import Precision
+from detsan.training.system.cluster import usable_cores
+
+_MAX_WORKERS = 8
+_BF16_FLAGS = {"avx512_bf16", "amx_bf16"}  # without these, bf16 is slower than float32
+
+
+def choose_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def fastest_precision() -> Precision:
+    if torch.cuda.is_available():
+        return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with suppress(OSError):
+            if _BF16_FLAGS & set(Path("/proc/cpuinfo").read_text().split()):
+                return "bf16"
+    return "fp32"
+
+
+def loader_workers(ranks_here: int) -> int:
+    if choose_device().type == "cpu":
+        return 0  # the model already uses every core, and workers would only take them from it
+    return max(1, min(_MAX_WORKERS, usable_cores() // ranks_here - 1))

@@ -1,0 +1,216 @@
+"""A whole run, in order: vet the data, plan, rehearse and train, with the sanitizer watching."""
+
+import io
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from detsan.datasets import Dataset
+from detsan.errors import DetsanError, SanitizerError
+from detsan.findings import Finding, Policy, Report, counted
+from detsan.findings.terminal import Terminal
+from detsan.lint import filter_for_training
+from detsan.models import Detector
+from detsan.models.darknet.cfg import DarknetFileError
+from detsan.sanitizer import Settings, sanitize
+from detsan.training import summary
+from detsan.training.data.selection import Selection, select
+from detsan.training.finetuning import start_from
+from detsan.training.loop.logs import describe_scores
+from detsan.training.loop.runner import LoopRunner
+from detsan.training.loop.supervisor import OUT_OF_TIME, RunContext, StopReason
+from detsan.training.options import Options
+from detsan.training.presets import Choices, resolve
+from detsan.training.settings import RunSettings
+from detsan.training.storage.checkpoints import load_detector, read_checkpoint
+from detsan.training.storage.run_folder import RunFolder
+from detsan.training.system.cluster import Cluster
+
+
+class GuardedTraining:
+    """Fills `report` as it goes, so that it holds the findings however the run ends."""
+
+    def __init__(
+        self, out: Path, options: Options, cluster: Cluster, policy: Policy, report: Report
+    ) -> None:
+        self._folder, self._options, self._cluster = RunFolder(out), options, cluster
+        self._policy, self._report = policy, report
+        self._is_first = cluster.rank == 0
+        self._terminal = Terminal(sys.stderr if self._is_first else io.StringIO())
+        self._started = time.monotonic()
+
+    def run(self, dataset: Dataset, resume: bool) -> dict[str, float]:
+        """The best checkpoint's metrics. Nothing is written until the input is known to be good."""
+        checkpoint = None
+        choices = Choices.of(self._options, self._cluster.size, resuming=resume)
+        if resume:
+            checkpoint, settings = read_checkpoint(self._folder.last)
+            selection = self._select(dataset, choices)
+            detector = self._resume(settings, selection, checkpoint["progress"]["step"])
+        else:
+            selection = self._select(dataset, choices)
+            settings, detector = self._build(choices, selection)
+        runner = LoopRunner(selection, settings, self._options, self._cluster)
+        with self._watching(settings, runner) as context:
+            if not resume:
+                runner.rehearse(detector)
+                self._terminal.status("rehearsed training, validation and saving")
+                if self._is_first:  # not before, so that a failed rehearsal leaves the folder free
+                    self._folder.start(settings)
+            reason = runner.fit(detector, context, checkpoint)
+            self._sum_up(context, runner, reason)
+        self._stop_if_cut_short(reason, runner.state.step)
+        if self._is_first:
+            self._show_results(context, selection, runner.state.best)
+        return runner.state.best
+
+    @contextmanager
+    def _watching(self, settings: RunSettings, runner: LoopRunner) -> Iterator[RunContext]:
+        """The sanitizer only reports, since the ranks must agree on what to do about a fault."""
+        self._write_findings()
+        # The anchors were fitted to these objects, and are not the user's to change.
+        ignored = [*self._policy.ignore, "box-unmatched"]
+        if not self._is_first:
+            ignored.append("library-bug")  # or every rank would say it
+        policy = replace(self._policy, ignore=tuple(ignored))
+        allowed = self._options.time_limit_seconds
+        deadline = None if allowed is None else self._started + allowed
+        context = RunContext(settings, self._options, self._folder, Report(), deadline)
+        try:
+            with sanitize(Settings(policy=policy, on_error="report", bundles=False)) as session:
+                context.watched = session.report
+                # The sanitizer would count the rehearsal in, and start again from 0 on resuming.
+                session.join_trainer(
+                    lambda: {"epoch": runner.state.current_epoch, "step": runner.state.step}
+                )
+                yield context
+        finally:
+            self._report.findings += context.findings()
+            self._report.summary = context.watched.summary | self._report.summary
+            self._write_findings()
+
+    def _sum_up(self, context: RunContext, runner: LoopRunner, reason: StopReason) -> None:
+        # A finished run that is resumed starts no Trainer, and so has no process group.
+        if self._cluster.size > 1 and dist.is_initialized():
+            everyone: list[Any] = [None] * self._cluster.size
+            dist.all_gather_object(everyone, context.findings())
+            del everyone[self._cluster.rank]
+            context.others += [finding for own in everyone for finding in own]
+            dist.destroy_process_group()
+        state = runner.state
+        counts = {"samples_set_aside": state.set_aside, "steps_skipped": state.skipped}
+        self._report.summary |= counts | {"retries": state.retries}
+        faults = [f"set aside {counted(state.set_aside, 'sample')}"] if state.set_aside else []
+        faults += [f"skipped {counted(state.skipped, 'step')}"] if state.skipped else []
+        if faults:
+            self._terminal.status(f"{' and '.join(faults)}; see {self._folder.findings}")
+        if isinstance(reason, Finding):
+            context.others.append(reason)
+        elif reason is None and state.epoch < context.settings.schedule.epochs:
+            self._terminal.status(
+                f"stopped early: no better in {self._options.patience} validations"
+            )
+
+    def _stop_if_cut_short(self, reason: StopReason, step: int) -> None:
+        go_on = f"add --resume to go on from {self._folder.last}"
+        if isinstance(reason, Finding):
+            self._terminal.finding(reason)
+            self._terminal.status(f"stopped; the last good state is in {self._folder.last}")
+            raise SanitizerError(str(reason), reason)
+        if reason == OUT_OF_TIME:
+            self._terminal.status(f"the time ran out at step {step}; {go_on}")
+        elif reason:
+            self._terminal.status(
+                f"stopped by {signal.Signals(reason).name} at step {step}; {go_on}"
+            )
+            raise KeyboardInterrupt if reason == signal.SIGINT else SystemExit(128 + reason)
+
+    def _show_results(
+        self, context: RunContext, selection: Selection, best: dict[str, float]
+    ) -> None:
+        from detsan.training.results import write_results
+
+        image_results = context.best_results
+        if not image_results:  # the best came before the run was resumed
+            alone = LoopRunner(selection, context.settings, self._options, Cluster())
+            image_results = alone.validate(load_detector(self._folder.best)[0]).image_results
+        page = write_results(self._folder, selection, context.settings, image_results)
+        self._terminal.status(f"best: {describe_scores(best)}, in {self._folder.best}; see {page}")
+
+    def _write_findings(self) -> None:
+        if self._is_first:
+            self._report.write(self._folder.findings)
+
+    def _build(self, choices: Choices, selection: Selection) -> tuple[RunSettings, Detector]:
+        try:
+            settings = resolve(choices, selection)
+            summary.show_plan(self._terminal, selection, settings)
+            torch.manual_seed(settings.seed)
+            weights = None if choices.start else choices.backbone_weights
+            detector = settings.detector.build(len(settings.categories), weights)
+        except DarknetFileError as error:
+            self._report.findings += error.findings
+            for finding in error.findings:
+                self._terminal.finding(finding)
+            raise SanitizerError(str(error), error.findings[0]) from None
+        if choices.earlier and (choices.options.backbone or choices.options.cfg):
+            self._terminal.status(
+                f"--backbone and --cfg have no effect: the architecture is that of {choices.start}"
+            )
+        if choices.start:
+            self._terminal.status(
+                start_from(detector, choices.start, selection.dataset.class_names)
+            )
+        elif detector.weights_note:
+            self._terminal.status(detector.weights_note)
+        return settings, detector
+
+    def _resume(self, settings: RunSettings, selection: Selection, step: int) -> Detector:
+        if settings.class_names != selection.dataset.class_names:
+            raise DetsanError(
+                f"cannot resume: {selection.dataset.root} has other classes than the run"
+            )
+        if settings.ranks != self._cluster.size:
+            raise DetsanError(
+                f"cannot resume on {counted(self._cluster.size, 'rank')}: the run's batches and "
+                f"learning rate are for {settings.ranks}. For more, begin anew with --weights"
+            )
+        summary.show_plan(self._terminal, selection, settings)
+        self._terminal.status(f"resuming from step {step}")
+        if self._folder.findings.exists():
+            earlier = Report.read(self._folder.findings).findings
+            # What was found before the first step, in the dataset or the libraries, is found anew.
+            self._report.findings += [
+                f for f in earlier if f.step is not None and f.rule != "library-bug"
+            ]
+        return settings.detector.build(len(settings.categories))
+
+    def _select(self, dataset: Dataset, choices: Choices) -> Selection:
+        model = choices.model
+        if model.masks and len(dataset.objects) and not dataset.has_masks:
+            raise DetsanError(
+                f"{model.name} trains on masks, and {dataset.root} has only boxes: "
+                "use --model faster-rcnn"
+            )
+        subset = filter_for_training(dataset, masks=model.masks)
+        findings = self._policy.apply(subset.findings)
+        self._report.findings += findings
+        for finding in findings:
+            self._terminal.concise(finding)
+        if self._options.strict and (faults := [f for f in findings if f.severity != "note"]):
+            self._terminal.status("not training: --strict refuses a dataset with faults")
+            raise SanitizerError(str(faults[0]), faults[0])
+        ignored = Path(self._options.ignore_masks) if self._options.ignore_masks else None
+        selection = select(
+            dataset, subset, masks=model.masks, seed=choices.seed, ignore_masks=ignored
+        )
+        self._report.summary |= summary.dataset_counts(selection)
+        return selection
