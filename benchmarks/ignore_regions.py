@@ -1,4 +1,4 @@
-"""What ignore masks are worth, where half of the training objects have no label.
+"""Measure the AP gained by ignore masks when half of the training objects have no label.
 
     python benchmarks/ignore_regions.py BLOOD_CELLS [--model yolov3] [--epochs N]
 
@@ -40,15 +40,13 @@ def main() -> None:
     parser.add_argument("blood_cells", type=Path)
     parser.add_argument("--model", default="yolov3")
     parser.add_argument("--epochs", type=int)
-    given = parser.parse_args()
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        dataset = shutil.copytree(
-            given.blood_cells, scratch / "data", copy_function=shutil.copyfile
-        )
+        dataset = shutil.copytree(args.blood_cells, scratch / "data", copy_function=shutil.copyfile)
         unlabel_half(dataset, scratch / "masks")
         for label, masks in (("without masks", None), ("with masks", scratch / "masks")):
-            options = {"model": given.model, "epochs": given.epochs, "ignore_masks": masks}
+            options = {"model": args.model, "epochs": args.epochs, "ignore_masks": masks}
             metrics = detsan.train(dataset, out=scratch / label, **options).metrics
             print(
                 f"{label}: box AP {metrics['box_ap']:.3f}, AP50 {metrics['box_ap50']:.3f}",

@@ -28,20 +28,22 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 MAX_SECONDS = 300
-MAX_DISAGREEMENT = 0.002  # the raw truth still holds the zero-area box that training leaves out
+MAX_DISAGREEMENT = (
+    0.002  # the raw ground truth still has the zero-area box that training leaves out
+)
 
 # The validation images' file names, each with its objects.
-Truth = Iterator[tuple[str, list[dict]]]
+GroundTruth = Iterator[tuple[str, list[dict]]]
 
 
-def nuclei_truth(root: Path) -> Truth:
+def nuclei_ground_truth(root: Path) -> GroundTruth:
     for image in sorted(root.glob("val/*/images/*.png")):
         planes = (np.asarray(Image.open(f)) > 0 for f in image.parents[1].glob("masks/*.png"))
         masks = [rle.encode(np.asfortranarray(plane, np.uint8)) for plane in planes]
         yield image.name, [{"segmentation": m, "bbox": rle.toBbox(m).tolist()} for m in masks]
 
 
-def blood_cells_truth(root: Path) -> Truth:
+def blood_cells_ground_truth(root: Path) -> GroundTruth:
     for stem in (root / "ImageSets/Main/val.txt").read_text().split():
         objects = []
         for element in ElementTree.parse(root / f"Annotations/{stem}.xml").iter("object"):
@@ -56,36 +58,45 @@ class Case:
     dataset: str
     model: str
     images: str  # a folder that holds the validation images
-    truth: Callable[[Path], Truth]
+    ground_truth: Callable[[Path], GroundTruth]
     metric: str
     target: float  # in float32
-    mixed_target: float  # in mixed precision, which affords more epochs
-    flat_boxes: int
+    mixed_target: float  # in mixed precision, which trains for more epochs
+    zero_area_boxes: int
 
 
 CASES = {
-    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_truth, "mask_ap", 0.46, 0.50, 0),
+    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_ground_truth, "mask_ap", 0.46, 0.50, 0),
     "blood_cells": Case(
-        "blood_cells", "faster-rcnn", "JPEGImages", blood_cells_truth, "box_ap", 0.55, 0.58, 2
+        "blood_cells",
+        "faster-rcnn",
+        "JPEGImages",
+        blood_cells_ground_truth,
+        "box_ap",
+        0.55,
+        0.58,
+        2,
     ),
-    "yolo": Case("blood_cells", "yolov3", "JPEGImages", blood_cells_truth, "box_ap", 0.50, 0.50, 2),
+    "yolo": Case(
+        "blood_cells", "yolov3", "JPEGImages", blood_cells_ground_truth, "box_ap", 0.50, 0.50, 2
+    ),
 }
 
 
-def detsan(*words: object) -> tuple[float, float]:
+def detsan(*args: object) -> tuple[float, float]:
     """Run a command, and return its wall and CPU seconds."""
     started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run([sys.executable, "-m", "detsan", *map(str, words)], check=True)
+    subprocess.run([sys.executable, "-m", "detsan", *map(str, args)], check=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.monotonic() - started, sum(after[:2]) - sum(before[:2])
 
 
-def pycocotools_ap(predictions: dict, truth: Truth, kind: str) -> float:
+def pycocotools_ap(predictions: dict, ground_truth: GroundTruth, kind: str) -> float:
     images = {Path(image["file_name"]).name: image for image in predictions["images"]}
     ids = {category["name"]: category["id"] for category in predictions["categories"]}
-    judged, annotations = [], []
-    for name, objects in truth:
-        judged.append(images[name])
+    evaluated, annotations = [], []
+    for name, objects in ground_truth:
+        evaluated.append(images[name])
         for record in objects:
             annotations.append(
                 record
@@ -93,13 +104,15 @@ def pycocotools_ap(predictions: dict, truth: Truth, kind: str) -> float:
                 | {"category_id": ids[record["name"]] if len(ids) > 1 else min(ids.values())}
                 | {"area": record["bbox"][2] * record["bbox"][3]}
             )
-    judged_ids = {image["id"] for image in judged}
-    found = [record for record in predictions["annotations"] if record["image_id"] in judged_ids]
+    evaluated_ids = {image["id"] for image in evaluated}
+    detections = [
+        record for record in predictions["annotations"] if record["image_id"] in evaluated_ids
+    ]
     with redirect_stdout(io.StringIO()):
         coco = COCO()
-        coco.dataset = predictions | {"images": judged, "annotations": annotations}
+        coco.dataset = predictions | {"images": evaluated, "annotations": annotations}
         coco.createIndex()
-        evaluation = COCOeval(coco, coco.loadRes(found), kind)
+        evaluation = COCOeval(coco, coco.loadRes(detections), kind)
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
@@ -107,24 +120,25 @@ def pycocotools_ap(predictions: dict, truth: Truth, kind: str) -> float:
 
 
 def measure(case: Case, dataset: Path, out: Path, seed: int) -> bool:
-    run, found = out / "run", out / "predictions"
+    run, predicted = out / "run", out / "predictions"
     options = ("--model", case.model, "--preset", "small", "--seed", seed, "--out", run)
     wall, cpu = detsan("train", dataset, *options)
-    detsan("predict", run, dataset / case.images, "--out", found)
+    detsan("predict", run, dataset / case.images, "--out", predicted)
 
     ap = json.loads((run / "metrics.json").read_text())[case.metric]
     precision = json.loads((run / "settings.json").read_text())["precision"]
     target = case.target if precision == "fp32" else case.mixed_target
-    predictions = json.loads((found / "predictions.json").read_text())
+    predictions = json.loads((predicted / "predictions.json").read_text())
     kind = "segm" if case.metric == "mask_ap" else "bbox"
-    checked = pycocotools_ap(predictions, case.truth(dataset), kind)
+    checked = pycocotools_ap(predictions, case.ground_truth(dataset), kind)
     findings = json.loads((run / "findings.json").read_text())["findings"]
-    flat = sum(finding["count"] for finding in findings if finding["rule"] == "box-degenerate")
+    zero_area = sum(finding["count"] for finding in findings if finding["rule"] == "box-degenerate")
     results = {
         f"{case.metric} {ap:.4f} in {precision}, target {target}": ap >= target,
         f"pycocotools gives {checked:.4f}": abs(checked - ap) <= MAX_DISAGREEMENT,
         f"{wall:.0f} s ({cpu:.0f} CPU s), target {MAX_SECONDS}": wall <= MAX_SECONDS,
-        f"{flat} zero-area boxes named, of {case.flat_boxes}": flat == case.flat_boxes,
+        f"{zero_area} zero-area boxes reported, of {case.zero_area_boxes}": zero_area
+        == case.zero_area_boxes,
     }
     for text, met in results.items():
         print(f"{'ok    ' if met else 'MISSED'} {case.model}, {dataset.name}: {text}", flush=True)
@@ -137,12 +151,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(CASES), help=" or ".join(CASES))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="keep the runs and pictures here")
-    given = parser.parse_args()
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        out = given.out or Path(scratch)
+        out = args.out or Path(scratch)
         met = [
-            measure(CASES[n], given.data / CASES[n].dataset, out / n, given.seed)
-            for n in given.names
+            measure(CASES[n], args.data / CASES[n].dataset, out / n, args.seed) for n in args.names
         ]
     sys.exit(0 if all(met) else 1)
 

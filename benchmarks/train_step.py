@@ -1,14 +1,13 @@
-"""A training step of our Mask R-CNN, under the sanitizer, beside stock torchvision's.
+"""Time a training step of our Mask R-CNN under the sanitizer, and of stock torchvision's.
 
     python benchmarks/train_step.py [--rounds N] [--own-proposals]
 
 Both are a ResNet-18 FPN with torchvision's heads and the same weights, on two images of 320 px.
-It runs on one CPU thread, and leaves out bfloat16 where the CPU lacks it. Exits 1 if a target is
-missed.
+It runs on one CPU thread, and skips bfloat16 if the CPU lacks it. Exits 1 if a target is missed.
 
-Every way makes its proposals, but its heads are then given those of stock float32. Otherwise two
-scores that differ in their last digit can swap places, the sampler draws other regions, and both
-the loss and the work change by chance. `--own-proposals` shows by how much.
+Every variant runs its RPN, but its RoI heads then get the proposals of stock float32. Otherwise two
+scores that differ in their last digit can swap places, the sampler picks other RoIs, and both the
+loss and the work change by chance. `--own-proposals` shows by how much.
 """
 
 import argparse
@@ -32,27 +31,27 @@ import detsan
 from detsan.models import HUB, BackboneChoice, Target
 from detsan.models.rcnn.detector import RCNNConfig
 
-SIDE, OBJECTS, CLASSES = 320, 7, 3  # COCO has about seven objects an image
+SIDE, OBJECTS, CLASSES = 320, 7, 3  # COCO has about seven objects per image
 WARM_UP = 1
 
 
 @dataclass(frozen=True)
-class Way:
+class Variant:
     ours: bool
     bf16: bool
-    least_speed: float = 0.0  # over stock float32
-    most_loss_change: float = float("inf")  # as a share of stock float32's
+    min_speedup: float = 0.0  # over stock float32
+    max_loss_change: float = float("inf")  # as a fraction of stock float32's
 
     def __str__(self) -> str:
         return f"{'detsan' if self.ours else 'stock'}, {'bf16' if self.bf16 else 'float32'}"
 
 
-STOCK = Way(ours=False, bf16=False)
-WAYS = (
+STOCK = Variant(ours=False, bf16=False)
+VARIANTS = (
     STOCK,
-    Way(ours=True, bf16=False, least_speed=1.1, most_loss_change=1e-4),
-    Way(ours=False, bf16=True),
-    Way(ours=True, bf16=True, least_speed=2.0, most_loss_change=0.01),
+    Variant(ours=True, bf16=False, min_speedup=1.1, max_loss_change=1e-4),
+    Variant(ours=False, bf16=True),
+    Variant(ours=True, bf16=True, min_speedup=2.0, max_loss_change=0.01),
 )
 
 
@@ -63,16 +62,16 @@ class Step(NamedTuple):
 
 
 class Proposals:
-    """A hook on the proposer that notes what it made, and hands on `imposed` if there are any."""
+    """An RPN hook that records its proposals, and replaces them with `override` if that is set."""
 
     def __init__(self) -> None:
         self.made: list[np.ndarray] = []
-        self.imposed: list[np.ndarray] = []
+        self.override: list[np.ndarray] = []
 
     def __call__(self, module: nn.Module, inputs: object, output: tuple) -> tuple:
         boxes, losses = output
         self.made = [own.float().numpy() for own in boxes]
-        return list(map(torch.from_numpy, self.imposed)) or boxes, losses
+        return list(map(torch.from_numpy, self.override)) or boxes, losses
 
 
 def build(ours: bool) -> nn.Module:
@@ -103,53 +102,57 @@ def sample(first_label: int) -> tuple[Tensor, Target]:
     return image, {"boxes": boxes, "labels": labels, "masks": masks.byte()}
 
 
-def take_turns(way: Way, turns: Connection) -> None:
-    """Takes a step for each seed that it is sent. The rate is 0, so the weights stay the same."""
-    model = build(way.ours).train()
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(learning, 0.0, 0.9, weight_decay=1e-4, fused=way.ours or None)
+def run_steps(variant: Variant, connection: Connection) -> None:
+    """Take one step per seed received. The learning rate is 0, so the weights stay the same."""
+    model = build(variant.ours).train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(trainable, 0.0, 0.9, weight_decay=1e-4, fused=variant.ours or None)
     proposals = Proposals()
-    (model.network if way.ours else model).rpn.register_forward_hook(proposals)
-    with detsan.sanitize() if way.ours else nullcontext():
-        for seed, proposals.imposed in iter(turns.recv, None):
+    (model.network if variant.ours else model).rpn.register_forward_hook(proposals)
+    with detsan.sanitize() if variant.ours else nullcontext():
+        for seed, proposals.override in iter(connection.recv, None):
             torch.manual_seed(seed)
-            images, targets = zip(*(sample(0 if way.ours else 1) for _ in range(2)), strict=True)
+            images, targets = zip(
+                *(sample(0 if variant.ours else 1) for _ in range(2)), strict=True
+            )
             start = time.process_time()  # other processes do not count in it
-            with torch.autocast("cpu", torch.bfloat16, enabled=way.bf16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=variant.bf16):
                 loss = sum(model(list(images), list(targets)).values())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            turns.send(Step(time.process_time() - start, loss.item(), proposals.made))
+            connection.send(Step(time.process_time() - start, loss.item(), proposals.made))
 
 
-def side_by_side(ways: list[Way], rounds: int, *, own_proposals: bool) -> dict[Way, list[Step]]:
-    """A process for each way, and a step a turn, so that a busy machine slows them all alike."""
+def side_by_side(
+    variants: list[Variant], rounds: int, *, own_proposals: bool
+) -> dict[Variant, list[Step]]:
+    """Run one process per variant, in turn, so that a busy machine slows them all equally."""
     processes = multiprocessing.get_context("fork")
-    pipes, steps = {}, {way: [] for way in ways}
-    for way in ways:
-        pipes[way], turns = processes.Pipe()
-        processes.Process(target=take_turns, args=(way, turns), daemon=True).start()
-        turns.close()  # so that a process that fails is not waited for
+    pipes, steps = {}, {variant: [] for variant in variants}
+    for variant in variants:
+        pipes[variant], connection = processes.Pipe()
+        processes.Process(target=run_steps, args=(variant, connection), daemon=True).start()
+        connection.close()  # so that a process that fails is not waited for
     for seed in range(WARM_UP + rounds):
-        imposed = []
-        for way in (STOCK, *random.sample(ways[1:], len(ways) - 1)):
-            pipes[way].send((seed, imposed))
-            steps[way].append(pipes[way].recv())
-            imposed = [] if own_proposals else steps[STOCK][-1].proposals
+        override = []
+        for variant in (STOCK, *random.sample(variants[1:], len(variants) - 1)):
+            pipes[variant].send((seed, override))
+            steps[variant].append(pipes[variant].recv())
+            override = [] if own_proposals else steps[STOCK][-1].proposals
     for pipe in pipes.values():
         pipe.send(None)
-    return {way: own[WARM_UP:] for way, own in steps.items()}
+    return {variant: own[WARM_UP:] for variant, own in steps.items()}
 
 
-def report(way: Way, steps: list[Step], stock_steps: list[Step]) -> bool:
+def report(variant: Variant, steps: list[Step], stock_steps: list[Step]) -> bool:
     pairs = list(zip(steps, stock_steps, strict=True))
     low, speed, high = statistics.quantiles(stock.seconds / own.seconds for own, stock in pairs)
     change = max(abs(own.loss / stock.loss - 1) for own, stock in pairs)
-    met = speed >= way.least_speed and change <= way.most_loss_change
-    verdict = "" if not way.ours else "ok" if met else "MISSED"
+    met = speed >= variant.min_speedup and change <= variant.max_loss_change
+    status = "" if not variant.ours else "ok" if met else "MISSED"
     print(
-        f"{verdict:<7}{way!s:<17}{statistics.median(step.seconds for step in steps):.2f} s, "
+        f"{status:<7}{variant!s:<17}{statistics.median(step.seconds for step in steps):.2f} s, "
         f"{speed:.2f} times as fast (quartiles {low:.2f} to {high:.2f}), "
         f"loss within {change:.1e} of stock float32's"
     )
@@ -160,12 +163,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--own-proposals", action="store_true")
-    given = parser.parse_args()
+    args = parser.parse_args()
     torch.set_num_threads(1)
     has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    ways = [way for way in WAYS if has_bf16 or not way.bf16]
-    steps = side_by_side(ways, given.rounds, own_proposals=given.own_proposals)
-    met = [report(way, own, steps[STOCK]) for way, own in steps.items()]
+    variants = [variant for variant in VARIANTS if has_bf16 or not variant.bf16]
+    steps = side_by_side(variants, args.rounds, own_proposals=args.own_proposals)
+    met = [report(variant, own, steps[STOCK]) for variant, own in steps.items()]
     sys.exit(0 if all(met) else 1)
 
 

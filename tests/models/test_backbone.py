@@ -46,6 +46,6 @@ def test_a_file_of_other_weights_is_refused(tmp_path):
         ("vit_tiny_patch16_224", "images of any size"),
     ],
 )
-def test_an_unfit_backbone_is_refused(name, message):
+def test_an_unsupported_backbone_is_refused(name, message):
     with pytest.raises(DetsanError, match=message):
         Backbone(BackboneChoice(name), (8, 16), None)

@@ -119,7 +119,7 @@ def test_weights_of_the_wrong_length_name_the_layer(saved, tmp_path, change, mes
 
 
 @pytest.mark.parametrize("data", [b"", b"<!DOCTYPE html><html>Not found</html>"])
-def test_a_file_that_is_no_weights(tmp_path, data):
+def test_a_file_that_is_not_darknet_weights_is_refused(tmp_path, data):
     (tmp_path / "tiny.weights").write_bytes(data)
     with pytest.raises(DetsanError, match="not a Darknet weights file"):
         build(TINY, weights=tmp_path / "tiny.weights")
@@ -132,14 +132,14 @@ def test_a_file_that_is_no_weights(tmp_path, data):
         ("mask=3,4,5", "mask=6,7,8", "anchors 0 to 5", 1),
         ("layers=-1,8", "layers=-1,6", "strides 16 and 8", 1),
         ("layers=13", "layers=99", "layers before this one", 1),
-        ("[upsample]", "[reorg]", "not a layer of YOLOv3", 1),
-        ("filters=64", "filters=6 4", "not made of numbers", 1),
+        ("[upsample]", "[reorg]", "not a YOLOv3 layer", 1),
+        ("filters=64", "filters=6 4", "not a list of numbers", 1),
         ("jitter=0.3", "scale_x_y=1.05", "not part of YOLOv3", 1),
         ("activation=linear", "activation linear", "neither a", 1),
         ("channels=3", "channels=1", "RGB", 1),
     ],
 )
-def test_a_faulty_cfg_names_its_line(old, new, message, count):
+def test_an_invalid_cfg_is_reported_with_its_line(old, new, message, count):
     text = TINY.replace(old, new)
     with pytest.raises(DarknetFileError, match=message) as caught:
         build(text)
@@ -147,14 +147,14 @@ def test_a_faulty_cfg_names_its_line(old, new, message, count):
     assert lines == [new] * count
 
 
-def test_a_cfg_of_other_classes_than_the_dataset():
+def test_a_cfg_with_the_wrong_class_count_is_refused():
     with pytest.raises(DarknetFileError, match="classes=2, but the dataset has 3") as caught:
         build(TINY, classes=3)
     assert "filters=24" in caught.value.findings[0].help
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_cfg_as_people_save_it(tmp_path, encoding):
+def test_a_cfg_is_read_in_common_encodings_and_with_comments(tmp_path, encoding):
     loose = "# réseau\n" + TINY.replace("=", " = ").replace("pad = 1", "pad = 1  # same\n;x")
     (tmp_path / "net.cfg").write_text(loose, encoding, newline="\r\n")
     assert repr(build(read_text(tmp_path / "net.cfg"))) == repr(build(TINY))

@@ -48,7 +48,7 @@ def test_every_norm_of_a_resnet_is_folded():
     assert not any(isinstance(module, FrozenBatchNorm2d) for module in folded.modules())
 
 
-def test_a_copy_follows_its_own_statistics_as_they_are_loaded():
+def test_a_copy_uses_the_statistics_loaded_into_it():
     plain = frozen(nn.Sequential(nn.Conv2d(3, 4, 3, bias=True), nn.BatchNorm2d(4)))
     folded, images = copy.deepcopy(folded_copy(plain)), torch.rand(1, 3, 8, 8).double()
     plain[1].running_var *= 3
@@ -56,5 +56,5 @@ def test_a_copy_follows_its_own_statistics_as_they_are_loaded():
     torch.testing.assert_close(folded(images), plain(images))
 
 
-def test_a_norm_that_still_learns_is_not_folded():
+def test_a_trainable_norm_is_not_folded():
     assert not folds(folded_copy(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))))

@@ -37,7 +37,7 @@ def model(request):
 
 
 @pytest.mark.parametrize("count", [2, 0])
-def test_every_learning_parameter_gets_a_finite_gradient(model, count):
+def test_every_trainable_parameter_gets_a_finite_gradient(model, count):
     detector = build(model)
     image, target = sample(count)
     losses = detector([image, image], [target, target])
@@ -47,7 +47,7 @@ def test_every_learning_parameter_gets_a_finite_gradient(model, count):
     assert target["labels"].tolist() == list(range(count))
 
 
-def test_losses_in_eval_mode_touch_no_statistics(model):
+def test_losses_in_eval_mode_do_not_update_batchnorm(model):
     detector = build(model).eval()
     before = {name: value.clone() for name, value in detector.state_dict().items()}
     assert any("running_mean" in name for name in before)
@@ -60,15 +60,15 @@ def test_losses_in_eval_mode_touch_no_statistics(model):
 @pytest.mark.parametrize("size_hw", [(48, 64), (5, 200)])
 def test_detections_are_in_the_images_pixels_with_labels_from_zero(model, size_hw):
     with torch.no_grad():
-        (found,) = build(model).eval().detect([torch.rand(3, *size_hw)])
-    assert set(found.labels.tolist()) <= {0, 1}
-    assert len(found.scores)
-    assert (found.boxes_xyxy[:, 2:] <= torch.tensor(size_hw[::-1])).all()
-    shapes = [mask.shape for mask in found.masks(size_hw)]
-    assert shapes == [size_hw] * len(found.scores) * model.masks
+        (detections,) = build(model).eval().detect([torch.rand(3, *size_hw)])
+    assert set(detections.labels.tolist()) <= {0, 1}
+    assert len(detections.scores)
+    assert (detections.boxes_xyxy[:, 2:] <= torch.tensor(size_hw[::-1])).all()
+    shapes = [mask.shape for mask in detections.masks(size_hw)]
+    assert shapes == [size_hw] * len(detections.scores) * model.masks
 
 
-def test_jittered_boxes_stay_near_their_objects_and_serve_a_rare_class_equally():
+def test_jittered_boxes_stay_near_their_objects_and_are_balanced_by_class():
     common, rare = [0.0, 0, 10, 10], [50.0, 50, 90, 60]
     target = {"boxes": torch.tensor([common] * 19 + [rare]), "labels": torch.arange(20) // 19}
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_jittered_boxes_stay_near_their_objects_and_serve_a_rare_class_equally()
     assert nearest.float().mean() == pytest.approx(0.5, abs=0.05)
 
 
-def test_pasting_undoes_the_way_that_mask_targets_are_cut():
+def test_pasting_a_mask_inverts_torchvisions_target_crop():
     y, x = torch.meshgrid(torch.arange(32.0), torch.arange(32.0), indexing="ij")
     mask = (x - 14.2).hypot((y - 11.6) * 1.3) < 5
     box = torch.tensor([[8.3, 6.6, 20.9, 17.2]])
@@ -89,8 +89,8 @@ def test_pasting_undoes_the_way_that_mask_targets_are_cut():
 
 def test_resized_detections_keep_masks_and_boxes_together():
     box = torch.tensor([[2.0, 1, 6, 5]])
-    found = Detections(box, torch.zeros(1), torch.ones(1), torch.ones(1, 20, 20), box)
-    resized = found.resized((10, 10), (20, 40))
+    detections = Detections(box, torch.zeros(1), torch.ones(1), torch.ones(1, 20, 20), box)
+    resized = detections.resized((10, 10), (20, 40))
     (mask,) = resized.masks((20, 40))
     assert resized.boxes_xyxy.tolist() == [[8, 2, 24, 10]]
     assert mask[2:10, 8:24].all()
@@ -108,35 +108,35 @@ def test_the_full_preset_has_the_shape_of_torchvisions_mask_rcnn():
     assert ours.rpn.anchor_generator.sizes == stock.rpn.anchor_generator.sizes
 
 
-def drawn_by_the_samplers(detector, image, target):
-    """For the proposer and then the heads: the negative boxes, and the count of positives."""
+def sampled_boxes(detector, image, target):
+    """For the RPN and then the RoI heads: the negative boxes, and the count of positives."""
     rpn, heads, drawn = detector.network.rpn, detector.network.roi_heads, []
     assign, sample_anchors = rpn.assign_targets_to_anchors, rpn.fg_bg_sampler
     select, anchors = heads.select_training_samples, []
 
-    def note_anchors(labels):
+    def record_anchors(labels):
         positives, negatives = sample_anchors(labels)
         drawn.append((anchors[0][negatives[0].bool()], positives[0].sum()))
         return positives, negatives
 
-    def note_regions(*arguments):
+    def record_regions(*arguments):
         regions, _, labels, _ = chosen = select(*arguments)
         drawn.append((regions[0][labels[0] == 0], labels[0].count_nonzero()))
         return chosen
 
     rpn.assign_targets_to_anchors = lambda boxes, t: anchors.extend(boxes) or assign(boxes, t)
-    rpn.fg_bg_sampler, heads.select_training_samples = note_anchors, note_regions
+    rpn.fg_bg_sampler, heads.select_training_samples = record_anchors, record_regions
     detector([image], [target])
     return drawn
 
 
 @pytest.mark.parametrize("ignoring", [True, False])
-def test_neither_sampler_draws_a_negative_in_an_ignore_region(model, ignoring):
+def test_no_negative_is_sampled_in_an_ignore_region(model, ignoring):
     image, target = sample(height=96, width=128)
     if ignoring:
         target["ignore"] = torch.zeros(96, 128, dtype=torch.bool)
         target["ignore"][:, :64] = True  # over both objects
-    drawn = drawn_by_the_samplers(build(model), image, target)
+    drawn = sampled_boxes(build(model), image, target)
     assert len(drawn) == 2
     for negatives, positives in drawn:
         left, right = negatives[:, 0].clamp(min=0), negatives[:, 2].clamp(max=128)
@@ -146,7 +146,7 @@ def test_neither_sampler_draws_a_negative_in_an_ignore_region(model, ignoring):
         assert positives
 
 
-def test_a_batch_that_is_wholly_ignored_gives_every_weight_a_gradient_of_zero(model):
+def test_a_fully_ignored_batch_gives_every_weight_a_zero_gradient(model):
     detector, (image, target) = build(model), sample(count=0)
     target["ignore"] = torch.ones(48, 64, dtype=torch.bool)
     loss = sum(detector([image], [target]).values())
@@ -155,7 +155,7 @@ def test_a_batch_that_is_wholly_ignored_gives_every_weight_a_gradient_of_zero(mo
     assert not any(p.grad.any() for p in detector.parameters() if p.requires_grad)
 
 
-class NoteDtypes(TorchFunctionMode):
+class RecordDtypes(TorchFunctionMode):
     """The dtypes that each function gave, and that each of torchvision's operators was given."""
 
     def __init__(self):
@@ -171,19 +171,21 @@ class NoteDtypes(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_autocast_reaches_the_layers_and_nothing_else(model, dtype):
+def test_autocast_lowers_only_the_layers(model, dtype):
     detector, (image, target) = build(model).eval(), sample()
     autocast = nullcontext() if dtype == torch.float32 else torch.autocast("cpu", dtype)
-    with autocast, NoteDtypes() as noted:
+    with autocast, RecordDtypes() as recorded:
         losses = detector([image], [target])
-        (found,) = detector.detect([image])
+        (detections,) = detector.detect([image])
     sum(losses.values()).backward()
 
-    lowered = {name for name, dtypes in noted.seen.items() if dtypes - {torch.float32}}
+    lowered = {name for name, dtypes in recorded.seen.items() if dtypes - {torch.float32}}
     layers = {"conv2d", "conv_transpose2d", "linear", "batch_norm", "group_norm", "relu", "flatten"}
     between_layers = {"max_pool2d", "avg_pool2d", "interpolate", "add", "add_"}
     assert lowered <= (set() if dtype == torch.float32 else layers | between_layers)
-    assert dtype in noted.seen["conv2d"]
-    assert noted.seen["roi_align"] == noted.seen["nms"] == {torch.float32}
-    assert {t.dtype for t in (*losses.values(), found.boxes_xyxy, found.scores)} == {torch.float32}
+    assert dtype in recorded.seen["conv2d"]
+    assert recorded.seen["roi_align"] == recorded.seen["nms"] == {torch.float32}
+    assert {t.dtype for t in (*losses.values(), detections.boxes_xyxy, detections.scores)} == {
+        torch.float32
+    }
     assert all(p.grad.isfinite().all() for p in detector.parameters())

@@ -35,7 +35,7 @@ def test_objects_that_fill_the_image_get_the_deepest_stage():
     assert fitted(objects([480, 500], [400, 450], image_side=520)).strides() == (8, 16, 32)
 
 
-def test_a_rare_small_class_is_not_outvoted():
+def test_a_rare_small_class_decides_the_image_size():
     sides = [20] * 2 + [200] * 98
     assert objects(sides, sides, 640, labels=[0] * 2 + [1] * 98).image_side() == 448
     assert objects(sides, sides, 640).image_side() == 256
@@ -54,7 +54,7 @@ def test_any_objects_give_anchors_that_a_network_can_use(shares, image_side):
         assert round(levels[0][0] * min(ratio, 1 / ratio) ** 0.5 / 2) >= 1
 
 
-def test_objects_are_round_only_if_every_class_is():
+def test_objects_are_isotropic_only_if_every_class_is():
     heights, widths = [10, 20, 15, 60], [20, 10, 15, 20]
     assert objects(heights[:3], widths[:3], 256).are_isotropic()
     assert not objects(heights, widths, 256, labels=[0, 0, 0, 1]).are_isotropic()

@@ -20,7 +20,7 @@ def test_the_gradients_are_those_of_a_convolution(layout, size_hw, share):
     )
 
 
-def test_a_nan_gradient_is_not_passed_over():
+def test_a_nan_gradient_is_propagated():
     conv, gradient = SparseBackwardConv(2), torch.zeros(1, 2, 3, 3)
     gradient[0, 1, 2, 2] = torch.nan
     conv(torch.rand(1, 2, 3, 3)).backward(gradient)

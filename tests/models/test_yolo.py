@@ -56,7 +56,7 @@ def test_background_in_an_ignore_region_gives_exactly_no_gradient_at_any_scale(l
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_labelled_object_in_an_ignore_region_still_teaches(loss):
+def test_a_labelled_object_in_an_ignore_region_still_gives_a_gradient(loss):
     everywhere = torch.ones(64, 64, dtype=torch.bool)
     targets = [target((20, 20, 30, 33), ignore=everywhere)] * 2
     finest, *_ = objectness_gradients(build(loss), [torch.rand(3, 64, 64)] * 2, targets)
@@ -81,9 +81,9 @@ def test_it_learns_boxes_in_the_images_own_pixels(loss):
         optimizer.step()
         schedule.step()
     with torch.inference_mode():
-        for found, box in zip(model.eval().detect(images), boxes, strict=True):
-            assert found.labels[0] == 1
-            assert found.boxes_xyxy[0].tolist() == pytest.approx(box, abs=2.5)
+        for detections, box in zip(model.eval().detect(images), boxes, strict=True):
+            assert detections.labels[0] == 1
+            assert detections.boxes_xyxy[0].tolist() == pytest.approx(box, abs=2.5)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -1,4 +1,4 @@
-"""The vectorised assignment, against a plain one that takes each object in turn."""
+"""The vectorised assignment, compared with a simple loop over the objects."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ SCALES = [
 CPU = torch.device("cpu")
 
 
-def plain_assignment(objects, size_hw, shared_iou):
+def reference_assignment(objects, size_hw, shared_iou):
     """From (image, stride, row, column, anchor) to the number of the object there."""
     anchors = [(stride, anchor) for stride, own in SCALES for anchor in own]
     claims = {}
@@ -77,8 +77,10 @@ def batches(draw):
 @example(([], (32, 64)), None, torch.float32)
 @example(([(0, (59, 25, 69, 39)), (2, (-5, -7, 5, 7))], (32, 64)), None, torch.float16)
 @example(([(1, (2, 2, 12, 14))] * 2, (32, 64)), 0.3, torch.float32)
-def test_it_agrees_with_the_plain_version(batch, shared_iou, dtype):
-    assert vectorised_assignment(*batch, shared_iou, dtype) == plain_assignment(*batch, shared_iou)
+def test_it_agrees_with_the_reference(batch, shared_iou, dtype):
+    assert vectorised_assignment(*batch, shared_iou, dtype) == reference_assignment(
+        *batch, shared_iou
+    )
 
 
 def test_a_centre_that_half_precision_would_round_into_the_next_cell():
@@ -98,8 +100,8 @@ def test_two_objects_in_one_cell_each_get_their_own_anchor():
 
 @pytest.mark.parametrize("config", [LossConfig(), LossConfig("diou", 0.3, None, True)])
 @pytest.mark.parametrize("counts", [(3, 0), (0, 0)])
-def test_the_whole_loss_reads_no_value(config, counts):
-    """A meta tensor has none to read."""
+def test_the_loss_never_reads_a_value_from_the_device(config, counts):
+    """Reading a value from a meta tensor would raise."""
     with torch.device("meta"):
         targets = [{"boxes": torch.empty(n, 4), "labels": torch.empty(n).long()} for n in counts]
     grid = Grid.of(SCALES, (64, 96), torch.device("meta"))

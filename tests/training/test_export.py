@@ -37,7 +37,7 @@ def session_of(file):
 
 
 def untrained(name):
-    """With its normalisation settled on noise, so that its scores differ from place to place."""
+    """Build a detector with BatchNorm statistics from noise, so that its scores vary."""
     torch.manual_seed(0)
     detector = CONFIGS[name].build(2)
     for module in detector.modules():
@@ -49,13 +49,13 @@ def untrained(name):
     return detector.eval()
 
 
-def test_the_metadata_is_enough_to_find_what_predict_finds(run, blocks, tmp_path):
+def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path):
     (file,) = detsan.export(run.folder, out=tmp_path)
     session = session_of(file)
-    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    assert (file.name, about["class_names"]) == ("best.onnx", ["red", "blue"])
+    metadata = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert (file.name, metadata["class_names"]) == ("best.onnx", ["red", "blue"])
 
-    photo, limits = Image.open(blocks / "val/val1.png"), about["resize"]
+    photo, limits = Image.open(blocks / "val/val1.png"), metadata["resize"]
     scale = min(limits["shorter"] / min(photo.size), limits["longer"] / max(photo.size))
     resized = photo.resize([round(side * scale) for side in photo.size], Image.BILINEAR)
     image = np.asarray(resized, np.float32).transpose(2, 0, 1) / 255
@@ -63,7 +63,7 @@ def test_the_metadata_is_enough_to_find_what_predict_finds(run, blocks, tmp_path
 
     records = detsan.predict(run.folder, blocks / "val/val1.png", out=tmp_path)["annotations"]
     assert scores == pytest.approx([record["score"] for record in records], abs=1e-4)
-    assert about["category_ids"][labels[0]] == records[0]["category_id"]
+    assert metadata["category_ids"][labels[0]] == records[0]["category_id"]
     assert boxes[0, :2] / scale == pytest.approx(records[0]["bbox"][:2], abs=0.1)
     assert masks.shape == (len(records), *image.shape[1:])
 
@@ -76,22 +76,22 @@ def test_every_architecture_takes_any_size(name, settings, tmp_path):
         image = torch.rand(3, *size_hw)
         boxes, _, scores, *_ = session.run(None, {"image": image.numpy()})
         with torch.no_grad():
-            (wanted,) = detector.detect([image])
-        assert scores == pytest.approx(wanted.scores.numpy(), abs=1e-4)
-        assert boxes.sum(0) == pytest.approx(wanted.boxes_xyxy.sum(0).numpy(), abs=0.1)
+            (expected,) = detector.detect([image])
+        assert scores == pytest.approx(expected.scores.numpy(), abs=1e-4)
+        assert boxes.sum(0) == pytest.approx(expected.boxes_xyxy.sum(0).numpy(), abs=0.1)
 
 
-def test_finding_nothing_gives_empty_outputs_and_is_no_check(settings, tmp_path):
+def test_no_detections_give_empty_outputs_and_cannot_check_an_export(settings, tmp_path):
     detector = settings.detector.build(2).eval()
     detector.network.roi_heads.score_thresh = 1.0
-    with pytest.raises(detsan.DetsanError, match="finds nothing in any picture at hand"):
+    with pytest.raises(detsan.DetsanError, match="finds nothing in any available image"):
         write_onnx(detector, settings, tmp_path / "a.onnx", None)
     session = session_of(_trace(detector).SerializeToString())
     outputs = session.run(None, {"image": np.zeros((3, 9, 20), np.float32)})
     assert [output.shape for output in outputs] == [(0, 4), (0,), (0,), (0, 9, 20)]
 
 
-def test_a_model_that_disagrees_is_not_kept(run, tmp_path, monkeypatch):
+def test_an_onnx_model_with_different_detections_is_not_saved(run, tmp_path, monkeypatch):
     pasted = onnx_graphs._pasted
     monkeypatch.setattr(onnx_graphs, "_pasted", lambda *given: 1 - pasted(*given))
     with pytest.raises(detsan.DetsanError, match="agrees with PyTorch on only 0 of"):
@@ -99,20 +99,20 @@ def test_a_model_that_disagrees_is_not_kept(run, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_state_dict_is_tensors_alone(run, tmp_path):
-    weights, beside = detsan.export(run.folder, format="state-dict", out=tmp_path)
+def test_the_state_dict_holds_only_tensors(run, tmp_path):
+    weights, settings_file = detsan.export(run.folder, format="state-dict", out=tmp_path)
     detector, _ = load_detector(run.folder / "best.ckpt")
     state = torch.load(weights, weights_only=True)
     torch.testing.assert_close(state, dict(detector.state_dict()), atol=0, rtol=0)
-    assert json.loads(beside.read_text())["detsan"]["settings"]["model"] == "mask-rcnn"
+    assert json.loads(settings_file.read_text())["detsan"]["settings"]["model"] == "mask-rcnn"
 
 
-def test_misuse_is_one_clear_error(run, tmp_path, monkeypatch):
+def test_invalid_export_options_give_clear_errors(run, tmp_path, monkeypatch):
     (tmp_path / "file").write_text("")
     for options, message in (
         ({"format": "tflite"}, "must be onnx, state-dict or darknet"),
         ({"format": "state-dict", "out": tmp_path / "file"}, "cannot write to"),
-        ({"format": "state-dict", "image": "a.png"}, "no use with --format state-dict"),
+        ({"format": "state-dict", "image": "a.png"}, "cannot be used with --format state-dict"),
         ({"image": tmp_path / "absent.png"}, "absent.png"),
     ):
         with pytest.raises(detsan.DetsanError, match=message):

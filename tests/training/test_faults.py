@@ -1,4 +1,4 @@
-"""A run that meets trouble, in one process."""
+"""Bad samples, bad steps and signals, in one process."""
 
 import json
 import math
@@ -30,23 +30,23 @@ def weights(folder):
     return load_detector(folder / "last.ckpt")[0].state_dict()
 
 
-def spoil_losses(monkeypatch, factor_at):
-    """`factor_at` gets the count of training passes, the rehearsal's two included."""
+def scale_losses(monkeypatch, factor_at):
+    """Multiply the losses by `factor_at(n)` in training pass n, counting the rehearsal's two."""
     forward, calls = YOLO.forward, []
 
-    def spoiled(self, images, targets):
+    def patched(self, images, targets):
         calls.extend([None] * self.training)
         factor = factor_at(len(calls)) if self.training else 1
         return {name: term * factor for name, term in forward(self, images, targets).items()}
 
-    monkeypatch.setattr(YOLO, "forward", spoiled)
+    monkeypatch.setattr(YOLO, "forward", patched)
 
 
-def test_bad_samples_are_set_aside_until_there_are_too_many(blocks, tmp_path, monkeypatch):
-    def spoil(image, target, *_):
+def test_bad_samples_are_skipped_until_there_are_too_many(blocks, tmp_path, monkeypatch):
+    def corrupt(image, target, *_):
         return image, target | {"labels": target["labels"] + 5}
 
-    monkeypatch.setattr(samples, "augment", spoil)
+    monkeypatch.setattr(samples, "augment", corrupt)
     report = detsan.Report()
     with pytest.raises(detsan.SanitizerError, match="too-many-faults"):
         detsan.train(blocks, out=tmp_path, epochs=2, max_faults=12, report=report, **QUICK)
@@ -55,36 +55,36 @@ def test_bad_samples_are_set_aside_until_there_are_too_many(blocks, tmp_path, mo
     assert set_aside.samples[0].file.endswith(".png")
 
 
-def test_a_bad_validation_sample_is_placed_in_its_own_epoch(blocks, tmp_path, monkeypatch):
+def test_a_bad_validation_sample_is_reported_with_its_epoch(blocks, tmp_path, monkeypatch):
     load, loads = samples.Samples.load, []
 
-    def spoiled(self, row, epoch=None, longer_side=None):
+    def patched(self, row, epoch=None, longer_side=None):
         loads.extend([None] * (epoch is None))
         if len(loads) == 3:  # the rehearsal validates two
             raise OSError("the disk is gone")
         return load(self, row, epoch, longer_side)
 
-    monkeypatch.setattr(samples.Samples, "load", spoiled)
+    monkeypatch.setattr(samples.Samples, "load", patched)
     fault = detsan.train(blocks, out=tmp_path, epochs=1, **QUICK).report.findings[-1]
     assert (fault.phase, fault.epoch, fault.step) == ("validation", 0, 5)
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_weights(blocks, tmp_path, monkeypatch):
-    spoil_losses(monkeypatch, lambda call: 1e4 if call > 9 else 1)
+    scale_losses(monkeypatch, lambda call: 1e4 if call > 9 else 1)
     with pytest.raises(detsan.SanitizerError, match="loss-diverged"):
         detsan.train(blocks, out=tmp_path, epochs=4, save_every=1, **QUICK)
     assert progress(tmp_path)["step"] == 7
 
 
-def test_on_request_it_goes_back_with_a_lower_rate(blocks, tmp_path, monkeypatch):
-    spoil_losses(monkeypatch, lambda call: 1e4 if 9 < call <= 15 else 1)
+def test_a_retry_restarts_with_a_lower_learning_rate(blocks, tmp_path, monkeypatch):
+    scale_losses(monkeypatch, lambda call: 1e4 if 9 < call <= 15 else 1)
     run = detsan.train(blocks, out=tmp_path, epochs=3, retries=1, **QUICK)
     assert (progress(tmp_path)["step"], progress(tmp_path)["rate_share"]) == (15, 1 / 3)
-    assert "back to step 5" in run.report.findings[-1].notes[0]
+    assert "restarted from step 5" in run.report.findings[-1].notes[0]
 
 
-def test_it_goes_back_only_so_often(blocks, tmp_path, monkeypatch):
-    spoil_losses(monkeypatch, lambda call: 1e4 if call > 7 else 1)
+def test_the_number_of_retries_is_limited(blocks, tmp_path, monkeypatch):
+    scale_losses(monkeypatch, lambda call: 1e4 if call > 7 else 1)
     report = detsan.Report()
     with pytest.raises(detsan.SanitizerError):
         detsan.train(blocks, out=tmp_path, epochs=3, retries=2, report=report, **QUICK)
@@ -92,14 +92,14 @@ def test_it_goes_back_only_so_often(blocks, tmp_path, monkeypatch):
     assert divergences == ["warning", "warning", "error"]
 
 
-def test_a_nan_in_the_forward_pass_spoils_no_normalisation(blocks, tmp_path, monkeypatch):
+def test_a_nan_in_the_forward_pass_does_not_corrupt_batchnorm(blocks, tmp_path, monkeypatch):
     predict, calls = YOLO.predict_slots, []
 
-    def spoiled(self, images):
+    def patched(self, images):
         calls.extend([None] * self.training)
         return predict(self, [image * math.nan for image in images] if len(calls) == 4 else images)
 
-    monkeypatch.setattr(YOLO, "predict_slots", spoiled)
+    monkeypatch.setattr(YOLO, "predict_slots", patched)
     run = detsan.train(blocks, out=tmp_path, epochs=1, **QUICK)
     assert run.report.summary["steps_skipped"] == 1
     assert run.report.summary["not_seen"] == []
@@ -108,7 +108,7 @@ def test_a_nan_in_the_forward_pass_spoils_no_normalisation(blocks, tmp_path, mon
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_a_run_cut_short_by_its_time_limit_resumes_exactly(blocks, tmp_path, precision):
+def test_a_run_stopped_by_its_time_limit_resumes_exactly(blocks, tmp_path, precision):
     options = {**QUICK, "epochs": 2, "accumulate": 2, "precision": precision}
     detsan.train(blocks, out=tmp_path / "whole", **options)
     detsan.train(blocks, out=tmp_path / "cut", time_limit="0s", **options)
@@ -123,14 +123,14 @@ def test_a_run_cut_short_by_its_time_limit_resumes_exactly(blocks, tmp_path, pre
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_in_the_rehearsal_does_not_pass_for_an_end(blocks, tmp_path, monkeypatch, number):
-    spoil_losses(monkeypatch, lambda call: signal.raise_signal(number) or 1)
+def test_a_signal_in_the_rehearsal_is_not_a_normal_exit(blocks, tmp_path, monkeypatch, number):
+    scale_losses(monkeypatch, lambda call: signal.raise_signal(number) or 1)
     with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit) as ending:
         detsan.train(blocks, out=tmp_path, epochs=1, **QUICK)
     assert number == signal.SIGINT or ending.value.code == 128 + number
 
 
-def test_a_run_that_stops_early_gives_the_signals_back(blocks, tmp_path):
+def test_a_run_that_stops_early_restores_the_signal_handlers(blocks, tmp_path):
     handler = signal.getsignal(signal.SIGTERM)
     detsan.train(blocks, out=tmp_path, time_limit="0s", **QUICK)
     assert signal.getsignal(signal.SIGTERM) is handler
@@ -145,7 +145,7 @@ def test_an_epochs_line_is_not_written_into_the_progress_bar(blocks, tmp_path, m
     assert "validating" not in line.rpartition("\r")[2]
 
 
-def test_patience_ends_a_run_that_gets_no_better(blocks, tmp_path, monkeypatch):
+def test_patience_ends_a_run_that_does_not_improve(blocks, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "detsan.training.loop.module.mean_scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
     )

@@ -34,8 +34,8 @@ def test_classes_keep_their_rows_by_name(run):
     earlier = load_detector(run.folder / "best.ckpt")[0].state_dict()  # of red and blue
     detector = read_architecture(run.folder).detector.build(3)
     fresh = weights_of(detector)
-    said = start_from(detector, run.folder, ["Blue", "green", "red"])
-    assert said.endswith("it knows 2 of 3 classes by name, and new ones start afresh")
+    message = start_from(detector, run.folder, ["Blue", "green", "red"])
+    assert message.endswith("2 of 3 classes by name, and the others start from random weights")
     now = detector.state_dict()
     assert now[SCORES][[0, 3, 1]].equal(earlier[SCORES])
     assert now[SCORES][2].equal(fresh[SCORES][2])
@@ -57,15 +57,15 @@ def test_yolo_keeps_boxes_objectness_and_known_classes(network, settings, tmp_pa
 
 
 def test_a_state_dict_without_its_settings_has_no_names(settings, tmp_path):
-    file, beside = write_state_dict(settings.detector.build(2), settings, tmp_path / "a.pt")
-    beside.write_text("[]")
-    with pytest.raises(DetsanError, match=r"a\.settings\.json is damaged"):
+    file, settings_file = write_state_dict(settings.detector.build(2), settings, tmp_path / "a.pt")
+    settings_file.write_text("[]")
+    with pytest.raises(DetsanError, match=r"a\.settings\.json is corrupt"):
         read_architecture(file)
-    beside.unlink()
+    settings_file.unlink()
     assert read_architecture(file) is None
-    assert start_from(settings.detector.build(2), file, "ab").endswith("kept in their order")
+    assert start_from(settings.detector.build(2), file, "ab").endswith("matched by position")
     boxes_only = replace(settings.detector, masks=False).build(1)
-    assert start_from(boxes_only, file, "a").endswith("afresh; the mask head is not used")
+    assert start_from(boxes_only, file, "a").endswith("random weights; the mask head is not used")
 
 
 def as_before_0_13(key):
@@ -88,28 +88,28 @@ def test_torchvisions_weights_give_torchvisions_outputs(tmp_path):
     for saved in (state, {"model": old, "args": Namespace(lr=0.02), "epoch": 25}):
         torch.save(saved, file)
         ours = RCNNConfig(BackboneChoice("resnet18"), masks=True).build(2).eval()
-        assert start_from(ours, file, ["dog", "person"]).endswith("knows every class by name")
-        wanted = outputs(theirs, [0, 18, 1])
-        torch.testing.assert_close(outputs(ours.network, [0, 1, 2]), wanted, atol=1e-3, rtol=1e-3)
+        assert start_from(ours, file, ["dog", "person"]).endswith("all classes match by name")
+        expected = outputs(theirs, [0, 18, 1])
+        torch.testing.assert_close(outputs(ours.network, [0, 1, 2]), expected, atol=1e-3, rtol=1e-3)
     assert read_architecture(file) is None
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda state: state | {SCORES: torch.zeros(3, 7)}, r"has shape \(3, 7\), where"),
         (lambda state: state | {DELTAS: state[DELTAS] / 0}, "bbox_pred.weight is not finite"),
-        (lambda state: state | {"network.more": torch.ones(1)}, "no place for its network.more"),
+        (lambda state: state | {"network.more": torch.ones(1)}, "it has network.more, which this"),
         (lambda state: {SCORES: state[SCORES]}, "it has no network.backbone"),
-        (lambda state: {"conv1.weight": torch.ones(1)}, "go in with --backbone-weights"),
+        (lambda state: {"conv1.weight": torch.ones(1)}, "use --backbone-weights"),
         (lambda state: [1, 2], "holds neither"),
         (lambda state: torch.nn.Linear(1, 1), "not a PyTorch file of tensors and plain values"),
     ],
 )
-def test_weights_that_do_not_fit_change_nothing(spoil, message, settings, tmp_path):
+def test_weights_that_do_not_fit_change_nothing(corrupt, message, settings, tmp_path):
     detector = settings.detector.build(2)
     before = weights_of(detector)
-    torch.save(spoil({key: tensor + 1 for key, tensor in before.items()}), tmp_path / "a.pt")
+    torch.save(corrupt({key: tensor + 1 for key, tensor in before.items()}), tmp_path / "a.pt")
     with pytest.raises(DetsanError, match=message):
         start_from(detector, tmp_path / "a.pt", ["red", "blue"])
     torch.testing.assert_close(weights_of(detector), before, atol=0, rtol=0)

@@ -36,7 +36,7 @@ def voc(tmp_path):
     return tmp_path / "data"
 
 
-def painted_on_a_clear_layer():
+def drawn_on_a_transparent_layer():
     return np.dstack([np.full((48, 64, 3), 200, np.uint8), CORNER])
 
 
@@ -47,13 +47,13 @@ def painted_on_a_clear_layer():
         ("a.PNG", CORNER.astype(np.uint16) * 256),
         ("deep/a.png", np.dstack([0 * CORNER, 0 * CORNER, CORNER // 255])),
         ("a.png", np.dstack([CORNER] * 3 + [np.full_like(CORNER, 255)])),
-        ("a.png", painted_on_a_clear_layer()),
+        ("a.png", drawn_on_a_transparent_layer()),
         ("a.png", Image.fromarray(CORNER).convert("1")),
         ("a.png", CORNER[::4, ::4]),
         ("a.jpg", CORNER),
     ],
 )
-def test_masks_as_people_save_them(voc, tmp_path, name, pixels):
+def test_ignore_masks_are_read_in_common_image_modes(voc, tmp_path, name, pixels):
     save(tmp_path / "masks" / name, pixels)
     selection = selection_of(voc, tmp_path / "masks")
     assert np.array_equal(selection.ignore_region(0), CORNER > 0)
@@ -70,14 +70,14 @@ def test_masks_as_people_save_them(voc, tmp_path, name, pixels):
         ({"a.png": b"not a picture"}, "cannot read"),
     ],
 )
-def test_masks_that_do_not_fit(voc, tmp_path, files, message):
+def test_invalid_ignore_masks_are_refused(voc, tmp_path, files, message):
     for name, content in files.items():
         (write if isinstance(content, bytes) else save)(tmp_path / "masks" / name, content)
     with pytest.raises(DetsanError, match=message):
         selection_of(voc, tmp_path / "masks")
 
 
-def test_a_difficult_object_is_a_region_and_no_target(voc):
+def test_a_difficult_object_is_an_ignore_region_and_not_a_target(voc):
     write_voc(voc, "a", voc_object(), voc_object((44, 0, 64, 12), extra="<difficult>1</difficult>"))
     selection = selection_of(voc)
     assert np.array_equal(selection.ignore_region(0), CORNER > 0)

@@ -13,7 +13,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_flags_win_over_a_file(tmp_path, name):
+def test_flags_override_a_config_file(tmp_path, name):
     (tmp_path / name).write_text(FILES[name], "utf-8")
     options = choose_options({"batch_size": 8, "model": None}, tmp_path / name)
     assert options == Options(model="yolov3", batch_size=8, learning_rate=1e-3)
@@ -27,30 +27,30 @@ def test_flags_win_over_a_file(tmp_path, name):
         ("[", "cannot read"),
     ],
 )
-def test_a_bad_file_is_named(tmp_path, text, message):
+def test_a_bad_config_file_is_refused(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(DetsanError, match=message):
         choose_options({}, tmp_path / "run.yaml")
 
 
-def test_a_runs_settings_serve_as_the_file_of_another(run):
+def test_a_runs_settings_can_be_used_as_a_config_file(run):
     options = choose_options({}, run.folder / "settings.json")
     assert (options.model, options.epochs, options.backbone) == ("mask-rcnn", 7, "resnet10t")
 
 
-def test_resuming_may_change_only_what_leaves_the_steps_alone():
+def test_resuming_refuses_options_that_change_the_steps():
     earlier = Options(model="yolov3", epochs=3, time_limit="1h")
     assert Options(epochs=3, time_limit="1d2.5h").resuming(earlier).time_limit_seconds == 95_400
-    with pytest.raises(DetsanError, match="--epochs 4: the run began with 3"):
+    with pytest.raises(DetsanError, match="--epochs 4: the run started with 3"):
         Options(epochs=4).resuming(earlier)
 
 
-def test_the_rate_follows_the_images_of_a_whole_step(selection):
+def test_the_learning_rate_scales_with_the_images_per_step(selection):
     options = Options(model="faster-rcnn", preset="full", accumulate=2)
     assert resolve(Choices.of(options, ranks=4), selection).schedule.learning_rate == 0.02
 
 
-def test_a_slurm_script_is_no_rank_and_its_tasks_are(monkeypatch):
+def test_slurm_tasks_are_ranks_and_the_batch_script_is_not(monkeypatch):
     for name, value in {"NTASKS": 8, "NNODES": 2, "PROCID": 5}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert Cluster.detect() is None

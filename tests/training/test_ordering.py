@@ -7,11 +7,11 @@ ROWS = np.arange(100, 123)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 5, 30])
-def test_every_rank_gets_as_many_batches_and_every_row_is_dealt(ranks):
+def test_all_ranks_get_equally_many_batches_and_every_row_is_used(ranks):
     order = BatchOrder(ROWS, 2, seed=0, is_wide=ROWS % 3 == 0)
-    dealt = [order.batches(0, rank, ranks) for rank in range(ranks)]
-    assert {len(batches) for batches in dealt} == {order.batches_per_rank(ranks)}
-    assert {row for batches in dealt for keys in batches for row in keys} == set(ROWS)
+    by_rank = [order.batches(0, rank, ranks) for rank in range(ranks)]
+    assert {len(batches) for batches in by_rank} == {order.batches_per_rank(ranks)}
+    assert {row for batches in by_rank for keys in batches for row in keys} == set(ROWS)
 
 
 def test_wide_and_tall_images_share_at_most_one_batch():
@@ -26,7 +26,7 @@ def test_a_size_lasts_ten_batches_and_is_the_same_on_every_rank():
     assert set(first) == {320, 416, 608}
 
 
-def test_a_resumed_epoch_is_the_rest_of_it_and_the_next_is_whole():
+def test_a_resumed_epoch_skips_its_finished_batches_and_the_next_is_complete():
     order = BatchOrder(ROWS, 2, seed=0)
     sampler = BatchSampler(order, 0, 1, start=(3, 5))
     assert list(sampler) == order.batches(3, 0, 1)[5:]

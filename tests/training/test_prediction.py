@@ -12,11 +12,14 @@ import detsan
 @pytest.mark.parametrize(("name", "kind"), [("box", "bbox"), ("mask", "segm")])
 def test_pycocotools_on_the_predictions_agrees_with_the_metrics(blocks, run, tmp_path, name, kind):
     detsan.predict(run.folder, blocks / "val", out=tmp_path)
-    truth, found = COCO(blocks / "val" / "annotations.json"), COCO(tmp_path / "predictions.json")
-    assert found.dataset["images"] == truth.dataset["images"]
-    assert found.dataset["categories"] == truth.dataset["categories"]
+    ground_truth, detections = (
+        COCO(blocks / "val" / "annotations.json"),
+        COCO(tmp_path / "predictions.json"),
+    )
+    assert detections.dataset["images"] == ground_truth.dataset["images"]
+    assert detections.dataset["categories"] == ground_truth.dataset["categories"]
 
-    evaluation = COCOeval(truth, found, kind)
+    evaluation = COCOeval(ground_truth, detections, kind)
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
@@ -35,7 +38,7 @@ def test_min_score_drops_the_weaker_detections_and_a_second_call_replaces(blocks
     assert scores(min_score=everything[1]) == everything[:2] != everything
 
 
-def test_an_untidy_folder_gives_one_picture_for_each_real_image(blocks, run, tmp_path, capsys):
+def test_a_mixed_folder_gives_one_picture_per_valid_image(blocks, run, tmp_path, capsys):
     photos = tmp_path / "photos"
     for name in ("images/a.png", "images/a.bmp", "images/deep/b.png", "masks/deep/b.png"):
         (photos / name).parent.mkdir(parents=True, exist_ok=True)
@@ -49,18 +52,18 @@ def test_an_untidy_folder_gives_one_picture_for_each_real_image(blocks, run, tmp
     assert drawn == ["a.bmp.jpg", "a.png.jpg", "deep/b.jpg"]
     assert len(document["images"]) == 3
     assert document["info"]["unreadable"] == ["images/broken.jpg"]
-    assert "passed over 1 mask file" in capsys.readouterr().err
+    assert "skipped 1 mask file" in capsys.readouterr().err
 
 
 def test_the_users_own_pictures_folder_is_not_written(blocks, run, tmp_path):
     shutil.copytree(blocks / "val", tmp_path / "pictures")
-    with pytest.raises(detsan.DetsanError, match="would be written over"):
+    with pytest.raises(detsan.DetsanError, match="would be overwritten"):
         detsan.predict(run.folder, blocks / "val", out=tmp_path)
 
 
-def test_a_run_cut_short_offers_its_last_checkpoint(blocks, run, tmp_path):
+def test_an_unvalidated_run_suggests_its_last_checkpoint(blocks, run, tmp_path):
     last = shutil.copy(run.folder / "last.ckpt", tmp_path)
-    with pytest.raises(detsan.DetsanError, match=r"give .*last\.ckpt"):
+    with pytest.raises(detsan.DetsanError, match=r"pass .*last\.ckpt"):
         detsan.predict(tmp_path, blocks / "val", out=tmp_path)
     assert detsan.predict(last, blocks / "val" / "val1.png", out=tmp_path)["annotations"]
 
@@ -69,6 +72,6 @@ def test_a_run_cut_short_offers_its_last_checkpoint(blocks, run, tmp_path):
     ("path", "message"),
     [("absent", "no run at"), ("val", "holds no checkpoint"), ("val/val0.png", "not a detsan")],
 )
-def test_what_is_not_a_run_is_refused(blocks, tmp_path, path, message):
+def test_a_path_that_is_not_a_run_is_refused(blocks, tmp_path, path, message):
     with pytest.raises(detsan.DetsanError, match=message):
         detsan.predict(blocks / path, blocks / "val", out=tmp_path)

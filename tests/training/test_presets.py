@@ -17,19 +17,19 @@ def test_the_full_preset_is_the_published_recipe(selection):
     assert (schedule.optimizer, schedule.learning_rate, schedule.epochs) == ("sgd", 0.02, 26)
     assert settings.image_size.fit(480, 640) == (800, 1067)
     assert settings.image_size.fit(300, 900) == (444, 1333)
-    shares = [schedule.rate_share(step, 2600) for step in (1599, 1600, 2199, 2200)]
+    shares = [schedule.learning_rate_factor(step, 2600) for step in (1599, 1600, 2199, 2200)]
     assert shares == pytest.approx([1, 0.1, 0.1, 0.01])
 
 
-def test_the_small_schedule_warms_up_and_then_falls_to_nothing(settings):
-    shares = [settings.schedule.rate_share(step, 500) for step in range(500)]
+def test_the_small_schedule_warms_up_and_then_decays_to_zero(settings):
+    shares = [settings.schedule.learning_rate_factor(step, 500) for step in range(500)]
     assert 0 < shares[0] < 0.1
     assert max(shares) > 0.95
     assert 0 < shares[-1] < 1e-3
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the real datasets are not beside the checkout")
-def test_blood_cells_are_shrunk_and_lose_only_their_two_flat_boxes():
+def test_blood_cells_are_shrunk_and_lose_only_their_two_zero_area_boxes():
     dataset = read_dataset(DATA / "blood_cells")
     selection = select(dataset, filter_for_training(dataset, masks=False), masks=False, seed=0)
     settings = resolve(Choices.of(Options("faster-rcnn")), selection)

@@ -56,7 +56,7 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
 
         forward, fit, load, calls = RCNN.forward, LoopRunner.fit, samples.load_image, []
 
-        def spoiled(self, images, targets):
+        def patched(self, images, targets):
             calls.append(None)
             if len(calls) == 3:
                 targets = [{key: t[key][:0] for key in ("boxes", "labels")} for t in targets]
@@ -70,12 +70,12 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
             pathlib.Path("cut.png").write_bytes(dataset.image_path(row).read_bytes()[:300])
             return read_pixels("cut.png")
 
-        def after_vetting(*arguments):
+        def after_dataset_check(*arguments):
             if os.environ["RANK"] == "1":
-                RCNN.forward, samples.load_image = spoiled, truncated_once
+                RCNN.forward, samples.load_image = patched, truncated_once
             return fit(*arguments)
 
-        LoopRunner.fit = after_vetting
+        LoopRunner.fit = after_dataset_check
         detsan.train("data", model="faster-rcnn", backbone="test_resnet", backbone_weights="none",
                      epochs=1, batch_size=1, out="run")
     """
@@ -92,9 +92,7 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
     assert (tmp_path / "run/results.html").exists()
 
 
-def test_a_library_bug_is_told_once_by_two_ranks_and_by_their_finished_run_resumed(
-    blocks, tmp_path
-):
+def test_two_ranks_report_a_library_bug_once_also_when_resuming(blocks, tmp_path):
     (tmp_path / "pycocotools-2.0.10.dist-info").mkdir()
     metadata = "Metadata-Version: 2.1\nName: pycocotools\nVersion: 2.0.10\n"
     (tmp_path / "pycocotools-2.0.10.dist-info/METADATA").write_text(metadata)
@@ -122,23 +120,27 @@ def interrupt(command, folder, number, after_step):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_that_is_stopped_killed_and_resumed_ends_as_an_unbroken_one(blocks, tmp_path, ranks):
+def test_a_stopped_killed_and_resumed_run_equals_an_uninterrupted_one(blocks, tmp_path, ranks):
     def command(name):
         options = f"--epochs {12 // ranks**2} --devices {ranks} --save-every 1 --resume".split()
         return [BIN / "detsan", "train", blocks, *QUICK, *options, "--out", tmp_path / name]
 
-    status, errors = interrupt(command("broken"), tmp_path / "broken", signal.SIGTERM, after_step=2)
+    status, errors = interrupt(
+        command("interrupted"), tmp_path / "interrupted", signal.SIGTERM, after_step=2
+    )
     assert status == 128 + signal.SIGTERM, errors
     assert "stopped by SIGTERM" in errors
     if ranks == 1:
         status, errors = interrupt(
-            command("broken"), tmp_path / "broken", signal.SIGKILL, after_step=22
+            command("interrupted"), tmp_path / "interrupted", signal.SIGKILL, after_step=22
         )
         assert status == -signal.SIGKILL, errors
-    for name in ("broken", "whole"):
+    for name in ("interrupted", "whole"):
         subprocess.run(command(name), env=ENVIRONMENT, check=True, timeout=240)
     torch.testing.assert_close(
-        *(weights(tmp_path / n) for n in ("broken", "whole")), rtol=0, atol=0
+        *(weights(tmp_path / n) for n in ("interrupted", "whole")), rtol=0, atol=0
     )
     for file in ("metrics.csv", "metrics.json"):
-        assert (tmp_path / "broken" / file).read_text() == (tmp_path / "whole" / file).read_text()
+        assert (tmp_path / "interrupted" / file).read_text() == (
+            tmp_path / "whole" / file
+        ).read_text()

@@ -36,8 +36,8 @@ def texts(browser, selector):
 
 def test_a_run_ends_with_its_page(run):
     with opened(run.folder / "results.html") as browser:
-        wanted = [run.metrics[name] for name in ("box_ap", "box_ap50", "mask_ap", "mask_ap50")]
-        assert texts(browser, ".headline b") == [f"{value:.3f}" for value in wanted]
+        expected = [run.metrics[name] for name in ("box_ap", "box_ap50", "mask_ap", "mask_ap50")]
+        assert texts(browser, ".headline b") == [f"{value:.3f}" for value in expected]
         charts = {"Validation AP", "Loss", "Loss: mask", "Mask precision at IoU 0.5"}
         assert charts <= set(texts(browser, "h3"))
         assert len(visible(browser, "#predictions img")) == 5
@@ -48,7 +48,7 @@ def test_a_run_ends_with_its_page(run):
         assert picture.size["width"] > 2 * width
 
 
-def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
+def test_class_names_are_escaped_and_a_missing_image_is_marked(blocks, settings, tmp_path):
     root = shutil.copytree(blocks, tmp_path / "data")
     for file in root.glob("*/annotations.json"):
         file.write_text(file.read_text().replace('"red"', f'"{MARKUP}"'))
@@ -64,7 +64,7 @@ def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
     with opened(write_results(RunFolder(tmp_path), selection, settings, image_results)) as browser:
         assert texts(browser, "#classes tbody th") == [MARKUP]
         assert texts(browser, "#confusion tbody tr:first-child td") == ["1", "1", ""]
-        assert texts(browser, "#worst figcaption") == ["val/val1.png\n1 of the wrong class"]
+        assert texts(browser, "#worst figcaption") == ["val/val1.png\n1 with the wrong class"]
         assert texts(browser, "#predictions .blank") == ["cannot be read"]
 
     (tmp_path / "taken/results.html").mkdir(parents=True)
@@ -72,10 +72,10 @@ def test_names_stay_text_and_a_lost_image_is_marked(blocks, settings, tmp_path):
         write_results(RunFolder(tmp_path / "taken"), selection, settings, image_results)
 
 
-def test_pairs_prefer_their_own_class_and_excuse_what_ap_excuses():
+def test_matching_prefers_the_same_class_and_ignores_what_ap_ignores():
     ground_truth = [record(0, 0), record(0, 10), record(1, 20), record(1, 30, iscrowd=1)]
     detections = [
-        record(1, 0, 0.9),  # outscores the right class, and is still the spare one
+        record(1, 0, 0.9),  # outscores the right class, and is still left unmatched
         record(0, 0, 0.8),
         record(1, 10, 0.8),
         record(1, 20, 0.1),
@@ -88,7 +88,7 @@ def test_pairs_prefer_their_own_class_and_excuse_what_ap_excuses():
     assert match_detections([], [], 0.5) == []
 
 
-def test_of_many_classes_the_confused_ones_are_shown():
+def test_with_many_classes_the_matrix_shows_the_most_confused():
     ground_truth = [record(label, 10 * label) for label in range(50)]
     detections = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
     matrix = confusion(
@@ -107,7 +107,7 @@ def test_the_threshold_gives_the_best_f1(scores_by_left, best):
     assert best_threshold(run_cocoeval(image_results, "bbox")) == best
 
 
-def test_curves_pass_over_blanks_nans_retaken_steps_and_a_cut_row(tmp_path):
+def test_curves_skip_blanks_nans_repeated_steps_and_a_truncated_row(tmp_path):
     file = tmp_path / "metrics.csv"
     file.write_text("step,train/loss,val/box_ap\n0,5,\n5,nan,\n10,1,\n10,2.5,0.5\n11")
     ap, loss = training_charts(file)
@@ -115,7 +115,7 @@ def test_curves_pass_over_blanks_nans_retaken_steps_and_a_cut_row(tmp_path):
     assert loss.lines[0].points == [(0, 0), (100, 50)]
 
 
-def test_a_long_and_steep_curve_is_thinned_and_logarithmic():
+def test_a_long_and_steep_curve_is_downsampled_and_logarithmic():
     steps = np.arange(100_000.0)
     steep = chart("Loss", "step", [Series("a", steps, np.geomspace(900, 2, len(steps)))], log=True)
     assert len(steep.lines[0].points) == 200

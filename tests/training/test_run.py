@@ -25,14 +25,14 @@ def test_metrics_are_those_of_the_best_validation(run):
     assert metrics["mask_ap50"] > 0.2
 
 
-def test_each_loss_term_is_logged_apart(run):
+def test_each_loss_term_is_logged_separately(run):
     columns = (run.folder / "metrics.csv").read_text().splitlines()[0].split(",")
     for term in ("objectness", "proposal", "class", "box", "mask"):
         assert {f"train/loss_{term}", f"val/loss_{term}"} <= set(columns)
     assert list((run.folder / "tensorboard").glob("events.*"))
 
 
-def test_the_flat_box_is_the_only_fault_and_is_counted(run):
+def test_the_zero_width_box_is_the_only_fault_and_is_counted(run):
     faults = [finding.rule for finding in run.report.findings if finding.severity != "note"]
     assert faults == ["box-degenerate"]
     assert run.report.summary["objects_left_out"] == 1
@@ -46,17 +46,17 @@ def test_checkpoints_hold_no_code_and_the_last_holds_the_optimizer(run):
     assert last["progress"]["step"] == 7 * 5
 
 
-def test_a_checkpoint_of_a_later_format_is_refused(run, tmp_path):
+def test_a_checkpoint_of_a_newer_format_is_refused(run, tmp_path):
     checkpoint = torch.load(run.folder / "best.ckpt", weights_only=True)
     checkpoint["detsan"]["format"] += 1
     torch.save(checkpoint, tmp_path / "later.ckpt")
-    with pytest.raises(detsan.DetsanError, match="later detsan"):
+    with pytest.raises(detsan.DetsanError, match="newer detsan"):
         load_detector(tmp_path / "later.ckpt")
 
 
-def test_a_checkpoint_with_damaged_settings_is_refused(tmp_path):
+def test_a_checkpoint_with_corrupt_settings_is_refused(tmp_path):
     torch.save({"detsan": {"format": 1, "settings": {}}}, tmp_path / "best.ckpt")
-    with pytest.raises(detsan.DetsanError, match="damaged"):
+    with pytest.raises(detsan.DetsanError, match="corrupt"):
         load_detector(tmp_path / "best.ckpt")
 
 
@@ -100,7 +100,7 @@ def test_strict_refuses_a_fault_and_writes_nothing(blocks, tmp_path):
         ({"preset": "huge"}, "--preset cannot be 'huge'"),
         ({"epochs": 0}, "--epochs cannot be 0"),
         ({"seed": -1}, "--seed cannot be -1"),
-        ({"model": None}, "say which model"),
+        ({"model": None}, "choose a model"),
         ({"time_limit": "soon"}, "like 90m"),
         ({"backbone": "resnet11t"}, "timm has no model"),
         ({"backbone_weights": "absent.pt"}, "no weights file"),
@@ -112,7 +112,7 @@ def test_a_bad_option_is_refused_before_anything_is_written(blocks, tmp_path, op
     assert not (tmp_path / "run").exists()
 
 
-def test_mask_rcnn_is_refused_boxes_and_any_model_is_refused_no_objects(tmp_path):
+def test_training_needs_objects_and_mask_rcnn_needs_masks(tmp_path):
     data = tmp_path / "data"
     (data / "images").mkdir(parents=True)
     Image.new("RGB", (32, 32)).save(data / "images" / "a.png")
@@ -120,7 +120,7 @@ def test_mask_rcnn_is_refused_boxes_and_any_model_is_refused_no_objects(tmp_path
     (data / "labels").mkdir()
     (data / "data.yaml").write_text("train: images\nnames: [cat]\n")
     (data / "labels" / "a.txt").write_text("")
-    with pytest.raises(detsan.DetsanError, match="no sound object"):
+    with pytest.raises(detsan.DetsanError, match="no valid object"):
         detsan.train(data, out=tmp_path / "run", **QUICK)
     (data / "labels" / "a.txt").write_text("0 0.5 0.5 0.2 0.2\n")
     with pytest.raises(detsan.DetsanError, match="has only boxes"):

@@ -21,7 +21,7 @@ def test_boxes_masks_and_labels_follow_the_image(selection, settings, epoch):
             assert image[channel][mask].mean() > 0.7
 
 
-def test_faults_and_crowds_are_not_targets_and_a_background_has_empty_ones(selection, settings):
+def test_invalid_boxes_and_crowds_are_not_targets_and_targets_may_be_empty(selection, settings):
     samples = Samples(selection, settings)
     targets = [samples.load(row, 0)[1] for row in selection.split.train]
     assert sorted(len(target["boxes"]) for target in targets) == [0] + [2] * 9

@@ -54,7 +54,7 @@ def darknet(tmp_path):
     )
 
 
-def test_from_darknets_files_and_back(darknet, tmp_path, capsys):
+def test_training_from_and_exporting_to_darknet_files(darknet, tmp_path, capsys):
     options = {"model": "yolov3", "epochs": 1}
     run = detsan.train(darknet, cfg=tmp_path / "tiny.cfg", out=tmp_path / "run", **options)
     assert "starting from random weights" in capsys.readouterr().err
@@ -64,10 +64,10 @@ def test_from_darknets_files_and_back(darknet, tmp_path, capsys):
 
     backbone = shutil.copy(weights, tmp_path / "tiny.conv.15")
     detsan.train(darknet, cfg=cfg, backbone_weights=backbone, out=tmp_path / "again", **options)
-    assert "tiny.conv.15 gave the weights of 15 layers" in capsys.readouterr().err
+    assert "loaded 15 of 23 layers from tiny.conv.15" in capsys.readouterr().err
 
 
-def test_a_faulty_cfg_is_a_finding_and_leaves_no_run(darknet, tmp_path):
+def test_an_invalid_cfg_is_a_finding_and_writes_no_run(darknet, tmp_path):
     cfg, report = (
         write(tmp_path / "tiny.cfg", CFG.replace("filters=21", "filters=255")),
         detsan.Report(),

@@ -24,10 +24,11 @@ def evaluate(
     masks: MaskReading | None = None,
     ignore_masks: str | Path | None = None,
 ) -> Report:
-    """Score a run's best checkpoint, or the one named. Classes are matched by name.
+    """Compute the AP of a run's best checkpoint, or of a checkpoint file, on a dataset.
 
-    The report's summary has `box_ap` and its kin, `images`, and the same scores for each of
-    `classes`. Its findings are the dataset's faults, which were left out.
+    Classes are matched by name. The report's summary has `box_ap` and the other AP values, the
+    number of `images`, and the AP per class in `classes`. Its findings list the invalid data that
+    was left out.
     """
     require_train_extra("evaluation")
     flags = {"format": format, "masks": masks, "ignore_masks": ignore_masks}
@@ -36,11 +37,9 @@ def evaluate(
     cluster = Cluster.detect()
     if cluster is None and options.devices and options.devices > 1:
         given = flags | {"split": split, "batch_size": batch_size}
-        words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
+        args = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
         report = Report()
-        run_as_ranks(
-            ["evaluate", "--quiet", *words, "--", run, dataset], report, options.devices, 1
-        )
+        run_as_ranks(["evaluate", "--quiet", *args, "--", run, dataset], report, options.devices, 1)
         return report
 
     from detsan.training.evaluate import evaluate_checkpoint

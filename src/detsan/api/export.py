@@ -17,19 +17,22 @@ def export(
     out: str | Path | None = None,
     image: str | Path | None = None,
 ) -> list[Path]:
-    """Write a run's best checkpoint, or the one named, for other programs. Returns the files.
+    """Export a run's best checkpoint, or a checkpoint file, and return the written files.
 
-    They go into the folder `out`, or else beside the checkpoint. An ONNX model is kept only if
-    onnxruntime finds what PyTorch finds in `image`, by default one of the run's own.
+    They go into the folder `out`, or by default next to the checkpoint. An ONNX model is saved only
+    if onnxruntime and PyTorch give the same detections on `image`, which is by default an image of
+    the run's dataset.
     """
     require_choice("format", format, get_args(Format))
     if format == "onnx":
         require_export_extra("exporting to ONNX")
     elif image is not None:
-        raise DetsanError(f"--image checks an ONNX model, and has no use with --format {format}")
+        raise DetsanError(
+            f"--image checks an ONNX model, and cannot be used with --format {format}"
+        )
     require_train_extra("exporting")
     from detsan.training.exporting import export_checkpoint
     from detsan.training.storage.run_folder import find_checkpoint
 
-    checkpoint, picture = find_checkpoint(Path(run)), Path(image) if image else None
-    return export_checkpoint(checkpoint, format, Path(out or checkpoint.parent), picture)
+    checkpoint, test_image = find_checkpoint(Path(run)), Path(image) if image else None
+    return export_checkpoint(checkpoint, format, Path(out or checkpoint.parent), test_image)

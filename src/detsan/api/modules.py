@@ -21,9 +21,10 @@ from detsan.training.settings import Schedule  # noqa: E402
 class DetectionModule(StepModule):
     """Trains a torchvision detector on a `DetectionData`, with a warm-up and a cosine decay.
 
-    It logs each loss term, `val/box_ap` and `val/mask_ap`, and skips a step that is not finite on
-    all ranks alike. `scores` holds the latest APs, and `faults` the samples that were set aside.
-    Clip here and not in the Trainer, since a bad step must be seen before it is clipped.
+    It logs each loss term, `val/box_ap` and `val/mask_ap`. If a step is not finite on one rank, all
+    ranks skip it. `scores` holds the latest AP values, and `faults` a finding for each skipped
+    sample. Set `clip` here and not in the Trainer, since gradients must be checked before they are
+    clipped.
     """
 
     scores: dict[str, float]
@@ -40,16 +41,16 @@ class DetectionModule(StepModule):
         clip: float | None = 10.0,
     ) -> None:
         detector = TorchvisionDetector(model)
-        rates = optimizer, learning_rate, weight_decay, warmup_steps
-        schedule = Schedule(0, 0, *rates, max_gradient_norm=clip)  # the Trainer has the lengths
+        values = optimizer, learning_rate, weight_decay, warmup_steps
+        schedule = Schedule(0, 0, *values, max_gradient_norm=clip)  # the Trainer sets the epochs
         super().__init__(detector, schedule, result_from_target, detector.has_masks)
 
 
 class DetectionData(BatchDataModule):
-    """Batches from Datasets of `(image, target)`, as torchvision's detectors take them.
+    """Loads batches from Datasets of `(image, target)` in torchvision's detection format.
 
-    A sample that fails to load, or would crash the model, is set aside. Validation counts each
-    image once, on any number of ranks.
+    A sample that fails to load, or would crash the model, is skipped. Validation counts each image
+    once, on any number of ranks.
     """
 
     def __init__(

@@ -11,15 +11,15 @@ from detsan.errors import DetsanError
 def predict(
     run: str | Path, images: str | Path, *, out: str | Path, min_score: float | None = None
 ) -> dict[str, Any]:
-    """Find objects in an image or a folder of them, with a run's folder or one of its checkpoints.
+    """Detect objects in an image or a folder of images, using a run folder or a checkpoint.
 
-    Writes `out`/predictions.json and `out`/pictures/, and returns the former: a COCO document whose
-    annotations carry scores, in the images' own pixels. With no `min_score` it holds every
-    detection, as AP needs, and the pictures show those that score 0.5 or more.
+    Writes `out`/predictions.json and `out`/pictures/, and returns the content of the JSON: a COCO
+    document with scores, in the images' original pixels. Without `min_score` it holds every
+    detection, as AP needs, and the pictures show those with a score of 0.5 or more.
     """
     require_train_extra("prediction")
     if min_score is not None and not 0 <= min_score <= 1:
-        raise DetsanError(f"the least score must be from 0 to 1, not {min_score}")
+        raise DetsanError(f"the minimum score must be from 0 to 1, not {min_score}")
     files = find_images(images)
 
     from detsan.training.predict import predict_files

@@ -1,4 +1,4 @@
-"""Running a command as several ranks, on behalf of a function that was called in one process."""
+"""Running a command as several ranks, for an API function that was called in one process."""
 
 import json
 import signal
@@ -13,18 +13,18 @@ from detsan.training.system.cluster import start_ranks
 
 
 def run_as_ranks(
-    words: Sequence[object], report: Report, devices: int, nodes: int, config: Options | None = None
+    args: Sequence[object], report: Report, devices: int, nodes: int, config: Options | None = None
 ) -> None:
-    """Run `detsan WORDS` on each rank. Fill `report` with rank 0's, and raise as the ranks did."""
+    """Run `detsan ARGS` on each rank. Copy rank 0's report to `report`, and raise if one failed."""
     with tempfile.TemporaryDirectory(prefix="detsan-") as scratch:
-        theirs, config_file = Path(scratch, "report.json"), Path(scratch, "options.json")
-        command = [words[0], "--report", theirs]
+        report_file, config_file = Path(scratch, "report.json"), Path(scratch, "options.json")
+        command = [args[0], "--report", report_file]
         if config is not None:
             config_file.write_text(json.dumps(config.given()))
             command += ["--config", config_file]
-        status = start_ranks([*command, *words[1:]], devices, nodes)
-        if theirs.exists():
-            first = Report.read(theirs)
+        status = start_ranks([*command, *args[1:]], devices, nodes)
+        if report_file.exists():
+            first = Report.read(report_file)
             report.findings, report.summary = first.findings, first.summary
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt

@@ -29,17 +29,24 @@ def evaluate(
     run: Run,
     dataset: Annotated[Path, typer.Argument(metavar="DATASET")],
     split: Annotated[
-        str | None, typer.Option(metavar="NAME|all", help="By default, the validation images.")
+        str | None,
+        typer.Option(
+            metavar="NAME|all", help="The split to evaluate. Default: the validation images."
+        ),
     ] = None,
-    batch_size: Annotated[int, typer.Option(metavar="N", help="It does not change the AP.")] = 1,
-    devices: Annotated[int | None, typer.Option(metavar="N", help="Processes to use.")] = None,
+    batch_size: Annotated[
+        int, typer.Option(metavar="N", help="Images per batch. It does not change the AP.")
+    ] = 1,
+    devices: Annotated[
+        int | None, typer.Option(metavar="N", help="Number of ranks, one per GPU.")
+    ] = None,
     format: DatasetFormat = None,
     masks: MaskReading = None,
     ignore_masks: IgnoreMasks = None,
     report_file: ReportFile = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print no table.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Do not print the table.")] = False,
 ) -> None:
-    """Give a trained detector's AP on a dataset, for each class."""
+    """Compute a trained detector's AP on a dataset, per class."""
     from detsan.api import evaluate as api
     from detsan.training.system.cluster import is_first_rank
 

@@ -14,19 +14,20 @@ from detsan.findings.terminal import Terminal
 def export(
     run: Run,
     format: Annotated[
-        api.Format, typer.Option(help="darknet is for the networks that a .cfg describes.")
+        api.Format, typer.Option(help="The output format. darknet needs a network from a .cfg.")
     ] = "onnx",
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default, beside the checkpoint.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The output folder. Default: the checkpoint's folder."),
     ] = None,
     image: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Check the ONNX model on this. By default, on the run's own data."
+            metavar="FILE", help="Check the ONNX model on this image. Default: a dataset image."
         ),
     ] = None,
 ) -> None:
-    """Write a trained detector for other programs."""
+    """Export a trained detector for use in other programs."""
     files = api.export(run, format=format, out=out, image=image)
-    checked = "; onnxruntime finds what PyTorch finds" if format == "onnx" else ""
+    checked = "; onnxruntime and PyTorch give the same detections" if format == "onnx" else ""
     Terminal(sys.stderr).status(f"wrote {', '.join(map(str, files))}{checked}")

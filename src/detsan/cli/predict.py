@@ -20,12 +20,12 @@ def predict(
         float | None,
         typer.Option(
             metavar="S",
-            help="Keep and draw detections from this score up. "
-            "Without it, all are kept, as AP needs, and those from 0.5 are drawn.",
+            help="Keep and draw only detections with at least this score. "
+            "Default: keep all, as AP needs, and draw those with at least 0.5.",
         ),
     ] = None,
 ) -> None:
-    """Find objects in images, with a trained detector."""
+    """Detect objects in images with a trained detector."""
     from detsan.api import predict as api
 
     api.predict(run, images, out=out, min_score=min_score)

@@ -14,14 +14,14 @@ from detsan.findings.wording import suggestion
 from detsan.models.folding import fold_frozen_norms
 
 HUB: Final = "hub"
-Weights = Literal["hub"] | Path | None  # None where they are random, or come from a checkpoint
+Weights = Literal["hub"] | Path | None  # None if they are random, or come from a checkpoint
 
-# Edges and textures suit any data, and their large maps are the dearest to differentiate.
+# The first stage's features suit any data, and its large maps make its backward pass the slowest.
 _FROZEN_STRIDE = 4
 
 
 class BackboneChoice(msgspec.Struct, frozen=True):
-    name: str  # timm's
+    name: str  # a timm model name
     pretrained: bool = True
 
     def __str__(self) -> str:
@@ -29,10 +29,10 @@ class BackboneChoice(msgspec.Struct, frozen=True):
 
 
 class Backbone(nn.Module):
-    """Gives one (B, C, H / stride, W / stride) map for each of `strides`.
+    """Returns one (B, C, H / stride, W / stride) feature map per stride.
 
-    A pretrained backbone keeps its first stage and its BatchNorm statistics: a detector's batches
-    are too small to estimate better ones.
+    A pretrained backbone has its first stage and its BatchNorm statistics frozen, since a
+    detector's batches are too small to estimate better statistics.
     """
 
     def __init__(self, choice: BackboneChoice, strides: tuple[int, ...], weights: Weights) -> None:
@@ -58,7 +58,7 @@ class Backbone(nn.Module):
 
 
 def find_weights(given: str | Path) -> Weights:
-    """Read the user's "hub", "none" or name of a file."""
+    """Parse the value of --backbone-weights: "hub", "none" or a file name."""
     if given in (HUB, "none"):
         return HUB if given == HUB else None
     if not Path(given).is_file():
@@ -71,21 +71,21 @@ def _create(name: str, indices: list[int], *, pretrained: bool = False) -> Any:
 
 
 def _find_stages(name: str, strides: tuple[int, ...]) -> dict[int, tuple[int, str]]:
-    """The index and module name of the last stage at each stride."""
+    """Find the index and module name of the last stage at each stride."""
     if ":" not in name and not timm.is_model(name):
         raise DetsanError(
             f"timm has no model named {name!r}.{suggestion(name, timm.list_models())}"
         )
     try:
         with torch.device("meta"):
-            outline: Any = timm.create_model(name, features_only=True)
+            skeleton: Any = timm.create_model(name, features_only=True)
     except Exception as error:  # timm raises many kinds, for a bad tag or a model with no stages
         raise DetsanError(f"cannot use {name} as a backbone: {error}") from error
     stages = {
         stage["reduction"]: (index, stage["module"])
-        for index, stage in enumerate(outline.feature_info.info)
+        for index, stage in enumerate(skeleton.feature_info.info)
     }
-    if outline.pretrained_cfg.get("fixed_input_size") or not stages.keys() >= set(strides):
+    if skeleton.pretrained_cfg.get("fixed_input_size") or not stages.keys() >= set(strides):
         raise DetsanError(
             f"cannot use {name} as a backbone: it must take images of any size and give features "
             f"at strides {', '.join(map(str, strides))}, as ResNets and ConvNeXts do"
@@ -96,15 +96,16 @@ def _find_stages(name: str, strides: tuple[int, ...]) -> dict[int, tuple[int, st
 def _download(name: str, indices: list[int]) -> Any:
     try:
         return _create(name, indices, pretrained=True)
-    except Exception as error:  # the hub's client and its HTTP library each have their own
+    except Exception as error:  # the hub client and its HTTP library raise different types
         raise DetsanError(
             f"cannot get the weights of {name} from the Hugging Face hub ({type(error).__name__}). "
-            "Offline, pass --backbone-weights FILE, or --backbone-weights none to start at random"
+            "If offline, pass --backbone-weights FILE, or --backbone-weights none to use "
+            "random weights"
         ) from error
 
 
 def _load_file(body: nn.Module, path: Path, name: str) -> None:
-    # timm's own loader passes over missing keys, so a wrong file would load nothing, silently.
+    # timm's loader ignores missing keys, so a wrong file would silently load nothing.
     try:
         given = {_dotted(k): v for k, v in timm.models.load_state_dict(str(path)).items()}
     except Exception as error:  # unpickling can raise anything
@@ -114,7 +115,7 @@ def _load_file(body: nn.Module, path: Path, name: str) -> None:
         if getattr(given.get(_dotted(key)), "shape", None) != tensor.shape:
             raise DetsanError(
                 f"{path} does not hold weights of {name}: it has no {key} of shape "
-                f"{tuple(tensor.shape)}. Name its architecture with --backbone"
+                f"{tuple(tensor.shape)}. Pass its architecture with --backbone"
             )
     body.load_state_dict({key: given[_dotted(key)] for key in state})
 
@@ -122,11 +123,11 @@ def _load_file(body: nn.Module, path: Path, name: str) -> None:
 def _freeze_through(body: nn.Module, last_module: str) -> None:
     prefix = _dotted(last_module) + "."
     named = list(body.named_parameters())
-    inside = [place for place, (key, _) in enumerate(named) if _dotted(key).startswith(prefix)]
+    inside = [n for n, (key, _) in enumerate(named) if _dotted(key).startswith(prefix)]
     for _, parameter in named[: max(inside, default=-1) + 1]:
         parameter.requires_grad_(False)
 
 
 def _dotted(key: str) -> str:
-    """A feature extractor renames `stages.0` to `stages_0`; this spelling suits both."""
+    """Normalise a state-dict key: timm's feature extractor renames `stages.0` to `stages_0`."""
     return key.replace("_", ".")

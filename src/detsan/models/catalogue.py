@@ -1,4 +1,4 @@
-"""The models that can be asked for by name."""
+"""The models that can be chosen by name."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -7,7 +7,7 @@ from detsan.findings.wording import require_choice
 from detsan.models.rcnn.detector import RCNNConfig
 from detsan.models.yolo.detector import YOLOConfig
 
-# Plain data that has a `name` and `build`s a detector. Stored configs are told apart by a tag.
+# Plain data that has a `name` and `build`s a detector. Stored configs have a tag for their type.
 DetectorConfig: TypeAlias = RCNNConfig | YOLOConfig
 
 

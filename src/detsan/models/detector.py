@@ -1,4 +1,4 @@
-"""What training and prediction know of a detector."""
+"""The detector interface that training and prediction use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 # "boxes": (N, 4) xyxy pixels. "labels": (N,) from 0, with no background class.
 # "masks": (N, H, W) of 0 and 1, for a detector that segments. N may be 0.
-# "ignore": (H, W) booleans, if there are places where no background may be learned.
+# "ignore": (H, W) booleans, optional: pixels that must not be learned as background.
 Target = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Detections:
-    """The objects found in one image, best first.
+    """The objects detected in one image, best first.
 
-    Masks stay small grids until they are needed: 100 at the size of a photograph take gigabytes.
+    Masks are kept as small grids until they are needed, since 100 full-size masks can take
+    gigabytes.
     """
 
     boxes_xyxy: Tensor  # (N, 4)
@@ -28,13 +29,13 @@ class Detections:
     mask_spans_xyxy: Tensor | None = None  # (N, 4) the region that each grid covers
 
     def resized(self, from_hw: Sequence[int], to_hw: Sequence[int]) -> "Detections":
-        """The same objects, in the same image at another size."""
+        """Rescale the detections from an image of `from_hw` to the same image at `to_hw`."""
         scale = self.boxes_xyxy.new_tensor([to_hw[1] / from_hw[1], to_hw[0] / from_hw[0]] * 2)
         spans = None if self.mask_spans_xyxy is None else self.mask_spans_xyxy * scale
         return replace(self, boxes_xyxy=self.boxes_xyxy * scale, mask_spans_xyxy=spans)
 
     def masks(self, size_hw: Sequence[int]) -> Iterator[Tensor]:
-        """Each object's (H, W) boolean mask, on the CPU; nothing where there are no grids."""
+        """Yield each object's (H, W) boolean mask on the CPU. Yield nothing without mask grids."""
         if self.mask_grids is not None and self.mask_spans_xyxy is not None:
             spans = self.mask_spans_xyxy.tolist()
             for grid, span in zip(self.mask_grids.float().cpu(), spans, strict=True):
@@ -42,21 +43,21 @@ class Detections:
 
 
 class Detector(nn.Module, ABC):
-    """Images are (3, H, W) floats from 0 to 1, of any sizes. A detector never resizes them."""
+    """A detector. It takes (3, H, W) float images from 0 to 1, of any size, and never resizes."""
 
-    weights_note: str | None = None  # what to tell the user of the weights that it starts from
+    weights_note: str | None = None  # a message for the user about the initial weights
 
     @abstractmethod
     def forward(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
-        """Each term of the loss, by name. After `eval()` this changes no running statistics."""
+        """Return the loss terms by name. In eval mode this does not update running statistics."""
 
     @abstractmethod
     def detect(self, images: list[Tensor]) -> list[Detections]:
-        """The objects in each image, in its pixels. Call `eval()` first."""
+        """Return the detections of each image, in its pixels. Call `eval()` first."""
 
     @abstractmethod
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that did not start at random, and so want a gentler learning rate."""
+        """Yield the pretrained parameters, which may get a lower learning rate."""
 
 
 def _paste(grid: Tensor, span_xyxy: list[float], size_hw: Sequence[int]) -> Tensor:
@@ -73,7 +74,7 @@ def _paste(grid: Tensor, span_xyxy: list[float], size_hw: Sequence[int]) -> Tens
 
 
 def _covered_pixels(start: float, end: float, limit: int) -> tuple[slice, Tensor]:
-    """The pixels that a span touches, and where their centres lie in it, from -1 to 1."""
+    """Return the pixels that a span touches, and their centres relative to it, from -1 to 1."""
     first = max(0, int(start))
     last = max(first, min(limit, int(end) + 1))
     centres = torch.arange(first, last) + 0.5

@@ -1,8 +1,8 @@
-"""Frozen BatchNorm, folded into the convolution before it.
+"""Folding a frozen BatchNorm into the convolution before it.
 
-A frozen norm is a fixed scale and shift. Scaling the kernel, and not the maps, gives the same
-outputs and gradients for two fewer passes over the maps each way. The fold is made afresh in each
-call, so the state dict holds the unfolded weights, under their usual keys.
+A frozen norm is a fixed scale and shift. Scaling the kernel instead of the feature maps gives the
+same outputs and gradients, and saves two passes over the maps in forward and in backward. The fold
+is recomputed in each call, so the state dict keeps the unfolded weights and their usual keys.
 """
 
 from itertools import pairwise
@@ -14,12 +14,12 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-# In these, a norm that is listed straight after a convolution is all that reads its output.
+# In these modules, a convolution that is followed by a norm feeds only that norm.
 _CHAINS = (nn.Sequential, FeatureListNet, ConvNormAct, BasicBlock, Bottleneck)
 
 
 class FoldedNorm(nn.Module):
-    """Keeps a frozen norm's buffers, and does only what that did after its scale and shift."""
+    """Holds a frozen norm's buffers, and applies only its dropout and activation."""
 
     weight: Tensor
     bias: Tensor
@@ -40,7 +40,7 @@ class FoldedNorm(nn.Module):
 
 
 class FoldedConv(nn.Conv2d):
-    """Gives what `conv` and then `norm` would, from the same parameters."""
+    """Computes `conv` followed by `norm` in one convolution, from the same parameters."""
 
     def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
         super().__init__(
@@ -67,7 +67,7 @@ class FoldedConv(nn.Conv2d):
 
 
 def fold_frozen_norms(network: nn.Module) -> None:
-    """Fold, in place, every pair of which we can be sure. Any other stays as it is."""
+    """Fold each convolution and frozen norm in place, but only where this is known to be safe."""
     for chain in [module for module in network.modules() if type(module) in _CHAINS]:
         outputs = getattr(chain, "return_layers", ())
         for (conv_name, conv), (norm_name, norm) in pairwise(list(chain.named_children())):

@@ -1,4 +1,4 @@
-"""A user's own torchvision detector, behind our interface. Its labels stay as it numbers them."""
+"""Adapting a user's torchvision detector to `Detector`. Its label numbering is unchanged."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +21,7 @@ class TorchvisionDetector(Detector):
         return torchvision_losses(self.network, images, targets)
 
     def detect(self, images: list[Tensor]) -> list[Detections]:
-        return [_detections(found) for found in self.network(images)]
+        return [_detections(output) for output in self.network(images)]
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         return iter(())
@@ -30,24 +30,24 @@ class TorchvisionDetector(Detector):
 def torchvision_losses(
     network: nn.Module, images: list[Tensor], targets: list[Target]
 ) -> dict[str, Tensor]:
-    """The losses even after `eval()`, with the normalisation layers left in their mode."""
-    # Only these modules' flags choose losses over detections. `train()` would reach the norms too.
-    choosers = [network, *(getattr(network, name, network) for name in ("rpn", "roi_heads"))]
+    """Compute the losses, also in eval mode, without changing the normalisation layers' mode."""
+    # Only these modules' flags select losses or detections. `train()` would also switch the norms.
+    switched = [network, *(getattr(network, name, network) for name in ("rpn", "roi_heads"))]
     was_training = network.training
-    for module in choosers:
+    for module in switched:
         module.training = True
     try:
         losses: dict[str, Tensor] = network(images, targets)
     finally:
-        for module in choosers:
+        for module in switched:
             module.training = was_training
     return losses
 
 
-def _detections(found: dict[str, Tensor]) -> Detections:
-    boxes, labels, scores = found["boxes"], found["labels"], found["scores"]
-    if "masks" not in found:
+def _detections(output: dict[str, Tensor]) -> Detections:
+    boxes, labels, scores = output["boxes"], output["labels"], output["scores"]
+    if "masks" not in output:
         return Detections(boxes, labels, scores)
-    height, width = found["masks"].shape[2:]
+    height, width = output["masks"].shape[2:]
     whole = boxes.new_tensor([0, 0, width, height]).expand_as(boxes)
-    return Detections(boxes, labels, scores, found["masks"][:, 0], whole)
+    return Detections(boxes, labels, scores, output["masks"][:, 0], whole)

@@ -1,4 +1,4 @@
-"""Starting a detector from the weights of another, which may have had other classes."""
+"""Loading earlier weights into a detector, also when they were trained on other classes."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -22,11 +22,11 @@ _STEP_COUNTER = "num_batches_tracked"  # a frozen BatchNorm has none
 
 
 class _ClassRows(NamedTuple):
-    """A tensor's first axis runs over groups, then over shared entries followed by the classes."""
+    """The layout of an output layer's first axis: per group, shared entries and then classes."""
 
     groups: int  # YOLO's anchors
     shared: int  # YOLO's box and objectness, or an R-CNN's background
-    width: int = 1  # rows to an entry
+    width: int = 1  # rows per entry
 
     def class_count(self, tensor: Tensor) -> int:
         return len(tensor) // (self.groups * self.width) - self.shared
@@ -34,20 +34,20 @@ class _ClassRows(NamedTuple):
     def shape(self, like: Tensor, class_count: int) -> tuple[int, ...]:
         return (self.groups * (self.shared + class_count) * self.width, *like.shape[1:])
 
-    def merged(self, own: Tensor, given: Tensor, labels: dict[int, int]) -> Tensor:
-        """A copy of `own` with the shared entries of `given`, and those that `labels` map to."""
+    def merged(self, current: Tensor, loaded: Tensor, labels: dict[int, int]) -> Tensor:
+        """Copy `current`, and take from `loaded` the shared entries and the matched classes."""
         merged, source = (
             tensor.reshape(self.groups, self.shared + self.class_count(tensor), -1)
-            for tensor in (own.clone(), given.to(own))
+            for tensor in (current.clone(), loaded.to(current))
         )
         merged[:, : self.shared] = source[:, : self.shared]
-        for label, theirs in labels.items():
-            merged[:, self.shared + label] = source[:, self.shared + theirs]
-        return merged.reshape(own.shape)
+        for label, loaded_label in labels.items():
+            merged[:, self.shared + label] = source[:, self.shared + loaded_label]
+        return merged.reshape(current.shape)
 
 
 def read_architecture(path: Path) -> RunSettings | None:
-    """The settings of one of our runs, checkpoints or exports; None for other weights.
+    """Read the settings of a detsan run, checkpoint or export. Return None for other weights.
 
     Pass their `detector` through `for_classes` before building it for another dataset.
     """
@@ -55,7 +55,7 @@ def read_architecture(path: Path) -> RunSettings | None:
 
 
 def for_classes(config: DetectorConfig, class_count: int) -> DetectorConfig:
-    """The same architecture for that many classes. Only a Darknet .cfg spells their number out."""
+    """Adapt an architecture to a number of classes. Only a Darknet .cfg stores that number."""
     if not (isinstance(config, YOLOConfig) and isinstance(config.network, DarknetConfig)):
         return config
     sections = parse(config.network.text, config.network.name)
@@ -68,31 +68,33 @@ def for_classes(config: DetectorConfig, class_count: int) -> DetectorConfig:
 
 
 def start_from(detector: Detector, path: Path, class_names: Sequence[str]) -> str:
-    """Load what `path` holds into `detector`, and say in a sentence what was taken.
+    """Load the weights at `path` into `detector`, and return a message on what was loaded.
 
-    Weights that do not fit raise `DetsanError`, and leave the detector as it was.
+    Weights that do not fit raise `DetsanError`, and leave the detector unchanged.
     """
     file = read_weights(path)
-    own, given = (
+    current, loaded = (
         {key: tensor for key, tensor in state.items() if not key.endswith(_STEP_COUNTER)}
         for state in (detector.state_dict(), file.state)
     )
     remark = ""
-    if _has_masks(own) != _has_masks(given):
-        remark = "; the mask head " + ("starts afresh" if _has_masks(own) else "is not used")
-        own, given = _without_masks(own), _without_masks(given)
+    if _has_masks(current) != _has_masks(loaded):
+        remark = "; the mask head " + (
+            "starts from random weights" if _has_masks(current) else "is not used"
+        )
+        current, loaded = _without_masks(current), _without_masks(loaded)
 
-    layouts = _class_rows(detector, own)
-    counts = (rows.class_count(given[key]) for key, rows in layouts.items() if key in given)
-    given_count = max(1, next(counts, len(class_names)))
-    shapes = {key: tuple(tensor.shape) for key, tensor in own.items()}
-    shapes |= {key: rows.shape(own[key], given_count) for key, rows in layouts.items()}
-    if misfit := _find_misfit(shapes, given):
-        raise DetsanError(f"cannot start from {path}: {misfit}. {file.advice}")
+    layouts = _class_rows(detector, current)
+    counts = (rows.class_count(loaded[key]) for key, rows in layouts.items() if key in loaded)
+    loaded_count = max(1, next(counts, len(class_names)))
+    shapes = {key: tuple(tensor.shape) for key, tensor in current.items()}
+    shapes |= {key: rows.shape(current[key], loaded_count) for key, rows in layouts.items()}
+    if mismatch := _find_mismatch(shapes, loaded):
+        raise DetsanError(f"cannot start from {path}: {mismatch}. {file.advice}")
 
-    labels, classes = _match_classes(class_names, file.class_names, given_count)
-    merged = {key: rows.merged(own[key], given[key], labels) for key, rows in layouts.items()}
-    detector.load_state_dict(detector.state_dict() | given | merged)
+    labels, classes = _match_classes(class_names, file.class_names, loaded_count)
+    merged = {key: rows.merged(current[key], loaded[key], labels) for key, rows in layouts.items()}
+    detector.load_state_dict(detector.state_dict() | loaded | merged)
     return f"starting from {path}: {classes}{remark}"
 
 
@@ -105,7 +107,7 @@ def _without_masks(state: State) -> State:
 
 
 def _class_rows(detector: Detector, state: State) -> dict[str, _ClassRows]:
-    """The tensors of `state` whose shapes depend on the number of classes."""
+    """Find the tensors of `state` whose shapes depend on the number of classes."""
     if isinstance(detector, YOLO):
         network = detector.network
         if isinstance(network, DarknetNetwork):
@@ -129,28 +131,28 @@ def _class_rows(detector: Detector, state: State) -> dict[str, _ClassRows]:
     }
 
 
-def _find_misfit(shapes: dict[str, tuple[int, ...]], given: State) -> str | None:
+def _find_mismatch(shapes: dict[str, tuple[int, ...]], loaded: State) -> str | None:
     for key, shape in shapes.items():
-        if key not in given:
+        if key not in loaded:
             return f"it has no {key}"
-        if given[key].shape != shape:
-            return f"its {key} has shape {tuple(given[key].shape)}, where this model needs {shape}"
-        if not given[key].isfinite().all():
+        if loaded[key].shape != shape:
+            return f"its {key} has shape {tuple(loaded[key].shape)}, where this model needs {shape}"
+        if not loaded[key].isfinite().all():
             return f"its {key} is not finite"
-    extra = next((key for key in given if key not in shapes), None)
-    return extra and f"this model has no place for its {extra}"
+    extra = next((key for key in loaded if key not in shapes), None)
+    return extra and f"it has {extra}, which this model does not have"
 
 
 def _match_classes(
-    names: Sequence[str], given_names: Sequence[str] | None, given_count: int
+    names: Sequence[str], loaded_names: Sequence[str] | None, loaded_count: int
 ) -> tuple[dict[int, int], str]:
-    """The file's label for each of ours that it knows, and the same in words."""
-    if given_names is None or len(given_names) != given_count:
-        unnamed = f"it has {counted(given_count, 'class')} and no names"
-        if given_count != len(names):
-            return {}, f"{unnamed}, so every class starts afresh"
-        return {n: n for n in range(given_count)}, f"{unnamed}, so they are kept in their order"
-    exact = {name: label for label, name in enumerate(given_names)}
+    """Map our labels to the file's labels, and describe the match for the user."""
+    if loaded_names is None or len(loaded_names) != loaded_count:
+        unnamed = f"it has {counted(loaded_count, 'class')} and no names"
+        if loaded_count != len(names):
+            return {}, f"{unnamed}, so every class starts from random weights"
+        return {n: n for n in range(loaded_count)}, f"{unnamed}, so they are matched by position"
+    exact = {name: label for label, name in enumerate(loaded_names)}
     folded = {name.casefold(): label for name, label in exact.items()}
     labels = {
         label: exact.get(name, folded[name.casefold()])
@@ -158,6 +160,6 @@ def _match_classes(
         if name.casefold() in folded
     }
     if len(labels) == len(names):
-        return labels, "it knows every class by name"
-    known = f"it knows {len(labels)} of {counted(len(names), 'class')} by name"
-    return labels, f"{known}, and new ones start afresh"
+        return labels, "all classes match by name"
+    matched = f"matched {len(labels)} of {counted(len(names), 'class')} by name"
+    return labels, f"{matched}, and the others start from random weights"

@@ -1,4 +1,4 @@
-"""What a user may ask of a training, by flag or in a file. None leaves the choice to detsan."""
+"""The user's training options, from flags or a file. For None, detsan chooses the value."""
 
 import json
 import re
@@ -41,7 +41,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     clip: _Amount | None = None
     precision: Precision | None = None
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
-    # The rest do not change what a step computes, so a resumed run may have others.
+    # The options below do not affect what a step computes, so a resumed run may change them.
     strict: bool | None = None
     devices: _Count | None = None
     nodes: _Count | None = None
@@ -58,13 +58,13 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
         return values
 
     def resuming(self, earlier: "Options") -> "Options":
-        """The earlier run's options, updated from these. One that changes the steps is refused."""
+        """Merge these options into the earlier run's. Refuse one that would change the steps."""
         fields = self.__struct_fields__
         for name in fields[: fields.index("strict")]:
             now, before = getattr(self, name), getattr(earlier, name)
             if now not in (None, before):
                 was = "without it" if before is None else f"with {before}"
-                raise DetsanError(f"cannot resume with {_flag(name)} {now}: the run began {was}")
+                raise DetsanError(f"cannot resume with {_flag(name)} {now}: the run started {was}")
         return Options(**earlier.given() | self.given())
 
     @property
@@ -80,7 +80,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def choose_options(flags: dict[str, Any], config: str | Path | None) -> Options:
-    """Flags win over the file."""
+    """Combine the flags with a config file. Flags take priority."""
     values = _read(Path(config)) if config else {}
     values |= {k: str(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None}
     try:
@@ -106,7 +106,7 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         raise DetsanError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
-        raise DetsanError(f"{path} must hold options by name, such as: epochs = 12")
+        raise DetsanError(f"{path} must map option names to values, such as: epochs = 12")
     if "detector" in values and "options" in values:  # the settings.json of an earlier run
         values = values["options"]
     named = {str(key).replace("-", "_"): value for key, value in values.items()}

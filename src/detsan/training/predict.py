@@ -25,12 +25,12 @@ from detsan.training.storage.checkpoints import load_detector
 from detsan.training.system.devices import choose_device
 
 FORMAT = 1
-_DRAWN_SCORE = 0.5
+_DEFAULT_DRAWN_SCORE = 0.5
 _PICTURE_MIN_SIDE = 512
 
 
 class Predictor:
-    """A checkpoint at work. It sees images exactly as validation did."""
+    """Runs a checkpoint on images, with the same preprocessing as validation."""
 
     def __init__(self, checkpoint: Path) -> None:
         self._device = choose_device()
@@ -41,21 +41,21 @@ class Predictor:
 
     @torch.inference_mode()
     def records(self, pixels: Pixels, image_id: int) -> list[Record]:
-        """What an (H, W, 3) image shows, best first, in its own pixels."""
+        """Detect objects in an (H, W, 3) image. Records are best first, in its original pixels."""
         size_hw = (pixels.shape[0], pixels.shape[1])
         image = to_input(pixels, self._image_size).to(self._device)
-        (found,) = self._detector.detect([image])
+        (detections,) = self._detector.detect([image])
         ids = [category.id for category in self.categories]
-        return to_records(found.resized(image.shape[1:], size_hw), image_id, size_hw, ids)
+        return to_records(detections.resized(image.shape[1:], size_hw), image_id, size_hw, ids)
 
 
 class _Output:
-    """predictions.json, and a picture for each image. Those of an earlier call are replaced."""
+    """Writes predictions.json and one picture per image, replacing those of an earlier call."""
 
     def __init__(self, out: Path, predictor: Predictor) -> None:
         self.file, self.pictures = out / "predictions.json", out / "pictures"
         if self.pictures.exists() and not self.file.exists():
-            raise DetsanError(f"{self.pictures} would be written over: choose another folder")
+            raise DetsanError(f"{self.pictures} would be overwritten: choose another folder")
         self._names = {category.id: category.name for category in predictor.categories}
         self.images: list[Record] = []
         self.records: list[Record] = []
@@ -87,13 +87,15 @@ class _Output:
 def predict_files(
     checkpoint: Path, root: Path, files: Sequence[Path], out: Path, min_score: float | None
 ) -> dict[str, Any]:
-    """Write and return the COCO document of `files`, which it names relative to `root`."""
+    """Predict on `files`, and write and return a COCO document with names relative to `root`."""
     predictor, terminal = Predictor(checkpoint), Terminal(sys.stderr)
     output = _Output(out, predictor)
-    ours = output.pictures.resolve()
-    theirs = (file for file in files if not file.resolve().is_relative_to(ours))
-    names = _without_masks(root, [file.relative_to(root).as_posix() for file in theirs], terminal)
-    kept_score, drawn_score = (0.0, _DRAWN_SCORE) if min_score is None else (min_score, min_score)
+    picture_folder = output.pictures.resolve()
+    inputs = (file for file in files if not file.resolve().is_relative_to(picture_folder))
+    names = _without_masks(root, [file.relative_to(root).as_posix() for file in inputs], terminal)
+    kept_score, drawn_score = (
+        (0.0, _DEFAULT_DRAWN_SCORE) if min_score is None else (min_score, min_score)
+    )
     try:
         with progress_bar() as bar:
             for name, picture in bar.track(_picture_names(names).items(), description="predicting"):
@@ -108,39 +110,39 @@ def predict_files(
                     {"id": image_id, "file_name": name, "height": height, "width": width}
                 )
                 records = predictor.records(pixels, image_id)
-                output.records += _scoring(records, kept_score)
-                output.draw(picture, pixels, _scoring(records, drawn_score))
+                output.records += _filter_by_score(records, kept_score)
+                output.draw(picture, pixels, _filter_by_score(records, drawn_score))
         if not output.images:
             raise DetsanError(f"there is no image to predict on in {root}")
         document = output.write()
     except OSError as error:
         raise DetsanError(f"cannot write to {out}: {error.strerror}") from error
-    drawn = counted(len(_scoring(output.records, drawn_score)), "object")
+    drawn = counted(len(_filter_by_score(output.records, drawn_score)), "object")
     terminal.status(
-        f"{drawn} scoring {drawn_score:g} or more in {counted(len(output.images), 'image')}"
+        f"{drawn} with a score of {drawn_score:g} or more in {counted(len(output.images), 'image')}"
     )
     terminal.status(f"wrote {output.file}, and the pictures in {output.pictures}")
     return document
 
 
-def _scoring(records: Iterable[Record], least: float) -> list[Record]:
-    return [record for record in records if record["score"] >= least]
+def _filter_by_score(records: Iterable[Record], min_score: float) -> list[Record]:
+    return [record for record in records if record["score"] >= min_score]
 
 
 def _without_masks(root: Path, names: list[str], terminal: Terminal) -> list[str]:
-    """A dataset's folder may be given, and its masks are image files too."""
+    """Remove mask files from `names`, since `root` may be a dataset's folder."""
     try:
         layout = find_layout(Listing(root, names))
     except DetsanError:
         return names
     masks = set(layout.id_maps.values()).union(*layout.object_files.values())
     if masks:
-        terminal.status(f"passed over {counted(len(masks), 'mask file')}, such as {min(masks)}")
+        terminal.status(f"skipped {counted(len(masks), 'mask file')}, such as {min(masks)}")
     return [name for name in names if name not in masks]
 
 
 def _picture_names(names: list[str]) -> dict[str, str]:
-    """a.png is drawn in a.jpg, or in a.png.jpg where another image shares its stem."""
+    """Name each output picture: a.png gives a.jpg, or a.png.jpg if another image has its stem."""
     stems = {name: name.rpartition(".")[0] or name for name in names}
     uses = Counter(stem.casefold() for stem in stems.values())
     return {

@@ -1,4 +1,4 @@
-"""A progress bar for people. Logs and pipes get none."""
+"""A progress bar, shown only in a terminal or a notebook."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """While it is up, what is written to `sys.stderr` appears above it. It leaves no trace."""
+    """Show a bar, and remove it at the end. Text written to `sys.stderr` appears above it."""
     console = Console(stderr=True, soft_wrap=True)
     if console.is_terminal or console.is_jupyter:
         with Progress(console=console, transient=True) as bar:

@@ -1,4 +1,4 @@
-"""Everything that decides a run, as plain data. It is stored beside and inside the checkpoints."""
+"""The settings of a run, as plain data. They are stored, so field names must not change."""
 
 import math
 from typing import Literal
@@ -10,7 +10,7 @@ from detsan.training.options import Options, Precision
 
 
 class ImageSize(Struct, frozen=True):
-    """Images keep their shape, and grow or shrink until one side meets its limit."""
+    """Size limits. An image keeps its aspect ratio, and is scaled until a side meets its limit."""
 
     shorter: int
     longer: int
@@ -21,36 +21,36 @@ class ImageSize(Struct, frozen=True):
 
 
 class Augmentation(Struct, frozen=True):
-    flip: float = 0.5  # the chance of a mirror image
-    colour: float = 0.0  # brightness, contrast and saturation change by up to this share
-    longer_sides: tuple[int, ...] = ()  # if any, one is drawn afresh for every ten batches
-    turn: bool = False  # half are upside down, and half of the square ones lie on their side
+    flip: float = 0.5  # the probability of a horizontal flip
+    colour: float = 0.0  # brightness, contrast and saturation change by up to this fraction
+    longer_sides: tuple[int, ...] = ()  # for multi-scale training: one is chosen every ten batches
+    turn: bool = False  # also flip vertically, and transpose square images, at random
 
 
 class Schedule(Struct, frozen=True):
     epochs: int
-    batch_size: int  # on each rank
+    batch_size: int  # per rank
     optimizer: Literal["adamw", "sgd"]
     learning_rate: float
     weight_decay: float
     warmup_steps: int
-    drops: tuple[float, ...] = ()  # shares of the run at which the rate falls tenfold; else cosine
-    pretrained_rate_share: float = 1.0
+    drops: tuple[float, ...] = ()  # run fractions where the learning rate falls 10x; else cosine
+    pretrained_rate_share: float = 1.0  # multiplies the learning rate of pretrained weights
     max_gradient_norm: float | None = None
-    accumulate: int = 1  # batches in an optimizer step
+    accumulate: int = 1  # batches per optimizer step
     validate_every: int = 1  # epochs; the last is always validated
 
-    def rate_share(self, step: int, total_steps: float) -> float:
-        """The share of `learning_rate` at which to take a step. A run may have no end."""
-        warmth = min(1.0, (step + 1) / max(1, self.warmup_steps))
+    def learning_rate_factor(self, step: int, total_steps: float) -> float:
+        """Return the factor on `learning_rate` at a step. `total_steps` may be infinite."""
+        warmup = min(1.0, (step + 1) / max(1, self.warmup_steps))
         progress = step / total_steps
         if self.drops:
-            return warmth * 0.1 ** sum(progress >= drop for drop in self.drops)
-        return warmth * (1 + math.cos(math.pi * progress)) / 2
+            return warmup * 0.1 ** sum(progress >= drop for drop in self.drops)
+        return warmup * (1 + math.cos(math.pi * progress)) / 2
 
 
 class Category(Struct, frozen=True):
-    """A class as the user's files know it. Its label is its place in `RunSettings.categories`."""
+    """A class as named in the user's files. Its label is its index in `RunSettings.categories`."""
 
     id: int
     name: str
@@ -73,5 +73,5 @@ class RunSettings(Struct, frozen=True):
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """By label."""
+        """The class names, indexed by label."""
         return tuple(category.name for category in self.categories)

@@ -1,4 +1,4 @@
-"""Telling the user, before the first step, what is left out and what will be done."""
+"""The summary before the first step: what is left out, and what will be trained."""
 
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
@@ -8,7 +8,7 @@ from detsan.training.system.devices import choose_device
 
 
 def dataset_counts(selection: Selection) -> dict[str, int]:
-    """The summary of a run's report."""
+    """Count the images and objects, for the summary of a run's report."""
     subset, split = selection.subset, selection.split
     return {
         "images": len(subset.usable_images),
@@ -35,7 +35,7 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
         f"training on {counted(counts['train_images'], 'image')} and validating on "
         f"{counts['validation_images']:,}, with {counted(len(settings.categories), 'class')}"
     )
-    regions = int((selection.is_region & selection.subset.usable_objects).sum())
+    regions = int((selection.is_ignore_region & selection.subset.usable_objects).sum())
     sources = {"mask": len(selection.ignore_masks), "crowd or difficult object": regions}
     ignored = [counted(count, noun) for noun, count in sources.items() if count]
     if ignored:
@@ -47,6 +47,6 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
     terminal.status(
         f"{settings.model} on {settings.detector.name}, "
         f"up to {side} px, {counted(schedule.epochs, 'epoch')} "
-        f"in steps of {counted(images, 'image')}, "
+        f"with {counted(images, 'image')} per step, "
         f"in {settings.precision} on {choose_device().type}{ranks}"
     )

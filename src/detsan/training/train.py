@@ -1,4 +1,4 @@
-"""A whole run, in order: vet the data, plan, rehearse and train, with the sanitizer watching."""
+"""A whole training run: check the data, plan, rehearse, and train under the sanitizer."""
 
 import io
 import signal
@@ -36,7 +36,7 @@ from detsan.training.system.cluster import Cluster
 
 
 class GuardedTraining:
-    """Fills `report` as it goes, so that it holds the findings however the run ends."""
+    """Runs one training. `report` is filled on the way, so it has the findings even on failure."""
 
     def __init__(
         self, out: Path, options: Options, cluster: Cluster, policy: Policy, report: Report
@@ -48,7 +48,7 @@ class GuardedTraining:
         self._started = time.monotonic()
 
     def run(self, dataset: Dataset, resume: bool) -> dict[str, float]:
-        """The best checkpoint's metrics. Nothing is written until the input is known to be good."""
+        """Train, and return the best checkpoint's metrics. Invalid input writes nothing."""
         checkpoint = None
         choices = Choices.of(self._options, self._cluster.size, resuming=resume)
         if resume:
@@ -74,12 +74,12 @@ class GuardedTraining:
 
     @contextmanager
     def _watching(self, settings: RunSettings, runner: LoopRunner) -> Iterator[RunContext]:
-        """The sanitizer only reports, since the ranks must agree on what to do about a fault."""
+        """Run under the sanitizer. It only reports, since all ranks must stop together."""
         self._write_findings()
-        # The anchors were fitted to these objects, and are not the user's to change.
+        # The anchors were fitted to these objects, and the user cannot change them.
         ignored = [*self._policy.ignore, "box-unmatched"]
         if not self._is_first:
-            ignored.append("library-bug")  # or every rank would say it
+            ignored.append("library-bug")  # otherwise every rank would report it
         policy = replace(self._policy, ignore=tuple(ignored))
         allowed = self._options.time_limit_seconds
         deadline = None if allowed is None else self._started + allowed
@@ -87,7 +87,7 @@ class GuardedTraining:
         try:
             with sanitize(Settings(policy=policy, on_error="report", bundles=False)) as session:
                 context.watched = session.report
-                # The sanitizer would count the rehearsal in, and start again from 0 on resuming.
+                # The sanitizer would count the rehearsal's steps, and restart at 0 on resuming.
                 session.join_trainer(
                     lambda: {"epoch": runner.state.current_epoch, "step": runner.state.step}
                 )
@@ -108,7 +108,7 @@ class GuardedTraining:
         state = runner.state
         counts = {"samples_set_aside": state.set_aside, "steps_skipped": state.skipped}
         self._report.summary |= counts | {"retries": state.retries}
-        faults = [f"set aside {counted(state.set_aside, 'sample')}"] if state.set_aside else []
+        faults = [f"skipped {counted(state.set_aside, 'sample')}"] if state.set_aside else []
         faults += [f"skipped {counted(state.skipped, 'step')}"] if state.skipped else []
         if faults:
             self._terminal.status(f"{' and '.join(faults)}; see {self._folder.findings}")
@@ -116,17 +116,17 @@ class GuardedTraining:
             context.others.append(reason)
         elif reason is None and state.epoch < context.settings.schedule.epochs:
             self._terminal.status(
-                f"stopped early: no better in {self._options.patience} validations"
+                f"stopped early: AP did not improve in {self._options.patience} validations"
             )
 
     def _stop_if_cut_short(self, reason: StopReason, step: int) -> None:
-        go_on = f"add --resume to go on from {self._folder.last}"
+        go_on = f"add --resume to continue from {self._folder.last}"
         if isinstance(reason, Finding):
             self._terminal.finding(reason)
             self._terminal.status(f"stopped; the last good state is in {self._folder.last}")
             raise SanitizerError(str(reason), reason)
         if reason == OUT_OF_TIME:
-            self._terminal.status(f"the time ran out at step {step}; {go_on}")
+            self._terminal.status(f"reached the time limit at step {step}; {go_on}")
         elif reason:
             self._terminal.status(
                 f"stopped by {signal.Signals(reason).name} at step {step}; {go_on}"
@@ -176,18 +176,18 @@ class GuardedTraining:
     def _resume(self, settings: RunSettings, selection: Selection, step: int) -> Detector:
         if settings.class_names != selection.dataset.class_names:
             raise DetsanError(
-                f"cannot resume: {selection.dataset.root} has other classes than the run"
+                f"cannot resume: {selection.dataset.root} and the run have different classes"
             )
         if settings.ranks != self._cluster.size:
             raise DetsanError(
                 f"cannot resume on {counted(self._cluster.size, 'rank')}: the run's batches and "
-                f"learning rate are for {settings.ranks}. For more, begin anew with --weights"
+                f"learning rate are for {settings.ranks}. Start a new run with --weights instead"
             )
         summary.show_plan(self._terminal, selection, settings)
         self._terminal.status(f"resuming from step {step}")
         if self._folder.findings.exists():
             earlier = Report.read(self._folder.findings).findings
-            # What was found before the first step, in the dataset or the libraries, is found anew.
+            # Findings about the dataset and the libraries are not kept, since they come again.
             self._report.findings += [
                 f for f in earlier if f.step is not None and f.rule != "library-bug"
             ]

@@ -1,1 +1,1 @@
-"""Darknet's own files: a network from a .cfg, and its parameters from a .weights."""
+"""Darknet's file formats: the network in a .cfg, and its parameters in a .weights file."""

@@ -1,4 +1,4 @@
-"""The .cfg format: sections of key=value lines, one a layer after the first."""
+"""The .cfg format: sections of key=value lines. Each section after the first is a layer."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Number = TypeVar("Number", int, float)
 
 
 class DarknetFileError(DetsanError):
-    """Each finding names the line of the .cfg that it is about."""
+    """An invalid .cfg or .weights file. Each finding points to a line of the .cfg."""
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__("\n".join(map(str, findings)))
@@ -24,15 +24,17 @@ class Section:
     values: dict[str, str] = field(default_factory=dict)
     file: str = ""
     line: int = 0
-    lines: dict[str, int] = field(default_factory=dict)  # of each key
+    lines: dict[str, int] = field(default_factory=dict)  # the line number of each key
 
-    def place(self, key: str | None = None) -> Location:
+    def location(self, key: str | None = None) -> Location:
         return Location(self.file, self.lines.get(key or "", self.line))
 
     def fault(self, key: str | None, message: str, remedy: str = "") -> DarknetFileError:
         remedy = remedy or "Compare the section with Darknet's yolov3.cfg."
-        why = "Darknet would stop here, or silently build another network than the one meant."
-        finding = Finding("model-config", message, why=why, help=remedy, location=self.place(key))
+        why = "Darknet would stop here, or silently build a different network."
+        finding = Finding(
+            "model-config", message, why=why, help=remedy, location=self.location(key)
+        )
         return DarknetFileError(finding)
 
     def numbers(self, key: str, kind: Callable[[str], Number]) -> list[Number]:
@@ -41,7 +43,7 @@ class Section:
         try:
             return [kind(word) for word in self.values[key].split(",") if word.strip()]
         except ValueError:
-            raise self.fault(key, f"{key}={self.values[key]} is not made of numbers") from None
+            raise self.fault(key, f"{key}={self.values[key]} is not a list of numbers") from None
 
     def number(
         self, key: str, kind: Callable[[str], Number], default: Number | None = None
@@ -61,7 +63,7 @@ class Section:
 
 
 def parse(text: str, file: str) -> list[Section]:
-    """[net] comes first, and then at least one layer."""
+    """Parse a .cfg, which must have [net] first and then at least one layer."""
     sections: list[Section] = []
     for number, whole in enumerate(text.splitlines(), 1):
         line = whole.partition("#")[0].partition(";")[0].strip()
@@ -69,14 +71,16 @@ def parse(text: str, file: str) -> list[Section]:
         if line.startswith("[") and line.endswith("]"):
             sections.append(Section(line[1:-1].strip().lower(), file=file, line=number))
         elif equals and sections:
-            if key not in sections[-1].values:  # Darknet too takes the first
+            if key not in sections[-1].values:  # Darknet also uses the first value
                 sections[-1].values[key], sections[-1].lines[key] = value, number
         elif line:
-            stray = Section("", file=file, line=number)
-            raise stray.fault(None, f"{line[:40]!r} is neither a [section] nor a key=value in one")
+            outside = Section("", file=file, line=number)
+            raise outside.fault(
+                None, f"{line[:40]!r} is neither a [section] nor a key=value in one"
+            )
     if len(sections) < 2 or sections[0].kind not in ("net", "network"):
         start = Section("", file=file, line=1)
-        raise start.fault(None, "a Darknet .cfg starts with [net], and goes on with layers")
+        raise start.fault(None, "a Darknet .cfg must start with [net], followed by layers")
     return sections
 
 

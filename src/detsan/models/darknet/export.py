@@ -1,4 +1,4 @@
-"""A trained network as the files that Darknet and OpenCV read."""
+"""Exporting a trained network as the files that Darknet and OpenCV read."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from detsan.models.yolo.detector import YOLO, DarknetConfig
 
 
 def write_darknet_files(detector: Detector, class_names: Sequence[str], stem: Path) -> list[Path]:
-    """STEM.cfg, STEM.weights and STEM.names."""
+    """Write STEM.cfg, STEM.weights and STEM.names."""
     if not (
         isinstance(detector, YOLO) and isinstance(source := detector.config.network, DarknetConfig)
     ):

@@ -1,4 +1,4 @@
-"""The two published networks, for any classes and anchors."""
+"""Generating the .cfg of YOLOv3 and YOLOv3-tiny, for any classes and anchors."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +16,7 @@ class _Layers:
         self.add("net", batch=1, subdivisions=1, width=side, height=side, channels=3)
 
     def add(self, kind: str, **values: object) -> int:
-        """Returns the layer's number, by which a route names it."""
+        """Append a section, and return the layer number that a route uses for it."""
         self._sections.append(Section(kind, {key.rstrip("_"): str(v) for key, v in values.items()}))
         return len(self._sections) - 2
 
@@ -84,7 +84,7 @@ def yolov3_tiny(classes: int, anchors: Anchors, side: int = 416) -> str:
     return str(layers)
 
 
-# Each with the number of anchors that it takes.
+# By name: the function that writes the .cfg, and the number of anchors it needs.
 LAYOUTS: dict[str, tuple[Callable[[int, Anchors, int], str], int]] = {
     "yolov3": (yolov3, 9),
     "yolov3-tiny": (yolov3_tiny, 6),

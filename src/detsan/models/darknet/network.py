@@ -1,4 +1,4 @@
-"""The network that a .cfg describes. Whatever cannot be built is a finding on its line."""
+"""Building the network that a .cfg describes. An invalid section gives a finding on its line."""
 
 import math
 from collections.abc import Callable
@@ -19,19 +19,19 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "mish": nn.Mish,
     "logistic": nn.Sigmoid,
 }
-# Later forks added these. At any other value the layer computes something that we do not.
+# Keys that later Darknet forks added. Only these values, which have no effect, are supported.
 _NEUTRAL = {"groups": 1, "dilation": 1, "scale_x_y": 1, "new_coords": 0, "antialiasing": 0}
 
 
 @dataclass(frozen=True)
-class _Step:
+class _LayerInfo:
     inputs: tuple[int, ...]  # layer numbers; -1 is the image
     channels: int
     stride: float
 
 
 class DarknetNetwork(nn.Module):
-    """Takes (B, 3, H, W) from 0 to 1, and gives the raw map that enters each [yolo] layer."""
+    """Takes (B, 3, H, W) from 0 to 1, and returns the raw input map of each [yolo] layer."""
 
     def __init__(self, sections: list[Section]) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class DarknetNetwork(nn.Module):
             raise net.fault("channels", "detsan loads images as RGB, so channels must be 3")
         self.layers = nn.ModuleList()
         self.scales: list[Scale] = []
-        self._steps = {-1: _Step((), 3, 1)}
+        self._info = {-1: _LayerInfo((), 3, 1)}
         for number, section in enumerate(self.sections):
             self._add(number, section)
         self._outputs = [n for n, section in enumerate(self.sections) if section.kind == "yolo"]
@@ -48,14 +48,14 @@ class DarknetNetwork(nn.Module):
             raise self.sections[-1].fault(None, "the network has no [yolo] layer")
         self.class_count = self.sections[self._outputs[0]].count("classes")
         self._check_outputs()
-        self.coarsest_stride = math.ceil(max(step.stride for step in self._steps.values()))
-        self._reused = {n for at, step in self._steps.items() for n in step.inputs if n != at - 1}
+        self.coarsest_stride = math.ceil(max(info.stride for info in self._info.values()))
+        self._reused = {n for at, info in self._info.items() for n in info.inputs if n != at - 1}
 
     def forward(self, images: Tensor) -> list[Tensor]:
         values = images.contiguous(memory_format=torch.channels_last)
         kept = {-1: values}
         for number, layer in enumerate(self.layers):
-            inputs = self._steps[number].inputs
+            inputs = self._info[number].inputs
             values = layer(*(values if n == number - 1 else kept[n] for n in inputs))
             if number in self._reused or number in self._outputs:
                 kept[number] = values
@@ -73,55 +73,55 @@ class DarknetNetwork(nn.Module):
         if section.kind not in builders:
             known = ", ".join(builders)
             raise section.fault(
-                None, f"[{section.kind}] is not a layer of YOLOv3: those are {known}"
+                None, f"[{section.kind}] is not a YOLOv3 layer; supported are {known}"
             )
         for key, neutral in _NEUTRAL.items():
             if section.number(key, float, float(neutral)) != neutral:
                 raise section.fault(key, f"{key}={section.values[key]} is not part of YOLOv3")
-        layer, self._steps[number] = builders[section.kind](number, section)
+        layer, self._info[number] = builders[section.kind](number, section)
         self.layers.append(layer)
 
-    def _convolution(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
-        before = self._steps[number - 1]
+    def _convolution(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
+        before = self._info[number - 1]
         filters, size, stride = (section.count(key, 1) for key in ("filters", "size", "stride"))
         padding = size // 2 if section.number("pad", int, 0) else section.number("padding", int, 0)
         if 2 * padding != size - 1:
-            raise section.fault("pad", "the convolution must keep its cells in place: set pad=1")
+            raise section.fault("pad", "the convolution needs 'same' padding: set pad=1")
         normalized = bool(section.number("batch_normalize", int, 0))
         layer = nn.Sequential(
             nn.Conv2d(before.channels, filters, size, stride, padding, bias=not normalized),
             nn.BatchNorm2d(filters, NORM_EPS) if normalized else nn.Identity(),
             _activation(section, "logistic"),
         )
-        return layer, _Step((number - 1,), filters, before.stride * stride)
+        return layer, _LayerInfo((number - 1,), filters, before.stride * stride)
 
-    def _pool(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
-        before, stride = self._steps[number - 1], section.count("stride", 1)
-        step = _Step((number - 1,), before.channels, before.stride * stride)
-        return _MaxPool(section.count("size", stride), stride), step
+    def _pool(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
+        before, stride = self._info[number - 1], section.count("stride", 1)
+        info = _LayerInfo((number - 1,), before.channels, before.stride * stride)
+        return _MaxPool(section.count("size", stride), stride), info
 
-    def _upsample(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
-        before, factor = self._steps[number - 1], section.count("stride", 2)
-        step = _Step((number - 1,), before.channels, before.stride / factor)
-        return nn.Upsample(scale_factor=factor), step
+    def _upsample(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
+        before, factor = self._info[number - 1], section.count("stride", 2)
+        info = _LayerInfo((number - 1,), before.channels, before.stride / factor)
+        return nn.Upsample(scale_factor=factor), info
 
-    def _route(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+    def _route(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
         inputs = self._earlier(number, section, "layers")
-        steps = [self._steps[n] for n in inputs]
-        if len({step.stride for step in steps}) != 1:
-            strides = " and ".join(f"{step.stride:g}" for step in steps)
+        infos = [self._info[n] for n in inputs]
+        if len({info.stride for info in infos}) != 1:
+            strides = " and ".join(f"{info.stride:g}" for info in infos)
             raise section.fault("layers", f"the route joins layers of strides {strides}")
-        return _Route(), _Step(inputs, sum(step.channels for step in steps), steps[0].stride)
+        return _Route(), _LayerInfo(inputs, sum(info.channels for info in infos), infos[0].stride)
 
-    def _shortcut(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
-        before = self._steps[number - 1]
+    def _shortcut(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
+        before = self._info[number - 1]
         inputs = (number - 1, *self._earlier(number, section, "from"))
-        if len({(self._steps[n].channels, self._steps[n].stride) for n in inputs}) != 1:
+        if len({(self._info[n].channels, self._info[n].stride) for n in inputs}) != 1:
             raise section.fault("from", "the shortcut adds layers of different shapes")
-        step = _Step(inputs, before.channels, before.stride)
-        return _Shortcut(_activation(section, "linear")), step
+        info = _LayerInfo(inputs, before.channels, before.stride)
+        return _Shortcut(_activation(section, "linear")), info
 
-    def _yolo(self, number: int, section: Section) -> tuple[nn.Module, _Step]:
+    def _yolo(self, number: int, section: Section) -> tuple[nn.Module, _LayerInfo]:
         sides = section.numbers("anchors", float)
         if len(sides) % 2 or not all(0 < side < math.inf for side in sides) or not sides:
             raise section.fault("anchors", "anchors must be pairs of a width and a height, above 0")
@@ -129,11 +129,11 @@ class DarknetNetwork(nn.Module):
         mask = section.numbers("mask", int) if "mask" in section.values else range(len(anchors))
         if not mask or not set(mask) <= set(range(len(anchors))):
             raise section.fault("mask", f"mask must choose from anchors 0 to {len(anchors) - 1}")
-        before = self._steps[number - 1]
+        before = self._info[number - 1]
         if before.stride < 1 or number == 0:
             raise section.fault(None, "a [yolo] layer must follow a convolution on a coarser grid")
         self.scales.append(Scale(int(before.stride), tuple(anchors[n] for n in mask)))
-        return nn.Identity(), _Step((number - 1,), before.channels, before.stride)
+        return nn.Identity(), _LayerInfo((number - 1,), before.channels, before.stride)
 
     def _earlier(self, number: int, section: Section, key: str) -> tuple[int, ...]:
         inputs = tuple(n + number if n < 0 else n for n in section.numbers(key, int))
@@ -142,25 +142,24 @@ class DarknetNetwork(nn.Module):
         return inputs
 
     def _check_outputs(self) -> None:
-        """All heads are judged, since whoever forgets one has usually forgotten the others."""
+        """Check `classes` and `filters` of all heads, since one mistake is often in all of them."""
         faults = []
         for number, scale in zip(self._outputs, self.scales, strict=True):
             head, before = self.sections[number], self.sections[number - 1]
-            classes, filters = head.count("classes"), self._steps[number].channels
-            wanted = len(scale.anchors) * (5 + classes)
+            classes, filters = head.count("classes"), self._info[number].channels
+            expected = len(scale.anchors) * (5 + classes)
             if classes != self.class_count:
                 message = (
                     f"classes={classes} here, but {self.class_count} in the first [yolo] layer"
                 )
-                faults.append(head.fault("classes", message, "Give every [yolo] the same classes."))
-            elif filters != wanted:
-                message = (
-                    f"filters={filters}, but classes={classes} on line {head.place('classes').line}"
+                faults.append(
+                    head.fault("classes", message, "Set the same classes in each [yolo].")
                 )
-                remedy = (
-                    f"Set filters={wanted}: {len(scale.anchors)} anchors x (5 + {classes} classes)."
-                )
-                faults.append(before.fault("filters", f"{message} needs {wanted}", remedy))
+            elif filters != expected:
+                line, anchors = head.location("classes").line, len(scale.anchors)
+                message = f"filters={filters}, but classes={classes} on line {line}"
+                remedy = f"Set filters={expected}: {anchors} anchors x (5 + {classes} classes)."
+                faults.append(before.fault("filters", f"{message} needs {expected}", remedy))
             elif isinstance(layer := self.layers[number - 1], nn.Sequential):
                 init_objectness_bias(layer[0], len(scale.anchors))
         if faults:
@@ -175,7 +174,7 @@ def _activation(section: Section, default: str) -> nn.Module:
 
 
 class _MaxPool(nn.Module):
-    """Darknet pads by one less than the window, and puts the odd cell at the far edges."""
+    """Max pooling with Darknet's padding: size - 1 in total, any odd cell right and below."""
 
     def __init__(self, size: int, stride: int) -> None:
         super().__init__()

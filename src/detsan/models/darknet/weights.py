@@ -21,23 +21,24 @@ from detsan.models.darknet.network import DarknetNetwork
 _VERSION = (0, 2, 0)
 _PARTIAL_NAME = re.compile(r"\.conv\.(\d+)(\.weights)?$")
 _REMEDY = (
-    "Use the .cfg that the file was trained with, or fetch the file again. To start from weights "
-    "of other classes, name a copy like yolov3.conv.81: only that many layers are then read."
+    "Use the .cfg that the file was trained with, or download the file again. To start from "
+    "weights for other classes, name a copy like yolov3.conv.81: then only 81 layers are read."
 )
 
 
 def load_weights(network: DarknetNetwork, path: Path) -> int:
-    """Return how many layers were filled. A file that ends between two layers is a backbone.
+    """Load a .weights file, and return the number of layers that it filled.
 
-    Nothing is changed unless the file fits.
+    A file that ends between two layers is read as a backbone. If the file does not fit, the network
+    is unchanged.
     """
     values = _read_values(path)
     named = _PARTIAL_NAME.search(path.name)
-    most = int(named[1]) if named else len(network.layers)
+    max_layers = int(named[1]) if named else len(network.layers)
     filled: list[tuple[Tensor, slice]] = []
     used = layers = 0
     for number, tensors in _convolutions(network):
-        if number >= most or (used == len(values) and filled):
+        if number >= max_layers or (used == len(values) and filled):
             break
         for tensor in tensors:
             filled.append((tensor, slice(used, used := used + tensor.numel())))

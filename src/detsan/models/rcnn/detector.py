@@ -39,21 +39,21 @@ _LOSS_NAMES = {
 
 
 class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
-    """The defaults are those of torchvision's ResNet-50 FPN models."""
+    """The architecture of an R-CNN. The defaults are those of torchvision's ResNet-50 FPN."""
 
     backbone: BackboneChoice
     masks: bool
     strides: tuple[int, ...] = (4, 8, 16, 32)
-    # One entry a stride. One more adds a level pooled from the last, for proposals only.
+    # One entry per stride. An extra entry adds a level pooled from the last, for the RPN only.
     anchor_sizes: tuple[tuple[int, ...], ...] = ((32,), (64,), (128,), (256,), (512,))
     anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
     pyramid_channels: int = 256
     train_proposals: int = 2000
     test_proposals: int = 1000
-    stride_16_side: int = 224  # regions of this side are pooled at stride 16; of half, at stride 8
-    samples_per_bin: int = 2  # along each side of a pooled cell; 0 takes as many as it needs
+    stride_16_side: int = 224  # RoIs of this size are pooled at stride 16, of half at stride 8
+    samples_per_bin: int = 2  # roi_align's sampling_ratio; 0 is adaptive
     rois_per_image: int = 512
-    positive_share: float = 0.25
+    positive_share: float = 0.25  # the maximum fraction of sampled RoIs that are positive
     jittered_boxes: int = 0
     box_head_convs: tuple[int, ...] = ()
     box_head_widths: tuple[int, ...] = (1024, 1024)
@@ -72,7 +72,7 @@ class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
 
 
 def small_rcnn(sizes: ObjectSizes, backbone: BackboneChoice, *, masks: bool) -> RCNNConfig:
-    """Narrow heads and few regions, with only the levels and anchors that `sizes` need."""
+    """Configure a small R-CNN: narrow heads, few RoIs, and the levels and anchors `sizes` need."""
     strides = sizes.strides()
     proposals = max(150, 3 * sizes.max_per_image)
     config = RCNNConfig(
@@ -99,7 +99,7 @@ def small_rcnn(sizes: ObjectSizes, backbone: BackboneChoice, *, masks: bool) -> 
     )
     if not sizes.are_large():
         return config
-    # Large objects are fewer, and their outlines have more detail: spend more on each region.
+    # Large objects are fewer, and their outlines have more detail: spend more on each RoI.
     return msgspec.structs.replace(
         config,
         rois_per_image=48,
@@ -111,14 +111,14 @@ def small_rcnn(sizes: ObjectSizes, backbone: BackboneChoice, *, masks: bool) -> 
 
 
 class RCNN(Detector):
-    """`network` is an ordinary torchvision detector, and the sanitizer watches it as one."""
+    """Wraps `network`, an ordinary torchvision detector that the sanitizer can check."""
 
     def __init__(self, config: RCNNConfig, class_count: int, weights: Weights = None) -> None:
         super().__init__()
         self.config = config
         backbone = Backbone(config.backbone, config.strides, weights)
         self.network = GeneralizedRCNN(
-            _pyramid(backbone, config),
+            _fpn_backbone(backbone, config),
             _rpn(config),
             _roi_heads(config, class_count + 1),
             NormalizeAndPad(backbone, config.strides[-1]),
@@ -131,14 +131,14 @@ class RCNN(Detector):
         return {name: losses[key] for key, name in _LOSS_NAMES.items() if key in losses}
 
     def detect(self, images: list[Tensor]) -> list[Detections]:
-        return [_detections(found) for found in self.network(images)]
+        return [_detections(output) for output in self.network(images)]
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         if self.config.backbone.pretrained:
             yield from self.network.backbone.stages.parameters()
 
 
-def _pyramid(backbone: Backbone, config: RCNNConfig) -> nn.Module:
+def _fpn_backbone(backbone: Backbone, config: RCNNConfig) -> nn.Module:
     extra = LastLevelMaxPool() if len(config.anchor_sizes) > len(config.strides) else None
     fpn = FeaturePyramidNetwork(backbone.channels, config.pyramid_channels, extra, _norm(config))
     return FPNBackbone(backbone, fpn)
@@ -193,9 +193,9 @@ def _norm(config: RCNNConfig) -> type[GroupNorm] | None:
     return GroupNorm if config.group_norm else None
 
 
-def _detections(found: dict[str, Tensor]) -> Detections:
-    boxes, labels, scores = found["boxes"], found["labels"] - 1, found["scores"]
-    if "masks" not in found:
+def _detections(output: dict[str, Tensor]) -> Detections:
+    boxes, labels, scores = output["boxes"], output["labels"] - 1, output["scores"]
+    if "masks" not in output:
         return Detections(boxes, labels, scores)
     # torchvision cuts its mask targets with an unaligned roi_align, half a pixel down and right.
-    return Detections(boxes, labels, scores, found["masks"][:, 0], boxes + 0.5)
+    return Detections(boxes, labels, scores, output["masks"][:, 0], boxes + 0.5)

@@ -1,8 +1,8 @@
-"""Where our R-CNNs differ from torchvision's.
+"""The parts of our R-CNNs that differ from torchvision's.
 
-Under autocast, each stack of layers hands on float32. Autocast lowers only convolutions and matrix
-products, so anchors, boxes, roi_align, sampling and losses then stay in float32 too. In bfloat16,
-a coordinate past 256 would be rounded to an even number.
+Under autocast, each stack of layers returns float32. Autocast lowers only convolutions and matrix
+products, so anchors, boxes, roi_align, sampling and losses then stay in float32 too. In bfloat16, a
+coordinate above 256 would be rounded to an even number.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from detsan.models.rcnn.sparse_backward import SparseBackwardConv
 
 _PerImage = list[Tensor]
 
-_JITTER = 0.2  # the furthest that an edge moves, as a share of its box's side
+_JITTER = 0.2  # the most that an edge moves, as a fraction of the box's side
 _NORM_GROUPS = 8
 
 
@@ -39,10 +39,10 @@ class FPNBackbone(nn.Module):
 
 
 class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
-    """The loader resizes images, off the training process, and `Detections` pastes masks."""
+    """torchvision's transform, without resizing (the loader does it) or pasting masks."""
 
     def __init__(self, backbone: Backbone, coarsest_stride: int) -> None:
-        # torchvision heeds `_skip_resize` only in training. The sanitizer reads it too.
+        # torchvision respects `_skip_resize` only in training. The sanitizer reads it too.
         super().__init__(0, 0, backbone.mean, backbone.std, coarsest_stride, _skip_resize=True)
 
     def resize(self, image: Tensor, target: Target | None = None) -> tuple[Tensor, Target | None]:
@@ -53,7 +53,7 @@ class NormalizeAndPad(GeneralizedRCNNTransform):  # type: ignore[misc]
 
 
 class GroupNorm(nn.GroupNorm):
-    """In float32, as CUDA's autocast has it. A CPU's bfloat16 kernel is slow with channels last."""
+    """GroupNorm in float32, as under CUDA autocast. CPU bfloat16 is slow with channels last."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(_NORM_GROUPS, channels)
@@ -63,8 +63,8 @@ class GroupNorm(nn.GroupNorm):
 
 
 class RPNHead(rpn.RPNHead):  # type: ignore[misc]
-    def __init__(self, channels: int, anchors_per_place: int) -> None:
-        super().__init__(channels, anchors_per_place)
+    def __init__(self, channels: int, anchors_per_position: int) -> None:
+        super().__init__(channels, anchors_per_position)
         sparse = SparseBackwardConv(channels)
         sparse.load_state_dict(self.conv[0][0].state_dict())
         self.conv[0][0] = sparse
@@ -75,20 +75,20 @@ class RPNHead(rpn.RPNHead):  # type: ignore[misc]
 
 
 class BoxPredictor(FastRCNNPredictor):  # type: ignore[misc]
-    """Wholly in float32: it is cheap, and rounded scores would tie where AP has to rank them."""
+    """Predicts in float32. That is cheap, and rounded scores would give ties that hurt AP."""
 
-    def forward(self, regions: Tensor) -> Any:
-        with torch.autocast(regions.device.type, enabled=False):
-            return super().forward(regions.float())
+    def forward(self, rois: Tensor) -> Any:
+        with torch.autocast(rois.device.type, enabled=False):
+            return super().forward(rois.float())
 
 
 class MaskPredictor(MaskRCNNPredictor):  # type: ignore[misc]
-    def forward(self, regions: Tensor) -> Any:
-        return super().forward(regions).float()
+    def forward(self, rois: Tensor) -> Any:
+        return super().forward(rois).float()
 
 
 class RPN(rpn.RegionProposalNetwork):  # type: ignore[misc]
-    """torchvision's, but it draws no negative in an ignore region."""
+    """torchvision's RPN, except that it samples no negative anchor in an ignore region."""
 
     def assign_targets_to_anchors(self, anchors: _PerImage, targets: list[Target]) -> Any:
         labels, boxes = super().assign_targets_to_anchors(anchors, targets)
@@ -103,15 +103,15 @@ class RPN(rpn.RegionProposalNetwork):  # type: ignore[misc]
 
 
 class RoIHeads(roi_heads.RoIHeads):  # type: ignore[misc]
-    """torchvision's heads, which here draw no negative in an ignore region.
+    """torchvision's RoI heads, except that they sample no negative RoI in an ignore region.
 
-    They have two aids for a brief training, both off until they are set.
+    Two options help in short training runs. Both are off by default.
 
-    `jittered_boxes` copies of an image's objects join its proposals, so that the heads have enough
-    to learn from before the proposer is any good, and for rare classes too.
+    `jittered_boxes` noisy copies of the ground-truth boxes are added to each image's proposals. The
+    heads then have positive samples before the RPN is trained, also for rare classes.
 
-    With a `voting_iou`, each detection becomes the mean of the candidates that overlap it, weighted
-    by score. A briefly trained head places boxes noisily, and NMS keeps only one of its guesses.
+    With `voting_iou`, each detection becomes the score-weighted mean of the candidates that overlap
+    it. This averages out the noise of a briefly trained head, where NMS would keep just one box.
     """
 
     jittered_boxes: int = 0
@@ -120,33 +120,33 @@ class RoIHeads(roi_heads.RoIHeads):  # type: ignore[misc]
     def forward(
         self, features: Any, proposals: _PerImage, sizes_hw: Any, targets: Any = None
     ) -> Any:
-        self._targets, self._drew_nothing = targets, False
+        self._targets, self._sampled_nothing = targets, False
         try:
-            found, losses = super().forward(features, proposals, sizes_hw, targets)
+            detections, losses = super().forward(features, proposals, sizes_hw, targets)
         finally:
             self._targets = None
-        if self._drew_nothing:
+        if self._sampled_nothing:
             losses = {name: 0 * loss for name, loss in losses.items()}
-        return found, losses
+        return detections, losses
 
-    def assign_targets_to_proposals(self, proposals: _PerImage, *truth: _PerImage) -> Any:
-        matches, labels = super().assign_targets_to_proposals(proposals, *truth)
+    def assign_targets_to_proposals(self, proposals: _PerImage, *ground_truth: _PerImage) -> Any:
+        matches, labels = super().assign_targets_to_proposals(proposals, *ground_truth)
         return matches, _without_ignored_negatives(labels, proposals, self._targets)
 
     def select_training_samples(self, proposals: _PerImage, targets: list[Target]) -> Any:
         if self.jittered_boxes:
             proposals = [
-                torch.cat([regions, _jittered(target, self.jittered_boxes)])
-                for regions, target in zip(proposals, targets, strict=True)
+                torch.cat([rois, _jittered(target, self.jittered_boxes)])
+                for rois, target in zip(proposals, targets, strict=True)
             ]
-        drawn = super().select_training_samples(proposals, targets)
-        regions, matches, labels, deltas = map(list, drawn)
-        if not any(map(len, regions)):
-            # torchvision cannot run on no region, and each weight must get a gradient on each rank.
-            self._drew_nothing = True
-            regions[0], deltas[0] = regions[0].new_ones(1, 4).cumsum(1), deltas[0].new_zeros(1, 4)
+        sampled = super().select_training_samples(proposals, targets)
+        rois, matches, labels, deltas = map(list, sampled)
+        if not any(map(len, rois)):
+            # torchvision fails without RoIs, and DDP needs a gradient for every weight.
+            self._sampled_nothing = True
+            rois[0], deltas[0] = rois[0].new_ones(1, 4).cumsum(1), deltas[0].new_zeros(1, 4)
             matches[0], labels[0] = matches[0].new_zeros(1), labels[0].new_zeros(1)
-        return regions, matches, labels, deltas
+        return rois, matches, labels, deltas
 
     def postprocess_detections(
         self, logits: Tensor, deltas: Tensor, proposals: _PerImage, sizes_hw: list[tuple[int, int]]
@@ -154,35 +154,35 @@ class RoIHeads(roi_heads.RoIHeads):  # type: ignore[misc]
         boxes, scores, labels = super().postprocess_detections(logits, deltas, proposals, sizes_hw)
         if self.voting_iou is None:
             return boxes, scores, labels
-        counts = [len(regions) for regions in proposals]
+        counts = [len(rois) for rois in proposals]
         candidates = self.box_coder.decode(deltas, proposals).split(counts)  # each (P, classes, 4)
-        chances = logits.softmax(-1).split(counts)  # each (P, classes)
+        probabilities = logits.softmax(-1).split(counts)  # each (P, classes)
         for image, size_hw in enumerate(sizes_hw):
             for label in labels[image].unique().tolist():
                 winners = labels[image] == label
                 voters = clip_boxes_to_image(candidates[image][:, label], size_hw)
                 near = box_iou(boxes[image][winners], voters) >= self.voting_iou
-                votes = near * chances[image][:, label]
+                votes = near * probabilities[image][:, label]
                 # Not a matrix product, which autocast would lower.
                 means = (votes[..., None] * voters).sum(1) / votes.sum(1, keepdim=True)
-                boxes[image][winners] = clip_boxes_to_image(means, size_hw)  # rounding overshoots
+                boxes[image][winners] = clip_boxes_to_image(means, size_hw)  # for rounding errors
         return boxes, scores, labels
 
 
 def _without_ignored_negatives(
     labels: _PerImage, boxes: _PerImage, targets: list[Target]
 ) -> _PerImage:
-    """The samplers pass over the label -1."""
+    """Give negatives in an ignore region the label -1, which torchvision's samplers skip."""
     return [
-        own.masked_fill((own == 0) & is_ignored(regions, target["ignore"]), -1)
+        matched.masked_fill((matched == 0) & is_ignored(rois, target["ignore"]), -1)
         if "ignore" in target
-        else own
-        for own, regions, target in zip(labels, boxes, targets, strict=True)
+        else matched
+        for matched, rois, target in zip(labels, boxes, targets, strict=True)
     ]
 
 
 def _jittered(target: Target, count: int) -> Tensor:
-    """(count, 4) boxes near the objects, each class as likely as another; none for no objects."""
+    """Sample (count, 4) boxes near the ground truth, balanced by class. Empty without objects."""
     boxes, labels = target["boxes"], target["labels"]
     if not len(boxes):
         return boxes

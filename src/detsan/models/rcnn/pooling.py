@@ -1,8 +1,8 @@
-"""torchvision's pooling of regions, with a quicker gradient on a CPU.
+"""torchvision's multi-scale RoI pooling, with a faster backward pass on the CPU.
 
-The forward pass is always torchvision's roi_align, so the sanitizer checks every region. Its
-backward kernel for the CPU works out each interpolation again for every channel, which can take a
-third of a step. Here the weights are worked out once, and applied to whole rows of channels.
+The forward pass is always torchvision's roi_align, so the sanitizer checks every RoI. Its CPU
+backward kernel recomputes the interpolation weights for every channel, which can take a third of a
+step. Here the weights are computed once, and applied to all channels together.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from torchvision.ops.poolers import LevelMapper
 
 
 class RoIPooler(MultiScaleRoIAlign):  # type: ignore[misc]
-    """Gives (K, C, size, size) for the K regions of a batch, each from the level that suits it."""
+    """Pools the K RoIs of a batch to (K, C, size, size), each from the FPN level for its size."""
 
     def __init__(
         self, strides: tuple[int, ...], size: int, samples_per_bin: int, stride_16_side: int
     ) -> None:
         super().__init__(list(map(str, range(len(strides)))), size, samples_per_bin)
-        # Left alone, it guesses these from the first batch, and padding misleads it on thin images.
+        # torchvision would infer these from the first batch, wrongly for thin, padded images.
         self.scales = [1 / stride for stride in strides]
         levels = [stride.bit_length() - 1 for stride in strides]
         self.map_levels = LevelMapper(levels[0], levels[-1], stride_16_side)
@@ -52,53 +52,53 @@ class _Pooling(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         pooler, boxes = ctx.pooler, torch.cat(ctx.boxes)
-        images = torch.repeat_interleave(torch.tensor([len(own) for own in ctx.boxes]))
+        images = torch.repeat_interleave(torch.tensor([len(rois) for rois in ctx.boxes]))
         level_of, side = pooler.map_levels(ctx.boxes), gradient.shape[-1]
-        of_bins = gradient.permute(0, 2, 3, 1).flatten(0, 2).contiguous()  # (K * side * side, C)
-        of_levels = []
+        grad_bins = gradient.permute(0, 2, 3, 1).flatten(0, 2).contiguous()  # (K * side * side, C)
+        grad_levels = []
         for level, (count, channels, height, width) in enumerate(ctx.shapes):
-            (here,) = torch.where(level_of == level)
-            x1, y1, x2, y2 = (boxes[here] * pooler.scales[level]).unbind(1)
-            region, bins, pixels, weights = _outer(
+            (at_level,) = torch.where(level_of == level)
+            x1, y1, x2, y2 = (boxes[at_level] * pooler.scales[level]).unbind(1)
+            roi, bins, pixels, weights = _outer(
                 _axis_weights(y1, y2, side, pooler.sampling_ratio, height),
                 _axis_weights(x1, x2, side, pooler.sampling_ratio, width),
             )
-            bins += here[region] * side * side
-            pixels += images[here][region] * height * width
-            of_pixels = _weighted_sums(of_bins, bins, weights, pixels, count * height * width)
-            of_levels.append(of_pixels.view(count, height, width, channels).permute(0, 3, 1, 2))
-        return None, None, None, *of_levels
+            bins += at_level[roi] * side * side
+            pixels += images[at_level][roi] * height * width
+            grad_maps = _weighted_sums(grad_bins, bins, weights, pixels, count * height * width)
+            grad_levels.append(grad_maps.view(count, height, width, channels).permute(0, 3, 1, 2))
+        return None, None, None, *grad_levels
 
 
 def _axis_weights(start: Tensor, end: Tensor, bins: int, samples: int, pixels: int) -> Tensor:
-    """(K, bins, pixels) what each bin takes from each pixel, as an unaligned roi_align has it."""
+    """Return the (K, bins, pixels) weight of each pixel in each bin, for unaligned roi_align."""
     step = ((end - start).clamp(min=1) / bins)[:, None, None]
     counts = torch.full_like(step, samples) if samples > 0 else step.ceil()
     sample = torch.arange(max(counts.flatten().tolist(), default=0))
     at = start[:, None, None] + torch.arange(bins)[:, None] * step + (sample + 0.5) * step / counts
-    shares = ((sample < counts) & (at >= -1) & (at <= pixels)) / counts  # (K, bins, samples)
+    scale = ((sample < counts) & (at >= -1) & (at <= pixels)) / counts  # (K, bins, samples)
     at = at.clamp(0, pixels - 1)
     weights = at.new_zeros(len(at), bins, pixels)
-    weights.scatter_add_(2, at.floor().long(), shares * (1 - at.frac()))
-    return weights.scatter_add_(2, at.ceil().long(), shares * at.frac())
+    weights.scatter_add_(2, at.floor().long(), scale * (1 - at.frac()))
+    return weights.scatter_add_(2, at.ceil().long(), scale * at.frac())
 
 
 def _outer(down: Tensor, across: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The non-zero products of the two axes' weights: region, flat bin, flat pixel, value."""
-    region, row, y = down_at = down.nonzero(as_tuple=True)
-    across_region, column, x = across_at = across.nonzero(as_tuple=True)
-    # Both are in order of region, so each entry of `down` meets one run of entries of `across`.
-    firsts = torch.searchsorted(across_region.contiguous(), torch.arange(len(down) + 1))
-    runs = firsts.diff()[region]
+    """Multiply the two axes' weights. Return RoI, flat bin, flat pixel and value of non-zeros."""
+    roi, row, y = down_at = down.nonzero(as_tuple=True)
+    across_roi, column, x = across_at = across.nonzero(as_tuple=True)
+    # Both are sorted by RoI, so each entry of `down` pairs with one slice of `across`.
+    firsts = torch.searchsorted(across_roi.contiguous(), torch.arange(len(down) + 1))
+    runs = firsts.diff()[roi]
     i = torch.repeat_interleave(runs)
-    j = torch.arange(len(i)) + (firsts[region] - (runs.cumsum(0) - runs))[i]
+    j = torch.arange(len(i)) + (firsts[roi] - (runs.cumsum(0) - runs))[i]
     _, bins, width = across.shape
     weights = down[down_at][i] * across[across_at][j]
-    return region[i], (row * bins)[i] + column[j], (y * width)[i] + x[j], weights
+    return roi[i], (row * bins)[i] + column[j], (y * width)[i] + x[j], weights
 
 
 def _weighted_sums(rows: Tensor, taken: Tensor, weights: Tensor, into: Tensor, sums: int) -> Tensor:
-    """(sums, C), with each `weights * rows[taken]` added at `into`, and never held all at once."""
+    """Add `weights * rows[taken]` at `into`, giving (sums, C), without storing the products."""
     into, order = into.sort(stable=True)
     firsts = torch.searchsorted(into, torch.arange(sums))
     weights = weights[order].to(rows.dtype)

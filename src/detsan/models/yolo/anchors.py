@@ -6,25 +6,25 @@ import torch
 from detsan.models.sizing import ObjectSizes
 from detsan.models.yolo.assignment import shape_iou
 
-_ROUNDS = 50
+_KMEANS_ITERATIONS = 50
 _MAX_BOXES = 50_000
 
 
 def fit_anchors(sizes: ObjectSizes, count: int) -> list[tuple[float, float]]:
-    """Widths and heights, smallest first: k-means by overlap, as in the paper.
+    """Return anchor widths and heights, smallest first, by k-means with IoU as in the paper.
 
-    It starts from quantiles, so it needs no seed. Each class weighs the same, as it does in AP.
+    It starts from quantiles, so it needs no seed. Each class has the same weight, as it does in AP.
     """
     kept = slice(None, None, len(sizes.labels) // _MAX_BOXES + 1)
     labels = sizes.labels[kept]
     boxes = torch.tensor(np.maximum(sizes.sizes_hw[kept, ::-1], 1.0))
     weights = torch.tensor(1 / np.bincount(labels)[labels])
     order = boxes.prod(1).argsort()
-    shares = (torch.arange(count) + 0.5) / count * weights.sum()
-    # The slight spread keeps anchors apart where all boxes are alike.
+    quantiles = (torch.arange(count) + 0.5) / count * weights.sum()
+    # The slight spread keeps anchors apart if all boxes have the same size.
     spread = torch.linspace(0.9, 1.1, count)[:, None]
-    anchors = boxes[order[torch.searchsorted(weights[order].cumsum(0), shares)]] * spread
-    for _ in range(_ROUNDS):
+    anchors = boxes[order[torch.searchsorted(weights[order].cumsum(0), quantiles)]] * spread
+    for _ in range(_KMEANS_ITERATIONS):
         members = torch.eye(count)[shape_iou(boxes, anchors).argmax(1)].T * weights  # (count, N)
         totals = members.sum(1, keepdim=True)
         anchors = torch.where(

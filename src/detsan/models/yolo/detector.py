@@ -20,7 +20,7 @@ from detsan.models.yolo.grid import Grid, Scale
 from detsan.models.yolo.head import TimmNetwork
 from detsan.models.yolo.loss import LossConfig, yolo_loss
 
-GREY = 0.5  # Darknet's letterbox
+PAD_VALUE = 0.5  # grey, as in Darknet's letterbox
 MIN_SCORE = 0.005
 MAX_CANDIDATES = 3000
 
@@ -58,12 +58,12 @@ class DarknetConfig(msgspec.Struct, frozen=True, tag="darknet"):
 
 
 class YOLOConfig(msgspec.Struct, frozen=True, tag="yolo"):
-    """The defaults are Darknet's."""
+    """The architecture, loss and post-processing of YOLOv3. The defaults are Darknet's."""
 
     network: TimmConfig | DarknetConfig
     loss: LossConfig = LossConfig()
     nms_iou: float = 0.45
-    voting_iou: float | None = None  # a detection is the mean of the candidates this near to it
+    voting_iou: float | None = None  # box voting averages the candidates with at least this IoU
     max_detections: int = 100
 
     @property
@@ -80,7 +80,7 @@ class YOLO(Detector):
         self.config = config
         self.network = config.network.build(class_count, weights)
         if isinstance(self.network, DarknetNetwork):
-            self.weights_note = _start_from(weights, self.network)
+            self.weights_note = _load_initial_weights(weights, self.network)
         self.network.to(memory_format=torch.channels_last)
 
     def forward(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
@@ -97,28 +97,28 @@ class YOLO(Detector):
         with torch.autocast(raw.device.type, enabled=False):
             scores = raw[..., 4:5].sigmoid() * raw[..., 5:].sigmoid()
             each = zip(grid.decode(raw), scores, images, strict=True)
-            return [self._best(boxes, own, image.shape[1:]) for boxes, own, image in each]
+            return [self._postprocess(boxes, s, image.shape[1:]) for boxes, s, image in each]
 
     def predict_slots(self, images: list[Tensor]) -> tuple[Tensor, Grid]:
-        """(B, S, F) raw values. The letterbox is at the far edges, so pixels keep their places."""
+        """Return (B, S, F) raw outputs. Padding is right and below, so coordinates are kept."""
         stride = self.network.coarsest_stride
         largest_hw = (max(image.shape[axis] for image in images) for axis in (1, 2))
         height, width = (stride * math.ceil(side / stride) for side in largest_hw)
         grid = _grid(tuple(self.network.scales), (height, width), images[0].device)
-        return grid.flatten(self.network(_padded(images, (height, width), GREY))), grid
+        return grid.flatten(self.network(_padded(images, (height, width), PAD_VALUE))), grid
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         network = self.config.network
         if isinstance(network, TimmConfig) and network.backbone.pretrained:
             yield from self.network.get_submodule("backbone").parameters()
 
-    def _best(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
-        """Each class of a slot is a candidate of its own, as classes do not exclude each other."""
-        best, places = scores.flatten().topk(min(MAX_CANDIDATES, scores.numel()))
-        slots, labels = places // scores.shape[1], places % scores.shape[1]
+    def _postprocess(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
+        """Run NMS and box voting. Classes are not exclusive: each slot is a candidate for all."""
+        best, indices = scores.flatten().topk(min(MAX_CANDIDATES, scores.numel()))
+        slots, labels = indices // scores.shape[1], indices % scores.shape[1]
         boxes = clip_boxes_to_image(boxes[slots], size_hw)
-        likely = (best >= MIN_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
-        boxes, best, labels = boxes[likely], best[likely], labels[likely]
+        valid = (best >= MIN_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        boxes, best, labels = boxes[valid], best[valid], labels[valid]
         kept = batched_nms(boxes, best, labels, self.config.nms_iou)[: self.config.max_detections]
         winners = boxes[kept]
         if self.config.voting_iou is not None:
@@ -134,12 +134,12 @@ def _grid(scales: tuple[Scale, ...], size_hw: tuple[int, int], device: torch.dev
         return Grid.of(scales, size_hw, device)
 
 
-def _start_from(weights: Weights, network: DarknetNetwork) -> str | None:
+def _load_initial_weights(weights: Weights, network: DarknetNetwork) -> str | None:
     if isinstance(weights, Path):
         layers = load_weights(network, weights)
-        return f"{weights.name} gave the weights of {layers} layers, of {len(network.layers) - 1}"
+        return f"loaded {layers} of {len(network.layers) - 1} layers from {weights.name}"
     if weights == HUB:
-        return "starting from random weights; Darknet's own go in with --backbone-weights FILE"
+        return "starting from random weights; to use Darknet's, pass --backbone-weights FILE"
     return None
 
 

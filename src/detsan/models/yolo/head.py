@@ -1,4 +1,4 @@
-"""YOLOv3's head on any backbone: from the coarsest map to the finest, each joined with the last."""
+"""YOLOv3's head on any backbone. Each scale is joined with the upsampled coarser one."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from detsan.models.backbone import Backbone
 from detsan.models.yolo.grid import Scale
 
 NORM_EPS = 1e-6  # Darknet's, which OpenCV uses too
-_FIRST_OBJECTNESS = 0.01
+_INITIAL_OBJECTNESS = 0.01
 
 
 class TimmNetwork(nn.Module):
-    """Takes (B, 3, H, W) from 0 to 1, and gives a raw map for each scale, finest first."""
+    """Takes (B, 3, H, W) from 0 to 1, and returns one raw map per scale, finest first."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class TimmNetwork(nn.Module):
         pairs: int,
         classes: int,
     ) -> None:
-        """At each scale, `pairs` of a 1 x 1 convolution to its width and a 3 x 3 to twice that."""
+        """Each scale has `pairs` of convolutions: 1 x 1 to its width, and 3 x 3 to twice that."""
         super().__init__()
         self.backbone, self.scales, self.coarsest_stride = backbone, list(scales), scales[-1].stride
         self.register_buffer("mean", torch.tensor(backbone.mean).view(3, 1, 1), persistent=False)
@@ -47,21 +47,21 @@ class TimmNetwork(nn.Module):
         features = self.backbone((images - self.get_buffer("mean")) / self.get_buffer("std"))
         maps: list[Tensor] = []
         branch = None
-        for level, own in reversed(list(enumerate(features))):
+        for level, feature in reversed(list(enumerate(features))):
             if branch is not None:
-                own = torch.cat(
-                    [F.interpolate(self.bridges[level](branch), scale_factor=2), own], 1
+                feature = torch.cat(
+                    [F.interpolate(self.bridges[level](branch), scale_factor=2), feature], 1
                 )
-            branch = self.trunks[level](own)
+            branch = self.trunks[level](feature)
             maps.insert(0, self.predictors[level](branch))
         return maps
 
 
 def init_objectness_bias(output: nn.Module, anchors: int) -> None:
-    """Nearly every slot is background, and learning that would swamp the first steps."""
+    """Start with a low objectness. Otherwise the background loss dominates the first steps."""
     if isinstance(bias := output.bias, Tensor):
         with torch.no_grad():
-            bias.view(anchors, -1)[:, 4] = math.log(_FIRST_OBJECTNESS / (1 - _FIRST_OBJECTNESS))
+            bias.view(anchors, -1)[:, 4] = math.log(_INITIAL_OBJECTNESS / (1 - _INITIAL_OBJECTNESS))
 
 
 def _block(inputs: int, outputs: int, size: int) -> nn.Module:

@@ -1,4 +1,4 @@
-"""From any Dataset to batches, with each bad sample set aside instead of ending the run."""
+"""Building batches from any Dataset. A bad sample is skipped, and does not end the run."""
 
 import json
 from dataclasses import replace
@@ -22,20 +22,20 @@ from detsan.training.data.ordering import BatchKeys, BatchOrder, BatchSampler
 from detsan.training.data.samples import Samples
 from detsan.training.system.signals import ignore_stop_signals
 
-_SET_ASIDE = "The sample was set aside, and the run went on."
+_SKIPPED = "The sample was skipped, and training continued."
 
 
 class LoadedBatch(NamedTuple):
-    """It may hold no image at all."""
+    """The valid samples of one batch. It is empty if all of them were skipped."""
 
     images: list[Tensor]
     targets: list[Target]
     rows: list[int]  # their indices in the Dataset
-    faults: list[str]  # a finding, as JSON, for each sample that was set aside
+    faults: list[str]  # a finding, as JSON, for each sample that was skipped
 
 
 class BatchDataset(Dataset[LoadedBatch]):
-    """Indexed by the `Keys` of a whole batch. `samples` are ours, or a user's Dataset."""
+    """Loads a whole batch for each `BatchKeys`. `samples` is a `Samples` or a user's Dataset."""
 
     def __init__(self, samples: Any) -> None:
         self.samples = samples
@@ -56,12 +56,12 @@ class BatchDataset(Dataset[LoadedBatch]):
         for row in keys:
             try:
                 image, target = self._load(row, keys)
-                fault = self._fault_of(image, target)
+                fault = self._find_fault(image, target)
             except Exception as error:
                 fault = _finding_for(error)
             if fault:
                 sample = SampleNames().name(self.samples, row)
-                fault = replace(fault, severity="warning", samples=(sample,), notes=(_SET_ASIDE,))
+                fault = replace(fault, severity="warning", samples=(sample,), notes=(_SKIPPED,))
                 batch.faults.append(json.dumps(fault.to_dict()))
             else:
                 batch.images.append(image)
@@ -75,22 +75,22 @@ class BatchDataset(Dataset[LoadedBatch]):
         image, target = self.samples[row]
         return image, target
 
-    def _fault_of(self, image: Tensor, target: Target) -> Finding | None:
-        """Only what would crash or give NaN. The sanitizer warns of the rest."""
+    def _find_fault(self, image: Tensor, target: Target) -> Finding | None:
+        """Find a fault that would crash the model or give NaN. The sanitizer reports others."""
         verdict = check_batch([image], [target], self._contract, TorchArrays(deferred=False))
         findings = (finding for finding, _ in verdict.findings)
         return next((f for f in findings if f.severity == "error" or f.rule == "image-range"), None)
 
 
 class BatchDataModule(LightningDataModule):
-    """Each rank gets as many batches as the others, in training and in validation."""
+    """The training and validation loaders. All ranks get the same number of batches."""
 
     def __init__(
         self, train: tuple[Any, BatchOrder], validation: tuple[Any, BatchOrder] | None, workers: int
     ) -> None:
         super().__init__()
         self._train, self._validation, self._workers = train, validation, workers
-        self.start = (0, 0)  # the epoch and the batch to begin at
+        self.start = (0, 0)  # the epoch and the batch to start from
 
     def train_dataloader(self) -> DataLoader[LoadedBatch]:
         return self._loader(*self._train, self.start)
@@ -102,21 +102,21 @@ class BatchDataModule(LightningDataModule):
         self, samples: Any, order: BatchOrder, start: tuple[int, int]
     ) -> DataLoader[LoadedBatch]:
         trainer = self.trainer
-        place = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        sampler = BatchSampler(order, *place, start)
+        rank_and_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        sampler = BatchSampler(order, *rank_and_size, start)
         sampler.set_epoch(trainer.current_epoch if trainer else 0)
         return DataLoader(
             BatchDataset(samples),
             batch_size=None,
             sampler=sampler,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             num_workers=self._workers,
             worker_init_fn=ignore_stop_signals,
             pin_memory=torch.cuda.is_available(),
         )
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 

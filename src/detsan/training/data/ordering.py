@@ -1,4 +1,4 @@
-"""Which samples make which batch on which rank. It follows from the seed and the epoch alone."""
+"""Assigning samples to batches and ranks. The order depends only on the seed and the epoch."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ from torch.utils.data import DistributedSampler
 
 from detsan.targets.objects import Flags, Integers
 
-_BATCHES_AT_A_SIZE = 10
+_BATCHES_PER_IMAGE_SIZE = 10
 
 
 class BatchKeys(list[int]):
-    """The indices of one batch, and how to draw them."""
+    """The sample indices of one batch, and how to load them."""
 
     epoch: int | None = None  # None for no augmentation
     longer_side: int | None = None
@@ -24,33 +24,35 @@ class BatchOrder:
     rows: Integers
     batch_size: int
     seed: int | None = None  # None keeps the order, as validation does
-    is_wide: Flags | None = None  # of each row; batches of one shape need less padding
+    is_wide: Flags | None = None  # per row; grouping by aspect ratio saves padding
     longer_sides: Sequence[int] = ()
 
     def batches_per_rank(self, ranks: int) -> int:
         return math.ceil(math.ceil(len(self.rows) / self.batch_size) / ranks)
 
     def batches(self, epoch: int, rank: int, ranks: int) -> list[BatchKeys]:
-        """Every rank gets as many: the first batches are dealt again to fill the last round."""
+        """Return one rank's batches. The first ones repeat, so that all ranks get as many."""
         rng = np.random.default_rng((self.seed or 0, epoch))
-        places = np.arange(len(self.rows)) if self.seed is None else rng.permutation(len(self.rows))
+        indices = (
+            np.arange(len(self.rows)) if self.seed is None else rng.permutation(len(self.rows))
+        )
         if self.is_wide is not None:
-            places = places[np.argsort(self.is_wide[places], kind="stable")]
-        dealt = np.split(self.rows[places], range(self.batch_size, len(places), self.batch_size))
-        turns = np.arange(len(dealt)) if self.seed is None else rng.permutation(len(dealt))
+            indices = indices[np.argsort(self.is_wide[indices], kind="stable")]
+        groups = np.split(self.rows[indices], range(self.batch_size, len(indices), self.batch_size))
+        shuffled = np.arange(len(groups)) if self.seed is None else rng.permutation(len(groups))
         count = self.batches_per_rank(ranks)
-        own = [
-            BatchKeys(dealt[turn].tolist()) for turn in np.resize(turns, count * ranks)[rank::ranks]
+        batches = [
+            BatchKeys(groups[n].tolist()) for n in np.resize(shuffled, count * ranks)[rank::ranks]
         ]
         sides = rng.choice(self.longer_sides, count).tolist() if self.longer_sides else None
-        for number, keys in enumerate(own):
+        for number, keys in enumerate(batches):
             keys.epoch = None if self.seed is None else epoch
-            keys.longer_side = sides and sides[number // _BATCHES_AT_A_SIZE]
-        return own
+            keys.longer_side = sides and sides[number // _BATCHES_PER_IMAGE_SIZE]
+        return batches
 
 
 class BatchSampler(DistributedSampler[BatchKeys]):
-    """Being a DistributedSampler keeps Lightning from putting its own in its place."""
+    """Yields `BatchKeys`. It is a DistributedSampler so that Lightning does not replace it."""
 
     def __init__(
         self, order: BatchOrder, rank: int, ranks: int, start: tuple[int, int] = (0, 0)

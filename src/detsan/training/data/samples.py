@@ -1,4 +1,4 @@
-"""A dataset's images and targets, read from the files as they are needed."""
+"""A dataset's images and targets, read from the files on demand."""
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from detsan.training.data.selection import Selection
 from detsan.training.data.transforms import augment, resize_mask, to_input
 from detsan.training.settings import ImageSize, RunSettings
 
-# A sliver that is sound in its file could lose its width to float32 rounding when mirrored.
-_THINNEST_BOX_PX = 0.01
+# A very thin but valid box could get zero width from float32 rounding when it is flipped.
+_MIN_BOX_SIDE_PX = 0.01
 
 
 class Samples(Dataset[tuple[Tensor, Target]]):
-    """Every image of the dataset, so that an index here is the one that findings name."""
+    """Holds every image of the dataset, so that its indices match those in findings."""
 
     def __init__(self, selection: Selection, settings: RunSettings) -> None:
         self._selection, self._settings = selection, settings
@@ -30,7 +30,10 @@ class Samples(Dataset[tuple[Tensor, Target]]):
     def load(
         self, row: int, epoch: int | None = None, longer_side: int | None = None
     ) -> tuple[Tensor, Target]:
-        """With an `epoch` it is augmented, alike whatever the order, the worker or the rank."""
+        """Load one image and its target, and augment them if `epoch` is given.
+
+        The augmentation does not depend on the loading order, the worker or the rank.
+        """
         size = ImageSize(longer_side, longer_side) if longer_side else self._settings.image_size
         image = to_input(load_image(self._selection.dataset, row), size)
         target = self._target(row, (image.shape[1], image.shape[2]))
@@ -41,19 +44,21 @@ class Samples(Dataset[tuple[Tensor, Target]]):
 
     def _target(self, index: int, size_hw: tuple[int, int]) -> Target:
         selection = self._selection
-        rows, own_hw = selection.objects_of(index), selection.size_hw(index)
-        boxes = selection.subset.boxes_xyxy[rows] * np.tile(np.divide(size_hw, own_hw)[::-1], 2)
-        boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + _THINNEST_BOX_PX)
+        rows, original_hw = selection.objects_of(index), selection.size_hw(index)
+        boxes = selection.subset.boxes_xyxy[rows] * np.tile(
+            np.divide(size_hw, original_hw)[::-1], 2
+        )
+        boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + _MIN_BOX_SIDE_PX)
         target = {
             "boxes": torch.tensor(boxes, dtype=torch.float32),
             "labels": torch.tensor(selection.dataset.objects.label[rows], dtype=torch.int64),
         }
         if selection.masks:
             masks = np.empty((len(rows), *size_hw), np.uint8)
-            # One at a time, since a slide's worth at their own size would not fit in memory.
-            for place in range(len(rows)):
-                (mask,) = load_masks(selection.dataset, rows[place : place + 1], own_hw)
-                masks[place] = resize_mask(mask, size_hw)
+            # One at a time, since all full-size masks of a large image may not fit in memory.
+            for n in range(len(rows)):
+                (mask,) = load_masks(selection.dataset, rows[n : n + 1], original_hw)
+                masks[n] = resize_mask(mask, size_hw)
             target["masks"] = torch.from_numpy(masks)
         if (region := selection.ignore_region(index)) is not None:
             target["ignore"] = torch.from_numpy(resize_region(region, size_hw))

@@ -19,33 +19,33 @@ from detsan.training.data.ignore_masks import match_ignore_masks, read_ignore_ma
 
 @dataclass(frozen=True)
 class Selection:
-    """Images and objects are rows of the dataset's tables."""
+    """A dataset with its split and its valid objects. Images and objects are given by row."""
 
     dataset: Dataset
     subset: TrainableSubset
     split: Split
     masks: bool
-    ignore_masks: Mapping[int, Path]  # by image
+    ignore_masks: Mapping[int, Path]  # by image row
 
     @cached_property
-    def is_region(self) -> Flags:
-        """Crowds and difficult objects are places to ignore, not objects to find."""
+    def is_ignore_region(self) -> Flags:
+        """Per object, whether it is a crowd or difficult, and so ignored in training."""
         return self.dataset.objects.crowd | self.dataset.objects.difficult
 
     def annotations_of(self, image: int) -> Integers:
-        """What an image is evaluated against: its sound objects and regions."""
+        """Return an image's ground truth for evaluation: its valid objects and ignore regions."""
         rows = self.dataset.objects_of(image)
         return rows[self.subset.usable_objects[rows]]
 
     def objects_of(self, image: int) -> Integers:
-        """What an image teaches."""
+        """Return the objects of an image that are training targets."""
         rows = self.annotations_of(image)
-        return rows[~self.is_region[rows]]
+        return rows[~self.is_ignore_region[rows]]
 
     def ignore_region(self, image: int) -> Flags | None:
-        """(H, W) where an image teaches no background; None if there is no such place."""
+        """Return the (H, W) area that gives no background loss, or None if there is none."""
         rows, size_hw = self.annotations_of(image), self.size_hw(image)
-        rows, region = rows[self.is_region[rows]], self.ignore_mask(image)
+        rows, region = rows[self.is_ignore_region[rows]], self.ignore_mask(image)
         if not len(rows):
             return region
         region = np.zeros(size_hw, bool) if region is None else region
@@ -58,13 +58,13 @@ class Selection:
         return region
 
     def ignore_mask(self, image: int) -> Flags | None:
-        """(H, W) the part of that which comes from the user's own ignore mask."""
+        """Return the user's (H, W) ignore mask for an image, or None if there is none."""
         path = self.ignore_masks.get(image)
         return None if path is None else resize_region(read_ignore_mask(path), self.size_hw(image))
 
     def objects_in(self, images: Integers) -> Flags:
         is_there = np.isin(self.dataset.objects.image, images)
-        return self.subset.usable_objects & ~self.is_region & is_there
+        return self.subset.usable_objects & ~self.is_ignore_region & is_there
 
     def size_hw(self, image: int) -> tuple[int, int]:
         height, width = self.subset.image_size_hw[image].tolist()
@@ -81,7 +81,7 @@ class Selection:
         )
 
     def _mask_of(self, row: int, size_hw: tuple[int, int]) -> Flags | None:
-        """A model of boxes has not had the masks vetted, so a faulty one gives way to its box."""
+        """Return an object's mask, or None if it is invalid: box-only runs do not check masks."""
         with suppress(DetsanError):
             mask: Flags = load_masks(self.dataset, [row], size_hw)[0]
             return mask if mask.any() else None
@@ -96,9 +96,9 @@ def select(
     seed: int,
     ignore_masks: Path | None = None,
 ) -> Selection:
-    """Split what `verdict` left usable. Both sides are sure to hold an object."""
+    """Split the valid images into training and validation. Each part must have an object."""
     if not subset.usable_objects.any():
-        raise DetsanError(f"{dataset.root} has no sound object to train on")
+        raise DetsanError(f"{dataset.root} has no valid object to train on")
     split = split_for_training(dataset, subset.usable_images, seed)
     matched = (
         match_ignore_masks(ignore_masks, dataset, subset.image_size_hw) if ignore_masks else {}
@@ -106,5 +106,5 @@ def select(
     selection = Selection(dataset, subset, split, masks, matched)
     for name, images in (("training", split.train), ("validation", split.validation)):
         if not selection.objects_in(images).any():
-            raise DetsanError(f"the {name} images of {dataset.root} hold no sound object")
+            raise DetsanError(f"the {name} images of {dataset.root} have no valid object")
     return selection

@@ -11,24 +11,24 @@ from detsan.models import Target
 from detsan.training.settings import Augmentation, ImageSize
 
 _COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
-_PLANES = ("masks", "ignore")
+_MASK_KEYS = ("masks", "ignore")
 
 
 def to_input(pixels: NDArray[np.uint8], size: ImageSize) -> Tensor:
-    """(H, W, 3) bytes as a detector takes them: (3, h, w) floats from 0 to 1."""
+    """Resize (H, W, 3) bytes to a detector's input: (3, h, w) floats from 0 to 1."""
     height, width = size.fit(*pixels.shape[:2])
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
 
 
 def resize_mask(mask: NDArray[np.bool_], size_hw: tuple[int, int]) -> NDArray[np.bool_]:
-    """A mask too thin to fill half of any pixel keeps those that it comes nearest to filling."""
+    """Resize an object's mask. A mask that would vanish keeps its most covered pixels."""
     if mask.shape == size_hw:
         return mask
     plane = Image.fromarray(mask.astype(np.float32))
     coverage = np.asarray(plane.resize(size_hw[::-1], Image.Resampling.BILINEAR))
-    most = coverage.max()
-    resized: NDArray[np.bool_] = coverage > (0.5 if most > 0.75 else most / 2)
+    peak = coverage.max()
+    resized: NDArray[np.bool_] = coverage > (0.5 if peak > 0.75 else peak / 2)
     return resized
 
 
@@ -36,12 +36,12 @@ def augment(
     image: Tensor, target: Target, augmentation: Augmentation, rng: np.random.Generator
 ) -> tuple[Tensor, Target]:
     if rng.random() < augmentation.flip:
-        image, target = image.flip(-1), _mirrored(target, width=image.shape[-1])
+        image, target = image.flip(-1), _flipped(target, width=image.shape[-1])
     if augmentation.turn:
         height, width = image.shape[1:]
         if rng.random() < 0.5:
-            image, target = image.flip(-2), _transposed(_mirrored(_transposed(target), height))
-        # Any other image would be padded to a square beside those that still stand.
+            image, target = image.flip(-2), _transposed(_flipped(_transposed(target), height))
+        # Only square images: mixing wide and tall ones would pad the whole batch to a square.
         if height == width and rng.random() < 0.5:
             image, target = image.mT, _transposed(target)
     if augmentation.colour:
@@ -50,14 +50,14 @@ def augment(
     return image, target
 
 
-def _mirrored(target: Target, width: int) -> Target:
+def _flipped(target: Target, width: int) -> Target:
     x1, y1, x2, y2 = target["boxes"].unbind(1)
     changed = {"boxes": torch.stack([width - x2, y1, width - x1, y2], dim=1)}
-    changed |= {key: target[key].flip(-1) for key in _PLANES if key in target}
+    changed |= {key: target[key].flip(-1) for key in _MASK_KEYS if key in target}
     return target | changed
 
 
 def _transposed(target: Target) -> Target:
     changed = {"boxes": target["boxes"][:, [1, 0, 3, 2]]}
-    changed |= {key: target[key].mT.contiguous() for key in _PLANES if key in target}
+    changed |= {key: target[key].mT.contiguous() for key in _MASK_KEYS if key in target}
     return target | changed

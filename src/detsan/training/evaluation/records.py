@@ -1,4 +1,4 @@
-"""Detections as COCO records. Validation scores the very records that prediction writes."""
+"""Detections as COCO records. Validation scores the same records that prediction writes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,20 @@ Record = dict[str, Any]
 
 
 def to_records(
-    found: Detections, image_id: int, size_hw: tuple[int, int], category_ids: Sequence[int]
+    detections: Detections, image_id: int, size_hw: tuple[int, int], category_ids: Sequence[int]
 ) -> list[Record]:
-    """Annotations with scores and no ids. `found` is in the pixels of an image of `size_hw`."""
-    columns = (found.boxes_xyxy.tolist(), found.labels.tolist(), found.scores.tolist())
+    """Convert detections in an image of `size_hw` to annotations, with scores and without ids."""
+    columns = (
+        detections.boxes_xyxy.tolist(),
+        detections.labels.tolist(),
+        detections.scores.tolist(),
+    )
     records = []
     for box, label, score in zip(*columns, strict=True):
         record = box_record(image_id, category_ids[label], box)
         rounded = {"bbox": [round(v, 2) for v in record["bbox"]], "area": round(record["area"], 2)}
         records.append(record | rounded | {"score": round(score, 5)})
-    for record, mask in zip(records, found.masks(size_hw), strict=False):
+    for record, mask in zip(records, detections.masks(size_hw), strict=False):
         record["segmentation"] = encode_mask(mask)
         record["area"] = int(rle.area(record["segmentation"]))
     return records
@@ -40,5 +44,5 @@ def encode_mask(mask: Tensor) -> Record:
 
 
 def numbered(records: Sequence[Record]) -> list[Record]:
-    """Copies with ids from 1, since pycocotools takes id 0 to mean no match."""
+    """Copy the records and give them ids from 1. In pycocotools, id 0 means no match."""
     return [{"id": number, **record} for number, record in enumerate(records, start=1)]

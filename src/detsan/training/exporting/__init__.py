@@ -1,4 +1,4 @@
-"""A checkpoint as files that other programs read."""
+"""Exporting a checkpoint in formats that other programs read."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Writing a detector as an ONNX model that says how to use it."""
+"""Writing a detector as an ONNX model, with metadata on how to use it."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from detsan.training.exporting.onnx_graphs import build_graph
 from detsan.training.settings import RunSettings
 
 _OPSET = 17
-_TRACED_HW = (96, 160)  # unlike any picture that checks it, so that a size kept by mistake shows
+_TRACED_HW = (96, 160)  # unlike the test image, so that the check finds a hard-coded size
 _SHAPES: dict[str, tuple[int | str, ...]] = {
     "image": (3, "height", "width"),
     "boxes": ("objects", 4),
@@ -28,12 +28,12 @@ _SHAPES: dict[str, tuple[int | str, ...]] = {
 
 
 def write_onnx(detector: Detector, settings: RunSettings, path: Path, image: Path | None) -> Path:
-    """Nothing is written unless onnxruntime finds what `detector` finds."""
-    picture = find_test_image(detector, settings, image)
+    """Write the model to `path`, but only if onnxruntime gives the detections of `detector`."""
+    test_image = find_test_image(detector, settings, image)
     model = _trace(detector)
     onnx.helper.set_model_props(model, _metadata(settings))
     serialized = model.SerializeToString()
-    check_model(serialized, detector, picture)
+    check_model(serialized, detector, test_image)
     with replacing(path) as partial:
         partial.write_bytes(serialized)
     return path
@@ -47,7 +47,7 @@ def _trace(detector: Detector) -> onnx.ModelProto:
     }
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")  # the tracer guesses at what `check_model` measures
+            warnings.simplefilter("ignore")  # `check_model` tests what the tracer warns about
             torch.onnx.export(
                 graph,
                 (torch.full((3, *_TRACED_HW), 0.5),),

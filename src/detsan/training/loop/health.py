@@ -1,4 +1,4 @@
-"""Telling a bad step, which is skipped, from a run that has gone wrong, which must stop."""
+"""Deciding when bad steps or bad samples must stop a run."""
 
 import math
 
@@ -9,22 +9,22 @@ from detsan.training.loop.state import RunState
 _EXPLODED = 50.0  # times the usual loss
 _UNSETTLED = 10.0  # times the usual loss: such weights are not saved
 _MAX_BAD_STEPS = 6  # in a row
-_MAX_OVERFLOWS = 40  # in a row: by then fp16's loss scale is down to nothing
+_MAX_OVERFLOWS = 40  # in a row: by then the fp16 loss scale is almost 0
 _MIN_FAULTS_ALLOWED = 20
-_SHARE_OF_FAULTS_ALLOWED = 0.02
+_FRACTION_OF_FAULTS_ALLOWED = 0.02
 _SMOOTHING = 0.02
 
 
 class HealthMonitor:
-    """It sees only what the ranks have agreed on, so it says the same on all of them."""
+    """Follows the loss and counts faults. All ranks give it the same input, so they all agree."""
 
     def __init__(self, state: RunState, max_faults: int | None) -> None:
         self._state, self._max_faults = state, max_faults
         self._bad_steps = self._overflows = 0
-        self.can_save = True  # whether these weights are fit to replace the last checkpoint's
+        self.can_save = True  # whether these weights may replace the last checkpoint
 
     def update(self, step_result: StepResult) -> Finding | None:
-        """Count the step in. Returns the error that ends the run, if there is one."""
+        """Record one step. Return the error that must end the run, if there is one."""
         state = self._state
         state.samples += step_result.samples + step_result.set_aside
         state.set_aside += step_result.set_aside
@@ -34,10 +34,10 @@ class HealthMonitor:
             self._follow_loss(step_result)
         if self._bad_steps >= _MAX_BAD_STEPS or self._overflows >= _MAX_OVERFLOWS:
             steps, usual = max(self._bad_steps, self._overflows), state.usual_loss
-            message = f"{steps} steps in a row went wrong: the loss is {step_result.loss:.3g}"
+            message = f"{steps} bad steps in a row: the loss is {step_result.loss:.3g}"
             if usual is not None:
-                message += f", where it was about {usual:.3g}"
-            remedy = "Lower --learning-rate, or pass --retries 2 to go back and lower it by itself."
+                message += f", and it was about {usual:.3g}"
+            remedy = "Lower --learning-rate, or pass --retries 2 to retry with a lower one."
             return Finding("loss-diverged", message, help=remedy)
         return self._too_many_faults()
 
@@ -59,11 +59,11 @@ class HealthMonitor:
         state = self._state
         allowed = self._max_faults
         if allowed is None:
-            allowed = max(_MIN_FAULTS_ALLOWED, int(_SHARE_OF_FAULTS_ALLOWED * state.samples))
+            allowed = max(_MIN_FAULTS_ALLOWED, int(_FRACTION_OF_FAULTS_ALLOWED * state.samples))
         if state.set_aside + state.skipped <= allowed:
             return None
         message = (
-            f"{counted(state.set_aside, 'sample')} set aside and {counted(state.skipped, 'step')} "
-            f"skipped, in {counted(state.samples, 'sample')}"
+            f"{counted(state.set_aside, 'sample')} and {counted(state.skipped, 'step')} "
+            f"were skipped, out of {counted(state.samples, 'sample')} seen"
         )
         return Finding("too-many-faults", message)

@@ -1,4 +1,4 @@
-"""Lightning's trainer, set up for this machine and this job."""
+"""Setting up Lightning's Trainer for this machine and job."""
 
 import logging
 import warnings
@@ -28,7 +28,8 @@ def make_trainer(
     device, devices = choose_device().type, cluster.size // cluster.nodes
     if device == "cuda" and devices > torch.cuda.device_count():
         raise DetsanError(
-            f"each of a node's {devices} ranks must see {devices} GPUs, and this one does not"
+            f"each of the {devices} ranks on a node must see {devices} GPUs, but this one sees "
+            f"{torch.cuda.device_count()}"
         )
     plugins: list[Any] = [_environment(cluster)]
     if precision == "bf16":
@@ -42,7 +43,7 @@ def make_trainer(
         accelerator=device,
         devices=devices,
         num_nodes=cluster.nodes,
-        # Broadcasting buffers would be a collective in each forward pass, validation's included.
+        # Broadcasting buffers would add a collective to every forward pass, also in validation.
         strategy=DDPStrategy(broadcast_buffers=False) if cluster.size > 1 else "auto",
         plugins=plugins,
         reload_dataloaders_every_n_epochs=1,  # a resumed run's first epoch is shorter
@@ -55,20 +56,20 @@ def make_trainer(
         enable_progress_bar=False,
         **options,
     )
-    # Lightning's SIGTERM handler exits with status 0, or waits for other ranks. It has no switch.
+    # Lightning's SIGTERM handler exits with 0 or waits for other ranks, and no option disables it.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
 
 
 def _environment(cluster: Cluster) -> Any:
     if cluster.size == 1:
-        return LightningEnvironment()  # whatever a cluster's variables say
+        return LightningEnvironment()  # ignores the cluster's environment variables
     return SLURMEnvironment(auto_requeue=False) if cluster.by_slurm else TorchElasticEnvironment()
 
 
 @contextmanager
 def running_lightning() -> Iterator[None]:
-    """Exit properly on a signal, and hold back tips about choices that our users did not make."""
+    """Exit with the right status on a signal, and hide Lightning's tips about our own setup."""
     loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
     with exit_on_stop_signals(), warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""What a run shows, and what it notes for its curves."""
+"""Logging a run's progress to the terminal, metrics.csv and TensorBoard."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _RECENT_STEPS = 20
 
 
 def describe_scores(scores: dict[str, float]) -> str:
-    """'box AP 0.571 (AP50 0.884), mask AP ...'."""
+    """Format scores as 'box AP 0.571 (AP50 0.884), mask AP ...'."""
     return ", ".join(
         f"{kind} AP {scores[f'{kind}_ap']:.3f} (AP50 {scores[f'{kind}_ap50']:.3f})"
         for kind in ("box", "mask")
@@ -31,8 +31,10 @@ def describe_scores(scores: dict[str, float]) -> str:
 
 
 class MetricsWriter:
+    """Writes metrics.csv and the TensorBoard events."""
+
     def __init__(self, folder: RunFolder, step: int) -> None:
-        """Rows after `step` are dropped: a resumed run is about to take those steps again."""
+        """Drop the rows after `step`, since a resumed run repeats those steps."""
         self._path = folder.history
         self._rows: list[dict[str, object]] = []
         with suppress(OSError), self._path.open(newline="") as file:
@@ -60,7 +62,7 @@ class MetricsWriter:
 
 
 class ProgressLogger(Callback):
-    """On rank 0, and before the supervisor, which moves `state` on."""
+    """Shows and logs progress on rank 0. It must run before `Supervisor`, which updates `state`."""
 
     def __init__(
         self,
@@ -84,29 +86,29 @@ class ProgressLogger(Callback):
         if step == 1 or step % _LOG_EVERY_STEPS == 0:
             terms = step_result.terms | {"loss": step_result.loss}
             values = {f"train/{name}": value for name, value in terms.items()}
-            rate = trainer.optimizers[0].param_groups[0]["lr"]
-            self._history.add(step, self._epoch, values | {"learning_rate": rate})
-        recent = f"{self._name()}  loss {fmean(self._losses[-_RECENT_STEPS:]):.3f}"
+            learning_rate = trainer.optimizers[0].param_groups[0]["lr"]
+            self._history.add(step, self._epoch, values | {"learning_rate": learning_rate})
+        recent = f"{self._epoch_label()}  loss {fmean(self._losses[-_RECENT_STEPS:]):.3f}"
         self._bar.update(self._task, completed=step, total=module.total_steps, description=recent)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
-        self._bar.update(self._task, description=f"{self._name()}  validating")
+        self._bar.update(self._task, description=f"{self._epoch_label()}  validating")
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         values = {f"val/{name}": value for name, value in (module.losses | module.scores).items()}
         self._history.add(self._state.step, self._epoch, values)
-        self._sum_up(describe_scores(module.scores))
+        self._print_epoch(describe_scores(module.scores))
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if self._losses:
-            self._sum_up("")
+            self._print_epoch("")
 
-    def _sum_up(self, scores: str) -> None:
+    def _print_epoch(self, scores: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
         loss = f"loss {fmean(self._losses):.3f}" if self._losses else ""
-        parts = (self._name(), f"{minutes}:{seconds:02}", loss, scores)
+        parts = (self._epoch_label(), f"{minutes}:{seconds:02}", loss, scores)
         self._terminal.status("  ".join(filter(None, parts)))
         self._losses = []
 
-    def _name(self) -> str:
+    def _epoch_label(self) -> str:
         return f"epoch {self._epoch + 1}/{self._epochs}"

@@ -1,4 +1,4 @@
-"""Driving Lightning: a rehearsal, a run from wherever it stands, and a validation by itself."""
+"""Running Lightning: a short rehearsal, training from a saved state, or validation alone."""
 
 import copy
 import math
@@ -41,7 +41,7 @@ from detsan.training.system.cluster import Cluster
 from detsan.training.system.devices import loader_workers
 
 _REHEARSED_BATCHES = 2
-_RATE_AFTER_A_RETRY = 1 / 3
+_RETRY_LEARNING_RATE_FACTOR = 1 / 3
 
 
 class LoopRunner:
@@ -53,7 +53,7 @@ class LoopRunner:
         self.state = RunState()
 
     def rehearse(self, detector: Detector) -> None:
-        """Train, validate, save and load a copy, to fail now and not an epoch later."""
+        """Train, validate, save and load a copy, so that a bug fails now and not an epoch later."""
         module = self._module(copy.deepcopy(detector))
         with (
             running_lightning(),
@@ -66,7 +66,7 @@ class LoopRunner:
             load_detector(Path(scratch, "last.ckpt"))
 
     def validate(self, detector: Detector) -> StepModule:
-        """The module that it returns holds the scores."""
+        """Run one validation. The returned module holds the scores."""
         module = self._module(detector)
         module.validation_losses = False  # the dataset's labels may not be the model's
         with running_lightning():
@@ -76,14 +76,14 @@ class LoopRunner:
     def fit(
         self, detector: Detector, context: RunContext, checkpoint: dict[str, Any] | None
     ) -> StopReason:
-        """Train on from `checkpoint`, and go back to the last one as often as `retries` allows."""
+        """Train from `checkpoint`. After a divergence, reload last.ckpt up to `retries` times."""
         retries = 0
         while True:
             self.state = (
                 msgspec.convert(checkpoint["progress"], RunState) if checkpoint else RunState()
             )
             if retries > self.state.retries:
-                self.state.rate_share *= _RATE_AFTER_A_RETRY
+                self.state.rate_share *= _RETRY_LEARNING_RATE_FACTOR
                 self.state.retries = retries
             reason = self._fit_once(detector, context, checkpoint or {})
             retries = self.state.retries + 1
@@ -105,37 +105,35 @@ class LoopRunner:
         module.first_step, module.rate_share = state.step, state.rate_share
         batches = self._training_order().batches_per_rank(self._cluster.size)
         module.total_steps = schedule.epochs * math.ceil(batches / schedule.accumulate)
-        with running_lightning(), ExitStack() as open_things:
+        with running_lightning(), ExitStack() as cleanup:
             trainer = make_trainer(
                 self._cluster,
                 self._settings.precision,
                 checkpoint.get("scaler"),
                 max_epochs=schedule.epochs - state.epoch,
                 accumulate_grad_batches=schedule.accumulate,
-                callbacks=self._callbacks(context, open_things),
+                callbacks=self._callbacks(context, cleanup),
             )
             try:
                 if state.awaits_validation:
                     trainer.validate(module, datamodule=data, verbose=False)
-                is_patient = state.validations_since_best < (self._options.patience or math.inf)
-                if state.epoch < schedule.epochs and is_patient:
+                has_patience = state.validations_since_best < (self._options.patience or math.inf)
+                if state.epoch < schedule.epochs and has_patience:
                     trainer.fit(module, datamodule=data)
-            except StopTraining as halt:
-                if halt.reason == OUT_OF_TIME:
+            except StopTraining as stop:
+                if stop.reason == OUT_OF_TIME:
                     module.optimizer_state = trainer.optimizers[0].state_dict()
                     with suppress(StopTraining):
                         trainer.validate(module, datamodule=data, verbose=False)
-                return halt.reason
+                return stop.reason
         return None
 
-    def _callbacks(self, context: RunContext, open_things: ExitStack) -> list[Callback]:
+    def _callbacks(self, context: RunContext, cleanup: ExitStack) -> list[Callback]:
         callbacks: list[Callback] = []
         history = None
         if self._cluster.rank == 0:
-            history = open_things.enter_context(
-                closing(MetricsWriter(context.folder, self.state.step))
-            )
-            bar, epochs = open_things.enter_context(progress_bar()), self._settings.schedule.epochs
+            history = cleanup.enter_context(closing(MetricsWriter(context.folder, self.state.step)))
+            bar, epochs = cleanup.enter_context(progress_bar()), self._settings.schedule.epochs
             callbacks.append(ProgressLogger(self.state, epochs, history, bar, context.terminal))
         return [*callbacks, Supervisor(context, self.state, history)]
 

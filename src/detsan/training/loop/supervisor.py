@@ -1,6 +1,6 @@
-"""What happens between the steps: saving, validating, and deciding to stop.
+"""The work between steps: saving, validating, and deciding to stop.
 
-Every decision to stop rests on what the ranks have agreed, so all of them stop at the same step.
+Every decision to stop uses values that all ranks share, so they all stop at the same step.
 """
 
 import signal
@@ -29,7 +29,7 @@ from detsan.training.storage.run_folder import RunFolder
 from detsan.training.system.cluster import is_orphaned
 from detsan.training.system.signals import on_stop_signals
 
-# Why a run stopped short: an error, a signal's number or OUT_OF_TIME. None if it did not.
+# Why a run stopped early: an error, a signal's number or OUT_OF_TIME. None if it did not.
 StopReason = Finding | int | None
 OUT_OF_TIME = 1  # below every signal that stops a run, so that a signal wins
 _SAVE_EVERY_S = 600
@@ -37,7 +37,7 @@ _NEVER = 2**31
 
 
 class StopTraining(Exception):  # noqa: N818
-    """Ends `fit`, for an error, a signal, the time limit, or with no reason when patience ends."""
+    """Ends `fit`. The reason is an error, a signal, the time limit, or None for early stopping."""
 
     def __init__(self, reason: StopReason) -> None:
         self.reason = reason
@@ -45,12 +45,12 @@ class StopTraining(Exception):  # noqa: N818
 
 @dataclass
 class RunContext:
-    """What outlasts one call of `fit`, of which a run that goes back makes several."""
+    """What is shared by all calls of `fit`. A run with retries makes several."""
 
     settings: RunSettings
     options: Options
     folder: RunFolder
-    watched: Report  # the sanitizer's
+    watched: Report  # the sanitizer's report
     deadline: float | None  # by time.monotonic
     set_aside: dict[str, Finding] = field(default_factory=dict)  # on this rank, by rule
     others: list[Finding] = field(default_factory=list)  # divergences, and other ranks' findings
@@ -58,7 +58,7 @@ class RunContext:
 
     @property
     def terminal(self) -> Terminal:
-        """This rank's own. It is made anew, since the progress bar replaces `sys.stderr`."""
+        """This rank's terminal. It is created each time: the progress bar replaces `sys.stderr`."""
         return Terminal(sys.stderr)
 
     def findings(self) -> list[Finding]:
@@ -66,7 +66,7 @@ class RunContext:
 
     def report_retry(self, divergence: Finding, step: int, rank: int) -> None:
         if rank == 0:
-            note = f"The run went back to step {step}, with a third of the learning rate."
+            note = f"The run restarted from step {step}, with a third of the learning rate."
             self.others.append(replace(divergence, severity="warning", notes=(note,)))
             self.terminal.concise(self.others[-1])
             self.terminal.status(note)
@@ -97,10 +97,10 @@ class Supervisor(Callback):
         trainer.check_val_every_n_epoch = 1 if self._validates(self._state.epoch) else _NEVER
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, number: int) -> None:
-        # A batch's random draws depend on its place alone, so a resumed run makes the same ones.
+        # Seed by the batch's position, so that a resumed run gets the same random numbers.
         batch_number = self._first_batch + number
-        place = [self._context.settings.seed, self._state.epoch, batch_number, trainer.global_rank]
-        torch.manual_seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
+        keys = [self._context.settings.seed, self._state.epoch, batch_number, trainer.global_rank]
+        torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
         module.step_result = None
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
@@ -120,7 +120,7 @@ class Supervisor(Callback):
         if error := self._health.update(step_result):
             raise StopTraining(replace(error, phase="train", epoch=state.epoch, step=state.step))
         if step_result.skipped and not step_result.overflowed and trainer.is_global_zero:
-            self._context.terminal.status(f"skipped step {state.step}; the weights are unharmed")
+            self._context.terminal.status(f"skipped step {state.step}; the weights are unchanged")
         state.step, state.batch = state.step + 1, self._first_batch + number + 1
         if epoch_is_over := number + 1 == trainer.num_training_batches:
             state.awaits_validation = self._validates(state.epoch)
@@ -134,12 +134,12 @@ class Supervisor(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self._report_faults(trainer, module, "validation")
         state, context, scores = self._state, self._context, module.scores
-        decisive = "mask_ap" if "mask_ap" in scores else "box_ap"
-        record = state.best.get(decisive, -1)
+        metric = "mask_ap" if "mask_ap" in scores else "box_ap"
+        best_score = state.best.get(metric, -1)
         state.validations_since_best = (
-            0 if scores[decisive] > record else state.validations_since_best + 1
+            0 if scores[metric] > best_score else state.validations_since_best + 1
         )
-        if scores[decisive] >= record:
+        if scores[metric] >= best_score:
             state.best = scores | {"epoch": state.current_epoch}
             context.best_results = module.image_results
             if trainer.is_global_zero:
@@ -180,7 +180,7 @@ class Supervisor(Callback):
             self._context.set_aside[fault.rule] = merge_repeat(known, fault) if known else fault
 
     def _save(self, trainer: Trainer, module: StepModule) -> None:
-        """Weights that may be diverging never take the place of good ones."""
+        """Write last.ckpt on rank 0, unless the weights may be diverging."""
         if not (trainer.is_global_zero and self._health.can_save):
             return
         scaler = getattr(trainer.precision_plugin, "scaler", None)

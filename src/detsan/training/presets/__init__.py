@@ -1,4 +1,4 @@
-"""Turning a model's name, a preset and the data into settings."""
+"""Turning a model name, a preset and the data into run settings."""
 
 from pathlib import Path
 
@@ -25,13 +25,13 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
     recipe = _RECIPES[choices.model.family, choices.preset](choices, selection)
     if earlier := choices.earlier:  # its weights fit only its own architecture
         recipe = recipe._replace(detector=for_classes(earlier.detector, len(dataset.class_names)))
-    asked = {
+    overrides = {
         "accumulate": options.accumulate,
         "learning_rate": options.learning_rate,
         "warmup_steps": options.warmup_steps,
         "max_gradient_norm": options.clip,
     }
-    schedule = replace(recipe.schedule, **{k: v for k, v in asked.items() if v is not None})
+    schedule = replace(recipe.schedule, **{k: v for k, v in overrides.items() if v is not None})
     return RunSettings(
         choices.model.name,
         choices.preset,

@@ -1,4 +1,4 @@
-"""What the user asked for, and what a preset makes of it."""
+"""What all presets share: the user's choices as input, and a recipe as output."""
 
 import math
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _SMALL_VALIDATIONS = 3
 
 @dataclass(frozen=True)
 class Choices:
-    """The options, with what they imply worked out. The preset decides whatever they leave None."""
+    """The options, and the values derived from them. The preset fills in those that are None."""
 
     options: Options
     model: Model
@@ -41,24 +41,24 @@ class Choices:
     ranks: int
     backbone_weights: Weights
     start: Path | None  # a run or a checkpoint to fine-tune
-    earlier: RunSettings | None  # its settings, if it is one of ours
+    earlier: RunSettings | None  # its settings, if detsan wrote it
 
     @classmethod
     def of(cls, options: Options, ranks: int = 1, *, resuming: bool = False) -> "Choices":
-        """A resumed run needs none of the files that it began from."""
+        """Resolve the options. A resumed run does not need the weight files it started from."""
         start = Path(options.weights) if options.weights and not resuming else None
         earlier = read_architecture(start) if start else None
         name = options.model or (earlier and earlier.model)
         if not name:
-            raise DetsanError(f"say which model to train: --model {'|'.join(MODELS)}")
+            raise DetsanError(f"choose a model to train: --model {'|'.join(MODELS)}")
         if earlier and earlier.model != name:
             raise DetsanError(f"{start} holds a {earlier.model}, not a {name}")
         model = find_model(name)
         if options.cfg and (options.backbone or model.family != "yolo"):
             raise DetsanError(
-                "--cfg is a whole network: it needs --model yolov3, and no --backbone"
+                "--cfg defines a whole network: it needs --model yolov3, and no --backbone"
             )
-        # Weights that are not ours are torchvision's, which fit only the full preset.
+        # Weights without detsan settings are torchvision's, which fit only the full preset.
         preset = options.preset or (earlier.preset if earlier else "full" if start else "small")
         weights = None if resuming else find_weights(options.backbone_weights or HUB)
         precision = options.precision or fastest_precision()
@@ -68,9 +68,9 @@ class Choices:
     def seed(self) -> int:
         return self.options.seed or 0
 
-    def images_per_step(self, usual_batch_size: int) -> int:
-        """Over all ranks and accumulated batches. The learning rate follows this."""
-        batch_size = self.options.batch_size or usual_batch_size
+    def images_per_step(self, default_batch_size: int) -> int:
+        """Count the images per optimizer step, over all ranks and accumulated batches."""
+        batch_size = self.options.batch_size or default_batch_size
         return batch_size * self.ranks * (self.options.accumulate or 1)
 
     def backbone_or(self, default: str) -> BackboneChoice:
@@ -86,17 +86,17 @@ class Recipe(NamedTuple):
 
 
 def small_schedule(
-    choices: Choices, selection: Selection, affordable_epochs: float, batch_size: int, rate: float
+    choices: Choices, selection: Selection, budget_epochs: float, batch_size: int, base_lr: float
 ) -> Schedule:
-    """`rate` suits `batch_size`; both give way to the user's batch size."""
-    epochs = choices.options.epochs or min(max(round(affordable_epochs), 1), _SMALL_MAX_EPOCHS)
+    """Build an AdamW schedule. `base_lr` suits `batch_size`, and is scaled to the user's."""
+    epochs = choices.options.epochs or min(max(round(budget_epochs), 1), _SMALL_MAX_EPOCHS)
     images = choices.images_per_step(batch_size)
     steps = epochs * math.ceil(len(selection.split.train) / images)
     return Schedule(
         epochs,
         choices.options.batch_size or batch_size,
         "adamw",
-        learning_rate=rate * math.sqrt(images / batch_size),
+        learning_rate=base_lr * math.sqrt(images / batch_size),
         weight_decay=0.05,
         warmup_steps=min(30, steps // 4),
         pretrained_rate_share=0.5,

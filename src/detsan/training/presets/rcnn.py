@@ -13,31 +13,31 @@ from detsan.training.presets.choices import (
 )
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
-# The small preset does a fixed amount of work, so that a run does not depend on how fast its
-# machine is. Work is counted in pixels. Hardware that has a half precision can afford more.
+# The small preset does a fixed amount of work, so that its result does not depend on the speed
+# of the machine. Work is counted in pixels. Half precision is faster, so its budget is larger.
 _SMALL_WORK = {"fp32": 120e6, "bf16": 200e6, "fp16": 200e6}
-_HEAD_WORK = 30e3  # what the box head costs an image, and the mask head too
-_LEVEL_WORK_SHARE = 0.3  # what each pyramid level after the second adds to a pixel
+_HEAD_WORK = 30e3  # per image, for the box head and again for the mask head
+_LEVEL_WORK = 0.3  # added per pixel by each FPN level after the second
 
 
 def small(choices: Choices, selection: Selection) -> Recipe:
-    """Minutes on a CPU, with the architecture fitted to the objects."""
+    """A recipe that takes minutes on a CPU, with the architecture fitted to the object sizes."""
     sizes = selection.object_sizes()
     side = sizes.image_side()
     detector = small_rcnn(
         sizes.at(side), choices.backbone_or(SMALL_BACKBONE), masks=selection.masks
     )
-    work_of_a_pixel = 1 + _LEVEL_WORK_SHARE * (len(detector.strides) - 2)
-    work = pixels_per_epoch(selection, side) * work_of_a_pixel
+    work_per_pixel = 1 + _LEVEL_WORK * (len(detector.strides) - 2)
+    work = pixels_per_epoch(selection, side) * work_per_pixel
     work += len(selection.split.train) * _HEAD_WORK * (1 + selection.masks)
     epochs = _SMALL_WORK[choices.precision] / work
-    schedule = small_schedule(choices, selection, epochs, batch_size=2, rate=1e-3)
+    schedule = small_schedule(choices, selection, epochs, batch_size=2, base_lr=1e-3)
     augmentation = Augmentation(colour=0.15, turn=sizes.are_isotropic())
     return Recipe(ImageSize(side, side), augmentation, schedule, detector)
 
 
 def full(choices: Choices, selection: Selection) -> Recipe:
-    """torchvision's COCO recipe, its rate scaled from 16 images a step to the batch size."""
+    """torchvision's COCO recipe. Its learning rate, for 16 images per step, is scaled linearly."""
     images = choices.images_per_step(2)
     schedule = Schedule(
         choices.options.epochs or 26,

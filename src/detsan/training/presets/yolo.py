@@ -21,17 +21,17 @@ from detsan.training.presets.choices import (
 )
 from detsan.training.settings import Augmentation, ImageSize, Schedule
 
-_SMALL_WORK = 120e6  # pixels, whatever the machine
+_SMALL_WORK = 120e6  # pixels, on any machine
 _SMALL_WIDTHS = {4: 32, 8: 48, 16: 96, 32: 128}  # by stride
-# These learn much sooner than Darknet's own loss, and leave the network and its files the same.
-_QUICK_LOSS = LossConfig("diou", shared_anchor_iou=0.4, spared_iou=None, graded_objectness=True)
+# This converges much faster than Darknet's loss, and does not change the network or its files.
+_FAST_LOSS = LossConfig("diou", shared_anchor_iou=0.4, spared_iou=None, graded_objectness=True)
 
 _PUBLISHED_SIDE = 416
 _PUBLISHED_SIDES = tuple(range(320, 609, 32))
 
 
 def small(choices: Choices, selection: Selection) -> Recipe:
-    """Minutes on a CPU: a narrow head at the scales that the objects need."""
+    """A recipe that takes minutes on a CPU: a narrow head, at the scales that the objects need."""
     sizes = selection.object_sizes()
     side = sizes.image_side()
     network: TimmConfig | DarknetConfig
@@ -42,10 +42,10 @@ def small(choices: Choices, selection: Selection) -> Recipe:
         scales = _scales(sizes.at(side), strides)
         widths = tuple(_SMALL_WIDTHS[stride] for stride in strides)
         network = TimmConfig(choices.backbone_or(SMALL_BACKBONE), scales, widths, pairs=2)
-    most = max(100, round(1.25 * sizes.max_per_image))
-    detector = YOLOConfig(network, _QUICK_LOSS, nms_iou=0.5, voting_iou=0.6, max_detections=most)
+    limit = max(100, round(1.25 * sizes.max_per_image))
+    detector = YOLOConfig(network, _FAST_LOSS, nms_iou=0.5, voting_iou=0.6, max_detections=limit)
     epochs = _SMALL_WORK / pixels_per_epoch(selection, side)
-    schedule = small_schedule(choices, selection, epochs, batch_size=4, rate=2e-3)
+    schedule = small_schedule(choices, selection, epochs, batch_size=4, base_lr=2e-3)
     sides = tuple(round(side * zoom) for zoom in (0.85, 0.92, 1.0, 1.06, 1.12))
     return Recipe(ImageSize(side, side), Augmentation(0.5, 0.15, sides), schedule, detector)
 
@@ -76,7 +76,7 @@ def full(choices: Choices, selection: Selection) -> Recipe:
 
 
 def _darknet(cfg: str, selection: Selection, side: int) -> tuple[DarknetConfig, int]:
-    """With its image side. A file keeps its own size and anchors; a name gets fitted anchors."""
+    """Return the network and its image side. A .cfg file sets both; a built-in gets new anchors."""
     if cfg in LAYOUTS:
         layout, count = LAYOUTS[cfg]
         anchors = fit_anchors(selection.object_sizes().at(side), count)

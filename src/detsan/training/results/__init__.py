@@ -1,4 +1,4 @@
-"""One self-contained page that shows how a run went."""
+"""results.html: one self-contained page with the results of a run."""
 
 from detsan.training.results.page import write_results
 

@@ -1,4 +1,4 @@
-"""Line charts, laid out for the page to draw as SVG. Places are percentages of the plot."""
+"""Laying out line charts, which the page draws as SVG. Positions are percentages of the plot."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from detsan.targets.objects import Floats
 
 _MAX_POINTS = 200
 _MAX_DOTS = 30
-_WIDEST_LINEAR_RATIO = 20
+_MAX_LINEAR_RATIO = 20
 
 
 class Series(NamedTuple):
@@ -21,14 +21,14 @@ class Series(NamedTuple):
 
 
 class Tick(NamedTuple):
-    place: float
+    position: float
     label: str
 
 
 class Line(NamedTuple):
     name: str
     points: list[tuple[float, float]]  # from the top left
-    dotted: bool  # whether each point is marked, as a lone one has to be
+    dotted: bool  # whether each point gets a dot; a single point is invisible without one
 
 
 @dataclass(frozen=True)
@@ -45,45 +45,45 @@ class _Axis(NamedTuple):
     end: float
     is_log: bool = False
 
-    def places(self, values: Sequence[float] | Floats) -> list[float]:
+    def positions(self, values: Sequence[float] | Floats) -> list[float]:
         scaled = np.array([self.marks[0], self.end, *values], float)
         start, end, *rest = (np.log(scaled) if self.is_log else scaled).tolist()
         return [round(100 * (value - start) / (end - start), 2) for value in rest]
 
     def ticks(self) -> list[Tick]:
         labels = (f"{mark:,.0f}" if mark >= 1000 else f"{mark:g}" for mark in self.marks)
-        return list(map(Tick, self.places(self.marks), labels))
+        return list(map(Tick, self.positions(self.marks), labels))
 
 
 def chart(title: str, x_name: str, series: Sequence[Series], *, log: bool = False) -> Chart:
-    """Each series needs a point, and finite values. `log` allows that scale for a wide range."""
-    series = [Series(name, _thinned(x), _thinned(y)) for name, x, y in series]
+    """Lay out non-empty series of finite values. `log` allows a log scale if the range is wide."""
+    series = [Series(name, _downsampled(x), _downsampled(y)) for name, x, y in series]
     xs, ys = np.concatenate([s.x for s in series]), np.concatenate([s.y for s in series])
     right = max(1.0, xs.max())
-    across = _Axis([mark for mark in _round_marks(0, right) if mark <= right], right)
-    if log and 0 < _WIDEST_LINEAR_RATIO * ys.min() < ys.max():
+    x_axis = _Axis([mark for mark in _round_marks(0, right) if mark <= right], right)
+    if log and 0 < _MAX_LINEAR_RATIO * ys.min() < ys.max():
         marks = _powers_of_ten(ys.min(), ys.max())
-        up = _Axis(marks, marks[-1], is_log=True)
+        y_axis = _Axis(marks, marks[-1], is_log=True)
     else:
         marks = _round_marks(min(0, ys.min()), ys.max() if ys.max() > 0 else 1)
-        up = _Axis(marks, marks[-1])
+        y_axis = _Axis(marks, marks[-1])
     lines = []
     for name, x, y in series:
-        downs = (round(100 - place, 2) for place in up.places(y))
-        points = list(zip(across.places(x), downs, strict=True))
+        from_top = (round(100 - position, 2) for position in y_axis.positions(y))
+        points = list(zip(x_axis.positions(x), from_top, strict=True))
         lines.append(Line(name, points, dotted=len(points) <= _MAX_DOTS))
-    return Chart(title, x_name, across.ticks(), up.ticks(), lines)
+    return Chart(title, x_name, x_axis.ticks(), y_axis.ticks(), lines)
 
 
-def _thinned(values: Floats) -> Floats:
-    """The means of runs of neighbours, where there are too many to draw."""
+def _downsampled(values: Floats) -> Floats:
+    """Average neighbouring values if there are too many to draw."""
     if len(values) <= _MAX_POINTS:
         return values
     return np.array([part.mean() for part in np.array_split(values, _MAX_POINTS)])
 
 
 def _round_marks(low: float, high: float) -> list[float]:
-    """About five multiples of 1, 2 or 5 times a power of ten, which span the range."""
+    """Return about five ticks that cover the range, spaced by 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(n * power for n in (1, 2, 5, 10) if 5 * n * power >= high - low)
     return [n * step for n in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]

@@ -20,16 +20,16 @@ _SCORES = {
 
 
 def training_charts(path: Path) -> list[Chart]:
-    """AP, the loss and each of its terms, and the learning rate: whichever the file has."""
+    """Chart the AP, the loss and its terms, and the learning rate, if the file has them."""
     columns = _read_columns(path)
     losses = {column.partition("/")[2] for column in columns if "/loss" in column}
-    wanted = {"Validation AP": _SCORES}
+    columns_by_title = {"Validation AP": _SCORES}
     for loss in sorted(losses):
         title = loss.replace("_", ": ", 1).capitalize()
-        wanted[title] = {f"{split}/{loss}": name for split, name in _SPLITS.items()}
-    wanted["Learning rate"] = {"learning_rate": "rate"}
+        columns_by_title[title] = {f"{split}/{loss}": name for split, name in _SPLITS.items()}
+    columns_by_title["Learning rate"] = {"learning_rate": "learning rate"}
     charts = []
-    for title, names in wanted.items():
+    for title, names in columns_by_title.items():
         series = [
             Series(name, *np.array(sorted(columns[column].items())).T)
             for column, name in names.items()
@@ -41,13 +41,13 @@ def training_charts(path: Path) -> list[Chart]:
 
 
 def _read_columns(path: Path) -> dict[str, dict[int, float]]:
-    """The finite values by step. Where a run went back over its steps, the later ones count."""
+    """Read each column's finite values by step. If a step was repeated, the last value is used."""
     columns: dict[str, dict[int, float]] = defaultdict(dict)
     if path.is_file():
         with path.open(newline="", encoding="utf-8", errors="replace") as file:
             for row in csv.DictReader(file):
                 for column, cell in row.items():
-                    with suppress(ValueError, TypeError):  # a blank, or a row cut off by a kill
+                    with suppress(ValueError, TypeError):  # an empty cell, or a truncated row
                         step, value = int(row["step"]), float(cell)
                         if column and math.isfinite(value):
                             columns[column][step] = value

@@ -1,4 +1,4 @@
-"""Pairing an image's objects with its detections, whatever their classes."""
+"""Matching ground truth to detections across classes, and the confusion matrix."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,12 +11,12 @@ from pycocotools import mask as rle
 from detsan.training.evaluation.records import Record
 
 _MIN_IOU = 0.5
-_MAX_CONFUSED = 20
+_MAX_MATRIX_CLASSES = 20
 _OTHERS = -1
 
 
 class Pair(NamedTuple):
-    ground_truth: Record | None  # None for a detection of nothing
+    ground_truth: Record | None  # None for a false positive
     detection: Record | None  # None for an object that was missed
 
     @property
@@ -32,14 +32,14 @@ class Pair(NamedTuple):
 
 
 class Cell(NamedTuple):
-    total: int | None  # None where there is nothing to tell
-    share: float  # of its row
-    is_right: bool
+    total: int | None  # None where a count has no meaning
+    fraction: float  # of its row
+    is_correct: bool
 
 
 @dataclass(frozen=True)
 class Confusion:
-    """Rows are true classes and then the background. Columns are the classes found, then none."""
+    """Rows are ground-truth classes, then background. Columns are detected classes, then missed."""
 
     names: list[str]
     rows: list[list[Cell]]
@@ -49,9 +49,10 @@ class Confusion:
 def match_detections(
     ground_truth: Sequence[Record], detections: Sequence[Record], min_score: float
 ) -> list[Pair]:
-    """The best detection chooses first, and all choose within their class before any strays.
+    """Match greedily by score, first within each class and then across classes.
 
-    As in AP, a spare detection is excused in an ignore region, or on a crowd of its class.
+    As in AP, an unmatched detection is dropped if it is in an ignore region, or on a crowd of its
+    class.
     """
     detections = sorted(
         (r for r in detections if r["score"] >= min_score), key=lambda r: -r["score"]
@@ -62,42 +63,42 @@ def match_detections(
         ious = rle.iou(
             [r["bbox"] for r in detections], [r["bbox"] for r in ground_truth], is_crowd.tolist()
         )
-    is_near = ious >= _MIN_IOU
-    is_alike = np.equal.outer(
+    overlaps = ious >= _MIN_IOU
+    same_class = np.equal.outer(
         *([r["category_id"] for r in side] for side in (detections, ground_truth))
     )
 
-    pairs, is_free, spare = [], ~is_crowd, dict(enumerate(detections))
-    for allowed in (is_near & is_alike, is_near):
-        for row in list(spare):
+    pairs, is_free, unmatched = [], ~is_crowd, dict(enumerate(detections))
+    for allowed in (overlaps & same_class, overlaps):
+        for row in list(unmatched):
             if (options := allowed[row] & is_free).any():
                 column = int((ious[row] * options).argmax())
                 is_free[column] = False
-                pairs.append(Pair(ground_truth[column], spare.pop(row)))
-            elif (allowed[row] & is_alike[row] & is_crowd).any():
-                del spare[row]
+                pairs.append(Pair(ground_truth[column], unmatched.pop(row)))
+            elif (allowed[row] & same_class[row] & is_crowd).any():
+                del unmatched[row]
     pairs += [Pair(ground_truth[column], None) for column in np.flatnonzero(is_free).tolist()]
-    return pairs + [Pair(None, r) for r in spare.values() if not r.get("in_ignore_region")]
+    return pairs + [Pair(None, r) for r in unmatched.values() if not r.get("in_ignore_region")]
 
 
 def confusion(pairs: Iterable[Pair], class_names: Sequence[str]) -> Confusion:
-    """Of many classes, those in the most mistakes are shown and the rest are merged."""
+    """Build the confusion matrix. With many classes, those with the fewest mistakes are merged."""
     counts = Counter(pair.labels for pair in pairs)
     mistakes: Counter[int] = Counter()
     for (actual, predicted), count in counts.items():
         mistakes.update(
             {n: count * (actual != predicted) for n in (actual, predicted) if n is not None}
         )
-    shown = sorted(label for label, _ in mistakes.most_common(_MAX_CONFUSED))
+    shown = sorted(label for label, _ in mistakes.most_common(_MAX_MATRIX_CLASSES))
     merged = len(mistakes) - len(shown)
-    places: list[int | None] = [*shown, *[_OTHERS] * bool(merged), None]
+    axis: list[int | None] = [*shown, *[_OTHERS] * bool(merged), None]
 
     cells: Counter[tuple[int | None, ...]] = Counter()
     for labels, count in counts.items():
-        cells[tuple(label if label in places else _OTHERS for label in labels)] += count
+        cells[tuple(label if label in axis else _OTHERS for label in labels)] += count
     rows = []
-    for actual in places:
-        total = max(1, sum(cells[actual, predicted] for predicted in places))
+    for actual in axis:
+        total = max(1, sum(cells[actual, predicted] for predicted in axis))
         rows.append(
             [
                 Cell(None, 0, False)
@@ -105,7 +106,7 @@ def confusion(pairs: Iterable[Pair], class_names: Sequence[str]) -> Confusion:
                 else Cell(
                     cells[actual, predicted], cells[actual, predicted] / total, actual == predicted
                 )
-                for predicted in places
+                for predicted in axis
             ]
         )
     return Confusion([class_names[n] for n in shown] + ["others"] * bool(merged), rows, merged)

@@ -1,4 +1,4 @@
-"""Choosing what the page shows, and writing it. Its size does not grow with the dataset's."""
+"""Choosing the content of results.html, and writing it. Its size is limited for any dataset."""
 
 import secrets
 from collections import Counter
@@ -41,10 +41,10 @@ def write_results(
     settings: RunSettings,
     image_results: Mapping[int, ImageResult],
 ) -> Path:
-    """Write results.html. `judged` is the best checkpoint's validation, by image row."""
+    """Write results.html from the best checkpoint's validation results, given by image row."""
     names = selection.dataset.class_names
     kinds = iou_types(selection.masks)
-    evaluations = {kind: run_cocoeval(image_results, theirs) for kind, theirs in kinds.items()}
+    evaluations = {kind: run_cocoeval(image_results, iou_type) for kind, iou_type in kinds.items()}
     scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
     threshold = best_threshold(evaluations["box"])
     pairs = {
@@ -53,9 +53,9 @@ def write_results(
         )
         for row in sorted(image_results)
     }
-    every_pair = [pair for own in pairs.values() for pair in own]
+    every_pair = [pair for matches in pairs.values() for pair in matches]
     objects = Counter(pair.ground_truth["category_id"] for pair in every_pair if pair.ground_truth)
-    commonest = [label for label, _ in objects.most_common()]
+    most_common = [label for label, _ in objects.most_common()]
     weakest = sorted(objects, key=lambda label: scores[list(kinds)[-1]][label].ap)
 
     page = _template().render(
@@ -69,14 +69,16 @@ def write_results(
         labels=weakest[:_MAX_CLASSES],
         history=training_charts(folder.history),
         precision=[
-            precision_chart(kind, [(names[label], own[label]) for label in commonest])
-            for kind, own in scores.items()
-            if own
+            precision_chart(kind, [(names[label], by_label[label]) for label in most_common])
+            for kind, by_label in scores.items()
+            if by_label
         ],
         threshold=threshold,
         confusion=confusion(every_pair, names),
         samples=_sample_cards(selection, settings),
-        predictions=_cards(selection, pairs, _spread(list(pairs), _PREDICTIONS), ["detection"]),
+        predictions=_cards(
+            selection, pairs, _evenly_spaced(list(pairs), _PREDICTIONS), ["detection"]
+        ),
         worst=_cards(selection, pairs, _worst(pairs), ["ground_truth", "detection"]),
         nonce=secrets.token_hex(8),
     )
@@ -96,13 +98,15 @@ def _template() -> jinja2.Template:
     return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
 
 
-def _spread(rows: Sequence[int], most: int) -> list[int]:
-    places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
-    return [rows[place] for place in places]
+def _evenly_spaced(rows: Sequence[int], limit: int) -> list[int]:
+    indices = np.linspace(0, len(rows) - 1, min(limit, len(rows))).round().astype(int)
+    return [rows[n] for n in indices]
 
 
 def _worst(pairs: Mapping[int, list[Pair]]) -> list[int]:
-    mistakes = Counter({row: sum(pair.is_wrong for pair in own) for row, own in pairs.items()})
+    mistakes = Counter(
+        {row: sum(pair.is_wrong for pair in matches) for row, matches in pairs.items()}
+    )
     return [row for row, count in mistakes.most_common(_WORST) if count]
 
 
@@ -111,29 +115,31 @@ def _cards(
 ) -> list[_Card]:
     files = selection.dataset.images.file
     return [
-        _Card(files[row], _tally(pairs[row]), draw_pairs(selection, row, pairs[row], sides))
+        _Card(
+            files[row], _describe_pairs(pairs[row]), draw_pairs(selection, row, pairs[row], sides)
+        )
         for row in rows
     ]
 
 
-def _tally(pairs: Sequence[Pair]) -> str:
+def _describe_pairs(pairs: Sequence[Pair]) -> str:
     counts = {
-        "right": sum(not pair.is_wrong for pair in pairs),
+        "correct": sum(not pair.is_wrong for pair in pairs),
         "missed": sum(pair.detection is None for pair in pairs),
-        "false": sum(pair.ground_truth is None for pair in pairs),
-        "of the wrong class": sum(pair.is_wrong for pair in pairs if all(pair)),
+        "falsely detected": sum(pair.ground_truth is None for pair in pairs),
+        "with the wrong class": sum(pair.is_wrong for pair in pairs if all(pair)),
     }
-    said = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
-    return said or "no objects, and none found"
+    text = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items() if count)
+    return text or "no objects, and no detections"
 
 
 def _sample_cards(selection: Selection, settings: RunSettings) -> list[_Card]:
-    """Ignore regions may be rare, and are easy to get wrong, so some are always shown."""
+    """Draw training samples. Some with ignore regions are included, since those are error-prone."""
     dataset, train = selection.dataset, selection.split.train
-    regions = dataset.objects.image[selection.is_region & selection.subset.usable_objects]
+    regions = dataset.objects.image[selection.is_ignore_region & selection.subset.usable_objects]
     has_region = np.isin(train, [*selection.ignore_masks, *regions])
-    first = _spread(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
-    rows = first + _spread(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))
+    first = _evenly_spaced(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
+    rows = first + _evenly_spaced(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))
     samples = Samples(selection, settings)
     return [
         _Card(

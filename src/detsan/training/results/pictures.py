@@ -1,4 +1,4 @@
-"""The page's pictures, as data URLs. An image that cannot be read any more gives None."""
+"""Drawing the page's pictures as data URLs. An image that is no longer readable gives None."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ _STRIPE_PX = 8
 
 
 def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str | None:
-    """A training image as the model got it in the first epoch."""
+    """Draw a training image as the model received it in the first epoch."""
     try:
         image, target = samples.load(row, 0)
     except DetsanError:
@@ -55,7 +55,7 @@ def draw_pairs(
             [(x, y, x + w, y + h) for x, y, w, h in (record["bbox"] for record in records)],
             [selection.dataset.class_names[record["category_id"]] for record in records],
             (rle.decode(record["segmentation"]) for record in records if "segmentation" in record),
-            wrong=[place for place, pair in enumerate(shown) if pair.is_wrong],
+            wrong=[n for n, pair in enumerate(shown) if pair.is_wrong],
             scores=[record["score"] for record in records if "score" in record],
         )
         pictures.append(picture)
@@ -63,20 +63,20 @@ def draw_pairs(
 
 
 class _Canvas:
-    """An image at the page's size, with its ignore region striped. It takes the image's pixels."""
+    """An image resized for the page, its ignore region striped. `draw` takes original pixels."""
 
     def __init__(self, pixels: Pixels, ignored: Flags | None) -> None:
-        own_hw = pixels.shape[:2]
-        self._zoom = _SIDE / max(own_hw)
-        height, width = (max(1, round(side * self._zoom)) for side in own_hw)
+        original_hw = pixels.shape[:2]
+        self._zoom = _SIDE / max(original_hw)
+        height, width = (max(1, round(side * self._zoom)) for side in original_hw)
         self._rows, self._columns = (
-            ((np.arange(side) + 0.5) * own / side).astype(int)
-            for side, own in zip((height, width), own_hw, strict=True)
+            ((np.arange(side) + 0.5) * original / side).astype(int)
+            for side, original in zip((height, width), original_hw, strict=True)
         )
         resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
         self._pixels = np.array(resized)
         if ignored is not None:
-            inside = self._fitted(ignored)
+            inside = self._resized(ignored)
             is_light = np.add.outer(range(height), range(width)) // _STRIPE_PX % 2
             self._pixels[inside] = self._pixels[inside] // 2 + 127 * is_light[inside, None]
 
@@ -89,11 +89,11 @@ class _Canvas:
         scores: Sequence[float] = (),
     ) -> str:
         boxes, file = np.array(boxes_xyxy) * self._zoom, io.BytesIO()
-        fitted = map(self._fitted, masks)
-        picture = draw_objects(self._pixels, boxes, names, fitted, wrong, scores=scores)
+        resized = map(self._resized, masks)
+        picture = draw_objects(self._pixels, boxes, names, resized, wrong, scores=scores)
         picture.save(file, "JPEG", quality=80, subsampling=0)
         return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
-    def _fitted(self, plane: NDArray[Any]) -> NDArray[Any]:
-        fitted: NDArray[Any] = plane[self._rows][:, self._columns]
-        return fitted
+    def _resized(self, plane: NDArray[Any]) -> NDArray[Any]:
+        resized: NDArray[Any] = plane[self._rows][:, self._columns]
+        return resized

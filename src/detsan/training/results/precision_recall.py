@@ -1,4 +1,4 @@
-"""What the page reads from a COCO evaluation: its curves, and the best score threshold."""
+"""Precision-recall curves and the best score threshold, from a COCO evaluation."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from pycocotools.cocoeval import COCOeval
 from detsan.training.evaluation.metrics import ClassScore
 from detsan.training.results.charts import Chart, Series, chart
 
-_USUAL_SCORE = 0.5
+_DEFAULT_THRESHOLD = 0.5
 _MAX_CURVES = 7
 
 
 def precision_chart(kind: str, named: Sequence[tuple[str, ClassScore]]) -> Chart:
-    """The mean of all the classes, and the first few of them."""
+    """Chart the mean precision-recall curve, and the curves of the first few classes."""
     curves = [(name, score.precision) for name, score in named]
     if len(curves) > 1:
         mean = np.mean([precision for _, precision in curves], axis=0)
@@ -23,14 +23,14 @@ def precision_chart(kind: str, named: Sequence[tuple[str, ClassScore]]) -> Chart
 
 
 def best_threshold(evaluation: COCOeval) -> float:
-    """The least score to keep for the highest F1, over all classes at an IoU of 0.5."""
+    """Find the score threshold with the highest F1, over all classes at an IoU of 0.5."""
     results = list(filter(None, evaluation.evalImgs))
     counted = [~result["dtIgnore"][0].astype(bool) for result in results]
     each = list(zip(results, counted, strict=True))
-    scores = np.concatenate([[], *(np.array(result["dtScores"])[own] for result, own in each)])
-    hits = np.concatenate([[], *(result["dtMatches"][0][own] > 0 for result, own in each)])
+    scores = np.concatenate([[], *(np.array(result["dtScores"])[keep] for result, keep in each)])
+    hits = np.concatenate([[], *(result["dtMatches"][0][keep] > 0 for result, keep in each)])
     if not hits.any():
-        return _USUAL_SCORE
+        return _DEFAULT_THRESHOLD
     objects = sum(np.count_nonzero(result["gtIgnore"] == 0) for result in results)
     order = np.argsort(-scores, kind="stable")
     f1 = 2 * hits[order].cumsum() / (objects + np.arange(1, len(order) + 1))

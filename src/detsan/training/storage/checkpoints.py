@@ -1,4 +1,4 @@
-"""Checkpoints. They hold only tensors and plain values, so loading one runs no code."""
+"""Saving and loading checkpoints. They hold only tensors and plain values, so no code is run."""
 
 import os
 from pathlib import Path
@@ -18,28 +18,28 @@ _DETECTOR_PREFIX = "detector."  # so that the Lightning module can load "state_d
 
 
 def make_header(settings: RunSettings) -> dict[str, Any]:
-    """What says whose weights a checkpoint or an exported state dict holds."""
+    """Build the format version and settings that go with a checkpoint or an exported state dict."""
     return {HEADER_KEY: {"format": FORMAT, "settings": msgspec.to_builtins(settings)}}
 
 
 def read_header(document: Any, path: Path) -> RunSettings:
-    """The reverse of `make_header`. Anything but a later format is the caller's to explain."""
+    """Read the settings from a header. The caller must handle the errors of a corrupt one."""
     header = document[HEADER_KEY]
     if header["format"] > FORMAT:
-        raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
+        raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
     return msgspec.convert(header["settings"], RunSettings)
 
 
 def save_checkpoint(path: Path, detector: Detector, settings: RunSettings, **more: Any) -> None:
-    """A failed or interrupted save leaves the earlier file whole."""
+    """Write a checkpoint atomically. If the save fails, the earlier file is kept."""
     state = detector.state_dict(prefix=_DETECTOR_PREFIX)
     checkpoint = {**make_header(settings), "state_dict": state, **more}
     try:
         with replacing(path) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)
             file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-    except (OSError, RuntimeError) as error:  # torch may report a full disk as the second
+            os.fsync(file.fileno())  # otherwise a power cut could leave an empty file
+    except (OSError, RuntimeError) as error:  # torch may report a full disk as a RuntimeError
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise DetsanError(f"cannot write {path}: {getattr(cause, 'strerror', cause)}") from error
 
@@ -51,7 +51,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], RunSettings]:
     except DetsanError:
         raise
     except Exception as error:  # unpickling can raise anything
-        raise DetsanError(f"{path} is not a detsan checkpoint, or is damaged") from error
+        raise DetsanError(f"{path} is not a detsan checkpoint, or is corrupt") from error
 
 
 def load_weights(detector: Detector, checkpoint: dict[str, Any]) -> None:
@@ -60,7 +60,7 @@ def load_weights(detector: Detector, checkpoint: dict[str, Any]) -> None:
 
 
 def load_detector(path: Path) -> tuple[Detector, RunSettings]:
-    """The detector on the CPU, ready to detect. Nothing is downloaded."""
+    """Load a detector on the CPU, in eval mode, and its settings. Nothing is downloaded."""
     checkpoint, settings = read_checkpoint(path)
     detector = settings.detector.build(len(settings.categories))
     load_weights(detector, checkpoint)

@@ -30,16 +30,16 @@ class RunFolder:
         self.last = path / "last.ckpt"
 
     def require_unused(self) -> None:
-        """Other files may be there, such as a job's log, but none that a run would write."""
+        """Refuse a folder with any file that a run writes. Others, such as logs, are fine."""
         if self.path.exists() and not self.path.is_dir():
             raise DetsanError(f"{self.path} is a file; the run needs a folder")
         # Not findings.json, which a run leaves even if its rehearsal fails.
-        ours = [self.settings, self.best, self.last, self.metrics]
-        ours += [self.history, self.tensorboard, self.results]
-        if taken := next((path for path in ours if path.exists()), None):
+        outputs = [self.settings, self.best, self.last, self.metrics]
+        outputs += [self.history, self.tensorboard, self.results]
+        if existing := next((path for path in outputs if path.exists()), None):
             raise DetsanError(
-                f"{self.path} already holds a run ({taken.name}), and a run is never overwritten: "
-                "choose another folder, or add --resume"
+                f"{self.path} already holds a run ({existing.name}), and a run is never "
+                "overwritten: choose another folder, or add --resume"
             )
 
     def start(self, settings: "RunSettings") -> None:
@@ -49,7 +49,7 @@ class RunFolder:
         return msgspec.convert(_read_json(self.settings)["options"], Options)
 
     def read_metrics(self) -> dict[str, float]:
-        """Nothing on a node that does not share rank 0's disk."""
+        """Read metrics.json. The result is empty on a node that does not share rank 0's disk."""
         return _read_json(self.metrics) if self.metrics.exists() else {}
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
@@ -57,7 +57,7 @@ class RunFolder:
 
 
 def find_checkpoint(run: Path) -> Path:
-    """A run folder's best checkpoint, or the checkpoint that `run` itself names."""
+    """Return the best checkpoint of a run folder, or `run` itself if it is a file."""
     if run.is_file():
         return run
     if not run.exists():
@@ -66,18 +66,18 @@ def find_checkpoint(run: Path) -> Path:
     if folder.best.is_file():
         return folder.best
     if folder.last.is_file():
-        raise DetsanError(f"{run} has not been validated yet; to use it anyway, give {folder.last}")
-    raise DetsanError(f"{run} holds no checkpoint: give the folder that `detsan train` wrote")
+        raise DetsanError(f"{run} has not been validated yet; to use it anyway, pass {folder.last}")
+    raise DetsanError(f"{run} holds no checkpoint: pass the folder that `detsan train` wrote")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         values: dict[str, Any] = json.loads(path.read_bytes())
-        is_later = values.pop("format") > FORMAT
+        is_newer = values.pop("format") > FORMAT
     except (OSError, ValueError, KeyError) as error:
         raise DetsanError(f"cannot read {path}: {error}") from error
-    if is_later:
-        raise DetsanError(f"{path} was written by a later detsan; upgrade to read it")
+    if is_newer:
+        raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
     return values
 
 

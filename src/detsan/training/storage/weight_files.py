@@ -1,4 +1,4 @@
-"""Files of a whole detector's weights, ours or torchvision's. Reading one runs no code."""
+"""Reading and writing a detector's weights, from detsan or torchvision. Reading runs no code."""
 
 import io
 import json
@@ -23,7 +23,7 @@ from detsan.training.storage.run_folder import find_checkpoint
 
 State = dict[str, Tensor]
 
-_OUR_ADVICE = "Give the --model, --preset and --backbone that it was trained with"
+_DETSAN_ADVICE = "Pass the --model, --preset and --backbone that it was trained with"
 _TORCHVISION_ADVICE = (
     "Of torchvision's models, fasterrcnn_resnet50_fpn and maskrcnn_resnet50_fpn fit an R-CNN "
     "with --preset full; the _v2 ones do not"
@@ -41,16 +41,16 @@ _TORCHVISION_RENAMES = (
 
 
 class WeightFile(NamedTuple):
-    state: State  # under our own keys
+    state: State  # with detsan's key names
     class_names: Sequence[str] | None = None  # by label
     settings: RunSettings | None = None
-    advice: str = _OUR_ADVICE  # for a user whose model it does not fit
+    advice: str = _DETSAN_ADVICE  # shown if the weights do not fit the model
 
 
 def write_state_dict(detector: Detector, settings: RunSettings, path: Path) -> list[Path]:
-    """Tensors alone, and beside them the settings that say what they are the weights of."""
+    """Write a plain state dict, and next to it a JSON file with the run's settings."""
     state = {key: tensor.contiguous() for key, tensor in detector.state_dict().items()}
-    file = io.BytesIO()  # torch would report a full disk as a fault of its own
+    file = io.BytesIO()  # torch.save would report a full disk as an internal error
     torch.save(state, file)
     with replacing(path) as partial:
         partial.write_bytes(file.getbuffer())
@@ -66,20 +66,20 @@ def read_weights(path: Path) -> WeightFile:
     saved = _load(path)
     if HEADER_KEY in saved:
         detector, settings = load_detector(path)
-        return _ours(detector.state_dict(), settings)
+        return _from_detsan(detector.state_dict(), settings)
     inner = saved["model"] if isinstance(saved.get("model"), Mapping) else saved
     state = {
-        str(key).removeprefix("module."): value  # DistributedDataParallel's
+        str(key).removeprefix("module."): value  # added by DistributedDataParallel
         for key, value in inner.items()
         if isinstance(value, Tensor) and value.dim()
     }
     if any(key.startswith("network.") for key in state):
-        return _ours(state, _read_settings(_settings_file(path)))
+        return _from_detsan(state, _read_settings(_settings_file(path)))
     if "roi_heads.box_predictor.cls_score.weight" in state:
-        return _torchvisions(state)
+        return _from_torchvision(state)
     raise DetsanError(
         f"{path} holds neither a detsan detector nor a torchvision R-CNN. "
-        "A backbone's weights go in with --backbone-weights"
+        "For a backbone's weights, use --backbone-weights"
     )
 
 
@@ -91,18 +91,18 @@ def _load(path: Path) -> Mapping[Any, Any]:
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling can raise anything
         raise DetsanError(
-            f"{path} is damaged, or is not a PyTorch file of tensors and plain values. "
-            "Darknet's .weights go in with --backbone-weights"
+            f"{path} is corrupt, or is not a PyTorch file of tensors and plain values. "
+            "For a Darknet .weights file, use --backbone-weights"
         ) from error
     return saved if isinstance(saved, Mapping) else {}
 
 
-def _ours(state: State, settings: RunSettings | None) -> WeightFile:
+def _from_detsan(state: State, settings: RunSettings | None) -> WeightFile:
     return WeightFile(state, settings.class_names if settings else None, settings)
 
 
-def _torchvisions(state: State) -> WeightFile:
-    # The file has no names, but only COCO, with the gaps in its ids, comes to 91 rows.
+def _from_torchvision(state: State) -> WeightFile:
+    # The file has no class names, but 91 outputs means COCO, including the gaps in its ids.
     coco = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
     is_coco = len(state["roi_heads.box_predictor.cls_score.weight"]) == len(coco)
     renamed = {_renamed(key): tensor for key, tensor in state.items()}
@@ -125,4 +125,4 @@ def _read_settings(path: Path) -> RunSettings | None:
     try:
         return read_header(json.loads(path.read_bytes()), path)
     except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise DetsanError(f"{path} is damaged: export again, or remove it") from error
+        raise DetsanError(f"{path} is corrupt: export again, or remove it") from error

@@ -1,6 +1,6 @@
-"""This process's place among the ranks of a job, and starting the ranks where nothing else has.
+"""Finding this process's rank in a job, and starting the ranks if no launcher did.
 
-Lightning would start them by running the user's script again, which a notebook has not got.
+Lightning starts ranks by running the user's script again, which does not work in a notebook.
 """
 
 import os
@@ -15,7 +15,7 @@ from detsan.errors import DetsanError
 from detsan.training.system.signals import on_stop_signals
 
 _PARENT = "DETSAN_PARENT"
-_GRACE_S = 10  # for the others to end by themselves, once one rank has failed
+_GRACE_S = 10  # how long the other ranks get to exit after one has failed
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Cluster:
 
     @classmethod
     def detect(cls) -> "Cluster | None":
-        """None unless torchrun, srun or `start_ranks` has made this process one rank of a job."""
+        """Read the rank from the environment. None if not under torchrun, srun or `start_ranks`."""
         env = os.environ
         if {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= env.keys():
             size = int(env["WORLD_SIZE"])
@@ -42,7 +42,7 @@ class Cluster:
         if devices not in (None, self.size // self.nodes) or nodes not in (None, self.nodes):
             raise DetsanError(
                 f"the launcher started {self.size} ranks on {self.nodes} nodes: "
-                "leave out --devices and --nodes, or make them agree"
+                "leave out --devices and --nodes, or make them match"
             )
 
 
@@ -51,25 +51,28 @@ def is_first_rank() -> bool:
 
 
 def is_orphaned() -> bool:
-    """Whether the process that started this rank has been killed."""
+    """Return whether the process that started this rank has been killed."""
     return int(os.environ.get(_PARENT, os.getppid())) != os.getppid()
 
 
 def usable_cores() -> int:
-    """A cluster job is given a few of its machine's cores."""
+    """Count the cores that this process may use. A cluster job may get only some of them."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def start_ranks(words: Sequence[object], devices: int, nodes: int) -> int:
-    """Run `detsan WORDS` as this node's ranks. Returns the first failing exit status, or 0."""
+def start_ranks(args: Sequence[object], devices: int, nodes: int) -> int:
+    """Run `detsan ARGS` as this node's ranks. Return the first failing exit status, or 0."""
     shared = _rendezvous(nodes) | {"WORLD_SIZE": devices * nodes, "LOCAL_WORLD_SIZE": devices}
     shared |= {_PARENT: os.getpid()}
     threads = {"OMP_NUM_THREADS": max(1, usable_cores() // devices)}
     ranks = []
     for local in range(devices):
-        own = {"LOCAL_RANK": local, "RANK": int(shared["GROUP_RANK"]) * devices + local}
-        env = {key: str(value) for key, value in {**threads, **os.environ, **shared, **own}.items()}
-        ranks.append(subprocess.Popen([sys.executable, "-m", "detsan", *map(str, words)], env=env))
+        per_rank = {"LOCAL_RANK": local, "RANK": int(shared["GROUP_RANK"]) * devices + local}
+        env = {
+            key: str(value)
+            for key, value in {**threads, **os.environ, **shared, **per_rank}.items()
+        }
+        ranks.append(subprocess.Popen([sys.executable, "-m", "detsan", *map(str, args)], env=env))
 
     def relay(number: int) -> None:
         for rank in ranks:

@@ -1,4 +1,4 @@
-"""What the machine offers."""
+"""Choosing the device, the precision and the number of DataLoader workers."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +26,7 @@ def fastest_precision() -> Precision:
     return "fp32"
 
 
-def loader_workers(ranks_here: int) -> int:
+def loader_workers(local_ranks: int) -> int:
     if choose_device().type == "cpu":
-        return 0  # the model already uses every core, and workers would only take them from it
-    return max(1, min(_MAX_WORKERS, usable_cores() // ranks_here - 1))
+        return 0  # the model already uses every core, so workers would only slow it down
+    return max(1, min(_MAX_WORKERS, usable_cores() // local_ranks - 1))

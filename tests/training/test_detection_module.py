@@ -35,7 +35,7 @@ def test_it_trains_without_validation_in_mixed_precision():
     assert not torch.equal(before, model.backbone[0].weight)
 
 
-def test_it_trains_under_a_trainer_with_no_last_epoch():
+def test_it_trains_under_a_trainer_with_unlimited_epochs():
     stop = LambdaCallback(on_train_batch_end=lambda own, *_: setattr(own, "should_stop", True))
     trainer = kit.trainer(max_epochs=-1, callbacks=[stop], accelerator="cpu")
     module = detsan.DetectionModule(kit.faster_rcnn())
