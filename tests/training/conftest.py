@@ -52,7 +52,7 @@ def write_split(root, split, count, rng):
 
 @pytest.fixture(scope="session")
 def blocks(tmp_path_factory):
-    """A COCO dataset with gaps in its category ids, a crowd in each split and one zero-width box."""
+    """COCO data with gaps in its category ids, a crowd in each split and one zero-width box."""
     root, rng = tmp_path_factory.mktemp("blocks"), np.random.default_rng(0)
     write_split(root, "train", 10, rng)
     write_split(root, "val", 5, rng)
