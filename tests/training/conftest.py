@@ -7,9 +7,9 @@ from PIL import Image
 import detsan
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
+from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.selection import select
 
 COLOURS = {3: (255, 60, 60), 17: (60, 60, 255)}
 
@@ -52,7 +52,7 @@ def write_split(root, split, count, rng):
 
 @pytest.fixture(scope="session")
 def blocks(tmp_path_factory):
-    """A COCO dataset with gaps in its category ids, a crowd in each split and one flat box."""
+    """COCO data with gaps in its category ids, a crowd in each split and one zero-width box."""
     root, rng = tmp_path_factory.mktemp("blocks"), np.random.default_rng(0)
     write_split(root, "train", 10, rng)
     write_split(root, "val", 5, rng)

@@ -1,11 +1,11 @@
-"""A checkpoint as files that other programs read."""
+"""Exporting a checkpoint in formats that other programs read."""
 
 from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.models.darknet.export import write_darknet_files
-from detsan.training.checkpoints import load_detector
-from detsan.training.weight_files import write_state_dict
+from detsan.training.storage.checkpoints import load_detector
+from detsan.training.storage.weight_files import write_state_dict
 
 __all__ = ["export_checkpoint"]
 

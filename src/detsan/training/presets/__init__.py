@@ -1,13 +1,13 @@
-"""Turning a model's name, a preset and the data into settings."""
+"""Turning a model name, a preset and the data into run settings."""
 
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from detsan.training.data.selection import Selection
 from detsan.training.finetuning import for_classes
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
-from detsan.training.selection import Selection
 from detsan.training.settings import Category, RunSettings
 
 __all__ = ["Choices", "resolve"]
@@ -25,13 +25,13 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
     recipe = _RECIPES[choices.model.family, choices.preset](choices, selection)
     if earlier := choices.earlier:  # its weights fit only its own architecture
         recipe = recipe._replace(detector=for_classes(earlier.detector, len(dataset.class_names)))
-    asked = {
+    overrides = {
         "accumulate": options.accumulate,
         "learning_rate": options.learning_rate,
         "warmup_steps": options.warmup_steps,
         "max_gradient_norm": options.clip,
     }
-    schedule = replace(recipe.schedule, **{k: v for k, v in asked.items() if v is not None})
+    schedule = replace(recipe.schedule, **{k: v for k, v in overrides.items() if v is not None})
     return RunSettings(
         choices.model.name,
         choices.preset,

@@ -1,0 +1,108 @@
+"""Checking that an ONNX model gives the same detections as PyTorch."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from detsan.datasets import read_pixels
+from detsan.datasets.folders import IMAGE_SUFFIXES
+from detsan.datasets.pixels import Pixels, UnreadableImageError
+from detsan.errors import DetsanError
+from detsan.models import Detections, Detector
+from detsan.training.data.transforms import to_input
+from detsan.training.settings import RunSettings
+
+_MAX_IMAGES_PER_FOLDER, _MAX_IMAGES = 4, 16
+_BOX_TOLERANCE_PX, _SCORE_TOLERANCE, _MASK_TOLERANCE = 0.1, 1e-3, 0.02
+# Rounding can change which of two close scores wins in NMS. A real bug changes far more.
+_MIN_AGREEMENT = 0.9
+
+
+@torch.no_grad()
+def find_test_image(detector: Detector, settings: RunSettings, image: Path | None) -> Tensor:
+    """Find an input that gives detections. Without detections, any two models would agree."""
+    dataset_images = islice(_images_under(settings.dataset), _MAX_IMAGES)
+    for pixels in [read_pixels(image)] if image else chain(dataset_images, _synthetic_images()):
+        test_image = to_input(pixels, settings.image_size)
+        if len(detector.detect([test_image])[0].scores):
+            return test_image
+    raise DetsanError(
+        f"the detector finds nothing in {image or 'any available image'}, so the ONNX model cannot "
+        "be checked: use --image to pass an image that shows its objects"
+    )
+
+
+@torch.no_grad()
+def check_model(model: bytes, detector: Detector, test_image: Tensor) -> None:
+    """Compare the ONNX model with `detector` on `test_image`, and on a crop of another shape."""
+    height, width = test_image.shape[1:]
+    agreed = total = 0
+    images = [test_image, test_image[:, : height - height // 3, : width - width // 7]]
+    for image, outputs in zip(images, _run(model, images), strict=True):
+        (expected,) = detector.detect([image])
+        agreed += _count_agreed(expected, image.shape[1:], *outputs)
+        total += max(len(expected.scores), len(outputs[0]))
+    if agreed < _MIN_AGREEMENT * total:
+        raise DetsanError(
+            f"onnxruntime agrees with PyTorch on only {agreed} of {total} detections, so the ONNX "
+            "model was not saved. Use --format state-dict to export the weights"
+        )
+
+
+def _run(model: bytes, images: list[Tensor]) -> list[list[Tensor]]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        outputs: list[Any] = [session.run(None, {"image": p.contiguous().numpy()}) for p in images]
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise DetsanError(
+            f"onnxruntime cannot run the model, so it was not saved: {error}"
+        ) from error
+    return [list(map(torch.from_numpy, arrays)) for arrays in outputs]
+
+
+def _count_agreed(
+    expected: Detections,
+    size_hw: Sequence[int],
+    boxes: Tensor,
+    labels: Tensor,
+    scores: Tensor,
+    masks: Tensor | None = None,
+) -> int:
+    is_match = (
+        ((expected.boxes_xyxy[:, None] - boxes).abs() <= _BOX_TOLERANCE_PX).all(2)
+        & ((expected.scores[:, None] - scores).abs() <= _SCORE_TOLERANCE)
+        & (expected.labels[:, None] == labels)
+    )
+    if masks is not None:
+        for matches, mask in zip(is_match, expected.masks(size_hw), strict=True):
+            differing = ((masks[matches] >= 0.5) != mask).sum((1, 2))
+            matches[matches.clone()] = differing <= 1 + _MASK_TOLERANCE * mask.sum()
+    return int(is_match.any(1).sum())
+
+
+def _images_under(root: str) -> Iterator[Pixels]:
+    """Yield a few images per folder, since some folders hold masks. `root` may no longer exist."""
+    for folder, subfolders, names in os.walk(root):
+        subfolders.sort()
+        images = sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
+        for name in images[:_MAX_IMAGES_PER_FOLDER]:
+            with suppress(UnreadableImageError):
+                yield read_pixels(Path(folder, name))
+
+
+def _synthetic_images() -> Iterator[Pixels]:
+    """Yield coloured squares, in which most detectors find something. Noise avoids tied scores."""
+    rng = np.random.default_rng(0)
+    for side in (16, 40, 80):
+        squares = rng.integers(0, 224, (240 // side, 320 // side, 3), np.uint8)
+        yield squares.repeat(side, 0).repeat(side, 1) + rng.integers(0, 32, (240, 320, 3), np.uint8)
