@@ -43,6 +43,7 @@ def start_process(sanitizer_module: str) -> None:
     def start_sanitizer(_torch: object) -> None:
         own = own_journal()
         own.begin()
+        own.record_crashes()
         try:
             import_module(sanitizer_module).watch_process(settings, own)
         except Exception as error:

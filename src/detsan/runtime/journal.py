@@ -1,5 +1,6 @@
 """The findings and progress of one process, written at once so that they survive a crash."""
 
+import faulthandler
 import json
 import os
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from detsan.findings import Finding
+from detsan.runtime.descriptors import CrashFile, OpenFile
 from detsan.runtime.shared_folder import SharedFolder
 
 HELD = "held"  # the key of an error that its process is still investigating
@@ -29,11 +31,18 @@ class Journal:
     def __init__(self, folder: SharedFolder) -> None:
         self.folder = folder
         self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
-        self._progress: int | None = None
+        self._progress: OpenFile | None = None
+        self._crash_file: CrashFile | None = None
 
     def begin(self) -> None:
         """Create the journal, so that the launcher counts this process."""
         self._append({})
+
+    def record_crashes(self) -> None:
+        """Save the stack at a fatal signal, unless the script uses faulthandler itself."""
+        if not faulthandler.is_enabled():
+            with suppress(OSError):
+                self._crash_file = CrashFile(f"{self.stem}.crash")
 
     def record(self, entry: Entry) -> None:
         """Add an entry, or replace the earlier one with its key."""
@@ -72,9 +81,12 @@ class Journal:
         with suppress(OSError):
             if self._progress is None:
                 self.begin()
-                self._progress = os.open(f"{self.stem}.progress", os.O_WRONLY | os.O_CREAT, 0o666)
-            os.lseek(self._progress, 0, os.SEEK_SET)
-            os.write(self._progress, data)
+                self._progress = OpenFile(f"{self.stem}.progress")
+            if self._crash_file:
+                self._crash_file.reopen_if_closed()
+            descriptor = self._progress.fileno()
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            os.write(descriptor, data)
 
     def _append(self, record: dict[str, Any]) -> None:
         with suppress(OSError), open(f"{self.stem}.journal", "a", encoding="ascii") as file:
