@@ -20,15 +20,17 @@ def run(
     on_error: OnError | None = None,
     checks: Checks | None = None,
     bundles: bool | None = None,
+    check_annotations: bool | None = None,
     rehearse: bool = False,
     report: str | Path | None = None,
 ) -> Report:
     """Run a script or any command under the sanitizer, as `detsan run` does.
 
     `summary["exit_status"]` of the result is the command's own, or minus the signal that killed
-    it. The file `report` is kept up to date while the command runs.
+    it. The file `report` is kept up to date while the command runs. The annotation files that the
+    command opens are checked in the background, unless `check_annotations` is False.
     """
-    settings = choose_settings(select, ignore, on_error, checks, bundles)
+    settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
 
     def save(so_far: Report) -> None:
         if report:
@@ -67,6 +69,7 @@ def choose_settings(
     on_error: str | None = None,
     checks: str | None = None,
     bundles: bool | None = None,
+    check_annotations: bool | None = None,
 ) -> Settings:
     """Arguments come first, then the environment, then pyproject.toml."""
     config = load_config()
@@ -75,4 +78,5 @@ def choose_settings(
         on_error=config.choose("on-error", on_error, "stop"),
         checks=config.choose("checks", checks or os.environ.get("DETSAN_CHECKS") or None, "auto"),
         bundles=config.choose("bundles", bundles, True),
+        check_annotations=config.choose("check-annotations", check_annotations, True),
     )

@@ -45,6 +45,14 @@ def run(
             show_default=False,
         ),
     ] = None,
+    check_annotations: Annotated[
+        bool | None,
+        typer.Option(
+            "--check-annotations/--no-check-annotations",
+            help="Check the annotation files that the script opens (the default).",
+            show_default=False,
+        ),
+    ] = None,
     select: Select = None,
     ignore: Ignore = None,
     report_file: ReportFile = None,
@@ -65,6 +73,7 @@ def run(
             on_error=on_error,
             checks=checks,
             bundles=bundles,
+            check_annotations=check_annotations,
             rehearse=rehearse,
             report=report_file,
         )

@@ -10,8 +10,10 @@ from dataclasses import replace
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
+from detsan.launcher.annotations.background import AnnotationChecker
+from detsan.launcher.annotations.results import CAUSE, add_to_report, warnings_of
 from detsan.launcher.command import resolve_command, watched_environment
-from detsan.launcher.failures import explain_failure
+from detsan.launcher.failures import STOPPED_BY_USER, explain_failure
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
 from detsan.launcher.process import run_child
@@ -28,17 +30,23 @@ def launch(
     """Run the command. `on_change` gets the report so far whenever it may have changed."""
     command = resolve_command(words)
     folder = SharedFolder.create()
-    journal_bytes = 0
+    annotations = AnnotationChecker(folder)
+    last_state: object = None
 
     def poll() -> None:
-        nonlocal journal_bytes
+        nonlocal last_state
+        annotations.start()  # not earlier: `run_child` forks before its first poll
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
             for process in read_old_pythons(folder, settings.policy):  # they print nothing
                 _print_new(process.entries.values(), folder)
+            warnings = warnings_of(annotations.results, settings.policy)
+            _print_once(warnings, folder)
             size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
-            if size != journal_bytes:
-                journal_bytes = size
-                on_change(_collect(folder, settings)[0])
+            if (size, warnings) != last_state:
+                last_state = size, warnings
+                so_far = _collect(folder, settings)[0]
+                so_far.findings += warnings
+                on_change(so_far)
 
     try:
         with _scratch_folder(rehearse) as scratch, closing(follow_stderr()) as stderr:
@@ -48,11 +56,14 @@ def launch(
         report, entries = _collect(folder, settings)
         _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))
+        for finding in settings.policy.apply(causes):
+            report.findings.append(finding)
+            Terminal(sys.stderr).finding(finding)
+        annotations.finish(wait=status not in STOPPED_BY_USER)
+        _report_annotations(annotations, report, settings, folder)
     finally:
+        annotations.close()
         folder.clean_up()
-    for finding in settings.policy.apply(causes):
-        report.findings.append(finding)
-        Terminal(sys.stderr).finding(finding)
     report.summary |= {"exit_status": status, "rehearsal": rehearse}
     return report
 
@@ -68,6 +79,25 @@ def _print_new(entries: Iterable[Entry], folder: SharedFolder) -> None:
     for entry in entries:
         if folder.claim(entry.key):
             Terminal(sys.stderr).finding(entry.finding)
+
+
+def _report_annotations(
+    checker: AnnotationChecker, report: Report, settings: Settings, folder: SharedFolder
+) -> None:
+    """Add the checker's results to the report, and print what has not been printed yet."""
+    report.summary["not_seen"] += checker.not_seen()
+    count = len(report.findings)
+    add_to_report(report, checker.results, settings.policy)
+    _print_once(report.findings[count:], folder)
+    for finding in report.findings:
+        if cause := finding.evidence.get(CAUSE):
+            Terminal(sys.stderr).status(f"the likely cause of {finding.rule} is at {cause}")
+
+
+def _print_once(findings: Iterable[Finding], folder: SharedFolder) -> None:
+    for finding in findings:
+        if folder.claim(str(finding)):
+            Terminal(sys.stderr).finding(finding)
 
 
 def _with_relative_paths(finding: Finding) -> Finding:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from detsan.findings import counted, merge_repeat
+from detsan.launcher.annotations.results import name_sources
 from detsan.launcher.crashes import crash_entry
 from detsan.runtime.journal import Entry, ProcessRecord
 
@@ -65,4 +66,6 @@ def coverage_line(summary: dict[str, Any]) -> str:
         watched += " in a rehearsal, and kept none of its files"
     lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
     sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]
+    if summary.get("annotations"):
+        sentences.insert(0, f"Checked the annotations in {name_sources(summary['annotations'])}")
     return ". ".join([watched, *sentences])

@@ -12,6 +12,7 @@ from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.journal import Entry, Journal
+from detsan.runtime.opened_files import note_opened_files
 from detsan.runtime.patches import Patches
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
@@ -30,6 +31,8 @@ def start_process(sanitizer_module: str) -> None:
     pid = os.getpid()
     if settings.scratch:
         _install_overlay(settings.scratch, folder)
+    if settings.check_annotations:
+        note_opened_files(journal)
 
     def own_journal() -> Journal:
         return journal if os.getpid() == pid else Journal(folder)

@@ -31,6 +31,7 @@ class Journal:
     def __init__(self, folder: SharedFolder) -> None:
         self.folder = folder
         self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
+        self.opened_file = Path(f"{self.stem}.opened")
         self._progress: OpenFile | None = None
         self._crash_file: CrashFile | None = None
 
@@ -75,6 +76,11 @@ class Journal:
         """Record that an uncaught exception is ending the process."""
         self._append({"raised": True})
 
+    def opened(self, path: str) -> None:
+        """Record a file that the script reads. Forked workers share their parent's list."""
+        with suppress(OSError), open(self.opened_file, "a", encoding="ascii") as file:
+            file.write(json.dumps({"path": path}) + "\n")
+
     def progress(self, state: dict[str, Any]) -> None:
         """Overwrite the last known position. This runs at every batch."""
         data = json.dumps(state).encode().ljust(_PROGRESS_BYTES)
@@ -109,6 +115,11 @@ class ProcessRecord:
 
 def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
     return [_read_journal(path) for path in sorted(folder.live.glob("*.journal"))]
+
+
+def read_opened(file: Path) -> list[str]:
+    """The paths that `Journal.opened` has recorded in this file."""
+    return [record["path"] for record in _records(file)]
 
 
 def wait_for_cause(folder: SharedFolder, seconds: float) -> None:

@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).parent.parent
 _SANITIZER = tuple(
     f"{_PACKAGE / name}{os.sep}" for name in ("sanitizer", "adapters", "runtime", "api")
 )
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @cache
@@ -25,7 +25,7 @@ def owner_of(file: str) -> Owner:
     if file.startswith(_SANITIZER):
         return "sanitizer"
     for folder, package in pairwise(Path(file).parts):
-        if folder in _INSTALL_FOLDERS:
+        if folder in INSTALL_FOLDERS:
             return "runtime" if package == "torch" else "library"
     if file.startswith(f"{_PACKAGE}{os.sep}"):
         return "library"
