@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from detsan.api.extras import require_train_extra
 from detsan.api.watching import sanitize
 from detsan.findings import Report
-from detsan.runtime.settings import Checks, OnError
+from detsan.runtime.settings import CheckMode, OnError
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -32,7 +32,7 @@ class SanitizerCallback(Callback):
         select: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
         on_error: OnError | None = None,
-        checks: Checks | None = None,
+        checks: CheckMode | None = None,
         bundles: bool | None = None,
     ) -> None:
         self.report = Report()

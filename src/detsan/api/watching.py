@@ -9,7 +9,7 @@ from detsan.api.extras import require_train_extra
 from detsan.findings import Report
 from detsan.findings.config import load_config
 from detsan.launcher.launch import launch
-from detsan.runtime.settings import Checks, OnError, Settings
+from detsan.runtime.settings import CheckMode, OnError, Settings
 
 
 def run(
@@ -18,17 +18,19 @@ def run(
     select: Iterable[str] | None = None,
     ignore: Iterable[str] | None = None,
     on_error: OnError | None = None,
-    checks: Checks | None = None,
+    checks: CheckMode | None = None,
     bundles: bool | None = None,
+    check_annotations: bool | None = None,
     rehearse: bool = False,
     report: str | Path | None = None,
 ) -> Report:
     """Run a script or any command under the sanitizer, as `detsan run` does.
 
     `summary["exit_status"]` of the result is the command's own, or minus the signal that killed
-    it. The file `report` is kept up to date while the command runs.
+    it. The file `report` is kept up to date while the command runs. The annotation files that the
+    command opens are checked in the background, unless `check_annotations` is False.
     """
-    settings = choose_settings(select, ignore, on_error, checks, bundles)
+    settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
 
     def save(so_far: Report) -> None:
         if report:
@@ -46,7 +48,7 @@ def sanitize(
     select: Iterable[str] | None = None,
     ignore: Iterable[str] | None = None,
     on_error: OnError | None = None,
-    checks: Checks | None = None,
+    checks: CheckMode | None = None,
     bundles: bool | None = None,
 ) -> Iterator[Report]:
     """Watch a block of code. The report that it yields fills as findings are made.
@@ -67,6 +69,7 @@ def choose_settings(
     on_error: str | None = None,
     checks: str | None = None,
     bundles: bool | None = None,
+    check_annotations: bool | None = None,
 ) -> Settings:
     """Arguments come first, then the environment, then pyproject.toml."""
     config = load_config()
@@ -78,4 +81,5 @@ def choose_settings(
         box_format=config.values.get("box-format"),
         box_units=config.values.get("box-units"),
         num_classes=config.values.get("num-classes"),
+        check_annotations=config.choose("check-annotations", check_annotations, True),
     )

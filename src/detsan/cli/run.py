@@ -8,7 +8,7 @@ import typer
 from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
-from detsan.runtime.settings import Checks, OnError
+from detsan.runtime.settings import CheckMode, OnError
 
 # Everything from the script's name on belongs to the script.
 CONTEXT = {"allow_interspersed_args": False}
@@ -24,7 +24,7 @@ def run(
         typer.Option(help="At an error: stop (the default), report and continue, or open pdb."),
     ] = None,
     checks: Annotated[
-        Checks | None,
+        CheckMode | None,
         typer.Option(
             help="Check values at each operator (eager) or once per step (deferred). "
             "The default is eager on a CPU and deferred on a GPU."
@@ -42,6 +42,14 @@ def run(
         typer.Option(
             "--bundles/--no-bundles",
             help="Save the batch and a picture of each error under .detsan/ (the default).",
+            show_default=False,
+        ),
+    ] = None,
+    check_annotations: Annotated[
+        bool | None,
+        typer.Option(
+            "--check-annotations/--no-check-annotations",
+            help="Check the annotation files that the script opens (the default).",
             show_default=False,
         ),
     ] = None,
@@ -65,6 +73,7 @@ def run(
             on_error=on_error,
             checks=checks,
             bundles=bundles,
+            check_annotations=check_annotations,
             rehearse=rehearse,
             report=report_file,
         )

@@ -9,7 +9,7 @@ from detsan.findings import Policy
 from detsan.findings.wording import require_choice
 
 OnError = Literal["stop", "report", "pdb"]
-Checks = Literal["auto", "eager", "deferred"]
+CheckMode = Literal["auto", "eager", "deferred"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]  # as in `targets`, which would import NumPy
 BoxUnits = Literal["pixels", "relative"]
 
@@ -18,7 +18,7 @@ BoxUnits = Literal["pixels", "relative"]
 class Settings:
     policy: Policy = field(default_factory=Policy)
     on_error: OnError = "stop"
-    checks: Checks = "auto"  # eager on a CPU, deferred on an accelerator
+    checks: CheckMode = "auto"  # eager on a CPU, deferred on an accelerator
     bundles: bool = True
     check_annotations: bool = True  # the launcher checks the annotation files that the script opens
     # What `[tool.detsan]` states about the targets of a model that detsan does not know.
@@ -29,7 +29,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_choice("on-error", self.on_error, get_args(OnError))
-        require_choice("checks", self.checks, get_args(Checks))
+        require_choice("checks", self.checks, get_args(CheckMode))
         if self.box_format is not None:
             require_choice("box-format", self.box_format, get_args(BoxFormat))
         if self.box_units is not None:

@@ -1,9 +1,7 @@
 """Watching a whole process, from its import of torch to whichever way it ends."""
 
 import atexit
-import faulthandler
 import sys
-from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
@@ -21,9 +19,6 @@ def watch_process(settings: Settings, journal: Journal) -> None:
     session = Session(settings, journal)
     session.start()
     _Endings(session, rehearsing=settings.scratch is not None).install()
-    if not faulthandler.is_enabled():
-        with suppress(OSError):
-            faulthandler.enable(open(f"{journal.stem}.crash", "w"))  # noqa: SIM115
 
 
 class _Endings:
