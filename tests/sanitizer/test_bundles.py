@@ -44,14 +44,14 @@ def root_of_zero():
 
 
 def bundle_of(fault):
-    (finding,) = watch(fault, bundles=True)
+    *_, finding = watch(fault, bundles=True)
     return Path(finding.saved)
 
 
 @pytest.mark.usefixtures("_both_modes")
 @pytest.mark.parametrize("fault", [merged_masks, centre_on_edge, log_of_zero, root_of_zero])
 def test_an_error_is_reproduced_from_its_bundle(fault):
-    (finding,) = watch(fault, bundles=True)
+    *_, finding = watch(fault, bundles=True)
     replay = detsan.replay(finding.saved)
     assert replay.reproduced
     assert (replay.finding.message, replay.finding.samples) == (finding.message, finding.samples)

@@ -169,12 +169,14 @@ def test_the_users_own_loss_or_hook_may_take_other_targets():
         assert fit(model, yolo_kit.Spoiled(CLASS, -1)) == []
 
 
-def test_a_subclass_with_its_own_forward_may_take_other_targets():
+def test_a_subclass_with_its_own_forward_is_checked_but_never_stopped():
     class Shifted(Listed):
         def forward(self, pixel_values, labels):
             return super().forward(pixel_values, labels)
 
-    assert fit(Shifted(), yolo_kit.Spoiled(CLASS, yolo_kit.NUM_CLASSES)) == []
+    findings = fit(Shifted(), yolo_kit.Spoiled(CLASS, yolo_kit.NUM_CLASSES))
+    assert indices(only(findings, "label-out-of-range", "warning")) == [10]
+    assert fit(Shifted(), yolo_kit.Spoiled(CLASS, -1)) == []
 
 
 def test_the_last_batch_of_a_loader_that_fetches_ahead_keeps_its_epoch():

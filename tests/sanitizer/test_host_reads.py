@@ -103,6 +103,7 @@ def test_a_whole_step_takes_three_reads():
             with reads:
                 torch.autograd.backward(loss)
                 optimizer.step()
+            optimizer.zero_grad()
 
     assert not watch(train, checks="deferred")
     assert reads.count == 3 * 4

@@ -1,17 +1,21 @@
 import math
 import sys
+from functools import partial
 
 import kit
 import lightning
 import numpy as np
 import pytest
+import scripts
 import torch
 import torch.nn.functional as F
 import yolo_kit
-from scripts import indices, is_blamed, only, watch
+from scripts import indices, is_blamed, only
 from yolo_kit import Detector, Spoiled, at_objects
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
+# These tests make a NaN from a bad box, which the target rules would report first.
+watch = partial(scripts.watch, ignore=["box"])
 
 
 def log_sizes(output, rows):
@@ -42,10 +46,8 @@ def softmax_over_nothing(output, rows):
 
 LOSSES = {
     log_sizes: "non-finite-value",
-    log_sizes_with_a_finite_gradient: "non-finite-value",
     after_a_masked_nan: "non-finite-value",
     root_in_backward: "non-finite-gradient",
-    softmax_over_nothing: "non-finite-value",
 }
 
 
@@ -76,17 +78,24 @@ def assert_caught(findings, model, rule="non-finite-value", samples=(10,), sever
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_born_inside_the_model(loss):
+def test_a_nan_made_inside_the_model(loss):
     model = Detector(loss)
     finding = assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model, LOSSES[loss])
     assert finding.certainty == "proven"
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_born_outside_the_model(loss):
+def test_a_nan_made_outside_the_model(loss):
     model = yolo_kit.network()
     finding = assert_caught(watch(lambda: fit_outside(model, batches(), loss)), model, LOSSES[loss])
     assert finding.certainty == "proven"
+
+
+@pytest.mark.parametrize("loss", [log_sizes_with_a_finite_gradient, softmax_over_nothing])
+def test_a_nan_loss_with_finite_gradients_does_not_stop_the_run(loss):
+    model = Detector(loss)
+    findings = watch(lambda: yolo_kit.fit(model, batches(), epochs=2))
+    assert assert_caught(findings, model, severity="warning").count == 2
 
 
 def test_the_message_gives_the_operator_and_its_input():
@@ -94,7 +103,7 @@ def test_the_message_gives_the_operator_and_its_input():
     assert finding.message == "log makes infinity from 0"
 
 
-def test_born_in_a_loss_module():
+def test_a_nan_made_in_a_loss_module():
     class Criterion(torch.nn.Module):
         forward = staticmethod(root_in_backward)
 
@@ -262,6 +271,7 @@ def test_a_step_with_two_batches(order):
         for pair in zip(*[batches(), sound][::order], strict=True):
             sum(log_sizes(model(images), rows) for images, rows in pair).backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     assert_caught(watch(train), model)
 
@@ -313,7 +323,7 @@ def test_a_second_models_loss_is_not_compared_with_the_firsts():
     assert not watch(train)
 
 
-def test_gradients_that_the_script_mends_are_no_fault():
+def test_gradients_that_the_script_fixes_are_no_fault():
     model = Detector(root_in_backward)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -336,7 +346,7 @@ def test_reporting_drops_the_step_and_goes_on():
     assert "dropped" in finding.notes[0]
 
 
-def test_born_in_the_dataset():
+def test_a_nan_made_in_the_dataset():
     class Standardised(yolo_kit.GridBlocks):
         def __getitem__(self, index):
             image, rows = super().__getitem__(index)
@@ -370,7 +380,7 @@ def test_a_nan_that_trips_an_assertion():
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
-def test_born_in_numpy_it_is_placed_at_its_first_use():
+def test_a_nan_made_in_numpy_it_is_placed_at_its_first_use():
     def by_numpy(output, rows):
         wanted = torch.from_numpy(np.log(rows[:, 4].numpy()))
         return F.mse_loss(at_objects(output, rows)[:, 3], wanted)  # blame
@@ -379,7 +389,7 @@ def test_born_in_numpy_it_is_placed_at_its_first_use():
     assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model)
 
 
-def test_born_in_a_custom_functions_own_gradient():
+def test_a_nan_made_in_a_custom_functions_own_gradient():
     class Root(torch.autograd.Function):
         @staticmethod
         def forward(context, values):
@@ -476,7 +486,7 @@ def test_divergence_blames_no_sample(build, rate):
     assert {finding.location.function for finding in findings} == {"fit"}
 
 
-def test_born_in_a_library_it_is_placed_at_the_call_of_the_model():
+def test_a_nan_made_in_a_library_it_is_placed_at_the_call_of_the_model():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
     model[0].weight.data.fill_(1e38)
 

@@ -41,7 +41,7 @@ def test_it_leaves_nothing_behind(tmp_path):
     with detsan.sanitize() as report:
         train()
         torch.zeros(0).mean().nan_to_num()
-    assert report.summary == {"steps": 2, "batches": 2, "samples": 4, "not_seen": []}
+    assert report.summary == {"steps": 2, "batches": 2, "samples": 4, "assumed": [], "not_seen": []}
     assert hooks() == before
     assert not list(tmp_path.iterdir())
     with pytest.raises(IndexError):
@@ -94,11 +94,11 @@ def test_a_torch_without_a_hook_says_what_is_not_checked(monkeypatch):
     only(report.findings, "image-range")
 
 
-def test_an_unknown_model_is_a_blind_spot():
+def test_a_model_whose_targets_cannot_be_found_is_a_blind_spot():
     with detsan.sanitize() as report:
-        model = yolo_kit.Detector(lambda output, rows: output.mean())
-        yolo_kit.fit(model, yolo_kit.loader(yolo_kit.GridBlocks(4)))
-    assert "given to Detector" in report.summary["not_seen"][0]
+        model = yolo_kit.Detector(lambda output, _: output.mean())
+        yolo_kit.fit(model, [(torch.rand(2, 3, 64, 64), torch.rand(2, 7))])
+    assert report.summary["not_seen"] == ["the targets of Detector, which detsan could not find"]
 
 
 def test_compiled_code_runs_as_one_graph_and_is_a_blind_spot():

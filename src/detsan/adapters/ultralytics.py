@@ -18,7 +18,7 @@ _METHODS = ("forward", "loss", "init_criterion")  # a subclass with its own may 
 
 class UltralyticsAdapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
-        if is_list_of(part, Mapping) and all(map(_has_columns, part)):  # samples, not yet collated
+        if is_list_of(part, Mapping) and all(map(_is_sample, part)):
             targets = [_fields(sample, masks=None) for sample in part]
             unpack = without_angles if _is_rotated(part[0]["bboxes"]) else None
             return DetectionBatch((), targets, habit=_CONVENTION, unpack=unpack)
@@ -49,6 +49,11 @@ def _has_columns(fields: Mapping[Any, Any]) -> bool:
     if not (is_array(boxes, 2) and is_array(labels, 1, 2)):
         return False
     return fields["bboxes"].shape[1] in (4, 5) and len(fields["cls"]) == len(fields["bboxes"])
+
+
+def _is_sample(fields: Mapping[Any, Any]) -> bool:
+    """Whether it is one image, which has not been collated yet."""
+    return _has_columns(fields) and not is_array(fields.get("img"), 4)
 
 
 def _fields(fields: Mapping[Any, Any], masks: Any) -> dict[str, Any]:

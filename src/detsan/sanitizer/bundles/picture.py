@@ -24,7 +24,9 @@ def draw_sample(data: Any, position: int) -> Image.Image | None:
     if position >= len(images) or getattr(images[position], "is_meta", False):
         return None
     image = viewable(to_numpy(images[position]))
-    target = target_to_numpy(batch.targets[position]) if batch else {}
+    target = (
+        target_to_numpy(batch.targets[position]) if batch and position < len(batch.targets) else {}
+    )
     boxes, labels, masks = (target.get(key) for key in ("boxes", "labels", "masks"))
     if not (isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)):
         boxes = np.zeros((0, 4))

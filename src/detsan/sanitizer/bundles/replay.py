@@ -109,7 +109,8 @@ def _check_operator(repro: dict[str, Any], inputs: Any, saved: Finding) -> str |
     (table.ATEN | table.TORCHVISION | table.BACKWARD)[name](
         OpCall(name, args, kwargs, Sink(collect))
     )
-    return next((v.finding.message for v in seen if v.finding.rule == saved.rule), None)
+    rule = repro["details"].get("rule", saved.rule)  # the finding may name this violation's cause
+    return next((v.finding.message for v in seen if v.finding.rule == rule), None)
 
 
 def _check_contract(repro: dict[str, Any], inputs: Any, saved: Finding) -> str | None:
@@ -118,8 +119,8 @@ def _check_contract(repro: dict[str, Any], inputs: Any, saved: Finding) -> str |
         "convention": BoxConvention(**details["convention"]),
         "classes": Classes(**details["classes"]),
     }
-    verdict = check_batch(images, targets, Contract(**details | parts), TorchArrays(deferred=False))
-    return next((found.message for found, _ in verdict.findings if found.rule == saved.rule), None)
+    result = check_batch(images, targets, Contract(**details | parts), TorchArrays(deferred=False))
+    return next((found.message for found, _ in result.findings if found.rule == saved.rule), None)
 
 
 def _is_arithmetic(name: str) -> bool:

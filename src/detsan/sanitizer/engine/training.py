@@ -40,11 +40,7 @@ class TrainingEvents:
                 if is_compiling():
                     return original(module, *args, **kwargs)
                 state = thread.state
-                if (
-                    state is not None
-                    and state.calls.running
-                    and not (inner and id(module) in inner)
-                ):
+                if state and state.calls.running and not (inner and id(module) in inner):
                     return original(module, *args, **kwargs)  # nearly every call leaves here
                 forward = self._begin_call(module, args, kwargs)
                 if forward is None:

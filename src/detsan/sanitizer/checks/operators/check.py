@@ -93,7 +93,9 @@ class OperatorCheck(Check):
             finding,
             op.stack,
             partial(self._attribute, violation),
-            repro=Repro("operator", {"operator": op.name}, (op.given, op.kwargs)),
+            repro=Repro(
+                "operator", {"operator": op.name, "rule": finding.rule}, (op.given, op.kwargs)
+            ),
             frame=stacks.user_frame() if stopper.debugs else None,
             may_be_nan=not math.isfinite(violation.value) or violation.value in _NAN_AS_INTEGER,
         )

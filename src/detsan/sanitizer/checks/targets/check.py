@@ -2,13 +2,12 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,6 +16,14 @@ from detsan.adapters.search import find_images
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.checks.targets.arrays import (
+    WITHOUT_MASKS,
+    as_tensors,
+    begin_check,
+    image_ranges,
+    shapes_of,
+)
+from detsan.sanitizer.checks.targets.held import HeldFindings
 from detsan.sanitizer.checks.targets.inferred import InferredTargets
 from detsan.sanitizer.checks.targets.models import Model, describe_model
 from detsan.sanitizer.checks.targets.step import (
@@ -33,8 +40,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.readback import TorchArrays, plain, read_values
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.targets import BoxConvention
-from detsan.targets.batch import BatchCheck, BatchFindings, NumpyArrays
+from detsan.targets.batch import BatchCheck, BatchFindings
 from detsan.targets.contract import Contract
 from detsan.targets.images import check_image
 
@@ -54,15 +60,7 @@ class _Found:
     stack: stacks.Stack
     attribute: Attribute
     class_count: int | None = None
-
-
-@dataclass
-class _Held:
-    """A finding that waits, since its step may fail or the inferred convention may change."""
-
-    pending: PendingFinding
-    source: InferredTargets
-    convention: BoxConvention | None  # None if the finding holds in any
+    is_finite_checked: bool = False
 
 
 @dataclass
@@ -71,8 +69,7 @@ class _Loop:
     served: deque[tuple[LoaderPass, _Found]] = field(
         default_factory=lambda: deque(maxlen=_MAX_SERVED)
     )
-    of_step: list[_Held] = field(default_factory=list)
-    of_run: list[_Held] = field(default_factory=list)
+    held: HeldFindings = field(default_factory=HeldFindings)
 
 
 class TargetCheck(Check):
@@ -96,7 +93,7 @@ class TargetCheck(Check):
             return
         data = data if loader_pass.batched else [data]
         found = parse_batch(data)
-        loop.images = _stand_ins(found.images if found else find_images(data))
+        loop.images = shapes_of(found.images if found else find_images(data))
         if found is None:
             return
         if len(self._loaders) > _MAX_LOADERS:
@@ -123,7 +120,7 @@ class TargetCheck(Check):
         elif not model.has_known_part:  # a wrapper may convert the targets for its known part
             found = parse_batch(inputs, self._loop.images)
             if len(images := found.images if found else find_images(inputs)):
-                self._loop.images = _stand_ins(images)
+                self._loop.images = shapes_of(images)
             self._take(found, model, forward.call)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -135,7 +132,8 @@ class TargetCheck(Check):
         """In validation the boxes often go only to a metric, and may be in any convention."""
         if not forward.call.grad_enabled:
             for loader_pass, found in self._loop.served:
-                if loader_pass.epoch is None:
+                if loader_pass.epoch is None and not found.is_finite_checked:
+                    found.is_finite_checked = True
                     self._check_finite(found)
 
     def before_backward(self, backward: Backward) -> None:
@@ -178,12 +176,12 @@ class TargetCheck(Check):
         if found is None:
             return
         source, values = model.targets, found.values_to_read()
-        extras = _image_ranges(found.images) if found.contract else []
+        extras = image_ranges(found.images) if found.contract else []
         if found.predictions is not None and source.predicts_relative is None:
             extras = [plain(found.predictions).abs().amax()] if not found.contract else extras
         stack = call.stack if self.engine.state.calls.running is None else stacks.capture()
         if not found.contract:
-            found = replace(found, images=_stand_ins(found.images), predictions=None)
+            found = replace(found, images=shapes_of(found.images), predictions=None)
 
         def check(read: list[Any]) -> None:
             batch, read_extras = found.with_values(read[: len(values)]), read[len(values) :]
@@ -211,18 +209,18 @@ class TargetCheck(Check):
             step.has_found_any = True
             (self._check_finite if step.is_checked else self._check_inferred)(found)
 
-    def _check_contract(self, found: _Found, contract: Contract, image_ranges: list[Any]) -> None:
+    def _check_contract(self, found: _Found, contract: Contract, ranges: list[Any]) -> None:
         batch = found.batch
 
         def report(result: BatchFindings) -> None:
             if findings := with_overrides(result.findings, batch.severity_overrides):
-                targets = [_as_tensors(target) for target in batch.targets]
+                targets = [as_tensors(target) for target in batch.targets]
                 repro = Repro("contract", asdict(contract), (list(batch.images), targets))
                 submit_all(self.engine, findings, found.stack, found.attribute, repro)
 
-        check = _begin(batch, contract, _WITHOUT_MASKS)
+        check = begin_check(batch, contract, WITHOUT_MASKS)
         result = check.finish(check.to_read)
-        for position, (lowest, highest) in enumerate(image_ranges[0] if image_ranges else ()):
+        for position, (lowest, highest) in enumerate(ranges[0] if ranges else ()):
             if finding := check_image("float", lowest, highest, contract):
                 result.add(finding, [position])
         report(result)
@@ -231,7 +229,7 @@ class TargetCheck(Check):
 
     def _check_inferred(self, found: _Found) -> None:
         batch, source = found.batch, found.source
-        check = _begin(batch, _NO_CONTRACT, _WITHOUT_MASKS)
+        check = begin_check(batch, _NO_CONTRACT, WITHOUT_MASKS)
         result = check.gather(check.to_read)
         source.observe(batch, result.objects, found.class_count or self._stated_class_count())
         findings = source.check(batch, result)
@@ -252,7 +250,7 @@ class TargetCheck(Check):
     def _check_finite(self, found: _Found) -> None:
         boxes = (target.get("boxes") for target in found.batch.targets)
         if not all(np.isfinite(own).all() for own in boxes if isinstance(own, np.ndarray)):
-            check = _begin(found.batch, _NO_CONTRACT, _WITHOUT_MASKS)
+            check = begin_check(found.batch, _NO_CONTRACT, WITHOUT_MASKS)
             self._report(found, found.source.check_finite(check.gather(check.to_read).objects))
 
     def _check_masks(
@@ -260,7 +258,7 @@ class TargetCheck(Check):
     ) -> None:
         """Reducing masks to their extents is slow, so only some steps do it."""
         if self.engine.state.is_sampled and any("masks" in target for target in batch.targets):
-            check = _begin(batch, contract, TorchArrays(deferred=False))
+            check = begin_check(batch, contract, TorchArrays(deferred=False))
             self._read_soon(check.to_read, partial(then, check), defer=False)
 
     def _report(self, found: _Found, findings: Located) -> None:
@@ -274,25 +272,12 @@ class TargetCheck(Check):
             # A NaN that reaches the loss is reported there, as an error.
             if finding.severity == "warning" and finding.rule != "box-not-finite":
                 self.engine.submit(pending)
-                continue
-            convention = None if finding.rule == "box-not-finite" else source.inference.convention
-            pending = pending.pinned(self.engine.state.timeline.step_info())
-            self._loop.of_step.append(_Held(pending, source, convention))
+            else:
+                self._loop.held.add(pending.pinned(self.engine.state.timeline.step_info()), source)
 
     def _release(self, is_last: bool) -> None:
-        loop = self._loop
-        if loop.of_step:
-            loop.of_run += [] if self.engine.state.failed else loop.of_step
-            loop.of_step = []
-        waiting, loop.of_run = loop.of_run, []
-        for held in waiting:
-            source = held.source
-            if held.convention and not (source.is_settled or is_last):
-                loop.of_run.append(held)
-            elif not held.convention or (
-                source.are_boxes and held.convention == source.inference.convention
-            ):
-                self.engine.submit(held.pending)
+        for pending in self._loop.held.release(self.engine.state.failed, is_last):
+            self.engine.submit(pending)
 
     def _stated_class_count(self) -> int | None:
         modules = self.engine.state.calls.learning_modules()
@@ -322,50 +307,3 @@ class TargetCheck(Check):
         if size != len(batch.keys):  # the collate function has dropped samples
             return finder.unknown(batch)
         return finder.at_positions(batch.layout(), positions, "the offending value")
-
-
-class _WithoutMasks(NumpyArrays):
-    def project(self, masks: Any) -> Sequence[Any]:
-        return ()
-
-
-_WITHOUT_MASKS = _WithoutMasks()
-
-
-def _begin(batch: DetectionBatch, contract: Contract, arrays: NumpyArrays) -> BatchCheck:
-    """The rules on the batch's targets, without its images' values."""
-    sizes: list[Any] = [None] * len(batch.targets)
-    if len(batch.images) == len(sizes):
-        sizes = [tuple(image.shape[-2:]) for image in batch.images]
-    if contract.convention.relative:  # such boxes fit masks of any resolution
-        masks = (target.get("masks") for target in batch.targets)
-        sizes = [tuple(getattr(m, "shape", ())[1:]) or s for m, s in zip(masks, sizes, strict=True)]
-    return BatchCheck((), batch.targets, contract, arrays, sizes)
-
-
-def _image_ranges(images: Any) -> list[Tensor]:
-    """One (B, 2) tensor of each image's lowest and highest value, or none for integer images."""
-    if not (
-        len(images) and all(isinstance(i, Tensor) and i.is_floating_point() for i in images[:1])
-    ):
-        return []
-    if isinstance(images, Tensor):
-        return [torch.stack(plain(images).flatten(1).aminmax(dim=1), 1)]
-    return [torch.stack([torch.stack(plain(image).aminmax()) for image in images])]
-
-
-def _stand_ins(images: Any) -> list[Any]:
-    """Objects with only the images' shapes."""
-    if hasattr(images, "shape"):
-        return [_Shape(tuple(images.shape[1:]))] * len(images)
-    return [_Shape(tuple(image.shape)) for image in images]
-
-
-@dataclass(frozen=True, slots=True)
-class _Shape:
-    shape: tuple[int, ...]
-
-
-def _as_tensors(target: Mapping[str, Any]) -> dict[str, Tensor]:
-    arrays = {key: value for key, value in target.items() if isinstance(value, np.ndarray | Tensor)}
-    return {key: torch.as_tensor(value) for key, value in arrays.items()}
