@@ -502,3 +502,38 @@ def test_a_fault_in_every_sample_blames_none():
     finding = only(watch(lambda: yolo_kit.fit(model, batches())), "non-finite-gradient")
     assert finding.notes[0].startswith("No sample is at fault")
     assert len(finding.evidence["batch"]) == 4
+
+
+def test_a_nan_is_followed_through_a_heads_permute_and_reshape():
+    def head(output, rows):
+        scaled = output / rows[:, 4].prod()  # blame
+        return scaled.permute(0, 2, 3, 1).reshape(-1, 7).square().mean()
+
+    model = Detector(head)
+    assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model)
+
+
+def mse_in_half(output, rows):
+    return F.mse_loss(at_objects(output, rows)[:, 3].half(), (rows[:, 4] * 200).half())  # blame
+
+
+def cast_to_half(output, rows):
+    return (at_objects(output, rows)[:, 3] + rows[:, 4] * 1e5).half().mean()  # blame
+
+
+@pytest.mark.parametrize("loss", [mse_in_half, cast_to_half])
+def test_a_half_overflow_outside_any_module(loss):
+    loader = yolo_kit.loader(Spoiled(3, 2.0))
+    findings = watch(lambda: fit_outside(yolo_kit.network(), loader, loss))
+    assert is_blamed(only(findings, "half-overflow"))
+
+
+@pytest.mark.parametrize("collate", [None, yolo_kit.collate])
+def test_a_mean_over_no_objects_names_the_image_in_a_batch_of_one(collate):
+    def loss(output, rows):
+        return (output.mean() - rows[..., -1]).abs().mean()  # blame
+
+    model = yolo_kit.network()
+    loader = torch.utils.data.DataLoader(WithoutObjects(), collate_fn=collate)
+    findings = watch(lambda: fit_outside(model, loader, loss))
+    assert_caught(findings, model, "empty-reduction", severity="warning")

@@ -140,7 +140,7 @@ class Engine:
 
     def report(self, finding: Finding, stack: stacks.Stack | None = None) -> None:
         """Submit a finding that has no sample. By default it is at the user's current line."""
-        self.submit(PendingFinding(finding, stack or stacks.capture()))
+        self.submit(PendingFinding(finding, stack or _outside_hook(stacks.capture())))
 
     def submit(self, pending: PendingFinding) -> None:
         state = self.state
@@ -213,3 +213,9 @@ class Engine:
         self.patches.close()
         self.kernels.close()
         self.states.reset()
+
+
+def _outside_hook(stack: stacks.Stack) -> stacks.Stack:
+    """Drop the frames of the running hook: a plugin's would count as the user's."""
+    callers = Engine.emit.__code__, Engine.flush.__code__
+    return next((stack[n:] for n, (code, _) in enumerate(stack) if code in callers), stack)

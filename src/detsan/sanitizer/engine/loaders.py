@@ -33,7 +33,7 @@ class LoaderEvents:
 
     def index_drawn(self, iterator: object, draw: Callable[[], Any]) -> Any:
         loader_pass = self._passes.get(iterator)
-        if loader_pass is None:  # it began before we did
+        if loader_pass is None:
             return draw()
         index = self._rehearsal.draw(loader_pass, draw) if self._rehearsal else draw()
         loader_pass.drawn += 1
@@ -41,7 +41,7 @@ class LoaderEvents:
         return index
 
     def next_batch(self, iterator: object, fetch: Callable[[], Any]) -> Any:
-        loader_pass = self._passes.get(iterator)
+        loader_pass = self._passes.get(iterator) or self._adopt(iterator)
         if loader_pass is None:
             return fetch()
         if again := self._before_batch(loader_pass):
@@ -78,6 +78,14 @@ class LoaderEvents:
     def worker_failed(self, description: object) -> None:
         self._worker_failure = description if isinstance(description, LoadFailure) else None
 
+    def _adopt(self, iterator: object) -> LoaderPass | None:
+        """Follow an iterator that was made before the session began."""
+        with self._engine.shield():
+            self.pass_began(iterator, internals.loader_like(iterator))
+            if loader_pass := self._passes.get(iterator):
+                loader_pass.in_flight = internals.tasks_in_flight(iterator)
+        return self._passes.get(iterator)
+
     def _before_batch(self, loader_pass: LoaderPass) -> ServedBatch | None:
         """End the step. Returns a batch to serve again, if a check wants the step repeated."""
         engine, again = self._engine, None
@@ -96,6 +104,9 @@ class LoaderEvents:
         is_one_of_a_stream = len(keys) == 1 and keys[0] is None
         if is_one_of_a_stream and is_record(data):
             loader_pass.batched, loader_pass.is_regrouped = False, True
+        if not keys:
+            state.timeline.batch_served(loader_pass, 0)
+            return
         batch = state.finder.batches.add(loader_pass, keys, data)
         if engine.states.thread.state is None:
             engine.states.thread.first_batch = batch
@@ -128,7 +139,7 @@ class LoaderEvents:
             task for task in loader_pass.in_flight if internals.task_is_finished(iterator, task)
         ]
         indices = [loader_pass.in_flight.pop(task) for task in tasks]
-        if not indices:
+        if not indices or (indices[-1] is None and loader_pass.batched):
             return []
         # A BatchSampler given as the sampler makes batches without the loader knowing.
         loader_pass.batched |= isinstance(indices[-1], list)

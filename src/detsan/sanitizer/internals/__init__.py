@@ -44,8 +44,10 @@ from detsan.sanitizer.internals.dispatcher import (
 )
 from detsan.sanitizer.internals.loaders import (
     LoaderListener,
+    loader_like,
     task_being_sent,
     task_is_finished,
+    tasks_in_flight,
     watch_loaders,
 )
 from detsan.sanitizer.internals.tensors import (
@@ -96,6 +98,7 @@ __all__ = [
     "is_tracing",
     "is_view",
     "job_name",
+    "loader_like",
     "local_values",
     "need_node_shapes",
     "newest_node_number",
@@ -111,6 +114,7 @@ __all__ = [
     "storage_key",
     "task_being_sent",
     "task_is_finished",
+    "tasks_in_flight",
     "uncompiled",
     "version_of",
     "watch_loaders",

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import dataloader
+from torch.utils.data import BatchSampler, SequentialSampler, dataloader
 
 from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
@@ -38,13 +39,6 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
 
         return begin
 
-    def restarting(original: Function) -> Function:
-        def restart(self: object, loader: Any, *args: Any, **kwargs: Any) -> None:
-            listener.pass_began(self, loader)  # first, since this draws the workers' first indices
-            original(self, loader, *args, **kwargs)
-
-        return restart
-
     def describing(original: Function) -> Function:
         def describe(self: Any, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
@@ -64,11 +58,36 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
     for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
         patches.wrap(fetcher, "fetch", lambda f: lambda *a: listener.loading(lambda: f(*a)))
     patches.wrap(base, "__init__", beginning)
-    patches.wrap(base, "_reset", restarting)
+    patches.wrap(base, "_reset", beginning)
     patches.wrap(base, "_next_index", lambda f: lambda it: listener.index_drawn(it, lambda: f(it)))
     patches.wrap(base, "__next__", lambda f: lambda it: listener.next_batch(it, lambda: f(it)))
     patches.wrap(torch._utils.ExceptionWrapper, "__init__", describing)
     patches.wrap(torch._utils.ExceptionWrapper, "reraise", announcing)
+
+
+def loader_like(iterator: Any) -> Any:
+    """The loader's settings, as its iterator has copied them."""
+    return SimpleNamespace(
+        dataset=iterator._dataset,
+        batch_sampler=iterator._index_sampler if iterator._auto_collation else None,
+        collate_fn=iterator._collate_fn,
+        num_workers=iterator._num_workers,
+        prefetch_factor=getattr(iterator, "_prefetch_factor", None),
+    )
+
+
+def tasks_in_flight(iterator: Any) -> dict[int, Any]:
+    """The indices that were sent to the workers before we watched, where they can be worked out.
+
+    That needs a sampler that goes in order. With any other they are None.
+    """
+    sampler = iterator._index_sampler
+    in_order = type(sampler) is BatchSampler and type(sampler.sampler) is SequentialSampler
+    tasks = getattr(iterator, "_task_info", ())
+    if not in_order:
+        return dict.fromkeys(tasks)
+    indices, size = range(len(sampler.sampler)), sampler.batch_size
+    return {task: list(indices[task * size : (task + 1) * size]) for task in tasks}
 
 
 def task_being_sent(iterator: Any) -> int:

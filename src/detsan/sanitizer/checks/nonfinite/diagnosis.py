@@ -64,6 +64,8 @@ class Diagnosis:
     def from_tape(self) -> PendingFinding | None:
         origin = self.tape.search()
         pending = self.explain(origin, self._engine.state.calls.latest) if origin else None
+        if origin is None and not self.history.has_exploded:
+            pending = self._from_a_cast()
         return pending and pending.changed(certainty="likely")
 
     def behind(self, symptom: PendingFinding) -> PendingFinding | None:
@@ -163,6 +165,13 @@ class Diagnosis:
             return False
         backward = origin.gradient_of is not None
         return self._trace(replace(call, autocast=[]), backward, call.inputs.fresh()) is None
+
+    def _from_a_cast(self) -> PendingFinding | None:
+        if (user := self.tape.first_half_infinity()) is None:
+            return None
+        message = f"a value is too large for half precision, and reaches {user.name} as infinity"
+        attribute = partial(self._blame, user, self._engine.state.calls.latest, inside=False)
+        return PendingFinding(Finding("half-overflow", message), user.stack, attribute)
 
     def _from_outside(self, origin: Origin, call: Call | None) -> PendingFinding | None:
         """The finding for a value that was in the weights or in the batch before the step."""

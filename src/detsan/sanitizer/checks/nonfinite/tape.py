@@ -20,7 +20,7 @@ from detsan.sanitizer.recording.trees import tensors_in
 _RISKY = """log log2 log10 log1p logit sqrt rsqrt exp reciprocal acos asin atanh div.Tensor
     pow.Tensor_Scalar pow.Tensor_Tensor""".split()
 _RISKY_IN_HALF = """mul.Tensor add.Tensor sub.Tensor sum.dim_IntList prod.dim_int cumsum mm bmm
-    mse_loss smooth_l1_loss linalg_vector_norm""".split()
+    mean.dim mse_loss smooth_l1_loss linalg_vector_norm""".split()
 _MAX_LENGTH = 512
 _MAX_BYTES = 64 * 2**20
 
@@ -58,6 +58,13 @@ class Tape:
         ]
         overflows = [entry for entry in origins if entry.overflows_half()]
         return next(iter(overflows or reversed(origins)), None)
+
+    def first_half_infinity(self) -> Origin | None:
+        """The first operator that got a float16 infinity. Casts are not on the tape."""
+        for entry, _ in self._engine.state.scratch(_Entries):
+            if any(t.dtype == torch.float16 and t.isinf().any() for t in tensors_in(entry.args)):
+                return entry
+        return None
 
     def _record(self, operator: Operator, args: Arguments, result: Any) -> None:
         if operator in self._half_only and result.dtype != torch.float16:
