@@ -506,7 +506,7 @@ def test_a_fault_in_every_sample_blames_none():
 
 def test_a_nan_is_followed_through_a_heads_permute_and_reshape():
     def head(output, rows):
-        scaled = output / rows[:, 4].prod()  # blame
+        scaled = output * (rows[:, 4] / rows[:, 4]).mean()  # blame
         return scaled.permute(0, 2, 3, 1).reshape(-1, 7).square().mean()
 
     model = Detector(head)
