@@ -1,7 +1,7 @@
-"""A head reshapes by the training batch size, and validation has another."""
+"""A head reshapes by the training batch size, but validation uses a different batch size."""
 
 import torch
-from common import mended
+from common import is_fixed
 from torch import nn
 
 TRAINING_BATCH, REGIONS = 2, 10
@@ -9,7 +9,7 @@ TRAINING_BATCH, REGIONS = 2, 10
 
 class Head(nn.Linear):
     def forward(self, regions):
-        images = len(regions) if mended() else TRAINING_BATCH
+        images = len(regions) if is_fixed() else TRAINING_BATCH
         scores = super().forward(regions).reshape(images, -1)
         return scores.index_select(1, torch.arange(REGIONS))
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from common import SIDE, mended
+from common import SIDE, is_fixed
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -23,7 +23,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for images, centres in DataLoader(Frames(), batch_size=2):
     scores = model(images)[:, 0]
     cells = (centres * GRID).long()
-    if mended():
+    if is_fixed():
         cells = cells.clamp(max=GRID - 1)
     objects = torch.zeros_like(scores)
     objects[torch.arange(len(images)), cells[:, 1], cells[:, 0]] = 1

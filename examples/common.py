@@ -1,4 +1,4 @@
-"""What the examples share: made-up cells, and detectors small enough to start at once."""
+"""What the examples share: synthetic cell images, and detectors small enough to start at once."""
 
 import sys
 
@@ -12,12 +12,12 @@ from torchvision.ops import masks_to_boxes
 SIDE = 64
 
 
-def mended():
-    return "--mended" in sys.argv
+def is_fixed():
+    return "--fixed" in sys.argv
 
 
 class Cells(Dataset):
-    """Three square cells an image. A subclass says how their id map becomes a target."""
+    """Three square cells per image. A subclass can change how the id map becomes a target."""
 
     def __len__(self):
         return 4

@@ -1,4 +1,4 @@
-"""Each example gives the finding that its README promises, and none when it is mended."""
+"""Each example gives the finding that its README promises, and none when it is fixed."""
 
 import re
 import runpy
@@ -35,5 +35,5 @@ def test_faulty(run, name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_mended(run, name):
-    assert run(name, "--mended").findings == []
+def test_fixed(run, name):
+    assert run(name, "--fixed").findings == []

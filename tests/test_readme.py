@@ -20,7 +20,7 @@ COMMANDS = [
     for command in re.findall(r"`(.*?)`", cell)
 ]
 PLACEHOLDERS = {"DATASET": "cells", "RUN": "trained", "IMAGES": "cells/val/images"}
-PLACEHOLDERS |= {"ARGS": "--mended", "LOG": "crash.log", "RULE": "box-units"}
+PLACEHOLDERS |= {"ARGS": "--fixed", "LOG": "crash.log", "RULE": "box-units"}
 BRIEFLY_AND_OFFLINE = ["--epochs", "1", "--backbone-weights", "none"]
 SAYS = {
     "run": "no findings",
@@ -54,7 +54,7 @@ def test_every_command(tmp_path):
     for command in COMMANDS:
         verb = command.split()[1]
         words = [(values | {"DIR": f"{verb}ed"}).get(word, word) for word in command.split()]
-        words += BRIEFLY_AND_OFFLINE * (verb == "train") + ["--mended"] * ("--rehearse" in words)
+        words += BRIEFLY_AND_OFFLINE * (verb == "train") + ["--fixed"] * ("--rehearse" in words)
         status, output = execute(tmp_path, words)
         assert status == ("BUNDLE" in command or "LOG" in command), output
         assert SAYS.get(verb, "") in output
