@@ -74,8 +74,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_sample(form):
-    sound = detsan.check(Mapped(FORMS[form]), num_classes=3, draws=1)
-    assert (sound.findings, sound.summary["images"], sound.summary["objects"]) == ([], 20, 60)
+    valid = detsan.check(Mapped(FORMS[form]), num_classes=3, draws=1)
+    assert (valid.findings, valid.summary["images"], valid.summary["objects"]) == ([], 20, 60)
     finding = only(detsan.check(Mapped(FORMS[form]), num_classes=2).findings, "label-out-of-range")
     assert finding.count == 20
 
@@ -89,7 +89,7 @@ def test_each_form_of_sample(form):
         ("YOLO rows", (torch.zeros(0, 5), (kit.HEIGHT, kit.WIDTH))),
     ],
 )
-def test_a_background_image_is_sound_and_changes_no_box_format(form, nothing):
+def test_a_background_image_is_valid_and_changes_no_box_format(form, nothing):
     background = [(kit.Blocks()[0][0], *nothing)]
     report = detsan.check(data.ConcatDataset([background, Mapped(FORMS[form])]), draws=1)
     assert (report.findings, report.summary["objects"]) == ([], 60)
@@ -127,7 +127,7 @@ def test_a_model_gives_its_classes_and_its_background():
     ]
     only(detsan.check(relabel(0), model=model).findings, "label-is-background")
     assert not model.wrapped.training
-    assert "class count" in detsan.check(relabel(3)).summary["not_seen"][0]
+    assert "number of classes" in detsan.check(relabel(3)).summary["not_seen"][0]
 
 
 def test_a_wrong_format_is_one_finding():

@@ -74,7 +74,7 @@ def empty(image, target):
 
 @pytest.mark.usefixtures("_both_modes")
 @pytest.mark.parametrize("build", FAMILIES)
-def test_a_sound_run_is_the_same_bit_for_bit(build, capsys):
+def test_a_valid_run_is_the_same_bit_for_bit(build, capsys):
     def run():
         model = build()
         kit.fit(model, kit.loader(WithKeypoints(empty)), epochs=2, lr=1e-3)
@@ -150,11 +150,11 @@ def test_near_misses(name):
     assert not fit(kit.mask_rcnn(), NEAR_MISSES[name])
 
 
-def test_masks_are_not_judged_without_a_mask_head():
+def test_masks_are_not_checked_without_a_mask_head():
     assert not fit(kit.faster_rcnn(), swap("masks", lambda masks: masks[:1] * 7))
 
 
-def test_grey_levels_suit_a_model_that_normalises_for_them():
+def test_pixels_up_to_255_are_valid_if_the_model_normalises_for_them():
     model = kit.faster_rcnn()
     model.transform.image_mean, model.transform.image_std = [124, 116, 104], [58] * 3
     image, target = kit.Blocks()[0]

@@ -118,7 +118,7 @@ def reweighted(losses):
     return sum(losses.values())
 
 
-SOUND = {
+VALID = {
     "a cap that is never hit": lambda losses: stacked(losses).clamp(0, 100).sum(),
     "a hinge": lambda losses: sum((term - 0.5).clamp(min=0) for term in losses.values()),
     "the better of two": lambda losses: torch.minimum(*stacked(losses).view(2, 2).sum(0)),
@@ -130,7 +130,7 @@ SOUND = {
     "a term of 0 that is replaced": lambda losses: (
         stacked(losses).sum() + torch.where(torch.tensor(False), 0 * stacked(losses).sum(), 0)
     ),
-    "a mended mean over nothing": lambda losses: (
+    "an empty mean whose NaN is replaced": lambda losses: (
         stacked(losses).sum() + stacked(losses)[None][:0].mean().nan_to_num()
     ),
     "a running total for the log": lambda losses: (
@@ -143,9 +143,9 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
-def test_sound_ways_to_combine_terms(name):
-    assert not combined_by(SOUND[name])
+@pytest.mark.parametrize("name", VALID)
+def test_valid_ways_to_combine_terms(name):
+    assert not combined_by(VALID[name])
 
 
 def filtered(losses):
@@ -184,7 +184,7 @@ def test_terms_in_a_tuple():
     ("used", "name", "warnings"),
     [("classification", "bbox_regression", 1), ("box", "mean_iou", 0), ("loss", "loss_box", 0)],
 )
-def test_a_term_is_told_from_a_measure_and_from_a_part_of_a_total(used, name, warnings):
+def test_a_metric_or_a_part_of_a_total_is_not_a_loss_term(used, name, warnings):
     def combine(output):
         output[name] = output[name].item()
         return output[used]
@@ -193,7 +193,7 @@ def test_a_term_is_told_from_a_measure_and_from_a_part_of_a_total(used, name, wa
     assert [finding.rule for finding in findings] == ["loss-clamped"] * warnings
 
 
-def test_one_backward_pass_a_term():
+def test_one_backward_pass_per_term():
     def one_by_one(losses):
         *first, last = losses.values()
         for term in first:
@@ -215,7 +215,7 @@ def test_broadcasting(loss, mode):
     assert "(4, 1) with (4,)" in finding.message
 
 
-def test_broadcasting_that_repeats_nothing_or_is_meant():
+def test_broadcasting_that_repeats_nothing_or_is_intended():
     def compare():
         F.mse_loss(torch.ones(1, 4), torch.ones(4))
         F.mse_loss(torch.ones(4), torch.tensor(0.0))

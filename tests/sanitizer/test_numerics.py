@@ -265,10 +265,10 @@ def test_an_image_with_no_objects(loss, rule, severity):
 def test_a_step_with_two_batches(order):
     model = yolo_kit.network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    sound = yolo_kit.loader(torch.utils.data.Subset(yolo_kit.GridBlocks(54), range(30, 54)))
+    valid = yolo_kit.loader(torch.utils.data.Subset(yolo_kit.GridBlocks(54), range(30, 54)))
 
     def train():
-        for pair in zip(*[batches(), sound][::order], strict=True):
+        for pair in zip(*[batches(), valid][::order], strict=True):
             sum(log_sizes(model(images), rows) for images, rows in pair).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -276,7 +276,7 @@ def test_a_step_with_two_batches(order):
     assert_caught(watch(train), model)
 
 
-def test_a_validation_loss_is_a_warning_and_a_measure_is_none():
+def test_a_validation_loss_is_a_warning_and_a_metric_is_not():
     def validate(loss):
         model = Detector(loss)
         return model, watch(torch.no_grad()(lambda: [model(*batch) for batch in batches()]))
@@ -380,7 +380,7 @@ def test_a_nan_that_trips_an_assertion():
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
-def test_a_nan_made_in_numpy_it_is_placed_at_its_first_use():
+def test_a_nan_made_in_numpy_is_placed_at_its_first_use():
     def by_numpy(output, rows):
         wanted = torch.from_numpy(np.log(rows[:, 4].numpy()))
         return F.mse_loss(at_objects(output, rows)[:, 3], wanted)  # blame
@@ -486,7 +486,7 @@ def test_divergence_blames_no_sample(build, rate):
     assert {finding.location.function for finding in findings} == {"fit"}
 
 
-def test_a_nan_made_in_a_library_it_is_placed_at_the_call_of_the_model():
+def test_a_nan_made_in_a_library_is_placed_at_the_call_of_the_model():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
     model[0].weight.data.fill_(1e38)
 

@@ -68,7 +68,7 @@ def test_mixed_signs_in_a_write_are_a_warning_and_change_nothing():
     assert values.tolist() == [1, 0, 0, 1]
 
 
-def test_negative_indices_that_are_meant():
+def test_negative_indices_that_are_intended():
     def use():
         values = torch.zeros(4, requires_grad=True) * 1
         values[torch.arange(2) - 1].sum().backward()

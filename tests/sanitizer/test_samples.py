@@ -1,4 +1,4 @@
-"""Naming the guilty sample, through every kind of loader and batch."""
+"""Naming the faulty sample, through every kind of loader and batch."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ def bad_label(image, target):
     target["labels"][0] = 9
 
 
-def spoiled():
+def with_bad_label():
     return kit.Spoiled(bad_label, index=5, length=8)
 
 
@@ -53,25 +53,31 @@ def from_a_thread(batches):
 
 
 LOADERS = {
-    "workers": lambda: kit.loader(spoiled(), num_workers=2),
-    "persistent workers": lambda: kit.loader(spoiled(), num_workers=2, persistent_workers=True),
-    "nested subsets": lambda: kit.loader(data.Subset(data.Subset(spoiled(), [7, 5, 1]), [2, 1])),
-    "concatenation": lambda: kit.loader(kit.Blocks(3) + data.Subset(spoiled(), [2, 5])),
-    "a wrapper round a split": lambda: kit.loader(Transformed(data.Subset(spoiled(), [0, 5]))),
-    "a batch sampler": lambda: data.DataLoader(
-        spoiled(), batch_sampler=[[1], [7, 5, 2]], collate_fn=kit.collate
+    "workers": lambda: kit.loader(with_bad_label(), num_workers=2),
+    "persistent workers": lambda: kit.loader(
+        with_bad_label(), num_workers=2, persistent_workers=True
     ),
-    "no batching": lambda: (([i], [t]) for i, t in data.DataLoader(spoiled(), None, True)),
-    "a prefetcher": lambda: one_ahead(kit.loader(spoiled())),
-    "cached batches": lambda: list(kit.loader(spoiled(), shuffle=False)),
+    "nested subsets": lambda: kit.loader(
+        data.Subset(data.Subset(with_bad_label(), [7, 5, 1]), [2, 1])
+    ),
+    "concatenation": lambda: kit.loader(kit.Blocks(3) + data.Subset(with_bad_label(), [2, 5])),
+    "a wrapper around a split": lambda: kit.loader(
+        Transformed(data.Subset(with_bad_label(), [0, 5]))
+    ),
+    "a batch sampler": lambda: data.DataLoader(
+        with_bad_label(), batch_sampler=[[1], [7, 5, 2]], collate_fn=kit.collate
+    ),
+    "no batching": lambda: (([i], [t]) for i, t in data.DataLoader(with_bad_label(), None, True)),
+    "a prefetcher": lambda: one_ahead(kit.loader(with_bad_label())),
+    "cached batches": lambda: list(kit.loader(with_bad_label(), shuffle=False)),
     "a collate function that sorts": lambda: data.DataLoader(
-        spoiled(), 4, collate_fn=lambda batch: kit.collate(batch[::-1])
+        with_bad_label(), 4, collate_fn=lambda batch: kit.collate(batch[::-1])
     ),
     "a collate function that drops": lambda: data.DataLoader(
-        spoiled(), 4, collate_fn=lambda batch: kit.collate(batch[1:])
+        with_bad_label(), 4, collate_fn=lambda batch: kit.collate(batch[1:])
     ),
-    "a thread that prefetches": lambda: from_a_thread(kit.loader(spoiled(), shuffle=False)),
-    "a filtered batch": lambda: without_the_first(kit.loader(spoiled(), 4, shuffle=False)),
+    "a thread that prefetches": lambda: from_a_thread(kit.loader(with_bad_label(), shuffle=False)),
+    "a filtered batch": lambda: without_the_first(kit.loader(with_bad_label(), 4, shuffle=False)),
 }
 
 
@@ -84,7 +90,7 @@ def test_the_index_counts_in_the_innermost_dataset(name):
 def test_an_iterable_dataset_has_only_positions():
     class Stream(data.IterableDataset):
         def __iter__(self):
-            return iter(spoiled())
+            return iter(with_bad_label())
 
     batches = data.DataLoader(Stream(), 2, collate_fn=kit.collate)
     finding = only(watch(lambda: kit.fit(kit.faster_rcnn(), batches)), "label-out-of-range")
@@ -97,7 +103,7 @@ def test_steps_count_over_epochs_and_validation_is_told_apart():
     def train():
         kit.fit(model, kit.loader(kit.Blocks(4)), epochs=2)
         with torch.no_grad():
-            for batch in kit.loader(spoiled(), shuffle=False):
+            for batch in kit.loader(with_bad_label(), shuffle=False):
                 model(*batch)
 
     finding = only(watch(train), "label-out-of-range")
@@ -129,7 +135,7 @@ def test_the_file_is_the_one_that_the_sample_opened(tmp_path, workers):
 
 
 def test_the_file_may_come_from_a_list_that_the_dataset_keeps():
-    dataset = spoiled()
+    dataset = with_bad_label()
     dataset.mask_paths = [f"masks/{n}.png" for n in range(8)]
     dataset.records = [{"id": n, "path": f"scans/{n}.png"} for n in range(8)]
     (finding,) = watch(lambda: kit.fit(kit.faster_rcnn(), kit.loader(dataset)))

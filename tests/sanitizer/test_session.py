@@ -130,10 +130,10 @@ def test_a_traced_model_holds_none_of_our_operators():
 
 def test_the_debugger_opens_at_the_fault_with_its_tensors(monkeypatch, capsys):
     def look_up():
-        culprit = torch.tensor([41]) + 1
-        torch.zeros(3)[culprit]
+        bad_index = torch.tensor([41]) + 1
+        torch.zeros(3)[bad_index]
 
-    monkeypatch.setattr(sys, "stdin", io.StringIO("p culprit\ncontinue\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("p bad_index\ncontinue\n"))
     only(watch(look_up, on_error="pdb", checks="deferred"), "index-out-of-bounds")
     assert "tensor([42])" in capsys.readouterr().out
 

@@ -106,7 +106,7 @@ def test_images_of_any_kind(images):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"targets": {"boxes": BOXES}}, "one dict an image"),
+        ({"targets": {"boxes": BOXES}}, "one dict per image"),
         ({"box_format": "yolo"}, "xyxy, xywh or cxcywh"),
         ({"images": ["a.jpg"]}, "list of images"),
     ],

@@ -50,5 +50,5 @@ class SanitizerCallback(Callback):
         self._watching.__exit__(type(exception), exception, exception.__traceback__)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Spawned ranks get a copy, and start their own watch."""
+        """Leave out the active session: each spawned rank gets a copy and starts its own."""
         return vars(self) | {"_watching": ExitStack()}

@@ -32,13 +32,13 @@ def check_targets(
         images: Tensors, arrays or PIL images, or one stacked tensor.
         targets: One dict per image, with "boxes" and any of "labels", "masks" and "keypoints".
         box_format: "xyxy", "xywh" or "cxcywh".
-        num_classes: Labels must lie from 0 to this, exclusive.
+        num_classes: Labels must be from 0 to `num_classes` - 1.
         relative: Whether boxes run from 0 to 1 and not in pixels. By default they are in pixels,
-            but "cxcywh" boxes, which are common in both units, go by the majority.
+            but for "cxcywh", which is common in both units, the majority of the values decides.
         background: Whether label 0 is the background, which no object may have.
-        image_max: The value of white in float images, or None to accept any.
+        image_max: The pixel value of white in float images, or None to accept any.
 
-    Each finding's samples give the faulty positions in the batch as their `index`.
+    In a finding's `samples`, each `index` is the position of a faulty image in the batch.
     """
     require_choice("box_format", box_format, get_args(BoxFormat))
     if isinstance(targets, Mapping):

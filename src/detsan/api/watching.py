@@ -26,7 +26,7 @@ def run(
 ) -> Report:
     """Run a script or any command under the sanitizer, as `detsan run` does.
 
-    `summary["exit_status"]` of the result is the command's own, or minus the signal that killed
+    In the result, `summary["exit_status"]` is the command's exit status, or -N if signal N killed
     it. The file `report` is kept up to date while the command runs. The annotation files that the
     command opens are checked in the background, unless `check_annotations` is False.
     """
@@ -51,7 +51,7 @@ def sanitize(
     checks: CheckMode | None = None,
     bundles: bool | None = None,
 ) -> Iterator[Report]:
-    """Watch a block of code. The report that it yields fills as findings are made.
+    """Watch a block of code. Findings are added to the yielded report as they occur.
 
     An error raises `SanitizerError`, unless `on_error` is "report". Every hook is removed when
     the block ends.
@@ -71,7 +71,7 @@ def choose_settings(
     bundles: bool | None = None,
     check_annotations: bool | None = None,
 ) -> Settings:
-    """Arguments come first, then the environment, then pyproject.toml."""
+    """Build the settings. Arguments override the environment, which overrides pyproject.toml."""
     config = load_config()
     return Settings(
         policy=config.policy(select, ignore),

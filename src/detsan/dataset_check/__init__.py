@@ -1,1 +1,1 @@
-"""Checking a torch Dataset by drawing each of its samples, through its own transforms."""
+"""Checking a torch Dataset by loading each of its samples, with its own transforms."""

@@ -1,4 +1,4 @@
-"""The object that `module:name` stands for."""
+"""Loading the object that a `module:name` reference points to."""
 
 import importlib
 import inspect
@@ -16,7 +16,7 @@ from detsan.runtime.ownership import choose_location
 
 
 def load(reference: str) -> Any:
-    """`name` is the object itself, or a function or class that makes it from no arguments."""
+    """Import the object. If it is a function or a class, call it with no arguments."""
     module_name, _, name = reference.rpartition(":")
     folder = os.getcwd()
     if module_name.endswith(".py"):

@@ -1,4 +1,7 @@
-"""Drawing a few samples, and applying the target rules to them."""
+"""Loading a few samples, and applying the target rules to them.
+
+A draw is one load of a sample with one random seed. Random transforms make draws differ.
+"""
 
 import random
 from collections import Counter
@@ -30,7 +33,7 @@ Draw = tuple[Sample, int, ParsedSample | Finding]  # with its seed; a finding if
 
 @dataclass
 class ScanResult:
-    """What some draws showed. It can be pickled, to leave a worker."""
+    """The results of checking some samples. It can be pickled, so that a worker can return it."""
 
     findings: list[Finding] = field(default_factory=list)
     pictures: dict[Sample, str] = field(default_factory=dict)
@@ -75,26 +78,26 @@ def attempt(load: Callable[[], Any]) -> ParsedSample | Finding:
 def check_draws(
     draws: Iterable[Draw], contract: Contract, count: bool, pictures: bool
 ) -> ScanResult:
-    """Check the samples together, since one image is too little to show a box format.
+    """Check the samples together, since one image is not enough to show a box format.
 
     `count` says whether to count their images and objects, which is done in the first draw only.
     """
     result, loaded = ScanResult(), []
-    for sample, seed, drawn in draws:
+    for sample, seed, parsed in draws:
         result.images += count
-        if isinstance(drawn, Finding):
-            result.findings.append(replace(drawn, samples=(sample,), evidence={"seed": seed}))
+        if isinstance(parsed, Finding):
+            result.findings.append(replace(parsed, samples=(sample,), evidence={"seed": seed}))
         else:
-            loaded.append((sample, seed, drawn))
-    batch = [drawn for _, _, drawn in loaded]
+            loaded.append((sample, seed, parsed))
+    batch = [parsed for _, _, parsed in loaded]
     checked = _check(batch, contract)
     for position, finding in _one_by_one(checked, batch, contract):
-        sample, seed, drawn = loaded[position]
+        sample, seed, parsed = loaded[position]
         evidence = {**finding.evidence, "seed": seed}
         result.findings.append(replace(finding, samples=(sample,), evidence=evidence))
         if pictures and sample not in result.pictures:
             with suppress(ValueError, TypeError, IndexError):  # the finding names the bad shape
-                result.pictures[sample] = _picture(drawn, contract)
+                result.pictures[sample] = _picture(parsed, contract)
     if count and (objects := checked.objects):
         result.objects = len(objects.boxes)
         result.labels.update([] if objects.labels is None else objects.labels.tolist())
@@ -102,31 +105,31 @@ def check_draws(
     return result
 
 
-def _check(drawn: list[ParsedSample], contract: Contract) -> BatchFindings:
+def _check(parsed: list[ParsedSample], contract: Contract) -> BatchFindings:
     if contract.torchvision:
-        images, targets = [each.image for each in drawn], [each.target for each in drawn]
+        images, targets = [each.image for each in parsed], [each.target for each in parsed]
         return check_batch(images, targets, contract, TorchArrays(deferred=False))
-    pairs = [each.as_numpy() for each in drawn]
+    pairs = [each.as_numpy() for each in parsed]
     return check_batch([p[0] for p in pairs], [p[1] for p in pairs], contract, NumpyArrays())
 
 
 def _one_by_one(
-    checked: BatchFindings, drawn: list[ParsedSample], contract: Contract
+    checked: BatchFindings, parsed: list[ParsedSample], contract: Contract
 ) -> Iterator[tuple[int, Finding]]:
-    """Each faulty sample's own finding: that of a batch quotes only its first sample's values."""
+    """One finding per faulty sample. A batch's finding quotes only its first sample's values."""
     for finding, positions in checked.findings:
         for position in positions:
-            alone = (own for own, _ in _check([drawn[position]], contract).findings)
+            alone = (own for own, _ in _check([parsed[position]], contract).findings)
             same = (
                 own for own in alone if (own.rule, own.severity) == (finding.rule, finding.severity)
             )
             yield position, next(same, finding)
 
 
-def _picture(drawn: ParsedSample, contract: Contract) -> str:
-    image, target = drawn.as_numpy()
+def _picture(parsed: ParsedSample, contract: Contract) -> str:
+    image, target = parsed.as_numpy()
     pixels = viewable(image)
-    objects: Objects | None = _check([drawn], contract).objects
+    objects: Objects | None = _check([parsed], contract).objects
     if objects is None:
         return picture_url(pixels, np.zeros((0, 4)), None, (), ())
     faulty = [row for defect in check_objects(objects, contract.classes) for row in defect.rows]

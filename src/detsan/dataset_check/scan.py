@@ -1,4 +1,4 @@
-"""Going through a whole Dataset, several times over."""
+"""Checking every sample of a Dataset, several times with different random seeds."""
 
 import os
 import sys
@@ -31,10 +31,10 @@ from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.targets import BoxFormat
 from detsan.targets.contract import Contract
 
-_MAX_OF_A_STREAM = 10_000  # an IterableDataset may never end
-_TOGETHER = 16  # samples that are checked as one batch
+_MAX_STREAM_SAMPLES = 10_000  # an IterableDataset may never end
+_BATCH_SIZE = 16  # samples that are checked as one batch
 _MAX_PICTURES = 4 * MAX_CARDS  # which of them the page shows is known only at the end
-_WORTH_WORKERS = 1_000  # draws
+_MIN_DRAWS_FOR_WORKERS = 1_000
 _MAX_WORKERS = 8
 _SYMPTOMS_OF_A_FORMAT = ("box-degenerate", "box-outside-image", "mask-box-mismatch")
 
@@ -66,22 +66,22 @@ class DatasetScan:
         self._result = ScanResult()
 
     def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
-        """One finding for each rule that a sample breaks, in however many of its draws."""
+        """Return one finding per rule and sample, even if several draws show it."""
         with Patches() as patches, random_state_kept():
             self._names.watch_image_readers(patches)
             self._contract = self._choose_contract()
-            size = _MAX_OF_A_STREAM if self._is_stream else len(self._dataset)
+            size = _MAX_STREAM_SAMPLES if self._is_stream else len(self._dataset)
             total = self._request.draws * size
             for done, part in enumerate(self._results(), 1):
                 self._gather(part)
-                progress(min(done * _TOGETHER, total), total)
+                progress(min(done * _BATCH_SIZE, total), total)
         return self._findings()
 
     def summary(self) -> dict[str, Any]:
         request, result, not_seen = self._request, self._result, []
         if request.model is None and request.num_classes is None:
-            not_seen.append("labels past the last class, for which give a model or a class count")
-        if self._is_stream and result.images == _MAX_OF_A_STREAM:
+            not_seen.append("labels that are too high (pass a model or the number of classes)")
+        if self._is_stream and result.images == _MAX_STREAM_SAMPLES:
             not_seen.append("the rest of the stream")
         counts = {"images": result.images, "objects": result.objects, "draws": request.draws}
         return {**counts, "not_seen": not_seen}
@@ -99,16 +99,16 @@ class DatasetScan:
         return Content(self._name, cards, len(faulty) - len(cards), counts, sides_px)
 
     def __getitem__(self, part: tuple[int, int]) -> ScanResult:
-        """What a loader's worker calls."""
+        """Load and check one batch. A DataLoader's worker calls this."""
         draw, start = part
-        return self._check(self._drawn(draw, start), draw)
+        return self._check(self._load_batch(draw, start), draw)
 
     def _choose_contract(self) -> Contract:
-        first = next(self._streamed(0), []) if self._is_stream else self._drawn(0, 0)
+        first = next(self._stream_batches(0), []) if self._is_stream else self._load_batch(0, 0)
         if not first:
             raise DetsanError(f"{self._name} has no samples")
-        loaded = [drawn for _, _, drawn in first if isinstance(drawn, ParsedSample)]
-        failures = [drawn for _, _, drawn in first if isinstance(drawn, Finding)]
+        loaded = [parsed for _, _, parsed in first if isinstance(parsed, ParsedSample)]
+        failures = [parsed for _, _, parsed in first if isinstance(parsed, Finding)]
         if not loaded and failures[0].rule == "target-malformed":
             raise DetsanError(failures[0].message)
         request = self._request
@@ -117,33 +117,35 @@ class DatasetScan:
     def _results(self) -> Iterator[ScanResult]:
         draws = range(self._request.draws)
         if self._is_stream:
-            return (self._check(part, draw) for draw in draws for part in self._streamed(draw))
+            return (
+                self._check(part, draw) for draw in draws for part in self._stream_batches(draw)
+            )
         parts = [
-            (draw, start) for draw in draws for start in range(0, len(self._dataset), _TOGETHER)
+            (draw, start) for draw in draws for start in range(0, len(self._dataset), _BATCH_SIZE)
         ]
-        if len(parts) * _TOGETHER < _WORTH_WORKERS or sys.platform != "linux":
+        if len(parts) * _BATCH_SIZE < _MIN_DRAWS_FOR_WORKERS or sys.platform != "linux":
             return map(self.__getitem__, parts)
-        # Forked workers need no Dataset that can be pickled.
+        # With forked workers, the Dataset does not have to be picklable.
         workers = min(os.cpu_count() or 1, _MAX_WORKERS)
         loader: Any = partial(DataLoader, batch_size=None, multiprocessing_context="fork")
         results: Iterator[ScanResult] = iter(loader(self, sampler=parts, num_workers=workers))
         return results
 
-    def _drawn(self, draw: int, start: int) -> list[Draw]:
+    def _load_batch(self, draw: int, start: int) -> list[Draw]:
         size, draws = len(self._dataset), []
-        for index in range(start, min(start + _TOGETHER, size)):
+        for index in range(start, min(start + _BATCH_SIZE, size)):
             seed_everything(seed := draw * size + index)
-            drawn = attempt(partial(self._dataset.__getitem__, index))
-            draws.append((self._names.name(self._dataset, index), seed, drawn))
+            parsed = attempt(partial(self._dataset.__getitem__, index))
+            draws.append((self._names.name(self._dataset, index), seed, parsed))
         return draws
 
-    def _streamed(self, draw: int) -> Iterator[list[Draw]]:
+    def _stream_batches(self, draw: int) -> Iterator[list[Draw]]:
         seed_everything(draw)
         load = partial(next, iter(self._dataset))
         # An iterator, not a generator, so that the stream's StopIteration simply ends it.
         draws = map(lambda n: (Sample(self._name, n), draw, attempt(load)), count())  # noqa: C417
-        limited = islice(draws, _MAX_OF_A_STREAM)
-        return iter(lambda: list(islice(limited, _TOGETHER)), [])
+        limited = islice(draws, _MAX_STREAM_SAMPLES)
+        return iter(lambda: list(islice(limited, _BATCH_SIZE)), [])
 
     def _check(self, draws: list[Draw], draw: int) -> ScanResult:
         wants_pictures = self._request.pictures and len(self._result.pictures) < _MAX_PICTURES
@@ -169,8 +171,8 @@ class DatasetScan:
             if rule in _SYMPTOMS_OF_A_FORMAT and 2 * misformatted > self._result.images:
                 continue
             note = (
-                f"It shows in {len(group)} of {draws} draws, so it depends on a random transform. "
-                f"Seed torch, NumPy and random with {group[0].evidence['seed']} to get it again."
+                f"Seen in {len(group)} of {draws} draws, so it depends on a random transform. "
+                f"Seed torch, NumPy and random with {group[0].evidence['seed']} to repeat it."
             )
             findings.append(replace(group[0], notes=(note,) if len(group) < draws else ()))
         return findings

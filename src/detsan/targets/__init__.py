@@ -1,7 +1,7 @@
-"""Rules over boxes, labels, masks and images, written once for files and for live tensors.
+"""Rules for boxes, labels, masks and images, shared by annotation files and live tensors.
 
-The rules see only NumPy arrays and per-object summaries. Callers make the summaries where the
-data lives, and turn each `Defect` into findings that name their own kind of sample.
+The rules see only NumPy arrays and per-object summaries. Callers compute the summaries on the
+data's own device, and turn each `Defect` into findings that name the samples.
 """
 
 from detsan.targets.defect import Defect

@@ -1,14 +1,14 @@
-"""The rule over objects' sizes against a model's anchors."""
+"""Comparing the sizes of objects with a model's anchors."""
 
 import numpy as np
 
 from detsan.targets.objects import Floats
 
-POOR_OVERLAP = 0.3  # below this, a region proposal network calls an anchor background
+POOR_OVERLAP = 0.3  # below this IoU, an RPN labels an anchor as background
 
 
 def best_overlap(sizes_wh: Floats, anchors_wh: Floats) -> Floats:
-    """(N,) the IoU of each object with its best anchor, were their centres to coincide."""
+    """(N,) the IoU of each object with its best anchor, when both have the same centre."""
     shared = np.minimum(sizes_wh[:, None], anchors_wh).prod(2)
     overlap: Floats = shared / (sizes_wh.prod(1)[:, None] + anchors_wh.prod(1) - shared)
     best: Floats = overlap.max(1)

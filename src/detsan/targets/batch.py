@@ -1,4 +1,4 @@
-"""Checking a batch of images and targets, wherever its arrays are."""
+"""Checking a batch of images and targets, as NumPy arrays or as tensors on any device."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from detsan.targets.masks import IdMap, summarize_projections
 from detsan.targets.object_rules import check_objects
 from detsan.targets.objects import Floats, Objects
 
-Values = dict[str, list[NDArray[Any]]]  # what was read of one sample, by field
+Values = dict[str, list[NDArray[Any]]]  # the values read from one sample, by field
 
 
 class Arrays(Protocol):
@@ -26,9 +26,12 @@ class Arrays(Protocol):
         """The lowest and the highest value."""
 
     def project(self, masks: Any) -> Sequence[Any]:
-        """For (N, H, W): the maxima of each row and of each column, the minimum of each mask,
-        and whether it holds a fraction. The last two are left out for unsigned integers. With
-        nothing returned, the values of masks are not checked."""
+        """Reduce (N, H, W) masks to four arrays.
+
+        They are the maximum of each row, the maximum of each column, each mask's minimum, and
+        whether each mask has a fractional value. The last two may be left out for unsigned
+        integers. If nothing is returned, the masks' values are not checked.
+        """
 
     def read(self, arrays: list[Any]) -> list[NDArray[Any]]:
         """All of them as NumPy arrays, in one transfer."""
@@ -71,7 +74,7 @@ class BatchFindings:
 
 
 class BatchCheck:
-    """The target rules in two halves, so that the caller can choose when to read a device.
+    """The target rules in two stages, so that the caller can choose when to read from a GPU.
 
     The constructor checks keys and shapes. `finish` gets the values of the arrays in `to_read`.
     """
@@ -84,7 +87,7 @@ class BatchCheck:
         arrays: Arrays,
         sizes_hw: Sequence[tuple[int, int] | None] | None = None,
     ) -> None:
-        """`sizes_hw` stands in for the images, which may then be left out. None is unknown."""
+        """With `sizes_hw`, `images` may be empty. A size of None means that it is unknown."""
         self._contract, self._result = contract, BatchFindings()
         self._sizes = sizes_hw or [image_size_hw(image, contract) for image in images]
         self._dtypes = [dtype_name(image) for image in images]
@@ -108,7 +111,7 @@ class BatchCheck:
         return [array for sample in self._requests for group in sample.values() for array in group]
 
     def gather(self, read: Iterable[NDArray[Any]]) -> BatchFindings:
-        """The findings on shapes and images, and the objects, which no rule has seen yet."""
+        """Check shapes and images, and collect the objects without checking them yet."""
         result, remaining = self._result, iter(read)
         values = [
             {key: [next(remaining) for _ in group] for key, group in sample.items()}
@@ -177,7 +180,7 @@ def _gather_objects(
 
 
 def _gather_labels(samples: list[Values], counts: list[int], contract: Contract) -> NDArray[Any]:
-    """A sample without usable labels gets the first class, which breaks no rule."""
+    """All labels in one array. A sample without usable labels gets the first valid class."""
     first = int(contract.classes.background)
     labels: NDArray[Any] = np.concatenate(
         [

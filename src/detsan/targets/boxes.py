@@ -1,4 +1,4 @@
-"""Rules that judge each box by itself."""
+"""Rules that check each box on its own."""
 
 from collections.abc import Iterator
 
@@ -8,11 +8,11 @@ from detsan.findings.wording import numbers
 from detsan.targets.defect import Defect
 from detsan.targets.objects import Flags, Floats, Objects
 
-# Exporters round, and VOC counts pixels from 1, so boxes often pass the edge by a pixel or so.
+# Exporters round, and VOC counts pixels from 1, so boxes often cross the edge by about a pixel.
 _ROUNDING_PX = 2.0
 _ROUNDING_SHARE = 0.005
 _FLOAT_NOISE_PX = 0.01
-_FEW = 64  # up to here, a set is quicker than NumPy
+_MAX_BOXES_FOR_SET = 64  # up to this many boxes, a Python set is faster than NumPy
 
 
 def name_box(objects: Objects, row: int) -> str:
@@ -53,10 +53,10 @@ def centre_on_edge(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 
 
 def overshoot(objects: Objects, corners: Floats) -> tuple[Floats, Floats]:
-    """How far each box passes its image, and how far rounding explains, both in pixels.
+    """How far each box extends outside its image, and how much rounding allows, in pixels.
 
-    Relative boxes in an image of unknown size are measured as if it were 1,000 pixels wide.
-    Other such boxes can only pass the top or the left.
+    If the image size is unknown, relative boxes are measured in an image of 1,000 x 1,000 pixels.
+    Pixel boxes are then checked only against the top and left edges.
     """
     canvas = objects.canvas_xyxy[:, :2]
     if objects.convention.relative:
@@ -90,7 +90,7 @@ def outside_image(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
             near,
             describe,
             severity="note",
-            why="This much is rounding, and does no harm.",
+            why="An amount this small comes from rounding, and does no harm.",
             help="Clip boxes to the image if a library refuses them.",
         )
 
@@ -98,24 +98,24 @@ def outside_image(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 def duplicates(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     """Each later copy of an object: the same image, label and box, and the same mask extent."""
     count = len(objects.boxes)
-    if count <= _FEW and len(set(map(tuple, objects.boxes.tolist()))) == count:
+    if count <= _MAX_BOXES_FOR_SET and len(set(map(tuple, objects.boxes.tolist()))) == count:
         return
     candidates = np.flatnonzero(unexplained)
     if len(candidates) < 2:
         return
-    # Sorting one mixed key is far quicker than sorting by every column, and leaves few to compare.
+    # Sorting by one hash is much faster than by every column, and leaves few rows to compare.
     key = objects.boxes @ (1.0, np.pi, np.e, np.sqrt(2)) + objects.image * 104729.1
     order = candidates[np.argsort(key[candidates], kind="stable")]
     key = key[order]
     tied = key[1:] - key[:-1] <= 1e-13 * np.abs(key[1:])
     if not tied.any():
         return
-    suspects = np.union1d(order[1:][tied], order[:-1][tied])
-    columns = [objects.image[suspects], objects.boxes[suspects]]
+    tied_rows = np.union1d(order[1:][tied], order[:-1][tied])
+    columns = [objects.image[tied_rows], objects.boxes[tied_rows]]
     if objects.labels is not None:
-        columns.append(objects.labels[suspects])
+        columns.append(objects.labels[tied_rows])
     if objects.masks is not None:
-        columns.append(np.nan_to_num(objects.masks.extent_xyxy[suspects]))
+        columns.append(np.nan_to_num(objects.masks.extent_xyxy[tied_rows]))
     _, firsts = np.unique(np.column_stack(columns), axis=0, return_index=True)
-    if len(rows := np.delete(suspects, firsts)):
-        yield Defect("box-duplicate", rows, lambda row: f"{name_box(objects, row)} is given twice")
+    if len(rows := np.delete(tied_rows, firsts)):
+        yield Defect("box-duplicate", rows, lambda row: f"{name_box(objects, row)} appears twice")

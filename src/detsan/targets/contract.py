@@ -11,6 +11,6 @@ class Contract:
     classes: Classes = field(default_factory=Classes)
     required: tuple[str, ...] = ("boxes",)  # keys that each target must have
     optional: tuple[str, ...] = ("labels", "masks", "keypoints")  # checked where present
-    image_max: float | None = 1.0  # the value of white; None if the model takes any range
+    image_max: float | None = 1.0  # the pixel value of white; None if the model takes any range
     # torchvision takes only tensors of its own dtypes, channels first, and normalises them itself.
     torchvision: bool = False

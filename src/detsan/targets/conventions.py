@@ -11,33 +11,37 @@ from detsan.targets.objects import BoxConvention, BoxFormat, Flags, Floats, Obje
 
 FORMAT_NAMES = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w, h"}
 
-_RELATIVE_LIMIT = 1.05  # relative boxes overshoot by rounding too
-_SMALLEST_IMAGE_PX = 16
-_MIN_MISFITS = 3  # fewer are bad boxes, not a convention
+_RELATIVE_LIMIT = 1.05  # rounding can take relative boxes a little over 1
+_MIN_IMAGE_PX = 16
+_MIN_MISFITS = 3  # fewer than this are single bad boxes, not a wrong format
 _MISFIT_SHARE = 0.25
 _FIT_SHARE = 0.98
-_MOSTLY = 0.85
+_MAJORITY_SHARE = 0.85
 _EDGE_SLACK_SHARE = 0.15  # of the mask's size
 
 
 def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
-    """Images all of whose boxes are in the other unit."""
+    """Boxes in the wrong unit, in images where every box has that unit."""
     magnitudes = np.abs(objects.boxes)
     if objects.convention.relative:
         # A single stray value is one bad box, not a change of units.
-        odd = (magnitudes > 2).sum(1) >= 3
+        in_other_unit = (magnitudes > 2).sum(1) >= 3
         units, expected = "pixels", "0..1"
     else:
-        odd = (magnitudes <= _RELATIVE_LIMIT).all(1)
-        if not odd.any():
+        in_other_unit = (magnitudes <= _RELATIVE_LIMIT).all(1)
+        if not in_other_unit.any():
             return
         # Whole numbers are pixels: a box clipped to nothing, or one pixel in the corner.
-        odd &= ~(objects.canvas_xyxy.min(1) < _SMALLEST_IMAGE_PX)
-        fractions = odd & (objects.boxes != objects.boxes.round()).any(1)
-        odd &= np.isin(objects.image, objects.image[fractions])
+        in_other_unit &= ~(objects.canvas_xyxy.min(1) < _MIN_IMAGE_PX)
+        fractions = in_other_unit & (objects.boxes != objects.boxes.round()).any(1)
+        in_other_unit &= np.isin(objects.image, objects.image[fractions])
         units, expected = "0..1", "pixels"
-    ordinary_images = objects.image[unexplained & ~odd]
-    if len(rows := np.flatnonzero(unexplained & odd & ~np.isin(objects.image, ordinary_images))):
+    ordinary_images = objects.image[unexplained & ~in_other_unit]
+    if len(
+        rows := np.flatnonzero(
+            unexplained & in_other_unit & ~np.isin(objects.image, ordinary_images)
+        )
+    ):
         yield Defect(
             "box-units",
             rows,
@@ -68,7 +72,7 @@ def wrong_format(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 def is_other_format(count: int, fit_as_expected: int, fit_otherwise: int) -> bool:
     """Whether so many boxes fit only in another format that it is not a few bad boxes."""
     enough = max(_MIN_MISFITS, _MISFIT_SHARE * count)
-    return fit_otherwise - fit_as_expected >= enough and fit_otherwise >= _MOSTLY * count
+    return fit_otherwise - fit_as_expected >= enough and fit_otherwise >= _MAJORITY_SHARE * count
 
 
 def describe_convention(convention: BoxConvention) -> str:
@@ -102,9 +106,9 @@ def _has_mask(objects: Objects) -> Flags:
 
 def fit_images(objects: Objects, corners: Floats) -> Flags:
     past, allowed = overshoot(objects, corners)
-    # A box of no size is what a crop leaves; only an inverted one suggests another format.
-    upright = (corners[:, 2] >= corners[:, 0]) & (corners[:, 3] >= corners[:, 1])
-    return upright & ~(past > allowed)
+    # A crop can leave a box of zero size. Only a negative size suggests another format.
+    not_inverted = (corners[:, 2] >= corners[:, 0]) & (corners[:, 3] >= corners[:, 1])
+    return not_inverted & ~(past > allowed)
 
 
 def _fit_masks(objects: Objects, corners: Floats) -> Flags:

@@ -13,14 +13,14 @@ def target_to_numpy(target: Any) -> Any:
         return target
     fields = dict(target)
     for key in _FIELDS.keys() & fields.keys():
-        # An empty list has no shape to get wrong.
+        # An empty list is valid for any field, so give it that field's shape.
         empty = isinstance(fields[key], list | tuple) and not fields[key]
         fields[key] = np.zeros((0, *_FIELDS[key])) if empty else to_numpy(fields[key])
     return fields
 
 
 def to_numpy(value: Any) -> Any:
-    """An array of numbers, or else the value as it is, for the rules to name."""
+    """Convert to a numeric array. If that fails, return the value as is, for a rule to report."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()

@@ -10,12 +10,12 @@ from detsan.targets.objects import Integers
 
 @dataclass(frozen=True)
 class Defect:
-    """One rule, broken by some rows. A rule says what its rows are: objects or images."""
+    """A rule and the rows that break it. Depending on the rule, rows are objects or images."""
 
     rule: str
     rows: Integers
     describe: Callable[[int], str]  # the message for one row; lazy, as there may be a million
-    severity: Severity | None = None  # in a live run; None for the rule's own
+    severity: Severity | None = None  # in a live run; None means the rule's default
     certainty: Certainty = "proven"
     why: str = ""
     help: str = ""

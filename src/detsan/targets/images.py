@@ -1,4 +1,4 @@
-"""The rule over an image's values."""
+"""The rule for an image's pixel values."""
 
 import math
 
@@ -17,7 +17,7 @@ def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -
             "image-range",
             "an image holds NaN or infinity",
             why="One such pixel makes every loss of its batch NaN.",
-            help="Look for a division by a blank image's deviation or maximum, or no-data pixels.",
+            help="Look for no-data pixels, or a division by the std or maximum of a blank image.",
         )
     if "float" not in dtype:
         if not contract.torchvision:
@@ -26,7 +26,9 @@ def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -
     white = contract.image_max
     if white is None or (lowest >= 0 and _ONE_GREY_LEVEL * white < highest <= white):
         return None
-    span = f"an image runs from {lowest:.4g} to {highest:.4g}, where 0 to {white:g} is expected"
+    span = (
+        f"an image has values from {lowest:.4g} to {highest:.4g}, where 0 to {white:g} is expected"
+    )
     if highest > _FAR_ABOVE * white:
         return Finding("image-range", span)
     if not contract.torchvision:
@@ -35,6 +37,6 @@ def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -
         remedy = "The model normalises images itself. Remove Normalize from the transforms."
         return Finding("image-range", span, help=remedy)
     if lowest >= 0 and 0.5 * _ONE_GREY_LEVEL < highest / white <= _ONE_GREY_LEVEL:
-        remedy = "It seems to have been divided by 255 once too often; to_tensor already divides."
+        remedy = "It seems to have been divided by 255 twice. to_tensor already divides by 255."
         return Finding("image-range", span, certainty="likely", help=remedy)
     return None

@@ -1,4 +1,4 @@
-"""Rules over class labels."""
+"""Rules for class labels."""
 
 from collections.abc import Iterator
 

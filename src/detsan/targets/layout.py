@@ -1,4 +1,4 @@
-"""Rules over the keys, shapes and dtypes of one sample. They read no values."""
+"""Rules for the keys, shapes and dtypes of one sample. They read no values."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -34,10 +34,10 @@ def image_size_hw(image: Any, contract: Contract) -> tuple[int, int]:
 def check_layout(
     target: Any, size_hw: tuple[int, int] | None, contract: Contract
 ) -> tuple[list[Finding], dict[str, Any]]:
-    """Return the findings, and the fields whose values are fit to be checked, by key."""
+    """Return the findings, and the fields that are well formed enough to check their values."""
     if not isinstance(target, Mapping):
         return [_malformed(f"a target is a {type(target).__name__}, not a dict")], {}
-    findings, fit = [], {}
+    findings, usable = [], {}
     for key in (*contract.required, *contract.optional):
         if key not in target:
             if key in contract.required:
@@ -46,11 +46,11 @@ def check_layout(
         elif problem := _form_problem(key, target[key], contract):
             findings.append(_malformed(problem))
         else:
-            fit[key] = target[key]
-    if "boxes" not in fit:
+            usable[key] = target[key]
+    if "boxes" not in usable:
         return findings, {}
-    findings += _check_pairing(fit, size_hw)
-    return findings, fit
+    findings += _check_pairing(usable, size_hw)
+    return findings, usable
 
 
 def _form_problem(key: str, value: Any, contract: Contract) -> str | None:
@@ -64,14 +64,14 @@ def _form_problem(key: str, value: Any, contract: Contract) -> str | None:
     return None
 
 
-def _check_pairing(fit: dict[str, Any], size_hw: tuple[int, int] | None) -> Iterator[Finding]:
-    """Judge each field against the boxes and the image, and take those that differ out of `fit`."""
-    boxes = fit["boxes"].shape[0]
+def _check_pairing(usable: dict[str, Any], size_hw: tuple[int, int] | None) -> Iterator[Finding]:
+    """Compare each field's shape with the boxes and the image. Remove mismatches from `usable`."""
+    boxes = usable["boxes"].shape[0]
     for key in _NOUNS:
-        if key in fit and fit[key].shape[0] != boxes:
-            yield _count_mismatch(boxes, key, fit.pop(key).shape[0])
-    if "masks" in fit and boxes and size_hw and tuple(fit["masks"].shape[1:]) != size_hw:
-        height, width = fit.pop("masks").shape[1:]
+        if key in usable and usable[key].shape[0] != boxes:
+            yield _count_mismatch(boxes, key, usable.pop(key).shape[0])
+    if "masks" in usable and boxes and size_hw and tuple(usable["masks"].shape[1:]) != size_hw:
+        height, width = usable.pop("masks").shape[1:]
         yield Finding(
             "mask-size-mismatch",
             f"masks are {width} x {height}, but their image is {size_hw[1]} x {size_hw[0]}",
@@ -82,7 +82,7 @@ def _count_mismatch(boxes: int, key: str, count: int) -> Finding:
     message = f"{counted(boxes, 'box')} but {counted(count, _NOUNS[key])}"
     evidence = {"boxes": boxes, key: count}
     if count > boxes:
-        why = f"Boxes and {key} are paired by position, so boxes may train on another's."
+        why = f"Boxes and {key} are paired by position, so the pairs may be wrong."
         return Finding("target-count-mismatch", message, "warning", why=why, evidence=evidence)
     if key != "masks":
         return Finding("target-count-mismatch", message, evidence=evidence)

@@ -1,4 +1,4 @@
-"""Summaries of each object's mask, and the rules over them."""
+"""Summaries of each object's mask, and the rules that check them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from detsan.targets.boxes import name_box
 from detsan.targets.defect import Defect
 from detsan.targets.objects import Flags, Floats, MaskSummaries, Objects, extents_from_projections
 
-# Boxes drawn apart from their masks are a little off, and may be loose by any amount.
+# A box that was annotated separately from its mask may be slightly too small, or larger by any
+# amount.
 _SLACK_PX = 2.0
 _MIN_SHARE_INSIDE = 0.7
 
@@ -30,7 +31,7 @@ class IdMap:
 
 
 def summarize_projections(projections: list[Any], counts: list[int]) -> MaskSummaries:
-    """From what `Arrays.project` gave for each image, which is None for one without masks."""
+    """Build summaries from each image's `Arrays.project` result, or None if it has no masks."""
     forms = {each and tuple(part.shape[1:] for part in each) for each in projections}
     if len(forms) == 1:  # images of one size need only one pass
         joined = [np.concatenate(parts) for parts in zip(*projections, strict=True)]
@@ -85,12 +86,12 @@ def not_binary(objects: Objects) -> Iterator[Defect]:
     if masks is None or masks.value_range is None:
         return
     lowest, highest = masks.value_range[:, 0], masks.value_range[:, 1]
-    odd = (lowest < 0) | (highest > 1)
+    non_binary = (lowest < 0) | (highest > 1)
     if masks.fractional is not None:
-        odd |= masks.fractional
-    if not odd.any():
+        non_binary |= masks.fractional
+    if not non_binary.any():
         return
-    rows = np.flatnonzero(odd)
+    rows = np.flatnonzero(non_binary)
     yield Defect(
         "mask-not-binary",
         rows,

@@ -9,7 +9,7 @@ from detsan.targets import boxes, conventions, keypoints, labels, masks
 from detsan.targets.defect import Defect
 from detsan.targets.objects import Classes, Flags, Objects
 
-_MIN_PLAIN_PX = 2
+_MIN_FAST_PATH_PX = 2
 
 # Each function takes the objects, and the rows that no earlier rule has explained.
 OBJECT_RULES: dict[str, Callable[[Objects, Flags], Iterator[Defect]]] = {
@@ -36,9 +36,9 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     defects = []
     unexplained = np.ones(len(objects.boxes), dtype=bool)
     with np.errstate(all="ignore"):
-        are_plain = _are_plain(objects)
+        use_fast_path = _fit_fast_path(objects)
         for name, rule in OBJECT_RULES.items():
-            if are_plain and RULES[name].fast_path_may_skip:
+            if use_fast_path and RULES[name].fast_path_may_skip:
                 continue
             for defect in list(rule(objects, unexplained)):
                 defects.append(defect)
@@ -49,16 +49,16 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     return defects
 
 
-def _are_plain(objects: Objects) -> bool:
-    """Whether all boxes have a fair size, lie inside their images and fit their masks.
+def _fit_fast_path(objects: Objects) -> bool:
+    """Whether all boxes are large enough, lie inside their images and fit their masks.
 
-    Nearly every training batch is plain, and this test is much faster than the rules.
+    This is true of nearly every training batch, and is much faster to test than the rules.
     """
     corners = objects.pixels_xyxy
     if not len(corners) or not corners.min() >= 0:
         return False
     far = corners[:, 2:]
-    if not (far - corners[:, :2]).min() > _MIN_PLAIN_PX:
+    if not (far - corners[:, :2]).min() > _MIN_FAST_PATH_PX:
         return False
     if not (objects.canvas_xyxy[:, 2:] - far).min() >= 0:
         return False

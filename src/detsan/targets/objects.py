@@ -30,7 +30,7 @@ class Classes:
 
 @dataclass(frozen=True)
 class MaskSummaries:
-    """What the rules need of each object's mask. A row of NaN means that it has no mask."""
+    """What the rules need to know about each object's mask. A row of NaN means no mask."""
 
     extent_xyxy: Floats  # (N, 4) in pixels, far edges exclusive; all zero for an empty mask
     value_range: Floats | None = None  # (N, 2) lowest and highest value; None where surely binary
@@ -76,7 +76,7 @@ def to_xyxy(boxes: Floats, box_format: BoxFormat) -> Floats:
 
 
 def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
-    """Boxes around masks, from which of their rows (N, H) and columns (N, W) hold a pixel."""
+    """The box around each mask, given which of its rows (N, H) and columns (N, W) are not empty."""
     extents = np.zeros((len(rows), 4))
     if rows.size and columns.size:
         extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)

@@ -1,1 +1,1 @@
-"""Which samples are in a batch, and which of them is to blame."""
+"""Finding which samples are in a batch, and which of them caused a fault."""

@@ -1,7 +1,7 @@
-"""The batches that loaders have served, and which of them a model is looking at.
+"""The recent batches from data loaders, and which of them a model is working on.
 
 It is not always the newest: scripts prefetch, cache, filter and slice batches. So a sample is
-recognized by its content, and by its position only where nothing of its content is left.
+recognized by its tensors' values. Its position is used only if the values do not identify it.
 """
 
 import weakref
@@ -26,8 +26,8 @@ _MAX_HELD = 1024
 @dataclass(eq=False)
 class ServedBatch:
     loader_pass: LoaderPass
-    number: int  # within its pass
-    keys: Sequence[Any]  # the sampler's, one per sample; None in an iterable dataset
+    number: int  # counted from the start of its pass over the loader
+    keys: Sequence[Any]  # from the sampler, one per sample; None in an iterable dataset
     data: Snapshot
     random: RandomState = field(default_factory=RandomState.now)
     first_tensor: "weakref.ref[Tensor] | None" = None
@@ -44,7 +44,7 @@ class RecentBatches:
 
     @property
     def newest(self) -> ServedBatch | None:
-        """The batch that the script is presumably working on."""
+        """The newest batch, which the script is probably using. None once its loader has ended."""
         newest = self._recent[-1] if self._recent else None
         return newest if newest and not newest.loader_pass.exhausted else None
 
@@ -61,7 +61,10 @@ class RecentBatches:
             self._retire(self._recent.popleft())
 
     def sharing_memory(self, tensor: Tensor) -> ServedBatch | None:
-        """The kept batch whose images these are. Their values are too large to remember."""
+        """The older batch whose first tensor shares memory with `tensor`, if any.
+
+        Images are matched by memory because their values are too large to keep.
+        """
         firsts = ((batch, first()) for batch, first in list(self._held.items()))
         key = internals.storage_key(tensor)
         return next(
@@ -72,15 +75,15 @@ class RecentBatches:
         self, tensors: list[Tensor], position: int, size: int
     ) -> tuple[ServedBatch, int] | None:
         """The batch and position of the sample that a model got at `position` of `size`."""
-        marks = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
+        distinctive = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
         best: list[tuple[ServedBatch, int]] = []
         best_score = 0
         for batch in (*reversed(self._recent), *reversed(list(self._held))):
             layout = batch.layout()
             for place in sorted(range(layout.size), key=lambda place: place != position):
                 own = layout.tensors_of(place)
-                score = sum(any(_same(mark, tensor) for tensor in own) for mark in marks)
-                if score and score == len(marks) and place == position:
+                score = sum(any(_same(wanted, tensor) for tensor in own) for wanted in distinctive)
+                if score and score == len(distinctive) and place == position:
                     return batch, place
                 if score > best_score:
                     best, best_score = [], score
@@ -94,7 +97,7 @@ class RecentBatches:
         return None
 
     def _retire(self, batch: ServedBatch) -> None:
-        """Remember its small tensors for as long as the script keeps the batch."""
+        """Keep an old batch's small tensors for as long as the script holds that batch."""
         first = batch.first_tensor() if batch.first_tensor else None
         if first is None or len(self._held) >= _MAX_HELD:
             return
@@ -103,17 +106,17 @@ class RecentBatches:
 
 
 def shares_content(tensors: list[Tensor], others: list[Tensor]) -> bool:
-    marks = (plain(t).cpu() for t in tensors if t.is_floating_point() and _is_distinctive(t))
-    return any(_same(mark, other) for mark in marks for other in others)
+    distinctive = (plain(t).cpu() for t in tensors if t.is_floating_point() and _is_distinctive(t))
+    return any(_same(wanted, other) for wanted in distinctive for other in others)
 
 
 def _is_distinctive(tensor: Tensor) -> bool:
-    """Many samples have the same few labels; hardly two have the same box."""
+    """Whether the tensor can identify a sample. Boxes can; a few labels are too common."""
     return not tensor.is_meta and tensor.numel() >= (4 if tensor.is_floating_point() else 16)
 
 
-def _same(mark: Tensor, tensor: Tensor) -> bool:
-    if mark.shape != tensor.shape or tensor.is_meta:
+def _same(wanted: Tensor, tensor: Tensor) -> bool:
+    if wanted.shape != tensor.shape or tensor.is_meta:
         return False
-    other = plain(tensor).to(mark)
-    return bool(((mark == other) | ((mark != mark) & (other != other))).all())
+    other = plain(tensor).to(wanted)
+    return bool(((wanted == other) | ((wanted != wanted) & (other != other))).all())

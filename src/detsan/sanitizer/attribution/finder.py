@@ -1,4 +1,4 @@
-"""Deciding which samples are faulty, and saying plainly when none is or when we cannot tell."""
+"""Finding which samples caused a fault, or reporting that none did or that we cannot tell."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -24,11 +24,11 @@ from detsan.sanitizer.recording.trees import tensors_in
 
 _MAX_RERUNS = 64
 _MIXED = (
-    "This dataset mixes images, so the fault may be that of another, which was mixed in. "
+    "This dataset mixes images, so the fault may come from another image that was mixed in. "
     "To be sure, turn off mosaic and mixup."
 )
 
-Fails = Callable[[Any], bool]  # runs the call on these inputs: does the fault come back?
+Fails = Callable[[Any], bool]  # runs the call on these inputs; True if the fault happens again
 
 
 class SampleFinder:
@@ -38,7 +38,7 @@ class SampleFinder:
         self._timeline = timeline
 
     def layouts(self, call: Call | None) -> list[Layout]:
-        """The call's inputs, and then their batch, which may hold targets that it never got."""
+        """The layouts of the call's inputs and of its batch, which may hold more targets."""
         layouts = [self._layout_of(call)] if call else []
         batch = self.batch_of(call)
         return [
@@ -56,7 +56,7 @@ class SampleFinder:
         return self.batches.newest
 
     def at_positions(self, layout: Layout, positions: Iterable[int], method: str) -> Attribution:
-        """Blame the samples at these positions of a layout."""
+        """Attribute the fault to the samples at these positions of a layout."""
         tensors = {position: layout.tensors_of(position) for position in sorted(positions)}
         blame = self.holding(tensors, layout.size)
         if tensors and len(find_images(layout.tree)):
@@ -64,7 +64,7 @@ class SampleFinder:
         return replace(blame, evidence={"blamed_by": method})
 
     def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Attribution:
-        """Blame the samples that these tensors came from; they are keyed by position."""
+        """Attribute the fault to the samples that hold these tensors, given by position."""
         samples, batch, shown, is_single_batch = [], None, None, True
         for position, own in tensors.items():
             if found := self.batches.find(own, position, size):
@@ -101,7 +101,7 @@ class SampleFinder:
     def by_evidence(
         self, call: Call | None, owners: Callable[[Layout], set[int]], method: str
     ) -> Attribution | None:
-        """Blame the samples that `owners` finds in the call's inputs, or else in its batch."""
+        """Attribute the fault to what `owners` finds in the call's inputs, or else in its batch."""
         for layout in self.layouts(call):
             if positions := owners(layout):
                 return self.at_positions(layout, positions, method)
@@ -110,7 +110,7 @@ class SampleFinder:
     def in_one_batch(
         self, calls: Sequence[Call], owners: Callable[[Layout], set[int]], method: str
     ) -> Attribution | None:
-        """As `by_evidence`, in a step that may have several batches. Only one may fit."""
+        """Like `by_evidence`, for a step with several batches. None unless exactly one matches."""
         blames: dict[ServedBatch | None, Attribution] = {}
         latest_first: list[Call | None] = [*reversed(calls)]
         for call in latest_first or [None]:
@@ -121,7 +121,10 @@ class SampleFinder:
         return blames.popitem()[1] if len(blames) == 1 else None
 
     def by_rerunning(self, call: Call, fails: Fails) -> Attribution | None:
-        """Run the call with each sample in turn in every place. None if that settles nothing."""
+        """Rerun the call once per sample, with the whole batch filled with copies of that sample.
+
+        Returns None if the reruns do not show which samples cause the fault.
+        """
         layout = self._layout_of(call)
         if not 0 < layout.size <= _MAX_RERUNS or not call.inputs.intact:
             return None
@@ -130,7 +133,7 @@ class SampleFinder:
             if not fails(call.inputs.fresh()):
                 return None
             if layout.size == 1:
-                # One sample cannot be compared with another, but with the batches that passed.
+                # There is no other sample to compare with, so rely on earlier batches passing.
                 passed = batch is not None and batch.number > 0
                 return (
                     self.at_positions(layout, [0], "being alone in its batch") if passed else None
@@ -148,15 +151,17 @@ class SampleFinder:
                 if positions
                 else None
             )
-        if layout.has_unassigned:  # they were the same in every run, and may hold the fault
+        if layout.has_unassigned:  # these were the same in every run, and may cause the fault
             return None
-        return self.nobody(batch, "it fails with any one sample of the batch in every place")
+        return self.nobody(batch, "every sample of the batch gives the same failure")
 
     def _by_reloading(
         self, batch: ServedBatch, tensors: dict[int, list[Tensor]], presumed: list[Sample]
     ) -> tuple[Sample, ...]:
-        """A collate function may sort or drop samples. Where loading one again shows that, the
-        samples are renamed; random transforms show nothing, and change nothing.
+        """Load the samples again, and correct their names if the collate function moved them.
+
+        A collate function may sort or drop samples. If random transforms make a reloaded sample
+        differ, its name stays as it is.
         """
         dataset = batch.loader_pass.dataset
         if batch.loader_pass.keeps_order or not 1 < len(batch.keys) <= _MAX_RERUNS:
@@ -184,7 +189,7 @@ class SampleFinder:
         return tuple(samples)
 
     def _layout_of(self, call: Call) -> Layout:
-        """A loss module gets no images to count, so it goes by the size of the newest batch."""
+        """The layout of a call's inputs. Without images, its size is that of the newest batch."""
         layout, newest = Layout(call.inputs.tree), self.batches.newest
         if layout.size or newest is None:
             return layout

@@ -5,8 +5,8 @@ import numpy as np
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import all_finite, plain
 
-_MOST = 0.75
-_OUTSIZED = 8.0  # times the largest value of any other sample
+_MAJORITY_SHARE = 0.75
+_EXTREME_RATIO = 8.0  # times the largest value of any other sample
 
 
 def with_non_finite_values(layout: Layout) -> set[int]:
@@ -16,7 +16,7 @@ def with_non_finite_values(layout: Layout) -> set[int]:
 def without_objects(layout: Layout) -> set[int]:
     if counts := {position: len(boxes) for position, boxes in layout.boxes()}:
         return {position for position, count in counts.items() if not count}
-    # The targets may be other things than boxes, such as points.
+    # The targets may not be boxes. They may be points, for example.
     tables = [rows for rows in layout.object_tables() if not rows.stacked]
     if not tables:  # in a batch of one, torch's own collate function stacks any number of rows
         is_empty = any(rows.tensor.shape[1:2] == (0,) for rows in layout.rows)
@@ -28,13 +28,13 @@ def with_flat_boxes(layout: Layout) -> set[int]:
     """The samples that have a box with no width or no height."""
     boxes = dict(layout.boxes())
     every = np.concatenate([np.zeros((0, 4)), *boxes.values()])
-    # Most boxes show whether the last two columns hold a corner or a size.
-    are_corners = (every[:, 2:] >= every[:, :2]).all(1).sum() > _MOST * len(every)
+    # The majority of boxes decides whether the last two columns hold a corner or a size.
+    are_corners = (every[:, 2:] >= every[:, :2]).all(1).sum() > _MAJORITY_SHARE * len(every)
     return {n for n, own in boxes.items() if (own[:, 2:] - are_corners * own[:, :2] <= 0).any()}
 
 
 def has_extreme_values(layout: Layout, position: int) -> bool:
-    """Whether this sample holds far larger values than the others. True for a lone sample."""
+    """Whether this sample has far larger values than the others. True in a batch of one."""
     peaks = [
         max(
             (float(plain(t).double().abs().max()) for t in layout.tensors_of(n) if t.numel()),
@@ -42,4 +42,4 @@ def has_extreme_values(layout: Layout, position: int) -> bool:
         )
         for n in range(layout.size)
     ]
-    return peaks.pop(position) > _OUTSIZED * max(peaks, default=0)
+    return peaks.pop(position) > _EXTREME_RATIO * max(peaks, default=0)

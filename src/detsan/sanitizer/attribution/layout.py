@@ -1,8 +1,8 @@
-"""Which sample each part of a batch belongs to, for batches whose format we were never told.
+"""Finding which sample each part of a batch belongs to, when the batch's format is unknown.
 
-Three arrangements cover the detectors in use: a list with one item per sample (torchvision, DETR),
-a tensor stacked along its first axis, and flat rows with their sample's position in a column
-(YOLOv3 to v7) or in a tensor beside them (Ultralytics).
+Detectors use three layouts: a list with one item per sample (torchvision, DETR), a tensor stacked
+along its first axis, and one row per object. In the last, the sample's position is in a column
+(YOLOv3 to v7) or in a separate tensor (Ultralytics).
 """
 
 from collections.abc import Callable, Iterator
@@ -20,13 +20,13 @@ from detsan.adapters.detectron2 import is_record
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children, rebuild, tensors_in
 
-_NARROWEST_TABLE = 5  # a position and a box
-_NO_IMAGE = np.zeros((3, 0, 0))  # it tells an adapter how many samples there are
+_MIN_TABLE_COLUMNS = 5  # a position and a box
+_NO_IMAGE = np.zeros((3, 0, 0))  # a placeholder, to tell an adapter the number of samples
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor whose first axis runs over samples or their objects."""
+    """A tensor with one row per sample or one row per object."""
 
     tensor: Tensor
     owners: Tensor  # (N,) the position of each row's sample, on the CPU
@@ -40,7 +40,7 @@ class Layout:
         self.tree = tree
         self.size = size or _count_images(tree) or 0
         self.rows: list[Rows] = []
-        self.has_unassigned = False  # tensors that could be given to no sample
+        self.has_unassigned = False  # whether some tensor belongs to no known sample
         self.lists: list[list[Any]] = []
         if self.size:
             self._visit(tree, self._note_list, self._note_rows)
@@ -69,7 +69,7 @@ class Layout:
         return [*listed, *selected]
 
     def object_tables(self) -> list[Rows]:
-        """The targets as flat rows, those of per-sample lists included."""
+        """The targets as tables of rows. Per-sample lists are concatenated into tables too."""
         tables = [rows for rows in self.rows if not rows.is_positions]
         for items in self.lists:
             for same_field in zip(*map(tensors_in, items), strict=False):
@@ -80,7 +80,7 @@ class Layout:
         return tables
 
     def filled_with(self, position: int) -> Any:
-        """The batch with one sample in every place. Its size stays, as models may depend on it."""
+        """The batch filled with copies of one sample. It keeps its size, which models may need."""
 
         def repeat_item(items: Any) -> Any:
             return rebuild(items, dict.fromkeys(range(self.size), items[position]))
@@ -124,7 +124,7 @@ class Layout:
         positions = next((t for k, t in inside.items() if self._holds_positions(k, t)), None)
         replaced = {}
         for key, child in inside.items():
-            if positions is not None and _lies_beside(child, positions):
+            if positions is not None and _has_row_per_position(child, positions):
                 owners = positions.flatten().long().cpu()
                 replaced[key] = on_rows(Rows(child, owners, is_positions=child is positions))
             else:
@@ -136,15 +136,16 @@ class Layout:
             return False
         if len({_form(item) for item in node}) != 1 or not any(True for _ in tensors_in(node)):
             return False
-        # (images, masks) of a batch of two, or (images,) of a batch of one, only looks like it.
+        # These have the right length only by chance: (images, masks) in a batch of two, and
+        # (images,) in a batch of one.
         if all(isinstance(item, list | tuple) and len(item) == self.size for item in node):
             return False
         return not any(t.dim() >= 4 and len(t) == self.size for t in tensors_in(node))
 
     def _rows_of(self, tensor: Tensor) -> Rows | None:
-        if tensor.dim() == 2 and tensor.shape[1] >= _NARROWEST_TABLE and not tensor.is_meta:
+        if tensor.dim() == 2 and tensor.shape[1] >= _MIN_TABLE_COLUMNS and not tensor.is_meta:
             column = tensor[:, 0]
-            # One row per sample is also what a stack of class and box looks like.
+            # With one row per sample, the first column may be a class instead of a position.
             ambiguous = len(tensor) == self.size and column.tolist() != list(range(self.size))
             if self._are_positions(column) and not (ambiguous and tensor.shape[1] == 5):
                 return Rows(tensor, column.long().cpu(), position_column=0)
@@ -165,7 +166,7 @@ class Layout:
         return listed == sorted(listed) and set(listed) <= set(range(self.size))
 
 
-def _lies_beside(child: Any, positions: Tensor) -> bool:
+def _has_row_per_position(child: Any, positions: Tensor) -> bool:
     return isinstance(child, Tensor) and 1 <= child.dim() <= 3 and len(child) == len(positions)
 
 

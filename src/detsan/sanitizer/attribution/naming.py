@@ -1,4 +1,4 @@
-"""From a sampler's index to the innermost dataset, its own index, and a file."""
+"""Naming a sample: from a sampler's index to the innermost dataset, its index and its file."""
 
 import mmap
 import operator
@@ -46,13 +46,13 @@ class SampleNames:
         return self.name(*fetches[-1]) if fetches else None
 
     def watch_image_readers(self, patches: Patches) -> None:
-        """Note the file that each `__getitem__` opens, since many build its name on the spot."""
+        """Record the file that each `__getitem__` opens, since many datasets list no paths."""
         for module, function in (("PIL.Image", "open"), ("cv2", "imread")):
             if module not in self._watched and hasattr(sys.modules.get(module), function):
                 self._watched.add(module)
-                patches.wrap(sys.modules[module], function, self._noting)
+                patches.wrap(sys.modules[module], function, self._recording_paths)
 
-    def _noting(self, original: Function) -> Function:
+    def _recording_paths(self, original: Function) -> Function:
         def read(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], str | os.PathLike):
                 with suppress(Exception):
@@ -63,7 +63,7 @@ class SampleNames:
 
 
 class _OpenedFiles:
-    """A fixed table in memory that forked workers share. A new entry overwrites an old one."""
+    """A fixed-size table of paths, shared with forked workers. New entries overwrite old ones."""
 
     _SLOTS, _SLOT_BYTES = 8192, 512
 
@@ -128,7 +128,7 @@ def _layers(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
 
 
 def _wrapped_by(dataset: Any) -> Any:
-    """The one dataset that this one only adds transforms to, if that is plainly what it does."""
+    """The inner dataset, if this one clearly wraps it and keeps its order. Otherwise None."""
     attributes = list(getattr(dataset, "__dict__", {}).values())
     inner = [value for value in attributes if isinstance(value, Dataset)]
     with suppress(TypeError):
@@ -146,13 +146,15 @@ def _is_column(value: Any, length: int) -> bool:
 
 
 def _listed_file(dataset: Any, index: int) -> str | None:
-    """The entry of whichever attribute lists one image file a sample."""
+    """The sample's file, from any attribute of the dataset that lists one image file per sample."""
     with suppress(Exception):
         if hasattr(dataset, "coco") and hasattr(dataset, "ids"):
             return str(dataset.coco.imgs[dataset.ids[index]]["file_name"])
     attributes = getattr(dataset, "__dict__", {})
-    by_promise = sorted(attributes, key=lambda n: any(word in n.lower() for word in _NOT_THE_IMAGE))
-    for name in ("image_files", *by_promise):
+    images_first = sorted(
+        attributes, key=lambda n: any(word in n.lower() for word in _NOT_THE_IMAGE)
+    )
+    for name in ("image_files", *images_first):
         with suppress(Exception):
             column = getattr(dataset, name)
             if _is_column(column, len(dataset)) and (
@@ -163,18 +165,18 @@ def _listed_file(dataset: Any, index: int) -> str | None:
 
 
 def file_in_batch(batch: Any, position: int, size: int) -> str | None:
-    """The image file that a batch itself gives for a sample, as Detectron2's and the YOLOs' do."""
+    """The sample's image path, if the batch holds it, as in Detectron2 and YOLO."""
     entries = [batch] * (size == 1) + list(_entries_at(batch, position, size))
-    return _likeliest(path for entry in entries for path in _paths_in(entry))
+    return _best_image_path(path for entry in entries for path in _paths_in(entry))
 
 
 def file_in(entry: Any) -> str | None:
-    """The image file that one sample, or its row in a list, gives."""
-    return _likeliest(_paths_in(entry))
+    """The image path in one sample, or in its row of a list, if there is one."""
+    return _best_image_path(_paths_in(entry))
 
 
 def _entries_at(node: Any, position: int, size: int) -> Iterator[Any]:
-    """That sample's item of each list that has one item a sample."""
+    """The item at `position` of each list that has one item per sample."""
     if isinstance(node, dict):
         inside = list(node.values())
     elif not isinstance(node, list | tuple):
@@ -198,6 +200,6 @@ def _paths_in(entry: Any) -> list[str]:
     return [path for path in paths if path.lower().endswith(_IMAGE_SUFFIXES)]
 
 
-def _likeliest(paths: Iterable[str]) -> str | None:
-    """A sample's mask is an image file too."""
+def _best_image_path(paths: Iterable[str]) -> str | None:
+    """The path that looks least like a mask or a label, which may be image files too."""
     return min(paths, key=lambda p: sum(map(p.lower().count, _NOT_THE_IMAGE)), default=None)

@@ -1,4 +1,4 @@
-"""The answer to "which sample?": some, none, or we cannot tell."""
+"""The result of attribution: the faulty samples, no sample, or unknown."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,5 +17,6 @@ class Attribution:
     step_info: StepInfo | None = None
     batch: ServedBatch | None = None
     shown: tuple[Any, int] | None = None  # a batch and the first faulty position, for a picture
-    # The samples, after loading them again. That may disturb the dataset, so the run must be over.
+    # Loads the samples again to confirm them. That may change the dataset's state, so call it only
+    # when the run is over.
     confirmed: Callable[[], tuple[Sample, ...]] | None = None

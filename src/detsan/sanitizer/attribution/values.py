@@ -10,35 +10,35 @@ from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import SMALL
 
-_WIDEST_TABLE = 64
+_MAX_TABLE_COLUMNS = 64
 
 
 def owners_of_index(
     layout: Layout, index: Tensor, offending: Tensor, axis_size: int, image_sides: set[int]
 ) -> set[int]:
-    """The samples from whose targets the offending entries of `index` were computed.
+    """The samples whose targets gave the offending entries of `index`.
 
-    An index is a column of the targets: a class as it is, a relative coordinate times the grid's
-    size, or a pixel coordinate over the stride. A column is believed only if it accounts for the
-    sound entries as well, and only if all the columns that do so agree.
+    An index comes from a column of the targets: a class, a relative coordinate times the grid size,
+    or a pixel coordinate divided by the stride. A column matches only if it also explains the valid
+    entries. The result is empty unless all matching columns point to the same samples.
     """
     index, offending = plain(index).flatten().cpu(), offending.flatten().cpu()
     every, wanted = index.unique().double(), index[offending].unique().double()
-    verdicts = set()
+    candidates = set()
     for column, owners in _columns(layout):
         whole = bool((column == column.round()).all())
         scales = {axis_size / side for side in image_sides} | {1 if whole else axis_size}
         for scale in scales:
             for derived in ((column * scale).floor(), (column * scale).trunc()):
                 if torch.isin(every, derived.double()).all():
-                    verdicts.add(frozenset(owners[torch.isin(derived.double(), wanted)].tolist()))
-    return set(verdicts.pop()) if len(verdicts) == 1 else set()
+                    candidates.add(frozenset(owners[torch.isin(derived.double(), wanted)].tolist()))
+    return set(candidates.pop()) if len(candidates) == 1 else set()
 
 
 def owners_of_label(layout: Layout, offending: Tensor, class_count: int) -> set[int]:
     """The samples that hold an offending label, in a column that otherwise holds only classes."""
     wanted = offending.unique().double().cpu()
-    verdicts = set()
+    candidates = set()
     for column, owners in _columns(layout):
         holds = torch.isin(column.double(), wanted)
         others = column[~holds]
@@ -46,12 +46,12 @@ def owners_of_label(layout: Layout, offending: Tensor, class_count: int) -> set[
             holds.any()
             and ((others == others.round()) & (others >= 0) & (others < class_count)).all()
         ):
-            verdicts.add(frozenset(owners[holds].tolist()))
-    return set(verdicts.pop()) if len(verdicts) == 1 else set()
+            candidates.add(frozenset(owners[holds].tolist()))
+    return set(candidates.pop()) if len(candidates) == 1 else set()
 
 
 def owners_by_position(layout: Layout, offending: Tensor) -> set[int]:
-    """The samples of the offending entries, where an axis runs over the samples or the objects."""
+    """The samples of the offending entries, if an axis has one entry per sample or per object."""
     if not offending.dim():
         return set()
     offending = offending.cpu()
@@ -83,7 +83,7 @@ def _along(flags: Tensor, axis: int) -> Tensor:
 
 
 def _columns(layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each column of the targets, with the owners of its rows."""
+    """Each column of the targets, with the position of the sample that each row belongs to."""
     for rows in layout.object_tables():
         table, owners = plain(rows.tensor), rows.owners
         if not table.numel() or table.numel() > 16 * SMALL or table.dim() > 3:
@@ -92,7 +92,7 @@ def _columns(layout: Layout) -> Iterator[tuple[Tensor, Tensor]]:
             table, owners = table.flatten(0, 1), owners.repeat_interleave(table.shape[1])
         table = table.reshape(len(table), -1).cpu()
         table = table if table.is_floating_point() else table.double()
-        if table.shape[1] <= _WIDEST_TABLE:
+        if table.shape[1] <= _MAX_TABLE_COLUMNS:
             for number, column in enumerate(table.T):
                 if number != rows.position_column:
                     yield column, owners

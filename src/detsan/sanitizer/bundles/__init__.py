@@ -1,1 +1,1 @@
-"""What an error leaves behind, and running it again. docs/formats.md gives the format."""
+"""Saving an error with its data as a bundle, and replaying it. See docs/formats.md."""

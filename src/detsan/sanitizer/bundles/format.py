@@ -1,4 +1,4 @@
-"""Trees of tensors as JSON and NumPy arrays, so that reading a bundle executes nothing."""
+"""Storing nested tensors as JSON and NumPy arrays, so that reading a bundle runs no code."""
 
 import math
 from collections.abc import Mapping
@@ -20,14 +20,14 @@ _MAX_DEPTH = 8
 
 
 class Packer:
-    """Tensors that no longer fit under the cap keep only their shape and dtype."""
+    """Packs nested tensors. Once the size limit is reached, only shapes and dtypes are kept."""
 
     def __init__(self, cap_bytes: int) -> None:
         self.arrays: dict[str, NDArray[Any]] = {}
         self.left_out = 0
         self._room = cap_bytes
         self._names: dict[tuple[Any, ...], str] = {}
-        self._alive: list[Tensor] = []  # so that no address is used twice
+        self._alive: list[Tensor] = []  # kept so that no memory address is reused
 
     def pack(self, node: Any, depth: int = 0) -> Any:
         if isinstance(node, np.ndarray) and node.dtype.kind in "biuf":
@@ -71,7 +71,7 @@ class Packer:
 
 
 def unpack(node: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
-    """On the CPU. A tensor that was left out comes back as zeros that take no memory."""
+    """Rebuild packed data on the CPU. A tensor that was left out becomes zeros, using no memory."""
     if isinstance(node, list):
         return [unpack(item, arrays) for item in node]
     if not isinstance(node, dict):
@@ -94,5 +94,5 @@ def unpack(node: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
 def _constant(name: str) -> Any:
     value = vars(torch).get(name)
     if not isinstance(value, _CONSTANTS):
-        raise ValueError(f"{name!r} is no dtype, layout or memory format")
+        raise ValueError(f"{name!r} is not a dtype, layout or memory format")
     return value

@@ -13,11 +13,11 @@ from detsan.targets import Objects
 from detsan.targets.conversion import target_to_numpy, to_numpy
 from detsan.targets.inference import ConventionInference
 
-_SMALLEST_SIDE = 512
+_MIN_SIDE_PX = 512
 
 
 def draw_sample(data: Any, position: int) -> Image.Image | None:
-    """None if the batch has no image at this position."""
+    """Draw the sample at `position`. Returns None if the batch has no image there."""
     found = parse_batch(data)
     batch = found and found.on_host()
     images = batch.images if batch else find_images(data)
@@ -39,5 +39,5 @@ def draw_sample(data: Any, position: int) -> Image.Image | None:
         inference.applied_to(objects).pixels_xyxy,
         [f"{label:g}" for label in target["labels"]] if has_labels else None,
         masks if isinstance(masks, np.ndarray) and masks.ndim == 3 else None,
-        min_side=_SMALLEST_SIDE,
+        min_side=_MIN_SIDE_PX,
     )

@@ -1,7 +1,7 @@
 """Reproducing a bundle's finding on the CPU.
 
-A bundle may come from anyone. Its operator is never run if it could touch memory by an index, a
-stride or a file name: for those, the check is run again and the kernel is not.
+A bundle is untrusted input. Its operator is never run if it takes an index, a stride or a file name
+that could reach other memory. For such operators, only our check is run again.
 """
 
 import json
@@ -28,7 +28,7 @@ from detsan.targets import BoxConvention, Classes
 from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract
 
-# Beside the operators that torch tags as pointwise.
+# Safe to run, in addition to the operators that torch tags as pointwise.
 _ARITHMETIC = """_to_copy sum mean prod std var std_mean var_mean linalg_vector_norm cumsum mm bmm
     addmm convolution _softmax _log_softmax logsumexp mse_loss smooth_l1_loss huber_loss
     binary_cross_entropy_with_logits native_batch_norm native_layer_norm""".split()
@@ -36,7 +36,7 @@ _ARITHMETIC = """_to_copy sum mean prod std var std_mean var_mean linalg_vector_
 
 @dataclass(frozen=True)
 class Replay:
-    """A saved error, and what came of running it again."""
+    """A saved error, and the result of running it again."""
 
     finding: Finding
     reproduced: bool
@@ -52,7 +52,7 @@ def replay_bundle(folder: Path) -> Replay:
     if not (folder / MANIFEST).is_file():
         inside = sorted(folder.glob(f"**/{MANIFEST}")) if folder.is_dir() else []
         hint = f"; did you mean {inside[-1].parent}?" if inside else ""
-        raise DetsanError(f"{folder} is not a bundle: it holds no {MANIFEST}{hint}")
+        raise DetsanError(f"{folder} is not a bundle: it has no {MANIFEST}{hint}")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > VERSION:
@@ -81,7 +81,7 @@ def replay_bundle(folder: Path) -> Replay:
 def _read_arrays(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > 2 * CAP_BYTES:
-            raise ValueError("its tensors are larger than any bundle's")
+            raise ValueError("its tensors are over the size limit for a bundle")
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
 
@@ -95,7 +95,7 @@ def _run(repro: dict[str, Any], inputs: Any, saved: Finding) -> tuple[bool, str]
         return True, again
     if not repro["complete"]:
         return False, "some of its tensors did not fit under the size cap"
-    return False, "the saved values do not give the fault on this CPU"
+    return False, "the saved values do not reproduce the fault on this CPU"
 
 
 def _check_operator(repro: dict[str, Any], inputs: Any, saved: Finding) -> str | None:

@@ -23,7 +23,7 @@ from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION,
 from detsan.sanitizer.engine.pending import PendingFinding
 
 CAP_BYTES = 64 * 2**20
-_MAX_BUNDLES = 8  # for one process
+_MAX_BUNDLES = 8  # per process
 
 
 class BundleSaver:
@@ -32,7 +32,7 @@ class BundleSaver:
         self._saved = 0
 
     def save(self, finding: Finding, pending: PendingFinding, blame: Attribution) -> str | None:
-        """Return its folder, or None if there is nothing to save or nowhere to save it."""
+        """Save a bundle and return its folder, or None if there is nothing to save or it fails."""
         if self._saved >= _MAX_BUNDLES or not (pending.repro or blame.batch):
             return None
         self._saved += 1
@@ -59,7 +59,7 @@ def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attri
     packer, repro, batch = Packer(CAP_BYTES), pending.repro, blame.batch
     manifest: dict[str, Any] = {"format": VERSION, "finding": finding.to_dict()}
     manifest["versions"] = _versions()
-    # In order of need, since what comes last may not fit.
+    # The most important data comes first, since later data may not fit under the size limit.
     if batch:
         manifest["random"] = packer.pack({"cpu": batch.random.cpu, "cuda": batch.random.cuda})
     if repro:

@@ -1,4 +1,4 @@
-"""Mistakes in how the model and the loaders are set up. Each is looked for once."""
+"""Mistakes in how the model and the loaders are set up. Each is checked once."""
 
 import os
 import weakref
@@ -47,12 +47,16 @@ class SetupCheck(Check):
                 self.report(finding)
 
     def _check_frozen_norms(self, model: nn.Module, stack: stacks.Stack) -> None:
-        frozen = {n: _is_as_built(norm) for n, norm in model.named_modules() if _is_frozen(norm)}
+        frozen = {
+            n: _has_initial_values(norm) for n, norm in model.named_modules() if _is_frozen(norm)
+        }
 
         def report(flags: list[Any]) -> None:
             if names := [name for name, flag in zip(frozen, flags, strict=True) if flag]:
                 layers = counted(len(names), "frozen normalization layer")
-                message = f"mean 0 and variance 1, as built, in {layers}, from {names[0]} on"
+                message = (
+                    f"initial statistics (mean 0, variance 1) in {layers}, first in {names[0]}"
+                )
                 finding = Finding("frozen-norm-untrained", message, evidence={"layers": names})
                 self.engine.report(finding, stack)
 
@@ -68,7 +72,7 @@ def _scatter(wrapper: "nn.DataParallel[Any]", inputs: Any) -> Iterator[Finding]:
     if layout.lists:
         what = "each tensor of a per-sample list, instead of the list"
     elif any(not rows.stacked for rows in layout.rows):
-        what = "a flat target table evenly, whichever image each row belongs to"
+        what = "a flat target table evenly, ignoring which image each row belongs to"
     else:
         return
     if devices:
@@ -84,8 +88,11 @@ def _is_frozen(module: nn.Module) -> bool:
     return "Frozen" in type(module).__name__ or not module.training
 
 
-def _is_as_built(norm: Any) -> Tensor:
-    """Weights from Caffe have the statistics folded into scale and shift, so those count too."""
+def _has_initial_values(norm: Any) -> Tensor:
+    """Whether a normalization layer still has its initial statistics, weight and bias.
+
+    Weight and bias count too, because weights from Caffe have the statistics folded into them.
+    """
     defaults = ((norm.running_mean, 0), (norm.running_var, 1), (norm.weight, 1), (norm.bias, 0))
     with torch.no_grad():
         gaps = [
@@ -117,7 +124,7 @@ def _descriptors(tensors: list[Tensor], in_flight: int) -> Iterator[Finding]:
     needed = in_flight * sum(tensor.numel() > 0 for tensor in tensors)
     if 0 < limit < needed:
         message = (
-            f"the workers may hold {in_flight} batches, or {needed:,} tensors with a descriptor "
-            f"each, and the limit is {limit:,}"
+            f"the workers may hold {in_flight} batches, or {needed:,} tensors with one file "
+            f"descriptor each, and the limit is {limit:,}"
         )
         yield Finding("loader-resources", message, certainty="likely")

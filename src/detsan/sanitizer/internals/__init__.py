@@ -1,7 +1,7 @@
 """Every use of torch's private API.
 
-Each hook raises `Unavailable` on a torch that lacks what it needs, and the session then says what
-is not checked and carries on.
+A hook raises `Unavailable` if this version of torch lacks what it needs. The session then reports
+what is not checked, and continues.
 """
 
 from detsan.sanitizer.internals.autograd import (

@@ -35,13 +35,15 @@ def need_node_shapes() -> None:
 
 
 def shape_of(node: Node) -> Sequence[int] | None:
-    """Of the first tensor that the node's operator made."""
+    """The shape of the first output of the node's operator, if known."""
     metadata = getattr(node, "_input_metadata", None)
     return metadata[0].shape if metadata else None
 
 
 def saved_by(node: Node, name: str) -> Any:
-    """What the node saved. None for a tensor under saved-tensor hooks, as in a checkpoint:
+    """The value that the node saved under `name`.
+
+    Returns None for a tensor under saved-tensor hooks, as in gradient checkpointing, because
     unpacking it would run the user's code again.
     """
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:

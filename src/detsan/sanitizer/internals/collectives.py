@@ -22,7 +22,7 @@ def world_size() -> int:
 
 
 def collective_history(with_entries: bool) -> dict[str, Any]:
-    """The flight recorders' dumps, joined. Without entries it gives only counters, cheaply."""
+    """The merged dumps of the flight recorders. Without entries: only counters, which is fast."""
     c10d = getattr(torch._C, "_distributed_c10d", None)
     dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
     if not any(dumps):
@@ -45,7 +45,7 @@ def has_unfinished(counters: list[Any]) -> bool:
 
 
 def job_name() -> str:
-    """The same in all ranks of a job, and another for each job of a command and each restart."""
+    """A name shared by all ranks of a job. It differs between jobs, and after each restart."""
     names = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_STEP_ID")
     return "-".join(["job", *(os.environ.get(name, "") for name in names)])
 
@@ -61,7 +61,7 @@ def group_members() -> dict[str, list[int]]:
 
 @contextmanager
 def as_if_alone() -> Iterator[None]:
-    """Code that asks is told that there are no other ranks, and so leaves out its collectives."""
+    """Make `is_initialized()` return False, so that code that checks it skips its collectives."""
     with Patches() as patches:
         if torch.distributed.is_available():
             patches.set(torch.distributed, "is_initialized", lambda: False)

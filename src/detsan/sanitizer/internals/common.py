@@ -10,7 +10,7 @@ Arguments = tuple[Any, ...]
 
 
 class Unavailable(Exception):  # noqa: N818
-    """This torch lacks a hook."""
+    """This version of torch lacks a hook that we need."""
 
 
 def need(owner: object, *names: str) -> None:

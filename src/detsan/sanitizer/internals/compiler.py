@@ -1,4 +1,4 @@
-"""Staying out of the way of torch.compile and of tracing."""
+"""Keeping our hooks out of torch.compile and of tracing."""
 
 import sys
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _is_in_functorch: Callable[[], bool] = getattr(
 
 
 def is_tracing() -> bool:
-    """Whether operators are being recorded or transformed, as ours then would be too."""
+    """Whether operators are being traced or transformed. Our own would then be included."""
     return bool(torch._C._get_tracing_state()) or _is_exporting() or _is_in_functorch()
 
 

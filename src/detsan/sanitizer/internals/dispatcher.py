@@ -29,7 +29,7 @@ _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def find_operator(name: str) -> Operator | None:
-    """'aten::gather.out' as an operator, or None where this torch has no such one."""
+    """The operator with a name such as 'aten::gather.out', or None if this torch lacks it."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     try:
@@ -54,7 +54,7 @@ def is_view(operator: Operator) -> bool:
 
 
 def extension_namespaces() -> set[str]:
-    """The operator libraries beyond torch's own that this process has loaded native code for."""
+    """The names of the native operator libraries that are loaded, other than torchvision."""
     paths = [path for path in torch.ops.loaded_libraries if "/torchvision/" not in path]
     return {path.rpartition("/")[2].partition(".")[0] for path in paths}
 
@@ -87,14 +87,14 @@ class _Hooks:
 
 
 class Kernels:
-    """Python functions that run around operators, on every device, in any thread and in
-    TorchScript. They sit at BackendSelect: below autograd, just above the real kernel.
+    """Python hooks that run around operators, on every device, in any thread and in TorchScript.
 
-    Operators go by name. One that this torch lacks is passed over.
+    They are registered at BackendSelect: below autograd, just above the real kernel. Operators are
+    given by name. A name that this version of torch lacks is skipped.
     """
 
     def __init__(self, failed: Callable[[Exception], None] | None = None) -> None:
-        """`failed` gets what a hook raises after its operator, and the script does not."""
+        """An exception from an `after` hook is passed to `failed`, and not to the script."""
         self._hooks: dict[str, _Hooks] = {}
         self._failed = failed
         self._is_closed = self._has_unused = False
@@ -105,7 +105,7 @@ class Kernels:
         need(torch.ops.aten.index.Tensor, "_op_dk")
 
     def yield_to_compilers(self, patches: Patches, yielded: Callable[[], None]) -> None:
-        """On an older torch, fake tensors cannot pass our kernels, so these go at the first one."""
+        """On an older torch, remove our kernels at the first FakeTensorMode, which they break."""
 
         def closing(original: Function) -> Function:
             def build(*args: Any, **kwargs: Any) -> None:
@@ -166,7 +166,8 @@ class Kernels:
         library = torch.library.Library(operator.namespace, "IMPL")
         hooks = self._hooks[name] = _Hooks(library, self._failed)
         if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
-            # These are taken apart at the autograd key, or at the backend's in inference mode.
+            # Composite operators are decomposed at the autograd key, or at the backend's key in
+            # inference mode.
             for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
                 hooks.library.impl(operator, _composite_kernel(operator, hooks), key)
         elif _can_redispatch():
@@ -174,7 +175,7 @@ class Kernels:
             takes_numbers = torch._C._should_allow_numbers_as_tensors(short_name)
             kernel = _kernel(operator, hooks, operator._handle.redispatch_boxed, takes_numbers)
             hooks.library.impl(operator, kernel, "BackendSelect", with_keyset=True)
-        else:  # this redispatch takes numbers as they come, and adds its arguments' keys to CPU
+        else:  # this redispatch accepts plain numbers, and adds its arguments' keys to CPU
             kernel = _kernel(operator, hooks, _old_redispatch(operator), takes_numbers=False)
             cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
             hooks.library.impl(operator, partial(kernel, cpu), "BackendSelect")
@@ -196,7 +197,7 @@ def _kernel(
 ) -> Function:
     befores, afters = hooks.before, hooks.after
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    # A key set is slow to make, and an operator meets only a few.
+    # A cache: key sets are slow to build, and each operator sees only a few.
     narrowed: dict[object, Any] = {}
     bits_of = getattr(torch._C.DispatchKeySet, "raw_repr", str)
 
@@ -227,9 +228,9 @@ def _kernel(
 
 
 def _call_with_number(operator: Operator, keys: Any, args: Arguments, kwargs: Any) -> Any:
-    """In `x / 2` the number arrives unwrapped, and redispatch would refuse it."""
+    """Run an operator that got a Python number, as in `x / 2`, which redispatch rejects."""
     tensor = next((arg for arg in args[:2] if isinstance(arg, Tensor)), None)
-    if tensor is not None and tensor.is_meta:  # a compiler is asking, and only for the dtype
+    if tensor is not None and tensor.is_meta:  # a compiler is tracing, and needs only the dtype
         number = args[1] if tensor is args[0] else args[0]
         kind: Any = {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(number), number)
         stand_in = tensor.new_empty((), dtype=torch.result_type(tensor, kind))
@@ -240,7 +241,10 @@ def _call_with_number(operator: Operator, keys: Any, args: Arguments, kwargs: An
 
 
 def _with_numbers_wrapped(operator: Operator, args: Arguments) -> list[Any] | None:
-    """A traced constant arrives as a number too, even at an operator that takes none."""
+    """The arguments with numbers turned into tensors where the schema needs one, or None.
+
+    A traced constant arrives as a Python number, even at an operator that takes only tensors.
+    """
     wrapped = [
         torch.tensor(value, dtype=_NUMBER_TYPES[type(value)], device="cpu")
         if type(value) in _NUMBER_TYPES and isinstance(declared.type, torch.TensorType)
@@ -251,8 +255,10 @@ def _with_numbers_wrapped(operator: Operator, args: Arguments) -> list[Any] | No
 
 
 def _old_redispatch(operator: Operator) -> Function:
-    """An older torch neither tells a kernel its keys nor lets it redispatch, so the next kernel is
-    chosen as the dispatcher would: by the arguments, and by the keys that this thread adds.
+    """A replacement for redispatch on an older torch, which also hides the keys from a kernel.
+
+    It chooses the next kernel as the dispatcher would: from the arguments, and from the keys that
+    this thread adds.
     """
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     resolve = cache(partial(torch._ops.resolve_key, operator))
@@ -295,7 +301,7 @@ class OperatorMode(TorchDispatchMode):
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
-        """Modes form a stack, so one that the script has covered stays, and does nothing."""
+        """Turn the mode off. If the script has pushed a mode above it, it stays but is inactive."""
         self.active = False
         if _get_current_dispatch_mode() is self:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]

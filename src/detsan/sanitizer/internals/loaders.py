@@ -1,4 +1,4 @@
-"""The inside of a DataLoader's iterator."""
+"""Hooks into a DataLoader's iterator."""
 
 import sys
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
 
 
 def task_being_sent(iterator: Any) -> int:
-    """Workers' batches are numbered tasks. Without workers there is only ever task 0."""
+    """The number of the task being sent to a worker, one per batch. Always 0 without workers."""
     return int(getattr(iterator, "_send_idx", 0))
 
 

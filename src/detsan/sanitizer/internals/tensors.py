@@ -1,4 +1,4 @@
-"""What a tensor holds, and where."""
+"""Access to a tensor's values, storage and version counter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def has_values(tensor: Any) -> bool:
-    """Compilers trace with tensors that have none, and a CUDA graph's cannot be read."""
+    """Whether the values can be read. False for fake or meta tensors, or in CUDA graph capture."""
     if type(tensor) is not Tensor and (
         not isinstance(tensor, Tensor) or type(tensor).__module__.startswith("torch._subclasses")
     ):
@@ -19,7 +19,7 @@ def has_values(tensor: Any) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place."""
+    """The tensor's version counter, which increases with each in-place write."""
     return 0 if tensor.is_inference() else tensor._version
 
 

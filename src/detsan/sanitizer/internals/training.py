@@ -30,7 +30,7 @@ def replace_submodules(module: nn.Module, change: Callable[[nn.Module], nn.Modul
 
 
 def skips_bad_steps(optimizer: torch.optim.Optimizer) -> bool:
-    """GradScaler calls a fused optimizer even for a step that it is to skip."""
+    """Whether it is a fused optimizer under GradScaler, which is called even for skipped steps."""
     return getattr(optimizer, "found_inf", None) is not None
 
 

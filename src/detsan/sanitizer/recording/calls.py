@@ -27,12 +27,12 @@ class Call:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     random: RandomState = field(default_factory=RandomState.now)
     autocast: list[tuple[str, torch.dtype]] = field(default_factory=internals.autocast_state)
-    frame_id: int = 0  # of the frame that it runs in, at which inner stacks may stop
-    raised: int | None = None  # the id of its exception, which itself would keep tensors alive
+    frame_id: int = 0  # the id of the frame that it runs in; inner stacks may stop there
+    raised: int | None = None  # the id of its exception; the object would keep tensors alive
 
 
 class CallLog:
-    """The calls that may have a part in the next backward pass, and the latest of any others."""
+    """The calls that may be part of the next backward pass, and the latest call of any kind."""
 
     def __init__(self) -> None:
         self.running: Call | None = None
@@ -41,7 +41,7 @@ class CallLog:
         self.is_expired = False  # the next call belongs to another step
 
     def begin(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Call | None:
-        """Record the call of a model or of a loss module. Transforms are modules too."""
+        """Record the call of a model or a loss module. None for others, such as transforms."""
         if _only_delegates(module):
             return None
         if next(module.parameters(), None) is not None:
@@ -75,7 +75,7 @@ class CallLog:
 
 
 def _only_delegates(module: nn.Module) -> bool:
-    """These wrappers pass the call on, and cannot be called again by one rank alone."""
+    """Whether this is a wrapper, such as DDP, that one rank alone cannot call again."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return True
     return "forward" in vars(module) and hasattr(module, "training_step")

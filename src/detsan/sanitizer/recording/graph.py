@@ -1,4 +1,4 @@
-"""Questions about the top of the autograd graph, where a loss is put together from scalars."""
+"""Inspecting the top of the autograd graph, where scalar terms are combined into the loss."""
 
 import math
 from collections.abc import Callable, Collection
@@ -8,7 +8,7 @@ from detsan.sanitizer.internals import Node
 
 MAX_TERMS = 64
 _MAX_DEPTH = 200
-_NEAR = 8  # operators from a term to the values that it sums up
+_MAX_REDUCTION_DEPTH = 8  # operators between a term and the values that it reduces
 _SUMS = ("AddB", "SumB", "MeanB", "Stack", "Cat", "ToCopy", "View", "Unsqueeze", "Squeeze")
 _FORMULAS = ("LogB", "Rsub", "Neg", "Pow", "Sqrt", "Abs", "Exp", "Atan")
 
@@ -39,7 +39,7 @@ def _holds_terms(node: Node, seen: dict[Node, bool], depth: int) -> bool:
 def leads_to(
     root: Node | None, wanted: Node, follow: Callable[[Node], list[Node]] = children
 ) -> bool:
-    """A node older than the wanted one cannot lead to it, which keeps the search short."""
+    """Whether `wanted` is reachable from `root`. Older nodes cannot reach it, and are skipped."""
     oldest, waiting, seen = internals.node_number(wanted), [root] if root else [], set()
     while waiting:
         node = waiting.pop()
@@ -61,7 +61,7 @@ def addends(node: Node) -> list[Node]:
 
 
 def comes_from_tensors(node: Node) -> bool:
-    """As opposed to a learned scalar."""
+    """Whether the node's value is computed from non-scalar tensors, unlike a learned scalar."""
     below = [node]
     while below and not internals.shape_of(below[0]):
         below = children(below[0])
@@ -69,7 +69,7 @@ def comes_from_tensors(node: Node) -> bool:
 
 
 def is_weighted_sum(node: Node | None, terms: Collection[Node]) -> bool:
-    """Whether it is only these terms, each times a constant, and constants."""
+    """Whether the node is a sum of these terms with constant weights, plus constants."""
     if node is None or node in terms:
         return True
     name, below = node.name(), children(node)
@@ -80,9 +80,9 @@ def is_weighted_sum(node: Node | None, terms: Collection[Node]) -> bool:
 
 
 def comes_from_nothing(node: Node) -> bool:
-    """Whether a tensor of no values lies just below, as for an image with no objects."""
+    """Whether an empty tensor is a few operators below, as for an image with no objects."""
     level = {node}
-    for _ in range(_NEAR):
+    for _ in range(_MAX_REDUCTION_DEPTH):
         level = {child for each in level for child in children(each)}
         if any(0 in (internals.shape_of(each) or ()) for each in level):
             return True

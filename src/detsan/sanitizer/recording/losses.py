@@ -31,6 +31,6 @@ def is_term(value: Any) -> bool:
 
 
 def losses_in(output: Any) -> list[Tensor]:
-    """The scalars of a model's output that are losses, going by their place or their name."""
+    """The losses in a model's output: float scalars, chosen by their position or their name."""
     values = (value for key, value in by_key(output).items() if is_loss_key(key))
     return [v for v in values if isinstance(v, Tensor) and v.dim() == 0 and v.is_floating_point()]

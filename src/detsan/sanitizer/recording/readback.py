@@ -1,4 +1,4 @@
-"""Bringing values to the host. Each read of a GPU stalls it, so values travel together."""
+"""Copying values to the CPU. Each read stalls a GPU, so many values are read at once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def read_arrays(tensors: Sequence[Tensor], together: bool) -> list[NDArray[Any]]:
-    """With `together`, in one transfer per device, as a GPU needs. Otherwise one by one."""
+    """Tensors as arrays: in one transfer per device with `together`, otherwise one by one."""
     tensors = [plain(t).float() if t.dtype is torch.bfloat16 else plain(t) for t in tensors]
     if not together:
         return [(tensor if tensor.is_cpu else tensor.cpu()).numpy() for tensor in tensors]
@@ -64,7 +64,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    # One element counts as contiguous whatever its stride, which a change of dtype refuses.
+    # A one-element tensor is contiguous at any stride, but viewing it as bytes needs stride 1.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

@@ -31,7 +31,7 @@ class NotRepeatableError(Exception):
 
 
 class SoloMode(OperatorMode):
-    """Refuses collectives: no other rank is running the step again, so one would hang."""
+    """Refuses collectives. They would hang, because no other rank is rerunning the step."""
 
     def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
         if "c10d" in operator.namespace:
@@ -64,7 +64,7 @@ def rerun(
 
 
 def as_first_run(call: Call, stack: stacks.Stack) -> stacks.Stack:
-    """A stack that was taken in `rerun`, as it would have been in the call itself."""
+    """Convert a stack captured in `rerun` to the stack that the original call would have had."""
     return [*takewhile(lambda entry: entry[0] is not rerun.__code__, stack), *call.stack]
 
 
@@ -88,7 +88,7 @@ def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for buffer, saved in copies:
-            buffer.data.copy_(saved)  # through .data, or a pending backward pass would object
+            buffer.data.copy_(saved)  # .data hides the write from a pending backward pass
 
 
 def _copy_of(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
@@ -113,7 +113,7 @@ def _copy_of(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
 
 @contextmanager
 def _in_new_threads_too(mode: OperatorMode) -> Iterator[None]:
-    """A mode applies to one thread, and DataParallel starts a thread for each replica."""
+    """Apply the mode in new threads too, since DataParallel starts one thread per replica."""
 
     def with_mode(original: Function) -> Function:
         def run(thread: threading.Thread) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from detsan.sanitizer import internals
 from detsan.sanitizer.recording.trees import SMALL, Parts, map_tensors
 
-MAX_BYTES = 256 * 2**20  # of large tensors that one step's record may keep alive
+MAX_BYTES = 256 * 2**20  # the most that one step's large tensors may keep alive
 
 
 class Snapshot:
@@ -34,7 +34,7 @@ class Snapshot:
 
     @property
     def tree(self) -> Any:
-        """The tree, for reading only. A tensor that is gone has its shape, and no values."""
+        """The tree, for reading only. A tensor that was freed is replaced by a meta tensor."""
         return _build(self._parts)
 
     def fresh(self) -> Any:
@@ -59,7 +59,7 @@ class Snapshot:
 class _Large:
     def __init__(self, tensor: Tensor, weakly: bool) -> None:
         self._shape, self._needs_grad = tensor.shape, tensor.requires_grad
-        # Detaching gives another object, so the script's own tensor still dies on time.
+        # `detach` makes a new object, so the script's own tensor object is freed as usual.
         self._kept = None if weakly else tensor.detach()
         self._ref: Any = weakref.ref(tensor if self._kept is None else self._kept)
         self._version = internals.version_of(tensor)

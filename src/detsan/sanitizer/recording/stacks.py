@@ -1,4 +1,4 @@
-"""Call stacks that are cheap to take, and are turned into lines only for a finding."""
+"""Call stacks that are cheap to capture. Line numbers are looked up only for a finding."""
 
 import contextlib
 import linecache
@@ -13,7 +13,10 @@ Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost fir
 
 
 def capture(skip: int = 0, until: int = 0) -> Stack:
-    """Holds no frame, since a frame would keep its tensors alive. `until` is the id of one."""
+    """The current stack, up to the frame with id `until`.
+
+    It holds no frames, since a frame would keep its tensors alive.
+    """
     try:
         return of_frame(sys._getframe(1 + skip), until)
     except ValueError:  # a native thread called us
@@ -29,7 +32,7 @@ def of_frame(frame: FrameType | None, until: int = 0) -> Stack:
 
 
 def of_traceback(traceback: TracebackType | None) -> Stack:
-    """From where it was raised out to the start of its thread."""
+    """The stack from where the exception was raised to the start of its thread."""
     stack = of_frame(traceback.tb_frame.f_back) if traceback else []
     while traceback is not None:
         stack.insert(0, (traceback.tb_frame.f_code, traceback.tb_lasti))
@@ -38,7 +41,7 @@ def of_traceback(traceback: TracebackType | None) -> Stack:
 
 
 def frames_of(traceback: TracebackType | None) -> list[FrameType]:
-    """Innermost first."""
+    """The frames of a traceback, innermost first."""
     frames: list[FrameType] = []
     while traceback is not None:
         frames.insert(0, traceback.tb_frame)
@@ -47,7 +50,7 @@ def frames_of(traceback: TracebackType | None) -> list[FrameType]:
 
 
 def live_frames() -> Iterator[FrameType]:
-    """Innermost first."""
+    """The frames of the current thread, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -63,18 +66,18 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_foreign(frame: FrameType) -> bool:
-    """The user's code or a library's, as opposed to Python's, torch's and ours."""
+    """Whether the frame is from the user or a library, and not from Python, torch or detsan."""
     return owner_of(frame.f_code.co_filename) in ("user", "library")
 
 
 def operator_caller() -> Owner:
-    """From an operator's hook: whose code called the operator."""
+    """Whose code called the operator. Call this only from an operator's hook."""
     caller = sys._getframe(3).f_back  # past the hook and the two frames of its kernel
     return owner_of(caller.f_code.co_filename) if caller else "runtime"
 
 
 def resolve(stack: Stack) -> tuple[Location, ...]:
-    """Outermost first, without our own frames."""
+    """The stack as files and lines, outermost first, without our own frames."""
     return tuple(
         Location(code.co_filename, _line_at(code, offset), code.co_name)
         for code, offset in reversed(stack)

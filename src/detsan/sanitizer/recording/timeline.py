@@ -17,7 +17,7 @@ class StepInfo(TypedDict, total=False):
 
 @dataclass(eq=False)
 class LoaderPass:
-    """One iteration over a loader. It does not hold the loader, which keeps its workers alive."""
+    """One pass over a loader. It does not hold the loader, as that would keep workers alive."""
 
     loader_id: int
     dataset: Any
@@ -29,7 +29,7 @@ class LoaderPass:
     in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
     exhausted: bool = False
     is_regrouped: bool = False  # it streams single samples, from which the script makes batches
-    # Both are set at its first backward pass. A loader that is only peeked at counts for nothing.
+    # Both are set at its first backward pass, so a pass that only reads a batch is not an epoch.
     epoch: int | None = None
     first_step: int = 0
 
@@ -51,15 +51,18 @@ class Totals:
     steps: int = 0
     batches: int = 0
     samples: int = 0
-    validated: int = 0  # model calls that do not learn, since training began
+    validated: int = 0  # model calls that do not train, since training began
 
     def counts(self) -> dict[str, int]:
         return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
 
 
 class Timeline:
-    """An epoch is a pass that trains. A training step is a batch of such a pass, counted over the
-    whole run; without a loader it is a backward pass. In validation, steps count within the pass.
+    """Counts epochs and steps.
+
+    An epoch is a pass over a loader that trains. A training step is one batch of such a pass,
+    counted over the whole run. Without a loader, a step is a backward pass. In validation, steps
+    count from the start of the pass.
     """
 
     def __init__(self, totals: Totals) -> None:
@@ -72,7 +75,7 @@ class Timeline:
 
     @property
     def has_begun(self) -> bool:
-        """Whether the script is past building its model."""
+        """Whether the script has loaded a batch, called a model or run a backward pass."""
         return self.current is not None or self.steps > 0 or self._learning is not None
 
     def batch_served(self, loader_pass: LoaderPass, size: int) -> None:
@@ -99,10 +102,10 @@ class Timeline:
     def step_info(
         self, loader_pass: LoaderPass | None = None, number: int | None = None
     ) -> StepInfo:
-        """Now, or when batch `number` of a pass is worked on."""
+        """The phase, epoch, step and rank: now, or at batch `number` of a pass."""
         loader_pass = loader_pass or self.current
         rank = self.rank()
-        # A loader that fetches ahead is exhausted while its last batch is still to be trained on.
+        # A prefetching loader is exhausted before the script trains on its last batch.
         is_training_batch = number is not None and loader_pass and loader_pass.epoch is not None
         if loader_pass is None or (loader_pass.exhausted and not is_training_batch):
             phase = None if self._learning is None else "train" if self._learning else "validation"
@@ -120,7 +123,7 @@ class Timeline:
         return StepInfo(phase=phase, epoch=max(epoch - 1, 0), step=number, rank=rank)
 
     def last_step_info(self) -> StepInfo:
-        """As `step_info`, but past the end of a training pass it is still that pass's last step."""
+        """Like `step_info`, but after a training pass has ended it gives that pass's last step."""
         step_info, last = self.step_info(), self.current
         if last and last.exhausted and last.epoch is not None:
             step_info["epoch"], step_info["step"] = last.epoch, last.first_step + last.served - 1

@@ -39,7 +39,7 @@ def children(node: Any) -> dict[Any, Any]:
 
 @dataclass(slots=True)
 class Parts:
-    """A container, taken apart. It is no instance of the user's class until `build` is called."""
+    """A container's type and contents. `build` makes an instance of the user's class from them."""
 
     kind: type[Any]
     attributes: dict[str, Any]

@@ -20,7 +20,7 @@ class BroadcastCheck(Check):
         tensors = args[0]
         if len(tensors) != 2 or not (internals.has_values(tensors[0]) and self.engine.is_watching):
             return
-        # A single number is a constant to aim at, and an axis of length 1 repeats nothing.
+        # A scalar target is intended, and an axis of length 1 may broadcast without repeating.
         repeated = any(t.dim() and t.numel() != result[0].numel() for t in tensors)
         if repeated and result[0].numel() and (loss := _calling_loss()):
             first, second = (tuple(tensor.shape) for tensor in tensors)

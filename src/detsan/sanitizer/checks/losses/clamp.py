@@ -1,4 +1,4 @@
-"""Loss terms whose gradient an operator stops: a clamp, a minimum, or a write over them."""
+"""Loss terms that lose their gradient to a clamp, a minimum or an overwrite."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ _OPERATORS = [
 @dataclass
 class _Site:
     stack: stacks.Stack
-    given: Tensor | None  # the terms as they went in, unless the operator wrote over them
+    given: Tensor | None  # the operator's input terms; None if it ran in place
 
 
 @dataclass
@@ -42,21 +42,21 @@ class LossClampCheck(Check):
 
     def start(self) -> None:
         internals.need_node_shapes()
-        self._has_caps = self._is_noting = False
-        self._note_sites()
+        self._has_caps = self._is_recording = False
+        self._start_recording_sites()
 
     def after_warmup(self) -> None:
         if not self._has_caps:
-            self._is_noting = False
+            self._is_recording = False
             for name in _OPERATORS:
-                self.engine.kernels.remove(name, self._note_site)
+                self.engine.kernels.remove(name, self._record_site)
 
     def before_backward(self, backward: Backward) -> None:
         for node, holds_terms in backward.top_nodes.items():
             is_cap = holds_terms and node.name().startswith((*_CAPS, *_OVERWRITES))
             if is_cap and backward.root is not None and _caps_a_term(backward.root.grad_fn, node):
                 self._has_caps = True
-                self._note_sites()
+                self._start_recording_sites()
                 self._watch_gradient(node, self.engine.state.scratch(_Step))
 
     def after_backward(self, backward: Backward) -> None:
@@ -74,23 +74,23 @@ class LossClampCheck(Check):
         if caps:
             self.read([flag for _, _, flag in caps], report)
 
-    def _note_sites(self) -> None:
-        if not self._is_noting:
-            self._is_noting = True
+    def _start_recording_sites(self) -> None:
+        if not self._is_recording:
+            self._is_recording = True
             for name in _OPERATORS:
-                self.engine.kernels.after(name, self._note_site)
+                self.engine.kernels.after(name, self._record_site)
 
     def _watch_gradient(self, node: Node, step: _Step) -> None:
         site = step.sites.get(internals.node_number(node))
         given = site.given if site else None
         if node.name().startswith(_CAPS):
-            node.register_hook(partial(_note_cap, step, site, *_limit(node, site)))
+            node.register_hook(partial(_record_cap, step, site, *_limit(node, site)))
         elif not graph.comes_from_nothing(node):
             # Replacing 0, as in where(count > 0, term, 0), or NaN loses no gradient.
             matters = None if given is None else (given != 0) & given.isfinite()
-            node.register_hook(partial(_note_cap, step, site, "overwritten", matters))
+            node.register_hook(partial(_record_cap, step, site, "overwritten", matters))
 
-    def _note_site(self, operator: Operator, args: Arguments, result: Any) -> None:
+    def _record_site(self, operator: Operator, args: Arguments, result: Any) -> None:
         if result.dim() <= 1 and result.numel() <= graph.MAX_TERMS and torch.is_grad_enabled():
             sites = self.engine.state.scratch(_Step).sites
             if len(sites) > 16 * graph.MAX_TERMS:
@@ -101,7 +101,7 @@ class LossClampCheck(Check):
             sites.setdefault(internals.newest_node_number(), site)
 
 
-def _note_cap(
+def _record_cap(
     step: _Step, site: _Site | None, verb: str, matters: Tensor | None, inputs: Any, outputs: Any
 ) -> None:
     passed = next((gradient for gradient in inputs if gradient is not None), None)
@@ -113,7 +113,11 @@ def _note_cap(
 
 
 def _caps_a_term(root: Node | None, node: Node) -> bool:
-    """False for a hinge, a choice of losses, or a bound on a learned scalar or in a formula."""
+    """Whether the node limits a whole loss term.
+
+    False for a hinge, a choice between losses, a bound on a learned scalar, and a bound inside a
+    term's formula.
+    """
     name, below = node.name(), graph.children(node)
     if len(below) != 1 or name.startswith("ClampMin"):
         return False

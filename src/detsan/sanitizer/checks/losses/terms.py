@@ -20,9 +20,9 @@ from detsan.sanitizer.recording.timeline import LoaderPass
 
 _TOTALS = ("loss", "total", "total_loss", "loss_total")
 _NEGLIGIBLE = 1e-3  # of the loss
-_REMEDY = "Add up the tensors that the model returned, not copies or numbers."
+_REMEDY = "Sum the tensors that the model returned, not detached copies or Python numbers."
 
-# How a script may cut a term off, the most telling first.
+# The ways in which a script may drop a term's gradient, strongest evidence first.
 _DETACHED, _COMPARED, _READ = range(3)
 _USES = {
     **dict.fromkeys(["add.Tensor", "add_.Tensor", "mul.Tensor", "stack"], _DETACHED),
@@ -50,20 +50,20 @@ class _Term:
 @dataclass
 class _Step:
     terms: list[_Term]
-    returned: Mapping[Any, Any]  # kept, so that a term dies only when it is taken out of its dict
+    returned: Mapping[Any, Any]  # kept, so that a term is freed only when the script removes it
     loss: Tensor | None = None
-    scaled: Tensor | None = None  # the loss that went backward, if it is a weighted sum of terms
+    scaled: Tensor | None = None  # the loss given to backward, if a weighted sum of the terms
     backward: stacks.Stack = field(default_factory=list)
 
 
-class _Open:
+class _CurrentStep:
     step: _Step | None = None
 
 
 class LossTermCheck(Check):
     def start(self) -> None:
         self._left_out: set[Key] = set()
-        # Learned in the first steps. Under None are the uses of a sum of terms too.
+        # Recorded in the first steps. The key None holds the uses of a sum of terms.
         self._uses: dict[Key, tuple[int, stacks.Stack]] = {}
         self._hooks = {f"aten::{name}": partial(self._note_use, use) for name, use in _USES.items()}
         for name, hook in self._hooks.items():
@@ -76,21 +76,21 @@ class LossTermCheck(Check):
     def on_output(self, forward: Forward, output: Any) -> None:
         if not forward.call.grad_enabled:
             return
-        current = self.engine.state.scratch(_Open)
+        current = self.engine.state.scratch(_CurrentStep)
         if current.step and current.step.backward:
             self._end_step()
         returned, terms = by_key(output), []
         for key, value in returned.items():
             if is_term(value):
                 term = _Term(key, value.detach(), value.grad_fn)
-                term.alive = weakref.ref(value, partial(_note_death, weakref.ref(term)))
+                term.alive = weakref.ref(value, partial(_record_freed, weakref.ref(term)))
                 terms.append(term)
-        # A lone loss module does not displace the dict of a detector that ran before it.
+        # A single loss from a loss module does not replace the loss dict of an earlier detector.
         if len(terms) > 1 or (terms and (current.step is None or len(current.step.terms) == 1)):
             current.step = _Step(terms, returned)
 
     def before_backward(self, backward: Backward) -> None:
-        current, root = self.engine.state.scratch(_Open), backward.root
+        current, root = self.engine.state.scratch(_CurrentStep), backward.root
         step = current.step
         if step is None or root is None or backward.loss is None:
             current.step = None
@@ -101,15 +101,15 @@ class LossTermCheck(Check):
             if node and (node in backward.top_nodes or graph.leads_to(root.grad_fn, node)):
                 reached[node], term.node = term, None
             elif term.lost_at and not _is_constant(step.returned.get(term.key)):
-                term.lost_at = None  # only taken out
+                term.lost_at = None  # it was removed from the dict, not replaced
         if any(term.key in _TOTALS for term in reached.values()):
-            step.terms = list(reached.values())  # the others are its parts, for the log
+            step.terms = list(reached.values())  # the others are parts of it, only for logging
         step.returned, step.loss, step.backward = {}, backward.loss.detach(), backward.stack
         step.scaled = None
         if any(map(self._is_missed, step.terms)) and graph.is_weighted_sum(root.grad_fn, reached):
             step.scaled = root.detach()
             for node, term in reached.items():
-                node.register_prehook(partial(_note_weight, weakref.ref(term)))
+                node.register_prehook(partial(_record_weight, weakref.ref(term)))
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         self._end_step()
@@ -120,7 +120,7 @@ class LossTermCheck(Check):
 
     def _end_step(self) -> None:
         """Report the terms that no backward pass has reached."""
-        current = self.engine.state.scratch(_Open)
+        current = self.engine.state.scratch(_CurrentStep)
         step, current.step = current.step, None
         if step and step.loss is not None:
             for term in filter(self._is_missed, step.terms):
@@ -159,7 +159,7 @@ class LossTermCheck(Check):
 
     def _note_use(self, use: int, operator: Operator, args: Arguments, result: Any) -> None:
         state = self.engine.state
-        step = state.scratch(_Open).step
+        step = state.scratch(_CurrentStep).step
         if step is None or step.backward or state.is_busy:
             return
         if use == _DETACHED and not _joins_a_graph(args):
@@ -187,7 +187,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _holds_a_constant(step: _Step) -> bool:
-    """Whether the loss is more than the terms that it does reach account for."""
+    """Whether the loss is larger than the weighted sum of the terms that get a gradient."""
     if step.scaled is None:
         return False
     weighted = (float(t.weight) * float(t.value) for t in step.terms if t.weight is not None)
@@ -196,11 +196,11 @@ def _holds_a_constant(step: _Step) -> bool:
     return loss - sum(weighted) > precision * abs(loss)
 
 
-def _note_death(term: "weakref.ref[_Term]", _: object) -> None:
+def _record_freed(term: "weakref.ref[_Term]", _: object) -> None:
     if known := term():
         known.lost_at = stacks.capture()
 
 
-def _note_weight(term: "weakref.ref[_Term]", gradients: Any) -> None:
+def _record_weight(term: "weakref.ref[_Term]", gradients: Any) -> None:
     if (known := term()) and gradients[0] is not None:
         known.weight = gradients[0].detach().sum()

@@ -27,7 +27,7 @@ from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
 _MAX_WAITING = 64
 _NAN_AS_INTEGER = (-(2**63), -(2**31))
 _WRITTEN_OUT = re.compile(r"\[\s*(-?\d+\s*,\s*)*-\d+\s*(,\s*-?\d+\s*)*\]")  # such as [0, -1]
-_CLAMPED = "The run went on with the value clamped into range."
+_CLAMPED = "The run continued with the value clamped into range."
 
 
 class OperatorCheck(Check):
@@ -51,10 +51,10 @@ class OperatorCheck(Check):
                 raise SanitizerError(str(violation.finding))
             return False
         finding = engine.reporter.place(violation.finding, op.stack)
-        if finding is None or _is_meant(violation):
+        if finding is None or _is_intended(violation):
             return False
         if op.in_backward and self._has_clamped:
-            return True  # the gradient of a fault that is already known
+            return True  # the backward pass of a fault that is already reported
         pending = self._pending(violation)
         if engine.is_loading and (sample := state.finder.names.being_loaded(stacks.live_frames())):
             finding = replace(finding, samples=(sample,))
@@ -66,7 +66,7 @@ class OperatorCheck(Check):
                 engine.hold(finding)
             if len(state.later) < _MAX_WAITING or violation.finding.severity == "error":
                 state.later.append(partial(self._submit, pending))
-        elif not stops:  # a worker reaches no safe point; its errors leave with the exception
+        elif not stops:  # a worker has no safe point; its errors are sent with the exception
             engine.submit(pending)
         if stops and violation.in_kernel:
             engine.hold(finding)
@@ -105,7 +105,7 @@ class OperatorCheck(Check):
         return pending
 
     def _attribute(self, violation: Violation) -> Attribution:
-        """Try the strongest evidence first."""
+        """Find the samples that caused the violation, trying the strongest evidence first."""
         state, range_check = self.engine.state, violation.range_check
         finder = state.finder
         inside = range_check.op.call
@@ -150,13 +150,13 @@ class OperatorCheck(Check):
             except NotRepeatableError:
                 raise
             except Exception:
-                pass  # the guard's own stop, which TorchScript may have reworded
+                pass  # the guard's own error, which TorchScript may have wrapped
         wanted = violation.range_check.op.name, violation.finding.rule
         return any((p.finding.evidence["operator"], p.finding.rule) == wanted for p in seen)
 
 
-def _is_meant(violation: Violation) -> bool:
-    """A negative index is ordinary in the gradient of a read, and where the code spells it out."""
+def _is_intended(violation: Violation) -> bool:
+    """Whether a negative index is intended: in a backward pass, or written as a literal."""
     op = violation.range_check.op
     return violation.finding.rule == "index-negative" and (
         op.in_backward or bool(_WRITTEN_OUT.search(stacks.source_at(stacks.place_of(op.stack))))

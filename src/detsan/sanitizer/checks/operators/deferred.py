@@ -1,4 +1,4 @@
-"""The ranges that deferred checks leave on the device, until one read brings them all back."""
+"""Deferred checks: each minimum and maximum stays on the device until all are read at once."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ CAPACITY = 1024
 
 
 class _Page:
-    """Slots for one device and dtype. They are used again each step, so nothing is allocated."""
+    """Slots for one device and dtype. They are reused in each step, to avoid allocations."""
 
     def __init__(self, like: Tensor) -> None:
         with torch.inference_mode(False):
@@ -38,7 +38,10 @@ class DeferredChecks:
         return len(self._free) < CAPACITY // 8
 
     def record(self, range_check: RangeCheck, values: Tensor) -> bool:
-        """False for a repeat: one index often selects from several tensors of one length."""
+        """Store the minimum and maximum of `values`. Returns False if this check is a repeat.
+
+        Repeats are common: one index often selects from several tensors of the same length.
+        """
         if values is range_check.values and not (range_check.written or values.is_inference()):
             key = id(values), internals.version_of(values), range_check.low, range_check.high
             if key in self._known:
@@ -51,13 +54,13 @@ class DeferredChecks:
             values = values.detach() if values.requires_grad else values
             torch.aminmax(values, out=page.slots.get(number) or page.new_slot(number))
         except Exception:
-            self._free.append(number)  # or enough failures would end all checking
+            self._free.append(number)  # or repeated failures would use up all the slots
             raise
         self._entries[number] = range_check, page
         return True
 
     def take(self) -> "TakenChecks | None":
-        """The checks recorded so far. Their slots are free again, so read them at once."""
+        """Take the checks recorded so far. Their slots will be reused, so read them at once."""
         if not self._entries:
             return None
         entries, self._entries = self._entries, {}
@@ -73,10 +76,10 @@ class TakenChecks:
         self.tensors = [page.ranges[: max(entries) + 1] for page in self._pages]
 
     def violations(self, values: Sequence[NDArray[Any]]) -> Iterator[Violation]:
-        """In the order in which they happened. `values` are those of `tensors`."""
+        """The violations, in the order they happened. `values` holds the values of `tensors`."""
         ranges = {page: own.tolist() for page, own in zip(self._pages, values, strict=True)}
         for number, (range_check, page) in self._entries.items():
             lowest, highest = ranges[page][number]
-            is_plain = lowest >= 0 and range_check.low <= lowest and highest <= range_check.high
-            if not is_plain and (violation := range_check.evaluate(lowest, highest)):
+            is_valid = lowest >= 0 and range_check.low <= lowest and highest <= range_check.high
+            if not is_valid and (violation := range_check.evaluate(lowest, highest)):
                 yield violation

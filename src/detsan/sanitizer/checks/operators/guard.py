@@ -25,7 +25,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
 
 _READ, _WRITE = "aten::index.Tensor", "aten::_index_put_impl_"
-_CHECK_DEPTH = 7  # our own frames above `_locate`, at the least; each one visited costs time
+_CHECK_DEPTH = 7  # the minimum number of our frames above `_locate`; skipped for speed
 
 
 class Guard:
@@ -87,9 +87,9 @@ class Guard:
     def _check_indexing(
         self, name: str, check: table.Validator, args: Arguments, kwargs: Any
     ) -> Any:
-        """Nine calls in ten are indexing, so those that need no check leave at once."""
+        """Check an indexing call. Nine in ten calls are indexing, so safe ones return early."""
         if name == _READ and self._mode != "deferred" and args[0].is_cpu:
-            return args  # a CPU checks a read safely, and `rescue` looks into a failure
+            return args  # the CPU kernel checks bounds itself, and `rescue` handles its error
         indices = args[1]
         if len(indices) == 1 and indices[0] is not None and indices[0].dtype is torch.bool:
             return args
@@ -106,7 +106,7 @@ class Guard:
     def _defers(self, values: Tensor) -> bool:
         if self._mode == "eager" or (values.is_cpu and self._mode == "auto"):
             return False
-        # A dataset's own code runs on the CPU in either mode, and in a worker no read would come.
+        # A dataset's CPU tensors are checked at once, because a worker never reads deferred checks.
         return not (values.is_cpu and self._engine.is_loading) and self._engine.is_watching
 
     def _defer(self, range_check: RangeCheck, values: Tensor) -> None:
@@ -114,7 +114,7 @@ class Guard:
         if deferred.record(range_check, values) and not range_check.op.own_stack:
             self._locate(range_check.op)
             range_check.op.drop_bulk()
-            # Some loops never come to a safe point.
+            # Some loops never reach a safe point, so read the checks before the slots run out.
             if deferred.is_nearly_full and (read := self.take_deferred()):
                 read[1](read_values(read[0], deferred=True))
 

@@ -1,4 +1,4 @@
-"""One operator call that is about to run, and the two ways of checking it."""
+"""One operator call that is about to run, and its eager or deferred range checks."""
 
 import math
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Preco
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 
-_BULK = 2**18  # elements
-_FEW = 32  # up to here, a Python list gives the range sooner than a kernel does
+_MAX_KEPT_ELEMENTS = 2**18  # elements; a deferred check does not keep a larger tensor alive
+_MAX_LIST_LENGTH = 32  # up to this many values, Python's min and max are faster than a kernel
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class RangeCheck:
     high: float
     precondition: Precondition
     axis: int | None
-    written: bool  # an index of a write, in which mixed signs are a mistake
+    written: bool  # whether it is the index of a write, where mixed signs are a mistake
 
     def evaluate(self, lowest: float, highest: float) -> "Violation | None":
         if not (self.low <= lowest and highest <= self.high):  # NaN fails both
@@ -45,7 +45,7 @@ class RangeCheck:
 class Violation:
     range_check: RangeCheck
     value: float
-    in_kernel: bool = False  # the operator has yet to run
+    in_kernel: bool = False  # True if the operator has not run yet
 
     @property
     def finding(self) -> Finding:
@@ -80,7 +80,7 @@ class Violation:
 
 
 class OpCall:
-    """A check reads `args`, and puts there what `require` returns."""
+    """One call of an operator. A check replaces items of `args` with what `require` returns."""
 
     __slots__ = ("args", "call", "given", "in_backward", "kwargs", "name", "own_stack", "sink")
 
@@ -89,7 +89,7 @@ class OpCall:
     ) -> None:
         self.name, self.given, self.args, self.kwargs = name, args, list(args), kwargs
         self.sink = sink
-        self.own_stack: stacks.Stack = []  # only as far out as its module call
+        self.own_stack: stacks.Stack = []  # only the frames inside its module call
         self.call: Call | None = None  # the module call that it is part of
         self.in_backward = False
 
@@ -112,16 +112,16 @@ class OpCall:
         axis: int | None = None,
         written: bool = False,
     ) -> Tensor:
-        """Return the values to run with: the same tensor if it needs no change, else a safe one."""
+        """Check the range of `values`. Returns the same tensor, or a clamped copy to run with."""
         count = values.numel()
         if not count:
             return values
         sink = self.sink
-        if sink.defers(values) and low <= high:  # with no safe value, waiting is no use
+        if sink.defers(values) and low <= high:  # an empty range has no value to clamp to
             compact = values if values.is_contiguous() else _compact(values)
             sink.defer(RangeCheck(self, values, low, high, precondition, axis, written), compact)
             return _clamp(compact, values, low, high) if precondition.repairs else values
-        if count <= _FEW and values.dtype is torch.int64 and values.dim() == 1:
+        if count <= _MAX_LIST_LENGTH and values.dtype is torch.int64 and values.dim() == 1:
             listed = values.tolist()
             lowest, highest = min(listed), max(listed)
         else:
@@ -138,9 +138,9 @@ class OpCall:
         return values
 
     def drop_bulk(self) -> None:
-        """A deferred check waits for most of a step, and must not keep large tensors alive."""
+        """Release a large first argument, since a deferred check is kept for most of a step."""
         first = self.given[0]
-        if first.numel() > _BULK:
+        if first.numel() > _MAX_KEPT_ELEMENTS:
             self.given = (
                 torch.empty(first.shape, dtype=first.dtype, device="meta"),
                 *self.given[1:],
@@ -157,13 +157,13 @@ class OpCall:
 class Sink:
     """Where the results of checks go."""
 
-    violated: Callable[[Violation], bool]  # false if the user wants the operator left alone
+    violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
     defer: Callable[[RangeCheck, Tensor], None] = lambda range_check, values: None
 
 
 def _compact(values: Tensor) -> Tensor:
-    """Without the axes that `expand` made, which may be far larger than their memory."""
+    """A view with each axis from `expand` reduced to length 1, to skip the repeated values."""
     strides = values.stride()
     if 0 not in strides:
         return values
@@ -172,7 +172,7 @@ def _compact(values: Tensor) -> Tensor:
 
 
 def _clamp(compact: Tensor, values: Tensor, low: float, high: float) -> Tensor:
-    """Values in range keep every bit."""
+    """Clamp to the range. Values that are already in range stay exactly the same."""
     if compact.dtype is torch.int64:
         safe = compact.clamp(low, high)
     elif compact.is_floating_point():

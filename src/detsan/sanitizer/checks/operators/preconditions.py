@@ -1,4 +1,4 @@
-"""The conditions that kernels assume of their arguments, and how to word a breach of each."""
+"""The conditions that kernels assume of their arguments, and the message for each violation."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,7 +29,7 @@ TABLE_ROW = Precondition(
 )
 WRAPPED_WRITE = Precondition(
     "index-negative",
-    "a write at index {value} wraps round to the far end of axis {axis}, of size {size}",
+    "a write at index {value} wraps around to the end of axis {axis}, of size {size}",
     source="index",
 )
 BAG_OFFSET = Precondition(
@@ -64,10 +64,10 @@ WEIGHT = Precondition(
 WEIGHT_SUM = Precondition(
     "probability-out-of-range",
     "{operator} gets a row of weights that are all zero",
-    help="Handle the case in which there is nothing to draw from.",
+    help="Handle the case in which there is nothing to sample from.",
 )
 ROI_IMAGE = Precondition(
-    "roi-batch-index", "a region names image {value}, but {operator} has only {size}"
+    "roi-batch-index", "a region has batch index {value}, but {operator} gets a batch of {size}"
 )
 ROI_FINITE = Precondition("box-not-finite", "{operator} gets a region with a coordinate of {value}")
 ROI_EXTENT = Precondition(

@@ -1,7 +1,7 @@
-"""Which operators are guarded, and what each demands. To guard another, add a row.
+"""The operators that are checked, and the check for each. To check another, add a row.
 
-A check must never read a tensor's values: on a GPU that would stall every operator. Defaults at
-the end of an argument list are not passed.
+A check must never read a tensor's values: on a GPU that would stall every operator. Trailing
+arguments that have their default values are not passed.
 """
 
 import math
@@ -19,7 +19,7 @@ Validator = Callable[[OpCall], None]
 
 _INT32_MAX = 2**31 - 1
 _FINITE = sys.float_info.max
-_LARGEST_ADAPTIVE_ROI = 100_000  # roi_align allocates for every pixel of a region
+_MAX_ADAPTIVE_ROI = 100_000  # roi_align allocates for every pixel of a region
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -145,7 +145,7 @@ def regions(op: OpCall, adaptive_at: int | None = None) -> None:
         op.refuse(0, -1, need.ROI_IMAGE)
         features = op.args[0] = features.new_zeros(1, *features.shape[1:])
     adaptive = adaptive_at is not None and op.args[adaptive_at] <= 0 and scale > 0
-    reach = max(_LARGEST_ADAPTIVE_ROI, 2 * max(features.shape[2:])) / scale if adaptive else None
+    reach = max(_MAX_ADAPTIVE_ROI, 2 * max(features.shape[2:])) / scale if adaptive else None
     _region_rows(op, len(features), reach)
 
 
@@ -228,8 +228,8 @@ TORCHVISION = _rows(
     },
 )
 
-# Autograd saves the arguments as they were given, so a run that goes on past a repair needs the
-# same repair in its backward pass. These are guarded only from then on.
+# Autograd saves the original arguments. So if a run continues after a value was clamped, its
+# backward pass needs the same clamp. These operators are checked only after the first clamp.
 BACKWARD = _rows(
     "aten",
     {

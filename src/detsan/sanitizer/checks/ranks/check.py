@@ -28,7 +28,7 @@ from detsan.sanitizer.recording.timeline import StepInfo
 _POLL_S = 1.0
 _STALLED_S = 3.0
 _LONG_WAIT_S = 40.0
-_WAIT_FOR_PEER_S = 4.0  # how long a rank that lost its peer waits to hear why
+_WAIT_FOR_PEER_S = 4.0  # how long to wait for the reason after a peer disconnects
 _COLLECTIVES_KEPT = 256
 _RANKS_SHOWN = 8
 
@@ -65,7 +65,7 @@ class RankCheck(Check):
         threading.Thread(target=self._watch, name="detsan", daemon=True).start()
 
     def on_failure(self, failure: Failure) -> None:
-        """A connection has closed. The ranks have diverged if the peer had simply finished."""
+        """After a connection closes, report a divergence if the other rank ended normally."""
         if self._folder is None or not (failure.error and failure.is_secondary):
             return
         self._done.set()
@@ -134,18 +134,18 @@ class RankCheck(Check):
     def _report(
         self, message: str, severity: Severity, first: RankState, states: list[RankState]
     ) -> None:
-        """Every rank comes to the same conclusion, and one of them says it."""
+        """Report the finding from one rank only, since all ranks reach the same conclusion."""
         if self.engine.journal is None or not self.engine.journal.folder.claim(f"ranks {severity}"):
             return
         by_place = {(state.place, state.backward_passes): state for state in reversed(states)}
-        unlike = sorted(by_place.values(), key=lambda state: state.rank)[:_RANKS_SHOWN]
+        distinct = sorted(by_place.values(), key=lambda state: state.rank)[:_RANKS_SHOWN]
         finding = Finding(
             "rank-divergence",
             message,
             severity,
-            why="" if severity == "error" else "This is no fault if another rank is only slow.",
+            why="" if severity == "error" else "This is not a fault if another rank is only slow.",
             stack=first.stack,
-            notes=tuple(state.describe() for state in unlike),
+            notes=tuple(state.describe() for state in distinct),
             evidence={"ranks": [_brief(state) for state in states]},
         )
         step_info = StepInfo(epoch=first.epoch, step=first.step, rank=first.rank)
@@ -180,7 +180,7 @@ class RankCheck(Check):
                 states.append(
                     RankState.from_dict(json.loads((self._folder / f"{rank}.json").read_text()))
                 )
-        # What a rank was waiting for long ago, it may have got since.
+        # An old state may be out of date, so treat its collectives as finished.
         return [s if time.time() - s.time < _LONG_WAIT_S / 2 else s.settled() for s in states]
 
 

@@ -1,4 +1,4 @@
-"""What a rank tells the others about itself, and what comparing two ranks proves."""
+"""The state that each rank publishes, and the comparison of two ranks' states."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _SAME_SIZE_EVERYWHERE = ("all_reduce", "allreduce", "broadcast")
 @dataclass(frozen=True)
 class Collective:
     group: str
-    number: int  # the nth of its group, which is how ranks pair them up
+    number: int  # its sequence number in its group, by which ranks match collectives
     name: str
     sizes: list[list[int]]
     finished: bool
@@ -74,7 +74,7 @@ class Mismatch:
 
 def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
     """The first difference between two ranks that waiting cannot resolve."""
-    for compare in (_different, _left_behind, _crossed):
+    for compare in (_different, _ended_early, _deadlocked):
         for one, other in permutations(states, 2):
             if message := next(compare(one, other), None):
                 return Mismatch(message, (one, other))
@@ -84,19 +84,23 @@ def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
 def _different(one: RankState, other: RankState) -> Iterator[str]:
     theirs = {(each.group, each.number): each for each in other.collectives}
     for own in one.collectives:
-        twin = theirs.get((own.group, own.number))
-        if twin and other.rank in one.groups.get(own.group, ()) and str(own) != str(twin):
-            yield f"rank {one.rank} calls {own} where rank {other.rank} calls {twin}"
+        counterpart = theirs.get((own.group, own.number))
+        if (
+            counterpart
+            and other.rank in one.groups.get(own.group, ())
+            and str(own) != str(counterpart)
+        ):
+            yield f"rank {one.rank} calls {own} where rank {other.rank} calls {counterpart}"
 
 
-def _left_behind(one: RankState, other: RankState) -> Iterator[str]:
+def _ended_early(one: RankState, other: RankState) -> Iterator[str]:
     if other.has_left:
         for own in _lacking_in(other, one, one.collectives):
             yield f"rank {one.rank} calls {own}, but rank {other.rank} has finished without it"
 
 
-def _crossed(one: RankState, other: RankState) -> Iterator[str]:
-    """Each waits in a group that the other has yet to come to."""
+def _deadlocked(one: RankState, other: RankState) -> Iterator[str]:
+    """Deadlocks in which each rank waits in a group that the other has not reached."""
     if one.waiting_in and other.waiting_in and one.waiting_in.group != other.waiting_in.group:
         for own in _lacking_in(other, one, [one.waiting_in]):
             for theirs in _lacking_in(one, other, [other.waiting_in]):
