@@ -61,7 +61,7 @@ def test_a_deferred_check_reads_no_value_and_an_eager_one_does(name):
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
     with Operators() as operators:
         check("auto", row, inputs)
-    assert "aminmax" in operators.names
+    assert operators.names & {"clone", "aminmax"}
     assert not operators.names & {"_to_copy", "_local_scalar_dense", "nonzero", "equal"}
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         check("eager", row, inputs)
@@ -72,7 +72,9 @@ def test_a_check_defers_on_a_fake_cuda_device():
     with FakeTensorMode():
         values = torch.empty(3, 4, device="cuda")
         index = torch.empty(2, dtype=torch.long, device="cuda")
-        sink = Sink(pytest.fail, lambda t: t.is_cuda, lambda _, t: deferred.extend(t.aminmax()))
+        sink = Sink(
+            pytest.fail, lambda t: t.is_cuda, lambda _, t: deferred.extend(t.aminmax()) or t + 0
+        )
         op = OpCall("aten::index_select", (values, 0, index), {}, sink)
         table.along_axis(op)
     assert [bound.device.type for bound in deferred] == ["cuda", "cuda"]

@@ -20,7 +20,6 @@ from detsan.dataset_check.samples import (
     ScanResult,
     attempt,
     check_draws,
-    random_state_kept,
     seed_everything,
 )
 from detsan.errors import DetsanError
@@ -28,6 +27,7 @@ from detsan.findings import Finding, Sample
 from detsan.lint.page.content import MAX_CARDS, Card, Content, take_turns
 from detsan.runtime.patches import Patches
 from detsan.sanitizer.attribution.naming import SampleNames
+from detsan.sanitizer.recording.snapshot import random_state_kept
 from detsan.targets import BoxFormat
 from detsan.targets.contract import Contract
 

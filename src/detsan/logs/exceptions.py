@@ -21,6 +21,8 @@ def finding_for_exception(kinds: Sequence[str], text: str, while_loading: bool =
     message = f"{kinds[0]}: {first_line.strip()[:_MAX_MESSAGE]}".removesuffix(": ")
     evidence: dict[str, str | int] = {"exception": kinds[0]}
     for line, signature, numbers in _matches(kinds, text):
+        if signature.ends_context:
+            return Finding("device-error", message, evidence=evidence)
         evidence.update(index_evidence(line, numbers))
         for cause in signature.causes:
             if _is_proven(cause, line, numbers, while_loading):

@@ -66,6 +66,7 @@ class Session:
         for what, install in sources.items():
             with engine.if_available(what):
                 install()
+        internals.watch_graph_trees(engine.patches)
         engine.add([*CHECKS, *plugins.load_plugins("checks")])
         unseen = "operators' arguments, once this old torch had begun to compile"
         engine.kernels.yield_to_compilers(
@@ -83,11 +84,14 @@ class Session:
         """An exception is ending the run."""
         engine = self.engine
         with engine.shield():
+            failure = self._failure_of(error) if isinstance(error, Exception) else None
+            if failure and failure.finding and failure.finding.rule == "device-error":
+                engine.fail(failure)  # first, since nothing more can be read
             self._settle()
             if isinstance(error, SystemExit) and error.code:
                 self.exiting(stacks.frames_of(error.__traceback__))
-            elif isinstance(error, Exception) and (failure := self._failure_of(error)):
-                engine.emit("on_failure", failure)
+            elif failure and not self.is_stopping:
+                engine.fail(failure)
             # An operator's check raises before the cause and the sample are known.
             if isinstance(error, SanitizerError) and (cause := engine.stopper.cause):
                 error.args, error.finding = (str(cause),), cause
@@ -97,7 +101,7 @@ class Session:
         with self.engine.shield():
             self._settle()
             if not self.is_stopping:
-                self.engine.emit("on_failure", Failure(frames))
+                self.engine.fail(Failure(frames))
 
     def finish(self) -> None:
         """Check what is still open, and fill in the report's summary. The hooks stay."""
@@ -222,10 +226,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _after_fork() -> None:
-    if Session.active:
-        Session.active.engine.forked()
+def _if_active(action: Callable[[Engine], None]) -> Callable[[], None]:
+    return lambda: action(Session.active.engine) if Session.active else None
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(
+        before=_if_active(lambda engine: engine.states.before_fork()),
+        after_in_parent=_if_active(lambda engine: engine.states.after_fork_in_parent()),
+        after_in_child=_if_active(Engine.forked),
+    )

@@ -55,4 +55,18 @@ RULES = (
         ),
         example="F.binary_cross_entropy(logits, target)  # no sigmoid",
     ),
+    Rule(
+        "device-error",
+        "error",
+        summary="A GPU kernel that detsan does not guard has failed.",
+        why=(
+            "Kernels run asynchronously, so the error shows at a later line. The kernel ran in "
+            "this step, or at the end of the one before."
+        ),
+        help=(
+            "Look at compiled extensions, Triton kernels and torch.compile. To get the kernel's "
+            "own line, run this batch again with CUDA_LAUNCH_BLOCKING=1."
+        ),
+        example="mmcv.ops.roi_align(features, rois, 7)  # a region names an image that is not there",
+    ),
 )

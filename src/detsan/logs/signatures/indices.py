@@ -154,6 +154,7 @@ SIGNATURES = [
         _NAN_BOX,
         Cause("uncaught-exception", "a compiled extension ran on the wrong device"),
         role=Role.ASYNC,
+        ends_context=True,
     ),
     Signature(
         ["device-side assert triggered", "failed to synchronize", "cudaErrorAssert"],
@@ -171,6 +172,7 @@ SIGNATURES = [
         _INDEX,
         Cause("probability-out-of-range", "a NaN reached a binary cross-entropy"),
         role=Role.ASYNC,
+        ends_context=True,
     ),
     # These have no known cause. They are listed so that they are reported as asynchronous.
     Signature(["block: [...] Assertion "], is_printed=True),

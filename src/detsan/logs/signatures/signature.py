@@ -77,6 +77,7 @@ class Signature:
 
     One that `is_printed` counts as a failure even when it is not part of an exception. One that
     `follows_peer` is what a rank or a launcher raises after another process of the job has failed.
+    One that `ends_context` is a kernel's failure, after which the CUDA device cannot be used.
     """
 
     def __init__(
@@ -86,12 +87,14 @@ class Signature:
         role: Role = Role.CAUSE,
         is_printed: bool = False,
         follows_peer: bool = False,
+        ends_context: bool = False,
     ) -> None:
         self.wordings = [Wording(template) for template in wordings]
         self.causes = causes
         self.role = role
         self.is_printed = is_printed or role is Role.WARNING
         self.follows_peer = follows_peer
+        self.ends_context = ends_context
 
 
 def contains_any(text: str, choices: str) -> bool:

@@ -37,7 +37,7 @@ def has_extreme_values(layout: Layout, position: int) -> bool:
     """Whether this sample has far larger values than the others. True in a batch of one."""
     peaks = [
         max(
-            (float(plain(t).double().abs().max()) for t in layout.tensors_of(n) if t.numel()),
+            (float(plain(t).cpu().double().abs().max()) for t in layout.tensors_of(n) if t.numel()),
             default=0,
         )
         for n in range(layout.size)

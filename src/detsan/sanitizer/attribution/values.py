@@ -37,7 +37,7 @@ def owners_of_index(
 
 def owners_of_label(layout: Layout, offending: Tensor, class_count: int) -> set[int]:
     """The samples that hold an offending label, in a column that otherwise holds only classes."""
-    wanted = offending.unique().double().cpu()
+    wanted = offending.cpu().unique().double()
     candidates = set()
     for column, owners in _columns(layout):
         holds = torch.isin(column.double(), wanted)

@@ -21,6 +21,10 @@ from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
 from detsan.sanitizer.recording.timeline import LoaderPass
 
 _OUTSIZED = 2.0  # times the batch's median
+_RULED_OUT = (
+    "detsan checks the indices, labels, probabilities and regions that the operators of torch and "
+    "torchvision get. Unless you ignore those rules, these are the cause only inside compiled code."
+)
 _CAUGHT = "The script caught this and went on, without that batch."
 
 
@@ -68,7 +72,11 @@ class ExceptionCheck(Check):
             frame=next(filter(stacks.is_users, failure.frames), None),
             is_secondary=failure.is_secondary,
         )
-        if not failure.is_secondary:
+        if finding.rule == "device-error":
+            finder = self.engine.state.finder
+            pending = pending.changed(_RULED_OUT)
+            pending.attribute = partial(finder.unknown, finder.batches.newest)
+        elif not failure.is_secondary:
             pending.bad_index = _bad_index(finding)
             pending.attribute = partial(self._attribute, finding, error)
         self.engine.submit_cause(pending)

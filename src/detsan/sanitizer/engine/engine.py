@@ -12,12 +12,14 @@ from torch import nn
 
 from detsan.errors import SanitizerError
 from detsan.findings import Finding
+from detsan.logs.exceptions import finding_for_exception
 from detsan.runtime.journal import Journal
 from detsan.runtime.patches import Patches
 from detsan.runtime.settings import Settings
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.engine.state import States, StepState
@@ -42,7 +44,7 @@ class Engine:
         self.inner_modules: set[int] = set()  # by id, since every module call looks here
         self.error_count = 0  # before the user's policy
         self.checks_targets = True  # false under a trainer that checks each sample as it loads it
-        self.is_closed = False
+        self.is_closed = self.is_device_dead = False
         self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
         self._lock = threading.RLock()
 
@@ -85,8 +87,12 @@ class Engine:
 
     @property
     def is_watching(self) -> bool:
-        """False while we run the user's code ourselves, and after the session."""
-        return self.state.rerun_findings is None and not self.is_closed
+        """False while we rerun the user's code, while a CUDA graph is built, and at the end."""
+        if self.is_closed or self.state.rerun_findings is not None:
+            return False
+        if is_capturing := internals.is_capturing():
+            self.reporter.cannot_see("what CUDA graphs replay")
+        return not is_capturing
 
     @property
     def is_loading(self) -> bool:
@@ -109,6 +115,8 @@ class Engine:
 
     def flush(self) -> None:
         """Read what the checks have asked for, in one transfer per device, and hand it out."""
+        if self.is_device_dead or internals.is_capturing():
+            return
         self.emit("before_read")
         state = self.state
         if not state.reads:
@@ -166,6 +174,14 @@ class Engine:
                     return
         self.submit(symptom)
 
+    def fail(self, failure: Failure) -> None:
+        """Emit `on_failure`. A device's error comes back at every later use, and counts once."""
+        if failure.finding and failure.finding.rule == "device-error":
+            if self.is_device_dead:
+                return
+            self.is_device_dead = True
+        self.emit("on_failure", failure)
+
     def hold(self, finding: Finding | None, is_secondary: bool = False) -> None:
         """Journal an error that is still being traced, in case the process dies. None ends that."""
         state = self.state
@@ -193,6 +209,13 @@ class Engine:
             self.reporter.cannot_see(f"{what} ({reason})")
 
     def own_failure(self, error: Exception) -> None:
+        """Report an exception in one of our checks. A device's error is the script's, not ours."""
+        if self.is_device_dead:
+            return
+        finding = finding_for_exception([type(error).__name__], str(error))
+        if finding.rule == "device-error":  # our read was the first to wait for the failed kernel
+            self.fail(Failure(stacks.frames_of(error.__traceback__), error, finding))
+            return
         summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         evidence = {"traceback": "".join(traceback.format_exception(error))}
         self.report(Finding("check-failed", summary, evidence=evidence))

@@ -73,6 +73,7 @@ class States:
     def __init__(self) -> None:
         self.names = SampleNames()
         self.thread = ThreadRecord()
+        self._of_parents: list[list[StepState | None]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -80,6 +81,13 @@ class States:
         self._all: list[weakref.ref[StepState]] = []  # a state ends with its thread
         self.thread.first_batch = None
         self.latest = self._new()  # the one that trained last
+
+    def before_fork(self) -> None:
+        """Keep every state alive in the child, where freeing a CUDA tensor may abort."""
+        self._of_parents.append([reference() for reference in self._all])
+
+    def after_fork_in_parent(self) -> None:
+        del self._of_parents[-1:]
 
     def current(self) -> StepState:
         return self.thread.state or self._busy() or self.latest

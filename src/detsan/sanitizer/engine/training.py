@@ -45,7 +45,7 @@ class TrainingEvents:
                 forward = self._begin_call(module, args, kwargs)
                 if forward is None:
                     return original(module, *args, **kwargs)
-                forward.call.frame_id = id(sys._getframe())
+                forward.call.frame = sys._getframe()
                 try:
                     output = original(module, *args, **kwargs)
                 except Exception as error:
@@ -53,7 +53,7 @@ class TrainingEvents:
                     self._end_call(forward, None)
                     raise
                 finally:
-                    engine.state.calls.running = None
+                    engine.state.calls.running = forward.call.frame = None
                 self._end_call(forward, output)
                 return output
 
@@ -76,13 +76,26 @@ class TrainingEvents:
 
         def noting_loss(original: Function) -> Function:
             def scale(scaler: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-                if scaler.is_enabled() and isinstance(outputs, Tensor):
+                if (
+                    not internals.is_compiling()
+                    and scaler.is_enabled()
+                    and isinstance(outputs, Tensor)
+                ):
                     engine.state.scratch(_Scaling).loss = outputs.detach()
                 return original(scaler, outputs, *args, **kwargs)
 
             return scale
 
+        def checking_first(original: Function) -> Function:
+            def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+                if not internals.is_compiling():
+                    self._before_grad(outputs)
+                return original(outputs, *args, **kwargs)
+
+            return internals.hide_from_compiler(grad, with_callees=False)
+
         engine.patches.wrap(torch.autograd, "backward", watching)
+        engine.patches.wrap(torch.autograd, "grad", checking_first)
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
         engine.patches.wrap(scaler, "scale", noting_loss)
 
@@ -138,6 +151,13 @@ class TrainingEvents:
             engine.emit("on_output", forward, output)
             engine.safe_point(flush=not call.grad_enabled)
 
+    @internals.hide_from_compiler
+    def _before_grad(self, outputs: Any) -> None:
+        """Autograd has saved the indices unclamped, so deferred checks cannot wait past here."""
+        first = outputs[0] if isinstance(outputs, list | tuple) and outputs else outputs
+        if internals.has_values(first) and self._engine.is_watching and not internals.is_tracing():
+            self._engine.safe_point(flush=True)
+
     @contextmanager
     def _backward_pass(self, tensors: Any) -> Iterator[None]:
         engine = self._engine
@@ -145,7 +165,6 @@ class TrainingEvents:
         backward = _describe_backward(tensors, state)
         state.timeline.backward_began()
         engine.emit("before_backward", backward)
-        # Autograd has saved the indices as they were, so deferred checks cannot wait past here.
         engine.safe_point(flush=True)
         state.in_backward = True
         try:

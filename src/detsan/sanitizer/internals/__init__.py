@@ -31,6 +31,12 @@ from detsan.sanitizer.internals.compiler import (
     is_tracing,
     uncompiled,
 )
+from detsan.sanitizer.internals.devices import (
+    current_stream_key,
+    is_capturing,
+    wait_for_streams,
+    watch_graph_trees,
+)
 from detsan.sanitizer.internals.dispatcher import (
     After,
     Before,
@@ -56,6 +62,7 @@ from detsan.sanitizer.internals.tensors import (
     local_values,
     norms,
     storage_key,
+    value_range,
     version_of,
 )
 from detsan.sanitizer.internals.training import (
@@ -81,6 +88,7 @@ __all__ = [
     "as_if_alone",
     "autocast_state",
     "collective_history",
+    "current_stream_key",
     "drop_output_hooks",
     "extension_namespaces",
     "find_operator",
@@ -93,6 +101,7 @@ __all__ = [
     "in_backward",
     "in_builtin_gradient",
     "is_alias",
+    "is_capturing",
     "is_compiled",
     "is_compiling",
     "is_tracing",
@@ -116,7 +125,10 @@ __all__ = [
     "task_is_finished",
     "tasks_in_flight",
     "uncompiled",
+    "value_range",
     "version_of",
+    "wait_for_streams",
+    "watch_graph_trees",
     "watch_loaders",
     "world_size",
     "wrap_module_calls",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import is_not
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,8 +56,8 @@ def is_view(operator: Operator) -> bool:
 
 def extension_namespaces() -> set[str]:
     """The names of the native operator libraries that are loaded, other than torchvision."""
-    paths = [path for path in torch.ops.loaded_libraries if "/torchvision/" not in path]
-    return {path.rpartition("/")[2].partition(".")[0] for path in paths}
+    paths = map(Path, torch.ops.loaded_libraries)
+    return {path.name.partition(".")[0] for path in paths if "torchvision" not in path.parts}
 
 
 Before = Callable[[Arguments, dict[str, Any]], Any]  # returns the positional arguments to run with

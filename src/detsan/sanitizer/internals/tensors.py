@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detsan.sanitizer.internals.devices import is_capturing
+
 
 def has_values(tensor: Any) -> bool:
     """Whether the values can be read. False for fake or meta tensors, or in CUDA graph capture."""
@@ -13,9 +15,7 @@ def has_values(tensor: Any) -> bool:
         not isinstance(tensor, Tensor) or type(tensor).__module__.startswith("torch._subclasses")
     ):
         return False
-    return tensor.is_cpu or not (
-        tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    return tensor.is_cpu or not (tensor.is_meta or (tensor.is_cuda and is_capturing()))
 
 
 def version_of(tensor: Tensor) -> int:
@@ -29,6 +29,13 @@ def storage_key(tensor: Tensor) -> int:
 
 def is_alias(one: Tensor, other: Tensor) -> bool:
     return (storage_key(one), one.storage_offset()) == (storage_key(other), other.storage_offset())
+
+
+def value_range(tensor: Tensor) -> Tensor:
+    """The minimum and the maximum as one tensor, from one kernel."""
+    both = tensor.new_empty(2)
+    torch.aminmax(tensor, out=both.unbind())
+    return both
 
 
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:

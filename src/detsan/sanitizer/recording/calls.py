@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Call:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     random: RandomState = field(default_factory=RandomState.now)
     autocast: list[tuple[str, torch.dtype]] = field(default_factory=internals.autocast_state)
-    frame_id: int = 0  # the id of the frame that it runs in; inner stacks may stop there
+    frame: FrameType | None = None  # while it runs: the frame at which inner stacks may stop
     raised: int | None = None  # the id of its exception; the object would keep tensors alive
 
 

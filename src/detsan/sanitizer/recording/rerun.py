@@ -1,7 +1,6 @@
 """Running a recorded call again, without changing the user's model or random state."""
 
 import io
-import random
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
@@ -11,7 +10,6 @@ from itertools import takewhile
 from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +18,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
-from detsan.sanitizer.recording.snapshot import RandomState
+from detsan.sanitizer.recording.snapshot import random_state_kept
 from detsan.sanitizer.recording.trees import SMALL, blank_instance, tensors_in
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -72,11 +70,10 @@ def as_first_run(call: Call, stack: stacks.Stack) -> stacks.Stack:
 def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
     """Hide the block's output, and restore the buffers and the random state after it."""
     copies = [(buffer, buffer.clone()) for buffer in buffers]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     silence = io.StringIO()
     try:
         with (
-            RandomState.now().borrowed(),
+            random_state_kept(),
             internals.as_if_alone(),
             redirect_stdout(silence),
             redirect_stderr(silence),
@@ -85,8 +82,6 @@ def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         for buffer, saved in copies:
             buffer.data.copy_(saved)  # .data hides the write from a pending backward pass
 

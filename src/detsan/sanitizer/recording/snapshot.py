@@ -1,11 +1,13 @@
 """Keeping a step's inputs, so that the step can be run again if it fails."""
 
+import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,23 +98,33 @@ def _copy(tensor: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class RandomState:
     cpu: Tensor
-    cuda: Tensor | None
+    devices: list[Tensor]  # of every CUDA device, since a script need not use the current one
 
     @classmethod
     def now(cls) -> "RandomState":
-        on_cuda = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
-        return cls(torch.get_rng_state(), torch.cuda.get_rng_state() if on_cuda else None)
+        generators = () if internals.is_capturing() else torch.cuda.default_generators
+        return cls(torch.get_rng_state(), [generator.get_state() for generator in generators])
+
+    @property
+    def cuda(self) -> Tensor | None:
+        return self.devices[torch.cuda.current_device()] if self.devices else None
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
-        if self.cuda is not None:
-            torch.cuda.set_rng_state(self.cuda)
+        for generator, state in zip(torch.cuda.default_generators, self.devices, strict=False):
+            generator.set_state(state)
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        before = RandomState.now()
-        self.restore()
-        try:
-            yield
-        finally:
-            before.restore()
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Restore the generators of torch, NumPy and Python after the block."""
+    own, python, numpy = RandomState.now(), random.getstate(), np.random.get_state()
+    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    try:
+        yield
+    finally:
+        own.restore()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if mps is not None:
+            torch.mps.set_rng_state(mps)

@@ -12,8 +12,8 @@ from detsan.runtime.ownership import Owner, choose_location, owner_of
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 
 
-def capture(skip: int = 0, until: int = 0) -> Stack:
-    """The current stack, up to the frame with id `until`.
+def capture(skip: int = 0, until: FrameType | None = None) -> Stack:
+    """The current stack, up to the frame `until`.
 
     It holds no frames, since a frame would keep its tensors alive.
     """
@@ -23,9 +23,9 @@ def capture(skip: int = 0, until: int = 0) -> Stack:
         return []
 
 
-def of_frame(frame: FrameType | None, until: int = 0) -> Stack:
+def of_frame(frame: FrameType | None, until: FrameType | None = None) -> Stack:
     stack = []
-    while frame is not None and id(frame) != until:
+    while frame is not None and frame is not until:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return stack

@@ -1,1 +1,1 @@
-"""Watching losses and gradients, and finding where a NaN or an infinity was born."""
+"""NaN and infinity in losses and gradients, traced to where they were first computed."""

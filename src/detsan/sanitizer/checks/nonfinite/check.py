@@ -51,6 +51,7 @@ class _Suspect:
     loss_is_finite: bool
     batch: ServedBatch | None
     is_latest: bool = True  # no other backward pass has come since
+    weights: list["weakref.ref[Tensor]"] = field(default_factory=list)  # if it has no optimizer
 
 
 @dataclass
@@ -84,8 +85,12 @@ class NonFiniteCheck(Check):
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """It may be for another model, whose loss must not be compared with this one's."""
+        self._check_manual_update()
         self._unstepped.add(optimizer)
         self._diagnosis.history = TrainingHistory()
+
+    def on_forward(self, forward: Forward) -> None:
+        self._check_manual_update()
 
     def on_output(self, forward: Forward, output: Any) -> None:
         if not forward.call.grad_enabled:
@@ -121,6 +126,7 @@ class NonFiniteCheck(Check):
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         loop, state = self._loop, self.engine.state
+        self._check_manual_update()
         if loop.terms:
             self._check_abandoned_terms(is_last=False)
         elif state.calls.awaits_backward and not (loop.suspect or loop.rerun):
@@ -173,17 +179,30 @@ class NonFiniteCheck(Check):
         elif loop.skips == _MAX_SKIPS:
             self._report_endless_skips(backward.stack)
         if not (loop.optimizers or self._unstepped):  # the script updates the weights itself
-            self._protect_weights(None)
+            if loop.suspect:
+                loop.suspect.weights = list(map(weakref.ref, self._weights()))
             self._record_loss()
             loop.has_stepped = True
         self._diagnosis.tape.clear()
         if loop.suspect or loop.rerun:
             self._empty_means.forget()
 
-    def _protect_weights(self, optimizer: Optimizer | None) -> None:
+    def _check_manual_update(self) -> None:
+        """With no optimizer, only the weights show whether the bad gradients were used.
+
+        A probe of batch sizes, such as Ultralytics' AutoBatch, never uses them.
+        """
+        suspect = self._loop.suspect
+        if suspect is None or not suspect.weights:
+            return
+        if not all_finite([weight for ref in suspect.weights if (weight := ref()) is not None]):
+            self._loop.suspect = None
+            self.engine.submit(suspect.pending.changed(severity="error"))
+
+    def _protect_weights(self, optimizer: Optimizer) -> None:
         """Keep non-finite gradients out of the weights, and report where they came from."""
         engine, loop, suspect = self.engine, self._loop, self._loop.suspect
-        skips_itself = optimizer is not None and internals.skips_bad_steps(optimizer)
+        skips_itself = internals.skips_bad_steps(optimizer)
         if loop.rerun and not skips_itself:
             self._drop_gradients()
         if suspect is None or loop.rerun:
@@ -306,6 +325,7 @@ class NonFiniteCheck(Check):
         return pending, is_proven
 
     def _close(self) -> None:
+        self._check_manual_update()
         if rerun := self._loop.rerun:
             self._conclude(rerun.fallback)
         else:
@@ -342,12 +362,8 @@ class NonFiniteCheck(Check):
         return [weight.grad for weight in self._weights() if weight.grad is not None]
 
     def _drop_gradients(self) -> None:
-        has_optimizer = bool(self._loop.optimizers or self._unstepped)
         for weight in self._weights():
-            if has_optimizer:
-                weight.grad = None  # with zeros, momentum and decay would still move the weights
-            elif weight.grad is not None:
-                weight.grad.zero_()
+            weight.grad = None  # with zeros, momentum and decay would still move the weights
 
 
 def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
@@ -290,8 +290,11 @@ def nan_locals(frames: list[FrameType], losses_only: bool = False) -> Iterator[T
 
 def _gradients(call: Call, inputs: Any, results: list[Tensor]) -> list[Tensor]:
     """The gradients of the call's loss terms. This touches neither `.grad` nor DDP's hooks."""
-    terms = [tensor.sum() for tensor in results if tensor.requires_grad and tensor.numel() == 1]
-    weights = module.parameters() if (module := call.module()) is not None else ()
+    module = call.module()
+    # DataParallel returns one loss per device.
+    size = max(len(module.device_ids), 1) if isinstance(module, nn.DataParallel) else 1
+    terms = [tensor.sum() for tensor in results if tensor.requires_grad and tensor.numel() <= size]
+    weights = () if module is None else module.parameters()
     leaves = [t for t in (*weights, *tensors_in(inputs)) if t.requires_grad]
     if not terms or not leaves:
         return []

@@ -32,7 +32,8 @@ class Trace(OperatorMode):
         # Finite values that are wrong because of one that was not, as in x / inf or long(nan).
         self._latent: dict[int, Origin] = {}
         self._overflows: set[Origin] = set()
-        self._forward: dict[int, stacks.Stack] = {}
+        # By node number and device: each thread numbers its nodes from 0, as replicas do.
+        self._forward: dict[int, dict[torch.device | None, stacks.Stack]] = {}
 
     def origin_among(self, tensors: Iterable[Tensor]) -> Origin | None:
         """The origin of the first non-finite value in these tensors that is not deliberate."""
@@ -51,7 +52,9 @@ class Trace(OperatorMode):
                 raise NotRepeatableError
             return operator(*args, **kwargs)
         if not internals.in_backward():
-            self._forward.setdefault(internals.newest_node_number(), stacks.capture())
+            device = next((tensor.device for tensor in tensors_in(args)), None)
+            by_device = self._forward.setdefault(internals.newest_node_number(), {})
+            by_device.setdefault(device, stacks.capture())
         if internals.is_view(operator):
             return operator(*args, **kwargs)
         written = [n for n in internals.written_arguments(operator) if n < len(args)]
@@ -119,7 +122,8 @@ class Trace(OperatorMode):
         origin.of_weights = of_weights
         if (node := internals.running_node()) is not None and not torch.is_grad_enabled():
             if internals.in_builtin_gradient():  # a custom function's has lines of its own
-                origin.stack = self._forward.get(internals.node_number(node), origin.stack)
+                known = self._forward.get(internals.node_number(node), {})
+                origin.stack = known.get(output.device) or next(iter(known.values()), origin.stack)
             origin.gradient_of = _forward_name(node.name())
         if origin.overflows_half():
             self._overflows.add(origin)
@@ -153,7 +157,7 @@ def _key(tensor: Tensor) -> int:
 
 
 def _overlap(source: Tensor, output: Tensor) -> bool:
-    if source.shape != output.shape or source.is_sparse:
+    if source.shape != output.shape or source.device != output.device or source.is_sparse:
         return True
     return bool((~source.isfinite() & ~output.isfinite()).any())
 

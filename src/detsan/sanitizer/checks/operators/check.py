@@ -4,7 +4,6 @@ Finding the sample may run the model again, which cannot be done inside a kernel
 waits until the next safe point.
 """
 
-import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -25,7 +24,8 @@ from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
 
 _MAX_WAITING = 64
-_NAN_AS_INTEGER = (-(2**63), -(2**31))
+# A cast turns NaN and infinity into the smallest integer on x86, and into either end on CUDA.
+_NAN_AS_INTEGER = 2**31 - 1
 _WRITTEN_OUT = re.compile(r"\[\s*(-?\d+\s*,\s*)*-\d+\s*(,\s*-?\d+\s*)*\]")  # such as [0, -1]
 _CLAMPED = "The run continued with the value clamped into range."
 
@@ -97,7 +97,7 @@ class OperatorCheck(Check):
                 "operator", {"operator": op.name, "rule": finding.rule}, (op.given, op.kwargs)
             ),
             frame=stacks.user_frame() if stopper.debugs else None,
-            may_be_nan=not math.isfinite(violation.value) or violation.value in _NAN_AS_INTEGER,
+            may_be_nan=not abs(violation.value) < _NAN_AS_INTEGER,
         )
         is_index = finding.rule == "index-out-of-bounds" and precondition.source
         if is_index and range_check.values is not None:

@@ -1,85 +1,133 @@
-"""Deferred checks: each minimum and maximum stays on the device until all are read at once."""
+"""Deferred checks: the values stay on the device until all of them are read at once.
 
+A GPU pays for each kernel launch, so recording a check usually launches none. It keeps the small
+tensor itself, and one `cat` later joins them all. That is safe only where the script does not
+change the tensor in place, so each line of code gets a copy until it has shown that it does not.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.operators.op_call import RangeCheck, Violation
+from detsan.sanitizer.checks.operators.op_call import RangeCheck, Violation, clamp
 
 CAPACITY = 1024
+_MAX_ELEMENTS = 4096  # of a larger tensor, only the minimum and the maximum are read
+
+Site = tuple[int, ...]  # the instruction offsets of a stack
 
 
-class _Page:
-    """Slots for one device and dtype. They are reused in each step, to avoid allocations."""
-
-    def __init__(self, like: Tensor) -> None:
-        with torch.inference_mode(False):
-            self.ranges = torch.zeros(CAPACITY, 2, dtype=like.dtype, device=like.device)
-        self.slots: dict[int, tuple[Tensor, ...]] = {}
-
-    def new_slot(self, number: int) -> tuple[Tensor, ...]:
-        with torch.inference_mode(False):
-            return self.slots.setdefault(number, self.ranges[number].unbind())
+@dataclass(slots=True)
+class _Entry:
+    check: RangeCheck
+    given: Tensor
+    version: int
+    kept: Tensor | None  # a copy or the range of `given`, unless `given` itself will be read
+    safe: Tensor
+    site: Site
 
 
 class DeferredChecks:
     def __init__(self) -> None:
-        self._pages: dict[tuple[torch.device, torch.dtype], _Page] = {}
-        self._entries: dict[int, tuple[RangeCheck, _Page]] = {}
-        self._free = list(reversed(range(CAPACITY)))  # popping is safe in any thread
-        self._known: set[tuple[Any, ...]] = set()
+        self._entries: list[_Entry] = []
+        self._safe: dict[tuple[Any, ...], Tensor] = {}
+        self._streams: set[Any] = set()
+        self._is_unchanged: dict[Site, bool] = {}
 
     @property
-    def is_nearly_full(self) -> bool:
-        return len(self._free) < CAPACITY // 8
+    def is_full(self) -> bool:
+        return len(self._entries) >= CAPACITY
 
-    def record(self, range_check: RangeCheck, values: Tensor) -> bool:
-        """Store the minimum and maximum of `values`. Returns False if this check is a repeat.
+    def repeat_of(self, values: Tensor, low: float, high: float) -> Tensor | None:
+        """The safe values of the same check, if it is recorded. An index is often used twice."""
+        return self._safe.get((id(values), internals.version_of(values), low, high))
 
-        Repeats are common: one index often selects from several tensors of the same length.
-        """
-        if values is range_check.values and not (range_check.written or values.is_inference()):
-            key = id(values), internals.version_of(values), range_check.low, range_check.high
-            if key in self._known:
-                return False
-            self._known.add(key)
-        kind = values.device, values.dtype
-        page = self._pages.get(kind) or self._pages.setdefault(kind, _Page(values))
-        number = self._free.pop()
-        try:
-            values = values.detach() if values.requires_grad else values
-            torch.aminmax(values, out=page.slots.get(number) or page.new_slot(number))
-        except Exception:
-            self._free.append(number)  # or repeated failures would use up all the slots
-            raise
-        self._entries[number] = range_check, page
-        return True
+    def record(self, check: RangeCheck, values: Tensor) -> Tensor:
+        """Record the check of `values`, and return the values to run the operator with."""
+        given, kept = values, None
+        if values.requires_grad:  # or the script's graph would stay alive
+            given = check.values = values.detach()
+        site = tuple([offset for _, offset in check.op.own_stack])
+        version, has_version = internals.version_of(given), not given.is_inference()
+        if given.numel() > _MAX_ELEMENTS:
+            kept = internals.value_range(given)
+        elif not (has_version and self._is_unchanged.get(site)):
+            kept = check.values = given.clone()
+        safe = clamp(given, check.low, check.high) if check.precondition.repairs else values
+        if given is values and has_version and not check.written:
+            self._safe[id(values), version, check.low, check.high] = safe
+        if given.is_cuda:
+            self._streams.add(internals.current_stream_key(given))
+        self._entries.append(
+            _Entry(check, given, version, kept, safe if safe is not values else given, site)
+        )
+        return safe
 
     def take(self) -> "TakenChecks | None":
-        """Take the checks recorded so far. Their slots will be reused, so read them at once."""
+        """Take the checks that are recorded so far. Another thread may be adding more."""
         if not self._entries:
             return None
-        entries, self._entries = self._entries, {}
-        self._known.clear()
-        self._free += reversed(entries)
-        return TakenChecks(entries)
+        self._safe = {}
+        entries = self._entries[:]
+        del self._entries[: len(entries)]
+        internals.wait_for_streams(self._streams)
+        readable = []
+        for entry in entries:
+            is_unchanged = internals.version_of(entry.given) == entry.version
+            self._is_unchanged[entry.site] = is_unchanged and self._is_unchanged.get(
+                entry.site, True
+            )
+            if is_unchanged or entry.kept is not None:
+                readable.append(entry)
+        return TakenChecks(readable, lost=len(entries) - len(readable))
 
 
 class TakenChecks:
-    def __init__(self, entries: dict[int, tuple[RangeCheck, _Page]]) -> None:
+    def __init__(self, entries: list[_Entry], lost: int) -> None:
+        self.lost = lost  # the checks whose values the script has overwritten
         self._entries = entries
-        self._pages = list({page: None for _, page in entries.values()})
-        self.tensors = [page.ranges[: max(entries) + 1] for page in self._pages]
+        groups: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for number, entry in enumerate(entries):
+            values = entry.given if entry.kept is None else entry.kept
+            numbers, parts = groups[values.device, values.dtype]
+            numbers.append(number)
+            parts.append(values if values.dim() == 1 else values.reshape(-1))
+        self._groups = [
+            (numbers, [part.numel() for part in parts]) for numbers, parts in groups.values()
+        ]
+        self.tensors = [torch.cat(parts) for _, parts in groups.values()]
 
     def violations(self, values: Sequence[NDArray[Any]]) -> Iterator[Violation]:
         """The violations, in the order they happened. `values` holds the values of `tensors`."""
-        ranges = {page: own.tolist() for page, own in zip(self._pages, values, strict=True)}
-        for number, (range_check, page) in self._entries.items():
-            lowest, highest = ranges[page][number]
-            is_valid = lowest >= 0 and range_check.low <= lowest and highest <= range_check.high
-            if not is_valid and (violation := range_check.evaluate(lowest, highest)):
+        ranges: dict[int, tuple[float, float]] = {}
+        for (numbers, lengths), joined in zip(self._groups, values, strict=True):
+            starts = np.cumsum([0, *lengths[:-1]])
+            with np.errstate(invalid="ignore"):
+                lows, highs = (
+                    np.minimum.reduceat(joined, starts),
+                    np.maximum.reduceat(joined, starts),
+                )
+            ranges.update(
+                zip(numbers, zip(lows.tolist(), highs.tolist(), strict=True), strict=True)
+            )
+        for number, entry in enumerate(self._entries):
+            (lowest, highest), check = ranges[number], entry.check
+            if lowest >= 0 and check.low <= lowest and highest <= check.high:
+                continue
+            if (violation := check.evaluate(lowest, highest)) and _is_as_it_was(entry):
                 yield violation
+
+
+def _is_as_it_was(entry: _Entry) -> bool:
+    """A write through `.data` changes no version, but shows against the clamped values."""
+    check = entry.check
+    if entry.kept is not None or not check.precondition.repairs:
+        return True
+    return torch.equal(clamp(entry.given, check.low, check.high), entry.safe)

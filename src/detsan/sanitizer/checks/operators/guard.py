@@ -1,12 +1,13 @@
 """Running the table's checks at the dispatcher.
 
 Eager checking reads each range at once, and stops before the kernel. Deferred checking, for
-accelerators, leaves the range on the device and hands the kernel clamped values, so that the CUDA
-context survives. The engine later reads all the ranges in one transfer.
+accelerators, leaves the values on the device and hands the kernel a clamped copy, so that the CUDA
+context survives. The engine later reads them all in one transfer.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
 
 _READ, _WRITE = "aten::index.Tensor", "aten::_index_put_impl_"
+_ROI_ALIGN = "torchvision::roi_align"
 _CHECK_DEPTH = 7  # the minimum number of our frames above `_locate`; skipped for speed
 
 
@@ -35,6 +37,7 @@ class Guard:
         # The debugger needs the failing frame to be alive.
         self._mode = "eager" if engine.stopper.debugs else engine.settings.checks
         self._sink = Sink(self._on_violation, self._defers, self._defer)
+        self._thread = engine.states.thread
         self._guards_backward = False
 
     def install(self) -> None:
@@ -43,6 +46,7 @@ class Guard:
         self._guard(table.ATEN)
         kernels.rescue(_READ, partial(self._check_if_needed, _READ, table.ATEN[_READ]))
         patches.callback(when_imported("torchvision", lambda _: self._guard(table.TORCHVISION)))
+        patches.callback(when_imported("torchvision.ops.roi_align", self._guard_python_roi_align))
 
     def guard_backward_too(self) -> None:
         if not self._guards_backward:
@@ -54,6 +58,8 @@ class Guard:
         taken = self._engine.state.scratch(DeferredChecks).take()
         if taken is None:
             return None
+        if taken.lost:
+            self._engine.reporter.cannot_see("an index that was overwritten before it was read")
 
         def check(values: list[Any]) -> None:
             for violation in taken.violations(values):
@@ -84,6 +90,23 @@ class Guard:
             hook = self._check_indexing if is_hot else self._check_if_needed
             self._engine.kernels.before(name, partial(hook, name, check))
 
+    def _guard_python_roi_align(self, module: ModuleType) -> None:
+        """In deterministic mode on a GPU, torchvision runs a compiled function, not its kernel."""
+        if (function := getattr(module, "_roi_align", None)) is None:
+            return
+
+        def guarded(*args: Any) -> Any:
+            nonlocal function
+            if not (internals.is_compiling() or self._engine.is_closed):
+                args = self._check_if_needed(_ROI_ALIGN, table.TORCHVISION[_ROI_ALIGN], args, {})
+            try:
+                return function(*args)
+            finally:  # at its first call, it replaces itself with the compiled version
+                if module._roi_align is not guarded:
+                    function, vars(module)["_roi_align"] = module._roi_align, guarded
+
+        self._engine.patches.set(module, "_roi_align", guarded)
+
     def _check_indexing(
         self, name: str, check: table.Validator, args: Arguments, kwargs: Any
     ) -> Any:
@@ -104,19 +127,26 @@ class Guard:
         return self.check(name, check, args, kwargs) if internals.has_values(args[0]) else args
 
     def _defers(self, values: Tensor) -> bool:
-        if self._mode == "eager" or (values.is_cpu and self._mode == "auto"):
+        # A dataset's own code runs on the CPU in either mode, and in a worker no read would come.
+        if values.is_cpu and (self._mode != "deferred" or self._thread.is_loading):
             return False
-        # A dataset's CPU tensors are checked at once, because a worker never reads deferred checks.
-        return not (values.is_cpu and self._engine.is_loading) and self._engine.is_watching
+        return self._mode != "eager" and self._engine.state.rerun_findings is None
 
-    def _defer(self, range_check: RangeCheck, values: Tensor) -> None:
+    def _defer(self, check: RangeCheck, values: Tensor) -> Tensor:
         deferred = self._engine.state.scratch(DeferredChecks)
-        if deferred.record(range_check, values) and not range_check.op.own_stack:
-            self._locate(range_check.op)
-            range_check.op.drop_bulk()
-            # Some loops never reach a safe point, so read the checks before the slots run out.
-            if deferred.is_nearly_full and (read := self.take_deferred()):
-                read[1](read_values(read[0], deferred=True))
+        if (
+            not check.written
+            and (safe := deferred.repeat_of(values, check.low, check.high)) is not None
+        ):
+            return safe
+        if not check.op.own_stack:
+            self._locate(check.op)
+            check.op.release_arguments()
+        safe = deferred.record(check, values)
+        # Some loops never come to a safe point.
+        if deferred.is_full and (read := self.take_deferred()):
+            read[1](read_values(read[0], deferred=True))
+        return safe
 
     def _on_violation(self, violation: Violation) -> bool:
         if not violation.range_check.op.own_stack:
@@ -127,5 +157,5 @@ class Guard:
     def _locate(self, op: OpCall) -> None:
         state = self._engine.state
         call = op.call = state.calls.running
-        op.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame_id if call else 0)
+        op.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame if call else None)
         op.in_backward = state.in_backward

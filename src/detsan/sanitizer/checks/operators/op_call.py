@@ -118,9 +118,14 @@ class OpCall:
             return values
         sink = self.sink
         if sink.defers(values) and low <= high:  # an empty range has no value to clamp to
-            compact = values if values.is_contiguous() else _compact(values)
-            sink.defer(RangeCheck(self, values, low, high, precondition, axis, written), compact)
-            return _clamp(compact, values, low, high) if precondition.repairs else values
+            if values.is_contiguous() or (compact := _compact(values)) is values:
+                return sink.defer(
+                    RangeCheck(self, values, low, high, precondition, axis, written), values
+                )
+            safe = sink.defer(
+                RangeCheck(self, compact, low, high, precondition, axis, written), compact
+            )
+            return values if safe is compact else safe.expand_as(values)
         if count <= _MAX_LIST_LENGTH and values.dtype is torch.int64 and values.dim() == 1:
             listed = values.tolist()
             lowest, highest = min(listed), max(listed)
@@ -134,17 +139,12 @@ class OpCall:
         )
         wanted = violation is not None and sink.violated(violation)
         if wanted and precondition.repairs and low <= high:
-            return _clamp(_compact(values), values, low, high)
+            return clamp(_compact(values), low, high).expand_as(values)
         return values
 
-    def drop_bulk(self) -> None:
-        """Release a large first argument, since a deferred check is kept for most of a step."""
-        first = self.given[0]
-        if first.numel() > _MAX_KEPT_ELEMENTS:
-            self.given = (
-                torch.empty(first.shape, dtype=first.dtype, device="meta"),
-                *self.given[1:],
-            )
+    def release_arguments(self) -> None:
+        """A deferred check is kept for most of a step. It must hold no graph or large tensor."""
+        self.given = tuple(map(_released, self.given))
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
         """Report a violation that the shapes alone show."""
@@ -159,7 +159,15 @@ class Sink:
 
     violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
-    defer: Callable[[RangeCheck, Tensor], None] = lambda range_check, values: None
+    defer: Callable[[RangeCheck, Tensor], Tensor] = lambda range_check, values: values
+
+
+def _released(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() > _MAX_KEPT_ELEMENTS:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return value.detach() if value.requires_grad else value
 
 
 def _compact(values: Tensor) -> Tensor:
@@ -171,15 +179,14 @@ def _compact(values: Tensor) -> Tensor:
     return values.as_strided(shape, strides)
 
 
-def _clamp(compact: Tensor, values: Tensor, low: float, high: float) -> Tensor:
-    """Clamp to the range. Values that are already in range stay exactly the same."""
-    if compact.dtype is torch.int64:
-        safe = compact.clamp(low, high)
-    elif compact.is_floating_point():
-        largest = torch.finfo(compact.dtype).max
-        safe = compact.nan_to_num(max(low, 0))
-        if low > -largest or high < largest:
-            safe.clamp_(max(low, -largest), min(high, largest))
-    else:
-        safe = compact.clamp(low, min(high, torch.iinfo(compact.dtype).max))
-    return safe if compact is values else safe.expand_as(values)
+def clamp(values: Tensor, low: float, high: float) -> Tensor:
+    """A copy that is in range. The values that already are keep every bit."""
+    if values.dtype is torch.int64:
+        return values.clamp(low, high)
+    if not values.is_floating_point():
+        return values.clamp(low, min(high, torch.iinfo(values.dtype).max))
+    largest = torch.finfo(values.dtype).max
+    safe = values.nan_to_num(max(low, 0))
+    if low > -largest or high < largest:
+        safe.clamp_(max(low, -largest), min(high, largest))
+    return safe

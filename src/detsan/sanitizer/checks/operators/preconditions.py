@@ -66,6 +66,21 @@ WEIGHT_SUM = Precondition(
     "{operator} gets a row of weights that are all zero",
     help="Handle the case in which there is nothing to sample from.",
 )
+RATE = Precondition(
+    "probability-out-of-range",
+    "{operator} gets a rate of {value}",
+    help="Rates must not be negative. Clamp them with .clamp(min=0).",
+)
+DEVIATION = Precondition(
+    "probability-out-of-range",
+    "{operator} gets a standard deviation of {value}",
+    help="Standard deviations must not be negative.",
+)
+ROI_OFFSET = Precondition(
+    "roi-too-large",
+    "a region reads image {value}, but the 32-bit index of {operator} reaches only {size} images",
+    help="Pass fewer or smaller masks in one call.",
+)
 ROI_IMAGE = Precondition(
     "roi-batch-index", "a region has batch index {value}, but {operator} gets a batch of {size}"
 )

@@ -18,6 +18,7 @@ from detsan.sanitizer.checks.operators.op_call import OpCall
 Validator = Callable[[OpCall], None]
 
 _INT32_MAX = 2**31 - 1
+_UINT8_MAX = 255
 _FINITE = sys.float_info.max
 _MAX_ADAPTIVE_ROI = 100_000  # roi_align allocates for every pixel of a region
 _MASKS = (torch.bool, torch.uint8)
@@ -100,6 +101,10 @@ def segment_lengths(op: OpCall) -> None:
 def class_targets(op: OpCall, first: int = 0) -> None:
     scores, targets, _, _, ignored_label = op.args[first : first + 5]
     classes = scores.shape[min(1, scores.dim() - 1)]
+    if targets.dtype is torch.uint8 and not 0 <= ignored_label <= _UINT8_MAX:
+        # Comparing with -100 would match label 156.
+        op.args[first + 1] = op.require(targets, 0, classes - 1, need.CLASS)
+        return
     ignored = targets == ignored_label
     counted = targets.masked_fill(ignored, 0)
     safe = op.require(counted, 0, classes - 1, need.CLASS)
@@ -127,6 +132,10 @@ def probabilities(op: OpCall, position: int) -> None:
     op.args[position] = op.require(op.args[position], 0, 1, need.PROBABILITY)
 
 
+def not_negative(op: OpCall, position: int, precondition: need.Precondition) -> None:
+    op.args[position] = op.require(op.args[position], 0, math.inf, precondition)
+
+
 def sampling_weights(op: OpCall) -> None:
     weights = op.args[0] = op.require(op.args[0], 0, _FINITE, need.WEIGHT)
     if not weights.numel():
@@ -147,6 +156,9 @@ def regions(op: OpCall, adaptive_at: int | None = None) -> None:
     adaptive = adaptive_at is not None and op.args[adaptive_at] <= 0 and scale > 0
     reach = max(_MAX_ADAPTIVE_ROI, 2 * max(features.shape[2:])) / scale if adaptive else None
     _region_rows(op, len(features), reach)
+    if features.numel() > _INT32_MAX:  # the kernels compute a plane's offset as an int
+        planes = _INT32_MAX // (features.shape[2] * features.shape[3]) + 1
+        _region_rows(op, max(planes // features.shape[1], 1), precondition=need.ROI_OFFSET)
 
 
 def regions_backward(op: OpCall) -> None:
@@ -154,10 +166,15 @@ def regions_backward(op: OpCall) -> None:
     _region_rows(op, op.args[-6 if op.name.endswith(":_roi_align_backward") else -4])
 
 
-def _region_rows(op: OpCall, images: int, reach: float | None = None) -> None:
+def _region_rows(
+    op: OpCall,
+    images: int,
+    reach: float | None = None,
+    precondition: need.Precondition = need.ROI_IMAGE,
+) -> None:
     rois = op.args[1]
     image, box = rois.split_with_sizes((1, rois.shape[1] - 1), 1)
-    safe_image = op.require(image, 0, images - 1, need.ROI_IMAGE)
+    safe_image = op.require(image, 0, images - 1, precondition)
     if reach is None:
         safe_box = op.require(box, -_FINITE, _FINITE, need.ROI_FINITE)
     else:
@@ -214,6 +231,10 @@ ATEN = _rows(
         "binary_cross_entropy binary_cross_entropy.out": cross_entropy,
         "bernoulli.out": partial(probabilities, position=0),
         "bernoulli_.Tensor": partial(probabilities, position=1),
+        "poisson": partial(not_negative, position=0, precondition=need.RATE),
+        "normal.float_Tensor normal.Tensor_Tensor": partial(
+            not_negative, position=1, precondition=need.DEVIATION
+        ),
         "multinomial multinomial.out": sampling_weights,
     },
 )

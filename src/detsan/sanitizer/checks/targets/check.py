@@ -160,7 +160,7 @@ class TargetCheck(Check):
         self._release(is_last=False)
 
     def on_failure(self, failure: Failure) -> None:
-        if self.engine.state.calls.awaits_backward:
+        if self.engine.state.calls.awaits_backward and not self.engine.is_device_dead:
             self._check_served()
 
     def finish(self) -> None:
