@@ -73,7 +73,7 @@ def test_a_check_defers_on_a_fake_cuda_device():
         values = torch.empty(3, 4, device="cuda")
         index = torch.empty(2, dtype=torch.long, device="cuda")
         sink = Sink(
-            pytest.fail, lambda t: t.is_cuda, lambda _, t: deferred.extend(t.aminmax()) or t + 0
+            pytest.fail, lambda t: t.is_cuda, lambda _, t, __: deferred.extend(t.aminmax()) or t + 0
         )
         op = OpCall("aten::index_select", (values, 0, index), {}, sink)
         table.along_axis(op)

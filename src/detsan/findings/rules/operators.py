@@ -67,6 +67,6 @@ RULES = (
             "Look at compiled extensions, Triton kernels and torch.compile. To get the kernel's "
             "own line, run this batch again with CUDA_LAUNCH_BLOCKING=1."
         ),
-        example="mmcv.ops.roi_align(features, rois, 7)  # a region names an image that is not there",
+        example="mmcv.ops.roi_align(features, rois, 7)  # a region names a missing image",
     ),
 )

@@ -111,15 +111,19 @@ class OperatorCheck(Check):
         inside = range_check.op.call
         call = inside or state.calls.latest
         given, offending = range_check.values, violation.offending()
-        if given is None or offending is None or range_check.precondition.rule == "roi-batch-index":
+        if range_check.precondition.rule == "roi-batch-index":
             return finder.unknown(finder.batch_of(call))
+        recurs = partial(self._recurs, violation)
+        if given is None or offending is None:
+            found = finder.by_rerunning(inside, partial(recurs, inside)) if inside else None
+            return found or finder.unknown(finder.batch_of(call))
         source = range_check.precondition.source
 
         def derived(layout: Layout) -> set[int]:
+            if source is None:
+                return set()
             size, sides = int(range_check.high) + 1, layout.image_sides()
-            return (
-                values.owners_of_index(layout, given, offending, size, sides) if source else set()
-            )
+            return values.owners_of_index(layout, given, offending, size, sides)
 
         def suggested(layout: Layout) -> set[int]:
             if source == "label":
@@ -137,7 +141,7 @@ class OperatorCheck(Check):
         calls = [inside] if inside else state.calls.of_step()
         return (
             finder.in_one_batch(calls, derived, "the offending value")
-            or (inside and finder.by_rerunning(inside, partial(self._recurs, violation, inside)))
+            or (inside and finder.by_rerunning(inside, partial(recurs, inside)))
             or finder.in_one_batch(calls, suggested, "the offending value")
             or finder.in_one_batch(calls, placed, "the place of the offending value")
             or finder.unknown(finder.batch_of(call))

@@ -16,10 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.operators.op_call import RangeCheck, Violation, clamp
+from detsan.sanitizer.checks.operators.op_call import (
+    MAX_KEPT_ELEMENTS,
+    RangeCheck,
+    Violation,
+    clamp,
+)
 
 CAPACITY = 1024
-_MAX_ELEMENTS = 4096  # of a larger tensor, only the minimum and the maximum are read
+_MAX_READ = 4096  # elements. Of a larger tensor, only the minimum and the maximum are read
 
 Site = tuple[int, ...]  # the instruction offsets of a stack
 
@@ -27,11 +32,12 @@ Site = tuple[int, ...]  # the instruction offsets of a stack
 @dataclass(slots=True)
 class _Entry:
     check: RangeCheck
-    given: Tensor
-    version: int
-    kept: Tensor | None  # a copy or the range of `given`, unless `given` itself will be read
-    safe: Tensor
-    site: Site
+    to_read: Tensor  # the script's own tensor, a copy of it, or its range
+    # For a small tensor: the script's own, with what is needed to tell whether it has changed.
+    given: Tensor | None = None
+    version: int = 0
+    safe: Tensor | None = None
+    site: Site = ()
 
 
 class DeferredChecks:
@@ -49,26 +55,26 @@ class DeferredChecks:
         """The safe values of the same check, if it is recorded. An index is often used twice."""
         return self._safe.get((id(values), internals.version_of(values), low, high))
 
-    def record(self, check: RangeCheck, values: Tensor) -> Tensor:
+    def record(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         """Record the check of `values`, and return the values to run the operator with."""
-        given, kept = values, None
-        if values.requires_grad:  # or the script's graph would stay alive
-            given = check.values = values.detach()
-        site = tuple([offset for _, offset in check.op.own_stack])
-        version, has_version = internals.version_of(given), not given.is_inference()
-        if given.numel() > _MAX_ELEMENTS:
-            kept = internals.value_range(given)
-        elif not (has_version and self._is_unchanged.get(site)):
-            kept = check.values = given.clone()
-        safe = clamp(given, check.low, check.high) if check.precondition.repairs else values
-        if given is values and has_version and not check.written:
-            self._safe[id(values), version, check.low, check.high] = safe
+        given = check.values = values.detach() if values.requires_grad else values
+        safe = clamp(given, check.low, check.high) if clamps else None
         if given.is_cuda:
             self._streams.add(internals.current_stream_key(given))
-        self._entries.append(
-            _Entry(check, given, version, kept, safe if safe is not values else given, site)
-        )
-        return safe
+        if given.numel() > _MAX_READ:
+            check.values = given if given.numel() <= MAX_KEPT_ELEMENTS else None
+            self._entries.append(_Entry(check, internals.value_range(given)))
+        elif given.is_inference():  # it has no version
+            check.values = given.clone()
+            self._entries.append(_Entry(check, check.values))
+        else:
+            site = tuple([offset for _, offset in check.op.own_stack])
+            version = internals.version_of(given)
+            check.values = given if self._is_unchanged.get(site) else given.clone()
+            self._entries.append(_Entry(check, check.values, given, version, safe, site))
+            if safe is not None and given is values and not check.written:
+                self._safe[id(values), version, check.low, check.high] = safe
+        return values if safe is None else safe
 
     def take(self) -> "TakenChecks | None":
         """Take the checks that are recorded so far. Another thread may be adding more."""
@@ -78,15 +84,15 @@ class DeferredChecks:
         entries = self._entries[:]
         del self._entries[: len(entries)]
         internals.wait_for_streams(self._streams)
-        readable = []
-        for entry in entries:
-            is_unchanged = internals.version_of(entry.given) == entry.version
-            self._is_unchanged[entry.site] = is_unchanged and self._is_unchanged.get(
-                entry.site, True
-            )
-            if is_unchanged or entry.kept is not None:
-                readable.append(entry)
+        readable = [entry for entry in entries if self._is_readable(entry)]
         return TakenChecks(readable, lost=len(entries) - len(readable))
+
+    def _is_readable(self, entry: _Entry) -> bool:
+        if entry.given is None:
+            return True
+        is_unchanged = internals.version_of(entry.given) == entry.version
+        self._is_unchanged[entry.site] = is_unchanged and self._is_unchanged.get(entry.site, True)
+        return is_unchanged or entry.to_read is not entry.given
 
 
 class TakenChecks:
@@ -95,7 +101,7 @@ class TakenChecks:
         self._entries = entries
         groups: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
         for number, entry in enumerate(entries):
-            values = entry.given if entry.kept is None else entry.kept
+            values = entry.to_read
             numbers, parts = groups[values.device, values.dtype]
             numbers.append(number)
             parts.append(values if values.dim() == 1 else values.reshape(-1))
@@ -127,7 +133,6 @@ class TakenChecks:
 
 def _is_as_it_was(entry: _Entry) -> bool:
     """A write through `.data` changes no version, but shows against the clamped values."""
-    check = entry.check
-    if entry.kept is not None or not check.precondition.repairs:
+    if entry.to_read is not entry.given or entry.safe is None:
         return True
-    return torch.equal(clamp(entry.given, check.low, check.high), entry.safe)
+    return torch.equal(clamp(entry.to_read, entry.check.low, entry.check.high), entry.safe)

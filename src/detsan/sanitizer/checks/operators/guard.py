@@ -132,7 +132,7 @@ class Guard:
             return False
         return self._mode != "eager" and self._engine.state.rerun_findings is None
 
-    def _defer(self, check: RangeCheck, values: Tensor) -> Tensor:
+    def _defer(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         deferred = self._engine.state.scratch(DeferredChecks)
         if (
             not check.written
@@ -142,7 +142,7 @@ class Guard:
         if not check.op.own_stack:
             self._locate(check.op)
             check.op.release_arguments()
-        safe = deferred.record(check, values)
+        safe = deferred.record(check, values, clamps)
         # Some loops never come to a safe point.
         if deferred.is_full and (read := self.take_deferred()):
             read[1](read_values(read[0], deferred=True))

@@ -13,7 +13,7 @@ from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Preco
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 
-_MAX_KEPT_ELEMENTS = 2**18  # elements; a deferred check does not keep a larger tensor alive
+MAX_KEPT_ELEMENTS = 2**18  # elements; a deferred check does not keep a larger tensor alive
 _MAX_LIST_LENGTH = 32  # up to this many values, Python's min and max are faster than a kernel
 
 
@@ -113,34 +113,56 @@ class OpCall:
         written: bool = False,
     ) -> Tensor:
         """Check the range of `values`. Returns the same tensor, or a clamped copy to run with."""
-        count = values.numel()
-        if not count:
+        if not values.numel():
             return values
-        sink = self.sink
-        if sink.defers(values) and low <= high:  # an empty range has no value to clamp to
-            if values.is_contiguous() or (compact := _compact(values)) is values:
-                return sink.defer(
-                    RangeCheck(self, values, low, high, precondition, axis, written), values
-                )
-            safe = sink.defer(
-                RangeCheck(self, compact, low, high, precondition, axis, written), compact
+        compact = values if values.is_contiguous() else _compact(values)
+        if self.sink.defers(values) and low <= high:  # an empty range has no value to clamp to
+            check = RangeCheck(self, compact, low, high, precondition, axis, written)
+            safe = self.sink.defer(check, compact, precondition.repairs)
+        elif self._is_violated(values, compact, low, high, precondition, axis, written):
+            safe = clamp(compact, low, high)
+        else:
+            return values
+        return safe if compact is values else values if safe is compact else safe.expand_as(values)
+
+    def needs_clamp(
+        self, values: Tensor, low: float, high: float, precondition: Precondition
+    ) -> bool:
+        """As `require`, for a caller that clamps several ranges at once, with fewer kernels."""
+        if not values.numel():
+            return False
+        if self.sink.defers(values) and low <= high:
+            self.sink.defer(
+                RangeCheck(self, values, low, high, precondition, None, False), values, False
             )
-            return values if safe is compact else safe.expand_as(values)
-        if count <= _MAX_LIST_LENGTH and values.dtype is torch.int64 and values.dim() == 1:
+            return True
+        return self._is_violated(values, values, low, high, precondition, None, False)
+
+    def _is_violated(
+        self,
+        values: Tensor,
+        compact: Tensor,
+        low: float,
+        high: float,
+        precondition: Precondition,
+        axis: int | None,
+        written: bool,
+    ) -> bool:
+        """Read the range now. True if it is violated, and the operator should get safe values."""
+        if values.dim() == 1 and len(values) <= _MAX_LIST_LENGTH and values.dtype is torch.int64:
             listed = values.tolist()
             lowest, highest = min(listed), max(listed)
         else:
-            smallest, largest = torch.aminmax(values if values.dim() == 1 else _compact(values))
+            smallest, largest = torch.aminmax(
+                compact.detach() if compact.requires_grad else compact
+            )
             lowest, highest = smallest.item(), largest.item()
         if low <= lowest and highest <= high and not (written and lowest < 0):
-            return values
-        violation = RangeCheck(self, values, low, high, precondition, axis, written).evaluate(
-            lowest, highest
-        )
-        wanted = violation is not None and sink.violated(violation)
-        if wanted and precondition.repairs and low <= high:
-            return clamp(_compact(values), low, high).expand_as(values)
-        return values
+            return False
+        check = RangeCheck(self, values, low, high, precondition, axis, written)
+        violation = check.evaluate(lowest, highest)
+        is_wanted = violation is not None and self.sink.violated(violation)
+        return is_wanted and precondition.repairs and low <= high
 
     def release_arguments(self) -> None:
         """A deferred check is kept for most of a step. It must hold no graph or large tensor."""
@@ -159,13 +181,13 @@ class Sink:
 
     violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
-    defer: Callable[[RangeCheck, Tensor], Tensor] = lambda range_check, values: values
+    defer: Callable[[RangeCheck, Tensor, bool], Tensor] = lambda check, values, clamps: values
 
 
 def _released(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if value.numel() > _MAX_KEPT_ELEMENTS:
+    if value.numel() > MAX_KEPT_ELEMENTS:
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     return value.detach() if value.requires_grad else value
 

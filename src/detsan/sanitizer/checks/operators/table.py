@@ -174,13 +174,14 @@ def _region_rows(
 ) -> None:
     rois = op.args[1]
     image, box = rois.split_with_sizes((1, rois.shape[1] - 1), 1)
-    safe_image = op.require(image, 0, images - 1, precondition)
-    if reach is None:
-        safe_box = op.require(box, -_FINITE, _FINITE, need.ROI_FINITE)
-    else:
-        safe_box = op.require(box, -reach, reach, need.ROI_EXTENT)
-    if safe_image is not image or safe_box is not box:
-        op.args[1] = torch.cat([safe_image, safe_box], 1)
+    limit, too_far = (_FINITE, need.ROI_FINITE) if reach is None else (reach, need.ROI_EXTENT)
+    if op.needs_clamp(image, 0, images - 1, precondition) | op.needs_clamp(
+        box, -limit, limit, too_far
+    ):
+        safe = op.args[1] = rois.detach().nan_to_num(0)
+        safe[:, 0].clamp_(0, min(images - 1, torch.finfo(rois.dtype).max))
+        if limit < torch.finfo(rois.dtype).max:
+            safe[:, 1:].clamp_(-limit, limit)
 
 
 def offsets(op: OpCall, position: int) -> None:
