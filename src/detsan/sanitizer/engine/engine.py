@@ -47,6 +47,7 @@ class Engine:
         self.is_closed = self.is_device_dead = False
         self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
         self._lock = threading.RLock()
+        self._shield = _Shield(self.own_failure)
 
     @property
     def journal(self) -> Journal | None:
@@ -141,8 +142,10 @@ class Engine:
         """A place in the training loop at which findings are completed and the run may stop."""
         if flush:
             self.flush()
-        self.run_later()
-        self.stopper.stop_if_due()
+        if self.state.later:
+            self.run_later()
+        if self.stopper.cause:
+            self.stopper.stop_if_due()
 
     # Findings
 
@@ -190,15 +193,9 @@ class Engine:
 
     # Our own failures
 
-    @contextmanager
-    def shield(self) -> Iterator[None]:
-        """A bug in one of our checks becomes a note, and never ends the user's run."""
-        try:
-            yield
-        except SanitizerError:
-            raise
-        except Exception as error:
-            self.own_failure(error)
+    def shield(self) -> "_Shield":
+        """In this block, a bug in one of our checks becomes a note, and never ends the run."""
+        return self._shield
 
     @contextmanager
     def if_available(self, what: str) -> Iterator[None]:
@@ -236,6 +233,22 @@ class Engine:
         self.patches.close()
         self.kernels.close()
         self.states.reset()
+
+
+class _Shield:
+    """It is entered a dozen times per step, which is too often for a generator."""
+
+    def __init__(self, failed: Callable[[Exception], None]) -> None:
+        self._failed = failed
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, SanitizerError):
+            return False
+        self._failed(error)
+        return True
 
 
 def _outside_hook(stack: stacks.Stack) -> stacks.Stack:

@@ -18,6 +18,7 @@ from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import Violation
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward
 from detsan.sanitizer.engine.pending import BadIndex, PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
@@ -37,6 +38,12 @@ class OperatorCheck(Check):
         self._guard = Guard(self.engine, self._receive)
         self._has_clamped = False
         self._guard.install()
+
+    def before_backward(self, backward: Backward) -> None:
+        self._guard.may_be_in_backward = True
+
+    def after_backward(self, backward: Backward) -> None:
+        self._guard.may_be_in_backward = False
 
     def before_read(self) -> None:
         if read := self._guard.take_deferred():

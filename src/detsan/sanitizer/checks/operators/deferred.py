@@ -8,6 +8,7 @@ change the tensor in place, so each line of code gets a copy until it has shown 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from detsan.sanitizer.checks.operators.op_call import (
 CAPACITY = 1024
 _MAX_READ = 4096  # elements. Of a larger tensor, only the minimum and the maximum are read
 
+_OFFSET = itemgetter(1)
+
 Site = tuple[int, ...]  # the instruction offsets of a stack
 
 
@@ -42,18 +45,17 @@ class _Entry:
 
 class DeferredChecks:
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
-        self._safe: dict[tuple[Any, ...], Tensor] = {}
+        self.entries: list[_Entry] = []
+        self._latest: dict[int, _Entry] = {}  # by the id of the tensor that it checks
         self._streams: set[Any] = set()
         self._is_unchanged: dict[Site, bool] = {}
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._entries) >= CAPACITY
-
     def repeat_of(self, values: Tensor, low: float, high: float) -> Tensor | None:
         """The safe values of the same check, if it is recorded. An index is often used twice."""
-        return self._safe.get((id(values), internals.version_of(values), low, high))
+        entry = self._latest.get(id(values))
+        if entry is None or (entry.check.low, entry.check.high) != (low, high):
+            return None
+        return entry.safe if internals.version_of(values) == entry.version else None
 
     def record(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         """Record the check of `values`, and return the values to run the operator with."""
@@ -63,26 +65,26 @@ class DeferredChecks:
             self._streams.add(internals.current_stream_key(given))
         if given.numel() > _MAX_READ:
             check.values = given if given.numel() <= MAX_KEPT_ELEMENTS else None
-            self._entries.append(_Entry(check, internals.value_range(given)))
+            self.entries.append(_Entry(check, internals.value_range(given)))
         elif given.is_inference():  # it has no version
             check.values = given.clone()
-            self._entries.append(_Entry(check, check.values))
+            self.entries.append(_Entry(check, check.values))
         else:
-            site = tuple([offset for _, offset in check.op.own_stack])
+            site = tuple(map(_OFFSET, check.op.own_stack))
             version = internals.version_of(given)
             check.values = given if self._is_unchanged.get(site) else given.clone()
-            self._entries.append(_Entry(check, check.values, given, version, safe, site))
+            self.entries.append(entry := _Entry(check, check.values, given, version, safe, site))
             if safe is not None and given is values and not check.written:
-                self._safe[id(values), version, check.low, check.high] = safe
+                self._latest[id(values)] = entry
         return values if safe is None else safe
 
     def take(self) -> "TakenChecks | None":
         """Take the checks that are recorded so far. Another thread may be adding more."""
-        if not self._entries:
+        if not self.entries:
             return None
-        self._safe = {}
-        entries = self._entries[:]
-        del self._entries[: len(entries)]
+        self._latest = {}
+        entries = self.entries[:]
+        del self.entries[: len(entries)]
         internals.wait_for_streams(self._streams)
         readable = [entry for entry in entries if self._is_readable(entry)]
         return TakenChecks(readable, lost=len(entries) - len(readable))

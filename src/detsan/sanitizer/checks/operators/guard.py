@@ -17,10 +17,10 @@ from detsan.errors import SanitizerError
 from detsan.runtime.import_hooks import when_imported
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators import table
-from detsan.sanitizer.checks.operators.deferred import DeferredChecks
+from detsan.sanitizer.checks.operators.deferred import CAPACITY, DeferredChecks
 from detsan.sanitizer.checks.operators.op_call import OpCall, RangeCheck, Sink, Violation
 from detsan.sanitizer.engine.engine import Engine
-from detsan.sanitizer.engine.state import Read
+from detsan.sanitizer.engine.state import Read, StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
@@ -39,6 +39,7 @@ class Guard:
         self._sink = Sink(self._on_violation, self._defers, self._defer)
         self._thread = engine.states.thread
         self._guards_backward = False
+        self.may_be_in_backward = False  # in any thread. It saves asking torch at each operator
 
     def install(self) -> None:
         kernels, patches = self._engine.kernels, self._engine.patches
@@ -122,7 +123,11 @@ class Guard:
         self, name: str, check: table.Validator, args: Arguments, kwargs: Any
     ) -> Any:
         # Torch's own gradients use only the arguments that were checked in the forward pass.
-        if not self._guards_backward and internals.in_builtin_gradient():
+        if (
+            self.may_be_in_backward
+            and not self._guards_backward
+            and internals.in_builtin_gradient()
+        ):
             return args
         return self.check(name, check, args, kwargs) if internals.has_values(args[0]) else args
 
@@ -130,32 +135,34 @@ class Guard:
         # A dataset's own code runs on the CPU in either mode, and in a worker no read would come.
         if values.is_cpu and (self._mode != "deferred" or self._thread.is_loading):
             return False
-        return self._mode != "eager" and self._engine.state.rerun_findings is None
+        state = self._thread.state or self._engine.state
+        return self._mode != "eager" and state.rerun_findings is None
 
     def _defer(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
-        deferred = self._engine.state.scratch(DeferredChecks)
+        state = self._thread.state or self._engine.state
+        deferred = state.scratch(DeferredChecks)
         if (
             not check.written
             and (safe := deferred.repeat_of(values, check.low, check.high)) is not None
         ):
             return safe
         if not check.op.own_stack:
-            self._locate(check.op)
+            _locate(check.op, state)
             check.op.release_arguments()
         safe = deferred.record(check, values, clamps)
         # Some loops never come to a safe point.
-        if deferred.is_full and (read := self.take_deferred()):
+        if len(deferred.entries) >= CAPACITY and (read := self.take_deferred()):
             read[1](read_values(read[0], deferred=True))
         return safe
 
     def _on_violation(self, violation: Violation) -> bool:
         if not violation.range_check.op.own_stack:
-            self._locate(violation.range_check.op)
+            _locate(violation.range_check.op, self._engine.state)
         violation.in_kernel = True
         return self._violated(violation)
 
-    def _locate(self, op: OpCall) -> None:
-        state = self._engine.state
-        call = op.call = state.calls.running
-        op.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame if call else None)
-        op.in_backward = state.in_backward
+
+def _locate(op: OpCall, state: StepState) -> None:
+    call = op.call = state.calls.running
+    op.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame if call else None)
+    op.in_backward = state.in_backward

@@ -166,7 +166,13 @@ class OpCall:
 
     def release_arguments(self) -> None:
         """A deferred check is kept for most of a step. It must hold no graph or large tensor."""
-        self.given = tuple(map(_released, self.given))
+        first, *others = self.given
+        if not isinstance(first, Tensor):
+            return
+        if first.numel() > MAX_KEPT_ELEMENTS:
+            self.given = (torch.empty(first.shape, dtype=first.dtype, device="meta"), *others)
+        elif first.requires_grad:
+            self.given = (first.detach(), *others)
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
         """Report a violation that the shapes alone show."""
@@ -182,14 +188,6 @@ class Sink:
     violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
     defer: Callable[[RangeCheck, Tensor, bool], Tensor] = lambda check, values, clamps: values
-
-
-def _released(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if value.numel() > MAX_KEPT_ELEMENTS:
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    return value.detach() if value.requires_grad else value
 
 
 def _compact(values: Tensor) -> Tensor:
