@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The install compiles nothing, so without a cache every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Collecting only these files is faster, and needs none of the other tests' dependencies.
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|simulated)' tests | sort)
 
 .PHONY: demo test lint docs gpu
 
@@ -9,7 +11,8 @@ demo: .venv/installed
 	$(BIN)/detsan demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "not gpu"
+	$(BIN)/pytest --numprocesses 2 -m gpu -rfEs $(GPU_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""What only a CUDA device can show. `make gpu` runs these."""
+"""What only a CUDA device can show, whether it is real or simulated."""
 
 import warnings
 
@@ -6,21 +6,11 @@ import kit
 import pytest
 import torch
 import yolo_kit
+from gpu_kit import on_gpu, run_on_gpu
 from operator_cases import CASES
 from scripts import indices, only, watch
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
-
-
-def on_gpu(batches):
-    for images, targets in batches:
-        if isinstance(images, torch.Tensor):
-            yield images.cuda(), targets.cuda()
-        else:
-            yield [i.cuda() for i in images], [{k: v.cuda() for k, v in t.items()} for t in targets]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("checks", ["auto", "eager"])
@@ -36,7 +26,7 @@ def test_the_context_survives_each_fault(name, checks):
 def test_a_centre_on_the_edge_names_its_sample():
     model = yolo_kit.Detector(lambda output, rows: yolo_kit.at_objects(output, rows).mean()).cuda()
     batches = on_gpu(yolo_kit.loader(yolo_kit.Spoiled(1, 1.0)))
-    assert indices(only(watch(lambda: yolo_kit.fit(model, batches)), "index-out-of-bounds")) == [10]
+    assert indices(only(watch(lambda: yolo_kit.fit(model, batches)), "box-center-on-edge")) == [10]
 
 
 def test_a_nan_gradient_is_traced_through_autograds_own_thread():
@@ -76,3 +66,15 @@ def test_a_step_gains_at_most_three_synchronisations():
     count()
     assert not watch(count)
     assert 0 < counts[1] - counts[0] <= 3 * 10
+
+
+def test_a_script_is_stopped_before_its_kernel_asserts(tmp_path):
+    source = """
+        import gpu_kit, yolo_kit
+
+        model = yolo_kit.Detector(lambda output, rows: yolo_kit.at_objects(output, rows).mean())
+        yolo_kit.fit(model.cuda(), gpu_kit.on_gpu(yolo_kit.loader(yolo_kit.Spoiled(1, 1.0))))
+    """
+    outcome = run_on_gpu(tmp_path, source)
+    assert indices(only(outcome.report.errors, "box-center-on-edge")) == [10]
+    assert outcome.status == 1
