@@ -1,0 +1,249 @@
+"""The rules for a guest in someone else's process."""
+
+import gc
+import threading
+import weakref
+from collections import OrderedDict, UserDict, namedtuple
+from collections.abc import MutableMapping
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scripts import is_blamed, only, watch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from detsan.sanitizer.recording.snapshot import Snapshot
+
+pytestmark = pytest.mark.usefixtures("_both_modes")
+
+
+class Features(MutableMapping):
+    def __init__(self, **items):
+        self._items = items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+    def __setitem__(self, key, value):
+        raise AssertionError("detsan wrote to the user's container")
+
+    __delitem__ = __copy__ = __setitem__
+
+
+class Attributes(OrderedDict):
+    def __init__(self, p3):
+        super().__init__(p3=p3)
+        self.p3 = p3
+
+
+Levels = namedtuple("Levels", "p3")
+CONTAINERS = {
+    "mapping": (Features, lambda features: features["p3"]),
+    "user dict": (UserDict, lambda features: features["p3"]),
+    "dict with attributes": (Attributes, lambda features: features.p3),
+    "named tuple": (Levels, lambda features: features.p3),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_container_is_only_read_and_a_rerun_gets_its_like(name):
+    pack, unpack = CONTAINERS[name]
+
+    class Head(nn.Linear):
+        def forward(self, features, divisor):
+            return super().forward(unpack(features)).sum() / divisor  # blame
+
+    backbone, head = nn.Linear(4, 4), Head(4, 1)
+
+    def step(divisor):
+        head(pack(p3=backbone(torch.ones(2, 4))), divisor).backward()
+
+    assert watch(lambda: step(1)) == []
+    assert backbone.weight.grad is not None
+    finding = only(watch(lambda: step(0)), "non-finite-value")
+    assert (is_blamed(finding), finding.certainty) == (True, "proven")
+
+
+def test_a_deleted_model_and_its_loader_are_freed():
+    def train():
+        model, loader = nn.Linear(4, 4), torch.utils.data.DataLoader(torch.ones(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+            optimizer.step()
+        alive = weakref.ref(model.weight), weakref.ref(loader)
+        del model, optimizer, loader
+        gc.collect()
+        assert [reference() for reference in alive] == [None, None]
+
+    assert watch(train) == []
+
+
+def test_frames_that_are_scaled_outside_the_model_are_not_all_kept():
+    def predict():
+        model, kept = nn.Conv2d(3, 1, 1, stride=64), []
+        for _ in range(40):
+            frame = torch.zeros(1, 3, 720, 1280) / 255
+            kept.append(weakref.ref(frame.untyped_storage()))
+            with torch.no_grad():
+                model(frame)
+        assert sum(storage() is not None for storage in kept) <= 5
+
+    assert watch(predict) == []
+
+
+def test_a_snapshot_past_its_cap_holds_large_tensors_only_while_the_script_does():
+    first, second = torch.ones(100, 100), torch.ones(100, 100)
+    snapshot = Snapshot([first, second], max_bytes=50_000)
+    assert snapshot.intact
+    del first, second
+    assert [tensor.is_meta for tensor in snapshot.tree] == [False, True]
+    assert not snapshot.intact
+
+
+def test_wrappers_pass_every_argument_on():
+    class Heads(nn.Linear):
+        def forward(self, x, module):
+            return module
+
+    class Search(torch.optim.Optimizer):
+        def step(self, closure):
+            return closure(1, scale=2)
+
+    def run():
+        model = Heads(1, 1)
+        assert model(torch.ones(1), module="box") == "box"
+        assert Search(model.parameters(), {}).step(lambda x, scale: x * scale) == 2
+
+    assert watch(run) == []
+
+
+def test_a_rerun_changes_no_state_and_fires_no_hook():
+    class Model(nn.Linear):
+        def forward(self, x):
+            self.seen.append(len(x))
+            self.count += 1
+            return (super().forward(x) * 0).sqrt().sum()
+
+    def train():
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2, 4)).backward()
+            for weight in model.parameters():
+                weight.grad.nan_to_num_(0, 0, 0)
+            optimizer.step()
+
+    model, hooked = Model(4, 1), []
+    model.seen, model.count = [], 0
+    model.register_forward_hook(lambda *_: hooked.append(None))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert watch(train) == []
+    assert (model.seen, model.count, len(hooked)) == ([2, 2], 2, 2)
+
+
+def test_a_cap_inside_a_checkpoint_is_not_recomputed():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    def step():
+        block = lambda x: model(x).square().mean().clamp(max=50)  # noqa: E731
+        checkpoint(block, torch.randn(8, 4), use_reentrant=False).backward()
+
+    assert watch(step) == []
+    assert model[1].num_batches_tracked == 2
+
+
+def test_replacing_the_nan_of_a_batch_that_is_all_ignored_loses_nothing():
+    def step():
+        scores = nn.Conv2d(3, 4, 1)(torch.ones(2, 3, 5, 5))
+        F.cross_entropy(
+            scores, torch.full((2, 5, 5), 255), ignore_index=255
+        ).nan_to_num().backward()
+
+    assert watch(step) == []
+
+
+@pytest.mark.parametrize(("updates", "rules"), [(True, ["non-finite-gradient"]), (False, [])])
+def test_with_no_optimizer_a_nan_gradient_is_an_error_once_it_is_used(updates, rules):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) * 0).sqrt().sum()
+
+    def train():
+        model = Model(4, 1)
+        for _ in range(3):
+            model(torch.ones(2, 4)).backward()
+            if updates:
+                model.weight.data -= model.weight.grad
+
+    assert [finding.rule for finding in watch(train)] == rules
+
+
+def test_each_optimizer_has_its_own_usual_loss():
+    models = nn.Linear(4, 1), nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.0) for model in models]
+
+    def train(offsets):
+        for model, optimizer, own in zip(models, optimizers, offsets, strict=True):
+            for offset in own:
+                optimizer.zero_grad()
+                (model(torch.ones(4)).sum() + offset).backward()
+                optimizer.step()
+
+    assert watch(lambda: train([[1] * 8, [1e6] * 8])) == []
+    only(watch(lambda: train([[1] + [1e6] * 8, []])), "loss-diverged", "warning")
+
+
+def test_threads_train_apart():
+    together = threading.Barrier(3)
+
+    def trial(faulty_step):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        together.wait()
+        for step in range(60):
+            optimizer.zero_grad()
+            label = torch.tensor([3 if step == faulty_step else 0])
+            F.cross_entropy(model(torch.ones(1, 8)), label).backward()
+            optimizer.step()
+
+    def sweep():
+        threads = [threading.Thread(target=trial, args=(step,)) for step in (None, 40, None)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    finding = only(watch(sweep, on_error="report"), "label-out-of-range")
+    assert (finding.step, finding.count) == (40, 1)
+
+
+def test_a_compiled_step_gets_no_more_graphs():
+    def count_graphs():
+        torch._dynamo.reset()
+        model, graphs = nn.Linear(4, 3), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        def step(x, labels):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x)[torch.arange(2)], labels).backward()
+            optimizer.step()
+
+        for _ in range(5):
+            step(torch.ones(2, 4), torch.tensor([0, 1]))
+        breaks = torch._dynamo.utils.counters.pop("graph_break", {})
+        counts.append((len(graphs), sum(breaks.values())))
+
+    counts = []
+    torch._dynamo.utils.counters.pop("graph_break", None)
+    count_graphs()
+    assert watch(count_graphs) == []
+    assert counts[1] == counts[0]
