@@ -1,5 +1,6 @@
 """The interface of an adapter, and the batch that it returns."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -36,11 +37,15 @@ class DetectionBatch:
     contract: Contract | None = None  # what the model is known to expect
     habit: BoxConvention | None = None  # what most trainers with this layout expect
     predictions: Any = None  # the predicted boxes, where a criterion gets them with the targets
+    # If the call has predicted boxes that come from a sigmoid: the severity of targets in pixels.
+    if_in_pixels: Severity | None = None
     num_classes: int | None = None  # if the call shows it
     severity_overrides: Overrides = field(default_factory=dict)
     # For layouts that only the values can split by image. `targets` is then one dict of arrays for
     # the whole batch, and this gets it once they are read. It returns None if they are no targets.
     unpack: Callable[["DetectionBatch"], "DetectionBatch | None"] | None = None
+    # What `unpack` has counted in earlier batches from the same place. One batch may show little.
+    votes: Counter[str] = field(default_factory=Counter)
 
     def declare(
         self,
@@ -77,6 +82,8 @@ class Adapter:
 
     An adapter only reads: it must not change the objects that it gets, nor wait for a device.
     """
+
+    goes_by_shape = False  # if true, it is asked only where no adapter finds a key that it knows
 
     def parse(self, part: Any) -> DetectionBatch | None:
         """The targets, if `part` holds those of a whole batch.

@@ -1,7 +1,6 @@
 """The DETR family: Transformers' models, and a separate criterion that gets outputs and targets."""
 
 import inspect
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,8 +15,6 @@ _CONVENTION = BoxConvention("cxcywh", relative=True)
 
 class DetrAdapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
-        if outputs := _outputs_in(part):
-            return _criterion_call(outputs, part)
         batch = DictListAdapter().parse(part)
         if batch and batch.habit is None and ("class_labels" in part[0] or "orig_size" in part[0]):
             return replace(batch, habit=_CONVENTION)
@@ -40,26 +37,6 @@ class DetrAdapter(Adapter):
         count = None if has_text else getattr(module.config, "num_labels", None)
         batch = replace(batch, images=given["pixel_values"])
         return batch.declare("cxcywh", relative=True, num_classes=count)
-
-
-def _outputs_in(part: Any) -> Mapping[str, Any] | None:
-    for item in _arguments(part):
-        if isinstance(item, Mapping) and "pred_boxes" in item and "pred_logits" in item:
-            return item
-    return None
-
-
-def _criterion_call(outputs: Mapping[str, Any], part: Any) -> DetectionBatch | None:
-    batch = next(filter(None, map(DictListAdapter().parse, _arguments(part))), None)
-    if batch is None:
-        return None
-    # The logits may hold one more column, for "no object". The criterion's own count says so.
-    columns = getattr(outputs["pred_logits"], "shape", (None,))[-1]
-    return replace(batch, habit=_CONVENTION, predictions=outputs["pred_boxes"], num_classes=columns)
-
-
-def _arguments(part: Any) -> tuple[Any, ...]:
-    return part[:4] if isinstance(part, tuple) else ()
 
 
 @cache

@@ -13,7 +13,8 @@ from detsan.adapters.dicts import DictListAdapter
 from detsan.adapters.mmdetection import MMDetectionAdapter
 from detsan.adapters.padded import PaddedAdapter
 from detsan.adapters.parallel import ParallelListAdapter
-from detsan.adapters.parts import first_of, is_list_of
+from detsan.adapters.parts import first_of, is_array, is_list_of
+from detsan.adapters.predictions import with_predictions
 from detsan.adapters.torchvision import TorchvisionAdapter
 from detsan.adapters.ultralytics import UltralyticsAdapter
 from detsan.adapters.yolo_table import YoloTableAdapter
@@ -54,11 +55,12 @@ def parse_batch(data: Any, images: Sequence[Any] = ()) -> DetectionBatch | None:
 
     `images` are those of the batch, in case `data` holds none.
     """
-    for part in _parts(data, 0):
-        for adapter in adapters():
-            if batch := adapter.parse(part):
-                return replace(batch, images=_chosen(batch.images, find_images(data), images))
-    return None
+    parts = list(_parts(data, 0))
+    found = (a.parse(part) for group in _by_priority(adapters()) for part in parts for a in group)
+    if (batch := next(filter(None, found), None)) is None:
+        return None
+    batch = replace(batch, images=_chosen(batch.images, find_images(data), images))
+    return with_predictions(batch, parts)
 
 
 def parse_sample(sample: Any) -> DetectionBatch:
@@ -87,6 +89,11 @@ def find_images(data: Any) -> Sequence[Any]:
         if is_list_of(part, object) and all(_is_image(item, 3) for item in part):
             return part  # type: ignore[no-any-return]
     return ()
+
+
+@cache
+def _by_priority(known: tuple[Adapter, ...]) -> list[list[Adapter]]:
+    return [[a for a in known if a.goes_by_shape == by_shape] for by_shape in (False, True)]
 
 
 def _is_image(value: Any, ndim: int) -> bool:
@@ -118,4 +125,4 @@ def _is_per_image(items: Sequence[Any]) -> bool:
         return False
     if is_list_of(items, Mapping):
         return all(item.keys() == items[0].keys() for item in items)
-    return all(len(getattr(item, "shape", ())) == 2 for item in items)
+    return all(is_array(item, 2) and item.shape[1] == items[0].shape[1] for item in items)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detsan.adapters import parse_sample
+from detsan.adapters.rotated import without_angles
 from detsan.errors import DetsanError
 from detsan.targets import BoxFormat
 from detsan.targets.conversion import target_to_numpy, to_numpy
@@ -23,7 +24,9 @@ class ParsedSample:
 def parse(sample: Any) -> ParsedSample:
     """Raises DetsanError if the sample has no image, or nothing that could be a target."""
     found = parse_sample(sample)
-    batch = (found.on_host() if found.unpack else None) or found
+    # Here five columns are rotated boxes only if the sample says so. Otherwise they are a defect.
+    is_malformed = found.unpack is without_angles and found.habit is None
+    batch = (found.on_host() if found.unpack and not is_malformed else None) or found
     has_image = len(batch.images) and getattr(to_numpy(batch.images[0]), "ndim", 0) in (2, 3)
     if not (has_image and batch.targets):
         raise DetsanError(

@@ -6,11 +6,18 @@ from typing import get_args
 import numpy as np
 
 from detsan.targets.conventions import fit_images, is_other_format
-from detsan.targets.objects import BoxConvention, BoxFormat, Objects, to_xyxy
+from detsan.targets.objects import BoxConvention, BoxFormat, Flags, Floats, Objects, to_xyxy
 
+MAX_RELATIVE = 1.5
+_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 _MAX_BOXES = 256  # after these, the answer stands
-_MAX_RELATIVE = 1.5
 _TOLERANCE = 0.1  # of the boxes: a format that fits this much worse than the best is still possible
+_NEARLY_ALL = 0.95
+
+
+def is_placeholder(boxes: Floats) -> Flags:
+    """Rows such as (0, 0, 1, 1), which scripts give to an image without objects."""
+    return np.asarray(((boxes == 0) | (np.abs(boxes) == 1)).all(1))
 
 
 class ConventionInference:
@@ -23,22 +30,23 @@ class ConventionInference:
         self.habit = habit
         self.count = 0
         self._relative = 0
-        self._fits = dict.fromkeys(get_args(BoxFormat), 0)
-        self._upright = dict.fromkeys(get_args(BoxFormat), 0)
+        self._fits = dict.fromkeys(_FORMATS, 0)
+        self._mirrored = dict.fromkeys(_FORMATS, 0)  # they would fit, but for a negative width
+        self._upright = dict.fromkeys(_FORMATS, 0)
 
     def add(self, objects: Objects) -> None:
         if self.count >= _MAX_BOXES:
             return
-        finite = np.isfinite(objects.boxes).all(1)
-        is_relative = (np.abs(objects.boxes) <= _MAX_RELATIVE).sum(1) >= 3
-        self.count += int(finite.sum())
-        self._relative += int((finite & is_relative).sum())
-        convention = BoxConvention(relative=self.is_relative)
-        objects = replace(objects, convention=convention)
-        for name in self._fits:
-            corners = to_xyxy(objects.boxes, name)
-            self._fits[name] += int((finite & fit_images(objects, corners)).sum())
-            self._upright[name] += int((corners[:, 2:] >= corners[:, :2]).all(1).sum())
+        counts = np.isfinite(objects.boxes).all(1) & ~is_placeholder(objects.boxes)
+        boxes = objects.boxes[counts]
+        is_relative = (np.abs(boxes) <= MAX_RELATIVE).sum(1) >= 3
+        self.count += len(boxes)
+        self._relative += int(is_relative.sum())
+        # Each box is read in its own units, so that one in the wrong units refutes no format.
+        for relative in set(is_relative.tolist()):
+            rows = is_relative == relative
+            image, convention = objects.image[counts][rows], BoxConvention(relative=relative)
+            self._count_fits(Objects(boxes[rows], image, objects.image_size_hw, convention))
 
     def applied_to(self, objects: Objects) -> Objects:
         """The same objects, read in the likeliest convention."""
@@ -53,15 +61,25 @@ class ConventionInference:
     @property
     def formats(self) -> list[BoxFormat]:
         """The formats that are still possible, the likeliest first."""
-        best = max(self._fits.values())
-        if self.habit and not is_other_format(self.count, self._fits[self.habit.format], best):
-            return [self.habit.format]
-        possible = [n for n, fits in self._fits.items() if fits >= best - _TOLERANCE * self.count]
-        return sorted(possible, key=lambda name: -self._fits[name])
+        return self._formats_within(_TOLERANCE * self.count)
 
     @property
     def convention(self) -> BoxConvention:
         return BoxConvention(self.formats[0], self.is_relative)
+
+    @property
+    def conventions(self) -> list[BoxConvention]:
+        """The conventions that are still possible, the likeliest first."""
+        return [BoxConvention(name, self.is_relative) for name in self.formats]
+
+    @property
+    def candidates(self) -> list[BoxConvention]:
+        """Those, and the ones that later boxes may bring back: a first sample may be faulty too."""
+        formats = self._formats_within(max(2, _TOLERANCE * self.count))
+        is_mixed = 0 < self._relative < self.count
+        is_unusual = self.habit and self.habit.relative != self.is_relative
+        units = [self.is_relative, not self.is_relative][: 2 if is_mixed or is_unusual else 1]
+        return [BoxConvention(name, relative) for relative in units for name in formats]
 
     @property
     def fit_share(self) -> float:
@@ -72,3 +90,31 @@ class ConventionInference:
     def upright_share(self) -> float:
         """The share of the boxes with no negative size. If it is low, these may be no boxes."""
         return self._upright[self.formats[0]] / max(self.count, 1)
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether negative widths are all that is wrong, as after a flip that swaps no corners."""
+        return self._is_mirrored(self.formats[0])
+
+    def _is_mirrored(self, name: BoxFormat) -> bool:
+        fits, mirrored = self._fits[name], self._mirrored[name]
+        return bool(fits and mirrored) and fits + mirrored >= _NEARLY_ALL * self.count
+
+    def _formats_within(self, tolerance: float) -> list[BoxFormat]:
+        fits, best = self._fits, max(self._fits.values())
+        if best < _NEARLY_ALL * self.count:
+            fits = {n: fits[n] + self._mirrored[n] * self._is_mirrored(n) for n in _FORMATS}
+            best = max(fits.values())
+        if self.habit and not is_other_format(self.count, fits[self.habit.format], best):
+            return [self.habit.format]
+        return sorted((n for n in _FORMATS if fits[n] >= best - tolerance), key=lambda n: -fits[n])
+
+    def _count_fits(self, objects: Objects) -> None:
+        for name in _FORMATS:
+            corners = to_xyxy(objects.boxes, name)
+            fits = fit_images(objects, corners)
+            self._fits[name] += int(fits.sum())
+            self._mirrored[name] += int(
+                (fit_images(objects, corners[:, [2, 1, 0, 3]]) & ~fits).sum()
+            )
+            self._upright[name] += int((corners[:, 2:] >= corners[:, :2]).all(1).sum())

@@ -24,11 +24,10 @@ from detsan.sanitizer.checks.targets.arrays import (
     shapes_of,
 )
 from detsan.sanitizer.checks.targets.held import HeldFindings
-from detsan.sanitizer.checks.targets.inferred import InferredTargets
+from detsan.sanitizer.checks.targets.inferred import InferredTargets, Suspicion
 from detsan.sanitizer.checks.targets.models import Model, describe_model
 from detsan.sanitizer.checks.targets.step import (
     Attribute,
-    Located,
     TargetStep,
     submit_all,
     with_overrides,
@@ -43,11 +42,11 @@ from detsan.sanitizer.recording.timeline import LoaderPass
 from detsan.targets.batch import BatchCheck, BatchFindings
 from detsan.targets.contract import Contract
 from detsan.targets.images import check_image
+from detsan.targets.inference import MAX_RELATIVE
 
 _MAX_SERVED = 4  # batches that a script may fetch ahead
 _MAX_LOADERS = 64
 _MAX_REPORTS = 20  # of one rule, for one module or loader with no contract
-_MAX_RELATIVE = 1.5
 _NO_CONTRACT = Contract(image_max=None)
 
 
@@ -101,7 +100,7 @@ class TargetCheck(Check):
         if (source := self._loaders.get(id(loader_pass.dataset))) is None:
             source = InferredTargets("the loader", self.engine.settings, is_given=False)
             self._loaders[id(loader_pass.dataset)] = source
-        stack, found = stacks.capture(), replace(found, images=loop.images)
+        stack, found = stacks.capture(), replace(found, images=loop.images, votes=source.votes)
 
         def keep(values: list[Any]) -> None:
             # They are copied, since the script may change its targets before they are checked.
@@ -126,7 +125,13 @@ class TargetCheck(Check):
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if (call := self.engine.state.calls.running) and self.engine.checks_targets:
             model = self._model_of(module)
-            self._take(model.parse_call(args, kwargs), model, call)
+            if model.adapter:
+                self._take(model.parse_call(args, kwargs), model, call)
+            # A criterion's targets are worth a second look only if predictions come with them.
+            elif (found := parse_batch((args, kwargs), self._loop.images)) and (
+                found.predictions is not None
+            ):
+                self._take(found, model, call)
 
     def on_output(self, forward: Forward, output: Any) -> None:
         """In validation the boxes often go only to a metric, and may be in any convention."""
@@ -146,7 +151,6 @@ class TargetCheck(Check):
             name = type(internals.uncompiled(modules[0])).__name__ if modules else "the model"
             self.engine.reporter.cannot_see(f"the targets of {name}, which detsan could not find")
         step.is_checked = False
-        step.rules.clear()
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._release(is_last=False)
@@ -154,7 +158,6 @@ class TargetCheck(Check):
     def before_batch(self, loader_pass: LoaderPass) -> None:
         step, served = self._step, self._loop.served
         step.is_checked = False
-        step.rules.clear()
         while served and served[0][0] is not loader_pass:
             served.popleft()
         self._release(is_last=False)
@@ -182,20 +185,21 @@ class TargetCheck(Check):
         stack = call.stack if self.engine.state.calls.running is None else stacks.capture()
         if not found.contract:
             found = replace(found, images=shapes_of(found.images), predictions=None)
+        found = replace(found, votes=source.votes)
 
         def check(read: list[Any]) -> None:
             batch, read_extras = found.with_values(read[: len(values)]), read[len(values) :]
             if batch is None:
                 return
             attribute = partial(self._in_call, call, len(batch.targets))
-            host = _Found(batch, source, stack, attribute, model.class_count or batch.num_classes)
+            host = _Found(batch, source, stack, attribute, model.class_count)
             self._step.is_checked = self._step.has_found_any = True
             if batch.contract:
                 self._step.has_contract |= call.grad_enabled
                 self._check_contract(host, batch.contract, read_extras)
                 return
             if read_extras:
-                source.predicts_relative = not read_extras[0] > _MAX_RELATIVE
+                source.predicts_relative = not read_extras[0] > MAX_RELATIVE
             (self._check_inferred if call.grad_enabled else self._check_finite)(host)
 
         self._read_soon([*values, *extras], check, self.engine.settings.checks == "deferred")
@@ -231,27 +235,24 @@ class TargetCheck(Check):
         batch, source = found.batch, found.source
         check = begin_check(batch, _NO_CONTRACT, WITHOUT_MASKS)
         result = check.gather(check.to_read)
-        source.observe(batch, result.objects, found.class_count or self._stated_class_count())
-        findings = source.check(batch, result)
-        self._report(found, findings)
+        source.observe(batch, result.objects, self._class_count(found), self._head_width())
+        self._hold(found, source.check(batch, result))
         if text := source.assumption():
             self.engine.reporter.assume(text, source.name)
         elif not source.are_boxes and source.is_settled:
             self.engine.reporter.cannot_see(f"the targets of {source.name}, which are not boxes")
 
-        def report(check: BatchCheck, read: list[Any]) -> None:
-            self._report(found, source.check(batch, check.gather(read)))
+        def hold(check: BatchCheck, read: list[Any]) -> None:
+            self._hold(found, source.check_masks(batch, check.gather(read).objects))
 
-        if not findings:
-            self._check_masks(
-                batch, replace(_NO_CONTRACT, convention=source.inference.convention), report
-            )
+        contract = replace(_NO_CONTRACT, convention=source.inference.convention)
+        self._check_masks(batch, contract, hold)
 
     def _check_finite(self, found: _Found) -> None:
         boxes = (target.get("boxes") for target in found.batch.targets)
         if not all(np.isfinite(own).all() for own in boxes if isinstance(own, np.ndarray)):
             check = begin_check(found.batch, _NO_CONTRACT, WITHOUT_MASKS)
-            self._report(found, found.source.check_finite(check.gather(check.to_read).objects))
+            self._hold(found, found.source.check_finite(check.gather(check.to_read).objects))
 
     def _check_masks(
         self, batch: DetectionBatch, contract: Contract, then: Callable[[BatchCheck, Any], None]
@@ -261,28 +262,38 @@ class TargetCheck(Check):
             check = begin_check(batch, contract, TorchArrays(deferred=False))
             self._read_soon(check.to_read, partial(then, check), defer=False)
 
-    def _report(self, found: _Found, findings: Located) -> None:
-        source, step = found.source, self._step
-        for finding, positions in findings:
-            if finding.rule in step.rules or source.reported[finding.rule] >= _MAX_REPORTS:
-                continue
-            step.rules.add(finding.rule)
-            source.reported[finding.rule] += 1
-            pending = PendingFinding(finding, found.stack, partial(found.attribute, positions))
-            # A NaN that reaches the loss is reported there, as an error.
-            if finding.severity == "warning" and finding.rule != "box-not-finite":
-                self.engine.submit(pending)
-            else:
-                self._loop.held.add(pending.pinned(self.engine.state.timeline.step_info()), source)
+    def _hold(self, found: _Found, suspicions: list[Suspicion]) -> None:
+        source, step_info = found.source, self.engine.state.timeline.step_info
+        for suspicion in suspicions:
+            finding = suspicion.finding
+            kind = finding.rule, finding.severity, frozenset(suspicion.conventions)
+            source.reported[kind] += 1
+            if source.reported[kind] <= _MAX_REPORTS:
+                attribute = partial(found.attribute, suspicion.positions)
+                pending = PendingFinding(finding, found.stack, attribute).pinned(step_info())
+                self._loop.held.add(pending, suspicion, source)
 
     def _release(self, is_last: bool) -> None:
-        for pending in self._loop.held.release(self.engine.state.failed, is_last):
-            self.engine.submit(pending)
+        if held := self._loop.held:
+            findings = self.engine.reporter.report.findings if self.engine.state.failed else []
+            for pending in held.release(
+                {f.rule for f in findings if f.severity == "error"}, is_last
+            ):
+                self.engine.submit(pending)
 
-    def _stated_class_count(self) -> int | None:
+    def _class_count(self, found: _Found) -> int | None:
+        """That of the module that gets the targets, or else of the step's other modules."""
+        if found.class_count:
+            return found.class_count
+        modules = self.engine.state.calls.learning_modules()
+        stated = max((self._model_of(module).class_count or 0 for module in modules), default=0)
+        columns = found.batch.num_classes  # of the logits, one of which may mean "no object"
+        return (columns if columns and stated != columns - 1 else stated) or None
+
+    def _head_width(self) -> int | None:
         modules = self.engine.state.calls.learning_modules()
         return (
-            max((self._model_of(module).class_count or 0 for module in modules), default=0) or None
+            max((self._model_of(module).head_width or 0 for module in modules), default=0) or None
         )
 
     def _read_soon(self, values: list[Any], then: Callable[[list[Any]], None], defer: bool) -> None:
@@ -300,7 +311,10 @@ class TargetCheck(Check):
         layout = next((layout for layout in finder.layouts(call) if layout.size == size), None)
         if layout is None:
             return finder.holding({position: [] for position in positions}, size)
-        return finder.at_positions(layout, positions, "the offending value")
+        blame = finder.at_positions(layout, positions, "the offending value")
+        if (batch := blame.batch) and 0 < len(find_images(batch.layout().tree)) < len(batch.keys):
+            return finder.unknown(batch)  # the collate function has dropped samples
+        return blame
 
     def _in_batch(self, batch: ServedBatch, size: int, positions: list[int]) -> Attribution:
         finder = self.engine.state.finder

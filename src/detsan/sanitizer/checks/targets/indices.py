@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.adapters.classes import stated_class_count
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.readback import plain
 from detsan.targets.conversion import to_numpy
-from detsan.targets.inference import ConventionInference
+from detsan.targets.inference import MAX_RELATIVE, ConventionInference
 from detsan.targets.labels import describe_unknown_class
 from detsan.targets.objects import Objects, to_xyxy
 
 _CLASS_OFFSETS = (4, 5)  # YOLO's class scores come after the box and the objectness
-_MAX_RELATIVE = 1.5
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,11 @@ class IndexCauseCheck(Check):
             return None
         index, state = plain(bad.values).flatten().cpu().numpy(), self.engine.state
         causes: list[Finding] = []
+        stated = [stated_class_count(module) or 0 for module in state.calls.learning_modules()]
+        classes = self.engine.settings.num_classes or max(stated, default=0)
 
         def owners(layout: Layout) -> set[int]:
-            fitting = [c for c in _columns(layout, bad.size) if _gives(c, index, bad.size)]
+            fitting = [c for c in _columns(layout, bad.size) if _gives(c, index, bad.size, classes)]
             # Rows in the same order are better evidence than the same set of values.
             fitting = [c for c in fitting if np.array_equal(c.index, index)] or fitting
             faulty = {frozenset(c.owners[c.index >= bad.size].tolist()) for c in fitting}
@@ -73,11 +75,22 @@ class IndexCauseCheck(Check):
         return replace(symptom, finding=finding, attribute=lambda: blame)
 
 
-def _gives(column: _Column, index: NDArray[Any], size: int) -> bool:
-    """Whether the column holds every entry of the index. Scripts repeat rows, and filter them."""
+def _gives(column: _Column, index: NDArray[Any], size: int, classes: int) -> bool:
+    """Whether the column holds every entry of the index. Scripts repeat rows, and filter them.
+
+    `classes` is the number that the model states, or 0.
+    """
+    if not (index >= size).any():
+        return False
+    is_exact = np.array_equal(column.index, index)
     if column.offset:  # with one more unknown, only an exact match is evidence
-        return np.array_equal(column.index, index)
-    return bool(np.isin(index, column.index).all() and (index >= size).any())
+        return is_exact and classes in (0, size - column.offset)
+    # Classes are small numbers, which many an index holds by chance.
+    is_range = len(index) > 1 and np.array_equal(index, np.arange(len(index)))
+    is_other_axis = column.role == "class" and classes and size not in (classes, classes + 1)
+    if is_range or is_other_axis:
+        return is_exact and len(index) > 1 and not (is_range and is_other_axis)
+    return bool(np.isin(index, column.index).all())
 
 
 def _finding(column: _Column, index: NDArray[Any], size: int) -> Finding | None:
@@ -143,6 +156,6 @@ def _point_columns(layout: Layout, size: int) -> Iterator[_Column]:
             and not table.is_meta
         ):
             points = to_numpy(table)
-            if len(points) and points.max() <= _MAX_RELATIVE and (points % 1).any():
+            if len(points) and points.max() <= MAX_RELATIVE and (points % 1).any():
                 for role, values in zip("xy", points.T, strict=True):
                     yield _Column(role, values, rows.owners.numpy(), size)

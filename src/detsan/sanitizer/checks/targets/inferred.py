@@ -5,32 +5,49 @@ from the run: the other samples, the model's own outputs, or `[tool.detsan]`. No
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
 import numpy as np
 
 from detsan.adapters import DetectionBatch
 from detsan.findings import Finding, Severity, counted
 from detsan.runtime.settings import Settings
-from detsan.sanitizer.checks.targets.step import Located, with_overrides
-from detsan.targets import BoxConvention, Defect, Objects, check_objects
+from detsan.targets import BoxConvention, BoxFormat, Defect, Objects, check_objects
 from detsan.targets.batch import BatchFindings
 from detsan.targets.boxes import name_box
 from detsan.targets.conventions import FORMAT_NAMES, describe_convention
-from detsan.targets.inference import ConventionInference
+from detsan.targets.inference import ConventionInference, is_placeholder
 from detsan.targets.labels import describe_unknown_class
-from detsan.targets.objects import Integers
+from detsan.targets.objects import Flags, Integers
 
 _SETTLED_BOXES = 32
+_SETTLED_SAMPLES = 16
 _MOSTLY = 0.5
-_NEARLY_ALL = 0.95
-_FEW_SAMPLES = 0.25  # a defect in more samples than this may be the trainer's own convention
+# A defect in a larger share of the samples may be the trainer's own convention.
+_FEW_SAMPLES = 0.25
+_FEW_OUTSIDE = 0.1  # many trainers do not clip after a crop
+_IGNORE_LABEL = 255
 # Trainers do these on purpose, or the rule needs a convention that we cannot know.
 _NEVER = ("box-duplicate", "mask-size-mismatch", "target-malformed", "label-out-of-range")
 _ONLY_NOTES = ("box-center-on-edge", "box-format", "mask-empty")
 _NAN_IS_SILENT = "NaN fails every comparison, so a loss or a metric may silently skip that object."
 _STATE_IT = "If it is meant, set box-format and box-units in [tool.detsan]."
+
+
+@dataclass
+class Suspicion:
+    """A finding whose truth and severity depend on batches that may be yet to come."""
+
+    finding: Finding  # with the highest severity that it can get
+    positions: list[int]  # of its samples in the batch
+    conventions: set[BoxConvention] = field(default_factory=set)  # it holds in; empty for all
+    must_be_rare: bool = False  # to be a warning
+
+    @property
+    def is_certain(self) -> bool:
+        return self.finding.rule == "box-not-finite"
 
 
 class InferredTargets:
@@ -41,56 +58,62 @@ class InferredTargets:
         self.name, self._settings, self._is_given = name, settings, is_given
         self.inference = ConventionInference()
         self.predicts_relative: bool | None = None  # known where the call holds predicted boxes
-        self.reported: Counter[str] = Counter()
+        self.reported: Counter[Any] = Counter()
+        self.votes: Counter[str] = Counter()  # the adapter's, as in `DetectionBatch`
         self._class_count: int | None = None
         self._samples = 0
-        self._faulty: Counter[str] = Counter()  # samples, by rule
-        self._has_label_zero = self._is_contradicted = False
+        self._faulty: Counter[tuple[str, BoxConvention | None]] = Counter()  # samples, by rule
+        self._contradicted: set[BoxConvention] = set()
+        self._has_label_zero = self._is_count_stated = False
 
     @property
     def is_settled(self) -> bool:
-        return self.inference.count >= _SETTLED_BOXES
+        return self.inference.count >= _SETTLED_BOXES and self._samples >= _SETTLED_SAMPLES
 
     @property
     def are_boxes(self) -> bool:
         """False for other values in four columns, such as encoded offsets."""
         inference = self.inference
-        if inference.habit or not inference.count:
+        if not inference.count or self._is_format_certain:
             return True
-        return (inference.fit_share if inference.is_relative else inference.upright_share) > _MOSTLY
+        if inference.is_relative and not inference.habit:
+            return inference.fit_share > _MOSTLY
+        return inference.upright_share > _MOSTLY
 
-    def observe(self, batch: DetectionBatch, objects: Objects | None, count: int | None) -> None:
-        """Learn from a training batch. `count` is the number of classes that the model states."""
+    def observe(
+        self, batch: DetectionBatch, objects: Objects | None, count: int | None, limit: int | None
+    ) -> None:
+        """Learn from a training batch. The model states `count` classes, or has at most `limit`."""
         settings, habit = self._settings, batch.habit
         self._samples += len(batch.targets)
-        self._class_count = settings.num_classes or count
+        self._class_count = settings.num_classes or count or limit
+        self._is_count_stated = bool(settings.num_classes or count)
         if box_format := settings.box_format or (habit and habit.format):
             self.inference.habit = BoxConvention(box_format, bool(self._expects_relative(habit)))
         if objects:
             self.inference.add(objects)
-            self._has_label_zero |= objects.labels is not None and bool((objects.labels == 0).any())
+            if not self._has_label_zero and objects.labels is not None:
+                is_real = ~is_placeholder(objects.boxes)
+                self._has_label_zero = bool((objects.labels[is_real] == 0).any())
 
-    def check(self, batch: DetectionBatch, result: BatchFindings) -> Located:
-        """The findings of a batch that has been observed. `result` has those of its shapes."""
-        if not self.are_boxes:
-            return self.check_finite(result.objects)
-        objects = result.objects and self.inference.applied_to(result.objects)
-        found = BatchFindings(list(result.findings), objects)
-        own: Located = []
-        if objects:
-            found.add_defects(self._defects(objects))
-            own += [*self._contradiction(batch, objects), *self._unknown_classes(objects)]
-        rated = [
-            (replace(finding, severity=self._severity(finding, len(positions))), positions)
-            for finding, positions in found.findings
-            if finding.rule not in (*_NEVER, "box-not-finite")
-        ]
-        findings = [*self.check_finite(objects), *own, *rated]
-        return with_overrides(
-            findings, {r: s for r, s in batch.severity_overrides.items() if not s}
-        )
+    def check(self, batch: DetectionBatch, result: BatchFindings) -> list[Suspicion]:
+        """The suspicions in a batch that has been observed. `result` has those of its shapes."""
+        found = self.check_finite(result.objects)
+        for finding, positions in result.findings:
+            self._faulty[finding.rule, None] += len(positions)
+            found.append(Suspicion(replace(finding, severity="warning"), positions, set(), True))
+        found = [suspicion for suspicion in found if suspicion.finding.rule not in _NEVER]
+        if objects := result.objects:
+            found += self._contradiction(batch, objects)
+            found += self._unknown_classes(objects)
+            found += self._defects(objects, "")
+        return _that_apply(found, batch)
 
-    def check_finite(self, objects: Objects | None) -> Located:
+    def check_masks(self, batch: DetectionBatch, objects: Objects | None) -> list[Suspicion]:
+        """For a batch that `check` has seen without the values of its masks."""
+        return _that_apply(self._defects(objects, "mask-"), batch) if objects else []
+
+    def check_finite(self, objects: Objects | None) -> list[Suspicion]:
         """Such a box is wrong in every convention."""
         if objects is None or np.isfinite(objects.boxes).all():
             return []
@@ -98,7 +121,29 @@ class InferredTargets:
         severity: Severity = "warning" if self._is_given else "note"
         message = f"{name_box(objects, rows[0])} is not finite"
         finding = Finding("box-not-finite", message, severity, why=_NAN_IS_SILENT)
-        return [(finding, _positions(objects, rows))]
+        return [Suspicion(finding, _positions(objects, rows))]
+
+    def severity_of(self, suspicion: Suspicion) -> Severity | None:
+        """By all the batches so far. None if they show that it is no defect."""
+        finding, inference = suspicion.finding, self.inference
+        if suspicion.is_certain:
+            return finding.severity
+        if not self.are_boxes:
+            return None
+        if suspicion.conventions and not suspicion.conventions.issuperset(inference.conventions):
+            return None
+        if finding.severity == "note" or not suspicion.must_be_rare:
+            return finding.severity
+        share = _FEW_OUTSIDE if finding.rule == "box-outside-image" else _FEW_SAMPLES
+        faulty = self._faulty[finding.rule, inference.convention if suspicion.conventions else None]
+        is_rare = faulty <= max(share * self._samples, self._samples > 1)
+        if finding.rule == "label-out-of-range":
+            return "warning" if self._is_unknown_class(finding.evidence, is_rare) else "note"
+        if finding.rule == "box-degenerate" and self._is_format_certain:
+            return "warning"
+        if finding.rule == "box-degenerate" and inference.fit_share < _MOSTLY:
+            return "note"
+        return "warning" if is_rare else "note"
 
     def assumption(self) -> str | None:
         """What was inferred and not stated, for the last line of the run."""
@@ -109,90 +154,129 @@ class InferredTargets:
             formats = " or ".join(FORMAT_NAMES[name] for name in inference.formats)
             parts.append(f"boxes as {formats} in {'0..1' if inference.is_relative else 'pixels'}")
         if self._class_count and not settings.num_classes:
-            parts.append(counted(self._class_count, "class"))
+            classes = counted(self._class_count, "class")
+            parts.append(classes if self._is_count_stated else f"at most {classes}")
         return f"{self.name} has {' and '.join(parts)}" if parts else None
+
+    @property
+    def _is_format_certain(self) -> bool:
+        is_shown = self.predicts_relative is not None or self.inference.is_mirrored
+        return is_shown or self._settings.box_format is not None
+
+    def _is_unknown_class(self, evidence: Mapping[str, Any], is_rare: bool) -> bool:
+        """The script may count from 1, or map the dataset's ids to classes later."""
+        if self._has_label_zero and is_rare:
+            return True
+        if evidence["label"] > evidence["classes"]:  # too high even when counted from 1
+            return self._is_given and is_rare
+        return self._is_given and self._has_label_zero and self._is_count_stated
 
     def _expects_relative(self, habit: BoxConvention | None) -> bool | None:
         units = self._settings.box_units
         return units == "relative" if units else habit.relative if habit else None
 
-    def _defects(self, objects: Objects) -> Iterator[Defect]:
-        """Where several formats are still possible, the defects that all of them show."""
-        others = [
-            check_objects(replace(objects, convention=replace(objects.convention, format=name)))
-            for name in self.inference.formats[1:]
-        ]
-        for defect in check_objects(objects):
-            rows = defect.rows
-            for defects in others:
-                rows = np.intersect1d(
-                    rows, [r for d in defects if d.rule == defect.rule for r in d.rows]
-                )
-            if defect.rule == "box-center-on-edge" and self.predicts_relative is not None:
-                continue  # a model with DETR's outputs has no grid
-            if defect.rule == "box-degenerate" and not self._is_given:
-                sizes = objects.corners[defect.rows, 2:] - objects.corners[defect.rows, :2]
-                # Crops leave boxes of no size, and scripts filter them out.
-                defect = defect if (sizes < 0).any() else replace(defect, severity="note")
-            yield replace(defect, rows=rows.astype(int))
+    def _defects(self, objects: Objects, prefix: str) -> list[Suspicion]:
+        """The defects of the rules with this prefix, in each convention that may turn out right."""
+        found: dict[tuple[Any, ...], Suspicion] = {}
+        inference = self.inference
+        likely = tried = inference.conventions
+        if not self.is_settled:
+            likely = inference.candidates
+            units = {convention.relative for convention in likely}
+            others = [BoxConvention(name, unit) for name in get_args(BoxFormat) for unit in units]
+            tried = list(dict.fromkeys([*likely, *others]))
+        for convention in tried:
+            read = replace(objects, convention=convention)
+            for defect in check_objects(read):
+                rule = defect.rule
+                if rule in (*_NEVER, "box-not-finite") or not rule.startswith(prefix):
+                    continue
+                if rule == "box-format" and (defect.certainty != "proven" or not inference.habit):
+                    continue  # all the batches together say more than this one
+                if rule == "box-center-on-edge" and self.predicts_relative is not None:
+                    continue  # a model with DETR's outputs has no grid
+                if defect.severity != "note":
+                    self._faulty[rule, convention] += len(_positions(read, defect.rows))
+                is_grave = self._is_grave(defect, read)
+                rows = defect.rows[is_grave] if is_grave.any() else defect.rows
+                severity = "warning" if is_grave.any() else "note"
+                finding = defect.finding(int(rows[0]), severity=severity)
+                suspicion = Suspicion(finding, _positions(read, rows), must_be_rare=True)
+                key = rule, severity, *suspicion.positions
+                found.setdefault(key, suspicion).conventions.add(convention)
+        return [each for each in found.values() if each.conventions.intersection(likely)]
 
-    def _severity(self, finding: Finding, sample_count: int) -> Severity:
-        rule, inference = finding.rule, self.inference
-        self._faulty[rule] += sample_count
-        if finding.severity == "note" or rule in _ONLY_NOTES:
-            return "note"
-        if rule == "box-outside-image":  # many trainers do not clip after a crop
-            is_rare = self._faulty[rule] <= (1 - _NEARLY_ALL) * self._samples
-        elif rule == "box-degenerate" and inference.habit:
-            is_rare = inference.upright_share > _MOSTLY
-        else:
-            is_rare = self._faulty[rule] <= max(_FEW_SAMPLES * self._samples, self._samples > 1)
-        return "warning" if is_rare else "note"
+    def _is_grave(self, defect: Defect, objects: Objects) -> Flags:
+        """Which of its rows are more than a crop leaves behind."""
+        if defect.severity == "note" or defect.rule in _ONLY_NOTES:
+            return np.zeros(len(defect.rows), bool)
+        near, far = np.hsplit(objects.corners[defect.rows], 2)
+        side = 1 if objects.convention.relative else objects.canvas_xyxy[defect.rows, :2]
+        if defect.rule == "box-outside-image":
+            return np.asarray(((near + far < 0) | (near + far > 2 * side)).any(1))
+        if defect.rule == "box-degenerate":
+            pixel = 0.02 if objects.convention.relative else 1  # some clip to the side minus one
+            is_clipped = ((far == near) & ((near <= 0) | (near >= side - pixel))).any(1)
+            return np.asarray(((far < near).any(1) | self._is_given) & ~is_clipped)
+        return np.ones(len(defect.rows), bool)
 
-    def _contradiction(self, batch: DetectionBatch, objects: Objects) -> Located:
+    def _contradiction(self, batch: DetectionBatch, objects: Objects) -> Iterator[Suspicion]:
         """Once: the boxes are not in the convention that is stated, or usual for this layout."""
         settings, actual = self._settings, self.inference.convention
         relative, habit = self._expects_relative(batch.habit), self.inference.habit
-        if self._is_contradicted:
-            return []
+        relative = relative if settings.box_units or not batch.if_in_pixels else True
+        if actual in self._contradicted or not self.inference.count:
+            return
+        holds_in = {BoxConvention(name, actual.relative) for name in get_args(BoxFormat)}
         if relative is not None and relative != actual.relative:
             rule, is_stated = "box-units", settings.box_units is not None
             have, want = ("0..1", "pixels") if actual.relative else ("pixels", "0..1")
             what, remedy = f"{name_box(objects, 0)} is in {have}", f"Convert the boxes to {want}."
         elif habit and habit.format != actual.format:
             rule, is_stated = "box-format", settings.box_format is not None
-            want = describe_convention(habit)
+            want = describe_convention(replace(habit, relative=actual.relative))
             what = f"the boxes fit their images only as {FORMAT_NAMES[actual.format]}"
             remedy = f'Convert them: box_convert(boxes, "{actual.format}", "{habit.format}").'
+            holds_in.remove(replace(actual, format=habit.format))
         else:
-            return []
-        self._is_contradicted = True
+            return
+        self._contradicted |= holds_in
         severity: Severity = "warning"
         if is_stated:
             message = f"{what}, but [tool.detsan] says {want}"
         elif self.predicts_relative is False:
-            return []  # the model does not follow the habit either
-        elif self.predicts_relative and rule == "box-units":
+            return  # the model does not follow the habit either
+        elif (self.predicts_relative or batch.if_in_pixels) and rule == "box-units":
             message = f"{what}, but the model predicts boxes in {want}"
+            severity = batch.if_in_pixels or severity
         elif self.predicts_relative:
             message = f"{what}, but models with DETR's outputs predict {want}"
         else:
             message, severity = f"{what}, but most trainers with this layout use {want}", "note"
         remedy = remedy if is_stated else f"{remedy} {_STATE_IT}"
-        return [(Finding(rule, message, severity, "likely", help=remedy), [])]
+        yield Suspicion(Finding(rule, message, severity, "likely", help=remedy), [], holds_in)
 
-    def _unknown_classes(self, objects: Objects) -> Located:
+    def _unknown_classes(self, objects: Objects) -> Iterator[Suspicion]:
         count, labels = self._class_count, objects.labels
         if not count or labels is None or labels.max() < count:
-            return []
-        rows = np.flatnonzero(labels >= count)
-        # With no label 0, the script may count from 1, or map dataset ids to classes later.
-        counts_from_zero = self._has_label_zero or self.predicts_relative is not None
-        severity: Severity = "warning" if counts_from_zero or self._settings.num_classes else "note"
-        finding = describe_unknown_class(int(labels[rows[0]]), count)
-        return [
-            (replace(finding, severity=severity, certainty="likely"), _positions(objects, rows))
-        ]
+            return
+        is_real = ~is_placeholder(objects.boxes)
+        if not len(rows := np.flatnonzero((labels >= count) & (labels != _IGNORE_LABEL) & is_real)):
+            return
+        label, positions = int(labels[rows].max()), _positions(objects, rows)
+        finding = replace(
+            describe_unknown_class(label, count),
+            severity="warning",
+            certainty="likely",
+            evidence={"label": label, "classes": count},
+        )
+        self._faulty[finding.rule, None] += len(positions)
+        counts_from_zero = self._settings.num_classes or self.predicts_relative is not None
+        yield Suspicion(finding, positions, must_be_rare=not counts_from_zero)
+
+
+def _that_apply(found: list[Suspicion], batch: DetectionBatch) -> list[Suspicion]:
+    return [s for s in found if batch.severity_overrides.get(s.finding.rule, "note")]
 
 
 def _positions(objects: Objects, rows: Integers) -> list[int]:

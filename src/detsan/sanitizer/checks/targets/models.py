@@ -1,5 +1,6 @@
 """What the target check knows about a module that the script calls. It is worked out once."""
 
+import re
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 from torch import nn
 
 from detsan.adapters import Adapter, DetectionBatch, adapter_for
-from detsan.adapters.classes import stated_class_count
+from detsan.adapters.classes import class_head_width, stated_class_count
+from detsan.adapters.parts import library_of
 from detsan.adapters.torchvision import TorchvisionAdapter
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.targets.inferred import InferredTargets
 from detsan.sanitizer.engine.engine import Engine
+
+_CRITERION = re.compile("Criterion|Loss")
 
 
 @dataclass
@@ -20,6 +24,7 @@ class Model:
     adapter: Adapter | None
     has_known_part: bool  # its targets are checked where that part gets them
     class_count: int | None
+    head_width: int | None  # it has no more classes than this
     targets: InferredTargets
 
     def parse_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DetectionBatch | None:
@@ -42,10 +47,16 @@ def describe_model(module: nn.Module, engine: Engine) -> Model:
     if has_known_part:
         adapter = None
     elif adapter is None:
-        for part in module.modules():
+        parts = list(module.modules())[1:]
+        for part in parts:
             if known := adapter_for(part):
                 has_known_part = True
                 if not isinstance(known, TorchvisionAdapter):
                     engine.watch_inner(part)
+        for part in () if has_known_part else parts:
+            kind: type = type(part)
+            if _CRITERION.search(kind.__name__) and library_of(kind, "forward") != "torch":
+                engine.watch_inner(part)
     targets = InferredTargets(type(module).__name__, engine.settings, is_given=True)
-    return Model(weakref.ref(module), adapter, has_known_part, stated_class_count(module), targets)
+    count, width = stated_class_count(module), class_head_width(module)
+    return Model(weakref.ref(module), adapter, has_known_part, count, width, targets)

@@ -1,7 +1,7 @@
 """What the target checks share about a step, and how they report a model's known contract."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from detsan.adapters.adapter import Overrides
@@ -20,7 +20,6 @@ class TargetStep:
     is_checked: bool = False  # a module got this step's targets, so the loader's need no check
     has_contract: bool = False  # in this loop, the training targets go to a known model
     has_found_any: bool = False
-    rules: set[str] = field(default_factory=set)  # that this step's targets have broken
 
 
 def with_overrides(findings: Located, overrides: Overrides) -> Located:
