@@ -240,6 +240,20 @@ def test_one_sample_in_other_units(form, index):
     assert indices(only(run(form, "model", rescale, at=[index]), "box-units", "warning")) == [index]
 
 
+@pytest.mark.parametrize("change", [invert, flatten])
+def test_small_corners_that_would_also_fit_as_a_width_and_a_height(change):
+    def findings(row_of, *changed):
+        boxes = [torch.tensor([row_of(index)]).float() for index in range(8)]
+        for index in changed:
+            change(boxes[index], None)
+        data = [(torch.rand(3, SIDE, SIDE), own, torch.tensor([0])) for own in boxes]
+        return watch(lambda: train(loader(FORMS["dicts"], data)))
+
+    finding = only(findings(lambda n: [8 + n, 8, 24 + n, 24], 3), "box-degenerate", "warning")
+    assert indices(finding) == [3]
+    assert findings(lambda n: [8 + 2 * n, 8, 21, 24]) == []  # the last x is above its width
+
+
 @pytest.mark.parametrize("name", ["dicts", "six columns", "class last, -1"])
 def test_a_flip_that_does_not_swap_the_corners(name):
     def flip(boxes, labels):

@@ -13,11 +13,31 @@ _FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 _MAX_BOXES = 256  # after these, the answer stands
 _TOLERANCE = 0.1  # of the boxes: a format that fits this much worse than the best is still possible
 _NEARLY_ALL = 0.95
+_MOSTLY = 0.85
+_MIN_SLOPE = 0.7
+_MIN_SIZE_SHARE = 0.3
 
 
 def is_placeholder(boxes: Floats) -> Flags:
     """Rows such as (0, 0, 1, 1), which scripts give to an image without objects."""
     return np.asarray(((boxes == 0) | (np.abs(boxes) == 1)).all(1))
+
+
+def _are_corners_with_defects(boxes: Floats) -> bool:
+    """Whether a few boxes are inverted corners, and not valid boxes with a width and a height.
+
+    Small boxes near the top left fit in both ways. But only a far corner moves with the near one.
+    """
+    valid = boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)]
+    if not max(1, _MOSTLY * len(boxes)) <= len(valid) < len(boxes):
+        return False
+    sizes = valid[:, 2:] - valid[:, :2]
+    if sizes.min() < _MIN_SIZE_SHARE * np.median(sizes):  # the sizes run on through 0
+        return False
+    near, far = np.hsplit(valid - valid.mean(0), 2)
+    if np.allclose(near, 0):
+        return np.allclose(far, 0)
+    return bool((near * far).sum() > _MIN_SLOPE * (near * near).sum())
 
 
 class ConventionInference:
@@ -29,6 +49,8 @@ class ConventionInference:
     def __init__(self, habit: BoxConvention | None = None) -> None:
         self.habit = habit
         self.count = 0
+        self._boxes: Floats = np.zeros((0, 4))
+        self._are_corners = False
         self._relative = 0
         self._fits = dict.fromkeys(_FORMATS, 0)
         self._mirrored = dict.fromkeys(_FORMATS, 0)  # they would fit, but for a negative width
@@ -40,6 +62,8 @@ class ConventionInference:
         counts = np.isfinite(objects.boxes).all(1) & ~is_placeholder(objects.boxes)
         boxes = objects.boxes[counts]
         is_relative = (np.abs(boxes) <= MAX_RELATIVE).sum(1) >= 3
+        self._boxes = np.concatenate([self._boxes, boxes])
+        self._are_corners = _are_corners_with_defects(self._boxes)
         self.count += len(boxes)
         self._relative += int(is_relative.sum())
         # Each box is read in its own units, so that one in the wrong units refutes no format.
@@ -61,6 +85,8 @@ class ConventionInference:
     @property
     def formats(self) -> list[BoxFormat]:
         """The formats that are still possible, the likeliest first."""
+        if self._are_corners and not self.habit:
+            return ["xyxy"]
         return self._formats_within(_TOLERANCE * self.count)
 
     @property
@@ -75,7 +101,8 @@ class ConventionInference:
     @property
     def candidates(self) -> list[BoxConvention]:
         """Those, and the ones that later boxes may bring back: a first sample may be faulty too."""
-        formats = self._formats_within(max(2, _TOLERANCE * self.count))
+        close = self._formats_within(max(2, _TOLERANCE * self.count))
+        formats = dict.fromkeys([*self.formats, *close])
         is_mixed = 0 < self._relative < self.count
         is_unusual = self.habit and self.habit.relative != self.is_relative
         units = [self.is_relative, not self.is_relative][: 2 if is_mixed or is_unusual else 1]

@@ -27,7 +27,11 @@ class HeldFindings:
         return bool(self._of_step or self._of_run)
 
     def add(self, pending: PendingFinding, suspicion: Suspicion, source: InferredTargets) -> None:
-        self._of_step.append(_Held(pending, suspicion, source))
+        """`pending` must be pinned. Most suspicions are dropped, and those keep no tensors."""
+        blame = replace(pending.attribute(), batch=None, shown=None)
+        if source.severity_of(suspicion) != "warning":
+            blame = replace(blame, confirmed=None)
+        self._of_step.append(_Held(replace(pending, attribute=lambda: blame), suspicion, source))
 
     def release(self, errors: Collection[str], is_last: bool) -> list[PendingFinding]:
         """At the end of a step: the findings that are now ready to be reported.

@@ -28,6 +28,7 @@ _MOSTLY = 0.5
 # A defect in a larger share of the samples may be the trainer's own convention.
 _FEW_SAMPLES = 0.25
 _FEW_OUTSIDE = 0.1  # many trainers do not clip after a crop
+_FAR_OUTSIDE = 0.15  # of the image's side, from its edge to a box's centre
 _IGNORE_LABEL = 255
 # Trainers do these on purpose, or the rule needs a convention that we cannot know.
 _NEVER = ("box-duplicate", "mask-size-mismatch", "target-malformed", "label-out-of-range")
@@ -213,7 +214,10 @@ class InferredTargets:
         near, far = np.hsplit(objects.corners[defect.rows], 2)
         side = 1 if objects.convention.relative else objects.canvas_xyxy[defect.rows, :2]
         if defect.rule == "box-outside-image":
-            return np.asarray(((near + far < 0) | (near + far > 2 * side)).any(1))
+            centre = (near + far) / 2 / side
+            return np.asarray((np.abs(centre - 0.5) > 0.5 + _FAR_OUTSIDE).any(1))
+        if defect.rule == "box-units":  # a box that is clipped to a corner may be below one pixel
+            return np.asarray(objects.convention.relative | (objects.boxes[defect.rows] > 0).all(1))
         if defect.rule == "box-degenerate":
             pixel = 0.02 if objects.convention.relative else 1  # some clip to the side minus one
             is_clipped = ((far == near) & ((near <= 0) | (near >= side - pixel))).any(1)
