@@ -84,6 +84,7 @@ def test_the_warm_up_of_compiled_graphs_keeps_nothing_in_their_pool():
             torch.compiler.cudagraph_mark_step_begin()
             convolution.zero_grad()
             loss_of(images, regions).backward()
+        torch._dynamo.utils.counters.clear()  # or later sessions would see compiled code
 
     assert watch(train) == []
 

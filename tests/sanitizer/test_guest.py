@@ -9,6 +9,7 @@ from collections.abc import MutableMapping
 import pytest
 import torch
 import torch.nn.functional as F
+import yolo_kit
 from scripts import is_blamed, only, watch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -239,11 +240,22 @@ def test_a_compiled_step_gets_no_more_graphs():
 
         for _ in range(5):
             step(torch.ones(2, 4), torch.tensor([0, 1]))
-        breaks = torch._dynamo.utils.counters.pop("graph_break", {})
-        counts.append((len(graphs), sum(breaks.values())))
+        counts.append((len(graphs), sum(counters["graph_break"].values())))
+        counters.clear()  # or later sessions would say that there is compiled code
 
-    counts = []
-    torch._dynamo.utils.counters.pop("graph_break", None)
+    counts, counters = [], torch._dynamo.utils.counters
+    counters.clear()
     count_graphs()
     assert watch(count_graphs) == []
     assert counts[1] == counts[0]
+
+
+def test_a_bad_box_whose_step_the_script_skips_is_reported_once():
+    model = yolo_kit.Detector(lambda output, rows: output.mean() * rows[:, 4].log().sum())
+
+    def train():
+        for batch in yolo_kit.loader(yolo_kit.Spoiled(3, -0.1)):
+            if (loss := model(*batch)).isfinite():
+                loss.backward()
+
+    only(watch(train), "non-finite-value", "warning")

@@ -4,6 +4,7 @@ import json
 import math
 import signal
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -158,3 +159,24 @@ def test_fine_tuning_takes_the_model_of_the_earlier_run(blocks, run, tmp_path, c
     tuned = detsan.train(blocks, weights=run.folder, out=tmp_path, **options)
     assert "have no effect" in capsys.readouterr().err
     assert tuned.metrics["mask_ap50"] == pytest.approx(run.metrics["mask_ap50"], abs=0.15)
+
+
+@pytest.mark.parametrize("setting", ["plain", "ignored", "inside sanitize"])
+def test_a_step_with_a_bad_index_is_skipped_whatever_is_shown(
+    blocks, tmp_path, monkeypatch, setting
+):
+    def look_up(call):
+        return torch.ones(2)[torch.tensor([2 if call == 5 else 1])].sum()
+
+    scale_losses(monkeypatch, look_up)
+    options = {"ignore": ["index"]} if setting == "ignored" else {}
+    with detsan.sanitize() if setting == "inside sanitize" else nullcontext() as outer:
+        report = detsan.train(blocks, out=tmp_path, epochs=2, **QUICK, **options).report
+    assert report.summary["steps_skipped"] == 1
+    assert [f.rule for f in report.errors if f.step is not None] == ["index-out-of-bounds"] * (
+        setting != "ignored"
+    )
+    if outer:
+        assert [(f.rule, f.severity) for f in outer.findings] == [
+            ("index-out-of-bounds", "warning")
+        ]

@@ -156,6 +156,7 @@ class Engine:
     def submit(self, pending: PendingFinding) -> None:
         state = self.state
         with self._lock:
+            state.rules.add(pending.finding.rule)
             if pending.finding.severity == "error":
                 state.failed = True
                 self.error_count += 1

@@ -28,6 +28,7 @@ class StepState:
         self.finder = SampleFinder(self.timeline, names)
         self.in_backward = False
         self.failed = False  # an error was found in this step, whether or not the user ignores it
+        self.rules: set[str] = set()  # of this step's findings, ignored ones too
         self.closure: Callable[[], Any] | None = None  # runs the step again, during `before_step`
         self.repeat: ServedBatch | None = None  # to be served in place of the next batch
         self.load_error: int | None = None  # the id of the latest exception from a loader

@@ -1,8 +1,7 @@
 """Turning module calls, backward passes and optimizer steps into the hooks of checks."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -53,7 +52,8 @@ class TrainingEvents:
                     self._end_call(forward, None)
                     raise
                 finally:
-                    engine.state.calls.running = forward.call.frame = None
+                    forward.call.frame = None
+                    self._leave_call()
                 self._end_call(forward, output)
                 return output
 
@@ -66,11 +66,19 @@ class TrainingEvents:
 
         def watching(original: Function) -> Function:
             def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-                if internals.is_compiling() or internals.in_backward() or not engine.is_watching:
+                began = None if internals.is_compiling() else self._begin_backward(tensors)
+                if began is None:
                     original(tensors, *args, **kwargs)
                     return
-                with self._backward_pass(tensors):
+                state, event = began
+                try:
                     original(tensors, *args, **kwargs)
+                except Exception:
+                    self._backward_failed(state)
+                    raise
+                finally:
+                    state.in_backward = False
+                self._after_backward(state, event)
 
             return internals.hide_from_compiler(backward, with_callees=False)
 
@@ -84,7 +92,7 @@ class TrainingEvents:
                     engine.state.scratch(_Scaling).loss = outputs.detach()
                 return original(scaler, outputs, *args, **kwargs)
 
-            return scale
+            return internals.hide_from_compiler(scale)
 
         def checking_first(original: Function) -> Function:
             def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,12 +142,18 @@ class TrainingEvents:
         if forward is None:
             return None
         engine.stopper.stop_if_due()
-        state.failed &= not begins_step
+        if begins_step:
+            state.failed = False
+            state.rules.clear()
         state.timeline.model_called(forward.call.grad_enabled and module.training)
         engine.emit("on_forward", forward)
         engine.safe_point()
         state.calls.running = forward.call
         return forward
+
+    @internals.hide_from_compiler
+    def _leave_call(self) -> None:
+        self._engine.state.calls.running = None
 
     @internals.hide_from_compiler
     def _end_call(self, forward: Forward, output: Any) -> None:
@@ -158,23 +172,28 @@ class TrainingEvents:
         if internals.has_values(first) and self._engine.is_watching and not internals.is_tracing():
             self._engine.safe_point(flush=True)
 
-    @contextmanager
-    def _backward_pass(self, tensors: Any) -> Iterator[None]:
+    @internals.hide_from_compiler
+    def _begin_backward(self, tensors: Any) -> tuple[StepState, Backward] | None:
+        """None for a backward pass inside another, as a checkpoint has."""
         engine = self._engine
+        if internals.in_backward() or not engine.is_watching:
+            return None
         state = engine.states.for_backward()
         backward = _describe_backward(tensors, state)
         state.timeline.backward_began()
         engine.emit("before_backward", backward)
         engine.safe_point(flush=True)
         state.in_backward = True
-        try:
-            yield
-        except Exception:
-            state.in_backward = False
-            engine.safe_point(flush=True)
-            raise
-        finally:
-            state.in_backward = False
+        return state, backward
+
+    @internals.hide_from_compiler
+    def _backward_failed(self, state: StepState) -> None:
+        state.in_backward = False
+        self._engine.safe_point(flush=True)
+
+    @internals.hide_from_compiler
+    def _after_backward(self, state: StepState, backward: Backward) -> None:
+        engine = self._engine
         engine.run_later()
         engine.emit("after_backward", backward)
         engine.flush()
@@ -197,6 +216,7 @@ class TrainingEvents:
             if self._rehearsal.is_over():
                 raise SystemExit(0)
 
+    @internals.hide_from_compiler
     def _on_step(
         self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]
     ) -> tuple[Arguments, dict[str, Any]] | None:
@@ -212,6 +232,7 @@ class TrainingEvents:
             self._before_step(optimizer, partial(closure, *args, **kwargs))
             return result
 
+        internals.hide_from_compiler(checked, with_callees=False)
         if len(args) > 1:
             return (args[0], checked, *args[2:]), kwargs
         return args, kwargs | {"closure": checked}
@@ -227,6 +248,7 @@ class TrainingEvents:
             state.closure = None
         engine.safe_point()
 
+    @internals.hide_from_compiler
     def _after_step(self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]) -> None:
         if not internals.is_compiling() and self._engine.is_watching:
             self._engine.emit("after_step", optimizer)

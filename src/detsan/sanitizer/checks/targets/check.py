@@ -142,7 +142,8 @@ class TargetCheck(Check):
                     self._check_finite(found)
 
     def before_backward(self, backward: Backward) -> None:
-        self.read([], lambda _: self._check_served())  # after the reads of this step's calls
+        if self._loop.served:
+            self.read([], lambda _: self._check_served())  # after the reads of this step's calls
 
     def after_backward(self, backward: Backward) -> None:
         step, state = self._step, self.engine.state
@@ -275,7 +276,10 @@ class TargetCheck(Check):
 
     def _release(self, is_last: bool) -> None:
         if held := self._loop.held:
-            findings = self.engine.reporter.report.findings if self.engine.state.failed else []
+            state = self.engine.state
+            if "non-finite-value" in state.rules and not state.failed:
+                held.drop_step()  # the script has handled this batch, and that finding names it
+            findings = self.engine.reporter.report.findings if state.failed else []
             for pending in held.release(
                 {f.rule for f in findings if f.severity == "error"}, is_last
             ):

@@ -33,6 +33,9 @@ class HeldFindings:
             blame = replace(blame, confirmed=None)
         self._of_step.append(_Held(replace(pending, attribute=lambda: blame), suspicion, source))
 
+    def drop_step(self) -> None:
+        self._of_step = []
+
     def release(self, errors: Collection[str], is_last: bool) -> list[PendingFinding]:
         """At the end of a step: the findings that are now ready to be reported.
 

@@ -142,7 +142,9 @@ def _columns(layout: Layout, size: int) -> Iterator[_Column]:
                 yield _Column(role, values, owners, size)
             else:
                 yield _Column("pixels", values, owners, size)
-                yield from (_Column(role, values, owners, size / s) for s in layout.image_sides())
+                axis = -1 if role == "x" else -2
+                sides = {image.shape[axis] for image in layout.detections.images} - {0}
+                yield from (_Column(role, values, owners, size / side) for side in sides)
 
 
 def _point_columns(layout: Layout, size: int) -> Iterator[_Column]:
