@@ -3,7 +3,6 @@ import pytest
 from detsan import DetsanError
 from detsan.training.options import Options, choose_options
 from detsan.training.presets import Choices, resolve
-from detsan.training.system.cluster import Cluster
 
 FILES = {
     "run.toml": 'model = "yolov3"\nbatch-size = 4\nlearning_rate = 1e-3',
@@ -48,11 +47,3 @@ def test_resuming_refuses_options_that_change_the_steps():
 def test_the_learning_rate_scales_with_the_images_per_step(selection):
     options = Options(model="faster-rcnn", preset="full", accumulate=2)
     assert resolve(Choices.of(options, ranks=4), selection).schedule.learning_rate == 0.02
-
-
-def test_slurm_tasks_are_ranks_and_the_batch_script_is_not(monkeypatch):
-    for name, value in {"NTASKS": 8, "NNODES": 2, "PROCID": 5}.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert Cluster.detect() is None
-    monkeypatch.setenv("SLURM_STEP_ID", "0")
-    assert Cluster.detect() == Cluster(rank=5, size=8, nodes=2, by_slurm=True)

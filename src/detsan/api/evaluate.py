@@ -41,6 +41,8 @@ def evaluate(
         report = Report()
         run_as_ranks(["evaluate", "--quiet", *args, "--", run, dataset], report, options.devices, 1)
         return report
+    if cluster:
+        cluster.require(options.devices, None)
 
     from detsan.training.evaluate import evaluate_checkpoint
 

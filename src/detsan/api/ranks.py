@@ -9,7 +9,7 @@ from pathlib import Path
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Report
 from detsan.training.options import Options
-from detsan.training.system.cluster import start_ranks
+from detsan.training.system.local_ranks import start_ranks
 
 
 def run_as_ranks(

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 
-from detsan.errors import DetsanError
+from detsan.training.loop.distributed import RankEnvironment, RankStrategy
 from detsan.training.options import Precision
 from detsan.training.system.cluster import Cluster
 from detsan.training.system.devices import choose_device
@@ -25,13 +22,10 @@ from detsan.training.system.signals import exit_on_stop_signals
 def make_trainer(
     cluster: Cluster, precision: Precision = "fp32", scaler_state: Any = None, **options: Any
 ) -> Trainer:
-    device, devices = choose_device().type, cluster.size // cluster.nodes
-    if device == "cuda" and devices > torch.cuda.device_count():
-        raise DetsanError(
-            f"each of the {devices} ranks on a node must see {devices} GPUs, but this one sees "
-            f"{torch.cuda.device_count()}"
-        )
-    plugins: list[Any] = [_environment(cluster)]
+    device = choose_device().type
+    # LightningEnvironment ignores a cluster's environment variables.
+    environment = RankEnvironment(cluster, device) if cluster.size > 1 else LightningEnvironment()
+    plugins: list[Any] = [environment]
     if precision == "bf16":
         plugins.append(MixedPrecision("bf16-mixed", device))
     elif precision == "fp16":
@@ -41,10 +35,9 @@ def make_trainer(
         plugins.append(MixedPrecision("16-mixed", device, scaler))
     trainer = Trainer(
         accelerator=device,
-        devices=devices,
-        num_nodes=cluster.nodes,
-        # Broadcasting buffers would add a collective to every forward pass, also in validation.
-        strategy=DDPStrategy(broadcast_buffers=False) if cluster.size > 1 else "auto",
+        # Lightning takes this rank's device from the first `devices` ones, by its local rank.
+        devices=environment.local_rank() + 1 if cluster.size > 1 else 1,
+        strategy=RankStrategy(cluster) if cluster.size > 1 else "auto",
         plugins=plugins,
         reload_dataloaders_every_n_epochs=1,  # a resumed run's first epoch is shorter
         use_distributed_sampler=False,
@@ -59,12 +52,6 @@ def make_trainer(
     # Lightning's SIGTERM handler exits with 0 or waits for other ranks, and no option disables it.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
-
-
-def _environment(cluster: Cluster) -> Any:
-    if cluster.size == 1:
-        return LightningEnvironment()  # ignores the cluster's environment variables
-    return SLURMEnvironment(auto_requeue=False) if cluster.by_slurm else TorchElasticEnvironment()
 
 
 @contextmanager

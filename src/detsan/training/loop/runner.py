@@ -154,6 +154,6 @@ class LoopRunner:
         validation = BatchOrder(
             self._selection.split.validation, options.validation_batch_size or 1
         )
-        workers = loader_workers(self._cluster.size // self._cluster.nodes)
+        workers = loader_workers(self._cluster.local_size or 1)
         workers = workers if options.workers is None else options.workers
         return BatchDataModule((samples, self._training_order()), (samples, validation), workers)

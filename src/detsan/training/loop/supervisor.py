@@ -27,7 +27,7 @@ from detsan.training.options import Options
 from detsan.training.settings import RunSettings
 from detsan.training.storage.checkpoints import save_checkpoint
 from detsan.training.storage.run_folder import RunFolder
-from detsan.training.system.cluster import is_orphaned
+from detsan.training.system.local_ranks import is_orphaned
 from detsan.training.system.signals import on_stop_signals
 
 # Why a run stopped early: an error, a signal's number or OUT_OF_TIME. None if it did not.
