@@ -12,6 +12,7 @@ from detsan.models import Detections
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
 from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
+from detsan.training.results.mistakes import match_detections
 from detsan.training.settings import Augmentation
 
 CORNER = np.zeros((48, 64), np.uint8)
@@ -132,3 +133,27 @@ def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray,
     detections = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
     image_results = {0: evaluator(0, detections, (48, 64), None)}
     assert mean_scores(class_scores(image_results, False), False)["box_ap"] == pytest.approx(ap)
+
+
+@pytest.mark.parametrize(
+    ("strays", "ap"),
+    [([(44, 0, 64, 12)], 1.0), ([(44, 0, 64, 12)] * 2, 1.0), ([(46, 1, 50, 5)], 0.5)],
+)
+def test_a_difficult_object_excuses_detections_by_iou(voc, strays, ap):
+    write_voc(voc, "a", voc_object(), voc_object((44, 0, 64, 12), extra="<difficult>1</difficult>"))
+    assert ap_and_false_positives(selection_of(voc), strays) == (pytest.approx(ap), ap < 1)
+
+
+def test_a_crowd_excuses_any_detection_inside_it(tmp_path):
+    crowd = annotation(iscrowd=1, bbox=[44, 0, 20, 12], segmentation=...)
+    write_coco(tmp_path, [annotation(), annotation(image_id=2), crowd], files=("a.jpg", "b.jpg"))
+    assert ap_and_false_positives(selection_of(tmp_path), [(46, 1, 50, 5)]) == (pytest.approx(1), 0)
+
+
+def ap_and_false_positives(selection, strays):
+    """Score the first image's object, detected after `strays`, as AP and the results page do."""
+    boxes = torch.tensor([*strays, (10, 10, 30, 30)], dtype=torch.float32)
+    labels, scores = torch.zeros(len(boxes), dtype=torch.long), torch.linspace(1, 0.5, len(boxes))
+    result = Evaluator(selection)(0, Detections(boxes, labels, scores), (48, 64), None)
+    pairs = match_detections(result.ground_truth, result.detections, min_score=0)
+    return class_scores({0: result}, False)[0]["box_ap"], sum(pair.is_wrong for pair in pairs)

@@ -16,7 +16,14 @@ from detsan.models import Detections, Target
 from detsan.models.ignore_regions import covered_fraction
 from detsan.targets.objects import Floats
 from detsan.training.data.selection import Selection
-from detsan.training.evaluation.records import Record, box_record, encode_mask, numbered, to_records
+from detsan.training.evaluation.records import (
+    Record,
+    box_record,
+    encode_mask,
+    is_crowd,
+    numbered,
+    to_records,
+)
 
 _MIN_IGNORED_FRACTION = 0.5  # of a detection's box that must lie in an ignore mask
 
@@ -63,10 +70,11 @@ class Evaluator:
 
     def _ground_truth(self, image: int) -> list[Record]:
         selection = self._selection
-        rows, labels = selection.annotations_of(image), selection.dataset.objects.label
+        rows, objects = selection.annotations_of(image), selection.dataset.objects
         records = [
-            box_record(image, int(labels[row]), box)
+            box_record(image, int(objects.label[row]), box)
             | {"iscrowd": int(selection.is_ignore_region[row])}
+            | {"difficult": bool(objects.difficult[row] and not objects.crowd[row])}
             for row, box in zip(rows, selection.subset.boxes_xyxy[rows].tolist(), strict=True)
         ]
         if selection.masks:
@@ -74,6 +82,18 @@ class Evaluator:
             for record, mask in zip(records, masks, strict=True):
                 record["segmentation"] = mask
         return records
+
+
+class _COCOeval(COCOeval):  # type: ignore[misc]
+    """pycocotools' evaluation, except that difficult objects are matched by IoU, as in VOC."""
+
+    def computeIoU(self, image: int, label: int) -> Any:  # noqa: N802
+        records = self._gts[image, label]
+        self._gts[image, label] = [record | {"iscrowd": is_crowd(record)} for record in records]
+        try:
+            return super().computeIoU(image, label)
+        finally:
+            self._gts[image, label] = records
 
 
 def result_from_target(
@@ -125,7 +145,7 @@ def run_cocoeval(image_results: Mapping[int, ImageResult], iou_type: str) -> COC
         ground_truth, detections = (
             _as_coco(image_results, side) for side in ("ground_truth", "detections")
         )
-        evaluation = COCOeval(ground_truth, detections, iou_type)
+        evaluation = _COCOeval(ground_truth, detections, iou_type)
         # The area ranges for small, medium and large objects would take three quarters of the time.
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, float("inf")]], ["all"]
         evaluation.params.maxDets = [100]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as rle
 
-from detsan.training.evaluation.records import Record
+from detsan.training.evaluation.records import Record, is_crowd
 
 _MIN_IOU = 0.5
 _MAX_MATRIX_CLASSES = 20
@@ -51,31 +51,30 @@ def match_detections(
 ) -> list[Pair]:
     """Match greedily by score, first within each class and then across classes.
 
-    As in AP, an unmatched detection is dropped if it is in an ignore region, or on a crowd of its
-    class.
+    As in AP, an unmatched detection is dropped if it is in an ignore region, or on a crowd or a
+    difficult object of its class.
     """
     detections = sorted(
         (r for r in detections if r["score"] >= min_score), key=lambda r: -r["score"]
     )
-    is_crowd = np.array([record["iscrowd"] for record in ground_truth], bool)
+    is_ignored = np.array([record["iscrowd"] for record in ground_truth], bool)
     ious = np.zeros((len(detections), len(ground_truth)))
     if ious.size:
-        ious = rle.iou(
-            [r["bbox"] for r in detections], [r["bbox"] for r in ground_truth], is_crowd.tolist()
-        )
+        crowds = [is_crowd(record) for record in ground_truth]
+        ious = rle.iou([r["bbox"] for r in detections], [r["bbox"] for r in ground_truth], crowds)
     overlaps = ious >= _MIN_IOU
     same_class = np.equal.outer(
         *([r["category_id"] for r in side] for side in (detections, ground_truth))
     )
 
-    pairs, is_free, unmatched = [], ~is_crowd, dict(enumerate(detections))
+    pairs, is_free, unmatched = [], ~is_ignored, dict(enumerate(detections))
     for allowed in (overlaps & same_class, overlaps):
         for row in list(unmatched):
             if (options := allowed[row] & is_free).any():
                 column = int((ious[row] * options).argmax())
                 is_free[column] = False
                 pairs.append(Pair(ground_truth[column], unmatched.pop(row)))
-            elif (allowed[row] & same_class[row] & is_crowd).any():
+            elif (allowed[row] & same_class[row] & is_ignored).any():
                 del unmatched[row]
     pairs += [Pair(ground_truth[column], None) for column in np.flatnonzero(is_free).tolist()]
     return pairs + [Pair(None, r) for r in unmatched.values() if not r.get("in_ignore_region")]
