@@ -8,7 +8,7 @@ import torch
 from detsan import DetsanError
 from detsan.datasets.text import read_text
 from detsan.models.darknet import layouts
-from detsan.models.darknet.cfg import DarknetFileError
+from detsan.models.darknet.cfg import DarknetFileError, parse
 from detsan.models.darknet.export import write_darknet_files
 from detsan.models.darknet.weights import load_weights, save_weights
 from detsan.models.yolo.detector import DarknetConfig, YOLOConfig
@@ -158,3 +158,17 @@ def test_a_cfg_is_read_in_common_encodings_and_with_comments(tmp_path, encoding)
     loose = "# réseau\n" + TINY.replace("=", " = ").replace("pad = 1", "pad = 1  # same\n;x")
     (tmp_path / "net.cfg").write_text(loose, encoding, newline="\r\n")
     assert repr(build(read_text(tmp_path / "net.cfg"))) == repr(build(TINY))
+
+
+def test_the_short_names_of_sections_are_read_and_exported_in_full(tmp_path):
+    model = build(TINY.replace("[convolutional]", "[conv]").replace("[maxpool]", "[max]"))
+    assert repr(model) == repr(build(TINY))
+    cfg, weights, _ = write_darknet_files(model, ["cat", "dog"], tmp_path / "net")
+    assert not cv2.dnn.readNetFromDarknet(str(cfg), str(weights)).empty()
+
+
+@pytest.mark.parametrize("given", ["", "letter_box=0\n"])
+def test_the_exported_cfg_keeps_the_aspect_ratio(tmp_path, given):
+    model = build(TINY.replace("[net]\n", f"[net]\n{given}"))
+    cfg, *_ = write_darknet_files(model, ["cat", "dog"], tmp_path / "net")
+    assert parse(cfg.read_text(), "net.cfg")[0].values["letter_box"] == "1"

@@ -4,12 +4,14 @@ import shutil
 
 import cv2
 import pytest
+import torch
 from dataset_files import ROW, photo, write
 
 import detsan
 from detsan.models.darknet import layouts
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
+from detsan.training.storage.checkpoints import load_detector, save_checkpoint
 
 ANCHORS = [(8, 9), (10, 14), (12, 12), (14, 20), (20, 20), (24, 28)]
 CFG = layouts.yolov3_tiny(2, ANCHORS, side=64)
@@ -81,3 +83,25 @@ def test_an_invalid_cfg_is_a_finding_and_writes_no_run(darknet, tmp_path):
 def test_a_cfg_is_only_for_yolo(darknet, tmp_path):
     with pytest.raises(detsan.DetsanError, match="needs --model yolov3"):
         detsan.train(darknet, model="faster-rcnn", cfg="yolov3", out=tmp_path / "run")
+
+
+def test_only_a_run_from_darknets_weights_has_darknets_eps(selection, tmp_path):
+    def loaded_eps():
+        detector, _ = load_detector(path)
+        return {m.eps for m in detector.modules() if isinstance(m, torch.nn.BatchNorm2d)}
+
+    def settings_from(weights):
+        options = Options("yolov3", cfg="yolov3-tiny", backbone_weights=str(weights))
+        return resolve(Choices.of(options), selection)
+
+    assert settings_from("none").detector.network.norm_eps == 1e-6
+    settings = settings_from(write(tmp_path / "tiny.conv.15", b""))
+    path = tmp_path / "best.ckpt"
+    save_checkpoint(path, settings.detector.build(2), settings)
+    assert loaded_eps() == {1e-5}
+    checkpoint = torch.load(path, weights_only=True)
+    del checkpoint["detsan"]["settings"]["detector"]["network"][
+        "norm_eps"
+    ]  # as in older checkpoints
+    torch.save(checkpoint, path)
+    assert loaded_eps() == {1e-6}

@@ -9,6 +9,8 @@ from detsan.findings import Finding, Location
 
 Number = TypeVar("Number", int, float)
 
+_FULL_NAMES = {"conv": "convolutional", "max": "maxpool", "network": "net"}  # Darknet takes both
+
 
 class DarknetFileError(DetsanError):
     """An invalid .cfg or .weights file. Each finding points to a line of the .cfg."""
@@ -69,7 +71,8 @@ def parse(text: str, file: str) -> list[Section]:
         line = whole.partition("#")[0].partition(";")[0].strip()
         key, equals, value = (part.strip() for part in line.lower().partition("="))
         if line.startswith("[") and line.endswith("]"):
-            sections.append(Section(line[1:-1].strip().lower(), file=file, line=number))
+            kind = line[1:-1].strip().lower()
+            sections.append(Section(_FULL_NAMES.get(kind, kind), file=file, line=number))
         elif equals and sections:
             if key not in sections[-1].values:  # Darknet also uses the first value
                 sections[-1].values[key], sections[-1].lines[key] = value, number
@@ -78,7 +81,7 @@ def parse(text: str, file: str) -> list[Section]:
             raise outside.fault(
                 None, f"{line[:40]!r} is neither a [section] nor a key=value in one"
             )
-    if len(sections) < 2 or sections[0].kind not in ("net", "network"):
+    if len(sections) < 2 or sections[0].kind != "net":
         start = Section("", file=file, line=1)
         raise start.fault(None, "a Darknet .cfg must start with [net], followed by layers")
     return sections

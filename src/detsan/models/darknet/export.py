@@ -22,6 +22,7 @@ def write_darknet_files(detector: Detector, class_names: Sequence[str], stem: Pa
         )
     assert isinstance(detector.network, DarknetNetwork)
     sections = parse(source.text, source.name)
+    sections[0].values["letter_box"] = "1"  # otherwise Darknet would stretch the images
     for section in sections:
         if section.kind == "yolo":
             section.values.setdefault("thresh", "0")  # OpenCV would zero the scores below 0.2

@@ -10,7 +10,11 @@ from torch import Tensor, nn
 
 from detsan.models.darknet.cfg import DarknetFileError, Section
 from detsan.models.yolo.grid import Scale
-from detsan.models.yolo.head import NORM_EPS, init_objectness_bias
+from detsan.models.yolo.head import init_objectness_bias
+
+# A .cfg does not hold BatchNorm's eps, and its two readers disagree.
+DARKNET_NORM_EPS = 1e-5
+OPENCV_NORM_EPS = 1e-6
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "leaky": lambda: nn.LeakyReLU(0.1, inplace=True),
@@ -33,8 +37,9 @@ class _LayerInfo:
 class DarknetNetwork(nn.Module):
     """Takes (B, 3, H, W) from 0 to 1, and returns the raw input map of each [yolo] layer."""
 
-    def __init__(self, sections: list[Section]) -> None:
+    def __init__(self, sections: list[Section], norm_eps: float) -> None:
         super().__init__()
+        self._norm_eps = norm_eps
         net, *self.sections = sections
         if net.count("channels", 3) != 3:
             raise net.fault("channels", "detsan loads images as RGB, so channels must be 3")
@@ -90,7 +95,7 @@ class DarknetNetwork(nn.Module):
         normalized = bool(section.number("batch_normalize", int, 0))
         layer = nn.Sequential(
             nn.Conv2d(before.channels, filters, size, stride, padding, bias=not normalized),
-            nn.BatchNorm2d(filters, NORM_EPS) if normalized else nn.Identity(),
+            nn.BatchNorm2d(filters, self._norm_eps) if normalized else nn.Identity(),
             _activation(section, "logistic"),
         )
         return layer, _LayerInfo((number - 1,), filters, before.stride * stride)

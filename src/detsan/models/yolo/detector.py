@@ -13,7 +13,7 @@ from torchvision.ops import batched_nms, box_iou, clip_boxes_to_image
 
 from detsan.models.backbone import HUB, Backbone, BackboneChoice, Weights
 from detsan.models.darknet.cfg import parse
-from detsan.models.darknet.network import DarknetNetwork
+from detsan.models.darknet.network import OPENCV_NORM_EPS, DarknetNetwork
 from detsan.models.darknet.weights import load_weights
 from detsan.models.detector import Detections, Detector, Target
 from detsan.models.yolo.grid import Grid, Scale
@@ -43,9 +43,10 @@ class TimmConfig(msgspec.Struct, frozen=True, tag="timm"):
 class DarknetConfig(msgspec.Struct, frozen=True, tag="darknet"):
     name: str  # the file, or the published network
     text: str
+    norm_eps: float = OPENCV_NORM_EPS  # also that of checkpoints that store none
 
     def build(self, class_count: int, weights: Weights) -> DarknetNetwork:
-        network = DarknetNetwork(parse(self.text, self.name))
+        network = DarknetNetwork(parse(self.text, self.name), self.norm_eps)
         if network.class_count != class_count:
             head = next(section for section in network.sections if section.kind == "yolo")
             raise head.fault(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from detsan.models.backbone import Backbone
 from detsan.models.yolo.grid import Scale
 
-NORM_EPS = 1e-6  # Darknet's, which OpenCV uses too
+_NORM_EPS = 1e-6  # checkpoints do not store it, so it must not change
 _INITIAL_OBJECTNESS = 0.01
 
 
@@ -67,6 +67,6 @@ def init_objectness_bias(output: nn.Module, anchors: int) -> None:
 def _block(inputs: int, outputs: int, size: int) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False),
-        nn.BatchNorm2d(outputs, NORM_EPS),
+        nn.BatchNorm2d(outputs, _NORM_EPS),
         nn.LeakyReLU(0.1, inplace=True),
     )

@@ -7,6 +7,7 @@ from detsan.datasets.text import read_text
 from detsan.models import ObjectSizes
 from detsan.models.darknet.cfg import parse
 from detsan.models.darknet.layouts import LAYOUTS
+from detsan.models.darknet.network import DARKNET_NORM_EPS, OPENCV_NORM_EPS
 from detsan.models.yolo.anchors import fit_anchors
 from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
@@ -36,7 +37,7 @@ def small(choices: Choices, selection: Selection) -> Recipe:
     side = sizes.image_side()
     network: TimmConfig | DarknetConfig
     if choices.options.cfg:
-        network, side = _darknet(choices.options.cfg, selection, side)
+        network, side = _darknet(choices.options.cfg, choices, selection, side)
     else:
         strides = sizes.at(side).strides()
         scales = _scales(sizes.at(side), strides)
@@ -58,7 +59,7 @@ def full(choices: Choices, selection: Selection) -> Recipe:
         scales = _scales(selection.object_sizes().at(side), (8, 16, 32))
         network = TimmConfig(choices.backbone_or(options.backbone), scales)
     else:
-        network, side = _darknet(options.cfg or "yolov3", selection, side)
+        network, side = _darknet(options.cfg or "yolov3", choices, selection, side)
     epochs, images = options.epochs or 273, choices.images_per_step(8)
     steps = epochs * math.ceil(len(selection.split.train) / images)
     schedule = Schedule(
@@ -75,15 +76,20 @@ def full(choices: Choices, selection: Selection) -> Recipe:
     return Recipe(ImageSize(side, side), augmentation, schedule, YOLOConfig(network))
 
 
-def _darknet(cfg: str, selection: Selection, side: int) -> tuple[DarknetConfig, int]:
+def _darknet(
+    cfg: str, choices: Choices, selection: Selection, side: int
+) -> tuple[DarknetConfig, int]:
     """Return the network and its image side. A .cfg file sets both; a built-in gets new anchors."""
     if cfg in LAYOUTS:
         layout, count = LAYOUTS[cfg]
         anchors = fit_anchors(selection.object_sizes().at(side), count)
-        return DarknetConfig(cfg, layout(len(selection.dataset.class_names), anchors, side)), side
-    text = read_text(Path(cfg))
-    net = parse(text, cfg)[0]
-    return DarknetConfig(cfg, text), max(net.count("width"), net.count("height"))
+        text = layout(len(selection.dataset.class_names), anchors, side)
+    else:
+        text = read_text(Path(cfg))
+        net = parse(text, cfg)[0]
+        side = max(net.count("width"), net.count("height"))
+    is_imported = isinstance(choices.backbone_weights, Path)
+    return DarknetConfig(cfg, text, DARKNET_NORM_EPS if is_imported else OPENCV_NORM_EPS), side
 
 
 def _scales(sizes: ObjectSizes, strides: tuple[int, ...]) -> tuple[Scale, ...]:
