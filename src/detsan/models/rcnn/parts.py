@@ -97,9 +97,12 @@ class RPN(rpn.RegionProposalNetwork):  # type: ignore[misc]
     def compute_loss(
         self, objectness: Tensor, deltas: Tensor, labels: _PerImage, *rest: Any
     ) -> Any:
-        if not (torch.cat(labels) >= 0).any():  # the whole batch is ignored
-            return 0 * objectness.sum(), 0 * deltas.sum()
-        return super().compute_loss(objectness, deltas, labels, *rest)
+        # If the whole batch is ignored, torchvision would average over no anchor. It then gets one
+        # negative, whose loss is multiplied by 0. An `if` would wait for the GPU in every step.
+        has_anchors = torch.cat(labels).max() >= 0
+        labels[0][:1].mul_(has_anchors)
+        losses = super().compute_loss(objectness, deltas, labels, *rest)
+        return tuple(loss * has_anchors for loss in losses)
 
 
 class RoIHeads(roi_heads.RoIHeads):  # type: ignore[misc]

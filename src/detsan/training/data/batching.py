@@ -77,8 +77,8 @@ class BatchDataset(Dataset[LoadedBatch]):
 
     def _find_fault(self, image: Tensor, target: Target) -> Finding | None:
         """Find a fault that would crash the model or give NaN. The sanitizer reports others."""
-        verdict = check_batch([image], [target], self._contract, TorchArrays(deferred=False))
-        findings = (finding for finding, _ in verdict.findings)
+        checked = check_batch([image], [target], self._contract, TorchArrays(deferred=False))
+        findings = (finding for finding, _ in checked.findings)
         return next((f for f in findings if f.severity == "error" or f.rule == "image-range"), None)
 
 

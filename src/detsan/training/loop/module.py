@@ -205,6 +205,8 @@ class StepModule(LightningModule):
         measures = torch.stack([means.get("loss", gradient_norm.new_zeros(())), gradient_norm])
         counts = [sum(len(b.rows) for b in batches), sum(len(b.faults) for b in batches)]
         flags = torch.tensor([*counts, self.skip_request, self.stop_request], dtype=torch.float32)
+        if self.device.type == "cuda":  # a plain copy would wait for the GPU
+            flags = flags.pin_memory().to(self.device, non_blocking=True)
         local = torch.cat([measures.float(), flags.to(self.device)])
         gathered = [local]
         if self.trainer.world_size > 1:
