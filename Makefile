@@ -17,6 +17,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Installs the lower bounds of pyproject.toml, with two versions of torch, and runs each command.
+.PHONY: lowest
+lowest:
+	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv tomli
+	.venv-lowest/bin/python tests/lowest.py
+
 docs: .venv/installed
 	$(BIN)/python -m detsan.findings.reference > docs/rules.md
 
