@@ -58,7 +58,7 @@ def test_strict_exits_1_and_still_writes_the_report(detsan, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (TRAIN, "Offline, pass --backbone-weights"),
+        (TRAIN, "If offline, pass --backbone-weights"),
         (TRAIN.replace("cells", "absent"), "no file or folder absent"),
         (TRAIN.replace("cells", "cells/val/images"), "is not a dataset"),
         ("predict run cells --out found --min-score 50", "from 0 to 1"),
