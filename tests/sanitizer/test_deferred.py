@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import threading
 import weakref
 
 import pytest
@@ -115,3 +116,27 @@ def test_a_mask_past_the_reach_of_a_32_bit_offset():
     assert [(violation.finding.rule, violation.range_check.high) for violation in seen] == [
         ("roi-too-large", 954)
     ]
+
+
+def test_an_index_that_is_reused_after_a_write_through_data_gives_fresh_values():
+    table, index, seen = torch.arange(8.0), torch.tensor([0, 1]), []
+
+    def run():
+        seen.append(table[index].tolist())
+        index.data.add_(5)
+        seen.append(table[index].tolist())
+
+    assert watch(run, checks="deferred") == []
+    assert seen == [[0, 1], [5, 6]]
+
+
+def test_a_thread_that_ends_before_any_read_is_not_forgotten():
+    def look_up():
+        torch.nn.Linear(2, 3)(torch.ones(2))[torch.tensor([7])]
+
+    def run():
+        thread = threading.Thread(target=look_up)
+        thread.start()
+        thread.join()
+
+    only(watch(run, checks="deferred"), "index-out-of-bounds")

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict, UserDict, namedtuple
 from collections.abc import MutableMapping
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -44,11 +45,17 @@ class Attributes(OrderedDict):
         self.p3 = p3
 
 
+@dataclass(slots=True)
+class Pyramid:
+    levels: list
+
+
 Levels = namedtuple("Levels", "p3")
 CONTAINERS = {
     "mapping": (Features, lambda features: features["p3"]),
     "user dict": (UserDict, lambda features: features["p3"]),
     "dict with attributes": (Attributes, lambda features: features.p3),
+    "dataclass": (lambda p3: Pyramid([p3]), lambda features: features.levels[0]),
     "named tuple": (Levels, lambda features: features.p3),
 }
 
@@ -132,22 +139,26 @@ def test_a_rerun_changes_no_state_and_fires_no_hook():
         def forward(self, x):
             self.seen.append(len(x))
             self.count += 1
+            self.average.data += torch.rand(1, generator=self.generator)
             return (super().forward(x) * 0).sqrt().sum()
 
     def train():
         for _ in range(2):
             optimizer.zero_grad()
             model(torch.ones(2, 4)).backward()
-            for weight in model.parameters():
+            for weight in (model.weight, model.bias):
                 weight.grad.nan_to_num_(0, 0, 0)
             optimizer.step()
 
     model, hooked = Model(4, 1), []
-    model.seen, model.count = [], 0
+    model.seen, model.count, model.generator = [], 0, torch.Generator().manual_seed(0)
+    model.average = nn.Parameter(torch.zeros(1), requires_grad=False)
     model.register_forward_hook(lambda *_: hooked.append(None))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     assert watch(train) == []
     assert (model.seen, model.count, len(hooked)) == ([2, 2], 2, 2)
+    drawn = torch.rand(3, generator=torch.Generator().manual_seed(0))
+    assert (model.average, torch.rand(1, generator=model.generator)) == (drawn[:2].sum(), drawn[2])
 
 
 def test_a_cap_inside_a_checkpoint_is_not_recomputed():
@@ -259,3 +270,29 @@ def test_a_bad_box_whose_step_the_script_skips_is_reported_once():
                 loss.backward()
 
     only(watch(train), "non-finite-value", "warning")
+
+
+def test_trained_weights_can_still_be_swapped():
+    def train():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(4)).backward()
+        optimizer.step()
+        for tensor in (model.weight, model.weight.grad):
+            assert weakref.getweakrefs(tensor) == []  # which torch.utils.swap_tensors refuses
+
+    assert watch(train) == []
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors_and_a_list_of_parameters(layout):
+    class Model(nn.Linear):
+        def parameters(self):
+            return [self.weight]
+
+        def forward(self, items):
+            return sum(nn.Linear.forward(self, item).sum() for item in items.unbind())
+
+    items = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=layout)
+    assert watch(lambda: Model(4, 1)(items).backward()) == []

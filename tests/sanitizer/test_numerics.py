@@ -537,3 +537,47 @@ def test_a_mean_over_no_objects_names_the_image_in_a_batch_of_one(collate):
     loader = torch.utils.data.DataLoader(WithoutObjects(), collate_fn=collate)
     findings = watch(lambda: fit_outside(model, loader, loss))
     assert_caught(findings, model, "empty-reduction", severity="warning")
+
+
+def test_a_skipped_bad_gradient_is_not_blamed_for_the_next_steps_nan():
+    losses = iter([lambda output, rows: (output * 0).sqrt().mean(), log_sizes])
+    model = Detector(lambda output, rows: loss(output, rows))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loader = torch.utils.data.DataLoader(Spoiled(3, 0.0, 5, 8), 4, collate_fn=yolo_kit.collate)
+    loss = None
+
+    def train():
+        nonlocal loss
+        for batch in loader:
+            loss = next(losses)
+            optimizer.zero_grad()
+            model(*batch).backward()
+        optimizer.step()
+
+    assert_caught(watch(train), model, samples=[5])
+
+
+def test_two_steps_that_a_scaler_skips_under_accumulation_are_no_fault():
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17)
+
+    def train():
+        for _ in range(4):
+            for _ in range(20):
+                with torch.autocast("cpu", torch.float16):
+                    scaler.scale(model(torch.ones(4)).float().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    assert not watch(train)
+    assert scaler.get_scale() == 2.0**15
+
+
+@pytest.mark.parametrize("index", [1, 5, 9])
+def test_under_accumulation_the_repeated_batch_keeps_its_samples(index):
+    model = yolo_kit.network()
+    loader = torch.utils.data.DataLoader(Spoiled(3, 0.0, index), 4, collate_fn=yolo_kit.collate)
+    findings = watch(lambda: fit_outside(model, loader, after_a_masked_nan, 3))
+    assert_caught(findings, model, samples=[index])

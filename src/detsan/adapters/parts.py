@@ -12,7 +12,9 @@ from detsan.adapters.adapter import Target
 
 def is_array(value: Any, *ndims: int) -> bool:
     """Whether it is a tensor or an array with one of these numbers of axes, and no prediction."""
-    if not hasattr(value, "shape") or getattr(value, "requires_grad", False):
+    if getattr(value, "requires_grad", False) or getattr(value, "is_nested", False):
+        return False
+    if not hasattr(value, "shape"):
         return False
     return len(value.shape) in ndims
 

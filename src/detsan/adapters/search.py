@@ -97,7 +97,7 @@ def _by_priority(known: tuple[Adapter, ...]) -> list[list[Adapter]]:
 
 
 def _is_image(value: Any, ndim: int) -> bool:
-    shape = getattr(value, "shape", ())
+    shape = () if getattr(value, "is_nested", False) else getattr(value, "shape", ())
     if not isinstance(shape, tuple) or len(shape) != ndim or getattr(value, "grad_fn", None):
         return False
     return bool(shape[-3] <= _MAX_CHANNELS and min(shape[-2:]) >= _MIN_SIDE)

@@ -106,14 +106,12 @@ class Session:
     def finish(self) -> None:
         """Check what is still open, and fill in the report's summary. The hooks stay."""
         engine, states = self.engine, self.engine.states
-        own, states.thread.state = states.thread.state, states.latest
-        with engine.shield():
+        with states.acting_for(states.latest), engine.shield():
             self._settle()
             engine.emit("finish")
             self._note_blind_spots()
             if states.totals.batches or states.totals.steps:
                 write_progress(engine)
-        states.thread.state = own
         self.summarize()
 
     def summarize(self) -> None:
@@ -130,12 +128,8 @@ class Session:
         Session.active = None
 
     def _settle(self) -> None:
-        engine, state = self.engine, self.engine.state
-        state.calls.running = None
-        engine.flush()
-        if state.reads:  # a check may need a second read, once it has the values of its first
-            engine.flush()
-        engine.run_later()
+        self.engine.drain(self.engine.state)
+        self.engine.drain_other_threads(only_ended=False)
 
     def _failure_of(self, error: Exception) -> Failure | None:
         """None for an exception that is no defect, or whose defect is already reported."""

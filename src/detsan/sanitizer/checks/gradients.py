@@ -18,20 +18,24 @@ _STEPS_IN_A_ROW = 3
 
 @dataclass
 class _Probe:
-    """Follows one weight's gradient from one optimizer step to the next."""
+    """Follows one weight's gradient from one optimizer step to the next.
 
-    weight: "weakref.ref[Tensor]"
-    gradient: "weakref.ref[Tensor]"
-    version: int
+    It refers to no tensor, even weakly: torch cannot swap a tensor that has a weak reference.
+    """
+
+    place: tuple[int, int]  # the parameter group, and the weight's position in it
+    stamp: tuple[int, int]  # the gradient's id and version
     was_added_to: bool = False
     was_cleared: bool = False
 
-    def untouched_gradient(self) -> Tensor | None:
-        """The gradient, unless the script has replaced it or written to it."""
-        weight, gradient = self.weight(), self.gradient()
-        if weight is None or gradient is None or weight.grad is not gradient:
+    def gradient(self, optimizer: Optimizer) -> Tensor | None:
+        try:
+            gradient: Tensor | None = optimizer.param_groups[self.place[0]]["params"][
+                self.place[1]
+            ].grad
+        except IndexError:  # the script has changed the groups
             return None
-        return gradient if internals.version_of(gradient) == self.version else None
+        return gradient
 
     def note_values(self, values: list[Any]) -> None:
         self.was_cleared |= not values[0]
@@ -50,24 +54,24 @@ class _Loop:
         default_factory=weakref.WeakKeyDictionary
     )
 
-    def open_probes(self) -> list[_Probe]:
-        return [r.probe for r in self.records.values() if r.probe and not r.probe.was_cleared]
+    def open_probes(self) -> list[tuple[_Probe, Tensor | None]]:
+        probes = ((optimizer, record.probe) for optimizer, record in self.records.items())
+        return [(p, p.gradient(optimizer)) for optimizer, p in probes if p and not p.was_cleared]
 
 
 class GradientClearingCheck(Check):
     def before_backward(self, backward: Backward) -> None:
-        for probe in self.engine.state.scratch(_Loop).open_probes():
-            if (gradient := probe.untouched_gradient()) is None:
+        for probe, gradient in self.engine.state.scratch(_Loop).open_probes():
+            if gradient is None or _stamp(gradient) != probe.stamp:
                 probe.was_cleared = True
             else:  # a write through `.data` does not count as a new version
                 self.read([gradient.any()], probe.note_values)
 
     def after_backward(self, backward: Backward) -> None:
-        for probe in self.engine.state.scratch(_Loop).open_probes():
-            if (gradient := probe.gradient()) is not None:
-                version = internals.version_of(gradient)
-                probe.was_added_to |= version != probe.version
-                probe.version = version
+        for probe, gradient in self.engine.state.scratch(_Loop).open_probes():
+            if gradient is not None:
+                probe.was_added_to |= _stamp(gradient) != probe.stamp
+                probe.stamp = _stamp(gradient)
 
     def after_step(self, optimizer: Optimizer) -> None:
         record = self.engine.state.scratch(_Loop).records.setdefault(optimizer, _Record())
@@ -86,14 +90,17 @@ class GradientClearingCheck(Check):
 
 
 def _probe(optimizer: Optimizer) -> _Probe | None:
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
+    for group_number, group in enumerate(optimizer.param_groups):
+        for position, weight in enumerate(group["params"]):
             gradient = weight.grad
             if (
                 type(gradient) is Tensor
                 and internals.has_values(gradient)
                 and not gradient.is_sparse
             ):
-                version = internals.version_of(gradient)
-                return _Probe(weakref.ref(weight), weakref.ref(gradient), version)
+                return _Probe((group_number, position), _stamp(gradient))
     return None
+
+
+def _stamp(gradient: Tensor) -> tuple[int, int]:
+    return id(gradient), internals.version_of(gradient)

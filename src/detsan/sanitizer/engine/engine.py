@@ -138,6 +138,22 @@ class Engine:
             with self.shield():
                 later.popleft()()
 
+    def drain(self, state: StepState) -> None:
+        """Read and report all that is waiting in this state, whose loop has ended."""
+        with self.states.acting_for(state):
+            state.calls.running = None
+            self.flush()
+            if state.reads:  # a check may need a second read, once it has the values of its first
+                self.flush()
+            self.run_later()
+
+    def drain_other_threads(self, only_ended: bool) -> None:
+        by_thread = self.states.by_thread
+        for thread, state in list(by_thread.items()):
+            has_ended = not thread.is_alive() and by_thread.pop(thread, None) is not None
+            if has_ended or not (only_ended or state.is_busy):
+                self.drain(state)
+
     def safe_point(self, flush: bool = False) -> None:
         """A place in the training loop at which findings are completed and the run may stop."""
         if flush:

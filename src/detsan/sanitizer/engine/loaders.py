@@ -94,6 +94,8 @@ class LoaderEvents:
             engine.safe_point(flush=True)
             engine.emit("before_batch", loader_pass)
             again, state.repeat, state.calls.is_expired = state.repeat, None, True
+            if again:
+                state.finder.batches.keep(again)
             engine.safe_point()
         if self._rehearsal and self._rehearsal.is_over(loader_pass):
             raise SystemExit(0)

@@ -1,9 +1,9 @@
 """Where each thread is in its training step."""
 
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from detsan.sanitizer.attribution.batches import ServedBatch
@@ -74,18 +74,18 @@ class States:
     def __init__(self) -> None:
         self.names = SampleNames()
         self.thread = ThreadRecord()
-        self._of_parents: list[list[StepState | None]] = []
+        self._of_parents: list[list[StepState]] = []
         self.reset()
 
     def reset(self) -> None:
         self.totals = Totals()
-        self._all: list[weakref.ref[StepState]] = []  # a state ends with its thread
+        self.by_thread: dict[threading.Thread, StepState] = {}
         self.thread.first_batch = None
         self.latest = self._new()  # the one that trained last
 
     def before_fork(self) -> None:
         """Keep every state alive in the child, where freeing a CUDA tensor may abort."""
-        self._of_parents.append([reference() for reference in self._all])
+        self._of_parents.append(list(self.by_thread.values()))
 
     def after_fork_in_parent(self) -> None:
         del self._of_parents[-1:]
@@ -100,13 +100,21 @@ class States:
         self.latest = self.thread.state or self._new()
         return self.latest
 
+    @contextmanager
+    def acting_for(self, state: StepState) -> Iterator[None]:
+        """Let this thread finish the work of another."""
+        own, self.thread.state = self.thread.state, state
+        try:
+            yield
+        finally:
+            self.thread.state = own
+
     def _busy(self) -> StepState | None:
-        states = (reference() for reference in self._all)
-        return next((state for state in states if state and state.is_busy), None)
+        return next((state for state in list(self.by_thread.values()) if state.is_busy), None)
 
     def _new(self) -> StepState:
         state = self.thread.state = StepState(self.totals, self.names)
-        self._all = [*(known for known in self._all if known()), weakref.ref(state)]
+        self.by_thread[threading.current_thread()] = state
         if batch := self.thread.first_batch:
             state.timeline.current, self.thread.first_batch = batch.loader_pass, None
             state.finder.batches.keep(batch)

@@ -134,6 +134,8 @@ class TrainingEvents:
                 engine.emit("on_inner_forward", module, args, kwargs)
                 engine.stopper.stop_if_due()
             return None
+        if len(engine.states.by_thread) > 1:
+            engine.drain_other_threads(only_ended=True)
         engine.run_later()
         forward, begins_step = None, state.calls.is_expired
         with engine.shield():

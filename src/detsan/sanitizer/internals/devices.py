@@ -22,7 +22,7 @@ _graph_trees = _GraphTrees()
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being built. Then nothing may be read, or allocated and kept."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not torch.cuda.is_initialized():
         return False
     return _graph_trees.is_warming_up or torch.cuda.is_current_stream_capturing()
 
@@ -51,7 +51,7 @@ def watch_graph_trees(patches: Patches) -> None:
 
 def current_stream_key(tensor: Tensor) -> tuple[int, int, int]:
     """The stream of the tensor's device. A `Stream` object takes much longer to get."""
-    return torch._C._cuda_getCurrentStream(tensor.get_device())  # type: ignore[return-value]
+    return torch._C._cuda_getCurrentStream(tensor.get_device())
 
 
 def wait_for_streams(keys: set[tuple[int, int, int]]) -> None:
@@ -59,5 +59,5 @@ def wait_for_streams(keys: set[tuple[int, int, int]]) -> None:
     while keys:
         stream_id, index, kind = key = keys.pop()
         if key != torch._C._cuda_getCurrentStream(index):
-            other = torch.cuda.Stream(stream_id=stream_id, device_index=index, device_type=kind)  # type: ignore[no-untyped-call]
+            other = torch.cuda.Stream(stream_id=stream_id, device_index=index, device_type=kind)
             torch.cuda.current_stream(index).wait_stream(other)

@@ -45,7 +45,7 @@ class CallLog:
         """Record the call of a model or a loss module. None for others, such as transforms."""
         if _only_delegates(module):
             return None
-        if next(module.parameters(), None) is not None:
+        if next(iter(module.parameters()), None) is not None:
             reference: Callable[[], nn.Module | None] = weakref.ref(module)
         elif any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             reference = lambda: module  # noqa: E731  # often a temporary, as in MSELoss()(x, y)

@@ -1,15 +1,18 @@
 """Running a recorded call again, without changing the user's model or random state."""
 
 import io
+import random
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from copy import deepcopy
 from itertools import takewhile
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -46,7 +49,10 @@ def rerun(
     if module is None or any(tensor.is_meta for tensor in tensors_in(inputs)):
         raise NotRepeatableError
     with ExitStack() as context:
-        context.enter_context(undisturbed(module.buffers()))
+        frozen = (weight for weight in module.parameters() if not weight.requires_grad)
+        context.enter_context(
+            undisturbed([*module.buffers(), *frozen])
+        )  # `forward` may update an EMA
         module = _copy_of(module, {})
         call.random.restore()
         context.enter_context(torch.set_grad_enabled(call.grad_enabled))
@@ -69,7 +75,9 @@ def as_first_run(call: Call, stack: stacks.Stack) -> stacks.Stack:
 @contextmanager
 def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
     """Hide the block's output, and restore the buffers and the random state after it."""
-    copies = [(buffer, buffer.clone()) for buffer in buffers]
+    copies = [
+        (buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers if _is_dense(buffer)
+    ]
     silence = io.StringIO()
     try:
         with (
@@ -83,7 +91,13 @@ def undisturbed(buffers: Iterable[Tensor] = ()) -> Iterator[None]:
             yield
     finally:
         for buffer, saved in copies:
-            buffer.data.copy_(saved)  # .data hides the write from a pending backward pass
+            buffer.data.copy_(saved)  # through .data, or a pending backward pass would object
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """False for what cannot be copied back: an expanded, sparse or lazy tensor."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not tensor.is_meta and 0 not in tensor.stride()
 
 
 def _copy_of(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
@@ -100,6 +114,10 @@ def _copy_of(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
                 value = MethodType(value.__func__, copy)
             elif isinstance(value, Tensor) and value.numel() <= SMALL and value.grad_fn is None:
                 value = value if value.requires_grad else value.clone()
+            elif isinstance(value, torch.Generator):
+                value = torch.Generator(value.device).set_state(value.get_state())
+            elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+                value = deepcopy(value)
             vars(copy)[name] = value.copy() if type(value) in _CONTAINERS else value
         internals.replace_submodules(copy, lambda child: _copy_of(child, copies))
         internals.drop_output_hooks(copy)

@@ -48,6 +48,8 @@ class Snapshot:
             large.drop()
 
     def _keep(self, tensor: Tensor) -> "Tensor | _Large":
+        if tensor.is_nested:  # it has no shape to keep
+            return torch.empty(0, device="meta")
         count = tensor.numel()
         if count > SMALL:
             self.nbytes += count * tensor.element_size()

@@ -6,7 +6,7 @@ class's own `__copy__` or `__setitem__` may write to the original.
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +33,8 @@ def children(node: Any) -> dict[Any, Any]:
     attributes = getattr(node, "__dict__", {})
     if isinstance(node, Mapping):
         return dict(attributes or node)
+    if fields := getattr(type(node), "__dataclass_fields__", None):
+        return dict(attributes) or {f: getattr(node, f) for f in fields if hasattr(node, f)}
     holds_tensors = any(isinstance(value, Tensor) for value in attributes.values())
     return dict(attributes) if holds_tensors or not _FIELD_LISTS.isdisjoint(attributes) else {}
 
@@ -50,7 +52,7 @@ class Parts:
         attributes = getattr(node, "__dict__", None)
         if isinstance(node, list | tuple | dict):
             return cls(type(node), dict(attributes or ()), children)
-        return cls(type(node) if attributes else dict, {}, children)
+        return cls(type(node) if attributes or is_dataclass(node) else dict, {}, children)
 
     def build(self) -> Any:
         kind, items = self.kind, self.children
@@ -68,7 +70,11 @@ class Parts:
                 base.__setitem__(copy, key, value)
         else:
             copy = blank_instance(kind)
-            vars(copy).update(items)
+            if hasattr(copy, "__dict__"):
+                vars(copy).update(items)
+            else:  # a dataclass with slots
+                for name, value in items.items():
+                    object.__setattr__(copy, name, value)
         if self.attributes:  # some dicts repeat their items as attributes
             vars(copy).update({k: items.get(k, v) for k, v in self.attributes.items()})
         return copy

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from detsan.findings import Finding
@@ -51,7 +51,7 @@ class _Suspect:
     loss_is_finite: bool
     batch: ServedBatch | None
     is_latest: bool = True  # no other backward pass has come since
-    weights: list["weakref.ref[Tensor]"] = field(default_factory=list)  # if it has no optimizer
+    modules: list["weakref.ref[nn.Module]"] = field(default_factory=list)  # if it has no optimizer
 
 
 @dataclass
@@ -59,7 +59,8 @@ class _Loop:
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)
     suspect: _Suspect | None = None
     rerun: StepRerun | None = None
-    skips: int = 0  # backward passes in a row with non-finite gradients
+    skips: int = 0  # steps in a row with non-finite gradients
+    accumulates_bad: bool = False  # this backward pass adds to gradients that are not finite
     # The loss terms that a model returned, until a backward pass follows.
     terms: tuple[list[Tensor], stacks.Stack] | None = None
     loss: float | None = None  # the sum of the finite losses since the last optimizer step
@@ -101,6 +102,15 @@ class NonFiniteCheck(Check):
             if len(terms) > 1 or loop.terms is None or len(loop.terms[0]) == 1:
                 loop.terms = terms, forward.call.stack
 
+    def before_backward(self, backward: Backward) -> None:
+        """After a bad step, see whether its gradients are still there, as under accumulation."""
+        loop = self._loop
+        loop.accumulates_bad = bool(loop.suspect or loop.skips) and not all_finite(
+            self._gradients()
+        )
+        if not loop.accumulates_bad:
+            self._dismiss()
+
     def after_backward(self, backward: Backward) -> None:
         loop, weights = self._loop, self._weights()
         loop.terms = None
@@ -119,8 +129,7 @@ class NonFiniteCheck(Check):
         if loop.suspect or loop.rerun:
             self._protect_weights(optimizer)
         if optimizer not in self._histories:
-            self._histories[optimizer] = TrainingHistory()
-            self._histories[optimizer].note_weights(self._weights(optimizer))
+            self._histories[optimizer] = TrainingHistory(optimizer)
         self._diagnosis.history, loop.has_stepped = self._histories[optimizer], True
         self._record_loss()
 
@@ -165,22 +174,21 @@ class NonFiniteCheck(Check):
         loss, *norms = (value for array in read for value in array.tolist())
         # A norm can overflow where every value is finite.
         gradients_are_finite = all(map(math.isfinite, norms)) or all_finite(gradients)
-        loop.skips = 0 if gradients_are_finite else loop.skips + 1
+        loop.skips = 0 if gradients_are_finite else loop.skips + (not loop.accumulates_bad)
         if loop.suspect:
             loop.suspect.is_latest = False
-            if gradients_are_finite or loop.skips == 1 or backward.is_scaled:
-                self._dismiss()
         if loop.has_stepped:
             loop.loss, loop.has_stepped = None, False
         if math.isfinite(loss) and backward.loss is not None:
             loop.loss, loop.loss_stack = loss + (loop.loss or 0), backward.stack
         if not math.isfinite(loss) or not (gradients_are_finite or backward.is_scaled):
             self._suspect(loss, backward.stack)
-        elif loop.skips == _MAX_SKIPS:
+        elif loop.skips == _MAX_SKIPS and not loop.accumulates_bad:
             self._report_endless_skips(backward.stack)
         if not (loop.optimizers or self._unstepped):  # the script updates the weights itself
             if loop.suspect:
-                loop.suspect.weights = list(map(weakref.ref, self._weights()))
+                modules = self.engine.state.calls.learning_modules()
+                loop.suspect.modules = list(map(weakref.ref, modules))
             self._record_loss()
             loop.has_stepped = True
         self._diagnosis.tape.clear()
@@ -193,9 +201,10 @@ class NonFiniteCheck(Check):
         A probe of batch sizes, such as Ultralytics' AutoBatch, never uses them.
         """
         suspect = self._loop.suspect
-        if suspect is None or not suspect.weights:
+        if suspect is None or not suspect.modules:
             return
-        if not all_finite([weight for ref in suspect.weights if (weight := ref()) is not None]):
+        modules = (module for ref in suspect.modules if (module := ref()) is not None)
+        if not all_finite([weight for module in modules for weight in module.parameters()]):
             self._loop.suspect = None
             self.engine.submit(suspect.pending.changed(severity="error"))
 

@@ -2,10 +2,10 @@
 
 import weakref
 from collections import deque
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from detsan.divergence import EXPLODED, LossTrend
 from detsan.sanitizer import internals
@@ -17,23 +17,20 @@ _WEIGHTS_KEPT = 8
 class TrainingHistory:
     """The history of one optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, optimizer: Optimizer | None = None) -> None:
         self.trend = LossTrend()
         self.first_loss: float | None = None
         self.recent: deque[float] = deque(maxlen=_RECENT)
-        self._first_norms: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        # Not the weights themselves: torch cannot swap a tensor that has a weak reference.
+        self._optimizer = weakref.ref(optimizer) if optimizer else None
+        self._group_count = len(optimizer.param_groups) if optimizer else 0
+        self._first_norms = self._norms()  # they stay on the device until they are needed
 
     def add(self, loss: float) -> None:
         if self.first_loss is None:
             self.first_loss = loss
         self.recent.append(loss)
         self.trend.add(loss)
-
-    def note_weights(self, weights: Sequence[Tensor]) -> None:
-        """Keep the first norms of a few weights. They stay on the device until they are needed."""
-        large = [w for w in weights if w.dim() > 1 and type(w) is torch.nn.Parameter]
-        chosen = large[:: len(large) // _WEIGHTS_KEPT + 1]
-        self._first_norms = [(weakref.ref(weight), _norm(weight)) for weight in chosen]
 
     def describe(self) -> str:
         if not self.recent:
@@ -43,11 +40,15 @@ class TrainingHistory:
 
     @property
     def has_exploded(self) -> bool:
-        weights = ((weight(), first) for weight, first in self._first_norms)
-        norms = ((float(_norm(w)), float(first)) for w, first in weights if w is not None)
-        return self.trend.has_exploded or any(now > EXPLODED * max(was, 1) for now, was in norms)
+        pairs = zip(self._norms(), self._first_norms, strict=False)
+        has_grown = (float(now) > EXPLODED * max(float(first), 1) for now, first in pairs)
+        return self.trend.has_exploded or any(has_grown)
 
-
-def _norm(weight: Tensor) -> Tensor:
-    norm: Tensor = internals.local_values(weight.detach()).float().norm()
-    return norm
+    def _norms(self) -> list[Tensor]:
+        """The norms of a few weights, of the groups that the optimizer began with."""
+        optimizer = self._optimizer() if self._optimizer else None
+        groups = optimizer.param_groups[: self._group_count] if optimizer else []
+        weights = [weight for group in groups for weight in group["params"]]
+        large = [w for w in weights if type(w) is torch.nn.Parameter and w.dim() > 1]
+        chosen = large[:: len(large) // _WEIGHTS_KEPT + 1]
+        return [internals.local_values(weight.detach()).float().norm() for weight in chosen]

@@ -5,10 +5,12 @@ tensor itself, and one `cat` later joins them all. That is safe only where the s
 change the tensor in place, so each line of code gets a copy until it has shown that it does not.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from detsan.sanitizer.checks.operators.op_call import (
 CAPACITY = 1024
 _MAX_READ = 4096  # elements. Of a larger tensor, only the minimum and the maximum are read
 
+_OWN_FRAMES = 6  # at least this many lie between an operator and the caller that we look for
 _OFFSET = itemgetter(1)
 
 Site = tuple[int, ...]  # the instruction offsets of a stack
@@ -51,9 +54,15 @@ class DeferredChecks:
         self._is_unchanged: dict[Site, bool] = {}
 
     def repeat_of(self, values: Tensor, low: float, high: float) -> Tensor | None:
-        """The safe values of the same check, if it is recorded. An index is often used twice."""
+        """The safe values of the same check, if it is recorded.
+
+        torchvision uses many an index twice. Other code gets a new copy each time, since a write
+        through `.data` or by a collective changes no version, and would leave the copy stale.
+        """
         entry = self._latest.get(id(values))
         if entry is None or (entry.check.low, entry.check.high) != (low, high):
+            return None
+        if not _is_called_by_torchvision():
             return None
         return entry.safe if internals.version_of(values) == entry.version else None
 
@@ -74,7 +83,12 @@ class DeferredChecks:
             version = internals.version_of(given)
             check.values = given if self._is_unchanged.get(site) else given.clone()
             self.entries.append(entry := _Entry(check, check.values, given, version, safe, site))
-            if safe is not None and given is values and not check.written:
+            if (
+                safe is not None
+                and given is values
+                and not check.written
+                and _is_called_by_torchvision()
+            ):
                 self._latest[id(values)] = entry
         return values if safe is None else safe
 
@@ -131,6 +145,13 @@ class TakenChecks:
                 continue
             if (violation := check.evaluate(lowest, highest)) and _is_as_it_was(entry):
                 yield violation
+
+
+def _is_called_by_torchvision() -> bool:
+    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith("detsan.sanitizer"):
+        frame = frame.f_back
+    return frame is not None and module.startswith("torchvision.")
 
 
 def _is_as_it_was(entry: _Entry) -> bool:

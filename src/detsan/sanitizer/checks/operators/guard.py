@@ -93,7 +93,8 @@ class Guard:
 
     def _guard_python_roi_align(self, module: ModuleType) -> None:
         """In deterministic mode on a GPU, torchvision runs a compiled function, not its kernel."""
-        if (function := getattr(module, "_roi_align", None)) is None:
+        function: Any = getattr(module, "_roi_align", None)
+        if function is None:
             return
 
         def guarded(*args: Any) -> Any:

@@ -13,7 +13,7 @@ from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Preco
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 
-MAX_KEPT_ELEMENTS = 2**18  # elements; a deferred check does not keep a larger tensor alive
+MAX_KEPT_ELEMENTS = 2**16  # elements; a deferred check does not keep a larger tensor alive
 _MAX_LIST_LENGTH = 32  # up to this many values, Python's min and max are faster than a kernel
 
 
@@ -166,13 +166,7 @@ class OpCall:
 
     def release_arguments(self) -> None:
         """A deferred check is kept for most of a step. It must hold no graph or large tensor."""
-        first, *others = self.given
-        if not isinstance(first, Tensor):
-            return
-        if first.numel() > MAX_KEPT_ELEMENTS:
-            self.given = (torch.empty(first.shape, dtype=first.dtype, device="meta"), *others)
-        elif first.requires_grad:
-            self.given = (first.detach(), *others)
+        self.given = _released(self.given)
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
         """Report a violation that the shapes alone show."""
@@ -188,6 +182,21 @@ class Sink:
     violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
     defer: Callable[[RangeCheck, Tensor, bool], Tensor] = lambda check, values, clamps: values
+
+
+def _released(values: Any) -> Any:
+    """A tuple or a list like `values`, with only the shapes of its large tensors."""
+    kept = list(values)
+    for n, value in enumerate(values):
+        if type(value) is list:
+            kept[n] = _released(value)
+        elif not isinstance(value, Tensor):
+            continue
+        elif value.numel() > MAX_KEPT_ELEMENTS:
+            kept[n] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        elif value.requires_grad:
+            kept[n] = value.detach()
+    return type(values)(kept)
 
 
 def _compact(values: Tensor) -> Tensor:
