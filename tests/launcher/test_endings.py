@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from scripts import indices, is_blamed, only, run_script
 
 LOOP = """
@@ -105,3 +106,92 @@ def test_a_spawned_worker_names_its_sample(tmp_path):
     finding = only(run_script(tmp_path, source).report.findings, "index-out-of-bounds")
     assert is_blamed(finding, tmp_path)
     assert (indices(finding), finding.step) == ([5], 5)
+
+
+def test_a_caught_exit_is_no_error_and_keeps_nothing_alive(tmp_path):
+    source = """
+        import gc, sys, threading, weakref
+        import torch
+
+        def attempt():
+            global weight
+            tensor = torch.ones(1)
+            weight = weakref.ref(tensor)
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                sys.exit(2)
+
+        gc.disable()
+        try:
+            attempt()
+        except SystemExit:
+            pass
+        print("freed", weight() is None)
+        thread = threading.Thread(target=attempt)
+        thread.start()
+        thread.join()
+        try:
+            attempt()
+        except SystemExit as leaving:
+            kept = leaving
+        torch.nn.Linear(2, 1)(torch.ones(2)).backward()
+    """
+    outcome = run_script(tmp_path, source)
+    assert (outcome.status, outcome.report.findings, outcome.out) == (0, [], "freed True\n")
+    assert "Exception ignored" not in outcome.err
+
+
+@pytest.mark.parametrize("handler", ["kept = leaving; raise", "sys.exit(leaving.code)"])
+def test_an_exit_that_is_caught_and_passed_on(tmp_path, handler):
+    inner = "try: main()\\n except Exception: sys.exit(5)"
+    start = f"exec('try:\\n {inner}\\nexcept SystemExit as leaving: {handler}')"
+    outcome = run_loop(tmp_path, "1 / 0  # blame", start=start)
+    assert outcome.status == 5
+    assert is_blamed(only(outcome.report.findings, "uncaught-exception", "error"), tmp_path)
+
+
+PARENT = """
+    import multiprocessing, subprocess, sys
+    import torch
+
+    def train():
+        torch.nn.Linear(2, 1)(torch.ones(2)).backward()
+
+    def crash():
+        train()
+        1 / 0
+
+    def probe(**options):
+        command = [sys.executable, "-c", "import torch, no_such_package"]
+        print(subprocess.run(command, capture_output=True, text=True, **options).stderr)
+
+    child = multiprocessing.get_context("fork").Process(target=crash)
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "severities"),
+    [
+        ("probe()", 0, ["note"]),
+        ("probe(); crash()", 1, ["note", "error"]),
+        ("probe(); train(); raise subprocess.CalledProcessError(1, 'probe')", 1, ["error"]),
+        ("child.start(); child.join()", 0, ["warning"]),
+        ("child.start(); child.join(); sys.exit(child.exitcode)", 1, ["error"]),
+    ],
+)
+def test_a_childs_failure_is_an_error_unless_its_parent_continues(
+    tmp_path, action, status, severities
+):
+    outcome = run_script(tmp_path, PARENT.format(action))
+    assert outcome.status == status
+    assert [finding.severity for finding in outcome.report.findings] == severities
+    assert "uncaught-exception" not in outcome.out
+
+
+def test_a_shell_that_hides_the_status_does_not_hide_the_error(tmp_path):
+    command = ("--", "sh", "-c", "python train.py | cat")
+    outcome = run_script(tmp_path, "import torch; 1 / 0", command=command)
+    assert outcome.status == 1
+    only(outcome.report.findings, "uncaught-exception", "error")

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from scripts import is_blamed, only, run_script
 
 
@@ -79,7 +80,9 @@ def test_lightning_reaches_validation_and_saving_and_leaves_no_checkpoint(tmp_pa
             return torch.utils.data.DataLoader(torch.ones(10**6, 1))
 
         quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(max_epochs=1000, num_sanity_val_steps=0, **quiet)
+        trainer = lightning.Trainer(
+            max_epochs=1000, num_sanity_val_steps=0, accumulate_grad_batches=16, **quiet
+        )
         trainer.fit(Module(), loader(), loader())
     """
     outcome = run_script(tmp_path, source, "--rehearse")
@@ -88,6 +91,7 @@ def test_lightning_reaches_validation_and_saving_and_leaves_no_checkpoint(tmp_pa
     assert outcome.out == epoch.format(0) + epoch.format(1)
     assert list(files_in(tmp_path)) == ["train.py"]
     assert "rehearsal" in outcome.err
+    assert "no optimizer step" not in outcome.err
 
 
 def test_a_fault_after_a_long_epoch_is_found_and_the_checkpoint_is_unharmed(tmp_path):
@@ -147,3 +151,138 @@ def test_no_write_reaches_a_real_file_through_a_link(tmp_path):
     rehearsed = run_script(tmp_path, source, "--rehearse")
     assert files_in(tmp_path) | {"train.py": b""} == before
     assert rehearsed.out == run_script(tmp_path, source).out, rehearsed.err
+
+
+ACCUMULATING = """
+    import torch
+    from torch.utils.data import DataLoader
+
+    class Repeated:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    class Endless(DataLoader):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            object.__setattr__(self, "batch_sampler", Repeated(self.batch_sampler))
+            self.stream = super().__iter__()
+
+        def __len__(self):
+            return len(self.batch_sampler.sampler)
+
+        def __iter__(self):
+            for _ in range({count}):
+                yield next(self.stream)
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    training = {kind}(torch.ones(10**4, 1), num_workers=1)
+    validation = {kind}(torch.ones(10**4, 1))
+    for epoch in range(1000):
+        updates = 0
+        for number, batch in enumerate(training, 1):
+            model(batch).sum().backward()
+            if number % 8 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                updates += 1
+        with torch.no_grad():
+            print(number, updates, len([model(batch) for batch in validation]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "epochs"),
+    [
+        ("DataLoader", "0", ["8 1 3", "8 1 3"]),
+        ("Endless", "10**4", ["8 1 3", "8 1 3"]),
+        ("Endless", "len(self)", ["3 0 3", "3 0 3", "8 1 3"]),
+    ],
+)
+def test_accumulation_reaches_an_optimizer_step(tmp_path, kind, count, epochs):
+    outcome = run_script(tmp_path, ACCUMULATING.format(kind=kind, count=count), "--rehearse")
+    assert (outcome.status, outcome.report.findings) == (0, []), outcome.err
+    assert outcome.out.splitlines() == epochs
+    assert "the rehearsal" not in str(outcome.report.summary["not_seen"])
+
+
+def test_native_writers_are_contained_and_their_files_can_be_read(tmp_path):
+    source = """
+        import warnings
+        import cv2, numpy, onnx, onnxruntime, safetensors.numpy, safetensors.torch, torch
+        from torch.package import PackageExporter, PackageImporter
+
+        warnings.simplefilter("ignore")
+        model, example = torch.nn.Linear(2, 2), torch.ones(2)
+        for traced in torch.jit.trace(model, example), torch.jit.trace(torch.relu, example):
+            traced.save("traced.pt")
+            torch.jit.load("traced.pt")(example)
+        torch.jit.script(model)._save_for_lite_interpreter("lite.ptl")
+        torch.export.save(torch.export.export(model, (example,)), "exported.pt2")
+        torch.export.load("exported.pt2").module()(example)
+        with PackageExporter("package.pt") as package:
+            package.save_text("notes", "text", "packed")
+        assert PackageImporter("package.pt").load_text("notes", "text") == "packed"
+
+        torch.onnx.export(model, (example,), "model.onnx", dynamo=False)
+        onnx.checker.check_model("model.onnx")
+        onnx.shape_inference.infer_shapes_path("model.onnx", "shapes.onnx")
+        onnx.save(onnx.load("shapes.onnx"), "large.onnx", save_as_external_data=True,
+                  location="large.data", size_threshold=0)
+        onnx.load("large.onnx")
+        onnxruntime.InferenceSession("large.onnx", providers=["CPUExecutionProvider"])
+
+        frame = numpy.zeros((16, 16, 3), "uint8")
+        safetensors.numpy.save_file({"frame": frame}, "frame.safetensors")
+        assert safetensors.safe_open("frame.safetensors", "np").keys() == ["frame"]
+        safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+        model.load_state_dict(safetensors.torch.load_file("model.safetensors"))
+        video = cv2.VideoWriter("video.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (16, 16))
+        video.write(frame)
+        video.release()
+        assert cv2.VideoCapture("video.avi").read()[0]
+        cv2.imwritemulti("pages.tiff", [frame, frame])
+        assert cv2.imcount("pages.tiff") == 2
+        assert not cv2.imwrite("nowhere/frame.png", frame)
+        storage = cv2.FileStorage("camera.yml", cv2.FILE_STORAGE_WRITE)
+        storage.write("focus", 2)
+        storage.release()
+        storage = cv2.FileStorage("camera.yml", cv2.FILE_STORAGE_READ)
+        assert storage.getNode("focus").real() == 2
+    """
+    for name in ("train.py", "traced.pt", "exported.pt2", "package.pt", "model.onnx", "video.avi"):
+        (tmp_path / name).write_text("real")
+    before = files_in(tmp_path)
+    outcome = run_script(tmp_path, source, "--rehearse")
+    assert outcome.status == 0, outcome.err
+    assert files_in(tmp_path) | {"train.py": b"real"} == before
+    assert "kept none of its files" in outcome.err
+
+
+def test_real_files_that_changed_are_named(tmp_path):
+    work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
+    for folder in work, elsewhere:
+        folder.mkdir()
+        for name in ("changed", "deleted", "same"):
+            (folder / name).write_text("real")
+    source = """
+        import subprocess, time
+
+        open("../elsewhere/contained", "w").close()
+        script = "echo >> changed; rm deleted; mkdir -p a/b; touch a/b/new ../elsewhere/changed"
+        subprocess.run(["sh", "-c", script])
+        time.sleep(0.6)  # so that the report has been written
+        print("done")
+    """
+    with open(work / "log.txt", "w") as log:
+        streams = {"capture_output": False, "stdout": log, "stderr": log}
+        outcome = run_script(work, source, "--rehearse", **streams)
+    changed = [str(elsewhere / "changed"), "a/b/new", "changed", "deleted"]
+    assert outcome.report.summary["changed_files"] == changed
+    last_line = (work / "log.txt").read_text().splitlines()[-1]
+    assert f"4 real files changed: {', '.join(changed)}" in last_line
+    assert "kept none" not in last_line

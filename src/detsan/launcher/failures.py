@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from detsan.findings import Finding, Report
+from detsan.launcher.children import is_handled
 from detsan.launcher.stderr import Stderr
 from detsan.logs import Scan, diagnose, read_lines
 from detsan.runtime.journal import ProcessRecord
@@ -32,9 +33,8 @@ def explain_failure(
         or any(e.rule != _UNEXPLAINED for e in report.errors)
     ):
         return []
-    has_crashed = bool(
-        report.errors or not 0 < status <= _SIGNAL_BASE or any(p.has_raised for p in processes)
-    )
+    has_raised = any(p.has_raised and not is_handled(p, status) for p in processes)
+    has_crashed = bool(report.errors or not 0 < status <= _SIGNAL_BASE or has_raised)
     if not has_crashed and report.summary["steps"]:  # the sanitizer would have seen it
         return []
     causes = _causes_in(stderr, status)

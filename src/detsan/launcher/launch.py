@@ -12,6 +12,7 @@ from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
 from detsan.launcher.annotations.background import AnnotationChecker
 from detsan.launcher.annotations.results import CAUSE, add_to_report, warnings_of
+from detsan.launcher.changed_files import FileWatch
 from detsan.launcher.command import resolve_command, watched_environment
 from detsan.launcher.failures import STOPPED_BY_USER, explain_failure
 from detsan.launcher.merge import merge_entries, summarize
@@ -52,8 +53,12 @@ def launch(
         with _scratch_folder(rehearse) as scratch, closing(follow_stderr()) as stderr:
             settings = replace(settings, scratch=scratch)
             folder.settings.write_text(settings.to_json())
+            files = FileWatch(command, scratch) if scratch else None
             status = run_child(command, watched_environment(folder, scratch), stderr, poll)
-        report, entries = _collect(folder, settings)
+            report, entries = _collect(folder, settings, status)
+            if files:
+                report.summary["changed_files"] = files.changed()
+                report.summary["not_seen"] += files.not_seen()
         _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))
         for finding in settings.policy.apply(causes):
@@ -68,9 +73,11 @@ def launch(
     return report
 
 
-def _collect(folder: SharedFolder, settings: Settings) -> tuple[Report, list[Entry]]:
+def _collect(
+    folder: SharedFolder, settings: Settings, status: int | None = None
+) -> tuple[Report, list[Entry]]:
     processes = read_journals(folder) + read_old_pythons(folder, settings.policy)
-    entries = [e for e in merge_entries(processes) if settings.policy.wants(e.finding.rule)]
+    entries = [e for e in merge_entries(processes, status) if settings.policy.wants(e.finding.rule)]
     findings = [_with_relative_paths(entry.finding) for entry in entries]
     return Report(findings, summarize(processes, bool(settings.scratch))), entries
 

@@ -5,20 +5,29 @@ from typing import Any
 
 from detsan.findings import counted, merge_repeat
 from detsan.launcher.annotations.results import name_sources
+from detsan.launcher.children import as_handled, is_handled
 from detsan.launcher.crashes import crash_entry
 from detsan.runtime.journal import Entry, ProcessRecord
 
+_MAX_NAMED_FILES = 5
 
-def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
-    """All entries in time order, with repeats merged.
+
+def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> list[Entry]:
+    """All entries in time order, with repeats merged. `status` is None while the command runs.
 
     Secondary errors are dropped if their cause is known. Otherwise only the first one is kept.
     """
-    entries = [entry for process in processes for entry in process.entries.values()]
-    secondary = [entry.finding for entry in entries if entry.is_secondary]
-    entries += filter(None, (crash_entry(process, secondary) for process in processes))
+    secondary = [e.finding for p in processes for e in p.entries.values() if e.is_secondary]
+    found = [
+        (entry, process)
+        for process in processes
+        for entry in filter(None, [*process.entries.values(), crash_entry(process, secondary)])
+    ]
+    entries = [as_handled(e, p) if is_handled(p, status) else e for e, p in found]
+    if status and secondary and not _has_cause(entries):  # the parent noticed the failure late
+        entries = [entry for entry, _ in found]
     entries.sort(key=lambda entry: entry.time)
-    if any(entry.finding.severity == "error" and not entry.is_secondary for entry in entries):
+    if _has_cause(entries):
         entries = [entry for entry in entries if not entry.is_secondary]
     else:
         later = [entry for entry in entries if entry.is_secondary][1:]
@@ -31,6 +40,10 @@ def merge_entries(processes: list[ProcessRecord]) -> list[Entry]:
     return list(merged.values())
 
 
+def _has_cause(entries: list[Entry]) -> bool:
+    return any(entry.finding.severity == "error" and not entry.is_secondary for entry in entries)
+
+
 def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]:
     blind_spots = [spot for process in processes for spot in process.blind_spots]
     watched = [process for process in processes if process.is_watched]
@@ -38,8 +51,10 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
         blind_spots.append("no process imported torch")
     totals = {
         key: sum(process.progress.get(key, 0) for process in processes)
-        for key in ("steps", "batches", "samples", "validated")
+        for key in ("steps", "batches", "samples", "validated", "optimizer_steps")
     }
+    if not totals.pop("optimizer_steps") and rehearsal:
+        blind_spots.append("the rehearsal saw no optimizer step")
     if not totals.pop("validated") and rehearsal:
         blind_spots.append("the rehearsal reached no validation")
     assumed = [text for process in processes for text in process.assumptions.values()]
@@ -62,7 +77,11 @@ def coverage_line(summary: dict[str, Any]) -> str:
         f"watched {counted(summary['processes'], 'process')}, "
         f"{counted(summary['steps'], 'training step')} and {counted(summary['samples'], 'sample')}"
     )
-    if summary.get("rehearsal"):
+    if changed := summary.get("changed_files"):
+        names, others = changed[:_MAX_NAMED_FILES], len(changed) - _MAX_NAMED_FILES
+        watched += f" in a rehearsal, during which {counted(len(changed), 'real file')} changed: "
+        watched += ", ".join(names) + (f" and {others:,} more" if others > 0 else "")
+    elif summary.get("rehearsal"):
         watched += " in a rehearsal, and kept none of its files"
     lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
     sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]

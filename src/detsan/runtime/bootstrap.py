@@ -28,6 +28,7 @@ def start_process(sanitizer_module: str) -> None:
         return  # the run is over, or this machine cannot see its folder
     journal = Journal(folder)
     journal.begin()
+    journal.adopt_children()
     pid = os.getpid()
     if settings.scratch:
         _install_overlay(settings.scratch, folder)

@@ -14,6 +14,7 @@ from detsan.runtime.descriptors import CrashFile, OpenFile
 from detsan.runtime.shared_folder import SharedFolder
 
 HELD = "held"  # the key of an error that its process is still investigating
+_PARENT_VARIABLE = "DETSAN_PARENT"
 _PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
 
 
@@ -32,12 +33,18 @@ class Journal:
         self.folder = folder
         self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
         self.opened_file = Path(f"{self.stem}.opened")
+        self.parent = os.environ.get(_PARENT_VARIABLE)  # the name of its parent's journal
+        self._has_trained = False
         self._progress: OpenFile | None = None
         self._crash_file: CrashFile | None = None
 
     def begin(self) -> None:
         """Create the journal, so that the launcher counts this process."""
-        self._append({})
+        self._append({"parent": self.parent})
+
+    def adopt_children(self) -> None:
+        """Make the processes that this one starts name it as their parent."""
+        os.environ[_PARENT_VARIABLE] = self.stem.name
 
     def record_crashes(self) -> None:
         """Save the stack at a fatal signal, unless the script uses faulthandler itself."""
@@ -54,6 +61,7 @@ class Journal:
                 "finding": finding,
                 "time": entry.time,
                 "secondary": entry.is_secondary,
+                "parent": self.parent,  # a forked child has not called `begin`
             }
         )
 
@@ -88,6 +96,9 @@ class Journal:
             if self._progress is None:
                 self.begin()
                 self._progress = OpenFile(f"{self.stem}.progress")
+            if state.get("steps") and not self._has_trained:
+                self._has_trained = True
+                self._append({"first_step_time": time.time()})
             if self._crash_file:
                 self._crash_file.reopen_if_closed()
             descriptor = self._progress.fileno()
@@ -111,10 +122,24 @@ class ProcessRecord:
     crash_time: float = field(default_factory=time.time)
     has_raised: bool = False
     is_watched: bool = True
+    parent_name: str | None = None
+    parent: "ProcessRecord | None" = None  # the watched process that started it
+    first_step_time: float | None = None
+
+    @property
+    def ended_before_training(self) -> bool:
+        """Whether its parent began to train after this process had failed."""
+        times = [entry.time for entry in self.entries.values()]
+        times += [self.crash_time] if self.crash else []
+        began = self.parent.first_step_time if self.parent else None
+        return began is not None and bool(times) and max(times) < began
 
 
 def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
-    return [_read_journal(path) for path in sorted(folder.live.glob("*.journal"))]
+    processes = {path.stem: _read_journal(path) for path in sorted(folder.live.glob("*.journal"))}
+    for process in processes.values():
+        process.parent = processes.get(process.parent_name or "")
+    return list(processes.values())
 
 
 def read_opened(file: Path) -> list[str]:
@@ -126,7 +151,8 @@ def wait_for_cause(folder: SharedFolder, seconds: float) -> None:
     """Wait for another process to report an error: torchrun kills all ranks when one exits."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        entries = (entry for process in read_journals(folder) for entry in process.entries.values())
+        processes = (p for p in read_journals(folder) if not p.ended_before_training)
+        entries = (entry for process in processes for entry in process.entries.values())
         if any(
             e.finding.severity == "error" and not e.is_secondary and e.key != HELD for e in entries
         ):
@@ -137,7 +163,10 @@ def wait_for_cause(folder: SharedFolder, seconds: float) -> None:
 def _read_journal(path: Path) -> ProcessRecord:
     process = ProcessRecord()
     for record in _records(path):
-        if "blind_spot" in record:
+        process.parent_name = record.get("parent", process.parent_name)
+        if "first_step_time" in record:
+            process.first_step_time = record["first_step_time"]
+        elif "blind_spot" in record:
             process.blind_spots.append(record["blind_spot"])
         elif "assumption" in record:
             process.assumptions[record["key"]] = record["assumption"]

@@ -2,15 +2,21 @@
 
 import atexit
 import sys
+import time
+import weakref
 from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
 
-from detsan.errors import SanitizerError
-from detsan.runtime.journal import Journal
+from detsan.errors import DetsanError, SanitizerError
+from detsan.logs import exceptions
+from detsan.runtime.exits import PendingExit
+from detsan.runtime.journal import Entry, Journal
 from detsan.runtime.ownership import owner_of
 from detsan.runtime.patches import Function, Patches
 from detsan.runtime.settings import Settings
+from detsan.sanitizer import internals
+from detsan.sanitizer.engine.rehearsal import is_end_of_epoch
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.session import Session
 
@@ -24,7 +30,8 @@ def watch_process(settings: Settings, journal: Journal) -> None:
 class _Endings:
     def __init__(self, session: Session, rehearsing: bool) -> None:
         self._session, self._rehearsing = session, rehearsing
-        self._has_failed = False
+        self._has_failed = self._has_ended = False
+        self._latest_exit: weakref.ref[PendingExit] | None = None
 
     def install(self) -> None:
         patches = Patches()  # never undone
@@ -36,12 +43,47 @@ class _Endings:
     def _fail(self, error: BaseException) -> None:
         if not self._has_failed:
             self._has_failed = True
-            self._session.failed(error)
+            if not is_end_of_epoch(error) and not self._leave_to_launcher(error):
+                self._session.failed(error)
+
+    def _leave_to_launcher(self, error: BaseException) -> bool:
+        """Record the exception of a child that has done no work, without printing or debugging it.
+
+        Its parent may only be asking whether a package works, and may be reading its stderr.
+        """
+        engine, kinds = self._session.engine, [kind.__name__ for kind in type(error).__mro__]
+        if (
+            not (engine.journal and engine.journal.parent and isinstance(error, Exception))
+            or isinstance(error, SanitizerError | DetsanError)
+            or self._session.is_stopping
+            or engine.state.timeline.has_begun
+            or engine.state.load_error
+            or internals.world_size() > 1
+            or "SignalException" in kinds
+            or exceptions.is_secondary(kinds, str(error))
+        ):
+            return False
+        finding = exceptions.finding_for_exception(kinds, str(error))
+        if finding.rule != "uncaught-exception":
+            return False
+        with engine.shield():
+            if placed := engine.reporter.place(finding, stacks.of_traceback(error.__traceback__)):
+                engine.reporter.keep(Entry(f"child {placed.location}", placed, time.time()))
+        return True
+
+    def _exit_was_not_caught(self, pending: PendingExit) -> None:
+        if self._has_ended or self._has_failed:
+            return
+        if pending.error:
+            self._fail(pending.error)
+        else:
+            self._has_failed = True
+            self._session.exiting(pending.frames)
 
     def _on_exception(self, original: Function) -> Function:
         def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             self._fail(error)
-            if isinstance(error, StopIteration) and self._rehearsing:
+            if self._rehearsing and (isinstance(error, StopIteration) or is_end_of_epoch(error)):
                 sys.exit(0)  # a loop that counts iterations has reached the end of its short loader
             # Our own stop has been printed as a finding, and its traceback would add nothing.
             if not (self._session.is_stopping and SanitizerError.__name__ in f"{kind}{error}"):
@@ -54,11 +96,11 @@ class _Endings:
         """Hydra, click and torch's own spawn catch an exception, print it and exit."""
 
         def leave(status: Any = None, /) -> None:
+            self._latest_exit = None
             if status:
-                if error := sys.exc_info()[1]:
-                    self._fail(error)
-                else:
-                    self._session.exiting(list(stacks.live_frames()))
+                # The traceback keeps this frame, and so `pending`, which must not refer back to it.
+                pending = PendingExit(list(stacks.live_frames())[1:], self._exit_was_not_caught)
+                self._latest_exit = weakref.ref(pending)
             original(status)
 
         return leave
@@ -72,6 +114,10 @@ class _Endings:
             except Exception as error:
                 self._fail(error)
                 raise
+            except SystemExit as leaving:
+                if leaving.code and (pending := self._latest_exit and self._latest_exit()):
+                    self._exit_was_not_caught(pending)
+                raise
             finally:
                 self._session.finish()
 
@@ -82,6 +128,10 @@ class _Endings:
         error = getattr(sys, "last_value", None)
         if error and not hasattr(sys, "ps1"):
             self._fail(error)
+        pending = self._latest_exit and self._latest_exit()
+        if pending and not pending.has_script_returned:
+            self._exit_was_not_caught(pending)
+        self._has_ended = True
         self._session.finish()
         self._session.close()  # Python kernels must not outlive the interpreter
 

@@ -6,6 +6,6 @@ launcher removes those that stay empty.
 """
 
 from detsan.runtime.overlay.functions import Overlay
-from detsan.runtime.overlay.layers import remove_empty_folders
+from detsan.runtime.overlay.layers import cache_folders, remove_empty_folders, written_folders
 
-__all__ = ["Overlay", "remove_empty_folders"]
+__all__ = ["Overlay", "cache_folders", "remove_empty_folders", "written_folders"]

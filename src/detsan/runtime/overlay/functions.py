@@ -8,32 +8,16 @@ import os
 import pathlib
 import shutil
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.overlay.layers import REPLACED, Layers, exists, is_dir, os_error, real_os
+from detsan.runtime.overlay.native import redirect_native_code
 from detsan.runtime.overlay.scandir import DirEntry, ScandirIterator
 from detsan.runtime.patches import Function, Patches
 
 _READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
 _CHANGING = ("chmod", "chown", "utime", "truncate", "setxattr")
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-
-# Native code that takes a path: the module, the function, the argument, and whether it writes.
-_NATIVE = (
-    ("torch", "save", 1, True),
-    ("torch", "load", 0, False),
-    ("torch.jit", "save", 1, True),
-    ("torch.jit", "RecursiveScriptModule.save", 1, True),
-    ("torch.jit", "load", 0, False),
-    ("safetensors.torch", "save_file", 1, True),
-    ("safetensors.torch", "load_file", 0, False),
-    ("torchvision.io.image", "write_file", 0, True),
-    ("torchvision.io.image", "read_file", 0, False),
-    ("cv2", "imwrite", 0, True),
-    ("cv2", "imread", 0, False),
-)
 
 
 class Overlay:
@@ -71,8 +55,7 @@ class Overlay:
         if globber := getattr(glob, "_StringGlobber", None):  # and so does 3.13, for `Path.glob`
             for name in {"lstat", "scandir"} & set(vars(globber)):
                 patches.set(globber, name, staticmethod(getattr(os, name)))
-        for module, name, position, writes in _NATIVE:
-            when_imported(module, partial(self._redirect_native, patches, name, position, writes))
+        redirect_native_code(self._layers, patches)
 
     def _redirected(self, redirect: Function, original: Function) -> Function:
         def call(path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,24 +63,6 @@ class Overlay:
             return original(redirect(path, kwargs.get("dir_fd"), follow=follow), *args, **kwargs)
 
         return call
-
-    def _redirect_native(
-        self, patches: Patches, name: str, position: int, writes: bool, module: ModuleType
-    ) -> None:
-        redirect = self._layers.to_write if writes else self._layers.to_read
-
-        def redirected(original: Function) -> Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                moved = [redirect(arg) if n == position else arg for n, arg in enumerate(args)]
-                named = {k: redirect(v) if k in ("f", "filename") else v for k, v in kwargs.items()}
-                return original(*moved, **named)
-
-            return call
-
-        kind, _, name = name.rpartition(".")
-        owner = getattr(module, kind, None) if kind else module
-        if hasattr(owner, name):
-            patches.wrap(owner, name, redirected)
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         # Through an opener, the file object keeps the name that the script gave.

@@ -24,10 +24,7 @@ _SYSTEM = ("/dev/", "/proc/", "/sys/")
 class Layers:
     def __init__(self, scratch: str, untouched: list[str]) -> None:
         self._scratch = scratch
-        # Downloads are worth keeping, and no script resumes from them.
-        homes = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")
-        caches = [os.path.expanduser("~/.cache"), *filter(None, map(os.environ.get, homes))]
-        folders = [*_SYSTEM, scratch, *untouched, *caches]
+        folders = [*_SYSTEM, scratch, *untouched, *cache_folders()]
         self._untouched = tuple(os.path.join(os.path.realpath(path), "") for path in folders)
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
@@ -139,11 +136,29 @@ class Layers:
         return None
 
 
+def cache_folders() -> list[str]:
+    """Folders that the overlay does not cover: downloads are worth keeping."""
+    homes = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")))
+    return [os.path.realpath(path) for path in (os.path.expanduser("~/.cache"), *homes)]
+
+
+def written_folders(scratch: str) -> list[str]:
+    """The real folders that the script created, or in which it wrote a file."""
+    upper = os.path.join(scratch, "files")
+    written = [folder.removeprefix(upper) or os.sep for folder, _, files in os.walk(upper) if files]
+    return [*_created_folders(scratch), *written]
+
+
 def remove_empty_folders(scratch: str) -> None:
+    for path in reversed(_created_folders(scratch)):
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+def _created_folders(scratch: str) -> list[str]:
     with suppress(OSError):
-        for path in reversed(pathlib.Path(scratch, _CREATED_FOLDERS).read_bytes().split(b"\0")):
-            with suppress(OSError):
-                os.rmdir(path)
+        return os.fsdecode(pathlib.Path(scratch, _CREATED_FOLDERS).read_bytes()).split("\0")[:-1]
+    return []
 
 
 def exists(path: Any) -> bool:

@@ -35,8 +35,7 @@ class LoaderEvents:
         loader_pass = self._passes.get(iterator)
         if loader_pass is None:
             return draw()
-        index = self._rehearsal.draw(loader_pass, draw) if self._rehearsal else draw()
-        loader_pass.drawn += 1
+        index = draw()
         loader_pass.in_flight[internals.task_being_sent(iterator)] = index
         return index
 
@@ -95,8 +94,8 @@ class LoaderEvents:
             engine.emit("before_batch", loader_pass)
             again, state.repeat, state.calls.is_expired = state.repeat, None, True
             engine.safe_point()
-        if self._rehearsal and self._rehearsal.is_over(loader_pass):
-            raise SystemExit(0)
+        if self._rehearsal and not again:
+            self._rehearsal.before_batch(loader_pass)
         return again
 
     def _served(self, data: Any, keys: Sequence[Any], loader_pass: LoaderPass) -> None:

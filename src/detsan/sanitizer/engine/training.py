@@ -93,7 +93,7 @@ class TrainingEvents:
             def build(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
                 original(optimizer, *args, **kwargs)
                 if engine.is_watching:
-                    engine.emit("on_optimizer", optimizer)
+                    self._optimizer_built(optimizer)
 
             return build
 
@@ -122,7 +122,7 @@ class TrainingEvents:
             return None
         engine.stopper.stop_if_due()
         state.failed &= not begins_step
-        state.timeline.model_called(forward.call.grad_enabled and module.training)
+        state.timeline.model_called(module, forward.call.grad_enabled and module.training)
         engine.emit("on_forward", forward)
         engine.safe_point()
         state.calls.running = forward.call
@@ -174,9 +174,16 @@ class TrainingEvents:
                 write_progress(engine)
         engine.stopper.stop_if_due()
         if self._rehearsal:
-            self._rehearsal.trained()
-            if self._rehearsal.is_over():
-                raise SystemExit(0)
+            self._rehearsal.after_backward()
+
+    def _optimizer_built(self, optimizer: Optimizer) -> None:
+        engine = self._engine
+        if state := engine.states.thread.state:  # a new thread must not end another one's job
+            with engine.shield():
+                state.timeline.optimizer_built(optimizer)
+        if self._rehearsal:
+            self._rehearsal.optimizer_built()
+        engine.emit("on_optimizer", optimizer)
 
     def _on_step(
         self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]
@@ -210,7 +217,15 @@ class TrainingEvents:
 
     def _after_step(self, optimizer: Optimizer, args: Arguments, kwargs: dict[str, Any]) -> None:
         if not internals.is_compiling() and self._engine.is_watching:
-            self._engine.emit("after_step", optimizer)
+            self._optimizer_stepped(optimizer)
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        engine, state = self._engine, self._engine.state
+        with engine.shield():
+            state.timeline.optimizer_stepped(optimizer, state.calls.learning_modules)
+        if self._rehearsal:
+            self._rehearsal.optimizer_stepped()
+        engine.emit("after_step", optimizer)
 
 
 def _describe_backward(tensors: Any, state: StepState) -> Backward:

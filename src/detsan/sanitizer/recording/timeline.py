@@ -1,11 +1,17 @@
 """Where the run is: its pass over a loader, its epoch and its step."""
 
 import os
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
+
+from detsan.sanitizer.recording.jobs import TrainedWeights
 
 
 class StepInfo(TypedDict, total=False):
@@ -25,7 +31,6 @@ class LoaderPass:
     keeps_order: bool  # it uses torch's own collate function, which neither sorts nor drops
     prefetched: int  # the number of batches that its workers may hold
     served: int = 0
-    drawn: int = 0
     in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
     exhausted: bool = False
     is_regrouped: bool = False  # it streams single samples, from which the script makes batches
@@ -51,25 +56,47 @@ class Totals:
     steps: int = 0
     batches: int = 0
     samples: int = 0
+    optimizer_steps: int = 0
     validated: int = 0  # model calls that do not train, since training began
 
     def counts(self) -> dict[str, int]:
         return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
 
 
+@dataclass(eq=False)
+class _Job:
+    weights: TrainedWeights = field(default_factory=TrainedWeights)
+    steps: int = 0
+    training: LoaderPass | None = None  # its latest epoch
+    _paused: weakref.ref[LoaderPass] | None = None
+
+    def pause(self) -> None:
+        """Keep the counts of its latest epoch, but not that epoch's dataset."""
+        if self.training:
+            self._paused = weakref.ref(self.training)
+            self.training = replace(self.training, dataset=None)
+
+    def resume(self) -> None:
+        self.training = (self._paused and self._paused()) or self.training
+
+
 class Timeline:
     """Counts epochs and steps.
 
     An epoch is a pass over a loader that trains. A training step is one batch of such a pass,
-    counted over the whole run. Without a loader, a step is a backward pass. In validation, steps
+    counted over the whole job. Without a loader, a step is a backward pass. In validation, steps
     count from the start of the pass.
+
+    A new job begins when an optimizer is built for weights that the current job does not train.
+    If an earlier job then trains again, the new one was only a part of it, such as a discriminator.
     """
 
     def __init__(self, totals: Totals) -> None:
         self.current: LoaderPass | None = None
-        self.steps = 0
+        self.steps = 0  # backward passes, in all jobs
         self._totals = totals
-        self._training: LoaderPass | None = None
+        self._job = _Job()
+        self._earlier_jobs: list[_Job] = []
         self._learning: bool | None = None
         self._rank: int | None = None
 
@@ -85,18 +112,36 @@ class Timeline:
         self._totals.batches += 1
         self._totals.samples += size
 
-    def model_called(self, learning: bool) -> None:
+    def optimizer_built(self, optimizer: Optimizer) -> None:
+        if self._job.weights.has_stepped and not self._job.weights.overlaps(optimizer):
+            self._job.pause()
+            jobs = [*self._earlier_jobs, self._job]
+            self._earlier_jobs = [job for job in jobs if job.weights.is_alive]
+            self._job = _Job()
+
+    def optimizer_stepped(
+        self, optimizer: Optimizer, called: Callable[[], list[nn.Module]]
+    ) -> None:
+        """`called` gives the modules of this step."""
+        self._totals.optimizer_steps += 1
+        self._resume_job_of(optimizer)
+        if not self._job.weights.has(optimizer):
+            self._job.weights.add(optimizer, called())
+
+    def model_called(self, module: nn.Module, learning: bool) -> None:
+        if learning:
+            self._resume_job_of(module)
         self._learning = learning
         self._totals.validated += self.steps > 0 and not learning
 
     def backward_began(self) -> None:
         self._learning = True
         if self.current and self.current.epoch is None and not self.current.exhausted:
-            self.current.epoch, self.current.first_step = self._next_epoch_and_step()
-            self._training = self.current
+            self._begin_epoch(self.current)
 
     def backward_ended(self) -> None:
         self.steps += 1
+        self._job.steps += 1
         self._totals.steps += 1
 
     def step_info(
@@ -104,14 +149,14 @@ class Timeline:
     ) -> StepInfo:
         """The phase, epoch, step and rank: now, or at batch `number` of a pass."""
         loader_pass = loader_pass or self.current
-        rank = self.rank()
+        rank, steps = self.rank(), self._job.steps
         # A prefetching loader is exhausted before the script trains on its last batch.
         is_training_batch = number is not None and loader_pass and loader_pass.epoch is not None
         if loader_pass is None or (loader_pass.exhausted and not is_training_batch):
             phase = None if self._learning is None else "train" if self._learning else "validation"
-            return StepInfo(phase=phase, epoch=None, step=self.steps, rank=rank)
+            return StepInfo(phase=phase, epoch=None, step=steps, rank=rank)
         if loader_pass.is_regrouped and self._learning:
-            return StepInfo(phase="train", epoch=loader_pass.epoch, step=self.steps, rank=rank)
+            return StepInfo(phase="train", epoch=loader_pass.epoch, step=steps, rank=rank)
         number = max(loader_pass.served - 1, 0) if number is None else number
         if loader_pass.epoch is not None:
             step = loader_pass.first_step + number
@@ -136,8 +181,23 @@ class Timeline:
             self._rank = int(os.environ["RANK"])
         return self._rank
 
+    def _resume_job_of(self, trainee: Optimizer | nn.Module) -> None:
+        for position, job in enumerate(self._earlier_jobs):
+            if job.weights.has(trainee):
+                part, self._job = self._job, job
+                del self._earlier_jobs[position:]
+                job.resume()
+                job.steps += part.steps
+                if part.training and part.training is self.current and not self.current.exhausted:
+                    self._begin_epoch(self.current)
+                return
+
+    def _begin_epoch(self, loader_pass: LoaderPass) -> None:
+        loader_pass.epoch, loader_pass.first_step = self._next_epoch_and_step()
+        self._job.training = loader_pass
+
     def _next_epoch_and_step(self) -> tuple[int, int]:
-        last = self._training
+        last = self._job.training
         if last is None or last.epoch is None:
             return 0, 0
         return last.epoch + 1, last.first_step + last.served

@@ -1,0 +1,34 @@
+"""Failures of child processes that their parent has handled."""
+
+from dataclasses import replace
+
+from detsan.runtime.journal import Entry, ProcessRecord
+
+# Other rules name a defect, which is one no matter what the parent does.
+_FAILURES = ("uncaught-exception", "out-of-memory")
+_WENT_ON = "This happened in a child process, and its parent continued."
+
+
+def is_handled(process: ProcessRecord, status: int | None) -> bool:
+    """Whether the script survived the end of this process. `status` is None while it runs."""
+    is_rank = process.progress.get("rank") is not None and _has_worked(process)
+    if process.parent is None or is_rank:
+        return False
+    return status == 0 or process.ended_before_training
+
+
+def as_handled(entry: Entry, process: ProcessRecord) -> Entry:
+    """A failure becomes a note, or a warning if the child had begun to load data or to train."""
+    finding = entry.finding
+    if finding.rule not in _FAILURES or finding.severity != "error":
+        return entry
+    finding = replace(
+        finding,
+        severity="warning" if _has_worked(process) else "note",
+        notes=(*finding.notes, _WENT_ON),
+    )
+    return replace(entry, key=f"handled {entry.key}", finding=finding)
+
+
+def _has_worked(process: ProcessRecord) -> bool:
+    return bool(process.progress.get("batches") or process.progress.get("steps"))
