@@ -142,13 +142,16 @@ def test_a_caught_exit_is_no_error_and_keeps_nothing_alive(tmp_path):
     assert "Exception ignored" not in outcome.err
 
 
-@pytest.mark.parametrize("handler", ["kept = leaving; raise", "sys.exit(leaving.code)"])
-def test_an_exit_that_is_caught_and_passed_on(tmp_path, handler):
+@pytest.mark.parametrize(
+    ("handler", "status"),
+    [("kept = leaving; raise", 5), ("sys.exit(leaving.code)", 5), ("sys.exit(0)", 0)],
+)
+def test_an_exit_that_is_caught_and_followed_by_another(tmp_path, handler, status):
     inner = "try: main()\\n except Exception: sys.exit(5)"
     start = f"exec('try:\\n {inner}\\nexcept SystemExit as leaving: {handler}')"
     outcome = run_loop(tmp_path, "1 / 0  # blame", start=start)
-    assert outcome.status == 5
-    assert is_blamed(only(outcome.report.findings, "uncaught-exception", "error"), tmp_path)
+    assert outcome.status == status
+    assert [is_blamed(error, tmp_path) for error in outcome.report.errors] == [True] * bool(status)
 
 
 PARENT = """

@@ -72,7 +72,8 @@ class _Endings:
         return True
 
     def _exit_was_not_caught(self, pending: PendingExit) -> None:
-        if self._has_ended or self._has_failed:
+        was_overruled = self._latest_exit is None  # by a later sys.exit(0)
+        if self._has_ended or self._has_failed or was_overruled:
             return
         if pending.error:
             self._fail(pending.error)
