@@ -296,3 +296,19 @@ def test_nested_tensors_and_a_list_of_parameters(layout):
 
     items = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=layout)
     assert watch(lambda: Model(4, 1)(items).backward()) == []
+
+
+def test_loss_terms_that_get_no_backward_pass_do_not_keep_their_model():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return {"loss_a": super().forward(x).sum(), "loss_b": self.bias.sum()}
+
+    def run():
+        model = Model(2, 1)
+        weight = weakref.ref(model.weight)
+        model(torch.ones(2))
+        del model
+        gc.collect()
+        assert weight() is None
+
+    assert watch(run) == []

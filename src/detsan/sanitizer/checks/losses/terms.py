@@ -58,6 +58,7 @@ class _Step:
 
 class _CurrentStep:
     step: _Step | None = None
+    model: "weakref.ref[Any] | None" = None
 
 
 class LossTermCheck(Check):
@@ -87,6 +88,8 @@ class LossTermCheck(Check):
                 terms.append(term)
         # A single loss from a loss module does not replace the loss dict of an earlier detector.
         if len(terms) > 1 or (terms and (current.step is None or len(current.step.terms) == 1)):
+            # The terms' graph holds the weights, which must be freed with their model.
+            current.model = weakref.ref(forward.module, partial(_drop_step, weakref.ref(current)))
             current.step = _Step(terms, returned)
 
     def before_backward(self, backward: Backward) -> None:
@@ -204,3 +207,8 @@ def _record_freed(term: "weakref.ref[_Term]", _: object) -> None:
 def _record_weight(term: "weakref.ref[_Term]", gradients: Any) -> None:
     if (known := term()) and gradients[0] is not None:
         known.weight = gradients[0].detach().sum()
+
+
+def _drop_step(current: "weakref.ref[_CurrentStep]", _: object) -> None:
+    if known := current():
+        known.step = None

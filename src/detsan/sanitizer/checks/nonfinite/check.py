@@ -74,7 +74,6 @@ class NonFiniteCheck(Check):
         self._histories: weakref.WeakKeyDictionary[Optimizer, TrainingHistory] = (
             weakref.WeakKeyDictionary()
         )
-        self._unstepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._diagnoses = self._validations_diagnosed = 0
 
     @property
@@ -87,7 +86,7 @@ class NonFiniteCheck(Check):
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """It may be for another model, whose loss must not be compared with this one's."""
         self._check_manual_update()
-        self._unstepped.add(optimizer)
+        self._loop.optimizers.add(optimizer)
         self._diagnosis.history = TrainingHistory()
 
     def on_forward(self, forward: Forward) -> None:
@@ -123,9 +122,7 @@ class NonFiniteCheck(Check):
 
     def before_step(self, optimizer: Optimizer) -> None:
         loop = self._loop
-        if optimizer not in loop.optimizers:
-            loop.optimizers.add(optimizer)
-            self._unstepped.discard(optimizer)
+        loop.optimizers.add(optimizer)
         if loop.suspect or loop.rerun:
             self._protect_weights(optimizer)
         if optimizer not in self._histories:
@@ -185,7 +182,7 @@ class NonFiniteCheck(Check):
             self._suspect(loss, backward.stack)
         elif loop.skips == _MAX_SKIPS and not loop.accumulates_bad:
             self._report_endless_skips(backward.stack)
-        if not (loop.optimizers or self._unstepped):  # the script updates the weights itself
+        if not loop.optimizers:  # the script updates the weights itself
             if loop.suspect:
                 modules = self.engine.state.calls.learning_modules()
                 loop.suspect.modules = list(map(weakref.ref, modules))
@@ -359,7 +356,7 @@ class NonFiniteCheck(Check):
 
     def _weights(self, optimizer: Optimizer | None = None) -> list[Tensor]:
         """Those of this optimizer, or else all that this thread may be training."""
-        optimizers = [optimizer] if optimizer else [*self._loop.optimizers, *self._unstepped]
+        optimizers = [optimizer] if optimizer else list(self._loop.optimizers)
         if optimizers:
             return [
                 w for each in optimizers for group in each.param_groups for w in group["params"]
