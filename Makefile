@@ -23,12 +23,17 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m detsan.findings.reference > docs/rules.md
 
-# On a machine with a CUDA device.
-gpu: .venv/installed
-	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/overhead.py launch-bound
-	$(BIN)/python benchmarks/overhead.py resnet
+# On a machine with a CUDA device. It installs nothing, and uses .venv only if that is set up.
+# The timings run even if a test fails, and are limited so that everything takes under 8 minutes.
+gpu: GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/tests$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(GPU_PYTHON) -c "import fakecuda, torch; print(torch.__version__, torch.cuda.get_device_name())"
+	status=0; \
+	$(GPU_PYTHON) -m pytest -m gpu -q -rfEs $(GPU_TESTS) || status=1; \
+	$(GPU_PYTHON) benchmarks/overhead.py resnet50-amp --ready --seconds 90 || status=1; \
+	$(GPU_PYTHON) benchmarks/overhead.py launch-bound --ready --seconds 30 || status=1; \
+	exit $$status
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 python benchmarks/overhead.py launch-bound    # a tiny Mask R-CNN, which is all dispatch
 python benchmarks/overhead.py resnet          # a real one, with the checks timed directly
+python benchmarks/overhead.py resnet50-amp    # ResNet-50 at 800 px in fp16, meant for a GPU
 python benchmarks/overhead.py memory          # 10,000 steps
 
 With --ready the samples are made beforehand, so that the step is the model's alone.
@@ -17,20 +18,23 @@ import statistics
 import sys
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+import fakecuda
+import kit
 import torch
-from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detsan
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-import kit
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM_UP = 16  # the sanitizer looks at more in its first steps
+MIN_ROUNDS = 3  # for quartiles
 
 
 class Ready(kit.Blocks):
@@ -49,8 +53,10 @@ DATASET = Ready if "--ready" in sys.argv else kit.Blocks
 class Training:
     """The usual loop, loader included. The rate is 0, so that every round does the same work."""
 
-    def __init__(self, model):
-        self.model = model.to(DEVICE).train()
+    def __init__(self, model, amp=False):
+        self.model, self.amp = model.to(DEVICE).train(), amp
+        # A low scale never overflows, which detect_anomaly would take for an error.
+        self.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=16.0, enabled=amp)
         self.optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
 
     def steps(self, count):
@@ -59,16 +65,24 @@ class Training:
         for images, targets in kit.loader(DATASET(2 * count), shuffle=False):
             images = [image.to(DEVICE) for image in images]
             targets = [{key: value.to(DEVICE) for key, value in t.items()} for t in targets]
-            loss = sum(self.model(images, targets).values())
+            with torch.autocast(DEVICE.type, torch.float16) if self.amp else nullcontext():
+                loss = sum(self.model(images, targets).values())
             self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
             yield
 
     def time(self, count):
         """The median seconds of a step."""
         stamps = [clock() for _ in self.steps(WARM_UP + count)][WARM_UP - 1 :]
         return statistics.median(b - a for a, b in pairwise(stamps))
+
+
+def device_name():
+    if fakecuda.is_active():
+        return "a simulated device, whose times say nothing about a GPU"
+    return torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu"
 
 
 def clock():
@@ -94,13 +108,14 @@ WAYS = {
 }
 
 
-def take_turns(way, build, turns):
+def take_turns(way, build, amp, turns):
     """One endless training, which runs a few steps whenever it is asked to."""
     torch.set_num_threads(1)
     with WAYS[way]():
-        steps = Training(build()).steps(10**6)
+        steps = Training(build(), amp).steps(10**6)
         for _ in range(WARM_UP):
             next(steps)
+        turns.send(None)
         while turns.recv():
             next(steps)  # the caches were another process's
             start = clock()
@@ -108,20 +123,27 @@ def take_turns(way, build, turns):
             turns.send((clock() - start) / 2)
 
 
-def side_by_side(build, rounds):
+def side_by_side(build, rounds, limit_s, amp=False):
     """A process for each way, and short turns, so that a busy machine slows them all alike."""
     processes = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "fork")
     pipes, seconds = {}, {way: [] for way in WAYS}
     for way in WAYS:
         pipes[way], turns = processes.Pipe()
-        processes.Process(target=take_turns, args=(way, build, turns), daemon=True).start()
-    for _ in range(rounds):
+        processes.Process(target=take_turns, args=(way, build, amp, turns), daemon=True).start()
+        turns.close()  # so that waiting for a process that has died raises EOFError
+    for pipe in pipes.values():
+        pipe.recv()  # it has warmed up
+    deadline = time.monotonic() + limit_s
+    for done in range(rounds):
+        if done >= MIN_ROUNDS and time.monotonic() > deadline:
+            break
         for way in random.sample(list(WAYS), len(WAYS)):
             pipes[way].send(True)
             seconds[way].append(pipes[way].recv())
     for pipe in pipes.values():
         pipe.send(False)
-    print(f"plain step: {1000 * statistics.median(seconds['plain']):.1f} ms on {DEVICE}")
+    step_ms, count = 1000 * statistics.median(seconds["plain"]), len(seconds["plain"])
+    print(f"plain step: {step_ms:.1f} ms on {device_name()}, over {count} turns")
     for way in list(WAYS)[1:]:
         ratios = [own / plain for own, plain in zip(seconds[way], seconds["plain"], strict=True)]
         low, middle, high = statistics.quantiles(ratios)
@@ -177,20 +199,31 @@ def resnet_mask_rcnn():
     return MaskRCNN(backbone, kit.NUM_CLASSES, 256, 344, box_batch_size_per_image=64)
 
 
+def resnet50_mask_rcnn(side):
+    """torchvision's model as it comes, with random weights so that nothing is downloaded."""
+    torch.manual_seed(0)
+    return maskrcnn_resnet50_fpn(weights_backbone=None, num_classes=kit.NUM_CLASSES, min_size=side)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["launch-bound", "resnet", "memory"])
+    parser.add_argument("what", choices=["launch-bound", "resnet", "resnet50-amp", "memory"])
     parser.add_argument("--ready", action="store_true")
     parser.add_argument("--rounds", type=int, default=201)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="end the rounds early")
+    parser.add_argument("--side", type=int, default=800, help="shorter side for resnet50-amp")
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.what == "launch-bound":
-        side_by_side(kit.mask_rcnn, options.rounds)
+        side_by_side(kit.mask_rcnn, options.rounds, options.seconds)
+    elif options.what == "resnet50-amp":
+        build = partial(resnet50_mask_rcnn, options.side)
+        side_by_side(build, options.rounds, options.seconds, amp=True)
     elif options.what == "memory":
         memory(Training(kit.mask_rcnn()), 10_000)
     elif DEVICE.type == "cuda":  # there, time in Python says little about time on the device
-        side_by_side(resnet_mask_rcnn, options.rounds)
+        side_by_side(resnet_mask_rcnn, options.rounds, options.seconds)
     else:
         timed_directly(Training(resnet_mask_rcnn()), steps=6)
