@@ -24,7 +24,7 @@ def pytest_addoption(pluginmanager):
     if wanted == "simulated" or not _has_real_gpu():
         try:
             fakecuda.start()
-        except fakecuda.Unavailable as reason:
+        except fakecuda.UnavailableError as reason:
             config.stash[_WHY_NO_DEVICE] = f"a CUDA device cannot be simulated here: {reason}"
 
 

@@ -1,13 +1,9 @@
 """The behaviour of the simulated device that other tests rely on."""
 
-import subprocess
-import sys
-import textwrap
-
 import fakecuda
 import pytest
 import torch
-from scripts import ENVIRONMENT
+from gpu_kit import run_python
 
 pytestmark = pytest.mark.simulated
 
@@ -22,9 +18,9 @@ def test_launches_and_waits_are_counted_by_line():
     assert (count, fakecuda.waits) == (2, {line: 1})
 
 
-def test_a_bad_index_fails_at_the_next_wait_and_ever_after():
+def test_a_bad_index_fails_at_the_next_wait_and_ever_after(tmp_path):
     source = """
-        import fakecuda, torch
+        import torch
 
         values, index = torch.ones(3, device="cuda"), torch.tensor([3], device="cuda")
         picked = values[index]
@@ -35,6 +31,4 @@ def test_a_bad_index_fails_at_the_next_wait_and_ever_after():
             except RuntimeError as error:
                 print("device-side assert" in str(error))
     """
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    printed = subprocess.check_output(command, env=ENVIRONMENT, text=True)
-    assert printed.split() == ["launched", "True", "True"]
+    assert run_python(tmp_path, source).stdout.split() == ["launched", "True", "True"]

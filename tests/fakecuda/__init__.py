@@ -8,7 +8,7 @@ import os
 
 from fakecuda import runtime
 from fakecuda.runtime import (
-    Unavailable,
+    UnavailableError,
     asserts,
     device_assert,
     is_active,
@@ -19,7 +19,7 @@ from fakecuda.runtime import (
 )
 
 __all__ = [
-    "Unavailable",
+    "UnavailableError",
     "asserts",
     "device_assert",
     "is_active",

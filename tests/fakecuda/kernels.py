@@ -22,6 +22,8 @@ _NO_KERNEL = re.compile(  # these launch nothing, and are not wrapped
 _SIZED_BY_VALUES = re.compile(  # their host code would read a count that no kernel wrote
     r"aten::(nonzero|_unique|unique|bincount|histc|equal)|torchvision::nms"
 )
+# Its host code puts a Python number on the device, which torch cannot pass to a Python kernel.
+_WRAPS_NUMBER = ("aten::pow.Scalar", "aten::pow.Scalar_out")
 _COMPOSITES = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
@@ -39,7 +41,9 @@ class Kernel:
         self.written = [(n, a.name) for n, a in declared if a.alias_info and a.alias_info.is_write]
         self.tensors = [n for n, a in declared if isinstance(a.type, torch.TensorType)]
         self.is_sized = _SIZED_BY_VALUES.match(name)
-        self.skips_host_code = self.is_sized or host.NEEDS_LIBRARY.match(name)
+        self.skips_host_code = (
+            self.is_sized or name in _WRAPS_NUMBER or host.NEEDS_LIBRARY.match(name)
+        )
 
     def __call__(self, *args, **kwargs):
         depth, before = getattr(_thread, "depth", 0), runtime.total("launches")
@@ -124,6 +128,10 @@ def install():
             operator = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
             _libraries[space].impl(operator, Kernel(operator, name).__call__, "CUDA")
     torch.backends.cudnn.enabled = False
+    # The fused attention kernels have no CPU counterpart.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # DataParallel would ask NCCL, which moves no data here.
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.nn.parallel.comm.broadcast_coalesced = _broadcast

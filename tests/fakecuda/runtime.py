@@ -23,7 +23,7 @@ asserts = []  # the kernels that have refused their values
 shim = None
 
 
-class Unavailable(Exception):
+class UnavailableError(Exception):
     """This machine lacks something that the simulation needs."""
 
 
@@ -47,11 +47,16 @@ def stall(seconds):
 
 
 def caller():
-    """The innermost "file:line" outside torch, this package and detsan's redispatch."""
+    """The "file:line" that asked for the current operator, or "autograd" in autograd's thread."""
     frame = sys._getframe(1)
-    while frame.f_back and any(part in frame.f_code.co_filename for part in _NOT_CALLERS):
+    while frame and _only_forwards(frame.f_code):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition('site-packages/')[2]}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "autograd"
+
+
+def _only_forwards(code):
+    is_wrapper = "original" in code.co_freevars  # detsan's name for the function that it wraps
+    return is_wrapper or any(part in code.co_filename for part in _NOT_CALLERS)
 
 
 @ctypes.CFUNCTYPE(None)
@@ -71,14 +76,14 @@ def load():
 
 def _build():
     if sys.platform != "linux":
-        raise Unavailable("it needs Linux")
+        raise UnavailableError("it needs Linux")
     source, headers = _HERE / "shim.c", [_find_headers(package) for package in _HEADERS]
     key = sha256(source.read_bytes() + (headers[0] / "driver_types.h").read_bytes()).hexdigest()
     library = _BUILD / key[:16] / _NAME
     if library.exists():
         return library
     if not shutil.which("gcc"):
-        raise Unavailable("it needs gcc")
+        raise UnavailableError("it needs gcc")
     library.parent.mkdir(parents=True, exist_ok=True)
     draft = library.with_name(f"draft-{os.getpid()}")  # two processes may build at once
     flags = ["-O1", "-shared", "-fPIC", f"-Wl,-soname,{_NAME}", *(f"-I{h}" for h in headers)]
@@ -92,4 +97,4 @@ def _find_headers(package):
     for root in spec.submodule_search_locations if spec else ():
         if (folder := Path(root, _HEADERS[package])).is_dir():
             return folder
-    raise Unavailable("it needs torch's default wheel, for CUDA 13")
+    raise UnavailableError("it needs torch's default wheel, for CUDA 13")

@@ -64,7 +64,7 @@ def test_a_slow_rank_and_one_that_works_alone_give_no_finding(tmp_path):
 
 def test_a_flight_recorder_that_is_off_is_a_blind_spot(tmp_path):
     outcome = run_job(tmp_path, env=ENVIRONMENT | {"TORCH_FR_BUFFER_SIZE": "0"})
-    assert "whether the ranks keep step" in str(outcome.report.summary["not_seen"])
+    assert "whether the ranks run the same collectives" in str(outcome.report.summary["not_seen"])
 
 
 def test_a_job_that_is_told_to_stop_has_no_error(tmp_path):
@@ -120,3 +120,25 @@ def test_lightnings_own_ranks(tmp_path):
     finding = only(run_script(tmp_path, source).report.findings, "label-out-of-range")
     assert is_blamed(finding, tmp_path)
     assert indices(finding) == [5]
+
+
+def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path):
+    source = """
+        import os, time
+        import torch, torch.distributed as dist
+
+        def main(rank, attempt):
+            os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)
+            store = f"file://{os.getcwd()}/store{attempt}"
+            dist.init_process_group("gloo", store, rank=rank, world_size=2)
+            time.sleep(6 * (attempt == 1 and rank == 0))  # only its last attempt's state exists
+            next(iter(torch.utils.data.DataLoader([0])))
+            dist.all_reduce(torch.ones(1 + attempt))
+            if attempt == 2:
+                dist.barrier() if rank else dist.all_reduce(torch.ones(9))
+
+        for attempt in range(3):
+            torch.multiprocessing.start_processes(main, (attempt,), 2, start_method="fork")
+    """
+    finding = only(run_script(tmp_path, source).report.findings, "rank-divergence", "error")
+    assert "all_reduce of 9 values where rank 1 calls barrier" in finding.message

@@ -37,7 +37,8 @@ def test_a_nan_gradient_is_traced_through_autograds_own_thread():
         yolo_kit.Detector(loss).cuda(),
         on_gpu(yolo_kit.loader(yolo_kit.Spoiled(3, 0.0))),
     )
-    finding = only(watch(lambda: yolo_kit.fit(model, batches)), "non-finite-gradient")
+    warning, finding = watch(lambda: yolo_kit.fit(model, batches))
+    assert (warning.rule, finding.rule) == ("box-degenerate", "non-finite-gradient")
     assert (finding.location.function, indices(finding)) == ("loss", [10])
 
 

@@ -16,9 +16,9 @@ from detsan.sanitizer.internals.autograd import (
 )
 from detsan.sanitizer.internals.collectives import (
     as_if_alone,
+    collective_counters,
     collective_history,
     group_members,
-    has_unfinished,
     job_name,
     world_size,
 )
@@ -80,6 +80,7 @@ __all__ = [
     "Unavailable",
     "as_if_alone",
     "autocast_state",
+    "collective_counters",
     "collective_history",
     "drop_output_hooks",
     "extension_namespaces",
@@ -87,7 +88,6 @@ __all__ = [
     "group_members",
     "has_compiled_code",
     "has_input_hooks",
-    "has_unfinished",
     "has_values",
     "hide_from_compiler",
     "in_backward",

@@ -18,7 +18,7 @@ from detsan.findings import Finding, Severity
 from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
-from detsan.sanitizer.checks.ranks.state import Collective, RankState, find_mismatch
+from detsan.sanitizer.checks.ranks.state import Collective, RankState, find_mismatch, latest
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.engine.pending import PendingFinding
@@ -29,7 +29,6 @@ _POLL_S = 1.0
 _STALLED_S = 3.0
 _LONG_WAIT_S = 40.0
 _WAIT_FOR_PEER_S = 4.0  # how long to wait for the reason after a peer disconnects
-_COLLECTIVES_KEPT = 256
 _RANKS_SHOWN = 8
 
 
@@ -39,8 +38,11 @@ class RankCheck(Check):
         self._groups: dict[str, list[int]] = {}
         self._done = threading.Event()
         self._published: tuple[Any, float] = (None, 0.0)
+        self._started = time.time()
+        self._batches = 0
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        self._batches += 1
         self._start_if_distributed()
 
     def before_backward(self, backward: Backward) -> None:
@@ -55,7 +57,7 @@ class RankCheck(Check):
             reporter.cannot_see("the other ranks, which only `detsan run` can compare")
             return
         try:
-            internals.collective_history(with_entries=False)
+            internals.collective_counters()
         except internals.Unavailable as reason:
             reporter.cannot_see(f"whether the ranks run the same collectives ({reason})")
             return
@@ -78,34 +80,36 @@ class RankCheck(Check):
         if self._folder and not self._done.is_set():
             self._done.set()
             self._publish([], has_left=not self.engine.reporter.report.errors)
-            if not any(internals.collective_history(with_entries=False)["counters"]):
+            if not internals.collective_counters().groups:
                 reason = "torch's flight recorder holds none of their collectives"
                 self.engine.reporter.cannot_see(
                     f"whether the ranks run the same collectives ({reason})"
                 )
 
     def on_fork(self) -> None:
-        self._folder, self._done = None, threading.Event()
+        self.start()
 
     def _watch(self) -> None:
-        counters, since = None, time.monotonic()
+        last_progress, last_position, since = None, None, time.monotonic()
         while not self._done.wait(_POLL_S):
             with self.engine.shield():
-                now = internals.collective_history(with_entries=False)["counters"]
-                if now != counters:
-                    counters, since = now, time.monotonic()
+                position = self._batches, self.engine.states.latest.timeline.steps
+                progress, waiting = _read_progress(position, is_moving=position != last_position)
+                last_position = position
+                if progress != last_progress:
+                    last_progress, since = progress, time.monotonic()
                 elif (stalled := time.monotonic() - since) >= _STALLED_S:
-                    self._on_stall(counters, stalled)
+                    self._on_stall(progress, waiting, stalled)
 
-    def _on_stall(self, counters: Any, stalled: float) -> None:
+    def _on_stall(self, progress: Any, waiting: bool, stalled: float) -> None:
         """Publish this rank's state if it or another rank is waiting, and compare the states."""
         assert self._folder is not None
-        waiting, call = internals.has_unfinished(counters), self._folder / "someone-waits"
+        call = self._folder / "someone-waits"
         if not waiting and not (call.exists() and time.time() - call.stat().st_mtime < 3 * _POLL_S):
             return
-        last_counters, last_time = self._published
-        if counters != last_counters or time.time() - last_time > _LONG_WAIT_S / 4:
-            self._published = counters, time.time()
+        last_progress, last_time = self._published
+        if progress != last_progress or time.time() - last_time > _LONG_WAIT_S / 4:
+            self._published = progress, time.time()
             main = sys._current_frames().get(threading.main_thread().ident or 0)
             self._publish(stacks.of_frame(main), has_left=internals.world_size() == 1)
         if not waiting:
@@ -154,13 +158,14 @@ class RankCheck(Check):
     def _publish(self, stack: stacks.Stack, has_left: bool = False) -> None:
         assert self._folder is not None
         self._groups |= internals.group_members()
-        entries = internals.collective_history(with_entries=True)["entries"][-_COLLECTIVES_KEPT:]
+        history = internals.collective_history()
         frames, timeline = stacks.resolve(stack), self.engine.states.latest.timeline
         step_info = timeline.last_step_info()
         state = RankState(
             rank=self._rank or 0,
             time=time.time(),
-            collectives=[_collective(entry) for entry in entries if not entry.get("is_p2p")],
+            collectives=latest([Collective(*each) for each in history.collectives]),
+            truncated=history.truncated,
             groups=self._groups,
             stack=frames,
             place=choose_location(frames)[0],
@@ -180,18 +185,21 @@ class RankCheck(Check):
                 states.append(
                     RankState.from_dict(json.loads((self._folder / f"{rank}.json").read_text()))
                 )
+        # A state from before this process started is that of a job which has since restarted.
+        states = [state for state in states if state.time >= self._started]
         # An old state may be out of date, so treat its collectives as finished.
         return [s if time.time() - s.time < _LONG_WAIT_S / 2 else s.settled() for s in states]
 
 
-def _collective(entry: dict[str, Any]) -> Collective:
-    return Collective(
-        group=str(entry["process_group"][0]),
-        number=entry["collective_seq_id"],
-        name=entry["profiling_name"].partition(":")[2],
-        sizes=entry["input_sizes"],
-        finished=entry["retired"] or entry["state"] == "completed",
-    )
+def _read_progress(position: tuple[int, int], is_moving: bool) -> tuple[Any, bool]:
+    """A value that changes while collectives keep finishing, and whether one is unfinished."""
+    counters = internals.collective_counters()
+    if not counters.is_frozen:
+        return counters, counters.has_unfinished
+    if is_moving:  # the entries are slow to read, so leave them while the loop advances
+        return position, False
+    collectives = internals.collective_history().collectives
+    return (counters, collectives[-1:]), not all(each.finished for each in collectives)
 
 
 def _brief(state: RankState) -> dict[str, Any]:

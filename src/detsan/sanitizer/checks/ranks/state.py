@@ -9,15 +9,22 @@ from typing import Any
 from detsan.findings import Location, counted
 
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "allreduce", "broadcast")
+_COLLECTIVES_KEPT = 256
 
 
 @dataclass(frozen=True)
 class Collective:
+    backend: str
     group: str
-    number: int  # its sequence number in its group, by which ranks match collectives
+    number: int  # its sequence number in its channel, by which ranks match collectives
     name: str
     sizes: list[list[int]]
     finished: bool
+
+    @property
+    def channel(self) -> tuple[str, str]:
+        """A group with two backends numbers the collectives of each separately."""
+        return self.backend, self.group
 
     def __str__(self) -> str:
         if self.name not in _SAME_SIZE_EVERYWHERE:
@@ -29,7 +36,8 @@ class Collective:
 class RankState:
     rank: int
     time: float
-    collectives: list[Collective]  # the latest ones, oldest first
+    collectives: list[Collective]  # the latest ones of each channel, oldest first
+    truncated: list[str]  # the backends whose oldest collectives are forgotten
     groups: dict[str, list[int]]  # the ranks of each of its groups
     stack: tuple[Location, ...]
     place: Location | None
@@ -54,9 +62,6 @@ class RankState:
     def settled(self) -> "RankState":
         return replace(self, collectives=[replace(c, finished=True) for c in self.collectives])
 
-    def last_number(self, group: str) -> int:
-        return max((each.number for each in self.collectives if each.group == group), default=0)
-
     def describe(self) -> str:
         passes = counted(self.backward_passes, "backward pass")
         if self.has_left and self.place is None:
@@ -72,6 +77,12 @@ class Mismatch:
     ranks: tuple[RankState, RankState]
 
 
+def latest(collectives: Sequence[Collective]) -> list[Collective]:
+    """The last few of each channel, so that a busy group does not push out a quiet one."""
+    last = {each.channel: each.number for each in collectives}
+    return [each for each in collectives if each.number > last[each.channel] - _COLLECTIVES_KEPT]
+
+
 def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
     """The first difference between two ranks that waiting cannot resolve."""
     for compare in (_different, _ended_early, _deadlocked):
@@ -82,9 +93,9 @@ def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
 
 
 def _different(one: RankState, other: RankState) -> Iterator[str]:
-    theirs = {(each.group, each.number): each for each in other.collectives}
+    theirs = {(each.channel, each.number): each for each in other.collectives}
     for own in one.collectives:
-        counterpart = theirs.get((own.group, own.number))
+        counterpart = theirs.get((own.channel, own.number))
         if (
             counterpart
             and other.rank in one.groups.get(own.group, ())
@@ -101,7 +112,7 @@ def _ended_early(one: RankState, other: RankState) -> Iterator[str]:
 
 def _deadlocked(one: RankState, other: RankState) -> Iterator[str]:
     """Deadlocks in which each rank waits in a group that the other has not reached."""
-    if one.waiting_in and other.waiting_in and one.waiting_in.group != other.waiting_in.group:
+    if one.waiting_in and other.waiting_in and one.waiting_in.channel != other.waiting_in.channel:
         for own in _lacking_in(other, one, [one.waiting_in]):
             for theirs in _lacking_in(one, other, [other.waiting_in]):
                 yield (
@@ -113,8 +124,10 @@ def _deadlocked(one: RankState, other: RankState) -> Iterator[str]:
 def _lacking_in(
     other: RankState, one: RankState, collectives: list[Collective]
 ) -> Iterator[Collective]:
+    """Those of `collectives` that the other rank takes part in, and is known not to have called."""
+    reached = {each.channel: each.number for each in other.collectives}
     for own in collectives:
-        if other.rank in one.groups.get(own.group, ()) and own.number > other.last_number(
-            own.group
-        ):
+        is_known = own.channel in reached or own.backend not in other.truncated
+        is_member = other.rank in one.groups.get(own.group, ())
+        if is_known and is_member and own.number > reached.get(own.channel, 0):
             yield own
