@@ -10,7 +10,6 @@ from gpu_kit import run_python
 import detsan
 
 pytestmark = pytest.mark.gpu
-pytest.importorskip("lightning")
 
 QUICK = {"backbone": "resnet10t", "backbone_weights": "none", "epochs": 1, "workers": 0}
 MODELS = {
