@@ -154,7 +154,7 @@ def test_the_command(tmp_path, crash):
     assert "crashed:" in command("healthy", "crashed", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("content", [None, gzip.compress(b"x" * 999)[:20]])
+@pytest.mark.parametrize("content", [None, gzip.compress(b"x" * 999)[:20]], ids=["absent", "cut"])
 def test_a_log_that_cannot_be_read(tmp_path, content):
     if content:
         (tmp_path / "a.log").write_bytes(content)
