@@ -7,7 +7,7 @@ import pytest
 from dataset_files import ROW, annotation, voc_object, write_coco, write_voc, write_yolo
 
 from detsan.datasets import read_dataset
-from detsan.findings import RULES, Rule
+from detsan.findings import Rule
 from detsan.lint import filter_for_training, objects
 from detsan.lint.faults import condense
 from detsan.targets import Defect, check_objects
@@ -19,7 +19,7 @@ def add_rule_for_thin_boxes(monkeypatch, **options):
         return [*check_objects(boxes, classes), Defect("box-thin", rows, lambda _: "a box is thin")]
 
     rule = Rule("box-thin", "warning", "A box is thin.", "No anchor fits.", "Check it.", **options)
-    monkeypatch.setitem(RULES, rule.name, rule)
+    monkeypatch.setattr("detsan.findings.rules._added", lambda: {rule.name: rule})
     monkeypatch.setattr(objects, "check_objects", check_with_new_rule)
 
 

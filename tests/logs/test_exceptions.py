@@ -105,8 +105,8 @@ def test_a_missing_array_is_an_image_only_in_a_dataset(tmp_path):
         (RuntimeError("operator torchvision::nms does not exist"), "library-bug"),
         (RuntimeError("(-215:Assertion failed) !ssize.empty() in function"), "image-unreadable"),
         (FileNotFoundError(2, "No such file or directory", "data.yaml"), UNKNOWN),
+        (RuntimeError("CUDA error: device-side assert triggered"), "device-error"),
         # For these, `explain` has only a guess.
-        (RuntimeError("CUDA error: device-side assert triggered"), UNKNOWN),
         (RuntimeError("Could not run 'torchvision::nms' with arguments from 'XLA'"), UNKNOWN),
         (KeyError("iscrowd"), UNKNOWN),
     ],

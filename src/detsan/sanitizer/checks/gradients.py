@@ -53,8 +53,11 @@ class _Loop:
     records: weakref.WeakKeyDictionary[Optimizer, _Record] = field(
         default_factory=weakref.WeakKeyDictionary
     )
+    has_probes: bool = False  # it saves looking through the records at every later step
 
     def open_probes(self) -> list[tuple[_Probe, Tensor | None]]:
+        if not self.has_probes:
+            return []
         probes = ((optimizer, record.probe) for optimizer, record in self.records.items())
         return [(p, p.gradient(optimizer)) for optimizer, p in probes if p and not p.was_cleared]
 
@@ -74,7 +77,10 @@ class GradientClearingCheck(Check):
                 probe.stamp = _stamp(gradient)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        record = self.engine.state.scratch(_Loop).records.setdefault(optimizer, _Record())
+        loop = self.engine.state.scratch(_Loop)
+        record = loop.records.get(optimizer) or loop.records.setdefault(optimizer, _Record())
+        if record.steps >= _STEPS_WATCHED:
+            return
         if probe := record.probe:
             if not (probe.was_added_to or probe.was_cleared):
                 return  # no backward pass has reached it, so this step shows nothing
@@ -87,6 +93,7 @@ class GradientClearingCheck(Check):
             self.report(Finding("gradients-not-cleared", message))
             record.steps, record.uncleared_steps = _STEPS_WATCHED, 0
         record.probe = _probe(optimizer) if record.steps < _STEPS_WATCHED else None
+        loop.has_probes = any(each.probe for each in loop.records.values())
 
 
 def _probe(optimizer: Optimizer) -> _Probe | None:

@@ -63,6 +63,7 @@ from detsan.sanitizer.internals.tensors import (
     norms,
     storage_key,
     value_range,
+    version_counter,
     version_of,
 )
 from detsan.sanitizer.internals.training import (
@@ -126,6 +127,7 @@ __all__ = [
     "tasks_in_flight",
     "uncompiled",
     "value_range",
+    "version_counter",
     "version_of",
     "wait_for_streams",
     "watch_graph_trees",

@@ -1,6 +1,7 @@
 """Access to a tensor's values, storage and version counter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ def has_values(tensor: Any) -> bool:
 def version_of(tensor: Tensor) -> int:
     """The tensor's version counter, which increases with each in-place write."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+# As `version_of`, and faster, for a tensor that was not made in inference mode.
+version_counter: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def storage_key(tensor: Tensor) -> int:

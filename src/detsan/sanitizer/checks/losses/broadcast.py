@@ -18,11 +18,11 @@ class BroadcastCheck(Check):
 
     def _on_broadcast(self, operator: Operator, args: Arguments, result: Any) -> None:
         tensors = args[0]
-        if len(tensors) != 2 or not (internals.has_values(tensors[0]) and self.engine.is_watching):
+        if len(tensors) != 2 or not internals.has_values(tensors[0]):
             return
         # A scalar target is intended, and an axis of length 1 may broadcast without repeating.
         repeated = any(t.dim() and t.numel() != result[0].numel() for t in tensors)
-        if repeated and result[0].numel() and (loss := _calling_loss()):
+        if repeated and result[0].numel() and self.engine.is_watching and (loss := _calling_loss()):
             first, second = (tuple(tensor.shape) for tensor in tensors)
             self.report(Finding("loss-broadcast", f"{loss} compares shape {first} with {second}"))
 

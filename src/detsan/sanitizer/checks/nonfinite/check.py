@@ -6,6 +6,7 @@ GradScaler, may still drop the step.
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -374,9 +375,9 @@ class NonFiniteCheck(Check):
 
 def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:
     """One vector per device. The loss comes first, or 0 in its place."""
-    groups: dict[torch.device, list[Tensor]] = {}
+    groups: dict[torch.device, list[Tensor]] = defaultdict(list)
     for gradient in map(internals.local_values, gradients):
-        groups.setdefault(gradient.device, []).append(gradient)
+        groups[gradient.device].append(gradient)
     with torch.no_grad():
         first = torch.zeros(()) if loss is None else plain(loss).reshape(())
         scalars = {device: list(internals.norms(group)) for device, group in groups.items()}

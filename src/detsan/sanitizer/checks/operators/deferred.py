@@ -5,6 +5,7 @@ tensor itself, and one `cat` later joins them all. That is safe only where the s
 change the tensor in place, so each line of code gets a copy until it has shown that it does not.
 """
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from detsan.runtime.ownership import owner_of
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators.op_call import (
     MAX_KEPT_ELEMENTS,
+    OpCall,
     RangeCheck,
     Violation,
     clamp,
@@ -30,6 +33,7 @@ CAPACITY = 1024
 _MAX_READ = 4096  # elements. Of a larger tensor, only the minimum and the maximum are read
 
 _OWN_FRAMES = 6  # at least this many lie between an operator and the caller that we look for
+_TORCHVISION = os.path.join("-packages", "torchvision", "")
 _OFFSET = itemgetter(1)
 
 Site = tuple[int, ...]  # the instruction offsets of a stack
@@ -53,18 +57,20 @@ class DeferredChecks:
         self._streams: set[Any] = set()
         self._is_unchanged: dict[Site, bool] = {}
 
-    def repeat_of(self, values: Tensor, low: float, high: float) -> Tensor | None:
+    def repeat_of(self, values: Tensor, check: RangeCheck) -> Tensor | None:
         """The safe values of the same check, if it is recorded.
 
         torchvision uses many an index twice. Other code gets a new copy each time, since a write
         through `.data` or by a collective changes no version, and would leave the copy stale.
         """
         entry = self._latest.get(id(values))
-        if entry is None or (entry.check.low, entry.check.high) != (low, high):
+        if entry is None or check.written:
             return None
-        if not _is_called_by_torchvision():
+        if (entry.check.low, entry.check.high) != (check.low, check.high):
             return None
-        return entry.safe if internals.version_of(values) == entry.version else None
+        if not (_is_called_by_torchvision() and _was_called_by_torchvision(entry.check.op)):
+            return None
+        return entry.safe if internals.version_counter(values) == entry.version else None
 
     def record(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         """Record the check of `values`, and return the values to run the operator with."""
@@ -80,15 +86,10 @@ class DeferredChecks:
             self.entries.append(_Entry(check, check.values))
         else:
             site = tuple(map(_OFFSET, check.op.own_stack))
-            version = internals.version_of(given)
+            version = internals.version_counter(given)
             check.values = given if self._is_unchanged.get(site) else given.clone()
             self.entries.append(entry := _Entry(check, check.values, given, version, safe, site))
-            if (
-                safe is not None
-                and given is values
-                and not check.written
-                and _is_called_by_torchvision()
-            ):
+            if safe is not None and given is values and not check.written:
                 self._latest[id(values)] = entry
         return values if safe is None else safe
 
@@ -100,31 +101,36 @@ class DeferredChecks:
         entries = self.entries[:]
         del self.entries[: len(entries)]
         internals.wait_for_streams(self._streams)
-        readable = [entry for entry in entries if self._is_readable(entry)]
+        readable, is_unchanged = [], self._is_unchanged
+        for entry in entries:
+            if entry.given is None:
+                readable.append(entry)
+            elif internals.version_counter(entry.given) == entry.version:
+                is_unchanged.setdefault(entry.site, True)
+                readable.append(entry)
+            else:
+                is_unchanged[entry.site] = False
+                if entry.to_read is not entry.given:  # we have a copy
+                    readable.append(entry)
         return TakenChecks(readable, lost=len(entries) - len(readable))
-
-    def _is_readable(self, entry: _Entry) -> bool:
-        if entry.given is None:
-            return True
-        is_unchanged = internals.version_of(entry.given) == entry.version
-        self._is_unchanged[entry.site] = is_unchanged and self._is_unchanged.get(entry.site, True)
-        return is_unchanged or entry.to_read is not entry.given
 
 
 class TakenChecks:
     def __init__(self, entries: list[_Entry], lost: int) -> None:
         self.lost = lost  # the checks whose values the script has overwritten
         self._entries = entries
-        groups: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        # For each device and dtype: the entries' numbers, their lengths, and their values.
+        groups: dict[Any, tuple[list[int], list[int], list[Tensor]]] = defaultdict(
+            lambda: ([], [], [])
+        )
         for number, entry in enumerate(entries):
             values = entry.to_read
-            numbers, parts = groups[values.device, values.dtype]
+            numbers, lengths, parts = groups[values.get_device(), values.dtype]
             numbers.append(number)
+            lengths.append(values.numel())
             parts.append(values if values.dim() == 1 else values.reshape(-1))
-        self._groups = [
-            (numbers, [part.numel() for part in parts]) for numbers, parts in groups.values()
-        ]
-        self.tensors = [torch.cat(parts) for _, parts in groups.values()]
+        self._groups = [(numbers, lengths) for numbers, lengths, _ in groups.values()]
+        self.tensors = [torch.cat(parts) for _, _, parts in groups.values()]
 
     def violations(self, values: Sequence[NDArray[Any]]) -> Iterator[Violation]:
         """The violations, in the order they happened. `values` holds the values of `tensors`."""
@@ -149,9 +155,16 @@ class TakenChecks:
 
 def _is_called_by_torchvision() -> bool:
     frame: FrameType | None = sys._getframe(_OWN_FRAMES)
-    while frame and (module := frame.f_globals.get("__name__", "")).startswith("detsan.sanitizer"):
+    while frame and owner_of(frame.f_code.co_filename) == "sanitizer":
         frame = frame.f_back
-    return frame is not None and module.startswith("torchvision.")
+    return frame is not None and _TORCHVISION in frame.f_code.co_filename
+
+
+def _was_called_by_torchvision(op: OpCall) -> bool:
+    for code, _ in op.own_stack:
+        if owner_of(code.co_filename) != "sanitizer":
+            return _TORCHVISION in code.co_filename
+    return False
 
 
 def _is_as_it_was(entry: _Entry) -> bool:

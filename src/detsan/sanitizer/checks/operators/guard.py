@@ -142,14 +142,11 @@ class Guard:
     def _defer(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         state = self._thread.state or self._engine.state
         deferred = state.scratch(DeferredChecks)
-        if (
-            not check.written
-            and (safe := deferred.repeat_of(values, check.low, check.high)) is not None
-        ):
+        if (safe := deferred.repeat_of(values, check)) is not None:
             return safe
-        if not check.op.own_stack:
-            _locate(check.op, state)
-            check.op.release_arguments()
+        if not (op := check.op).own_stack:
+            _locate(op, state)
+            op.release_arguments()
         safe = deferred.record(check, values, clamps)
         # Some loops never come to a safe point.
         if len(deferred.entries) >= CAPACITY and (read := self.take_deferred()):

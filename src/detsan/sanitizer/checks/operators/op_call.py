@@ -149,7 +149,7 @@ class OpCall:
         written: bool,
     ) -> bool:
         """Read the range now. True if it is violated, and the operator should get safe values."""
-        if values.dim() == 1 and len(values) <= _MAX_LIST_LENGTH and values.dtype is torch.int64:
+        if values.dtype is torch.int64 and values.dim() == 1 and values.numel() <= _MAX_LIST_LENGTH:
             listed = values.tolist()
             lowest, highest = min(listed), max(listed)
         else:

@@ -147,15 +147,16 @@ def sampling_weights(op: OpCall) -> None:
 
 def regions(op: OpCall, adaptive_at: int | None = None) -> None:
     features, rois, scale, height, width = op.args[:5]
-    values = len(rois) * features.shape[1] * height * width
+    count, images = rois.shape[0], features.shape[0]
+    values = count * features.shape[1] * height * width
     if values > _INT32_MAX and "ps_" not in op.name:
         op.refuse(values, _INT32_MAX, need.ROI_OUTPUT)
-    if len(rois) and not len(features):
+    if count and not images:
         op.refuse(0, -1, need.ROI_IMAGE)
         features = op.args[0] = features.new_zeros(1, *features.shape[1:])
     adaptive = adaptive_at is not None and op.args[adaptive_at] <= 0 and scale > 0
     reach = max(_MAX_ADAPTIVE_ROI, 2 * max(features.shape[2:])) / scale if adaptive else None
-    _region_rows(op, len(features), reach)
+    _region_rows(op, images, reach)
     if features.numel() > _INT32_MAX:  # the kernels compute a plane's offset as an int
         planes = _INT32_MAX // (features.shape[2] * features.shape[3]) + 1
         _region_rows(op, max(planes // features.shape[1], 1), precondition=need.ROI_OFFSET)
@@ -173,15 +174,18 @@ def _region_rows(
     precondition: need.Precondition = need.ROI_IMAGE,
 ) -> None:
     rois = op.args[1]
-    image, box = rois.split_with_sizes((1, rois.shape[1] - 1), 1)
+    columns = 1, rois.shape[1] - 1
+    image, box = rois.split_with_sizes(columns, 1)
     limit, too_far = (_FINITE, need.ROI_FINITE) if reach is None else (reach, need.ROI_EXTENT)
     if op.needs_clamp(image, 0, images - 1, precondition) | op.needs_clamp(
         box, -limit, limit, too_far
     ):
         safe = op.args[1] = rois.detach().nan_to_num(0)
-        safe[:, 0].clamp_(0, min(images - 1, torch.finfo(rois.dtype).max))
-        if limit < torch.finfo(rois.dtype).max:
-            safe[:, 1:].clamp_(-limit, limit)
+        image, box = safe.split_with_sizes(columns, 1)
+        largest = torch.finfo(rois.dtype).max
+        image.clamp_(0, min(images - 1, largest))
+        if limit < largest:
+            box.clamp_(-limit, limit)
 
 
 def offsets(op: OpCall, position: int) -> None:

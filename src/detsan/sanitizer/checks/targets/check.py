@@ -85,11 +85,12 @@ class TargetCheck(Check):
         return self.engine.state.scratch(TargetStep)
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        loader_pass, loop = batch.loader_pass, self._loop
+        loader_pass = batch.loader_pass
         if not self.engine.checks_targets or (
             self._step.has_contract and loader_pass.epoch is not None
         ):
             return
+        loop = self._loop
         data = data if loader_pass.batched else [data]
         found = parse_batch(data)
         loop.images = shapes_of(found.images if found else find_images(data))

@@ -77,7 +77,7 @@ class TorchvisionCheck(Check):
                     return
 
     def _enter_heads(self, heads: Any, features: Any, proposals: Any, *_: Any, **__: Any) -> None:
-        if self._is_live() and (empty := [n for n, p in enumerate(proposals) if not len(p)]):
+        if self._is_live() and (empty := [n for n, p in enumerate(proposals) if not p.numel()]):
             message = f"item {empty[0]} of the batch gets no proposals"
             remedy = "Look at rpn_score_thresh and the anchors, unless the loss is diverging."
             self.report(Finding("box-unmatched", message, help=remedy))
