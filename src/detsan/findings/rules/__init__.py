@@ -6,6 +6,8 @@ from functools import cache
 from detsan.errors import DetsanError
 from detsan.findings.rules import (
     boxes,
+    data,
+    evaluation,
     images,
     keypoints,
     labels,
@@ -30,6 +32,8 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
     "Operators": operators.RULES,
     "Numerics": numerics.RULES,
     "Learning": learning.RULES,
+    "Data loading": data.RULES,
+    "Evaluation": evaluation.RULES,
     "Set-up": setup.RULES,
 }
 

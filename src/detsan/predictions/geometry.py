@@ -1,0 +1,156 @@
+"""Searching for the box format and the frame in which predictions fit the ground truth."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import get_args
+
+import numpy as np
+
+from detsan.predictions import frames
+from detsan.predictions.evaluation import Evaluation, ScoredImage, spread
+from detsan.predictions.frames import Frame
+from detsan.predictions.matching import Matching, Rows, iou, pairs
+from detsan.targets.objects import BoxFormat, Floats, to_xyxy
+
+_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
+_FORMAT_COST = 0.01
+_PROBE_IMAGES = 48
+_PROBE_PAIRS = 4000
+_MIN_INSIDE_OUT = 0.25  # of the objects, before the ground truth's own format is doubted
+_FIT_IOU = 0.2
+_FIT_ROUNDS = 3
+_MIN_GAIN_OVER_CHANCE = 0.02  # in mean IoU
+_MIN_STANDARD_ERRORS = 2.5
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way of reading the boxes."""
+
+    objects_format: BoxFormat
+    detections_format: BoxFormat
+    frame: Frame | None = None
+
+    def corners(self, detections: Rows) -> Floats:
+        corners = to_xyxy(detections.boxes, self.detections_format)
+        return self.frame.undo(corners, detections.image) if self.frame else corners
+
+    def matching(self, images: Sequence[ScoredImage]) -> Matching:
+        objects = Rows.join([image.ground_truth for image in images], self.objects_format)
+        detections = Rows.join([image.detections for image in images])
+        return Matching(objects, replace(detections, boxes=self.corners(detections)))
+
+
+class _Probe:
+    """A few objects and the most confident detections, on which a reading is tried quickly."""
+
+    def __init__(self, given: Matching, objects_format: BoxFormat) -> None:
+        """`given` holds the boxes as they were given."""
+        objects = given.objects.take(~given.objects.is_ignored)
+        objects = replace(objects, boxes=to_xyxy(objects.boxes, objects_format))
+        detections = given.detections.take(np.isfinite(given.detections.boxes).all(1))
+        images = spread(np.intersect1d(objects.image, detections.image).tolist(), _PROBE_IMAGES)
+        counts = np.zeros(max(given.objects.image.max(), detections.image.max(initial=0)) + 1, int)
+        counts[images] = np.bincount(objects.image)[images]
+        self.all_objects = objects.first(counts)
+        self.leading = detections.by_score().first(counts)
+        self.detections = detections.by_score().first(counts + np.minimum(counts, 3))
+        wanted = _PROBE_PAIRS // max(len(self.detections), 1)
+        self.objects = objects.first(np.minimum(counts, max(wanted, 3)))
+        self._images = np.array(images, dtype=int)
+        self._pairs = self._pair_with(self.objects.image)
+
+    def best_ious(self, reading: Reading) -> Floats:
+        """The IoU of each object with its nearest detection."""
+        return self._nearest(reading, self._pairs)
+
+    def beats_chance(self, reading: Reading) -> bool:
+        """Whether the detections fit their own images better than they fit other images.
+
+        An untrained model predicts the same boxes everywhere, and some reading of them may fit.
+        """
+        place, count = np.searchsorted(self._images, self.objects.image), len(self._images)
+        others = [self._images[(place + shift) % count] for shift in range(1, min(count, 5))]
+        if not others:
+            return False
+        by_chance = np.mean([self._nearest(reading, self._pair_with(o)) for o in others], axis=0)
+        gains = self.best_ious(reading) - by_chance
+        error = gains.std() / np.sqrt(len(gains))
+        return bool(gains.mean() > max(_MIN_GAIN_OVER_CHANCE, _MIN_STANDARD_ERRORS * error))
+
+    def fit_scale(self, reading: Reading, base: Floats) -> Floats | None:
+        """The factors for x and y that, times each image's `base`, bring detections to objects."""
+        if not len(self.leading):
+            return None
+        given = reading.corners(self.detections) * np.tile(base, 2)[self.detections.image]
+        leading = reading.corners(self.leading) * np.tile(base, 2)[self.leading.image]
+        factor = _mean_point(self.all_objects.boxes) / _mean_point(leading)
+        near, detection = self._pairs
+        for _ in range(_FIT_ROUNDS):
+            overlap = iou(given[detection] * np.tile(factor, 2), self.objects.boxes[near])
+            best = np.zeros(len(self.objects))
+            np.maximum.at(best, near, overlap)
+            if (chosen := (overlap == best[near]) & (overlap > _FIT_IOU)).any():
+                ratios = self.objects.boxes[near[chosen], 2:] / given[detection[chosen], 2:]
+                factor = np.median(ratios, axis=0)
+        return factor if (np.isfinite(factor) & (factor > 0)).all() else None
+
+    def _pair_with(self, images: np.ndarray) -> list[np.ndarray]:  # type: ignore[type-arg]
+        pieces = pairs(images, self.detections.image)
+        return list(map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _nearest(self, reading: Reading, paired: list[np.ndarray]) -> Floats:  # type: ignore[type-arg]
+        near, detection = paired
+        overlap = iou(reading.corners(self.detections)[detection], self.objects.boxes[near])
+        starts = np.flatnonzero(np.diff(near, prepend=-1))  # every object has a detection
+        return np.maximum.reduceat(overlap, starts)
+
+
+def best_reading(evaluation: Evaluation) -> Reading | None:
+    """The reading that fits best, unless that is the evaluator's own or fits only by chance."""
+    given = Matching.of(evaluation.images, "xyxy")
+    own = Reading(evaluation.box_format, evaluation.box_format)
+    best: tuple[float, Reading, _Probe] | None = None
+    for objects_format in _objects_formats(given.objects, evaluation.box_format):
+        probe = _Probe(given, objects_format)
+        if not len(probe.objects):
+            return None
+        for reading in _readings(evaluation, objects_format, probe):
+            fit = float(probe.best_ious(reading).mean()) - _cost(reading, own)
+            if best is None or fit > best[0]:
+                best = fit, reading, probe
+    if best is None or not _cost(best[1], own):
+        return None
+    return best[1] if best[2].beats_chance(best[1]) else None
+
+
+def _objects_formats(objects: Rows, given: BoxFormat) -> Sequence[BoxFormat]:
+    """Reading both sides as larger boxes flatters any model, so it needs evidence of its own."""
+    corners = to_xyxy(objects.boxes, given)
+    is_inside_out = (corners[:, 2:] < corners[:, :2]).any(1)
+    return _FORMATS[1:] if is_inside_out.mean() >= _MIN_INSIDE_OUT else [given]
+
+
+def _readings(
+    evaluation: Evaluation, objects_format: BoxFormat, probe: _Probe
+) -> Iterator[Reading]:
+    sizes = [image.size_hw or (np.nan, np.nan) for image in evaluation.images]
+    sizes_wh = np.array(sizes, dtype=float)[:, ::-1]
+    known = list(frames.known_frames(sizes_wh, evaluation.input_sizes_hw))
+    for detections_format in _FORMATS:
+        in_frame = partial(Reading, objects_format, detections_format)
+        yield from map(in_frame, (None, *known))
+        if (factor := probe.fit_scale(in_frame(), np.ones_like(sizes_wh))) is not None:
+            yield in_frame(frames.scaled(factor, sizes_wh))
+        if (factor := probe.fit_scale(in_frame(), sizes_wh)) is not None:
+            yield in_frame(frames.stretched(1 / factor, sizes_wh))
+
+
+def _cost(reading: Reading, own: Reading) -> float:
+    formats = {reading.objects_format, reading.detections_format} - {own.objects_format}
+    return _FORMAT_COST * len(formats) + (reading.frame.cost if reading.frame else 0)
+
+
+def _mean_point(corners: Floats) -> Floats:
+    return corners.reshape(-1, 2).mean(0)  # type: ignore[no-any-return]
