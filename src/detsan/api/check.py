@@ -12,12 +12,14 @@ from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
 from detsan.datasets.coco.document import InvalidJsonError
+from detsan.datasets.prediction_files import read_predictions
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
 from detsan.findings.wording import require_choice
 from detsan.lint import ImageDepth, inspect
 from detsan.lint.faults import condense, severity_rank
+from detsan.lint.scoring import score_predictions
 from detsan.lint.suppressions import Suppressions
 from detsan.targets import BoxFormat
 
@@ -57,6 +59,7 @@ def check(
     suppressions: str | Path | None = None,
     write_suppressions: bool = False,
     html: str | Path | None = None,
+    predictions: str | Path | None = None,
 ) -> Report:
     """Find the problems in a dataset. Only a progress bar is printed.
 
@@ -70,6 +73,8 @@ def check(
         suppressions: A file that lists findings to skip. With `write_suppressions`, it is updated
             to cover all the current errors and warnings.
         html: Where to write a page that shows the images with findings.
+        predictions: A COCO results file, a predictions.json or a folder of YOLO text files. They
+            are scored against the dataset's files, and checked for the causes of a low AP.
     """
     require_choice("images", images, get_args(ImageDepth))
     if box_format is not None:
@@ -80,7 +85,9 @@ def check(
     if isinstance(dataset, str | os.PathLike) and not _is_reference(dataset):
         if model is not None or num_classes is not None or box_format is not None:
             raise DetsanError("a model, a class count or a box format is only for a torch Dataset")
-        outcome = _check_files(dataset, format, masks, images, policy, accepted)
+        outcome = _check_files(dataset, format, masks, images, predictions, policy, accepted)
+    elif predictions is not None:
+        raise DetsanError("predictions are scored against a dataset's files, not a torch Dataset")
     else:
         require_train_extra("checking a torch Dataset", ("torch",))
         from detsan.dataset_check.scan import DatasetScan, ScanOptions
@@ -131,16 +138,18 @@ def _check_files(
     format: Format | None,
     masks: MaskReading | None,
     images: ImageDepth,
+    predictions: str | Path | None,
     policy: Policy,
     accepted: Suppressions,
 ) -> _Outcome:
+    predicted = None if predictions is None else read_predictions(predictions)
     try:
         dataset = read_dataset(path, format, masks)
     except InvalidJsonError as error:
         return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:
         inspection = accepted.filter_inspection(inspect(dataset, images, progress))
-    summary = {
+    summary: dict[str, Any] = {
         "format": dataset.format,
         "images": len(dataset.images),
         "objects": len(dataset.objects),
@@ -155,6 +164,11 @@ def _check_files(
         return content_of(inspection, policy, with_pictures=images != "none")
 
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
+    if predicted:  # last, where they are seen
+        scoring = score_predictions(inspection, predicted)
+        findings += policy.apply(accepted.filter_findings(scoring.findings, dataset.root))
+        summary["predictions"] = scoring.summary
+        summary["not_seen"] += scoring.not_seen
     return _Outcome(findings, summary, dataset.root, content, is_full_check=images == "decode")
 
 

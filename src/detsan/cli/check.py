@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -23,6 +23,14 @@ from detsan.findings.terminal import Terminal
 
 _Output = Literal["full", "concise", "json", "github"]
 _FOR_A_DATASET = "For a torch Dataset:"
+_ERRORS = {
+    "correct": "correct",
+    "class": "wrong class",
+    "location": "poorly placed",
+    "duplicate": "duplicate",
+    "background": "on the background",
+    "missed": "objects that none of them is near",
+}
 
 
 def check(
@@ -39,6 +47,13 @@ def check(
     no_images: Annotated[
         bool, typer.Option("--no-images", help="Read only the annotations.")
     ] = False,
+    predictions: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Score COCO results or a folder of YOLO predictions, and say why AP is low.",
+        ),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -97,6 +112,7 @@ def check(
             suppressions=suppressions,
             write_suppressions=write_suppressions,
             html=html,
+            predictions=predictions,
         )
         report.findings, report.summary = result.findings, result.summary
     if statistics:
@@ -108,6 +124,8 @@ def check(
         terminal.status(f"this suppression is not needed: {unused['rule']} in {unused['file']}")
     terminal.tally(report.findings)
     terminal.status(api.coverage_line(report))
+    if scores := report.summary.get("predictions"):
+        _print_scores(scores, terminal)
     if html:
         terminal.status(f"wrote the page to {html}")
     if write_suppressions:
@@ -129,6 +147,18 @@ def _print_findings(report: Report, output_format: _Output) -> None:
             terminal.concise(finding)
         else:
             terminal.finding(finding)
+
+
+def _print_scores(scores: dict[str, Any], terminal: Terminal) -> None:
+    images, errors = counted(scores["images"], "image"), scores["errors"]
+    terminal.status(
+        f"box AP {scores['box_ap']:.3f} and AP50 {scores['box_ap50']:.3f}, on {images} "
+        f"({', '.join(scores['splits'])})"
+    )
+    count = sum(errors.values()) - errors["missed"]
+    terminal.status(f"of the {counted(count, 'most confident detection')}:")
+    for kind, text in _ERRORS.items():
+        terminal.line(f"{errors[kind]:>11,}  {text}")
 
 
 def _print_statistics(report: Report) -> None:

@@ -60,6 +60,7 @@ class ImageRecord(msgspec.Struct, gc=False):
     size_hw: tuple[float, float] = (math.nan, math.nan)
     source: int = -1
     damaged: bool = False
+    id: str = ""
 
 
 class Builder:
@@ -197,6 +198,7 @@ class Builder:
         images = self.images
         return ImageTable(
             file=Texts.of([image.file for image in images]),
+            id=Texts.of([image.id for image in images]),
             declared_size_hw=np.array([image.size_hw for image in images], float).reshape(-1, 2),
             source=np.array([image.source for image in images], np.int32),
             damaged=np.array([image.damaged for image in images], bool),

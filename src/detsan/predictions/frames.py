@@ -59,6 +59,7 @@ def known_frames(sizes_wh: Floats, seen_hw: Sequence[tuple[int, int]]) -> Iterat
         "and Pillow has (width, height).",
         sizes_wh / sizes_wh[:, ::-1],
     )
+    yield from _relative_to_letterbox(sizes_wh)
     for height, width in list(dict.fromkeys(seen_hw))[:_MAX_SEEN]:
         yield from _resized(sizes_wh, width, height, cost=0.01)
     for side in _USUAL_SIDES:
@@ -88,6 +89,21 @@ def stretched(size_wh: Any, sizes_wh: Floats, cost: float = 0.04) -> Frame:
         sizes_wh / size_wh,
         cost=cost,
     )
+
+
+def _relative_to_letterbox(sizes_wh: Floats) -> Iterator[Frame]:
+    """Boxes in 0..1 of a padded square, which may have been multiplied by the image's size."""
+    side = sizes_wh.max(1, keepdims=True).repeat(2, 1)
+    for padding in ((side - sizes_wh) / 2, 0):
+        for scale in (side, side / sizes_wh):
+            yield Frame(
+                "are relative to the padded square that the model saw, not to the image",
+                "undoing the padding",
+                f"{_TO_ORIGINAL}scale them by the longer side, and subtract the padding.",
+                scale,
+                padding / scale,
+                cost=0.015,
+            )
 
 
 def _resized(sizes_wh: Floats, width: int, height: int, cost: float) -> Iterator[Frame]:

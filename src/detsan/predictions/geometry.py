@@ -11,7 +11,7 @@ from detsan.predictions import frames
 from detsan.predictions.evaluation import Evaluation, ScoredImage, spread
 from detsan.predictions.frames import Frame
 from detsan.predictions.matching import Matching, Rows, iou, pairs
-from detsan.targets.objects import BoxFormat, Floats, to_xyxy
+from detsan.targets.objects import BoxFormat, Floats, Integers, to_xyxy
 
 _FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 _FORMAT_COST = 0.01
@@ -20,8 +20,9 @@ _PROBE_PAIRS = 4000
 _MIN_INSIDE_OUT = 0.25  # of the objects, before the ground truth's own format is doubted
 _FIT_IOU = 0.2
 _FIT_ROUNDS = 3
-_MIN_GAIN_OVER_CHANCE = 0.02  # in mean IoU
-_MIN_STANDARD_ERRORS = 2.5
+_OTHER_IMAGES = 4
+_MIN_GAIN_OVER_CHANCE = 0.05  # in mean IoU
+_MIN_STANDARD_ERRORS = 4  # the best of a thousand readings is often 3 above chance
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ class _Probe:
         """`given` holds the boxes as they were given."""
         objects = given.objects.take(~given.objects.is_ignored)
         objects = replace(objects, boxes=to_xyxy(objects.boxes, objects_format))
-        detections = given.detections.take(np.isfinite(given.detections.boxes).all(1))
+        detections = given.detections.take(
+            np.flatnonzero(np.isfinite(given.detections.boxes).all(1))
+        )
         images = spread(np.intersect1d(objects.image, detections.image).tolist(), _PROBE_IMAGES)
         counts = np.zeros(max(given.objects.image.max(), detections.image.max(initial=0)) + 1, int)
         counts[images] = np.bincount(objects.image)[images]
@@ -61,21 +64,30 @@ class _Probe:
         self._images = np.array(images, dtype=int)
         self._pairs = self._pair_with(self.objects.image)
 
-    def best_ious(self, reading: Reading) -> Floats:
-        """The IoU of each object with its nearest detection."""
-        return self._nearest(reading, self._pairs)
+    def fit(self, reading: Reading) -> float:
+        """The mean IoU of an object with its nearest detection."""
+        corners = reading.corners(self.detections)
+        return float(_nearest(self.objects.boxes, corners, *self._pairs).mean())
 
-    def beats_chance(self, reading: Reading) -> bool:
+    def beats_chance(self, reading: Reading, sizes_wh: Floats) -> bool:
         """Whether the detections fit their own images better than they fit other images.
 
         An untrained model predicts the same boxes everywhere, and some reading of them may fit.
         """
+        corners, reach = reading.corners(self.detections), np.zeros_like(sizes_wh)
+        np.maximum.at(reach, self.detections.image, corners[:, 2:])
+        # In 0..1, since even such boxes grow with their image.
+        canvas = np.tile(np.where(np.isnan(sizes_wh), reach, sizes_wh), 2)
+        boxes = self.objects.boxes / canvas[self.objects.image]
+        corners = corners / canvas[self.detections.image]
         place, count = np.searchsorted(self._images, self.objects.image), len(self._images)
-        others = [self._images[(place + shift) % count] for shift in range(1, min(count, 5))]
+        own, *others = (
+            _nearest(boxes, corners, *self._pair_with(self._images[(place + shift) % count]))
+            for shift in range(min(count, _OTHER_IMAGES + 1))
+        )
         if not others:
             return False
-        by_chance = np.mean([self._nearest(reading, self._pair_with(o)) for o in others], axis=0)
-        gains = self.best_ious(reading) - by_chance
+        gains = own - np.mean(others, axis=0)
         error = gains.std() / np.sqrt(len(gains))
         return bool(gains.mean() > max(_MIN_GAIN_OVER_CHANCE, _MIN_STANDARD_ERRORS * error))
 
@@ -96,33 +108,31 @@ class _Probe:
                 factor = np.median(ratios, axis=0)
         return factor if (np.isfinite(factor) & (factor > 0)).all() else None
 
-    def _pair_with(self, images: np.ndarray) -> list[np.ndarray]:  # type: ignore[type-arg]
+    def _pair_with(self, images: Integers) -> list[Integers]:
+        """The rows of each object and of every detection in the image that is given for it."""
         pieces = pairs(images, self.detections.image)
         return list(map(np.concatenate, zip(*pieces, strict=True)))
-
-    def _nearest(self, reading: Reading, paired: list[np.ndarray]) -> Floats:  # type: ignore[type-arg]
-        near, detection = paired
-        overlap = iou(reading.corners(self.detections)[detection], self.objects.boxes[near])
-        starts = np.flatnonzero(np.diff(near, prepend=-1))  # every object has a detection
-        return np.maximum.reduceat(overlap, starts)
 
 
 def best_reading(evaluation: Evaluation) -> Reading | None:
     """The reading that fits best, unless that is the evaluator's own or fits only by chance."""
     given = Matching.of(evaluation.images, "xyxy")
     own = Reading(evaluation.box_format, evaluation.box_format)
+    sizes = [image.size_hw or (np.nan, np.nan) for image in evaluation.images]
+    sizes_wh = np.array(sizes, dtype=float)[:, ::-1]
+    known = list(frames.known_frames(sizes_wh, evaluation.input_sizes_hw))
     best: tuple[float, Reading, _Probe] | None = None
     for objects_format in _objects_formats(given.objects, evaluation.box_format):
         probe = _Probe(given, objects_format)
         if not len(probe.objects):
             return None
-        for reading in _readings(evaluation, objects_format, probe):
-            fit = float(probe.best_ious(reading).mean()) - _cost(reading, own)
+        for reading in _readings(objects_format, known, sizes_wh, probe):
+            fit = probe.fit(reading) - _cost(reading, own)
             if best is None or fit > best[0]:
                 best = fit, reading, probe
     if best is None or not _cost(best[1], own):
         return None
-    return best[1] if best[2].beats_chance(best[1]) else None
+    return best[1] if best[2].beats_chance(best[1], sizes_wh) else None
 
 
 def _objects_formats(objects: Rows, given: BoxFormat) -> Sequence[BoxFormat]:
@@ -133,11 +143,8 @@ def _objects_formats(objects: Rows, given: BoxFormat) -> Sequence[BoxFormat]:
 
 
 def _readings(
-    evaluation: Evaluation, objects_format: BoxFormat, probe: _Probe
+    objects_format: BoxFormat, known: list[Frame], sizes_wh: Floats, probe: _Probe
 ) -> Iterator[Reading]:
-    sizes = [image.size_hw or (np.nan, np.nan) for image in evaluation.images]
-    sizes_wh = np.array(sizes, dtype=float)[:, ::-1]
-    known = list(frames.known_frames(sizes_wh, evaluation.input_sizes_hw))
     for detections_format in _FORMATS:
         in_frame = partial(Reading, objects_format, detections_format)
         yield from map(in_frame, (None, *known))
@@ -150,6 +157,12 @@ def _readings(
 def _cost(reading: Reading, own: Reading) -> float:
     formats = {reading.objects_format, reading.detections_format} - {own.objects_format}
     return _FORMAT_COST * len(formats) + (reading.frame.cost if reading.frame else 0)
+
+
+def _nearest(objects: Floats, detections: Floats, near: Integers, detection: Integers) -> Floats:
+    """The IoU of each object with the nearest detection that it is paired with. Each has one."""
+    overlap = iou(detections[detection], objects[near])
+    return np.maximum.reduceat(overlap, np.flatnonzero(np.diff(near, prepend=-1)))
 
 
 def _mean_point(corners: Floats) -> Floats:

@@ -59,7 +59,7 @@ def _candidates(
         verb, to = ("add", "to") if shift > 0 else ("subtract", "from")
         yield Relabelling(
             f"are {abs(shift)} too {'low' if shift > 0 else 'high'}",
-            f"{verb}ing {abs(shift)} {to} them",
+            f"{verb}ing {abs(shift)} {to} the ids",
             f"{verb.capitalize()} {abs(shift)} {to} each predicted label before scoring it.",
             {label: label + shift for label in predicted},
         )
@@ -67,7 +67,7 @@ def _candidates(
         shown = ", ".join(f"{label} for {ids[label]}" for label in sorted(ids)[:_SHOWN])
         yield Relabelling(
             f"follow another order than the ground truth's: {shown}{', ...' * (len(ids) > _SHOWN)}",
-            "reordering them",
+            "reordering the ids",
             "Use one list of classes for training and for scoring. A list that is built from a "
             "set, or from each split's own files, can differ in its order.",
             ids,
@@ -79,7 +79,7 @@ def _by_position(classes: list[int]) -> Iterator[Relabelling]:
     for first in (0, 1):
         yield Relabelling(
             f"count the classes from {first}, but the dataset's ids have gaps",
-            "mapping them to the dataset's ids",
+            "looking up the dataset's ids",
             f"Look each one up: category_id = sorted(category_ids)[label{' - 1' * first}].",
             dict(enumerate(classes, first)),
         )

@@ -1,6 +1,7 @@
 """Objects that cannot be found: past a limit on detections, or in images with no predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from detsan.predictions.evaluation import MAX_IMAGES, Evaluation, ScoredImage, s
 from detsan.predictions.matching import Matching
 from detsan.targets.objects import Flags, Integers
 
+COCO_LIMIT = 100
+
+_MIN_SHARE_AT_LIMIT = 0.8  # of the images that have more objects than that
 _MIN_SHARE_LOST = 0.05  # of the objects
 _MIN_CROWDED = 2  # images
 _MIN_MISSING = 4  # images
@@ -39,11 +43,26 @@ def check_limit(object_counts: Sequence[int], limit: int, whose: str, help: str)
     )
 
 
-def apparent_limit(object_counts: Integers, detection_counts: Integers) -> int | None:
-    """The number of detections at which the crowded images stop, if they all stop at one."""
-    limit = int(detection_counts.max(initial=0))
-    crowded = detection_counts[(object_counts > limit) & (detection_counts > 0)]
-    return limit if len(crowded) >= _MIN_MISSING and (crowded == limit).mean() >= 0.8 else None
+def objects_by_class(images: Sequence[ScoredImage]) -> list[int]:
+    """How many objects each class has in each image. COCO's limit applies to these."""
+    counts = (np.unique(image.ground_truth.labels, return_counts=True)[1] for image in images)
+    return [count for own in counts for count in own.tolist()]
+
+
+def check_saved_limits(images: Sequence[ScoredImage]) -> Iterator[Finding]:
+    """The limits that predictions show without their model or their evaluator."""
+    objects, detections = _counts(images)
+    limit = int(detections.max(initial=0))
+    crowded = detections[objects > limit]
+    if limit and len(crowded) >= _MIN_MISSING and (crowded == limit).mean() >= _MIN_SHARE_AT_LIMIT:
+        remedy = "Raise the model's limit: detections_per_img, max_det or max_per_img."
+        if finding := check_limit(objects.tolist(), limit, "the predictions hold", remedy):
+            yield finding
+            return
+    remedy = "detsan's AP counts more. If you score with pycocotools, raise its params.maxDets."
+    whose = "for each class, COCO's metric counts"
+    if finding := check_limit(objects_by_class(images), COCO_LIMIT, whose, remedy):
+        yield replace(finding, severity="note")
 
 
 def check_coverage(evaluation: Evaluation, was_predicted: Flags | None = None) -> Finding | None:
@@ -53,8 +72,7 @@ def check_coverage(evaluation: Evaluation, was_predicted: Flags | None = None) -
     model found nothing. So the images that have none must form a pattern, or be too many.
     """
     images = evaluation.images
-    objects = np.array([len(image.ground_truth.labels) for image in images], dtype=int)
-    detections = np.array([len(image.detections.labels) for image in images], dtype=int)
+    objects, detections = _counts(images)
     is_missing = (objects > 0) & ((detections == 0) if was_predicted is None else ~was_predicted)
     missing, total = int(is_missing.sum()), int((objects > 0).sum())
     if missing < max(_MIN_MISSING, _MIN_SHARE_MISSING * total) or missing == total:
@@ -73,6 +91,12 @@ def check_coverage(evaluation: Evaluation, was_predicted: Flags | None = None) -
         notes=(note,),
         evidence={"images": total, "missing": missing, "ap50": given, "ap50_after": after},
     )
+
+
+def _counts(images: Sequence[ScoredImage]) -> tuple[Integers, Integers]:
+    objects = [len(image.ground_truth.labels) for image in images]
+    detections = [len(image.detections.labels) for image in images]
+    return np.array(objects, dtype=int), np.array(detections, dtype=int)
 
 
 def _sampled(images: Sequence[ScoredImage], evaluation: Evaluation) -> Matching:

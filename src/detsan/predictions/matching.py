@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detsan.predictions.evaluation import Boxes, ScoredImage
 from detsan.targets.objects import BoxFormat, Flags, Floats, Integers, to_xyxy
@@ -30,7 +32,7 @@ class Rows:
 
     @classmethod
     def join(cls, parts: Sequence[Boxes], box_format: BoxFormat = "xyxy") -> "Rows":
-        def column(name: str, dtype: type) -> np.ndarray:  # type: ignore[type-arg]
+        def column(name: str, dtype: type) -> NDArray[Any]:
             values = (getattr(part, name) for part in parts)
             filled = (np.zeros(n) if v is None else v for v, n in zip(values, counts, strict=True))
             return np.concatenate([np.zeros(0), *map(np.ravel, filled)]).astype(dtype)
@@ -56,10 +58,16 @@ class Rows:
         """The same rows, with the most confident of each image first."""
         return self.take(np.lexsort((-self.scores, self.image)))
 
+    def best_of_each_class(self, limit: int) -> "Rows":
+        """At most `limit` rows of each class in each image."""
+        order = np.lexsort((-self.scores, self.labels, self.image))
+        is_first = np.diff(self.labels[order], prepend=0) | np.diff(self.image[order], prepend=-1)
+        group = np.cumsum(is_first != 0)
+        return self.take(np.sort(order[_places(group) < limit]))
+
     def first(self, counts: Integers) -> "Rows":
         """The first `counts[n]` rows of image n."""
-        place = np.arange(len(self)) - np.searchsorted(self.image, self.image)
-        return self.take(place < counts[self.image])
+        return self.take(_places(self.image) < counts[self.image])
 
 
 @dataclass(frozen=True)
@@ -158,6 +166,11 @@ def iou(detections: Floats, objects: Floats, is_crowd: Flags | bool = False) -> 
         shared, own = width * height, (x2 - x1) * (y2 - y1)
         whole = np.where(is_crowd, own, own + (u2 - u1) * (v2 - v1) - shared)
         return np.where((width > 0) & (height > 0) & (whole > 0), shared / whole, 0)
+
+
+def _places(groups: Integers) -> Integers:
+    """Each row's place within its group, from 0. `groups` is sorted."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
 
 
 def _ap(is_correct: Flags, object_count: int) -> float:

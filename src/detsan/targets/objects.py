@@ -75,6 +75,13 @@ def to_xyxy(boxes: Floats, box_format: BoxFormat) -> Floats:
     return np.concatenate([near, near + size], axis=1)
 
 
+def from_xyxy(corners: Floats, box_format: BoxFormat) -> Floats:
+    if box_format == "xyxy":
+        return corners
+    near, size = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    return np.concatenate([near if box_format == "xywh" else near + size / 2, size], axis=1)
+
+
 def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
     """The box around each mask, given which of its rows (N, H) and columns (N, W) are not empty."""
     extents = np.zeros((len(rows), 4))

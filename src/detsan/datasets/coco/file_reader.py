@@ -37,6 +37,8 @@ class FileReader:
         builder.check_paths(self._file, written, files)
         for entry, image_file in zip(entries, files, strict=True):
             image = builder.add_image(image_file, split or split_of(image_file))
+            if split == "val" or not builder.images[image].id:  # predictions refer to this one
+                builder.images[image].id = str(entry.id)
             if builder.images[image].source < 0:
                 builder.images[image].source = self._source
                 builder.declare_size(image, entry.height, entry.width)

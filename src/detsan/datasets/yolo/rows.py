@@ -23,6 +23,21 @@ def looks_like_labels(head: str) -> bool:
 
 def parse_row(line: str, keypoints: bool) -> Row:
     """Parse one row. Raises `InvalidRecordError` if it cannot be read."""
+    category, values = read_numbers(line)
+    if len(values) == 4 or (keypoints and len(values) > 4):
+        return category, values[:4], b""
+    if len(values) < 6:
+        count = counted(len(values) + 1, "value")
+        raise InvalidRecordError(
+            "value-count", f"a row has {count}, but a box needs 5: class, x, y, width and height"
+        )
+    if not all(map(math.isfinite, values)):
+        return category, [math.nan] * 4, b""
+    return category, polygon_box(values), msgspec.json.encode([values])
+
+
+def read_numbers(line: str) -> tuple[int, list[float]]:
+    """The class of a row, and its other values."""
     words = line.partition("#")[0].split()
     try:
         category, *values = map(float, words)
@@ -32,19 +47,14 @@ def parse_row(line: str, keypoints: bool) -> Row:
         raise InvalidRecordError(
             "invalid-class", f"the class {text.quoted(words[0])} is not a class number"
         )
-    if len(values) == 4 or (keypoints and len(values) > 4):
-        return int(category), values[:4], b""
-    if len(values) < 6:
-        count = counted(len(words), "value")
-        raise InvalidRecordError(
-            "value-count", f"a row has {count}, but a box needs 5: class, x, y, width and height"
-        )
-    if not all(map(math.isfinite, values)):
-        return int(category), [math.nan] * 4, b""
+    return int(category), values
+
+
+def polygon_box(values: list[float]) -> list[float]:
+    """The cxcywh box around x, y, x, y, ..."""
     xs, ys = values[0::2], values[1::2]
     left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
-    box = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-    return int(category), box, msgspec.json.encode([values])
+    return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
 
 
 def _not_numbers(line: str, words: list[str]) -> InvalidRecordError:

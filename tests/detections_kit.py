@@ -1,0 +1,81 @@
+"""Generated scenes, and detectors of any quality, with no model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from detsan.predictions import Boxes, Evaluation, ScoredImage
+from detsan.targets.objects import from_xyxy
+
+SIZES_HW = [(480, 640), (640, 427), (375, 500), (333, 500), (720, 1280)]
+
+
+def random_boxes(rng, count, size_hw, sides=(0.08, 0.4), spread=1.0):
+    wh = rng.uniform(*sides, (count, 2))
+    centre = 0.5 + (rng.random((count, 2)) - 0.5) * (1 - wh) * spread
+    return np.hstack([centre - wh / 2, centre + wh / 2]) * np.tile(size_hw[::-1], 2)
+
+
+def scenes(count=30, objects=(1, 6), ids=(1, 2, 3), sizes=SIZES_HW, seed=0, shares=None, **placing):
+    """Images with objects as corners, and no detections."""
+    rng, images = np.random.default_rng(seed), []
+    for n in range(count):
+        size_hw, found = sizes[n % len(sizes)], int(rng.integers(objects[0], objects[1] + 1))
+        labels = rng.choice(ids, found, p=shares)
+        truth = Boxes(random_boxes(rng, found, size_hw, **placing), labels)
+        images.append(ScoredImage(truth, Boxes(np.zeros((0, 4)), labels[:0], np.zeros(0)), size_hw))
+    return images
+
+
+def detect(images, recall=0.9, jitter=0.05, confusion=0.05, clutter=4, seed=0):
+    """`clutter` is the number of false positives per image, which score lower on the whole."""
+    rng, result = np.random.default_rng(seed + 1000), []
+    ids = np.unique(np.concatenate([image.ground_truth.labels for image in images]))
+    for image in images:
+        truth = image.ground_truth
+        kept = rng.random(len(truth.labels)) < recall
+        boxes, labels = truth.boxes[kept], truth.labels[kept]
+        sides = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+        boxes = boxes + rng.normal(0, jitter, boxes.shape) * sides
+        labels = np.where(rng.random(len(labels)) < confusion, rng.choice(ids, len(labels)), labels)
+        found = Boxes(
+            np.vstack([boxes, random_boxes(rng, clutter, image.size_hw)]),
+            np.append(labels, rng.choice(ids, clutter)),
+            np.append(rng.uniform(0.3, 1, len(labels)), rng.uniform(0.01, 0.5, clutter)),
+        )
+        result.append(replace(image, detections=found))
+    return result
+
+
+def with_detections(images, boxes=None, labels=None):
+    """`boxes(corners, size_wh)` and `labels(ids)` change each image's detections."""
+    result = []
+    for image in images:
+        found, size_wh = image.detections, np.array(image.size_hw[::-1], float)
+        found = replace(found, boxes=boxes(found.boxes, size_wh)) if boxes else found
+        found = replace(found, labels=labels(found.labels)) if labels else found
+        result.append(replace(image, detections=found))
+    return result
+
+
+def evaluation(images, box_format="xywh", objects_as=None, detections_as=None, **fields):
+    """What an evaluator of this format gets. A side may be given in another format."""
+    converted = [
+        replace(
+            image,
+            ground_truth=_converted(image.ground_truth, objects_as or box_format),
+            detections=_converted(image.detections, detections_as or box_format),
+        )
+        for image in images
+    ]
+    return Evaluation(converted, box_format, "given to the metric", **fields)
+
+
+def _converted(side, box_format):
+    return replace(side, boxes=from_xyxy(side.boxes, box_format))
+
+
+def letterboxed(corners, size_wh, side=640, stride=None):
+    ratio = side / size_wh.max()
+    spare = side - (size_wh * ratio).round()
+    return corners * ratio + np.tile(spare % stride if stride else spare, 2) / 2
