@@ -6,7 +6,7 @@ import sys
 import pytest
 from PIL import Image
 
-from detsan.api.demo import catch_merged_masks
+from detsan.api.demo import catch_bug
 from detsan.api.demo.cells import write_cells
 from detsan.findings import Report
 
@@ -74,8 +74,7 @@ def test_bad_input_gets_one_message_and_exit_2(detsan, tmp_path, words, message)
 
 def test_the_demos_script_is_caught_at_its_own_line(tmp_path):
     write_cells(tmp_path / "cells", train=2, val=0)
-    catch_merged_masks(tmp_path)
-    (finding,) = Report.read(tmp_path / "report.json").errors
+    (finding,) = catch_bug(tmp_path, "train_cells.py").errors
     script = (tmp_path / "train_cells.py").read_text().splitlines()
     assert finding.rule == "target-count-mismatch"
     assert "self.model(images, targets)" in script[finding.location.line - 1]

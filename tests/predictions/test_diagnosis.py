@@ -112,7 +112,7 @@ def test_three_causes_at_once():
     spoiled = with_detections(GOOD, letterboxed, lambda labels: labels - 1)
     found = causes(spoiled, detections_as="xyxy")
     assert list(found) == ["prediction-format", "prediction-scale", "prediction-labels"]
-    proof = "after converting the boxes and undoing the letterbox and adding 1 to the ids"
+    proof = "after converting the boxes, undoing the letterbox and adding 1 to the ids"
     assert all(proof in finding.notes[0] for finding in found.values())
 
 

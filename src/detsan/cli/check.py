@@ -29,7 +29,6 @@ _ERRORS = {
     "location": "poorly placed",
     "duplicate": "duplicate",
     "background": "on the background",
-    "missed": "objects that none of them is near",
 }
 
 
@@ -159,6 +158,7 @@ def _print_scores(scores: dict[str, Any], terminal: Terminal) -> None:
     terminal.status(f"of the {counted(count, 'most confident detection')}:")
     for kind, text in _ERRORS.items():
         terminal.line(f"{errors[kind]:>11,}  {text}")
+    terminal.status(f"they miss {counted(errors['missed'], 'object')}")
 
 
 def _print_statistics(report: Report) -> None:

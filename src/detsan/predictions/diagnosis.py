@@ -67,10 +67,13 @@ def _causes(evaluation: Evaluation, given: Matching, ap50: float) -> Iterator[Fi
         else:
             relabelling = None
     defects = list(_describe(evaluation, reading, relabelling))
+    if not defects:
+        return
     measure, before, after = "AP50", ap50, matching.ap50()
     if reading and not _is_large_gain(given, matching, False):
         measure, before, after = "Without classes, AP50", placed, matching.ap50(any_class=True)
-    changes = " and ".join(change for _, change in defects)
+    *others, last = [change for _, change in defects]
+    changes = f"{', '.join(others)} and {last}" if others else last
     proof = f"{measure} is {before:.2f} as given, and {after:.2f} after {changes}"
     count = len(evaluation.images)
     for finding, _ in defects:

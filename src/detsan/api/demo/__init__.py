@@ -1,4 +1,4 @@
-"""`detsan demo`: catch a bug in an ordinary script, and then train on the same data."""
+"""`detsan demo`: catch the bugs of two ordinary scripts, and then train on the same data."""
 
 import itertools
 import subprocess
@@ -14,13 +14,12 @@ from detsan.errors import DetsanError
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
 
-_SCRIPT = "train_cells.py"
-_EXPECTED_RULE = "target-count-mismatch"
+_BUGS = {"train_cells.py": "target-count-mismatch", "score_cells.py": "prediction-format"}
 _EPOCHS = 5
 
 
 def demo() -> Path:
-    """Catch a bug and train a detector, offline. Returns the new folder with the results."""
+    """Catch two bugs and train a detector, offline. Returns the new folder with the results."""
     require_train_extra("the demo")
     terminal = Terminal(sys.stderr)
     folder = _new_folder()
@@ -30,12 +29,18 @@ def demo() -> Path:
 
     _announce(
         "1. An ordinary Lightning script, which wrongly puts all cells of an image in one mask",
-        f"cd {folder} && detsan run {_SCRIPT}",
+        f"cd {folder} && detsan run train_cells.py",
     )
-    catch_merged_masks(folder)
+    catch_bug(folder, "train_cells.py")
 
     _announce(
-        "2. The same data, trained by detsan from random weights",
+        "2. A script that raises nothing: its loss falls, and its AP is 0",
+        f"cd {folder} && detsan run score_cells.py",
+    )
+    catch_bug(folder, "score_cells.py")
+
+    _announce(
+        "3. The same data, trained by detsan from random weights",
         f"detsan train {cells} --model mask-rcnn --backbone-weights none "
         f"--epochs {_EPOCHS} --out {run}",
     )
@@ -43,24 +48,24 @@ def demo() -> Path:
 
     images = cells / "val" / "images"
     _announce(
-        "3. The trained model's predictions", f"detsan predict {run} {images} --out {predictions}"
+        "4. The trained model's predictions", f"detsan predict {run} {images} --out {predictions}"
     )
     predict(run, images, out=predictions)
     return folder
 
 
-def catch_merged_masks(folder: Path) -> None:
-    """Run the buggy script on `folder`/cells under `detsan run`, which must find the bug."""
-    (folder / _SCRIPT).write_bytes((files(__name__) / _SCRIPT).read_bytes())
-    report = folder / "report.json"
+def catch_bug(folder: Path, script: str) -> Report:
+    """Run a buggy script on `folder`/cells under `detsan run`, which must find the bug."""
+    (folder / script).write_bytes((files(__name__) / script).read_bytes())
+    file = (folder / script).with_suffix(".json")
     # A pyproject.toml in a parent folder may have a [tool.detsan] that ignores this rule.
     (folder / "pyproject.toml").write_text("[tool.detsan]\n")
-    command = [sys.executable, "-m", "detsan", "run", "--report", report.name, _SCRIPT]
+    command = [sys.executable, "-m", "detsan", "run", "--report", file.name, script]
     subprocess.run(command, cwd=folder, check=False)
-    if not report.exists() or _EXPECTED_RULE not in {
-        error.rule for error in Report.read(report).errors
-    }:
-        raise DetsanError(f"{_SCRIPT} ended before it reached its bug; see its output above")
+    report = Report.read(file) if file.exists() else Report()
+    if _BUGS[script] not in {finding.rule for finding in report.findings}:
+        raise DetsanError(f"{script} ended before it reached its bug; see its output above")
+    return report
 
 
 def _new_folder() -> Path:
