@@ -2,7 +2,7 @@
 
 
 def demo() -> None:
-    """Catch a bug and train a detector, on generated data.
+    """Catch two bugs and train a detector, on generated data.
 
     It needs no network, takes about two minutes, and writes a new folder in the current one.
     """
