@@ -4,6 +4,8 @@ python benchmarks/overhead.py launch-bound    # a tiny Mask R-CNN, which is all 
 python benchmarks/overhead.py resnet          # a real one, with the checks timed directly
 python benchmarks/overhead.py resnet50-amp    # ResNet-50 at 800 px in fp16, meant for a GPU
 python benchmarks/overhead.py memory          # 10,000 steps
+python benchmarks/overhead.py loader          # per sample, with no model
+python benchmarks/overhead.py many-weights    # a model of 8,000 parameter tensors
 
 With --ready the samples are made beforehand, so that the step is the model's alone.
 Each uses a CUDA device if there is one.
@@ -192,6 +194,62 @@ def memory(training, steps):
                 print(f"step {step:>6}: peak {peak:.1f} MB, {len(gc.get_objects()):,} objects")
 
 
+def in_turns(measure, rounds=9):
+    """The median CPU seconds of `measure`, plain and in each mode."""
+    seconds = {way: [] for way in ("plain", "detsan, eager", "detsan, deferred")}
+    for _ in range(rounds):
+        for way, own in seconds.items():
+            with WAYS[way]():
+                own.append(measure())
+    return {way: statistics.median(own) for way, own in seconds.items()}
+
+
+def loader_cost(batch_size=16, batches=200):
+    """Samples that take no time to load. In training, detsan also checks the loader's targets."""
+    weight = torch.zeros((), requires_grad=True)
+
+    def measure(trains):
+        stamps = []
+        for _ in kit.loader(Ready(batch_size * batches), batch_size):
+            if trains:
+                weight.square().backward()
+            stamps.append(clock())
+        return (stamps[-1] - stamps[0]) / (batch_size * (batches - 1))
+
+    for trains in (False, True):
+        print("training an unknown model" if trains else "loading alone")
+        for way, own in in_turns(partial(measure, trains)).items():
+            print(f"{way:<18}{1e6 * own:.0f} microseconds per sample")
+
+
+class ManyWeights(torch.nn.Module):
+    """So little arithmetic that the step is nearly all bookkeeping for its 8,000 tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = torch.nn.ParameterList(torch.rand(4) for _ in range(8000))
+
+    def forward(self, inputs):
+        return torch.stack(list(self.parameters())) @ inputs
+
+
+def many_weights_cost(steps=8):
+    model, inputs = ManyWeights().to(DEVICE), torch.rand(4, device=DEVICE)
+
+    def measure():
+        optimizer, stamps = torch.optim.SGD(model.parameters(), lr=0.0), []
+        for _ in range(WARM_UP + steps):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            stamps.append(clock())
+        return statistics.median(b - a for a, b in pairwise(stamps[WARM_UP - 1 :]))
+
+    seconds = in_turns(measure, rounds=3)
+    for way, own in seconds.items():
+        print(f"{way:<18}{1000 * own:.0f} ms, {own / seconds['plain']:.2f} times")
+
+
 def resnet_mask_rcnn():
     backbone = resnet_fpn_backbone(
         backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d, trainable_layers=5
@@ -209,7 +267,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["launch-bound", "resnet", "resnet50-amp", "memory"])
+    parser.add_argument(
+        "what",
+        choices=["launch-bound", "resnet", "resnet50-amp", "memory", "loader", "many-weights"],
+    )
     parser.add_argument("--ready", action="store_true")
     parser.add_argument("--rounds", type=int, default=201)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="end the rounds early")
@@ -223,6 +284,10 @@ if __name__ == "__main__":
         side_by_side(build, options.rounds, options.seconds, amp=True)
     elif options.what == "memory":
         memory(Training(kit.mask_rcnn()), 10_000)
+    elif options.what == "loader":
+        loader_cost()
+    elif options.what == "many-weights":
+        many_weights_cost()
     elif DEVICE.type == "cuda":  # there, time in Python says little about time on the device
         side_by_side(resnet_mask_rcnn, options.rounds, options.seconds)
     else:

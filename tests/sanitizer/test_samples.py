@@ -276,6 +276,23 @@ def test_a_defective_library_blames_no_sample(monkeypatch):
     assert finding.origin.file.endswith("detection/_utils.py")
 
 
+@pytest.mark.usefixtures("_both_modes")
+@pytest.mark.parametrize("function", ["randperm", "sigmoid"])
+def test_only_torchvisions_safe_indexing_is_skipped_in_later_steps(monkeypatch, function):
+    def batches():
+        for step, batch in enumerate(kit.loader(kit.Blocks(), shuffle=False)):
+            if step == 6:
+                monkeypatch.setattr(torch, function, faults[function])
+            yield batch
+
+    faults = {
+        "randperm": lambda n, **_: torch.arange(n) + 2**33,
+        "sigmoid": lambda logits: logits[torch.tensor([0, 9])].sigmoid(),  # in filter_proposals
+    }
+    finding = only(watch(lambda: kit.fit(kit.faster_rcnn(), batches())), "index-out-of-bounds")
+    assert finding.step == 6
+
+
 def test_it_says_when_it_cannot_tell():
     def train():
         for step, _ in enumerate(kit.loader(kit.Blocks(), shuffle=False)):

@@ -1,13 +1,14 @@
 """The DETR family: Transformers' models, and a separate criterion that gets outputs and targets."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from detsan.adapters.adapter import Adapter, DetectionBatch
 from detsan.adapters.dicts import DictListAdapter
-from detsan.adapters.parts import is_array, library_of
+from detsan.adapters.parts import is_array, is_list_of, library_of
 from detsan.targets import BoxConvention
 
 _CONVENTION = BoxConvention("cxcywh", relative=True)
@@ -15,10 +16,12 @@ _CONVENTION = BoxConvention("cxcywh", relative=True)
 
 class DetrAdapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
+        if not (
+            is_list_of(part, Mapping) and ("class_labels" in part[0] or "orig_size" in part[0])
+        ):
+            return None
         batch = DictListAdapter().parse(part)
-        if batch and batch.habit is None and ("class_labels" in part[0] or "orig_size" in part[0]):
-            return replace(batch, habit=_CONVENTION)
-        return None
+        return replace(batch, habit=_CONVENTION) if batch and batch.habit is None else None
 
     def knows(self, module: Any) -> bool:
         kind: type = type(module)

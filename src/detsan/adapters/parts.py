@@ -23,11 +23,15 @@ def is_list_of(part: Any, kind: Any) -> bool:
     """Whether it is a list or a tuple of one or more items, all of this kind."""
     if not (isinstance(part, list | tuple) and part):
         return False
-    return all(isinstance(item, kind) for item in part)
+    # The items are nearly always of one type, and an abstract class is slow to test for.
+    return all(issubclass(own, kind) for own in set(map(type, part)))
 
 
 def first_of(fields: Mapping[Any, Any], keys: Iterable[str]) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
+    for key in keys:
+        if key in fields:
+            return fields[key]
+    return None
 
 
 def target_of(**fields: Any) -> dict[str, Any]:

@@ -125,4 +125,6 @@ def _is_per_image(items: Sequence[Any]) -> bool:
         return False
     if is_list_of(items, Mapping):
         return all(item.keys() == items[0].keys() for item in items)
+    if len(items) > 4 and all(_is_image(item, 3) for item in items):
+        return True  # a shorter one may be (images, padded boxes), whose shapes can look alike
     return all(is_array(item, 2) and item.shape[1] == items[0].shape[1] for item in items)

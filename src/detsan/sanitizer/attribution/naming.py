@@ -72,10 +72,10 @@ class _OpenedFiles:
         self._last_fetch: tuple[int, Any] | None = None
 
     def note(self, path: str) -> None:
-        fetches = [fetch for fetch in map(_fetch_in, stacks.live_frames()) if fetch]
-        if not fetches:
+        fetch = next(filter(None, map(_fetch_in, stacks.live_frames())), None)
+        if fetch is None:
             return
-        dataset, index = fetches[0]
+        dataset, index = fetch
         # A sample's first file is its image, unless it reads the mask first.
         if (id(dataset), index) == self._last_fetch:
             first = (self.get(dataset, index) or "").lower()

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from detsan.sanitizer.internals.devices import is_capturing
 
+_SMALL_ON_AVERAGE = 2048  # elements
+
 
 def has_values(tensor: Any) -> bool:
     """Whether the values can be read. False for fake or meta tensors, or in CUDA graph capture."""
@@ -44,6 +46,10 @@ def value_range(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Norms that cover all of these tensors, which are on one device."""
+    # A CPU has no fused kernel, and one call costs it as much as copying thousands of values.
+    if tensors[0].is_cpu and sum(map(Tensor.numel, tensors)) < _SMALL_ON_AVERAGE * len(tensors):
+        tensors = [torch._C._nn.flatten_dense_tensors(tensors)]
     return torch._foreach_norm(tensors)
 
 

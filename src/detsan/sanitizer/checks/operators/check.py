@@ -45,6 +45,10 @@ class OperatorCheck(Check):
     def after_backward(self, backward: Backward) -> None:
         self._guard.may_be_in_backward = False
 
+    def after_warmup(self) -> None:
+        """By now a model's own matcher or anchors would have shown a bad index."""
+        self._guard.skips_safe_callers = True
+
     def before_read(self) -> None:
         if read := self._guard.take_deferred():
             self.read(*read)

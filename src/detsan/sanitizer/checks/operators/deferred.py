@@ -5,13 +5,10 @@ tensor itself, and one `cat` later joins them all. That is safe only where the s
 change the tensor in place, so each line of code gets a copy until it has shown that it does not.
 """
 
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,11 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detsan.runtime.ownership import owner_of
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators.op_call import (
     MAX_KEPT_ELEMENTS,
-    OpCall,
     RangeCheck,
     Violation,
     clamp,
@@ -32,8 +27,6 @@ from detsan.sanitizer.checks.operators.op_call import (
 CAPACITY = 1024
 _MAX_READ = 4096  # elements. Of a larger tensor, only the minimum and the maximum are read
 
-_OWN_FRAMES = 6  # at least this many lie between an operator and the caller that we look for
-_TORCHVISION = os.path.join("-packages", "torchvision", "")
 _OFFSET = itemgetter(1)
 
 Site = tuple[int, ...]  # the instruction offsets of a stack
@@ -53,24 +46,8 @@ class _Entry:
 class DeferredChecks:
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self._latest: dict[int, _Entry] = {}  # by the id of the tensor that it checks
         self._streams: set[Any] = set()
         self._is_unchanged: dict[Site, bool] = {}
-
-    def repeat_of(self, values: Tensor, check: RangeCheck) -> Tensor | None:
-        """The safe values of the same check, if it is recorded.
-
-        torchvision uses many an index twice. Other code gets a new copy each time, since a write
-        through `.data` or by a collective changes no version, and would leave the copy stale.
-        """
-        entry = self._latest.get(id(values))
-        if entry is None or check.written:
-            return None
-        if (entry.check.low, entry.check.high) != (check.low, check.high):
-            return None
-        if not (_is_called_by_torchvision() and _was_called_by_torchvision(entry.check.op)):
-            return None
-        return entry.safe if internals.version_counter(values) == entry.version else None
 
     def record(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         """Record the check of `values`, and return the values to run the operator with."""
@@ -88,16 +65,13 @@ class DeferredChecks:
             site = tuple(map(_OFFSET, check.op.own_stack))
             version = internals.version_counter(given)
             check.values = given if self._is_unchanged.get(site) else given.clone()
-            self.entries.append(entry := _Entry(check, check.values, given, version, safe, site))
-            if safe is not None and given is values and not check.written:
-                self._latest[id(values)] = entry
+            self.entries.append(_Entry(check, check.values, given, version, safe, site))
         return values if safe is None else safe
 
     def take(self) -> "TakenChecks | None":
         """Take the checks that are recorded so far. Another thread may be adding more."""
         if not self.entries:
             return None
-        self._latest = {}
         entries = self.entries[:]
         del self.entries[: len(entries)]
         internals.wait_for_streams(self._streams)
@@ -151,20 +125,6 @@ class TakenChecks:
                 continue
             if (violation := check.evaluate(lowest, highest)) and _is_as_it_was(entry):
                 yield violation
-
-
-def _is_called_by_torchvision() -> bool:
-    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
-    while frame and owner_of(frame.f_code.co_filename) == "sanitizer":
-        frame = frame.f_back
-    return frame is not None and _TORCHVISION in frame.f_code.co_filename
-
-
-def _was_called_by_torchvision(op: OpCall) -> bool:
-    for code, _ in op.own_stack:
-        if owner_of(code.co_filename) != "sanitizer":
-            return _TORCHVISION in code.co_filename
-    return False
 
 
 def _is_as_it_was(entry: _Entry) -> bool:

@@ -5,6 +5,7 @@ accelerators, leaves the values on the device and hands the kernel a clamped cop
 context survives. The engine later reads them all in one transfer.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
@@ -19,6 +20,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.deferred import CAPACITY, DeferredChecks
 from detsan.sanitizer.checks.operators.op_call import OpCall, RangeCheck, Sink, Violation
+from detsan.sanitizer.checks.operators.safe_callers import is_safe_caller
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.state import Read, StepState
 from detsan.sanitizer.internals import Arguments
@@ -40,6 +42,7 @@ class Guard:
         self._thread = engine.states.thread
         self._guards_backward = False
         self.may_be_in_backward = False  # in any thread. It saves asking torch at each operator
+        self.skips_safe_callers = False
 
     def install(self) -> None:
         kernels, patches = self._engine.kernels, self._engine.patches
@@ -115,6 +118,9 @@ class Guard:
         """Check an indexing call. Nine in ten calls are indexing, so safe ones return early."""
         if name == _READ and self._mode != "deferred" and args[0].is_cpu:
             return args  # the CPU kernel checks bounds itself, and `rescue` handles its error
+        caller = sys._getframe(1).f_back  # past the kernel. A native thread has none
+        if self.skips_safe_callers and caller and is_safe_caller(caller, name == _WRITE):
+            return args
         indices = args[1]
         if len(indices) == 1 and indices[0] is not None and indices[0].dtype is torch.bool:
             return args
@@ -142,8 +148,6 @@ class Guard:
     def _defer(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         state = self._thread.state or self._engine.state
         deferred = state.scratch(DeferredChecks)
-        if (safe := deferred.repeat_of(values, check)) is not None:
-            return safe
         if not (op := check.op).own_stack:
             _locate(op, state)
             op.release_arguments()

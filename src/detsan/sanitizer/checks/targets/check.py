@@ -86,9 +86,11 @@ class TargetCheck(Check):
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
         loader_pass = batch.loader_pass
-        if not self.engine.checks_targets or (
-            self._step.has_contract and loader_pass.epoch is not None
-        ):
+        if loader_pass.epoch is None:  # no loss gets these targets, unless the pass has just begun
+            is_needed = self.engine.state.is_sampled
+        else:
+            is_needed = not self._step.has_contract
+        if not (is_needed and self.engine.checks_targets):
             return
         loop = self._loop
         data = data if loader_pass.batched else [data]
