@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from detsan.dataset_check.parsing import ParsedSample, parse
+from detsan.drawing import Canvas
 from detsan.drawing.arrays import viewable
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
-from detsan.lint.page.content import picture_url, sides_of
+from detsan.lint.page.content import sides_of
 from detsan.logs.exceptions import finding_for_exception
 from detsan.runtime.ownership import choose_location
 from detsan.sanitizer.recording import stacks
@@ -117,10 +118,10 @@ def _one_by_one(
 
 def _picture(parsed: ParsedSample, contract: Contract) -> str:
     image, target = parsed.as_numpy()
-    pixels = viewable(image)
+    canvas = Canvas(viewable(image))
     objects: Objects | None = _check([parsed], contract).objects
     if objects is None:
-        return picture_url(pixels, np.zeros((0, 4)), None, (), ())
+        return canvas.draw()
     faulty = [row for defect in check_objects(objects, contract.classes) for row in defect.rows]
     labels = None if objects.labels is None else objects.labels.tolist()
-    return picture_url(pixels, objects.pixels_xyxy, labels, target.get("masks", ()), faulty)
+    return canvas.draw(objects.pixels_xyxy, labels, target.get("masks", ()), faulty)

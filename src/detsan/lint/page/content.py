@@ -1,22 +1,16 @@
 """The content of the page, for dataset files and for a torch Dataset."""
 
-import base64
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from PIL import Image
 
-from detsan.drawing import draw_objects
 from detsan.findings import Finding
 from detsan.targets.objects import Floats
 
 MAX_CARDS = 500  # at about 40 kB each
-_MAX_SIDE = 640
 
 Key = TypeVar("Key")
 
@@ -43,33 +37,6 @@ def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
     """Interleave the rules' images, so a common problem does not push rare ones off the page."""
     interleaved = chain.from_iterable(zip_longest(*by_rule))
     return list(dict.fromkeys(key for key in interleaved if key is not None))
-
-
-def picture_url(
-    pixels: NDArray[np.uint8],
-    boxes_xyxy: Floats,
-    labels: Sequence[object] | None,
-    masks: Iterable[ArrayLike],
-    highlighted: Iterable[int],
-) -> str:
-    """Draw the objects and return a data URL. Shrinking comes first, so thin lines stay visible."""
-    image = Image.fromarray(pixels)
-    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
-    zoom = image.width / pixels.shape[1]
-    shrunk = (_nearest(np.asarray(mask), zoom) for mask in masks)
-    drawn = draw_objects(
-        np.asarray(image), boxes_xyxy * zoom, labels, shrunk, highlighted, min_side=400
-    )
-    encoded = io.BytesIO()
-    drawn.save(encoded, "JPEG", quality=80, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-
-
-def _nearest(mask: NDArray[Any], zoom: float) -> NDArray[Any]:
-    if mask.ndim != 2:
-        return mask
-    rows, columns = ((np.arange(int(side * zoom)) / zoom).astype(int) for side in mask.shape)
-    return np.asarray(mask[np.ix_(rows, columns)])
 
 
 def sides_of(boxes_xyxy: Floats) -> Floats:

@@ -7,10 +7,11 @@ import numpy as np
 
 from detsan.datasets import Dataset, load_image, load_masks
 from detsan.datasets.pixels import in_threads
+from detsan.drawing import Canvas
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy
 from detsan.lint.inspection import Inspection
-from detsan.lint.page.content import MAX_CARDS, Card, Content, picture_url, sides_of, take_turns
+from detsan.lint.page.content import MAX_CARDS, Card, Content, sides_of, take_turns
 from detsan.targets.objects import Flags, Floats
 
 _MAX_IMAGES_PER_NOTE = 12
@@ -69,9 +70,8 @@ def _picture(
         )
     ]
     masks = (_mask(dataset, row, pixels.shape[:2]) for row in rows[:_MAX_MASKS])
-    return picture_url(
-        pixels, boxes_xyxy[rows], names, masks, np.flatnonzero(np.isin(rows, highlighted))
-    )
+    faulty = np.flatnonzero(np.isin(rows, highlighted))
+    return Canvas(pixels).draw(boxes_xyxy[rows], names, masks, faulty)
 
 
 def _mask(dataset: Dataset, row: int, size_hw: tuple[int, ...]) -> Flags:

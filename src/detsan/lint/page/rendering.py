@@ -1,20 +1,16 @@
 """Renders the page's content to an HTML file."""
 
 import os
-import secrets
 from collections import Counter
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
 import numpy as np
 
-from detsan.errors import DetsanError
-from detsan.files import write_atomically
-from detsan.findings import Finding, Location, Report, counted
+from detsan.findings import Finding, Location, Report
 from detsan.lint.faults import severity_rank
 from detsan.lint.page.content import Card, Content
+from detsan.pages import write_template
 from detsan.targets.objects import Floats
 
 _MAX_CLASSES = 100
@@ -28,14 +24,15 @@ class _Bin:
 
 
 def write_page(path: Path, report: Report, content: Content, coverage: str, root: Path) -> None:
-    def place(location: Location) -> str:
-        return str(location).removeprefix(os.path.join(root, ""))
+    def place(location: Location | None) -> str:
+        return str(location or "").removeprefix(os.path.join(root, ""))
 
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"counted": counted, "place": place}
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     classes = sorted(content.class_counts.items(), key=lambda item: -sum(item[1].values()))
-    page = template.render(
+    write_template(
+        path,
+        "lint/page/page.html",
+        title=content.title,
+        place=place,
         content=content,
         cards=sorted(content.cards, key=_card_order),
         findings=report.findings,
@@ -46,12 +43,7 @@ def write_page(path: Path, report: Report, content: Content, coverage: str, root
         largest_class=max([1, *(sum(counts.values()) for _, counts in classes)]),
         splits=list(dict.fromkeys(split for _, counts in classes for split in counts)),
         sizes=_histogram(content.sides_px),
-        nonce=secrets.token_hex(8),
     )
-    try:
-        write_atomically(path, page)
-    except OSError as error:
-        raise DetsanError(f"cannot write the page to {path}: {error.strerror}") from error
 
 
 def _card_order(card: Card) -> tuple[int, str]:

@@ -1,18 +1,14 @@
 """Choosing the content of results.html, and writing it. Its size is limited for any dataset."""
 
-import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
 
-from detsan.errors import DetsanError
-from detsan.files import write_atomically
 from detsan.findings import counted
+from detsan.pages import write_template
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.metrics import ImageResult, iou_types, run_cocoeval, scores_by_label
@@ -58,7 +54,9 @@ def write_results(
     most_common = [label for label, _ in objects.most_common()]
     weakest = sorted(objects, key=lambda label: scores[list(kinds)[-1]][label].ap)
 
-    page = _template().render(
+    write_template(
+        folder.results,
+        "training/results/page.html",
         title=folder.path.resolve().name,
         settings=settings,
         training_images=len(selection.split.train),
@@ -80,22 +78,8 @@ def write_results(
             selection, pairs, _evenly_spaced(list(pairs), _PREDICTIONS), ["detection"]
         ),
         worst=_cards(selection, pairs, _worst(pairs), ["ground_truth", "detection"]),
-        nonce=secrets.token_hex(8),
     )
-    path = folder.results
-    try:
-        write_atomically(path, page)
-    except OSError as error:
-        raise DetsanError(f"cannot write {path}: {error.strerror}") from error
-    return path
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["counted"] = counted
-    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    return folder.results
 
 
 def _evenly_spaced(rows: Sequence[int], limit: int) -> list[int]:
