@@ -46,6 +46,7 @@ class DetectionBatch:
     unpack: Callable[["DetectionBatch"], "DetectionBatch | None"] | None = None
     # What `unpack` has counted in earlier batches from the same place. One batch may show little.
     votes: Counter[str] = field(default_factory=Counter)
+    is_rotated: bool = False  # the boxes had angles, which `unpack` has dropped
 
     def declare(
         self,

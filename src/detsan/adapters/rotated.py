@@ -19,4 +19,4 @@ def without_angles(batch: DetectionBatch) -> DetectionBatch:
         boxes[~np.isfinite(rows[:, 4]), 2:] = np.nan
         targets.append({**target, "boxes": boxes})
     overrides = {**batch.severity_overrides, **_NEED_CORNERS}
-    return replace(batch, targets=targets, severity_overrides=overrides)
+    return replace(batch, targets=targets, severity_overrides=overrides, is_rotated=True)

@@ -23,12 +23,16 @@ def run(
     check_annotations: bool | None = None,
     rehearse: bool = False,
     report: str | Path | None = None,
+    html: str | Path | None = None,
 ) -> Report:
     """Run a script or any command under the sanitizer, as `detsan run` does.
 
     In the result, `summary["exit_status"]` is the command's exit status, or -N if signal N killed
     it. The file `report` is kept up to date while the command runs. The annotation files that the
     command opens are checked in the background, unless `check_annotations` is False.
+
+    `html` is where to write a page with the findings, and with the first training and validation
+    batches as the model got them.
     """
     settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
 
@@ -37,7 +41,8 @@ def run(
             so_far.write(report)
 
     words = [command] if isinstance(command, str) else command
-    result = launch([str(word) for word in words], settings, rehearse, save)
+    page = None if html is None else Path(html)
+    result = launch([str(word) for word in words], settings, rehearse, save, page)
     save(result)
     return result
 

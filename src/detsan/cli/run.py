@@ -1,6 +1,7 @@
 """`detsan run`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -56,6 +57,13 @@ def run(
     select: Select = None,
     ignore: Ignore = None,
     report_file: ReportFile = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write a page with the findings, and the first batches as the model got them.",
+        ),
+    ] = None,
     exit_zero: ExitZero = False,
 ) -> None:
     """Run an unmodified script under the sanitizer.
@@ -76,6 +84,7 @@ def run(
             check_annotations=check_annotations,
             rehearse=rehearse,
             report=report_file,
+            html=html,
         )
         report.findings, report.summary = result.findings, result.summary
     _print_summary(report)

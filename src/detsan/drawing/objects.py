@@ -56,6 +56,16 @@ def draw_objects(
     return picture
 
 
+def mask_layer(inside: NDArray[np.bool_], row: int, colour: Colour | None = None) -> Image.Image:
+    """A translucent picture of a mask with a solid outline. By default its row gives its colour."""
+    around = np.pad(inside, 1)
+    is_inner = around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
+    layer = Image.new("RGBA", inside.shape[::-1], colour or _colour(row))
+    opacity = inside * np.where(is_inner, _MASK_OPACITY, 0.8)
+    layer.putalpha(Image.fromarray((255 * opacity).astype(np.uint8)))
+    return layer
+
+
 class _Pen:
     """Draws boxes and captions, with line widths that scale with the image."""
 

@@ -77,7 +77,7 @@ class Terminal:
         return f"{name}: {self._styled(certainty + _escaped(finding.message), 'strong')}{repeats}"
 
     def _place(self, finding: Finding) -> Iterator[str]:
-        step_info = _step_info(finding)
+        step_info = describe_step(finding)
         where = [str(finding.location.nearby())] if finding.location else []
         where += [f"({step_info})"] if step_info else []
         if where:
@@ -86,7 +86,7 @@ class Terminal:
             yield from self._excerpt(finding.location)
 
     def _excerpt(self, location: Location) -> Iterator[str]:
-        source = _source_line(location)
+        source = source_line(location)
         if source:
             margin = " " * len(str(location.line))
             yield self._styled(f"{margin} |", "frame")
@@ -95,7 +95,7 @@ class Terminal:
 
     def _details(self, finding: Finding) -> Iterator[str]:
         if finding.origin:
-            source = _source_line(finding.origin)
+            source = source_line(finding.origin)
             place = str(finding.origin.nearby()).rpartition(f"site-packages{os.sep}")[2]
             yield from self._labelled("origin", f"{place}{source and ': '}{source}")
         for sample in finding.samples[:_SAMPLES_SHOWN]:
@@ -147,14 +147,14 @@ def _escaped(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found.group())[1:-1], text)
 
 
-def _step_info(finding: Finding) -> str:
+def describe_step(finding: Finding) -> str:
     counters = {"epoch": finding.epoch, "step": finding.step, "rank": finding.rank}
     parts = [finding.phase] if finding.phase not in (None, "train") else []
     parts += [f"{name} {value}" for name, value in counters.items() if value is not None]
     return ", ".join(map(str, parts))
 
 
-def _source_line(location: Location) -> str:
+def source_line(location: Location) -> str:
     if location.line is None:
         return ""
     source = linecache.getline(location.file, location.line).strip()

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.findings import Report
@@ -41,7 +42,7 @@ class FileWatch:
             f"whether real files changed in large folders, such as {_short(min(self._unlisted))}"
         ]
 
-    def changed(self) -> list[str]:
+    def changed(self, page: Path | None = None) -> list[str]:
         """The files that were created, changed or deleted. Our own output is left out."""
         changed: list[str] = []
         new_folders: list[str] = []
@@ -57,7 +58,8 @@ class FileWatch:
                 files, subfolders = self._recent(folder)
                 changed += files
                 new_folders += subfolders
-        return sorted({_short(path) for path in changed if not _is_our_output(path)})
+        others = (path for path in changed if not (page and Path(path).resolve() == page.resolve()))
+        return sorted({_short(path) for path in others if not _is_our_output(path)})
 
     def _recent(self, folder: str) -> tuple[list[str], list[str]]:
         """For a folder that was not listed before: its new or changed files, and its subfolders."""

@@ -4,8 +4,9 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
@@ -17,6 +18,7 @@ from detsan.launcher.command import resolve_command, watched_environment
 from detsan.launcher.failures import STOPPED_BY_USER, explain_failure
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
+from detsan.launcher.page.writer import RunPage
 from detsan.launcher.process import run_child
 from detsan.launcher.stderr import follow_stderr
 from detsan.runtime.journal import Entry, read_journals
@@ -26,16 +28,40 @@ from detsan.runtime.shared_folder import SharedFolder
 
 
 def launch(
-    words: Sequence[str], settings: Settings, rehearse: bool, on_change: Callable[[Report], None]
+    words: Sequence[str],
+    settings: Settings,
+    rehearse: bool,
+    on_change: Callable[[Report], None],
+    html: Path | None = None,
 ) -> Report:
     """Run the command. `on_change` gets the report so far whenever it may have changed."""
     command = resolve_command(words)
+    settings = replace(settings, previews=html is not None)
     folder = SharedFolder.create()
+    try:
+        with RunPage(html, words, folder, settings) if html else nullcontext() as page:
+            report = _watch(command, folder, settings, rehearse, on_change, page)
+            if page:
+                page.finish(report)
+    finally:
+        folder.clean_up()
+    return report
+
+
+def _watch(
+    command: list[str],
+    folder: SharedFolder,
+    settings: Settings,
+    rehearse: bool,
+    on_change: Callable[[Report], None],
+    page: RunPage | None,
+) -> Report:
     annotations = AnnotationChecker(folder)
     last_state: object = None
+    so_far = Report()
 
     def poll() -> None:
-        nonlocal last_state
+        nonlocal last_state, so_far
         annotations.start()  # not earlier: `run_child` forks before its first poll
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
             for process in read_old_pythons(folder, settings.policy):  # they print nothing
@@ -48,6 +74,8 @@ def launch(
                 so_far = _collect(folder, settings)[0]
                 so_far.findings += warnings
                 on_change(so_far)
+            if page:
+                page.update(so_far)
 
     try:
         with _scratch_folder(rehearse) as scratch, closing(follow_stderr()) as stderr:
@@ -57,7 +85,7 @@ def launch(
             status = run_child(command, watched_environment(folder, scratch), stderr, poll)
             report, entries = _collect(folder, settings, status)
             if files:
-                report.summary["changed_files"] = files.changed()
+                report.summary["changed_files"] = files.changed(page and page.path)
                 report.summary["not_seen"] += files.not_seen()
         _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))
@@ -68,7 +96,6 @@ def launch(
         _report_annotations(annotations, report, settings, folder)
     finally:
         annotations.close()
-        folder.clean_up()
     report.summary |= {"exit_status": status, "rehearsal": rehearse}
     return report
 

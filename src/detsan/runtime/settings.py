@@ -25,6 +25,7 @@ class Settings:
     box_format: BoxFormat | None = None
     box_units: BoxUnits | None = None
     num_classes: int | None = None
+    previews: bool = False  # save the first batches, for the page of `--html`
     scratch: str | None = None  # set in a rehearsal: the folder that takes the script's writes
 
     def __post_init__(self) -> None:

@@ -68,6 +68,10 @@ class Session:
                 install()
         internals.watch_graph_trees(engine.patches)
         engine.add([*CHECKS, *plugins.load_plugins("checks")])
+        if engine.settings.previews:
+            from detsan.sanitizer.checks.previews.check import PreviewCheck
+
+            engine.add([PreviewCheck])
         unseen = "operators' arguments, once this old torch had begun to compile"
         engine.kernels.yield_to_compilers(
             engine.patches, lambda: engine.reporter.cannot_see(unseen)

@@ -1,0 +1,125 @@
+"""Writing the page before the run, while it goes on, and at its end.
+
+NumPy, Pillow and Jinja are imported late, so that a run without a page does not wait for them.
+"""
+
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Report
+from detsan.findings.terminal import Terminal, describe_step, source_line
+from detsan.launcher.merge import coverage_line
+from detsan.runtime.settings import Settings
+from detsan.runtime.shared_folder import SharedFolder
+
+_UPDATE_SECONDS = 15
+_UNFINISHED = "The run had not ended when this page was written."
+
+
+class RunPage:
+    """Entering it writes a first page, so that a bad path fails now and not hours later."""
+
+    def __init__(
+        self, path: Path, words: Sequence[str], folder: SharedFolder, settings: Settings
+    ) -> None:
+        self.path, self._command = path, shlex.join(words)
+        self._folder, self._settings = folder, settings
+        self._report = Report()
+        self._shown: object = None
+        self._updated = time.monotonic()
+
+    def __enter__(self) -> "RunPage":
+        _require_replaceable(self.path)
+        self._write(_UNFINISHED)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            with suppress(DetsanError):
+                self._write(f"detsan stopped: {str(error) or type(error).__name__}")
+
+    def update(self, so_far: Report) -> None:
+        """Keep the page fresh, to be read during the run, or after the launcher too is killed."""
+        self._report = so_far
+        if time.monotonic() - self._updated < _UPDATE_SECONDS:
+            return
+        state = so_far.findings, [(path, path.stat().st_mtime) for path in self._previews()]
+        if state != self._shown:
+            self._shown = state
+            with suppress(Exception):  # the command must outlive any failure to draw it
+                self._write(_UNFINISHED)
+        self._updated = time.monotonic()
+
+    def finish(self, report: Report) -> None:
+        """A failure to write is only printed, since the command's exit status matters more."""
+        self._report, terminal = report, Terminal(sys.stderr)
+        try:
+            self._write(_describe_status(report.summary["exit_status"]))
+        except DetsanError as error:
+            terminal.failure(str(error))
+        else:
+            terminal.status(f"wrote the page to {self.path}")
+
+    def _previews(self) -> list[Path]:
+        return sorted(self._folder.live.glob("*.preview"))
+
+    def _write(self, ending: str) -> None:
+        from detsan.pages import write_template
+
+        report, comparison = self._report, None
+        pictures: list[str | None] = [None] * len(report.findings)
+        # Not for the first page: NumPy starts threads, and the launcher has yet to fork.
+        if previews := self._previews():
+            from detsan.launcher.page.content import bundle_picture, compare
+
+            comparison = compare(previews, report.findings, self._settings)
+            pictures = list(map(bundle_picture, report.findings))
+        write_template(
+            self.path,
+            "launcher/page/page.html",
+            title=self._command,
+            ending=ending,
+            coverage=coverage_line(report.summary) if report.summary else "",
+            findings=[_shown(*pair) for pair in zip(report.findings, pictures, strict=True)],
+            comparison=comparison,
+        )
+
+
+def _require_replaceable(path: Path) -> None:
+    """`detsan run --html train.py ...` is an easy slip, and must not cost the user that file."""
+    with suppress(OSError):  # writing will say what is wrong
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise DetsanError(f"cannot write the page to {path}: it is {kind}")
+        if path.suffix.lower() not in (".html", ".htm"):
+            with path.open("rb") as file:
+                start = file.read(14)
+            if start and start.lower() != b"<!doctype html":
+                raise DetsanError(
+                    f"cannot write the page to {path}: that would replace a file that is not "
+                    "HTML. Give the page's own name, as in --html run.html"
+                )
+
+
+def _describe_status(status: int) -> str:
+    if status >= 0:
+        return f"The command ended with exit status {status}."
+    names = {number.value: number.name for number in signal.Signals}
+    return f"The command was ended by {names.get(-status, f'signal {-status}')}."
+
+
+def _shown(finding: Finding, picture: str | None) -> dict[str, Any]:
+    step = describe_step(finding)
+    return {
+        "finding": finding,
+        "place": f"{finding.location or ''} {f'({step})' if step else ''}",
+        "source": source_line(finding.location) if finding.location else "",
+        "picture": picture,
+    }

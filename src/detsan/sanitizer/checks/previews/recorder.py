@@ -1,0 +1,159 @@
+"""Filling one preview from the batches, the module calls and the outputs of one pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from detsan.adapters import DetectionBatch, adapter_for, parse_batch
+from detsan.adapters.frames import SizeHW, images_in, original_frames, unpadded_sizes
+from detsan.adapters.outputs import parse_output
+from detsan.findings import Sample
+from detsan.runtime.previews import Preview, PreviewImage
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.finder import SampleFinder
+from detsan.sanitizer.attribution.layout import Layout
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.checks.previews.copies import copy_annotations, copy_image, is_padded
+from detsan.sanitizer.recording.readback import read_values
+
+_MAX_IMAGES = 8
+_LOADER = "the loader"
+
+
+class ModuleCall:
+    """A call's arguments, and what the adapters find in them. It must not outlive its hook."""
+
+    def __init__(self, module: nn.Module | None, args: Sequence[Any], kwargs: Any) -> None:
+        """Without a module, the one argument is a loader's batch."""
+        module = None if module is None else internals.uncompiled(module)
+        module = module.module if isinstance(module, nn.DataParallel) else module
+        self.name = None if module is None else type(module).__name__
+        self.inputs = [*args, kwargs]
+        adapter = None if module is None else adapter_for(module)
+        self._known = adapter.parse_call(module, tuple(args), kwargs) if adapter else None
+        if self._known and not isinstance(self._known.targets, list | tuple):
+            self._known = None  # the target rules say what is wrong with them
+        self.is_known = self._known is not None
+        self.images = _readable(images_in(self.inputs))
+
+    def targets(self, images: Sequence[Any]) -> DetectionBatch | None:
+        """With their values, if the call has one target for each of the batch's images."""
+        found = self._known or parse_batch(self.inputs, images)
+        batch = found and found.on_host()
+        return batch if batch and len(batch.targets) == len(images) else None
+
+
+class Recorder:
+    def __init__(self, preview: Preview, path: Path) -> None:
+        self.preview, self.path = preview, path
+        self._batch: list[PreviewImage] = []  # those of the latest batch that there was room for
+        self._size = 0  # of that whole batch
+        self._output_frames: Sequence[SizeHW] = ()
+        self._has_given_targets = False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.preview.images) >= _MAX_IMAGES
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the script is still working on a batch of this preview."""
+        return bool(self._batch)
+
+    def end_batch(self) -> None:
+        self._batch = []
+
+    def add_batch(self, call: ModuleCall, finder: SampleFinder) -> None:
+        """Copy the call's images, with its targets or else with those that their loader served."""
+        preview, images = self.preview, call.images
+        shown = range(min(len(images), _MAX_IMAGES - len(preview.images)))
+        layout = Layout(call.inputs, len(images))
+        origins = [finder.holding({n: layout.tensors_of(n)}, len(images)) for n in shown]
+        if preview.is_from_loader and not any(origin.samples[0].dataset for origin in origins):
+            return  # a dummy input, as for an export
+        unpadded: list[Any] = [None] * len(images)
+        if sizes := unpadded_sizes(call.inputs):
+            heights, widths = read_values(sizes, deferred=False)
+            unpadded = list(zip(heights.tolist(), widths.tolist(), strict=True))
+        self._batch = [copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
+        self._size, self._has_given_targets = len(images), False
+        preview.images += self._batch
+        preview.model = preview.model or call.name
+
+        sizes_hw = [tuple(image.shape[1:]) for image in images]
+        self._output_frames = original_frames(call.inputs, sizes_hw) or sizes_hw
+        if not self.add_targets(call):
+            self._add_served_targets(origins)
+            self.save()
+
+    def add_targets(self, call: ModuleCall, is_final: bool = False) -> bool:
+        """Take the first targets that a module gets, unless a known model inside gets others."""
+        if not self._batch or (self._has_given_targets and not is_final):
+            return False
+        stand_ins = [_StandIn(self._batch[0].shape)] * self._size
+        if (found := call.targets(stand_ins)) is None:
+            return False
+        # In validation, MMDetection leaves the targets in the original image's pixels too.
+        is_original = not (self.preview.is_training or found.contract)
+        for image, target, frame in zip(
+            self._batch, found.targets, self._output_frames, strict=False
+        ):
+            image.targets = copy_annotations(target, frame if is_original else image.shape[1:])
+        self._has_given_targets = True
+        self._describe_targets(found, call.name or _LOADER)
+        self.save()
+        return True
+
+    def add_predictions(self, output: Any) -> None:
+        is_wanted = self._batch and not any(image.predictions for image in self._batch)
+        if is_wanted and (found := parse_output(output)) and len(found) == self._size:
+            for image, own, frame in zip(self._batch, found, self._output_frames, strict=False):
+                image.predictions = copy_annotations(own, frame)
+            self.save()
+
+    def save(self) -> None:
+        self.preview.save(self.path)
+
+    def _add_served_targets(self, origins: list[Attribution]) -> None:
+        if (served := origins[0].batch) is None:
+            return
+        loaded = ModuleCall(None, [served.layout().tree], {})
+        found = parse_batch(loaded.inputs, loaded.images)
+        if not (found := found and found.on_host()):
+            return
+        for n, (image, origin) in enumerate(zip(self._batch, origins, strict=True)):
+            place = origin.samples[0].position if origin.samples[0].dataset else n
+            if len(found.targets) != len(served.keys):  # the collate function has dropped samples
+                image.sample, place = Sample(position=n), n
+            is_known = origin.samples[0].dataset or len(found.targets) == self._size
+            if is_known and origin.batch is served and place is not None:
+                frame = image.shape[1:]
+                if place < len(loaded.images):  # the script may have resized the images since
+                    size_hw = tuple(loaded.images[place].shape[1:])
+                    frame = frame if is_padded(image, size_hw) else size_hw
+                image.targets = copy_annotations(found.targets[place], frame)
+        self._describe_targets(replace(found, contract=None), _LOADER)
+
+    def _describe_targets(self, found: DetectionBatch, source: str) -> None:
+        preview = self.preview
+        preview.targets_from, preview.habit = source, found.habit or preview.habit
+        preview.convention = found.contract.convention if found.contract else None
+        preview.is_rotated = found.is_rotated
+
+
+class _StandIn:
+    """For a criterion's call, which has no images: adapters need only their shapes."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+
+def _readable(images: Sequence[Any]) -> Sequence[Any]:
+    def has_values(image: Any) -> bool:
+        is_real = not isinstance(image, Tensor) or internals.has_values(image)
+        return is_real and 0 not in image.shape and "complex" not in str(image.dtype)
+
+    return images if all(map(has_values, images)) else ()
