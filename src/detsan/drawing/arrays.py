@@ -37,7 +37,9 @@ class Normalization:
 
 
 _UNIT = Normalization("0 is black and 1 is white, so no normalization was undone")
-_BYTES = Normalization("0 is black and 255 is white, so no normalization was undone", std=(1 / 255,))
+_BYTES = Normalization(
+    "0 is black and 255 is white, so no normalization was undone", std=(1 / 255,)
+)
 _IMAGENET_MEAN = 0.485, 0.456, 0.406
 _USUAL = (
     Normalization(

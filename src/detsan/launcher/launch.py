@@ -85,7 +85,7 @@ def _watch(
             status = run_child(command, watched_environment(folder, scratch), stderr, poll)
             report, entries = _collect(folder, settings, status)
             if files:
-                report.summary["changed_files"] = files.changed(page and page.path)
+                report.summary["changed_files"] = files.changed(page.path if page else None)
                 report.summary["not_seen"] += files.not_seen()
         _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))

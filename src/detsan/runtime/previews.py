@@ -3,10 +3,9 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 from detsan.files import replacing
 from detsan.findings import Sample
 from detsan.targets import BoxConvention
+
+_HEADER = "preview.npz"
 
 
 @dataclass
@@ -54,12 +55,18 @@ class Preview:
     convention: BoxConvention | None = None  # if the model is known to expect one
     habit: BoxConvention | None = None
     is_rotated: bool = False
+    is_from_loader: bool = False
     has_backward: bool = False
     began: float = field(default_factory=time.time)
 
     @property
-    def is_from_loader(self) -> bool:
-        return any(image.sample.dataset for image in self.images)
+    def is_dummy(self) -> bool:
+        """Whether the model was only probed, as to find its strides or to export it."""
+        if self.is_from_loader or self.targets_from:
+            return False
+        is_blank = all(image.value_range[0] == image.value_range[1] for image in self.images)
+        predicts = any(image.predictions for image in self.images)
+        return is_blank or not (self.is_training or self.steps or predicts)
 
     @property
     def merit(self) -> tuple[float, ...]:
@@ -68,40 +75,56 @@ class Preview:
         Real data beats a dummy input, and a trained model beats a sanity check.
         """
         first_rank = -(self.rank or 0)
+        if self.is_dummy:
+            return ()
         if self.is_training:
-            return self.is_from_loader, self.has_backward, bool(self.model), first_rank, -self.began
+            is_real = bool(self.model) and (self.is_from_loader or self.has_backward)
+            return is_real, self.is_from_loader, self.has_backward, first_rank, -self.began
         predicts = any(image.predictions for image in self.images)
         has_targets = bool(self.targets_from)
         return self.is_from_loader, self.steps > 0, predicts, has_targets, first_rank, self.began
 
-    def save(self, path: Path) -> None:
-        """Write JSON and arrays, and no pickle. Write errors, such as a full disk, are ignored."""
-        arrays: dict[str, Any] = {}
-
-        def encode(value: Any) -> Any:
-            if is_dataclass(value):
-                return {"class": type(value).__name__, **vars(value)}
-            arrays[name := str(len(arrays))] = value
-            return {"array": name}
-
-        text = json.dumps(self, default=encode)
-        with suppress(OSError), replacing(path) as partial, partial.open("wb") as file:
-            np.savez(file, json=text, **arrays)
+    def save(self, folder: Path, start: int) -> None:
+        """Write it, with its images from `start` on. Errors, such as a full disk, are ignored."""
+        with suppress(OSError):
+            for number in range(start, len(self.images)):
+                _save(self.images[number], folder / f"image-{number}.npz")
+            _save(replace(self, images=[]), folder / _HEADER)
 
 
-_CLASSES = {k.__name__: k for k in (Annotations, BoxConvention, Preview, PreviewImage, Sample)}
+def load_preview(folder: Path) -> Preview | None:
+    """None if its process has not finished writing it, or has removed it in the meantime."""
+    with suppress(OSError):
+        preview: Preview = _load(folder / _HEADER)
+        preview.images = [_load(path) for path in sorted(folder.glob("image-*.npz"))]
+        return preview if preview.images else None
+    return None
 
 
-def load_preview(path: Path) -> Preview | None:
-    """None if its process has removed it in the meantime."""
+def _save(record: object, path: Path) -> None:
+    """As JSON and arrays. Others may write to the folder, so the launcher reads no pickle."""
+    arrays: dict[str, Any] = {}
+
+    def encode(value: Any) -> Any:
+        if is_dataclass(value):
+            return {"class": type(value).__name__, **vars(value)}
+        arrays[name := str(len(arrays))] = value
+        return {"array": name}
+
+    text = json.dumps(record, default=encode)
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, json=text, **arrays)
+
+
+def _load(path: Path) -> Any:
+    known = Annotations, BoxConvention, Preview, PreviewImage, Sample
+    classes: dict[Any, Any] = {kind.__name__: kind for kind in known}
 
     def decode(fields: dict[str, Any]) -> Any:
         if "array" in fields:
             return arrays[fields["array"]]
         values = {key: tuple(v) if type(v) is list else v for key, v in fields.items()}
-        return _CLASSES[values.pop("class")](**values)
+        return classes[values.pop("class")](**values)
 
-    with suppress(OSError, BadZipFile), np.load(path) as arrays:
-        preview: Preview = json.loads(str(arrays["json"]), object_hook=decode)
-        return preview
-    return None
+    with np.load(path) as arrays:
+        return json.loads(str(arrays["json"]), object_hook=decode)

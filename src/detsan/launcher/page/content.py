@@ -46,7 +46,9 @@ class Comparison:
     threshold: float | None  # the lowest score that is shown at first; None without predictions
 
 
-def compare(paths: Iterable[Path], findings: list[Finding], settings: Settings) -> Comparison | None:
+def compare(
+    paths: Iterable[Path], findings: list[Finding], settings: Settings
+) -> Comparison | None:
     previews = _best_of_each_phase(paths)
     if (first := previews[0] or previews[1]) is None:
         return None
@@ -55,7 +57,7 @@ def compare(paths: Iterable[Path], findings: list[Finding], settings: Settings) 
     conventions: list[BoxConvention | None] = []
     for preview in previews:
         usual = conventions[0] if conventions else None
-        conventions.append(preview and _convention_of(preview, settings, usual))
+        conventions.append(_convention_of(preview, settings, usual) if preview else None)
     sides = [
         [_card(image, normalization, convention, findings) for image in preview.images]
         if preview and convention
@@ -82,7 +84,7 @@ def bundle_picture(finding: Finding) -> str | None:
 def _best_of_each_phase(paths: Iterable[Path]) -> list[Preview | None]:
     best: dict[bool, Preview] = {}
     for preview in filter(None, map(load_preview, paths)):
-        if preview.merit >= best.get(preview.is_training, preview).merit:
+        if not preview.is_dummy and preview.merit >= best.get(preview.is_training, preview).merit:
             best[preview.is_training] = preview
     training, validation = best.get(True), best.get(False)
     if training and not training.model and validation and validation.is_from_loader:

@@ -53,7 +53,7 @@ def _facts_of(
         "Boxes": _boxes(preview, convention),
         "Predictions": ""
         if preview.is_training or any(image.predictions for image in images)
-        else "none drawn: the model did not return decoded detections",
+        else "none drawn: detsan cannot decode what the model returned",
     }
 
 

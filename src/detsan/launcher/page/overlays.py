@@ -55,7 +55,8 @@ def place_masks(own: Annotations, frame_hw: tuple[float, ...]) -> list[Mask]:
         if len(rows):
             near, far = np.array([columns[0], rows[0]]), np.array([columns[-1], rows[-1]]) + 1
             inside = plane[near[1] : far[1], near[0] : far[0]] > 0
-            layer = mask_layer(inside, row, None if own.scores is None else _PREDICTED)
+            # The first colour is left out, since it resembles that of predictions.
+            layer = mask_layer(inside, row + 1, None if own.scores is None else _PREDICTED)
             place = [*(near * percent_xy).tolist(), *((far - near) * percent_xy).tolist()]
             masks.append(Mask(place, data_url(layer), _score(own, row)))
     return masks

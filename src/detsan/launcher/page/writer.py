@@ -20,6 +20,7 @@ from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import SharedFolder
 
 _UPDATE_SECONDS = 15
+_SEVERITIES = "error", "warning", "note"
 _UNFINISHED = "The run had not ended when this page was written."
 
 
@@ -74,20 +75,21 @@ class RunPage:
         from detsan.pages import write_template
 
         report, comparison = self._report, None
-        pictures: list[str | None] = [None] * len(report.findings)
+        findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
+        pictures: list[str | None] = [None] * len(findings)
         # Not for the first page: NumPy starts threads, and the launcher has yet to fork.
         if previews := self._previews():
             from detsan.launcher.page.content import bundle_picture, compare
 
-            comparison = compare(previews, report.findings, self._settings)
-            pictures = list(map(bundle_picture, report.findings))
+            comparison = compare(previews, findings, self._settings)
+            pictures = list(map(bundle_picture, findings))
         write_template(
             self.path,
             "launcher/page/page.html",
             title=self._command,
             ending=ending,
             coverage=coverage_line(report.summary) if report.summary else "",
-            findings=[_shown(*pair) for pair in zip(report.findings, pictures, strict=True)],
+            findings=list(map(_shown, findings, pictures)),
             comparison=comparison,
         )
 

@@ -4,10 +4,11 @@ Unlike other checks, this one waits for the device, and writes before the model 
 matters most if that very call kills the process. Steady training steps save nothing.
 """
 
+import shutil
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,12 @@ _LOADERLESS_STEPS = 8
 
 class PreviewCheck(Check):
     def start(self) -> None:
-        self._recorder: Recorder | None = None
-        self._pass: object = None  # what the recorder belongs to
-        self._batch: object = None  # the latest batch that it was given
-        self._model = 0  # the id of the module that got that batch's images
-        self._best: dict[bool, tuple[tuple[float, ...], Path]] = {}  # by `is_training`
+        # Both are by `is_training`: the newest preview, and the best of those before it.
+        self._recorders: dict[bool, Recorder] = {}
+        self._best: dict[bool, tuple[tuple[float, ...], Path]] = {}
+        self._open: Recorder | None = None  # it holds the batch that the script is working on
+        self._batch: object = None  # what identifies that batch
+        self._model = 0  # the id of the module that got its images
         self._has_trained_on_loader = self._has_been_served = False
         self._numbers = count()
         self._began, self._spent = time.monotonic(), 0.0
@@ -42,7 +44,7 @@ class PreviewCheck(Check):
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
         """Save the very first batch as it is served, in case it never reaches a model."""
-        if not self._has_been_served:
+        if not (self._has_been_served or self.engine.is_loading):
             self._has_been_served = True
             call = ModuleCall(None, [data if batch.loader_pass.batched else [data]], {})
             if len(call.images) and (recorder := self._begin(is_training=True, key=None)):
@@ -50,51 +52,55 @@ class PreviewCheck(Check):
 
     def on_forward(self, forward: Forward) -> None:
         timeline = self.engine.state.timeline
-        current, is_training = timeline.current, timeline.step_info()["phase"] == "train"
-        is_loading = current is not None and not current.exhausted
+        is_training = timeline.step_info()["phase"] == "train"
         key = self._key(is_training)
-        batch = current and current.served, timeline.steps
+        batch = key, timeline.current and timeline.current.served, timeline.steps
         # With no loader to count them, a batch begins when the same model is called again.
-        is_new = (key, batch) != (self._pass, self._batch)
-        is_new |= not is_loading and id(forward.module) == self._model
-        recorder = self._recorder if key == self._pass else None
-        if not is_new:
-            if recorder:
-                recorder.add_targets(ModuleCall(forward.module, forward.args, forward.kwargs))
+        if batch == self._batch and (self._is_in_loader or id(forward.module) != self._model):
+            if self._open:
+                self._open.add_targets(ModuleCall(forward.module, forward.args, forward.kwargs))
             return
-        if self._recorder:
-            self._recorder.end_batch()
-        if recorder.is_full if recorder else not self._wants_pass(is_training, is_loading):
+        self._open, recorder = None, self._recorder_of(is_training)
+        if recorder.is_full if recorder else not self._wants_pass(is_training):
             return
         with self._timed():
             call = ModuleCall(forward.module, forward.args, forward.kwargs)
             if len(call.images) and (recorder := recorder or self._begin(is_training, key)):
-                self._batch, self._model = batch, id(forward.module)
+                self._open, self._batch, self._model = recorder, batch, id(forward.module)
                 recorder.add_batch(call, self.engine.state.finder)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._recorder and self._recorder.is_open:
+        if self._open:
             call = ModuleCall(module, args, kwargs)
-            self._recorder.add_targets(call, is_final=call.is_known)
+            self._open.add_targets(call, is_final=call.is_known)
 
     def on_output(self, forward: Forward, output: Any) -> None:
-        if self._recorder and not self._recorder.preview.is_training:
+        if self._open and not self._open.preview.is_training:
             with self._timed():
-                self._recorder.add_predictions(output)
+                self._open.add_predictions(forward.module, output)
 
     def before_backward(self, backward: Backward) -> None:
-        """Only now is it certain that a pass trains: a teacher model may have been called first."""
-        recorder, timeline = self._recorder, self.engine.state.timeline
-        if recorder is None or recorder.preview.has_backward or not recorder.is_open:
-            return
-        current, preview = timeline.current, recorder.preview
-        is_loading = current is not None and not current.exhausted
-        if not (preview.is_training or (is_loading and self._pass == self._key(is_training=False))):
-            return
-        preview.is_training = preview.has_backward = True
-        self._pass = self._key(is_training=True)
-        self._has_trained_on_loader |= current is not None
-        recorder.save()
+        """Only now is it certain that a pass trains."""
+        recorder = self._recorder_of(is_training=True)
+        # That was a teacher's call, or the model trains in evaluation mode.
+        if self._is_in_loader and (mistaken := self._recorder_of(is_training=False)):
+            del self._recorders[False]
+            if recorder or self._has_trained_on_loader:
+                self._open = None
+                shutil.rmtree(mistaken.folder, ignore_errors=True)
+            else:
+                self._retire(is_training=True)
+                recorder = self._recorders[True] = mistaken
+                recorder.key, recorder.preview.is_training = self._key(is_training=True), True
+        if recorder and not recorder.preview.has_backward:
+            recorder.preview.has_backward = True
+            self._has_trained_on_loader |= self._is_in_loader
+            recorder.save()
+
+    @property
+    def _is_in_loader(self) -> bool:
+        current = self.engine.state.timeline.current
+        return current is not None and not current.exhausted
 
     def _key(self, is_training: bool) -> object:
         """What tells passes apart. Without a loader, a training step ends a validation pass."""
@@ -102,32 +108,34 @@ class PreviewCheck(Check):
         loader_pass = timeline.current and weakref.ref(timeline.current)
         return loader_pass, None if is_training else timeline.steps
 
-    def _wants_pass(self, is_training: bool, is_loading: bool) -> bool:
+    def _recorder_of(self, is_training: bool) -> Recorder | None:
+        """That of the current pass, if it has one."""
+        recorder = self._recorders.get(is_training)
+        return recorder if recorder and recorder.key == self._key(is_training) else None
+
+    def _wants_pass(self, is_training: bool) -> bool:
         if is_training:
             is_early = self.engine.state.timeline.steps < _LOADERLESS_STEPS
-            return not self._has_trained_on_loader and (is_loading or is_early)
+            return not self._has_trained_on_loader and (self._is_in_loader or is_early)
         return self._spent < _FREE_SECONDS + _MAX_TIME_SHARE * (time.monotonic() - self._began)
 
     def _begin(self, is_training: bool, key: object) -> Recorder | None:
         journal, timeline = self.engine.journal, self.engine.state.timeline
         if journal is None:
             return None
-        self._keep_best()
+        self._retire(is_training)
         preview = Preview(is_training, timeline.steps, timeline.rank())
-        path = Path(f"{journal.stem}.{next(self._numbers)}.preview")
-        self._recorder, self._pass = Recorder(preview, path), key
-        return self._recorder
+        folder = Path(f"{journal.stem}.{next(self._numbers)}.preview")
+        recorder = self._recorders[is_training] = Recorder(preview, folder, key)
+        return recorder
 
-    def _keep_best(self) -> None:
-        """Of the finished previews of each phase, remove all but the one for the page."""
-        if self._recorder:
-            preview = self._recorder.preview
-            own = preview.merit, self._recorder.path
-            worse, best = sorted([own, self._best.get(preview.is_training, own)])
-            self._best[preview.is_training] = best
-            if worse != best:
-                with suppress(OSError):
-                    worse[1].unlink()
+    def _retire(self, is_training: bool) -> None:
+        """Of the finished previews of a phase, keep only the one that the page would show."""
+        if recorder := self._recorders.pop(is_training, None):
+            own = recorder.preview.merit, recorder.folder
+            worse, self._best[is_training] = sorted([own, self._best.get(is_training, own)])
+            if worse != self._best[is_training]:
+                shutil.rmtree(worse[1], ignore_errors=True)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

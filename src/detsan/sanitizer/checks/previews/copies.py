@@ -82,7 +82,8 @@ def _shrunk(values: NDArray[Any]) -> NDArray[np.float32]:
     with np.errstate(all="ignore"):
         for row, column in np.ndindex(rows, columns):
             total += values[:, row::rows, column::columns][:, :height, :width]
-        return np.moveaxis(total / np.float32(rows * columns), 0, -1)
+    total /= rows * columns
+    return np.moveaxis(total, 0, -1)
 
 
 def _planes(masks: Any, rows: NDArray[Any], step: int, threshold: float) -> NDArray[np.bool_]:

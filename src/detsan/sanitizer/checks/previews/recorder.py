@@ -1,8 +1,9 @@
 """Filling one preview from the batches, the module calls and the outputs of one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from detsan.adapters import DetectionBatch, adapter_for, parse_batch
 from detsan.adapters.frames import SizeHW, images_in, original_frames, unpadded_sizes
 from detsan.adapters.outputs import parse_output
+from detsan.adapters.parts import is_list_of
+from detsan.adapters.raw_outputs import decode_output
 from detsan.findings import Sample
 from detsan.runtime.previews import Preview, PreviewImage
 from detsan.sanitizer import internals
@@ -28,27 +31,26 @@ class ModuleCall:
 
     def __init__(self, module: nn.Module | None, args: Sequence[Any], kwargs: Any) -> None:
         """Without a module, the one argument is a loader's batch."""
-        module = None if module is None else internals.uncompiled(module)
-        module = module.module if isinstance(module, nn.DataParallel) else module
+        module = None if module is None else _unwrapped(module)
         self.name = None if module is None else type(module).__name__
         self.inputs = [*args, kwargs]
         adapter = None if module is None else adapter_for(module)
         self._known = adapter.parse_call(module, tuple(args), kwargs) if adapter else None
-        if self._known and not isinstance(self._known.targets, list | tuple):
-            self._known = None  # the target rules say what is wrong with them
         self.is_known = self._known is not None
         self.images = _readable(images_in(self.inputs))
 
     def targets(self, images: Sequence[Any]) -> DetectionBatch | None:
         """With their values, if the call has one target for each of the batch's images."""
         found = self._known or parse_batch(self.inputs, images)
-        batch = found and found.on_host()
+        if found is None or not is_list_of(found.targets, Mapping):
+            return None
+        batch = found.on_host()
         return batch if batch and len(batch.targets) == len(images) else None
 
 
 class Recorder:
-    def __init__(self, preview: Preview, path: Path) -> None:
-        self.preview, self.path = preview, path
+    def __init__(self, preview: Preview, folder: Path, key: object) -> None:
+        self.preview, self.folder, self.key = preview, folder, key
         self._batch: list[PreviewImage] = []  # those of the latest batch that there was room for
         self._size = 0  # of that whole batch
         self._output_frames: Sequence[SizeHW] = ()
@@ -58,30 +60,24 @@ class Recorder:
     def is_full(self) -> bool:
         return len(self.preview.images) >= _MAX_IMAGES
 
-    @property
-    def is_open(self) -> bool:
-        """Whether the script is still working on a batch of this preview."""
-        return bool(self._batch)
-
-    def end_batch(self) -> None:
-        self._batch = []
-
     def add_batch(self, call: ModuleCall, finder: SampleFinder) -> None:
         """Copy the call's images, with its targets or else with those that their loader served."""
         preview, images = self.preview, call.images
         shown = range(min(len(images), _MAX_IMAGES - len(preview.images)))
         layout = Layout(call.inputs, len(images))
         origins = [finder.holding({n: layout.tensors_of(n)}, len(images)) for n in shown]
-        if preview.is_from_loader and not any(origin.samples[0].dataset for origin in origins):
-            return  # a dummy input, as for an export
+        if preview.is_from_loader and not any(origin.batch for origin in origins):
+            self._batch = []  # a dummy input, as for an export
+            return
         unpadded: list[Any] = [None] * len(images)
         if sizes := unpadded_sizes(call.inputs):
             heights, widths = read_values(sizes, deferred=False)
             unpadded = list(zip(heights.tolist(), widths.tolist(), strict=True))
-        self._batch = [copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
+        self._batch = [copy_image(images[n], _name(origins[n], n), unpadded[n]) for n in shown]
         self._size, self._has_given_targets = len(images), False
         preview.images += self._batch
         preview.model = preview.model or call.name
+        preview.is_from_loader |= any(origin.batch for origin in origins)
 
         sizes_hw = [tuple(image.shape[1:]) for image in images]
         self._output_frames = original_frames(call.inputs, sizes_hw) or sizes_hw
@@ -93,7 +89,8 @@ class Recorder:
         """Take the first targets that a module gets, unless a known model inside gets others."""
         if not self._batch or (self._has_given_targets and not is_final):
             return False
-        stand_ins = [_StandIn(self._batch[0].shape)] * self._size
+        # A criterion gets no images, and adapters need only their shapes.
+        stand_ins = [SimpleNamespace(shape=self._batch[0].shape)] * self._size
         if (found := call.targets(stand_ins)) is None:
             return False
         # In validation, MMDetection leaves the targets in the original image's pixels too.
@@ -107,15 +104,21 @@ class Recorder:
         self.save()
         return True
 
-    def add_predictions(self, output: Any) -> None:
-        is_wanted = self._batch and not any(image.predictions for image in self._batch)
-        if is_wanted and (found := parse_output(output)) and len(found) == self._size:
-            for image, own, frame in zip(self._batch, found, self._output_frames, strict=False):
+    def add_predictions(self, module: nn.Module, output: Any) -> None:
+        if not self._batch or any(image.predictions for image in self._batch):
+            return
+        found, frames = parse_output(output), self._output_frames
+        if found is None or len(found) != self._size:
+            sizes_hw = [image.unpadded_hw for image in self._batch]
+            found = decode_output(_unwrapped(module), output, sizes_hw)
+            frames = [image.shape[1:] for image in self._batch]
+        if found:
+            for image, own, frame in zip(self._batch, found, frames, strict=False):
                 image.predictions = copy_annotations(own, frame)
             self.save()
 
     def save(self) -> None:
-        self.preview.save(self.path)
+        self.preview.save(self.folder, len(self.preview.images) - len(self._batch))
 
     def _add_served_targets(self, origins: list[Attribution]) -> None:
         if (served := origins[0].batch) is None:
@@ -125,11 +128,11 @@ class Recorder:
         if not (found := found and found.on_host()):
             return
         for n, (image, origin) in enumerate(zip(self._batch, origins, strict=True)):
-            place = origin.samples[0].position if origin.samples[0].dataset else n
-            if len(found.targets) != len(served.keys):  # the collate function has dropped samples
-                image.sample, place = Sample(position=n), n
-            is_known = origin.samples[0].dataset or len(found.targets) == self._size
-            if is_known and origin.batch is served and place is not None:
+            if image.sample.dataset and len(found.targets) == len(served.keys):
+                place = image.sample.position if origin.batch is served else None
+            else:  # the collate function has dropped samples
+                place = n if len(found.targets) == self._size else None
+            if place is not None:
                 frame = image.shape[1:]
                 if place < len(loaded.images):  # the script may have resized the images since
                     size_hw = tuple(loaded.images[place].shape[1:])
@@ -144,11 +147,17 @@ class Recorder:
         preview.is_rotated = found.is_rotated
 
 
-class _StandIn:
-    """For a criterion's call, which has no images: adapters need only their shapes."""
+def _name(origin: Attribution, position: int) -> Sample:
+    """If the collate function has dropped samples, the sampler's indices name the wrong ones."""
+    served = origin.batch
+    if served and 0 < len(images_in([served.layout().tree])) < len(served.keys):
+        return Sample(position=position)
+    return origin.samples[0]
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    module = internals.uncompiled(module)
+    return module.module if isinstance(module, nn.DataParallel) else module
 
 
 def _readable(images: Sequence[Any]) -> Sequence[Any]:
