@@ -16,7 +16,7 @@ from detsan.errors import DetsanError
 from detsan.training.system.cluster import usable_cores
 from detsan.training.system.signals import on_stop_signals
 
-_PARENT = "DETSAN_PARENT"
+_PARENT = "DETSAN_RANK_PARENT"
 _GRACE_S = 10  # how long the other ranks get to exit after one has failed
 _IS_WINDOWS = os.name == "nt"
 
