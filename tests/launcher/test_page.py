@@ -376,6 +376,14 @@ def test_an_error_keeps_its_batch_and_its_samples_picture(boxes, said):
     assert "The sample at fault" in page.html
 
 
+def test_a_damaged_preview_does_not_cost_the_page():
+    def run():
+        train(Model(), served((pictures(), dicts())))
+        next(Path(".detsan").rglob("image-0.npz")).write_text("cut short")
+
+    assert "could not be drawn" in watched(run).text
+
+
 def test_the_run_is_unchanged():
     def run():
         model = kit.mask_rcnn()

@@ -20,6 +20,7 @@ from detsan.targets.inference import ConventionInference
 
 _SIDE = 800
 _USUAL_THRESHOLD = 0.5
+_FLOOD = 5  # predictions per object, which would hide the pictures
 _MAX_REMARKS = 3
 # Some frameworks allow the other defects, and only the run's own findings know which.
 _DRAWN_IN_RED = ("box-not-finite", "box-units", "box-format", "box-degenerate", "box-outside-image")
@@ -131,11 +132,11 @@ def _card(
     if image.not_finite:
         card.remarks.append(f"NaN or infinity in {counted(image.not_finite, 'value')} (magenta)")
     with np.errstate(all="ignore"):
-        if image.targets:
-            _add_targets(card, image, image.targets, convention)
-        if own := image.predictions:
+        if own := image.predictions:  # first, so that they cover no target
             card.boxes += place_boxes(own, own.boxes / np.tile(own.frame_hw[::-1], 2), {})
             card.masks += place_masks(own, own.frame_hw)
+        if image.targets:
+            _add_targets(card, image, image.targets, convention)
     return card
 
 
@@ -180,5 +181,7 @@ def _threshold(images: list[PreviewImage]) -> float | None:
     if not scores:
         return None
     objects = max(sum(len(own.boxes) for own, _ in predicted if own), len(predicted))
-    best = np.sort(np.nan_to_num(np.concatenate(scores)))[-objects:]
-    return float(np.clip(np.floor(100 * best.min(initial=1)) / 100, 0, _USUAL_THRESHOLD))
+    every = np.nan_to_num(np.concatenate(scores))
+    percent = np.floor(100 * np.sort(every)[-objects:].min(initial=1))
+    is_flood = (100 * every >= percent).sum() > _FLOOD * objects  # untrained scores are all alike
+    return float(np.clip((percent + is_flood) / 100, 0, _USUAL_THRESHOLD))

@@ -51,9 +51,7 @@ def _facts_of(
         if clipped > _MANY_CLIPPED
         else "",
         "Boxes": _boxes(preview, convention),
-        "Predictions": ""
-        if preview.is_training or any(image.predictions for image in images)
-        else "none drawn: detsan cannot decode what the model returned",
+        "Predictions": "" if preview.is_training else _predictions(preview),
     }
 
 
@@ -84,6 +82,14 @@ def _channel_means(preview: Preview) -> str:
     alike = [image.values for image in preview.images if image.values.shape[2] == channels]
     means = [np.ma.masked_invalid(values).mean((0, 1), np.float64) for values in alike]
     return ", ".join(f"{mean:.3g}" for mean in np.ma.stack(means).mean(0).filled(np.nan))
+
+
+def _predictions(preview: Preview) -> str:
+    found = [image.predictions for image in preview.images if image.predictions]
+    if not found:
+        return "none drawn: detsan cannot decode what the model returned"
+    best = [own.scores[0] for own in found if own.scores is not None and len(own.scores)]
+    return f"the highest score is {max(best):.3g}" if best else "the model returned none"
 
 
 def _boxes(preview: Preview, convention: BoxConvention) -> str:

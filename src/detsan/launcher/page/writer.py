@@ -54,7 +54,7 @@ class RunPage:
         state = so_far.findings, [(path, path.stat().st_mtime) for path in self._previews()]
         if state != self._shown:
             self._shown = state
-            with suppress(Exception):  # the command must outlive any failure to draw it
+            with suppress(DetsanError):  # the last attempt will say what is wrong
                 self._write(_UNFINISHED)
         self._updated = time.monotonic()
 
@@ -74,15 +74,18 @@ class RunPage:
     def _write(self, ending: str) -> None:
         from detsan.pages import write_template
 
-        report, comparison = self._report, None
+        report, comparison, failure = self._report, None, None
         findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
         pictures: list[str | None] = [None] * len(findings)
         # Not for the first page: NumPy starts threads, and the launcher has yet to fork.
         if previews := self._previews():
             from detsan.launcher.page.content import bundle_picture, compare
 
-            comparison = compare(previews, findings, self._settings)
-            pictures = list(map(bundle_picture, findings))
+            try:
+                comparison = compare(previews, findings, self._settings)
+                pictures = list(map(bundle_picture, findings))
+            except Exception as error:  # a bug of ours must not cost the findings or the status
+                failure = repr(error)
         write_template(
             self.path,
             "launcher/page/page.html",
@@ -91,6 +94,7 @@ class RunPage:
             coverage=coverage_line(report.summary) if report.summary else "",
             findings=list(map(_shown, findings, pictures)),
             comparison=comparison,
+            failure=failure,
         )
 
 
