@@ -58,10 +58,14 @@ def _watch(
 ) -> Report:
     annotations = AnnotationChecker(folder)
     last_state: object = None
-    so_far = Report()
+
+    def so_far() -> Report:
+        report = _collect(folder, settings)[0]
+        report.findings += warnings_of(annotations.results, settings.policy)
+        return report
 
     def poll() -> None:
-        nonlocal last_state, so_far
+        nonlocal last_state
         annotations.start()  # not earlier: `run_child` forks before its first poll
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
             for process in read_old_pythons(folder, settings.policy):  # they print nothing
@@ -71,9 +75,7 @@ def _watch(
             size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
             if (size, warnings) != last_state:
                 last_state = size, warnings
-                so_far = _collect(folder, settings)[0]
-                so_far.findings += warnings
-                on_change(so_far)
+                on_change(so_far())
             if page:
                 page.update(so_far)
 

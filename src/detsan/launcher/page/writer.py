@@ -7,7 +7,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,12 +46,12 @@ class RunPage:
             with suppress(DetsanError):
                 self._write(f"detsan stopped: {str(error) or type(error).__name__}")
 
-    def update(self, so_far: Report) -> None:
+    def update(self, so_far: Callable[[], Report]) -> None:
         """Keep the page fresh, to be read during the run, or after the launcher too is killed."""
-        self._report = so_far
         if time.monotonic() - self._updated < _UPDATE_SECONDS:
             return
-        state = so_far.findings, [(path, path.stat().st_mtime) for path in self._previews()]
+        self._report = so_far()
+        state = self._report.findings, [(path, path.stat().st_mtime) for path in self._previews()]
         if state != self._shown:
             self._shown = state
             with suppress(DetsanError):  # the last attempt will say what is wrong

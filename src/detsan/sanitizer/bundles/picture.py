@@ -9,7 +9,7 @@ from detsan.adapters import parse_batch
 from detsan.adapters.search import find_images
 from detsan.drawing import draw_objects
 from detsan.drawing.arrays import viewable
-from detsan.targets import Objects
+from detsan.targets import Objects, check_objects
 from detsan.targets.conversion import target_to_numpy, to_numpy
 from detsan.targets.inference import ConventionInference
 
@@ -33,11 +33,14 @@ def draw_sample(data: Any, position: int) -> Image.Image | None:
     objects = Objects(boxes.astype(float), np.zeros(len(boxes), int), np.array([image.shape[:2]]))
     inference = ConventionInference(batch.habit if batch else None)
     inference.add(objects)
+    objects = inference.applied_to(objects)
+    defects = (defect for defect in check_objects(objects) if defect.severity != "note")
     has_labels = isinstance(labels, np.ndarray) and labels.shape == (len(boxes),)
     return draw_objects(
         image,
-        inference.applied_to(objects).pixels_xyxy,
+        objects.pixels_xyxy,
         [f"{label:g}" for label in target["labels"]] if has_labels else None,
         masks if isinstance(masks, np.ndarray) and masks.ndim == 3 else None,
+        highlight=[row for defect in defects for row in defect.rows],
         min_side=_MIN_SIDE_PX,
     )

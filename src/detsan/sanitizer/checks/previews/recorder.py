@@ -65,7 +65,7 @@ class Recorder:
         preview, images = self.preview, call.images
         shown = range(min(len(images), _MAX_IMAGES - len(preview.images)))
         layout = Layout(call.inputs, len(images))
-        origins = [finder.holding({n: layout.tensors_of(n)}, len(images)) for n in shown]
+        origins = [_origin(finder, layout, n) for n in shown]
         if preview.is_from_loader and not any(origin.batch for origin in origins):
             self._batch = []  # a dummy input, as for an export
             return
@@ -73,7 +73,7 @@ class Recorder:
         if sizes := unpadded_sizes(call.inputs):
             heights, widths = read_values(sizes, deferred=False)
             unpadded = list(zip(heights.tolist(), widths.tolist(), strict=True))
-        self._batch = [copy_image(images[n], _name(origins[n], n), unpadded[n]) for n in shown]
+        self._batch = [copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
         self._size, self._has_given_targets = len(images), False
         preview.images += self._batch
         preview.model = preview.model or call.name
@@ -147,12 +147,14 @@ class Recorder:
         preview.is_rotated = found.is_rotated
 
 
-def _name(origin: Attribution, position: int) -> Sample:
-    """If the collate function has dropped samples, the sampler's indices name the wrong ones."""
-    served = origin.batch
-    if served and 0 < len(images_in([served.layout().tree])) < len(served.keys):
-        return Sample(position=position)
-    return origin.samples[0]
+def _origin(finder: SampleFinder, layout: Layout, position: int) -> Attribution:
+    """The sample at this position of a call, and the batch that served it."""
+    origin = finder.holding({position: layout.tensors_of(position)}, layout.size)
+    served = origin.batch or finder.batches.newest
+    # If the collate function has dropped samples, the sampler's indices name the wrong ones.
+    if served and len(images_in([served.layout().tree])) == layout.size < len(served.keys):
+        return Attribution(samples=(Sample(position=position),), batch=served)
+    return origin
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
