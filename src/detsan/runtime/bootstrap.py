@@ -5,8 +5,13 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
@@ -14,6 +19,7 @@ from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.journal import Entry, Journal
 from detsan.runtime.opened_files import note_opened_files
 from detsan.runtime.patches import Patches
+from detsan.runtime.scoring import COCO_MODULES
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
 from detsan.runtime.versions import watch_imports
@@ -38,8 +44,8 @@ def start_process(sanitizer_module: str) -> None:
     def own_journal() -> Journal:
         return journal if os.getpid() == pid else Journal(folder)
 
-    def warn(bug: Finding) -> None:
-        for finding in settings.policy.apply([bug]):
+    def warn(found: Finding) -> None:
+        for finding in settings.policy.apply([found]):
             own_journal().record(Entry(finding.message, finding, time.time()))
             if folder.claim(finding.message):
                 Terminal(sys.stderr).finding(finding)
@@ -59,7 +65,22 @@ def start_process(sanitizer_module: str) -> None:
 
     when_imported("torch", start_sanitizer)
     watch_imports(warn, Patches())
+    _watch_evaluators_without_torch(warn, is_rehearsal=settings.scratch is not None)
     atexit.register(record_exception)
+
+
+def _watch_evaluators_without_torch(warn: Callable[[Finding], None], is_rehearsal: bool) -> None:
+    @cache
+    def run() -> Any:  # it imports NumPy, which the evaluator has imported by now
+        return import_module("detsan.runtime.scoring.standalone").StandaloneRun(warn, is_rehearsal)
+
+    def watch(module: ModuleType) -> None:
+        if "torch" not in sys.modules:
+            with suppress(ImportError):  # the script's environment need not be ours
+                run().watch(module)
+
+    for name in COCO_MODULES:
+        when_imported(name, watch)
 
 
 def _install_overlay(scratch: str, folder: SharedFolder) -> None:

@@ -1,5 +1,6 @@
 """The checks, each in one file or folder."""
 
+from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
 from detsan.sanitizer.checks.exceptions import ExceptionCheck
 from detsan.sanitizer.checks.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.losses.broadcast import BroadcastCheck
@@ -27,4 +28,5 @@ CHECKS = (
     GradientClearingCheck,
     ExceptionCheck,
     RankCheck,
+    EvaluationCheck,  # last, since it asks at the end what the others have found
 )

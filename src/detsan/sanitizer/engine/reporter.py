@@ -1,24 +1,22 @@
 """Filtering, merging and recording findings. Each is printed once."""
 
-import re
 import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
-from detsan.findings import Finding, Location, Policy, Report
+from detsan.findings import Finding, Policy, Report
 from detsan.findings.finding import MAX_SAMPLES, merge_repeat
-from detsan.findings.policy import matches
 from detsan.findings.terminal import Terminal
 from detsan.runtime.journal import HELD, Entry, Journal
 from detsan.runtime.ownership import choose_location
+from detsan.runtime.suppression import is_suppressed
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo, Timeline
 
-_SUPPRESSION = re.compile(r"#\s*detsan:\s*ignore\b(?:\[([^\]]*)\])?")
 _MAX_ATTRIBUTIONS = 2 * MAX_SAMPLES  # per finding: each may run the model again
 
 SaveBundle = Callable[[Finding, PendingFinding, Attribution], str | None]
@@ -41,7 +39,7 @@ class Reporter:
     def place(self, finding: Finding, stack: stacks.Stack) -> Finding | None:
         """The finding with its lines and the user's severity, or None if the user ignores it."""
         finding = _located(finding, stack)
-        if _is_suppressed(finding.rule, finding.location):
+        if is_suppressed(finding.rule, finding.location):
             return None
         return next(iter(self._policy.apply([finding])), None)
 
@@ -181,11 +179,3 @@ def _key(finding: Finding) -> str:
     """Findings with one key are merged. Library bugs have no line, and differ by library."""
     place = finding.location or finding.evidence.get("library")
     return f"{finding.rule} {finding.severity} {place}"
-
-
-def _is_suppressed(rule: str, location: Location | None) -> bool:
-    comment = _SUPPRESSION.search(stacks.source_at(location))
-    if comment is None:
-        return False
-    selectors = (comment[1] or "").replace(",", " ").split()
-    return not selectors or any(matches(selector, rule) for selector in selectors)

@@ -1,0 +1,1 @@
+"""Why predictions score low: what evaluators are given, and the limits on detections."""
