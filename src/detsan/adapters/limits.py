@@ -44,16 +44,16 @@ class ModelLimits:
 
     def __init__(self, model: Any) -> None:
         self._holders = [
-            (weakref.ref(part), setting)
+            (weakref.ref(part), path, whose, name)
             for part in model.modules()
-            for setting in _SETTINGS
-            if setting[0][0] in vars(part) and _follow(part, setting[0])
+            for path, whose, name in _SETTINGS
+            if path[0] in vars(part) and _follow(part, path)
         ]
 
     def lowest(self) -> Limit | None:
         """Where several detectors have the same setting, the highest of them counts."""
         highest: dict[tuple[Any, ...], Limit] = {}
-        for part, (path, whose, name) in self._holders:
+        for part, path, whose, name in self._holders:
             count = _follow(part(), path)
             if count > (highest[path].count if path in highest else 0):
                 highest[path] = Limit(count, whose, name)
@@ -64,7 +64,7 @@ def query_limit(output: Any) -> Limit | None:
     """A model of the DETR family finds one object with each query."""
     if not (isinstance(output, Mapping) and ("pred_logits" in output or "logits" in output)):
         return None
-    shape = getattr(output.get("pred_boxes"), "shape", ())
+    shape: tuple[int, ...] = getattr(output.get("pred_boxes"), "shape", ())
     if len(shape) != 3 or shape[2] != 4 or not shape[1]:
         return None
     return Limit(shape[1], "the model's queries allow", "num_queries")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from detsan.findings import Finding
-from detsan.predictions import Evaluation, check_coverage
+from detsan.predictions import check_coverage
 from detsan.runtime.scoring.run import Predicted
 from detsan.runtime.scoring.scoring import Scoring
 from detsan.targets.objects import Flags
@@ -14,6 +14,7 @@ from detsan.targets.objects import Flags
 _MIN_SHARE_EMPTY = 0.15  # of the images with objects, before all images are read
 _MAX_SHARE_PREDICTED = 0.8
 _MAX_CHANCE = 0.02
+_MAX_PASSES = 2  # over its images, as by a model and its EMA
 _GOOD_AP = 0.5
 
 
@@ -23,28 +24,30 @@ def find_unpredicted(scoring: Scoring, predicted: Predicted, world_size: int) ->
     if not scoring.whole or (has_objects & is_empty).sum() <= _MIN_SHARE_EMPTY * has_objects.sum():
         return None
     evaluation = scoring.whole()
-    total, was_predicted = len(evaluation.images), _proof(evaluation, predicted, world_size)
+    has_results = np.array([len(image.detections.labels) > 0 for image in evaluation.images])
+    total, was_predicted = len(has_results), _proof(has_results, predicted, world_size)
     finding = check_coverage(evaluation, was_predicted)
     if finding is None:
         return None
     if was_predicted is not None:
         note = f"This process ran the model on {predicted.count:,} images, and scores {total:,}."
         return replace(finding, notes=(*finding.notes, note))
-    # A weak model that has seen every image may find objects only in the easy part of a dataset.
-    is_doubtful = predicted.count >= total and finding.evidence["ap50_after"] < _GOOD_AP
-    return None if is_doubtful else finding
+    is_gathered = has_results.sum() > predicted.count
+    if predicted.count * (world_size if is_gathered else 1) < total:
+        return finding
+    # The model has seen every image. A weak one may find objects only in the easy ones.
+    is_clear = finding.certainty == "proven" and finding.evidence["ap50_after"] >= _GOOD_AP
+    return finding if is_clear else None
 
 
-def _proof(evaluation: Evaluation, predicted: Predicted, world_size: int) -> Flags | None:
+def _proof(has_results: Flags, predicted: Predicted, world_size: int) -> Flags | None:
     """Which images were predicted, if the results are shown to be only this process's."""
-    has_results = np.array([len(image.detections.labels) > 0 for image in evaluation.images])
     total, found = len(has_results), int(has_results.sum())
-    if not 0 < found <= predicted.count <= _MAX_SHARE_PREDICTED * total:
-        return None
-    # Gathered results may be as few as one rank's, but would not all fall on that rank's images.
     is_own = np.isin(np.arange(total), list(predicted.indices))
-    if not (has_results & ~is_own).any():
-        chance = math.prod((is_own.sum() - n) / (total - n) for n in range(found))
-        if chance <= _MAX_CHANCE:
+    # Gathered results may be as few as one rank's, but would not all fall on that rank's images.
+    if is_own.any() and not (has_results & ~is_own).any():
+        chance = math.prod((int(is_own.sum()) - n) / (total - n) for n in range(found))
+        if chance <= _MAX_CHANCE and predicted.count <= _MAX_PASSES * is_own.sum():
             return is_own
-    return has_results if world_size == 1 and 2 * found >= predicted.count else None
+    are_few = found <= predicted.count <= min(2 * found, _MAX_SHARE_PREDICTED * total)
+    return has_results if world_size == 1 and are_few else None

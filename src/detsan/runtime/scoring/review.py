@@ -1,15 +1,12 @@
 """Applying the rules on predictions to a run's scorings: how often, and when to report."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from detsan.adapters.limits import Limit
 from detsan.findings import Finding, counted
 from detsan.predictions import check_limit, diagnose
-from detsan.predictions.limits import apparent_limit
 from detsan.runtime.scoring.coverage import find_unpredicted
+from detsan.runtime.scoring.hidden_limit import find_hidden_limit
 from detsan.runtime.scoring.run import Run
 from detsan.runtime.scoring.scoring import Scoring, Site
 
@@ -20,7 +17,6 @@ _MIN_IMAGES = 4  # whose AP says something about the model
 _MIN_STEPS = 50  # after which a run that ends should have learned something
 _LONG_STEPS = 2000  # and after which one that goes on should have
 _LONG_SCORINGS = 3
-_MIN_APPARENT_LIMIT = 3  # a weak model may find just the one or two easy objects of every image
 # A warning or an error of any other rule may be why the model has not learned.
 _HARMLESS = ("loader-slow", "graph-retained", "library-bug")
 
@@ -119,7 +115,7 @@ class Reviewer:
         if diagnosis.ap50 is None:
             return
         site = scoring.given_at or scoring.site
-        causes = [*diagnosis.causes, *self._apparent_limit(scoring, diagnosis.ap50)]
+        causes = [*diagnosis.causes, *filter(None, [find_hidden_limit(scoring, diagnosis.ap50)])]
         for cause in filter(None, map(scoring.qualify, causes)):
             self._found(replace(cause, stack=site), history)
         is_sample_enough = len(scoring.sample.images) >= _MIN_IMAGES
@@ -129,18 +125,6 @@ class Reviewer:
         note = diagnosis.note and scoring.qualify(diagnosis.note)
         is_near_zero = note and is_sample_enough and not history.has_scored
         history.near_zero = replace(note, stack=site) if note and is_near_zero else None
-
-    def _apparent_limit(self, scoring: Scoring, ap50: float) -> Iterator[Finding]:
-        """A limit in the script's own postprocessing shows only in the number of its detections."""
-        objects = np.array(scoring.object_counts, dtype=int)
-        if len(objects) != len(scoring.detection_counts):
-            return
-        count = apparent_limit(objects, np.array(scoring.detection_counts, dtype=int))
-        limit = Limit(count or 0, "the predictions have", "the limit in your postprocessing")
-        finding = check_limit(scoring.object_counts, limit.count, limit.whose, limit.help)
-        if count and finding and ap50 >= _GOOD_AP * finding.evidence["highest_recall"]:
-            severity = finding.severity if count >= _MIN_APPARENT_LIMIT else "note"
-            yield replace(finding, severity=severity, certainty="likely")
 
     def _report_near_zero(self, history: _History) -> None:
         note, steps = history.near_zero, history.steps

@@ -61,7 +61,9 @@ class OutputSample:
 
     def review(self) -> None:
         images, self.images = self.images, []
-        if images and not self._reviewer.has_seen_evaluator:
+        loader_pass = self._pass and self._pass()
+        was_teacher = loader_pass and loader_pass.epoch is not None
+        if images and not (was_teacher or self._reviewer.has_seen_evaluator):
             scoring = Scoring(Evaluation(images, "xyxy", "that the model returns"), self._site)
             scoring.qualify = partial(_qualified, bool(self._reviewer.run.steps))
             scoring.object_counts = [len(image.ground_truth.labels) for image in images]
