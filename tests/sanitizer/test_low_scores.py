@@ -12,7 +12,9 @@ from scripts import is_blamed, only, watch
 from torch import nn
 
 from detsan.adapters.limits import ModelLimits
+from detsan.findings import Policy
 from detsan.sanitizer import internals
+from detsan.sanitizer.session import sanitize_trainer
 
 SCATTERED = [0, 3, 4, 6, 9, 10, 13, 15]
 
@@ -48,6 +50,16 @@ def test_gathered_results_of_a_weak_model_may_be_as_few_as_one_ranks(monkeypatch
         train(model)
         monkeypatch.setattr(internals, "world_size", lambda: 2)
         score(records(predict(model, range(0, 16, 2)) | of_other_rank))
+
+    assert rules(run) == []
+
+
+def test_a_weak_model_and_a_loader_that_leaves_out_the_background():
+    def run():
+        truth = sk.ground_truth()
+        truth.dataset["images"] += [{"id": -n} for n in range(1, 9)]
+        truth.createIndex()
+        score(records(predict(train(Oracle(sk.only_in(SCATTERED))))), truth=truth)
 
     assert rules(run) == []
 
@@ -196,6 +208,13 @@ def test_a_limit_that_is_raised_after_training(predicts):
 
     model = limited()
     assert rules(run) == []
+
+
+def test_our_own_trainer_gets_only_the_models_limit():
+    with sanitize_trainer(Policy(), dict) as session:
+        fitted(limited())
+        score(records(predict(Oracle(sk.halved))))
+    only(session.report.findings, "detections-capped")
 
 
 def test_mosaics_hold_more_objects_than_any_image():

@@ -6,6 +6,7 @@ import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -56,7 +57,10 @@ class CocoWatcher:
     def metric_updated(self, metric: object) -> None:
         if len(self._updated_at) > _MAX_METRICS:
             self._updated_at.clear()
-        self._updated_at[id(metric)] = current_site()
+        site = current_site()
+        while site and "torchmetrics" in Path(site[-1].file).parts[-3:-1]:
+            site = site[:-1]
+        self._updated_at[id(metric)] = site
 
     def _after(self, kind: type, names: tuple[str, ...], then: Function) -> None:
         for name in names:

@@ -25,7 +25,9 @@ def find_unpredicted(scoring: Scoring, predicted: Predicted, world_size: int) ->
         return None
     evaluation = scoring.whole()
     has_results = np.array([len(image.detections.labels) > 0 for image in evaluation.images])
-    total, was_predicted = len(has_results), _proof(has_results, predicted, world_size)
+    # A loader may leave out the images without objects, which costs no recall.
+    needed = sum(len(image.ground_truth.labels) > 0 for image in evaluation.images)
+    total, was_predicted = len(has_results), _proof(has_results, needed, predicted, world_size)
     finding = check_coverage(evaluation, was_predicted)
     if finding is None:
         return None
@@ -33,14 +35,14 @@ def find_unpredicted(scoring: Scoring, predicted: Predicted, world_size: int) ->
         note = f"This process ran the model on {predicted.count:,} images, and scores {total:,}."
         return replace(finding, notes=(*finding.notes, note))
     is_gathered = has_results.sum() > predicted.count
-    if predicted.count * (world_size if is_gathered else 1) < total:
+    if predicted.count * (world_size if is_gathered else 1) < needed:
         return finding
     # The model has seen every image. A weak one may find objects only in the easy ones.
     is_clear = finding.certainty == "proven" and finding.evidence["ap50_after"] >= _GOOD_AP
     return finding if is_clear else None
 
 
-def _proof(has_results: Flags, predicted: Predicted, world_size: int) -> Flags | None:
+def _proof(has_results: Flags, needed: int, predicted: Predicted, world_size: int) -> Flags | None:
     """Which images were predicted, if the results are shown to be only this process's."""
     total, found = len(has_results), int(has_results.sum())
     is_own = np.isin(np.arange(total), list(predicted.indices))
@@ -49,5 +51,5 @@ def _proof(has_results: Flags, predicted: Predicted, world_size: int) -> Flags |
         chance = math.prod((int(is_own.sum()) - n) / (total - n) for n in range(found))
         if chance <= _MAX_CHANCE and predicted.count <= _MAX_PASSES * is_own.sum():
             return is_own
-    are_few = found <= predicted.count <= min(2 * found, _MAX_SHARE_PREDICTED * total)
+    are_few = found <= predicted.count <= min(2 * found, _MAX_SHARE_PREDICTED * needed)
     return has_results if world_size == 1 and are_few else None
