@@ -108,6 +108,12 @@ def test_other_class_ids(ids, change, words):
     assert words in finding.message
 
 
+def test_a_slight_bias_of_the_model_is_no_second_cause():
+    exact = detect(scenes(sides=(0.05, 0.1)), jitter=0)
+    biased = with_detections(exact, lambda corners, _: corners * 1.007)
+    assert list(causes(biased, detections_as="xyxy")) == ["prediction-format"]
+
+
 def test_three_causes_at_once():
     spoiled = with_detections(GOOD, letterboxed, lambda labels: labels - 1)
     found = causes(spoiled, detections_as="xyxy")

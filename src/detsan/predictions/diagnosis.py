@@ -56,6 +56,10 @@ def _causes(evaluation: Evaluation, given: Matching, ap50: float) -> Iterator[Fi
     reading = best_reading(evaluation) if placed < _WELL_PLACED else None
     if reading and _is_large_gain(given, moved := reading.matching(evaluation.images), True):
         matching = moved
+        # A frame that only makes up for a slight bias of the model is no defect.
+        unframed = (plainer := replace(reading, frame=None)).matching(evaluation.images)
+        if unframed.ap50(any_class=True) >= 0.9 * moved.ap50(any_class=True):
+            reading, matching = plainer, unframed
     else:
         reading = None
     relabelling = best_relabelling(matching, evaluation.class_ids)

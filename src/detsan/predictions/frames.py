@@ -76,11 +76,11 @@ def scaled(factor_xy: Floats, sizes_wh: Floats) -> Frame:
         "Put the predictions and the ground truth in the same frame before scoring them. One of "
         "them is probably in the pixels of a resized image, or in 0..1.",
         np.ones_like(sizes_wh) * factor_xy,
-        cost=0.03,
+        cost=0.05,  # a fitted factor also makes up for the model's own bias
     )
 
 
-def stretched(size_wh: Any, sizes_wh: Floats, cost: float = 0.04) -> Frame:
+def stretched(size_wh: Any, sizes_wh: Floats, cost: float = 0.06) -> Frame:
     width, height = size_wh
     return Frame(
         f"are in the pixels of an image resized to {width:.0f} x {height:.0f}",

@@ -10,8 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from detsan.adapters.limits import Limit
 from detsan.findings import Finding
 from detsan.predictions import MAX_IMAGES, Boxes, Evaluation
@@ -21,7 +19,7 @@ from detsan.runtime.scoring.coco_records import CocoRecords
 from detsan.runtime.scoring.review import Reviewer
 from detsan.runtime.scoring.run import followed_by
 from detsan.runtime.scoring.scoring import MAX_COUNTED, Scoring, Site, current_site
-from detsan.targets.objects import BoxFormat, Floats
+from detsan.targets.objects import from_xyxy, to_xyxy
 
 _MAX_METRICS = 64
 _ONLY_AT_100 = (
@@ -105,7 +103,7 @@ class CocoWatcher:
         scoring, box_format = _scoring(records, site), metric.box_format
 
         def as_given(side: Boxes) -> Boxes:
-            return replace(side, boxes=_from_xywh(side.boxes, box_format))
+            return replace(side, boxes=from_xyxy(to_xyxy(side.boxes, "xywh"), box_format))
 
         images = [
             replace(
@@ -174,10 +172,3 @@ def _computing_metric() -> Any:
         if frame.f_code.co_name == "compute" and isinstance(frame.f_locals.get("self"), kind):
             return frame.f_locals["self"]
     return None
-
-
-def _from_xywh(boxes: Floats, box_format: BoxFormat) -> Floats:
-    corner, size = boxes[:, :2], boxes[:, 2:]
-    if box_format == "xyxy":
-        return np.hstack([corner, corner + size])
-    return np.hstack([corner + size / 2, size]) if box_format == "cxcywh" else boxes
