@@ -69,3 +69,12 @@ def test_a_nan_in_the_first_step_does_not_become_the_usual_loss():
 
 def test_a_resumed_run_compares_with_the_saved_usual_loss():
     assert trend_of(1e3, usual=2.0).has_exploded
+
+
+def test_a_loss_that_explodes_repeatedly_is_unstable_even_if_it_comes_back():
+    assert trend_of(2.0, 1e3, 2.0, 1e3, 2.0, 1e3).is_unstable
+    assert trend_of(2.0, 1e6, 1e6).is_unstable
+
+
+def test_a_hard_batch_now_and_then_is_not_unstable():
+    assert not any(trend_of(2.0, *([1e9, 2.0, 2.0, 2.0] * 4)[:n]).is_unstable for n in range(17))

@@ -1,11 +1,15 @@
 """When a loss has diverged: one definition for the sanitizer, the trainer and the log reader."""
 
 import math
+from collections import deque
 
 _RISING = 3.0  # times the usual loss. It supports a guess, and proves nothing
 _SPIKE = 10.0  # such a loss is left out of the usual loss
 EXPLODED = 100.0
 _DIVERGED_STEPS = 6  # one huge loss may be a hard batch; this many in a row are not
+_RECENT_STEPS = 8
+_BURST_STEPS = 3  # exploded losses among the recent ones
+_ENORMOUS = 1e4  # two such losses in a row are a burst too
 _SMOOTHING = 0.02
 _MIN_USUAL = 1.0  # a loss near 0 may grow a hundredfold and still be small
 
@@ -18,6 +22,7 @@ class LossTrend:
         self.is_rising = False
         self.exploded_steps = 0  # in a row, up to the latest
         self._growth = 1.0
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)  # their growths
 
     def add(self, loss: float) -> None:
         """Count one step. A loss that is not finite counts as exploded."""
@@ -31,6 +36,7 @@ class LossTrend:
             if not self.is_spike:
                 self.usual += _SMOOTHING * (loss - self.usual)
         self.exploded_steps = self.exploded_steps + 1 if self.has_exploded else 0
+        self._recent.append(self._growth)
 
     @property
     def is_spike(self) -> bool:
@@ -43,3 +49,13 @@ class LossTrend:
     @property
     def has_diverged(self) -> bool:
         return self.exploded_steps >= _DIVERGED_STEPS
+
+    @property
+    def is_unstable(self) -> bool:
+        """Whether the loss explodes again and again. Unlike a diverged one, it may come back.
+
+        It often does so under Adam, once the huge steps have killed most of the units.
+        """
+        recent = list(self._recent)
+        is_enormous = len(recent) > 1 and min(recent[-2:]) > _ENORMOUS
+        return is_enormous or sum(growth > EXPLODED for growth in recent) >= _BURST_STEPS

@@ -244,10 +244,11 @@ class NonFiniteCheck(Check):
         loop, history = self._loop, self._diagnosis.history
         if loop.loss is None:
             return
-        had_diverged = history.trend.has_diverged
+        was_unstable = history.trend.is_unstable
         history.add(loop.loss)
-        if history.trend.has_diverged and not had_diverged:
-            message = f"the loss has grown from {history.trend.usual:.3g} to {loop.loss:.3g}"
+        if history.trend.is_unstable and not was_unstable:
+            worst = max(history.recent, key=abs)
+            message = f"the loss has grown from {history.trend.usual:.3g} to {worst:.3g}"
             self.engine.report(Finding("loss-diverged", message, "warning"), loop.loss_stack)
 
     def _check_skipped_step(self) -> None:
