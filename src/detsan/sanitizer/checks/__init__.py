@@ -1,7 +1,14 @@
 """The checks, each in one file or folder."""
 
 from detsan.sanitizer.checks.exceptions import ExceptionCheck
-from detsan.sanitizer.checks.gradients import GradientClearingCheck
+from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
+from detsan.sanitizer.checks.learning.graphs import GraphCheck
+from detsan.sanitizer.checks.learning.loading import LoadCheck
+from detsan.sanitizer.checks.learning.modes import ModeCheck
+from detsan.sanitizer.checks.learning.parameters import ParameterCheck
+from detsan.sanitizer.checks.learning.rates import LearningRateCheck
+from detsan.sanitizer.checks.learning.resuming import ResumeCheck
+from detsan.sanitizer.checks.learning.stepping import SteppingCheck
 from detsan.sanitizer.checks.losses.broadcast import BroadcastCheck
 from detsan.sanitizer.checks.losses.clamp import LossClampCheck
 from detsan.sanitizer.checks.losses.terms import LossTermCheck
@@ -25,6 +32,13 @@ CHECKS = (
     TargetCheck,
     IndexCauseCheck,
     GradientClearingCheck,
+    LoadCheck,
+    ResumeCheck,
+    ParameterCheck,
+    SteppingCheck,
+    LearningRateCheck,
+    ModeCheck,
+    GraphCheck,
     ExceptionCheck,
     RankCheck,
 )

@@ -1,0 +1,1 @@
+"""Weights and optimizers: what is loaded, restored, given gradients and stepped."""

@@ -1,0 +1,211 @@
+"""Validation and prediction with batch norm or dropout still in training mode."""
+
+import dis
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from detsan.findings import Finding, counted
+from detsan.runtime.ownership import owner_of
+from detsan.sanitizer.checks.learning.weights import Origins, is_plain
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Failure, Forward
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.losses import losses_in
+from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
+from detsan.sanitizer.recording.trees import tensors_in
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_MIN_CALLS = 3  # without a loader, to tell an evaluation from a teacher's call or a probe
+_MAX_LOOSE_CALLS = 64  # outside any loader's pass, that we look at
+_REPEATS = 3  # calls per batch that make it Monte Carlo dropout
+
+_FOR_LOSSES = (
+    "To get losses in training mode, first call eval() on each batch norm layer. Or call "
+    "model.eval(), and compute the losses from its outputs."
+)
+
+
+@dataclass
+class _Evaluation:
+    """Calls of one model in training mode, with no backward pass between them."""
+
+    module: weakref.ref[nn.Module]
+    stack: stacks.Stack
+    step_info: StepInfo
+    progress: tuple[int, int]  # backward passes and optimizer steps, when it began
+    grad_enabled: bool
+    loader_pass: weakref.ref[LoaderPass] | None
+    first_batch: int
+    norms: list[str]
+    dropouts: list[str]
+    is_known: bool  # the model was trained or loaded, and is no temporary copy
+    statistics: tuple[Tensor, Tensor] | None  # a view of one running mean, and its first values
+    calls: int = 1
+    batches: int = 1
+    has_finished_batch: bool = False
+    gives_losses: bool = False
+
+
+class ModeCheck(Check):
+    def start(self) -> None:
+        self._open: _Evaluation | None = None
+        self._is_done, self._loose_calls = False, 0
+
+    def on_forward(self, forward: Forward) -> None:
+        call, current = forward.call, self.engine.state.timeline.current
+        if current and current.exhausted:
+            current = None
+        if evaluation := self._open:
+            if self._continues(evaluation, forward, current):
+                if evaluation.module() is forward.module:
+                    evaluation.calls += 1
+                    evaluation.batches = (
+                        current.served - evaluation.first_batch + 1 if current else 1
+                    )
+                return
+            self._close(evaluation, current, is_last=False)
+        # A training pass has an epoch. With gradients and no loader, a backward pass may follow.
+        is_training = current.epoch is not None if current else call.grad_enabled
+        if call.is_training and not (is_training or self._is_done):
+            self._open = self._begin(forward, current)
+
+    def on_output(self, forward: Forward, output: Any) -> None:
+        if (evaluation := self._open) and evaluation.module() is forward.module:
+            evaluation.gives_losses = bool(losses_in(output))
+
+    def before_batch(self, loader_pass: LoaderPass) -> None:
+        if (evaluation := self._open) and evaluation.loader_pass:
+            evaluation.has_finished_batch |= evaluation.loader_pass() is loader_pass
+
+    def on_failure(self, failure: Failure) -> None:
+        self._open = None
+
+    def on_fork(self) -> None:
+        self._is_done = True  # `_open` stays, since freeing a CUDA tensor here may abort
+
+    def finish(self) -> None:
+        if self._open and not (self._is_done or self.engine.stopper.cause):
+            self._close(self._open, None, is_last=True)
+            self.engine.flush()
+
+    def _begin(self, forward: Forward, current: LoaderPass | None) -> _Evaluation | None:
+        state, model = self.engine.state, forward.module
+        origins = state.scratch(Origins)
+        if not (state.timeline.steps or (origins.loaded and not forward.call.grad_enabled)):
+            return None  # a probe of a model that has learned nothing yet
+        if current is None:  # a teacher may be called in this way at every step
+            self._loose_calls += 1
+            if self._loose_calls > _MAX_LOOSE_CALLS or not _holds_images(forward):
+                return None
+        norms = {name: layer for name, layer in model.named_modules() if _is_learning(layer)}
+        dropouts = [name for name, layer in model.named_modules() if _is_dropping(layer)]
+        if not (norms or dropouts) or _discards_output(forward.call.stack):
+            return None
+        mean: Any = next((layer.running_mean for layer in norms.values()), None)
+        return _Evaluation(
+            weakref.ref(model),
+            forward.call.stack,
+            state.timeline.step_info() | {"phase": "validation"},
+            self._progress(),
+            forward.call.grad_enabled,
+            weakref.ref(current) if current else None,
+            current.served if current else 0,
+            list(norms),
+            dropouts,
+            is_known=any(map(origins.knows, model.modules())),
+            statistics=None if mean is None else (mean.detach(), mean.detach().clone()),
+        )
+
+    def _continues(
+        self, evaluation: _Evaluation, forward: Forward, current: LoaderPass | None
+    ) -> bool:
+        own_pass = evaluation.loader_pass() if evaluation.loader_pass else None
+        return (
+            own_pass is current
+            and evaluation.grad_enabled == forward.call.grad_enabled
+            and evaluation.progress == self._progress()
+        )
+
+    def _close(self, evaluation: _Evaluation, current: LoaderPass | None, is_last: bool) -> None:
+        self._open = None
+        if evaluation.progress != self._progress():
+            return
+        if evaluation.loader_pass:
+            has_ended = current is None or evaluation.loader_pass() is not current
+            if not (has_ended and (evaluation.has_finished_batch or evaluation.batches > 1)):
+                return  # a teacher's calls, on a batch that is then trained on
+        elif not evaluation.is_known or (evaluation.calls < _MIN_CALLS and not is_last):
+            return
+        if not evaluation.gives_losses:
+            self._report(evaluation)
+        elif evaluation.statistics and evaluation.is_known:
+            # Losses need training mode in many detectors. Only lasting statistics do harm.
+            now, before = evaluation.statistics
+            self.read([(now != before).any()], partial(self._compared, evaluation))
+
+    def _compared(self, evaluation: _Evaluation, has_changed: list[Any]) -> None:
+        if has_changed[0]:
+            self._report(evaluation)
+
+    def _report(self, evaluation: _Evaluation) -> None:
+        if names := evaluation.norms:
+            what = f"updates the statistics of {counted(len(names), 'batch norm layer')}"
+        elif evaluation.calls >= _REPEATS * evaluation.batches and evaluation.loader_pass:
+            return
+        else:
+            names = evaluation.dropouts
+            what = f"applies {counted(len(names), 'dropout layer')}"
+        is_certain = bool(evaluation.norms or evaluation.loader_pass)
+        finding = Finding(
+            "train-mode-in-evaluation",
+            f"evaluation in training mode {what}, first in {names[0] or 'the model'}",
+            "warning" if is_certain else "note",
+            help=_FOR_LOSSES if evaluation.gives_losses else "",
+            evidence={"layers": names},
+        )
+        self._is_done = True
+        self.engine.submit(
+            PendingFinding(finding, evaluation.stack, step_info=evaluation.step_info)
+        )
+
+    def _progress(self) -> tuple[int, int]:
+        totals = self.engine.states.totals
+        return totals.steps, totals.optimizer_steps
+
+
+def _is_learning(layer: nn.Module) -> bool:
+    """A momentum of None is a plain average, which `update_bn` uses to recompute statistics."""
+    mean = getattr(layer, "running_mean", None) if layer.training else None
+    is_tracking = getattr(layer, "track_running_stats", False) and getattr(layer, "momentum", None)
+    return bool(is_tracking) and isinstance(mean, Tensor) and is_plain(mean)
+
+
+def _is_dropping(layer: nn.Module) -> bool:
+    return isinstance(layer, _DROPOUTS) and layer.training and layer.p > 0
+
+
+def _holds_images(forward: Forward) -> bool:
+    """Unlike the noise that a generator is sampled from."""
+    inputs = tensors_in((forward.args, forward.kwargs))
+    return any(tensor.dim() >= 3 and tensor.shape[-1] > 1 for tensor in inputs)
+
+
+def _discards_output(stack: stacks.Stack) -> bool:
+    """Whether the call is made only for its effect, as when statistics are recalibrated."""
+    for code, offset in stack:
+        owner = owner_of(code.co_filename)
+        if owner == "sanitizer":
+            continue
+        after = next((each for each in dis.get_instructions(code) if each.offset > offset), None)
+        if after and (
+            after.opname == "POP_TOP" or ("STORE" in after.opname and after.argval == "_")
+        ):
+            return True
+        if owner != "runtime":  # torch's own frames only pass the output on
+            break
+    return False

@@ -1,0 +1,246 @@
+"""Parameters that get gradients, and that no optimizer holds."""
+
+import re
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from detsan.findings import Finding
+from detsan.sanitizer import internals
+from detsan.sanitizer.checks.learning.weights import (
+    Origins,
+    Weight,
+    checksums,
+    name_modules,
+    parameters_of,
+    total_size,
+    weights_of,
+)
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Backward
+from detsan.sanitizer.recording import stacks
+
+_STEPS_IN_A_ROW = 3
+_MAX_IDLE = 16  # optimizer steps that bring these weights no gradient
+_MAX_LAYERS = 256  # that are looked for in one list
+_FIXED_PART = re.compile(r"teacher|frozen|pretrained|\bema", re.IGNORECASE)
+
+_HELP = {
+    "unregistered": (
+        "Keep these layers in an nn.ModuleList or nn.ModuleDict. In a plain list or dict, "
+        "parameters(), state_dict() and to() do not see them."
+    ),
+    "replaced": "Build the optimizer after the last change to the model, from its parameters().",
+    "unfrozen": "They were frozen when training began. Add them with optimizer.add_param_group().",
+    "forgotten": "Give their parameters to the optimizer. Build it once the model is complete.",
+    "frozen": "If they are meant to be frozen, call requires_grad_(False) to save time and memory.",
+}
+
+
+@dataclass
+class _Suspects:
+    """Weights with gradients and no optimizer, followed over several steps."""
+
+    weights: list[Weight]
+    finding: Finding
+    stack: stacks.Stack
+    steps: int = 0
+    idle: int = 0
+    sums: list[int] | None = None
+    stamps: list[tuple[int, int] | None] = field(default_factory=list)
+    has_new_gradients: bool = False
+
+
+@dataclass
+class _Loop:
+    optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)
+    # The layers that had frozen parameters when we first saw them, and those already judged.
+    frozen: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
+    judged: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
+    optimized: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)  # at any time
+    suspects: _Suspects | None = None
+    epoch: int | None = None
+    steps: int = 0  # of optimizers, in this epoch
+
+
+class ParameterCheck(Check):
+    def start(self) -> None:
+        self._is_following = False
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        loop = self.engine.state.scratch(_Loop)
+        loop.optimizers.add(optimizer)
+        loop.steps, loop.suspects = 0, None
+
+    def before_backward(self, backward: Backward) -> None:
+        if self._is_following and (suspects := self.engine.state.scratch(_Loop).suspects):
+            suspects.stamps = _gradient_stamps(suspects.weights)
+
+    def after_backward(self, backward: Backward) -> None:
+        if self._is_following and (suspects := self.engine.state.scratch(_Loop).suspects):
+            suspects.has_new_gradients |= suspects.stamps != _gradient_stamps(suspects.weights)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        state = self.engine.state
+        loop, current = state.scratch(_Loop), state.timeline.current
+        if current and current.epoch is not None and current.epoch != loop.epoch:
+            loop.epoch, loop.steps = current.epoch, 0
+        loop.steps += 1
+        if loop.suspects:
+            self._follow(loop, loop.suspects, optimizer)
+        elif loop.steps & (loop.steps - 1) == 0:  # at each doubling: layers get unfrozen later
+            loop.optimizers.add(optimizer)
+            loop.suspects = self._look(loop, optimizer)
+            self._is_following |= loop.suspects is not None
+
+    def _look(self, loop: _Loop, optimizer: Optimizer) -> _Suspects | None:
+        state = self.engine.state
+        held = {id(weight) for each in loop.optimizers for weight in parameters_of(each)}
+        models = list({id(model): model for model in state.calls.learning_modules()}.values())
+        for model in models:
+            hidden = list(_unregistered(model))
+            # Most models have nothing outside the optimizer, and this is the fast way to tell.
+            if not hidden and all(id(weight) in held for weight in model.parameters()):
+                loop.optimized.update(model.modules())
+                continue
+            own = [pair for pair in weights_of(model) if isinstance(pair[1], nn.Parameter)]
+            left = _left_out([*own, *hidden], held, loop)
+            if not left:
+                continue
+            known = {id(weight) for each in models for weight in each.parameters()}
+            others = [weight for weight in parameters_of(optimizer) if id(weight) not in known]
+            stepped = {weight.shape for weight in others if weight.grad is not None}
+            if not hidden and any(weight.shape in stepped for weight in left):
+                loop.judged.update(_owners(left))  # the optimizer steps master copies
+                continue
+            is_flattened = bool(stepped) and held.isdisjoint(id(tensor) for _, tensor in own)
+            has_orphans = any(weight.grad is None and weight.requires_grad for weight in others)
+            is_replaced = has_orphans and not is_flattened
+            kind, left = self._classify(left, own, hidden, is_replaced, loop)
+            finding = _finding(kind, left, [weight for weight, _ in (*own, *hidden)], model)
+            return _Suspects(left, finding, stacks.capture())
+        return None
+
+    def _classify(
+        self,
+        left: list[Weight],
+        own: list[tuple[Weight, Tensor]],
+        hidden: list[tuple[Weight, Tensor]],
+        is_replaced: bool,
+        loop: _Loop,
+    ) -> tuple[str, list[Weight]]:
+        """The cause, and the weights that it explains. "frozen" is what may be on purpose."""
+        loaded = self.engine.state.scratch(Origins).loaded
+        active = [weight for weight in left if getattr(weight.owner(), "training", False)]
+        random = [
+            weight
+            for weight in active
+            if not (weight.owner() in loaded or weight.owner() in loop.optimized)
+            and not _FIXED_PART.search(weight.key)
+        ]
+        unregistered = {weight for weight, _ in hidden}
+        if found := [weight for weight in random if weight in unregistered]:
+            return "unregistered", found
+        if is_replaced and active:
+            return "replaced", active
+        if found := [weight for weight in active if weight.owner() in loop.frozen]:
+            return "unfrozen", found
+        # Freezing on purpose begins at the input, or takes only the normalization layers.
+        first = next((weight for weight, tensor in own if tensor.grad is not None), None)
+        if first not in left and any(len(weight.shape) > 1 for weight in random):
+            return "forgotten", random
+        return "frozen", left
+
+    def _follow(self, loop: _Loop, suspects: _Suspects, optimizer: Optimizer) -> None:
+        """Go on while gradients arrive, no optimizer takes the weights, and they do not change."""
+        loop.optimizers.add(optimizer)
+        if not suspects.has_new_gradients:
+            suspects.idle += 1
+            if suspects.idle > _MAX_IDLE:  # their gradients are left over from an earlier stage
+                self._close(loop, suspects)
+            return
+        held = {id(weight) for each in loop.optimizers for weight in parameters_of(each)}
+        tensors = [weight.tensor for weight in suspects.weights]
+        if any(tensor is None or id(tensor) in held for tensor in tensors):
+            loop.suspects, self._is_following = None, False
+            return
+        suspects.has_new_gradients = False
+        present = [tensor for tensor in tensors if tensor is not None]
+        self.read(checksums(present), partial(self._compare, loop, suspects))
+
+    def _compare(self, loop: _Loop, suspects: _Suspects, values: list[Any]) -> None:
+        before, suspects.sums = suspects.sums, [int(value) for value in values]
+        suspects.steps += 1
+        if loop.suspects is not suspects:
+            return
+        if before not in (None, suspects.sums):  # the script updates them by hand
+            self._close(loop, suspects)
+        elif suspects.steps == _STEPS_IN_A_ROW:
+            self.engine.report(suspects.finding, suspects.stack)
+            self._close(loop, suspects)
+
+    def _close(self, loop: _Loop, suspects: _Suspects) -> None:
+        loop.judged.update(_owners(suspects.weights))
+        loop.suspects, self._is_following = None, False
+
+
+def _left_out(pairs: list[tuple[Weight, Tensor]], held: set[int], loop: _Loop) -> list[Weight]:
+    outside = [(weight, tensor) for weight, tensor in pairs if id(tensor) not in held]
+    loop.frozen.update(_owners([weight for weight, tensor in outside if not tensor.requires_grad]))
+    return [
+        weight
+        for weight, tensor in outside
+        if tensor.requires_grad and tensor.grad is not None and weight.owner() not in loop.judged
+    ]
+
+
+def _unregistered(model: nn.Module) -> Iterator[tuple[Weight, Tensor]]:
+    """The parameters of layers that the model keeps only in plain lists, tuples and dicts."""
+    modules = dict(model.named_modules())
+    seen = set(map(id, modules.values()))
+    for path, module in modules.items():
+        for name, value in vars(module).items():
+            if type(value) in (list, tuple, dict) and value and name != "_modules":
+                for key, layer in _layers_in(value, f"{path}.{name}".lstrip("."), 0):
+                    if id(layer) not in seen:
+                        seen.add(id(layer))
+                        pairs = weights_of(layer, key)
+                        yield from (pair for pair in pairs if isinstance(pair[1], nn.Parameter))
+
+
+def _layers_in(container: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+    items = container.items() if type(container) is dict else enumerate(container)
+    for key, item in islice(items, _MAX_LAYERS):
+        if isinstance(item, nn.Module):
+            yield f"{path}.{key}", item
+        elif type(item) in (list, tuple, dict) and depth == 0:
+            yield from _layers_in(item, f"{path}.{key}", 1)
+
+
+def _owners(weights: list[Weight]) -> list[nn.Module]:
+    return [owner for weight in weights if (owner := weight.owner()) is not None]
+
+
+def _gradient_stamps(weights: list[Weight]) -> list[tuple[int, int] | None]:
+    gradients = (getattr(weight.tensor, "grad", None) for weight in weights)
+    return [None if grad is None else (id(grad), internals.version_of(grad)) for grad in gradients]
+
+
+def _finding(kind: str, left: list[Weight], weights: list[Weight], model: nn.Module) -> Finding:
+    keys = [weight.key for weight in left]
+    part = name_modules(keys, (weight.key for weight in weights))
+    if len(left) == len(weights) and kind != "unregistered":
+        part = type(model).__name__
+    return Finding(
+        "parameter-not-optimized",
+        f"{total_size(left):,} weights in {part} get gradients, and no optimizer holds them",
+        "note" if kind == "frozen" else "warning",
+        help=_HELP[kind],
+        evidence={"parameters": keys},
+    )

@@ -1,0 +1,154 @@
+"""Learning rates that fall to nothing early in the run, or never leave their warm-up."""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+
+from detsan.findings import Finding
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Failure
+from detsan.sanitizer.recording import stacks
+
+_RULE = "learning-rate-stalled"
+# Shares of the peak. Each is a little over its power of ten, which products of 0.1 just miss.
+_LOW, _TINY, _GONE = 1.01e-2, 1.01e-3, 1.01e-4
+_DEEP_IN_WARMUP = 0.1  # of the base rate
+_NEGLIGIBLE = 1e-5
+_MIN_STEPS = 8
+_LONG_EPOCH = 2048  # steps after which we do not wait for the epoch's end
+
+_PER_EPOCH = (
+    "If the schedule counts epochs, call scheduler.step() once per epoch (in Lightning, set "
+    '"interval": "epoch"). If it counts steps, multiply its lengths by the steps per epoch.'
+)
+_NEVER_RISES = (
+    "Call scheduler.step() after each optimizer.step(), and check the base learning rate."
+)
+_SHORT_RUN = "Shorten the warm-up, or train for longer."
+
+
+@dataclass(slots=True)
+class _History:
+    """The largest learning rate of one optimizer."""
+
+    steps: int = 0
+    rate: float = 0.0
+    peak: float = 0.0
+    lead: int = 0  # the group that had the largest rate when we last compared them
+    floor: float = math.inf  # a rate that falls, but not to this, needs no closer look
+    base: float = 0.0  # the rate that its scheduler starts from
+    is_rising: bool = False
+    has_risen: bool = False
+    first_epoch: int | None = None
+    low_since: int = 0  # a step, or 0 if the rate is not low
+    fell_in_first_epoch: bool = False
+    tiny_since: int = 0
+    is_reported: bool = False
+    stack: stacks.Stack = field(default_factory=list)
+
+    def add(self, rate: float) -> None:
+        if self.is_rising and rate < self.rate / 2:  # a search for the best rate has ended
+            self.steps, self.peak = 0, 0.0
+        self.steps += 1
+        self.is_rising = self.steps > 1 and rate > self.rate
+        self.has_risen |= self.is_rising
+        self.rate, self.peak = rate, max(self.peak, rate)
+        self.low_since = (self.low_since or self.steps) if rate < _LOW * self.peak else 0
+        self.tiny_since = (self.tiny_since or self.steps) if rate < _TINY * self.peak else 0
+        self.floor = math.inf if self.is_stuck else max(_LOW * self.peak, rate / 2)
+
+    def has_stayed(self, since: int, times: int) -> bool:
+        """Whether the steps since then are `times` as many as those before."""
+        return since > 0 and self.steps - since + 1 >= max(times * (since - 1), _MIN_STEPS)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it is 0, or still at the start of a warm-up."""
+        return not self.has_risen and self.peak <= min(_TINY * self.base, _NEGLIGIBLE)
+
+
+class LearningRateCheck(Check):
+    def start(self) -> None:
+        self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._latest: _History | None = None
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        history, groups = self._histories.get(optimizer), optimizer.param_groups
+        if history is None:
+            history = self._latest = self._histories[optimizer] = _History(stack=stacks.capture())
+            history.first_epoch = self._epoch()
+        elif history.lead < len(groups):
+            rate = groups[history.lead].get("lr")
+            if type(rate) is float and history.floor < rate <= history.rate:
+                history.steps += 1
+                history.rate, history.is_rising = rate, False
+                return  # nearly every step leaves here
+        if not history.is_reported:
+            self._examine(history, groups)
+
+    def on_failure(self, failure: Failure) -> None:
+        self._latest = None
+
+    def on_fork(self) -> None:
+        self._latest = None
+
+    def finish(self) -> None:
+        history, self._latest = self._latest, None
+        if self.engine.settings.scratch or self.engine.stopper.cause:
+            return
+        if history is None or history.is_reported or history.steps < _MIN_STEPS:
+            return
+        if history.rate == history.peak < _DEEP_IN_WARMUP * history.base and (
+            history.has_risen or history.is_stuck
+        ):
+            message = (
+                f"the run ended in its warm-up, at a learning rate of {history.rate:.3g} "
+                f"out of {history.base:.3g}"
+            )
+            remedy = _SHORT_RUN if history.has_risen else _NEVER_RISES
+            self.engine.report(Finding(_RULE, message, "note", help=remedy), history.stack)
+
+    def _examine(self, history: _History, groups: list[dict[str, Any]]) -> None:
+        rates = [group.get("lr") for group in groups]
+        numbers = [float(rate) for rate in rates if isinstance(rate, int | float)]
+        if not numbers or len(numbers) < len(rates):  # tensors, which we would have to wait for
+            history.is_reported = True
+            return
+        history.lead = numbers.index(max(numbers))
+        base = groups[history.lead].get("initial_lr")
+        history.base = base if isinstance(base, float) else 0.0
+        history.add(max(numbers))
+        epoch = self._epoch()
+        epochs = 0 if epoch is None else epoch - (history.first_epoch or 0)
+        if history.low_since == history.steps:
+            history.fell_in_first_epoch = epoch is not None and epochs == 0
+        if finding := self._judge(history, epochs):
+            history.is_reported = True
+            self.report(finding)
+
+    def _judge(self, history: _History, epochs: int) -> Finding | None:
+        rate, peak = history.rate, history.peak
+        if history.is_stuck:
+            is_alone = all(each.is_stuck for each in self._histories.values())
+            if is_alone and (epochs >= 2 or history.steps >= _LONG_EPOCH):
+                message = f"the learning rate has been {rate:.3g} for all {history.steps:,} steps"
+                return Finding(_RULE, message, help=_NEVER_RISES)
+            return None
+        is_gone = rate < _GONE * peak and history.has_stayed(history.tiny_since, 1)
+        fell_early = history.fell_in_first_epoch and history.has_stayed(history.low_since, 3)
+        if not (is_gone or (fell_early and epochs > 0)):
+            return None
+        message = (
+            f"the learning rate fell from {peak:.3g} to a hundredth of that or less within "
+            f"{history.low_since:,} steps, and is {rate:.3g} after {history.steps:,}"
+        )
+        return Finding(_RULE, message, help=_PER_EPOCH)
+
+    def _epoch(self) -> int | None:
+        current = self.engine.state.timeline.current
+        return current.epoch if current else None

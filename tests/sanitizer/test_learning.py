@@ -1,0 +1,423 @@
+"""What gets gradients, what is stepped, at what rate, in which mode, and what is kept."""
+
+import copy
+from collections import deque
+
+import pytest
+import torch
+from learning_kit import Net, batches, loss_of, predict, sgd, train
+from scripts import is_blamed, only, watch
+from torch import nn
+from torch.optim import lr_scheduler, swa_utils
+
+
+def warnings_of(script):
+    return [finding for finding in watch(script) if finding.severity != "note"]
+
+
+# parameter-not-optimized
+
+
+class ListedNeck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = [nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)]
+
+    def forward(self, features):
+        return self.layers[1](self.layers[0](features))
+
+
+def head_replaced(device="cpu"):
+    model = Net().to(device)
+    optimizer = sgd(model.parameters())
+    model.head = nn.Conv2d(4, 2, 1).to(device)
+    train(model, optimizer, device=device)
+
+
+def layers_in_a_list():
+    model = Net()
+    model.neck = ListedNeck()
+    train(model)
+
+
+def neck_forgotten():
+    model = Net()
+    train(model, sgd([*model.backbone.parameters(), *model.head.parameters()]))
+
+
+def unfrozen_and_not_added():
+    model = Net()
+    model.backbone.requires_grad_(False)
+    optimizer = sgd([weight for weight in model.parameters() if weight.requires_grad])
+    train(model, optimizer, epochs=2)
+    train(model.requires_grad_(), optimizer, epochs=2)
+
+
+def model_copied():
+    model = Net()
+    train(copy.deepcopy(model), sgd(model.parameters()))
+
+
+@pytest.mark.usefixtures("_both_modes")
+@pytest.mark.parametrize(
+    ("script", "part", "advice"),
+    [
+        (head_replaced, "head", "after the last change"),
+        (layers_in_a_list, "neck", "ModuleList"),
+        (neck_forgotten, "neck", "Give their parameters"),
+        (unfrozen_and_not_added, "backbone", "add_param_group"),
+        (model_copied, "Net", "after the last change"),
+    ],
+)
+def test_weights_outside_the_optimizer_are_named(script, part, advice):
+    finding = only(watch(script), "parameter-not-optimized", "warning")
+    assert f" in {part} get" in finding.message
+    assert (advice in finding.help, finding.count) == (True, 1)
+
+
+def test_a_backbone_left_out_is_a_note():
+    model = Net()
+    findings = watch(lambda: train(model, sgd(model.head.parameters()), epochs=2))
+    assert "backbone and neck" in only(findings, "parameter-not-optimized", "note").message
+
+
+def gan():
+    generator, critic = Net(), Net(1)
+    optimizers = sgd(critic.parameters()), sgd(generator.parameters())
+    for (images,) in batches(8):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+            loss_of(critic, generator(images)).backward()
+            optimizer.step()
+
+
+def distillation():
+    student, teacher = Net(), Net()
+    optimizer = sgd(student.parameters())
+    for _ in range(2):
+        for (images,) in batches():
+            with torch.no_grad():
+                goals = [teacher(images) for _ in range(3)]
+            optimizer.zero_grad()
+            (student(images) - goals[0] - teacher(images)).square().mean().backward()
+            optimizer.step()
+            teacher.load_state_dict(teacher.state_dict())
+
+
+def master_weights():
+    model = Net()
+    masters = [weight.detach().clone().requires_grad_() for weight in model.head.parameters()]
+    optimizer = sgd([*model.backbone.parameters(), *model.neck.parameters(), *masters])
+    for (images,) in batches(8):
+        model.zero_grad()
+        loss_of(model, images).backward()
+        for master, weight in zip(masters, model.head.parameters(), strict=True):
+            master.grad = weight.grad.clone()
+        optimizer.step()
+
+
+def head_updated_by_hand():
+    def update():
+        for weight in model.head.parameters():
+            weight.data -= 0.01 * weight.grad
+        model.head.zero_grad()
+
+    model = Net()
+    optimizer = sgd([*model.backbone.parameters(), *model.neck.parameters()])
+    train(model, optimizer, count=8, each_step=update)
+
+
+def second_stage_without_the_neck():
+    model = train(Net())
+    model.neck.requires_grad_(False)
+    train(model, sgd([weight for weight in model.parameters() if weight.requires_grad]))
+
+
+def norms_left_out():
+    model = Net()
+    train(model, sgd([w for name, w in model.named_parameters() if "backbone.1" not in name]))
+
+
+def sharpness_aware():
+    model = Net()
+    optimizer = sgd(model.parameters())
+    for _ in range(3):
+        for (images,) in batches(3):
+            for _ in range(2):
+                optimizer.zero_grad()
+                loss_of(model, images).backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        gan,
+        distillation,
+        master_weights,
+        head_updated_by_hand,
+        second_stage_without_the_neck,
+        norms_left_out,
+        sharpness_aware,
+    ],
+)
+def test_what_trainers_do_on_purpose_gets_no_warning(script):
+    assert warnings_of(script) == []
+
+
+# optimizer-not-stepped
+
+
+def loop(epochs, step, clears=True, device="cpu"):
+    model = Net().to(device)
+    optimizer, count = sgd(model.parameters()), 0
+    for _ in range(epochs):
+        for (images,) in batches(4, device):
+            if clears:
+                optimizer.zero_grad()
+            loss_of(model, images).backward()  # blame
+            count += 1
+            step(optimizer, count)
+
+
+@pytest.mark.usefixtures("_both_modes")
+@pytest.mark.parametrize(("epochs", "clears"), [(1, True), (5, True), (2, False)])
+def test_a_loop_that_never_steps(epochs, clears):
+    findings = watch(lambda: loop(epochs, lambda *_: None, clears))
+    finding = only(findings, "optimizer-not-stepped", "warning")
+    assert (is_blamed(finding), finding.count) == (True, 1)
+
+
+def test_a_loop_that_stops_stepping():
+    findings = watch(lambda: loop(6, lambda optimizer, count: count > 4 or optimizer.step()))
+    only(findings, "optimizer-not-stepped")
+
+
+def test_steps_may_be_rare_late_skipped_or_by_hand():
+    def accumulate(optimizer, count):
+        if count % 14 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def by_hand(optimizer, count):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.data -= 0.01 * weight.grad
+
+    def overflowing():
+        model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        optimizer = sgd(model.parameters())
+        for (images,) in batches(8):
+            optimizer.zero_grad()
+            scaler.scale(1e4 * loss_of(model, images)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert not optimizer.state
+
+    assert watch(lambda: loop(4, accumulate, clears=False)) == []
+    assert watch(lambda: loop(2, lambda optimizer, count: count <= 4 or optimizer.step())) == []
+    assert watch(lambda: loop(3, by_hand)) == []
+    assert watch(overflowing) == []
+    assert watch(lambda: [loss_of(Net(), images).backward() for (images,) in batches(8)]) == []
+
+
+# learning-rate-stalled
+
+
+def scheduled(make, epochs=4, count=8):
+    model = nn.Conv2d(3, 1, 1)
+    optimizer = sgd(model.parameters())
+    scheduler = make(optimizer)
+    train(model, optimizer, epochs, count, scheduler.step)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: lr_scheduler.StepLR(optimizer, 3),
+        lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [4, 6]),
+        lambda optimizer: lr_scheduler.PolynomialLR(optimizer, 10),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.0),
+    ],
+)
+def test_a_learning_rate_that_is_gone_early(make):
+    assert only(watch(lambda: scheduled(make)), "learning-rate-stalled", "warning").count == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=33),
+        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 32),
+        lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 4),
+        lambda optimizer: lr_scheduler.PolynomialLR(optimizer, 24),
+        lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [12, 16, 20, 24]),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 8, 1)),
+        # A search for the learning rate, and then training at a low one
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: 10.0 ** (n * (n < 6) - 5)),
+    ],
+)
+def test_ordinary_schedules_get_no_warning(make):
+    assert warnings_of(lambda: scheduled(make)) == []
+
+
+def test_a_run_that_ends_in_its_warm_up_is_a_note():
+    findings = watch(lambda: scheduled(lambda o: lr_scheduler.LinearLR(o, 1e-3, 1, 1000), 2))
+    only(findings, "learning-rate-stalled", "note")
+
+
+def test_one_group_may_stand_still():
+    def script():
+        model = Net()
+        first, *others = model.parameters()
+        train(model, sgd([{"params": [first], "lr": 0.0}, {"params": others}]), epochs=4)
+
+    assert watch(script) == []
+
+
+# train-mode-in-evaluation
+
+
+class WithLosses(Net):
+    def forward(self, images):
+        return {"loss": super().forward(images).square().mean()}
+
+
+def validated(validate, kind=Net, device="cpu", **options):
+    def script():
+        model = kind(**options).to(device)
+        optimizer = sgd(model.parameters())
+        for _ in range(2):
+            model.train()
+            for (images,) in batches(2, device):
+                output = model(images)
+                optimizer.zero_grad()
+                (output["loss"] if kind is WithLosses else output.mean()).backward()
+                optimizer.step()
+            with torch.no_grad():
+                validate(model)
+
+    return watch(script)
+
+
+def as_it_is(model, device="cpu"):
+    return [model(images) for (images,) in batches(3, device)]  # blame
+
+
+def with_frozen_norms(model):
+    model.backbone[1].eval()
+    as_it_is(model)
+
+
+def with_gradients(model):
+    with torch.enable_grad():
+        as_it_is(model)
+
+
+def without_a_loader(model):
+    return [model(images) for images in torch.rand(3, 2, 3, 4, 4)]  # blame
+
+
+@pytest.mark.usefixtures("_both_modes")
+@pytest.mark.parametrize("kind", [Net, WithLosses])
+@pytest.mark.parametrize("validate", [as_it_is, with_gradients, without_a_loader])
+def test_batch_norm_that_learns_from_validation(validate, kind):
+    finding = only(validated(validate, kind), "train-mode-in-evaluation", "warning")
+    assert (is_blamed(finding), finding.phase, finding.count) == (True, "validation", 1)
+    assert "backbone.1" in finding.message
+
+
+def test_dropout_spoils_predictions_and_is_accepted_for_losses():
+    finding = only(validated(with_frozen_norms, dropout=0.5), "train-mode-in-evaluation")
+    assert "neck.1" in finding.message
+    assert validated(with_frozen_norms, WithLosses, dropout=0.5) == []
+
+
+def recalibrate(model):
+    for (images,) in batches(3):
+        model(images)
+
+
+def monte_carlo(model):
+    model.backbone.eval()
+    return [model(images) for (images,) in batches(2) for _ in range(4)]
+
+
+def adapt_at_test_time(model):
+    model.eval().backbone[1].train()
+    as_it_is(model)
+
+
+@pytest.mark.parametrize(
+    "validate",
+    [
+        predict,
+        recalibrate,
+        monte_carlo,
+        adapt_at_test_time,
+        lambda model: swa_utils.update_bn(batches(3), model),
+    ],
+)
+def test_training_mode_on_purpose(validate):
+    assert validated(validate, dropout=0.5) == []
+
+
+def test_losses_may_be_taken_on_a_copy_or_before_restoring_the_statistics():
+    def restoring(model):
+        state = copy.deepcopy(model.state_dict())
+        as_it_is(model)
+        model.load_state_dict(state)
+
+    assert validated(restoring, WithLosses) == []
+    assert validated(lambda model: as_it_is(copy.deepcopy(model)), WithLosses) == []
+
+
+# graph-retained
+
+
+def keeping(keep, epochs, count, device="cpu"):
+    model = nn.Conv2d(3, 1, 1).to(device)
+    optimizer = sgd(model.parameters())
+    for _ in range(epochs):
+        total = 0
+        for (images,) in batches(count, device):
+            loss = loss_of(model, images)
+            optimizer.zero_grad()
+            (loss / 2).backward()
+            optimizer.step()
+            total = total + keep(loss)
+
+
+@pytest.mark.parametrize(("epochs", "count"), [(1, 30), (1, 10), (3, 8)])
+def test_a_total_of_losses_keeps_their_graphs(epochs, count):
+    finding = only(watch(lambda: keeping(lambda loss: loss, epochs, count)), "graph-retained")
+    assert (finding.message.endswith("held by total"), finding.count) == (True, 1)
+
+
+def test_validation_without_no_grad_keeps_graphs():
+    def script():
+        model = Net().eval()
+        return [loss_of(model, images) for (images,) in batches(30)]
+
+    assert "no_grad" in only(watch(script), "graph-retained").help
+
+
+def test_graphs_that_do_not_pile_up():
+    def one_backward_pass():
+        model = Net()
+        optimizer = sgd(model.parameters())
+        sum(loss_of(model, images) for (images,) in batches(30)).backward()
+        optimizer.step()
+
+    window = deque(maxlen=10)
+    assert watch(lambda: keeping(torch.Tensor.detach, 1, 30)) == []
+    assert watch(lambda: keeping(lambda loss: window.append(loss) or 0, 1, 30)) == []
+    assert watch(one_backward_pass) == []
+
+
+@pytest.mark.gpu
+def test_the_same_rules_on_a_gpu():
+    only(watch(lambda: head_replaced("cuda")), "parameter-not-optimized")
+    only(watch(lambda: loop(3, lambda *_: None, device="cuda")), "optimizer-not-stepped")
+    only(watch(lambda: keeping(lambda loss: loss, 1, 10, "cuda")), "graph-retained")
+    findings = validated(lambda model: as_it_is(model, "cuda"), WithLosses, "cuda")
+    only(findings, "train-mode-in-evaluation")
