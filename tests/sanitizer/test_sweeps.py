@@ -42,7 +42,7 @@ def fit(model, epochs=2, optimizer=None, batches=loader):
 
 
 def position(action):
-    finding = only(watch(action), "index-out-of-bounds")
+    finding = only([f for f in watch(action) if f.severity != "note"], "index-out-of-bounds")
     return finding.epoch, finding.step
 
 

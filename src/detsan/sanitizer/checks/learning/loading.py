@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.patches import Function
@@ -41,6 +42,7 @@ class LoadCheck(Check):
             weakref.WeakKeyDictionary()
         )
         self._round = self._calls_left = 0
+        self._passes = 0  # backward, since the latest optimizer was built
         self._tables: list[Table] = []  # of the latest file
         self._watched: set[int] = set()
         self._of_parent: list[Load] = []
@@ -70,12 +72,16 @@ class LoadCheck(Check):
             self.engine.inner_modules -= self._watched
             self._watched.clear()
 
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self._passes = 0
+
     def after_backward(self, backward: Backward) -> None:
         if self._partial or self._tables:
             self._partial.clear()
             self._tables = []
-        state = self.engine.state
-        if state.is_sampled:
+        self._passes += 1
+        if self._passes & (self._passes - 1) == 0:  # at each doubling
+            state = self.engine.state
             trained = state.scratch(Origins).trained
             for module in state.calls.learning_modules():
                 if module not in trained:

@@ -84,7 +84,7 @@ class LearningRateCheck(Check):
             history.first_epoch = self._epoch()
         elif history.lead < len(groups):
             rate = groups[history.lead].get("lr")
-            if type(rate) is float and history.floor < rate <= history.rate:
+            if isinstance(rate, float) and history.floor < rate <= history.rate:
                 history.steps += 1
                 history.rate, history.is_rising = rate, False
                 return  # nearly every step leaves here
