@@ -45,6 +45,15 @@ def neck_forgotten():
     train(model, sgd([*model.backbone.parameters(), *model.head.parameters()]))
 
 
+def separate_head_forgotten():
+    body, head = Net(), nn.Conv2d(3, 1, 1)
+    optimizer = sgd(body.parameters())
+    for (images,) in batches():
+        optimizer.zero_grad()
+        loss_of(head, body(images)).backward()
+        optimizer.step()
+
+
 def unfrozen_and_not_added():
     model = Net()
     model.backbone.requires_grad_(False)
@@ -65,6 +74,7 @@ def model_copied():
         (head_replaced, "head", "after the last change"),
         (layers_in_a_list, "neck", "ModuleList"),
         (neck_forgotten, "neck", "Give their parameters"),
+        (separate_head_forgotten, "Conv2d", "Give their parameters"),
         (unfrozen_and_not_added, "backbone", "add_param_group"),
         (model_copied, "Net", "after the last change"),
     ],
@@ -133,6 +143,16 @@ def second_stage_without_the_neck():
     train(model, sgd([weight for weight in model.parameters() if weight.requires_grad]))
 
 
+def perceptual_loss():
+    model, judge = Net(), Net()
+    judge.load_state_dict(Net().state_dict())
+    optimizer = sgd(model.parameters())
+    for (images,) in batches(8):
+        optimizer.zero_grad()
+        loss_of(judge, model(images)).backward()
+        optimizer.step()
+
+
 def norms_left_out():
     model = Net()
     train(model, sgd([w for name, w in model.named_parameters() if "backbone.1" not in name]))
@@ -157,6 +177,7 @@ def sharpness_aware():
         master_weights,
         head_updated_by_hand,
         second_stage_without_the_neck,
+        perceptual_loss,
         norms_left_out,
         sharpness_aware,
     ],

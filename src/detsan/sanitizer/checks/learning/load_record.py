@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -34,7 +35,7 @@ class Load:
         wanted = {weight.key: weight.shape for weight in self.untouched}
         if not wanted:
             return None
-        own = {weight.key for weight in self.weights}
+        own = self._keys
         unused = {k: shape for k, shape in self.given.items() if k in wanted or k not in own}
         if finding := self._misnamed(unused, wanted):
             return finding
@@ -50,9 +51,8 @@ class Load:
 
     def may_predict_at_random(self) -> bool:
         """False for a small checkpoint that only adds to weights from elsewhere, as LoRA's does."""
-        own = {weight.key for weight in self.weights}
         is_addition = (
-            self.given.keys() <= own
+            self.given.keys() <= self._keys
             and self.weights[0] in self.untouched
             and 2 * total_size(self.untouched) > total_size(self.weights)
         )
@@ -60,7 +60,7 @@ class Load:
 
     def random_part(self) -> Finding:
         wanted = {weight.key: weight.shape for weight in self.random}
-        part = name_modules(wanted, (weight.key for weight in self.weights))
+        part = name_modules(wanted, self._keys)
         message = f"the load left {part} with initial values, and the model predicts with them"
         reshaped, saved = self._reshaped(wanted)
         note = f"The checkpoint has no key {next(iter(wanted))}."
@@ -75,9 +75,12 @@ class Load:
             remedy = f"{renaming.action} in the keys of this part."
         return Finding(_RULE, message, help=remedy, notes=(note,), evidence={"keys": list(wanted)})
 
+    @cached_property
+    def _keys(self) -> set[str]:
+        return {weight.key for weight in self.weights}
+
     def _foreign(self) -> Shapes:
-        own = {weight.key for weight in self.weights}
-        return {key: shape for key, shape in self.given.items() if key not in own}
+        return {key: shape for key, shape in self.given.items() if key not in self._keys}
 
     def _misnamed(self, unused: Shapes, wanted: Shapes) -> Finding | None:
         if unused:
@@ -132,7 +135,7 @@ class Load:
         keys, total = [weight.key for weight in self.untouched], len(self.weights)
         message = f"the load set none of the model's {counted(total, 'weight tensor')}"
         if len(keys) < total:
-            part = name_modules(keys, (weight.key for weight in self.weights))
+            part = name_modules(keys, self._keys)
             message = f"the load missed {len(keys):,} of {counted(total, 'weight tensor')}: {part}"
         return Finding(
             _RULE, message, "warning" if is_certain else "note", help=remedy, notes=(note,)

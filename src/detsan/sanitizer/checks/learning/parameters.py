@@ -25,9 +25,11 @@ from detsan.sanitizer.checks.learning.weights import (
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.trees import tensors_in
 
 _STEPS_IN_A_ROW = 3
 _MAX_IDLE = 16  # optimizer steps that bring these weights no gradient
+_NEARLY_ALL = 0.98  # of a model's weights, as under prompt tuning
 _MAX_LAYERS = 256  # that are looked for in one list
 _FIXED_PART = re.compile(r"teacher|frozen|pretrained|\bema", re.IGNORECASE)
 
@@ -122,7 +124,9 @@ class ParameterCheck(Check):
             is_flattened = bool(stepped) and held.isdisjoint(id(tensor) for _, tensor in own)
             has_orphans = any(weight.grad is None and weight.requires_grad for weight in others)
             is_replaced = has_orphans and not is_flattened
-            kind, left = self._classify(left, own, hidden, is_replaced, loop)
+            kind, left = self._classify(left, hidden, is_replaced, loop)
+            if kind == "forgotten" and self._may_be_frozen(model, own, left):
+                kind = "frozen"
             finding = _finding(kind, left, [weight for weight, _ in (*own, *hidden)], model)
             return _Suspects(left, finding, stacks.capture())
         return None
@@ -130,7 +134,6 @@ class ParameterCheck(Check):
     def _classify(
         self,
         left: list[Weight],
-        own: list[tuple[Weight, Tensor]],
         hidden: list[tuple[Weight, Tensor]],
         is_replaced: bool,
         loop: _Loop,
@@ -151,11 +154,20 @@ class ParameterCheck(Check):
             return "replaced", active
         if found := [weight for weight in active if weight.owner() in loop.frozen]:
             return "unfrozen", found
-        # Freezing on purpose begins at the input, or takes only the normalization layers.
-        first = next((weight for weight, tensor in own if tensor.grad is not None), None)
-        if first not in left and any(len(weight.shape) > 1 for weight in random):
+        if any(len(weight.shape) > 1 for weight in random):  # not just normalization layers
             return "forgotten", random
         return "frozen", left
+
+    def _may_be_frozen(
+        self, model: nn.Module, own: list[tuple[Weight, Tensor]], left: list[Weight]
+    ) -> bool:
+        """Freezing on purpose begins at the input, or spares only a few added weights."""
+        calls = self.engine.state.calls.learning
+        inputs = [call.inputs.tree for call in calls if call.module() is model]
+        if len(inputs) < len(calls) and any(t.requires_grad for t in tensors_in(inputs)):
+            return False  # it takes another module's output, as a head does
+        first = next((weight for weight, tensor in own if tensor.grad is not None), None)
+        return first in left or total_size(left) > _NEARLY_ALL * total_size(w for w, _ in own)
 
     def _follow(self, loop: _Loop, suspects: _Suspects, optimizer: Optimizer) -> None:
         """Go on while gradients arrive, no optimizer takes the weights, and they do not change."""
