@@ -7,7 +7,7 @@ from typing import Any
 
 from detsan.adapters.adapter import Adapter, DetectionBatch
 from detsan.adapters.coco import CocoAdapter
-from detsan.adapters.detectron2 import Detectron2Adapter
+from detsan.adapters.detectron2 import Detectron2Adapter, is_record
 from detsan.adapters.detr import DetrAdapter
 from detsan.adapters.dicts import DictListAdapter
 from detsan.adapters.mmdetection import MMDetectionAdapter
@@ -89,6 +89,13 @@ def find_images(data: Any) -> Sequence[Any]:
         if is_list_of(part, object) and all(_is_image(item, 3) for item in part):
             return part  # type: ignore[no-any-return]
     return ()
+
+
+def find_any_images(data: Any) -> Sequence[Any]:
+    """As `find_images`, and also those in a list of records, which may have no targets."""
+    lists = (part for part in _parts(data, 0) if is_list_of(part, dict))
+    records = next((part for part in lists if all(map(is_record, part))), ())
+    return _chosen([record["image"] for record in records], find_images(data))
 
 
 @cache

@@ -35,7 +35,7 @@ class SampleNames:
         except TypeError:
             suffix = "" if key is None else f"[{key!r}]"
             return Sample(f"{type(dataset).__name__}{suffix}", position=position)
-        layers = list(_layers(dataset, index))
+        layers = list(layers_of(dataset, index))
         files = (self._opened.get(*layer) or _listed_file(*layer) for layer in reversed(layers))
         innermost, index = layers[-1]
         return Sample(type(innermost).__name__, index, next(filter(None, files), None), position)
@@ -109,7 +109,7 @@ def _fetch_in(frame: FrameType) -> tuple[Any, Any] | None:
     return (dataset, index) if is_dataset else None
 
 
-def _layers(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
+def layers_of(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
     """The dataset and index at each level of wrapping, outermost first."""
     for _ in range(32):
         if index < 0:

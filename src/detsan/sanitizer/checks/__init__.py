@@ -1,5 +1,10 @@
 """The checks, each in one file or folder."""
 
+from detsan.sanitizer.checks.data.dropped import DroppedSamplesCheck
+from detsan.sanitizer.checks.data.mutation import MutationCheck
+from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
+from detsan.sanitizer.checks.data.preprocessing.check import PreprocessingCheck
+from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.exceptions import ExceptionCheck
 from detsan.sanitizer.checks.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.losses.broadcast import BroadcastCheck
@@ -24,6 +29,11 @@ CHECKS = (
     TorchvisionCheck,
     TargetCheck,
     IndexCauseCheck,
+    PreprocessingCheck,
+    NoObjectsCheck,
+    MutationCheck,
+    DroppedSamplesCheck,
+    LoaderSpeedCheck,
     GradientClearingCheck,
     ExceptionCheck,
     RankCheck,

@@ -54,6 +54,7 @@ from detsan.sanitizer.internals.loaders import (
     task_being_sent,
     task_is_finished,
     tasks_in_flight,
+    watch_fetches,
     watch_loaders,
 )
 from detsan.sanitizer.internals.tensors import (
@@ -130,6 +131,7 @@ __all__ = [
     "version_counter",
     "version_of",
     "wait_for_streams",
+    "watch_fetches",
     "watch_graph_trees",
     "watch_loaders",
     "world_size",

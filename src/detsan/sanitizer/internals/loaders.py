@@ -65,6 +65,17 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
     patches.wrap(torch._utils.ExceptionWrapper, "reraise", announcing)
 
 
+def watch_fetches(patches: Patches, around: Callable[[Function, Any, Any], Any]) -> None:
+    """Let `around(fetch, fetcher, index)` load each batch of a map-style dataset, in any process.
+
+    The fetcher has the loader's `dataset` and `collate_fn`. If its `auto_collation` is true, the
+    index is a list.
+    """
+    fetchers = torch.utils.data._utils.fetch
+    need(fetchers, "_MapDatasetFetcher")
+    patches.wrap(fetchers._MapDatasetFetcher, "fetch", lambda f: lambda *a: around(f, *a))
+
+
 def loader_like(iterator: Any) -> Any:
     """The loader's settings, as its iterator has copied them."""
     return SimpleNamespace(

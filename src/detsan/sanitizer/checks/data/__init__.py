@@ -1,0 +1,1 @@
+"""Checks of what the loaders hand to the model, over many batches."""

@@ -1,0 +1,144 @@
+"""Stored annotations that change while their sample is loaded."""
+
+import inspect
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from detsan.findings import Finding, Location
+from detsan.findings.wording import numbers
+from detsan.runtime.patches import Function
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import ServedBatch
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.checks.data.mailbox import Mailbox
+from detsan.sanitizer.checks.data.stored import Stored, stored_boxes
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording import stacks
+
+_FOLLOWED = 16  # samples of each dataset
+_LOADS = 4  # of each of them: a random flip does not change the boxes every time
+_MAX_DATASETS = 64
+_ROUNDING = 1e-4
+
+
+@dataclass
+class _Followed:
+    """A sample that is looked at before and after each of its first loads."""
+
+    first: dict[str, Stored]  # what was stored before the first of them
+    loads: int = 0
+    changed: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Watch:
+    samples: dict[int, _Followed] = field(default_factory=dict)
+    room: int = _FOLLOWED
+
+
+class MutationCheck(Check):
+    """It runs where the samples are loaded, since a worker has its own copy of the dataset.
+
+    One change is no fault: a cache may be filled, or boxes clipped, on first use. And so a worker
+    that lives for one epoch reports nothing, as its changes end with it.
+    """
+
+    covers = "stored annotations"
+
+    def start(self) -> None:
+        self._watches: dict[int, _Watch] = {}  # by the dataset's id
+        self._mailbox = Mailbox()
+        self._is_over = self._has_parent = False
+        internals.watch_fetches(self.engine.patches, self._fetch)
+
+    def on_fork(self) -> None:
+        self._watches, self._has_parent = {}, True
+
+    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        if batch.loader_pass.prefetched and (finding := self._mailbox.take()):
+            self._submit(finding)
+
+    def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
+        watch = self._watches.get(id(fetcher.dataset))
+        if self._is_over or (watch and not (watch.room or watch.samples)):
+            return fetch(fetcher, index)
+        before = {}
+        if self.engine.checks_targets and not self.engine.is_closed:
+            with self.engine.shield():
+                before = self._look(fetcher.dataset, index if fetcher.auto_collation else [index])
+        data = fetch(fetcher, index)
+        for key, stored in before.items():
+            with self.engine.shield():
+                self._compare(fetcher.dataset, key, stored)
+        return data
+
+    def _look(self, dataset: Any, keys: Any) -> dict[int, dict[str, Stored]]:
+        if id(dataset) not in self._watches:
+            if len(self._watches) == _MAX_DATASETS:
+                del self._watches[next(iter(self._watches))]
+            self._watches[id(dataset)] = _Watch()
+        watch, before = self._watches[id(dataset)], {}
+        for key in keys if isinstance(keys, list | tuple) else ():
+            if isinstance(key, int | np.integer) and (watch.room or key in watch.samples):
+                stored = before[int(key)] = stored_boxes(dataset, int(key))
+                if key not in watch.samples:
+                    watch.samples[int(key)], watch.room = _Followed(stored), watch.room - 1
+        return before
+
+    def _compare(self, dataset: Any, key: int, before: dict[str, Stored]) -> None:
+        samples = self._watches[id(dataset)].samples
+        sample, after = samples[key], stored_boxes(dataset, key)
+        sample.loads += 1
+        if sample.loads == _LOADS:
+            del samples[key]
+        for path in filter(after.__contains__, before):
+            old, new = before[path], after[path]
+            # A table that began empty, and whose entry is replaced, only notes the latest result.
+            was_filled = path in sample.first and sample.first[path].values.any()
+            if not (was_filled or old.record == new.record) or not _differ(old.values, new.values):
+                continue
+            if path in sample.changed:
+                name = self.engine.states.names.name(dataset, key)
+                self._deliver(replace(_finding(path, old, new), samples=(name,)))
+                return
+            sample.changed.add(path)
+
+    def _deliver(self, finding: Finding) -> None:
+        if self._has_parent and get_worker_info():
+            self._mailbox.post(finding)
+            self._is_over = True
+        else:
+            self._submit(finding)
+
+    def _submit(self, finding: Finding) -> None:
+        if not self._is_over:
+            self._is_over = True
+            stack = (*stacks.resolve(stacks.capture()), *finding.stack)
+            blame = Attribution(finding.samples)
+            self.engine.submit(PendingFinding(replace(finding, stack=stack), [], lambda: blame))
+
+
+def _differ(old: Any, new: Any) -> bool:
+    """Shuffled rows are the same boxes."""
+    if old.shape != new.shape or not old.any():
+        return False
+    old, new = (np.sort(np.atleast_2d(own), axis=0) for own in (old, new))
+    return not np.allclose(old, new, rtol=_ROUNDING, atol=0, equal_nan=True)
+
+
+def _finding(path: str, old: Stored, new: Stored) -> Finding:
+    was, now = np.atleast_2d(old.values), np.atleast_2d(new.values)
+    row = (was != now).any(1).argmax()
+    code = getattr(inspect.unwrap(getattr(old.owner, "__getitem__", len)), "__code__", None)
+    return Finding(
+        "annotations-mutated",
+        f"loading a sample changes {path}, in one epoch after another",
+        help=f"Transform a copy: copy.deepcopy({path.partition('[')[0]}[...]).",
+        stack=(Location(code.co_filename, code.co_firstlineno, code.co_name),) if code else (),
+        notes=(f"The latest load turned {numbers(was[row])} into {numbers(now[row])}.",),
+        evidence={"stored_in": path},
+    )

@@ -1,0 +1,174 @@
+"""Images that are resized in one way for training, and in another for evaluation.
+
+Other input sizes alone show nothing, since many trainers learn from crops or mosaics. The objects
+must have changed in size, and by as much as the images.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from detsan.findings import Finding, counted
+from detsan.sanitizer.checks.data.preprocessing.pictures import Picture
+from detsan.targets import Objects
+from detsan.targets.inference import ConventionInference, is_placeholder
+from detsan.targets.objects import Floats
+
+_MIN_IMAGES = 4
+_MIN_STRETCH = np.log(1.2)
+_MIN_ZOOM = np.log(1.9)  # evaluating at up to 1.5 times the training size is a common choice
+_TOLERANCE = 0.3  # between the logarithms of the objects' change and the images'
+_MIN_Z = 3.5
+_MIN_WHOLE_BOXES = 24
+_EDGE = 0.005  # of a side: a box that comes this close may have been cut
+_LAG = 4
+_ASPECT, _SCALE = np.array([1, -1]), np.array([0.5, 0.5])  # weights of log width and log height
+
+
+@dataclass(frozen=True)
+class _Side:
+    """Logarithms of widths and heights in pixels, with one row per image."""
+
+    images: Floats  # without padding
+    objects: Floats
+    is_padded: bool
+
+    @classmethod
+    def of(cls, sized: Sequence[tuple[Picture, Floats]]) -> "_Side":
+        images = np.log([_content_wh(picture) for picture, _ in sized])
+        padded = [picture.content_share_hw.min() < 0.95 for picture, _ in sized]
+        return cls(images, np.array([size for _, size in sized]), bool(np.mean(padded) > 0.5))
+
+    def describe(self, what: str) -> str:
+        images, objects = (
+            "{:.0f}x{:.0f}".format(*np.exp(own.mean(0))) for own in (self.images, self.objects)
+        )
+        padding = " without their padding" * self.is_padded
+        count = counted(len(self.images), "image")
+        return f"images of {images} pixels{padding} and {what} of {objects}, on average ({count})"
+
+
+def compare_geometry(
+    training: Sequence[Picture], evaluation: Sequence[Picture], is_final: bool
+) -> Finding | None:
+    """The scale is judged only with `is_final`, since training may yet move to larger images."""
+    if any(picture.size_hw is None for picture in (*training, *evaluation)):
+        return None
+    # A script that changes the size of a training image after loading it may be cropping it.
+    whole = [p for p in training if p.boxes and p.boxes.image_hw == p.given_hw]
+    boxes = _relative_corners(whole)
+    sizes, what = [_box_sizes(boxes), _box_sizes(_relative_corners(evaluation))], "boxes"
+    if not sizes[1] and _are_never_cut(boxes):
+        sizes, what = [_detail_sizes(training), _detail_sizes(evaluation)], "details"
+    if min(map(len, sizes)) < _MIN_IMAGES:
+        return None
+    trained, given = map(_Side.of, sizes)
+    change = given.images.mean(0) - trained.images.mean(0)
+    scales, scale = trained.images @ _SCALE, np.median(given.images @ _SCALE)
+    is_zoomed = is_final and np.abs(scales - scale).min() > _MIN_ZOOM
+    if abs(change @ _ASPECT) > _MIN_STRETCH and _objects_follow(trained, given, _ASPECT):
+        difference, message, remedy = "aspect ratio", *_stretch(trained, given, change @ _ASPECT)
+    elif is_zoomed and _objects_follow(trained, given, _SCALE):
+        difference, remedy = "scale", "Resize the evaluation images to the size used in training."
+        message = f"the evaluation images are at {np.exp(change @ _SCALE):.2g} times the scale of the training images"
+    else:
+        return None
+    return Finding(
+        "preprocessing-mismatch",
+        message,
+        certainty="likely",
+        help=remedy,
+        notes=(f"Training: {trained.describe(what)}.", f"Evaluation: {given.describe(what)}."),
+        evidence={"difference": difference},
+    )
+
+
+def _stretch(trained: _Side, given: _Side, change: float) -> tuple[str, str]:
+    """The message and the help for a change of the aspect ratio."""
+    names, sides = ["training", "evaluation"], [trained, given]
+    # The squashed side has no padding, or else is the nearer to a square.
+    ranks = [(side.is_padded, abs(side.images @ _ASPECT).mean()) for side in sides]
+    squashed = ranks.index(min(ranks))
+    kept = "are letterboxed" if sides[1 - squashed].is_padded else "keep their aspect ratio"
+    message = (
+        f"the {names[squashed]} images are squashed and the {names[1 - squashed]} images {kept}, "
+        f"so objects are {np.exp(abs(change)):.2f} times as {'wide' if change > 0 else 'tall'} "
+        "in evaluation"
+    )
+    return (
+        message,
+        "Resize in one way on both sides: squash both, or keep the aspect ratio in both.",
+    )
+
+
+def _objects_follow(trained: _Side, given: _Side, weights: Floats) -> bool:
+    """Whether the objects have changed as the images have, and by more than chance."""
+    expected = given.images.mean(0) - trained.images.mean(0)
+    seen = given.objects.mean(0) - trained.objects.mean(0)
+    spread = max((side.objects @ weights).std(ddof=1) for side in (trained, given))
+    error = spread * (1 / len(trained.objects) + 1 / len(given.objects)) ** 0.5
+    return bool(
+        np.abs(seen - expected).max() < _TOLERANCE
+        and abs((seen - expected) @ weights) < 0.45 * abs(expected @ weights)
+        and abs(seen @ weights) > _MIN_Z * error
+    )
+
+
+def _content_wh(picture: Picture) -> Floats:
+    assert picture.size_hw is not None
+    return np.asarray(picture.size_hw * picture.content_share_hw)[::-1]
+
+
+def _relative_corners(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats]]:
+    """Each picture that has boxes, with them as xyxy in 0..1."""
+    inference, found = ConventionInference(), []
+    for picture in pictures:
+        if boxes := picture.boxes:
+            values = boxes.values[np.isfinite(boxes.values).all(1) & ~is_placeholder(boxes.values)]
+            objects = Objects(values, np.zeros(len(values), int), np.array([boxes.image_hw], float))
+            inference.habit = boxes.habit
+            inference.add(objects)
+            found.append((picture, objects))
+    if inference.fit_share < 0.8:  # such as boxes in the pixels of the original image
+        return []
+    read = ((picture, inference.applied_to(objects)) for picture, objects in found)
+    return [(picture, objects.pixels_xyxy / objects.canvas_xyxy) for picture, objects in read]
+
+
+def _box_sizes(boxes: Sequence[tuple[Picture, Floats]]) -> list[tuple[Picture, Floats]]:
+    sized = []
+    for picture, corners in boxes:
+        assert picture.boxes is not None and picture.size_hw is not None
+        is_same_frame = picture.boxes.image_hw == picture.given_hw
+        frame_wh = picture.size_hw[::-1] if is_same_frame else _content_wh(picture)
+        sizes = (corners[:, 2:] - corners[:, :2]) * frame_wh
+        if len(sizes := sizes[(sizes > 0).all(1)]):
+            sized.append((picture, np.log(sizes).mean(0)))
+    return sized
+
+
+def _are_never_cut(boxes: Sequence[tuple[Picture, Floats]]) -> bool:
+    """Whether no box touches an edge, which shows that the images are no crops."""
+    corners = np.concatenate([np.zeros((0, 4)), *(own for _, own in boxes)])
+    return len(corners) >= _MIN_WHOLE_BOXES and bool((np.abs(corners - 0.5) < 0.5 - _EDGE).all())
+
+
+def _detail_sizes(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats]]:
+    """For images with no boxes: how far apart two pixels must be to have nothing in common."""
+    sized = []
+    for picture in pictures:
+        values = picture.content - picture.content.mean((1, 2), keepdims=True)
+        if min(values.shape[1:]) > 2 * _LAG:
+            reach = np.array([_reach(values), _reach(values.swapaxes(1, 2))])
+            if (reach > 0).all():
+                sized.append((picture, np.log(reach * _content_wh(picture))))
+    return sized
+
+
+def _reach(values: Floats) -> float:
+    """Where the covariance along the last axis would fall to 0, as a share of that axis."""
+    near, far = (float((values[..., lag:] * values[..., :-lag]).mean()) for lag in (1, _LAG))
+    if near <= max(far, 0):
+        return 0
+    return float((1 + (_LAG - 1) * near / (near - far)) / values.shape[-1])

@@ -1,0 +1,174 @@
+"""A normalization step that only the training images, or only the evaluation images, have had."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from detsan.findings import Finding, counted
+from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
+from detsan.targets.objects import Floats
+
+IMAGENET_MEAN = np.array([[0.485], [0.456], [0.406]])
+IMAGENET_STD = np.array([[0.229], [0.224], [0.225]])
+
+_QUANTILES = np.linspace(0.002, 0.998, 51)
+_OVERSHOOT = 0.15  # of a range: noise and colour jitter are not always clamped
+_MAX_DISTANCE = 0.6  # after the step, as a share of the values' range
+_MIN_DISTANCE = 0.02
+_MIN_GAIN = 3  # the step must bring the two sides this many times closer
+_OTHER_MAGNITUDE = 15
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Maps values between `black` and `white` to `value * scale + offset`."""
+
+    done: str  # completes "the images were ..."
+    black: float | Floats
+    white: float | Floats
+    scale: float | Floats
+    offset: float | Floats
+    if_extra: str  # the help, if only evaluation has this step
+    if_missing: str
+    handicap: float = 0  # added to its distance, so that a named step wins a close race
+
+    def apply(self, values: float | Floats, channels: int) -> Floats:
+        """For other than three channels, ImageNet's constants are averaged."""
+        scale, offset = (
+            own if np.size(own) == channels else np.mean(own) for own in (self.scale, self.offset)
+        )
+        return np.asarray(values * scale + offset)
+
+
+_DIVIDE = "Divide the evaluation images by 255, as in training."
+_DIVIDED_TWICE = "Remove one division by 255 from the {} images. ToTensor already divides."
+_NORMALIZE = "Normalize the evaluation images with the mean and std that training uses."
+_DO_NOT_NORMALIZE = "Remove Normalize from evaluation, or add it to training too."
+
+
+def _standardizing(name: str, mean: float | Floats, std: float | Floats) -> Iterator[_Step]:
+    scale, offset = 1 / std, -mean / std
+    black, white = offset, scale + offset
+    yield _Step(f"standardized ({name})", 0, 1, scale, offset, _DO_NOT_NORMALIZE, _NORMALIZE)
+    once = "Normalize the {} images only once."
+    done, helps = f"standardized twice ({name})", map(once.format, ("evaluation", "training"))
+    yield _Step(done, black, white, scale, offset, *helps)
+    done = f"divided by 255 and standardized ({name})"
+    yield _Step(done, 0, 255, scale / 255, offset, _DO_NOT_NORMALIZE, f"{_DIVIDE} {_NORMALIZE}")
+    first = "Divide the {} images by 255 before Normalize."
+    helps = map(first.format, ("evaluation", "training"))
+    yield _Step("standardized while still in 0..255", black, white, 255, -254 * offset, *helps)
+    helps = map(_DIVIDED_TWICE.format, ("evaluation", "training"))
+    done = "divided by 255 twice before they were standardized"
+    yield _Step(done, black, white, 1 / 255, offset * 254 / 255, *helps)
+
+
+_STEPS = (
+    _Step(
+        "divided by 255", 0, 255, 1 / 255, 0, "Divide by 255 in training too, or nowhere.", _DIVIDE
+    ),
+    _Step(
+        "divided by 255 twice",
+        0,
+        1,
+        1 / 255,
+        0,
+        *map(_DIVIDED_TWICE.format, ("evaluation", "training")),
+    ),
+    *_standardizing("ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
+    *_standardizing("mean 0.5 and std 0.5", 0.5, 0.5),
+    _Step(
+        "centered on ImageNet's mean",
+        0,
+        255,
+        1,
+        -255 * IMAGENET_MEAN,
+        _DO_NOT_NORMALIZE,
+        _NORMALIZE,
+    ),
+)
+
+
+def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -> Finding | None:
+    sides = {"training": pooled(training), "evaluation": pooled(evaluation)}
+    explanations = [
+        (distance, step, having, lacking)
+        for having, lacking in (("evaluation", "training"), ("training", "evaluation"))
+        for distance, step in _steps_between(sides[lacking], sides[having])
+    ]
+    if not explanations:
+        return None
+    _, step, having, lacking = min(explanations, key=lambda explanation: explanation[0])
+    changed = step.apply(sides[lacking], len(sides[lacking]))
+    return Finding(
+        "preprocessing-mismatch",
+        f"the {having} images were {step.done}, and the {lacking} images were not",
+        certainty="likely",
+        help=step.if_extra if having == "evaluation" else step.if_missing,
+        notes=(
+            f"Training: {_describe(sides['training'])} ({counted(len(training), 'image')}).",
+            f"Evaluation: {_describe(sides['evaluation'])} ({counted(len(evaluation), 'image')}).",
+            f"With that step, the {lacking} images would have {_describe(changed)}.",
+        ),
+        evidence={"difference": "values", "step": step.done, "only_in": having},
+    )
+
+
+def _steps_between(before: Floats, after: Floats) -> list[tuple[float, _Step]]:
+    """The steps that turn one side into the other, each with the distance that it leaves."""
+    source, target = _quantiles(before), _quantiles(after)
+    limit = min(_MAX_DISTANCE, _distance(source, target) / _MIN_GAIN)
+    if limit < _MIN_DISTANCE:
+        return []
+    found = []
+    for step in (*_STEPS, *_own_standardizing(before, source)):
+        if _may_lie_between(step, source, target, len(before)):
+            distance = _distance(_quantiles(step.apply(before, len(before))), target)
+            if distance < limit:
+                found.append((distance + step.handicap, step))
+    return found
+
+
+def _own_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
+    """For a mean and a std that were measured on the dataset."""
+    mean, std = values.mean(1, keepdims=True), values.std(1, keepdims=True)
+    if std.all():
+        white = 1 if _lies_in(quantiles, 0, 1) else 255
+        done = "standardized (about the data's own mean and std)"
+        yield _Step(done, 0, white, 1 / std, -mean / std, _DO_NOT_NORMALIZE, _NORMALIZE, 0.05)
+
+
+def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int) -> bool:
+    before = step.black, step.white
+    after = step.apply(step.black, channels), step.apply(step.white, channels)
+    if not (_lies_in(source, *before) and _lies_in(target, *after)):
+        return False
+    smaller, larger = sorted((np.ptp(source), np.ptp(target)))
+    if larger > _OTHER_MAGNITUDE * smaller:
+        return True
+    # Where both sides fit one range, one of them may only be darker, or of lower contrast.
+    return not _lies_in(target, *before)
+
+
+def _lies_in(quantiles: Floats, black: float | Floats, white: float | Floats) -> bool:
+    lowest, highest = np.min(black), np.max(white)
+    margin = _OVERSHOOT * (highest - lowest)
+    return bool(lowest - margin <= quantiles[0] and quantiles[-1] <= highest + margin)
+
+
+def _quantiles(values: Floats) -> Floats:
+    return np.asarray(np.quantile(values, _QUANTILES))
+
+
+def _distance(one: Floats, other: Floats) -> float:
+    """The earth mover's distance between two sets of quantiles, in units of the narrower range."""
+    narrower = min(np.ptp(one), np.ptp(other))
+    return float(np.abs(one - other).mean() / narrower) if narrower else 0.0
+
+
+def _describe(values: Floats) -> str:
+    return (
+        f"values from {values.min():.3g} to {values.max():.3g}, "
+        f"mean {values.mean():.3g}, std {values.std():.3g}"
+    )
