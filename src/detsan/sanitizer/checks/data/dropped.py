@@ -1,10 +1,11 @@
 """Samples that a collate function leaves out, and batches that the training loop skips."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from detsan.adapters import parse_sample
+from torch import Tensor
+
+from detsan.adapters import DetectionBatch, parse_sample
 from detsan.adapters.search import find_any_images
 from detsan.findings import Finding
 from detsan.runtime.patches import Function
@@ -22,11 +23,49 @@ _MAX_DATASETS = 16
 _MIN_SAMPLES = 8
 _MIN_DROPPED = 3
 _LARGE_SHARE = 0.25
-_NONE, _EMPTY = "for which the dataset returned None", "which have no boxes"
+_NONE, _EMPTY, _OTHER = ", for which the dataset returned None", ", which have no boxes", ""
 _HELPS = {
     _NONE: "Find out why __getitem__ returns None: log the exception that it catches.",
     _EMPTY: "Keep images without boxes as background, or find out why so many have none.",
 }
+
+
+@dataclass
+class _Usage:
+    """What the training loop does with its batches. All counts are of images.
+
+    They begin at an epoch's first step, since a resumed run skips the batches before that.
+    """
+
+    offered: int = 0
+    used: int = 0
+    unused: list[int] = field(default_factory=list)  # by batch, since the latest model call
+    idle: int = 0  # of the batches that no model call has followed
+    gaps: set[int] = field(default_factory=set)  # numbers of batches between two calls
+    # These are from just after a call, since a loop may fetch several batches and then use them.
+    skipped: int = 0
+    total: int = 0
+
+    def offer(self, images: int) -> None:
+        if not self.unused:
+            self.skipped, self.total = min(self.idle, self.offered - self.used), self.offered
+        self.offered += images
+        self.unused.append(images)
+
+    def use(self, images: int) -> None:
+        self.used += images or self.offered  # a model whose images are not found may get them all
+        if self.unused:
+            self.idle += sum(self.unused[:-1])
+            self.gaps.add(len(self.unused))
+            self.unused = []
+
+    def finding(self) -> Finding | None:
+        """A loop that always takes two batches for one call is mixing them, or sharing them out."""
+        if len(self.gaps) < 2 or not _is_large(self.skipped, self.total):
+            return None
+        message = f"the training loop skipped {self.skipped:,} of {self.total:,} images"
+        remedy = "Log each batch that the loop skips, with the reason, and fix the commonest one."
+        return Finding("samples-dropped", message, certainty="likely", help=remedy)
 
 
 @dataclass
@@ -36,18 +75,23 @@ class _Tally:
     stack: stacks.Stack
     step_info: StepInfo | None = None
     batches: int = 0
-    drawn: int = 0  # samples, by the sampler
-    collated: int = 0  # images
-    is_uneven: bool = False  # a batch has shrunk, and not as it would by joining its images
-    # These count images from an epoch's first step on, since a resumed run skips to that step.
-    offered: int = 0
-    used: int = 0
-    idle: int = 0  # of the batches that no model call has followed
-    latest: int = 0  # of the latest batch, until a model is called
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # samples drawn, and images served
+    reason: str | None = None
+    usage: _Usage = field(default_factory=_Usage)
 
-    @property
-    def is_open(self) -> bool:
-        return self.batches <= _BATCHES
+    def finding(self) -> Finding | None:
+        drawn, served = (sum(size[n] for size in self.sizes) for n in (0, 1))
+        if not (served and _is_large(drawn - served, drawn)):
+            return self.usage.finding()
+        if self.reason is not None:
+            message = f"collate_fn left out {drawn - served:,} of {drawn:,} samples{self.reason}"
+            return Finding("samples-dropped", message, help=_HELPS.get(self.reason, ""))
+        full = max(self.sizes)[0]
+        counts = {images for samples, images in self.sizes if images and samples == full}
+        if len(counts) < 2 or not any(full % count for count in counts):
+            return None  # as when it joins every two or four images
+        message = f"collate_fn made only {served:,} images of {drawn:,} samples"
+        return Finding("samples-dropped", message, "note", "likely")
 
 
 class DroppedSamplesCheck(Check):
@@ -56,91 +100,66 @@ class DroppedSamplesCheck(Check):
     covers = "dropped samples"
 
     def start(self) -> None:
-        self._tallies: dict[int, _Tally] = {}  # these three go by the dataset's id
-        self._fetches: Counter[int] = Counter()
-        self._reasons: dict[int, str] = {}
+        self._tallies: dict[int, _Tally] = {}  # these two go by the dataset's id
+        self._fetches: dict[int, int] = {}
         self._mailbox = Mailbox()
-        self._training: _Tally | None = None  # while model calls are counted
-        self._is_over = False
+        self._usage: _Usage | None = None  # while model calls are counted
+        self._has_reported = False
         internals.watch_fetches(self.engine.patches, self._fetch)
 
     def on_fork(self) -> None:
-        self._tallies, self._training = {}, None
+        self._tallies, self._usage = {}, None
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        loader_pass = batch.loader_pass
-        tally = self._tallies.get(id(loader_pass.dataset))
-        if tally is None:
-            tally = self._new_tally(loader_pass)
-        if tally is None or not tally.is_open:
+        loader_pass, self._usage = batch.loader_pass, None
+        tally = self._tallies.get(id(loader_pass.dataset)) or self._new_tally(loader_pass)
+        if tally is None or tally.batches > _BATCHES:
             return
-        if letter := self._mailbox.take():
-            self._reasons[letter[0]] = letter[1]
+        if (letter := self._mailbox.take()) and letter[0] in self._tallies:
+            self._tallies[letter[0]].reason = letter[1]
         tally.batches += 1
-        if not tally.is_open:
-            self._training = None
-            self._judge(id(loader_pass.dataset))
-            return
-        images, drawn = _count_images(data), len(batch.keys)
+        images = _count_images(data)
         if images or _is_nothing(data):
-            tally.drawn, tally.collated = tally.drawn + drawn, tally.collated + images
-            tally.is_uneven |= 0 < images < drawn and drawn % images != 0
-        self._training = tally if loader_pass.epoch is not None else None
-        if self._training:
-            tally.step_info = self.engine.state.timeline.step_info()
-            tally.offered, tally.idle = tally.offered + images, tally.idle + tally.latest
-            tally.latest = images
+            tally.sizes.append((len(batch.keys), images))
+        if loader_pass.epoch is not None:
+            tally.step_info, self._usage = self.engine.state.timeline.step_info(), tally.usage
+            tally.usage.offer(images)
+        if tally.batches > _BATCHES:
+            self._judge(tally)
 
     def on_forward(self, forward: Forward) -> None:
-        if tally := self._training:
-            # A model whose images cannot be found is taken to get all that were offered.
-            images = _count_images((forward.args, forward.kwargs))
-            tally.used, tally.latest = tally.used + (images or tally.offered), 0
+        if self._usage:
+            self._usage.use(_count_images((forward.args, forward.kwargs)))
 
     def finish(self) -> None:
-        for dataset_id, tally in self._tallies.items():
-            if tally.is_open:
-                self._judge(dataset_id)
+        for tally in self._tallies.values():
+            if tally.batches <= _BATCHES:
+                self._judge(tally)
 
     def _new_tally(self, loader_pass: LoaderPass) -> _Tally | None:
-        if len(self._tallies) == _MAX_DATASETS or not (
-            self.engine.checks_targets and loader_pass.batched
-        ):
+        is_watched = self.engine.checks_targets and loader_pass.batched
+        if not is_watched or len(self._tallies) == _MAX_DATASETS:
             return None
         return self._tallies.setdefault(id(loader_pass.dataset), _Tally(stacks.capture()))
 
-    def _judge(self, dataset_id: int) -> None:
-        tally, reason = self._tallies[dataset_id], self._reasons.get(dataset_id)
-        lost = tally.drawn - tally.collated
-        skipped = min(tally.idle, tally.offered - tally.used - tally.latest)
-        if _is_large(lost, tally.drawn) and tally.collated and (reason or tally.is_uneven):
-            message = f"the loader's collate_fn left out {lost:,} of {tally.drawn:,} samples"
-            message += f", {reason}" if reason else ""
-            finding = Finding("samples-dropped", message, help=_HELPS.get(reason or "", ""))
-        elif _is_large(skipped, tally.offered) and self._may_judge_loop(tally):
-            message = f"the training loop skipped {skipped:,} of {tally.offered:,} images"
-            finding = Finding("samples-dropped", message, certainty="likely")
-        else:
-            return
-        if not self._is_over:
-            self._is_over = True
+    def _judge(self, tally: _Tally) -> None:
+        if not self._has_reported and (finding := tally.finding()):
+            self._has_reported = True
             self.engine.submit(PendingFinding(finding, tally.stack, step_info=tally.step_info))
-
-    def _may_judge_loop(self, tally: _Tally) -> bool:
-        return internals.world_size() == 1
 
     def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
         """Where the samples are loaded: see which of them the collate function gets."""
         dataset_id, collate = id(fetcher.dataset), fetcher.collate_fn
-        if self._fetches[dataset_id] >= _BATCHES or not fetcher.auto_collation:
+        count = self._fetches.get(dataset_id, 0 if len(self._fetches) < _MAX_DATASETS else _BATCHES)
+        if count >= _BATCHES or not (fetcher.auto_collation and self.engine.checks_targets):
             return fetch(fetcher, index)
-        self._fetches[dataset_id] += 1
+        self._fetches[dataset_id] = count + 1
 
         def noting_reason(samples: Any) -> Any:
             given = list(samples) if type(samples) is list else []  # it may change its argument
             data = collate(samples)
             with self.engine.shield():
-                if reason := _reason(given, data):
+                if (reason := _reason(given, data)) is not None:
                     self._mailbox.post((dataset_id, reason))
             return data
 
@@ -167,18 +186,28 @@ def _is_nothing(data: Any) -> bool:
 
 
 def _reason(samples: list[Any], data: Any) -> str | None:
-    """What sets apart just as many samples as the batch lacks."""
-    images = _count_images(data)
-    if images >= len(samples) or not (images or _is_nothing(data)):
+    """Why the batch lacks samples. None if it lacks none, or if they may be mixed into others."""
+    images = find_any_images(data)
+    missing = len(samples) - len(images)
+    if missing <= 0 or not (len(images) or _is_nothing(data)):
         return None
-    missing = len(samples) - images
     parts = (sample if isinstance(sample, list | tuple) else [sample] for sample in samples)
     if missing == sum(any(part is None for part in own) for own in parts):
         return _NONE
-    return _EMPTY if missing == sum(map(_has_no_boxes, samples)) else None
+    parsed = [parse_sample(sample) for sample in samples]
+    if missing == sum(map(_has_no_boxes, parsed)):
+        return _EMPTY
+    given = [image for sample in parsed for image in sample.images]
+    are_unmixed = all(any(_is_same(image, own) for own in given) for image in images)
+    return _OTHER if len(images) and are_unmixed else None
 
 
-def _has_no_boxes(sample: Any) -> bool:
-    batch = parse_sample(sample).on_host()
+def _is_same(image: Any, other: Any) -> bool:
+    are_on_host = all(isinstance(own, Tensor) and own.is_cpu for own in (image, other))
+    return bool(are_on_host and image.dtype == other.dtype and image.equal(other))
+
+
+def _has_no_boxes(sample: DetectionBatch) -> bool:
+    batch = sample.on_host()
     boxes = [t.get("boxes") for t in (batch.targets if batch else ()) if isinstance(t, dict)]
     return bool(boxes) and all(own is not None and not len(own) for own in boxes)

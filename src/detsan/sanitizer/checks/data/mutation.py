@@ -31,7 +31,7 @@ class _Followed:
 
     first: dict[str, Stored]  # what was stored before the first of them
     loads: int = 0
-    changed: set[str] = field(default_factory=set)
+    left: dict[str, Stored] = field(default_factory=dict)  # by the latest load that changed it
 
 
 @dataclass
@@ -90,22 +90,25 @@ class MutationCheck(Check):
         return before
 
     def _compare(self, dataset: Any, key: int, before: dict[str, Stored]) -> None:
-        samples = self._watches[id(dataset)].samples
-        sample, after = samples[key], stored_boxes(dataset, key)
+        samples = self._watches.get(id(dataset), _Watch()).samples
+        if (sample := samples.get(key)) is None:  # another thread has finished with it
+            return
+        after = stored_boxes(dataset, key)
         sample.loads += 1
         if sample.loads == _LOADS:
             del samples[key]
         for path in filter(after.__contains__, before):
             old, new = before[path], after[path]
             # A table that began empty, and whose entry is replaced, only notes the latest result.
-            was_filled = path in sample.first and sample.first[path].values.any()
-            if not (was_filled or old.record == new.record) or not _differ(old.values, new.values):
+            first = sample.first.get(path)
+            is_source = first.values.any() if first else old.record == new.record
+            if not (is_source and _differ(old.values, new.values)):
                 continue
-            if path in sample.changed:
+            if path in sample.left and not _differ(sample.left[path].values, old.values):
                 name = self.engine.states.names.name(dataset, key)
                 self._deliver(replace(_finding(path, old, new), samples=(name,)))
                 return
-            sample.changed.add(path)
+            sample.left[path] = new
 
     def _deliver(self, finding: Finding) -> None:
         if self._has_parent and get_worker_info():

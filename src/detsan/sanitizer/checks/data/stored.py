@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from inspect import getattr_static
 from itertools import islice
+from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -34,7 +37,7 @@ def stored_boxes(dataset: Any, index: int) -> dict[str, Stored]:
         tables = dict(_tables(layer))
         records = list(_records(tables, [own_index]))
         # A list of ids or of file names may give the key to a dict.
-        keys = [record for _, record, _ in records if isinstance(record, int | str)]
+        keys = [key for _, record, _ in records for key in _keys_in(record)]
         records += _records({n: t for n, t in tables.items() if isinstance(t, dict)}, keys)
         arrays = (
             (path, Stored(values, type(layer), identity))
@@ -46,11 +49,24 @@ def stored_boxes(dataset: Any, index: int) -> dict[str, Stored]:
 
 
 def _tables(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """The dataset's attributes, and theirs, as with an index of pycocotools."""
+    """The dataset's attributes, theirs (as with pycocotools), and the globals that it reads."""
     for name, value in _attributes(dataset):
         yield f"self.{name}", value
         if not isinstance(value, Dataset):
             yield from ((f"self.{name}.{key}", own) for key, own in _attributes(value))
+    load = getattr(type(dataset), "__getitem__", None)
+    if isinstance(load, FunctionType):
+        for name in load.__code__.co_names:
+            yield name, getattr_static(type(dataset), name, load.__globals__.get(name))
+
+
+def _keys_in(record: Any) -> Iterator[Any]:
+    values = dict.values(record) if isinstance(record, dict) else [record]
+    return (
+        key
+        for key in islice(values, _MAX_ITEMS)
+        if isinstance(key, int | str | np.integer | PurePath)
+    )
 
 
 def _records(tables: dict[str, Any], keys: list[Any]) -> Iterator[tuple[str, Any, int]]:

@@ -1,9 +1,11 @@
 """Sampling a model's input in training and in evaluation, and comparing the two."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,8 @@ _ENOUGH_IMAGES = 64  # of each side. After these, training is sampled only now a
 _MAX_PICTURES = 96
 _MIN_TRAINING_PICTURES = 4
 _MAX_EVALUATIONS = 8
+_MIN_CALLS = 4
+_UNINITIALIZED = {"empty", "empty_like", "new_empty", "FloatTensor"}
 _MAX_BOXES = 64  # of one image
 
 
@@ -56,6 +60,8 @@ class _Evaluation(_Album):
     training: _Album | None = None
     stack: Stack = field(default_factory=list)
     step_info: StepInfo | None = None
+    has_loader: bool = False
+    calls: int = 0  # that brought a new picture
     compared: int = 0  # the number of pictures at the latest comparison
 
 
@@ -79,6 +85,7 @@ class _Loop:
     look: _Look | None = None
     images_seen: int = 0  # in training, since the latest optimizer was built
     next_step: int = 0
+    evaluated: tuple[Any, Any] = None, None  # the latest batch, and the first line to evaluate it
 
 
 class PreprocessingCheck(Check):
@@ -112,10 +119,9 @@ class PreprocessingCheck(Check):
         elif self._trained or self._by_kind:
             if is_in_epoch and any(model.training for model in self._trained):
                 return  # a teacher, which may get other images than its student
-            current = None if is_in_epoch else current
-            evaluation = self._evaluation_at(call.stack, current)
+            evaluation = self._evaluation_at(call.stack, None if is_in_epoch else current)
             if evaluation.images_seen < _ENOUGH_IMAGES:
-                self._begin(forward, _Look(evaluation, current))
+                self._begin(forward, _Look(evaluation, current if evaluation.has_loader else None))
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._looks and (look := self.engine.state.scratch(_Loop).look):
@@ -148,13 +154,20 @@ class PreprocessingCheck(Check):
         return step == loop.next_step or (current is not None and current.served == 1)
 
     def _evaluation_at(self, stack: Stack, loader_pass: LoaderPass | None) -> _Evaluation:
-        lines = ((id(code), at) for code, at in stack if owner_of(code.co_filename) == "user")
-        key = next(lines, None), loader_pass and id(loader_pass.dataset)
+        line = tuple((id(code), at) for code, at in islice(_callers(stack), 3))
+        if loader_pass:  # a pass that was left unfinished says nothing of another line's images
+            loop, batch = self.engine.state.scratch(_Loop), (id(loader_pass), loader_pass.served)
+            if loop.evaluated[0] != batch:
+                loop.evaluated = batch, line
+            loader_pass = loader_pass if loop.evaluated[1] == line else None
+        key = line, loader_pass and id(loader_pass.dataset)
         if key not in self._evaluations:
             if len(self._evaluations) == _MAX_EVALUATIONS:
                 self._compare(self._evaluations.pop(next(iter(self._evaluations))))
             step_info = self.engine.state.timeline.step_info()
-            self._evaluations[key] = _Evaluation(stack=stack, step_info=step_info)
+            self._evaluations[key] = _Evaluation(
+                stack=stack, step_info=step_info, has_loader=loader_pass is not None
+            )
         return self._evaluations[key]
 
     def _begin(self, forward: Forward, look: _Look) -> None:
@@ -186,11 +199,13 @@ class PreprocessingCheck(Check):
         first = images if isinstance(images, Tensor) else next(iter(images), None)
         if not (len(images) and internals.has_values(first) and _is_plain(first)):
             return
-        images = images[:_IMAGES_PER_CALL]
-        look.model, look.convolved_hw = weakref.ref(model), None
-        look.sizes_hw = [tuple(image.shape[-2:]) for image in images]
-        stacks = [images] if isinstance(images, Tensor) else [image[None] for image in images]
-        look.pixels = list(map(sample_pixels, stacks))
+        if look.model is None or look.model() is not model:
+            look.model, look.convolved_hw = weakref.ref(model), None
+            look.pixels, look.sizes_hw = [], []
+        if len(images := images[: _IMAGES_PER_CALL - len(look.sizes_hw)]):
+            look.sizes_hw += [tuple(image.shape[-2:]) for image in images]
+            stacks = [images] if isinstance(images, Tensor) else [image[None] for image in images]
+            look.pixels += map(sample_pixels, stacks)
 
     def _training_of(self, model: nn.Module) -> _Album | None:
         return self._trained.get(model) or self._by_kind.get(models.kind_of(model))
@@ -221,6 +236,7 @@ class PreprocessingCheck(Check):
         boxes: list[Boxes] = []
 
         def keep(values: list[Any]) -> None:
+            known = set(album.pictures)
             grids = (grid.astype(np.float32) for stack in values for grid in stack)
             for n, grid in enumerate(grids):
                 picture = Picture(grid, look.sizes_hw[n], sizes[n], next(iter(boxes[n:]), None))
@@ -228,6 +244,7 @@ class PreprocessingCheck(Check):
                 if not (picture.is_blank or (look.loader_pass is None and picture.is_noise)):
                     album.add(picture)
             if isinstance(album, _Evaluation):
+                album.calls += not known.issuperset(album.pictures)
                 is_full = album.images_seen >= _ENOUGH_IMAGES
                 if is_full or len(album.pictures) >= 2 * album.compared:
                     self._compare(album)
@@ -241,12 +258,16 @@ class PreprocessingCheck(Check):
         given = list(evaluation.pictures.values())
         if self._has_reported or not (given and evaluation.training):
             return
+        if _may_be_uninitialized(evaluation):
+            return
         evaluation.compared, channels = len(given), len(given[0].pixels)
         trained, given = (
             [picture for picture in side.pictures.values() if len(picture.pixels) == channels]
             for side in (evaluation.training, evaluation)
         )
-        if len(trained) < _MIN_TRAINING_PICTURES:
+        if not all(picture.is_noise for picture in trained):
+            given = [picture for picture in given if not picture.is_noise]
+        if len(trained) < _MIN_TRAINING_PICTURES or not given:
             return
         finding = (
             compare_values(trained, given)
@@ -257,6 +278,18 @@ class PreprocessingCheck(Check):
             self._has_reported = True
             pending = PendingFinding(finding, evaluation.stack, step_info=evaluation.step_info)
             self.engine.submit(pending)
+
+
+def _callers(stack: Stack) -> Iterator[tuple[CodeType, int]]:
+    return (frame for frame in stack if owner_of(frame[0].co_filename) in ("user", "library"))
+
+
+def _may_be_uninitialized(evaluation: _Evaluation) -> bool:
+    """A warm-up with torch.empty shows the model old memory, such as an unscaled image."""
+    if evaluation.has_loader or evaluation.calls >= _MIN_CALLS:
+        return False
+    callers = islice(_callers(evaluation.stack), 3)
+    return any(not _UNINITIALIZED.isdisjoint(code.co_names) for code, _ in callers)
 
 
 def _is_plain(image: Any) -> bool:

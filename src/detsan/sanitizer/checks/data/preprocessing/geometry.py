@@ -71,7 +71,8 @@ def compare_geometry(
         difference, message, remedy = "aspect ratio", *_stretch(trained, given, change @ _ASPECT)
     elif is_zoomed and _objects_follow(trained, given, _SCALE):
         difference, remedy = "scale", "Resize the evaluation images to the size used in training."
-        message = f"the evaluation images are at {np.exp(change @ _SCALE):.2g} times the scale of the training images"
+        zoom = np.exp(change @ _SCALE)
+        message = f"the evaluation images have {zoom:.2g} times the scale of the training images"
     else:
         return None
     return Finding(
@@ -139,9 +140,9 @@ def _relative_corners(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats
 def _box_sizes(boxes: Sequence[tuple[Picture, Floats]]) -> list[tuple[Picture, Floats]]:
     sized = []
     for picture, corners in boxes:
-        assert picture.boxes is not None and picture.size_hw is not None
-        is_same_frame = picture.boxes.image_hw == picture.given_hw
-        frame_wh = picture.size_hw[::-1] if is_same_frame else _content_wh(picture)
+        frame_wh = _content_wh(picture)
+        if picture.boxes and picture.boxes.image_hw == picture.given_hw:
+            frame_wh = frame_wh / picture.content_share_hw[::-1]
         sizes = (corners[:, 2:] - corners[:, :2]) * frame_wh
         if len(sizes := sizes[(sizes > 0).all(1)]):
             sized.append((picture, np.log(sizes).mean(0)))

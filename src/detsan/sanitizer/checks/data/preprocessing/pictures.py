@@ -48,7 +48,7 @@ class Picture:
             return True
         return bool(np.ptp(self.pixels, axis=(1, 2)).max() < _MIN_SPREAD)
 
-    @property
+    @cached_property
     def is_noise(self) -> bool:
         """Whether it may come from torch.rand or torch.randn."""
         scores = (self.pixels - self.pixels.mean()) / self.pixels.std()

@@ -13,11 +13,15 @@ IMAGENET_MEAN = np.array([[0.485], [0.456], [0.406]])
 IMAGENET_STD = np.array([[0.229], [0.224], [0.225]])
 
 _QUANTILES = np.linspace(0.002, 0.998, 51)
-_OVERSHOOT = 0.15  # of a range: noise and colour jitter are not always clamped
+_OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped
+_FAR_OVERSHOOT = 0.25
 _MAX_DISTANCE = 0.6  # after the step, as a share of the values' range
 _MIN_DISTANCE = 0.02
 _MIN_GAIN = 3  # the step must bring the two sides this many times closer
 _OTHER_MAGNITUDE = 15
+_MIN_IMAGES_TO_FIT = 4
+_MIN_FILL = 0.015
+_HANDICAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class _Step:
     offset: float | Floats
     if_extra: str  # the help, if only evaluation has this step
     if_missing: str
-    handicap: float = 0  # added to its distance, so that a named step wins a close race
+    is_fitted: bool = False  # its constants come from the values, and so it fits more easily
 
     def apply(self, values: float | Floats, channels: int) -> Floats:
         """For other than three channels, ImageNet's constants are averaged."""
@@ -76,7 +80,7 @@ _STEPS = (
         0,
         *map(_DIVIDED_TWICE.format, ("evaluation", "training")),
     ),
-    *_standardizing("ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
+    *_standardizing("about ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
     *_standardizing("mean 0.5 and std 0.5", 0.5, 0.5),
     _Step(
         "centered on ImageNet's mean",
@@ -96,6 +100,7 @@ def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -
         (distance, step, having, lacking)
         for having, lacking in (("evaluation", "training"), ("training", "evaluation"))
         for distance, step in _steps_between(sides[lacking], sides[having])
+        if not step.is_fitted or min(len(training), len(evaluation)) >= _MIN_IMAGES_TO_FIT
     ]
     if not explanations:
         return None
@@ -126,7 +131,7 @@ def _steps_between(before: Floats, after: Floats) -> list[tuple[float, _Step]]:
         if _may_lie_between(step, source, target, len(before)):
             distance = _distance(_quantiles(step.apply(before, len(before))), target)
             if distance < limit:
-                found.append((distance + step.handicap, step))
+                found.append((distance + _HANDICAP * step.is_fitted, step))
     return found
 
 
@@ -134,9 +139,9 @@ def _own_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
     """For a mean and a std that were measured on the dataset."""
     mean, std = values.mean(1, keepdims=True), values.std(1, keepdims=True)
     if std.all():
-        white = 1 if _lies_in(quantiles, 0, 1) else 255
+        white = 255 if quantiles[-1] > _OTHER_MAGNITUDE else 1
         done = "standardized (about the data's own mean and std)"
-        yield _Step(done, 0, white, 1 / std, -mean / std, _DO_NOT_NORMALIZE, _NORMALIZE, 0.05)
+        yield _Step(done, 0, white, 1 / std, -mean / std, _DO_NOT_NORMALIZE, _NORMALIZE, True)
 
 
 def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int) -> bool:
@@ -144,17 +149,19 @@ def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int)
     after = step.apply(step.black, channels), step.apply(step.white, channels)
     if not (_lies_in(source, *before) and _lies_in(target, *after)):
         return False
-    smaller, larger = sorted((np.ptp(source), np.ptp(target)))
-    if larger > _OTHER_MAGNITUDE * smaller:
-        return True
+    if np.ptp(source) < _MIN_FILL * np.mean(step.white - step.black):  # 0..1 lies in 0..255 too
+        return False
     # Where both sides fit one range, one of them may only be darker, or of lower contrast.
-    return not _lies_in(target, *before)
+    factor = float(np.mean(step.scale))
+    return not _lies_in(target, *before, _FAR_OVERSHOOT) or factor < 1 / _OTHER_MAGNITUDE
 
 
-def _lies_in(quantiles: Floats, black: float | Floats, white: float | Floats) -> bool:
+def _lies_in(
+    quantiles: Floats, black: float | Floats, white: float | Floats, overshoot: float = _OVERSHOOT
+) -> bool:
     lowest, highest = np.min(black), np.max(white)
-    margin = _OVERSHOOT * (highest - lowest)
-    return bool(lowest - margin <= quantiles[0] and quantiles[-1] <= highest + margin)
+    margin = overshoot * min(highest - lowest, np.ptp(quantiles))
+    return bool(lowest - margin <= quantiles[0] and quantiles[-1] <= highest + 2 * margin)
 
 
 def _quantiles(values: Floats) -> Floats:
