@@ -18,6 +18,7 @@ _HARMONICS = np.arange(1, 4)[:, None]
 _MIN_COLOUR = 0.02  # of the spread of the values: below it, an image is gray
 _MIN_Z = 4.0
 _MAX_LEFT = 0.4  # the share of the difference that may be left after reversing the channels
+_MIN_VARIED_IMAGES, _MAX_LEFT_VARIED = 16, 0.3
 _MIN_DIFFERENCE = 0.3
 
 
@@ -58,9 +59,9 @@ def compare_colours(training: Sequence[Picture], evaluation: Sequence[Picture]) 
 def _standardization(values: Floats) -> tuple[Floats | float, Floats | float]:
     """The mean and std that the values have probably been standardized with."""
     low, high = np.quantile(values, (0.01, 0.99))
-    if low > -0.15 * (high - low) and not 1.2 < high < 2.7:
+    if low > -0.15 * (high - low) and not 1.2 < high < 2.7:  # 0..1 or 0..255
         return 0, 1
-    if high - low > 30:
+    if high - low > 30:  # 0..255 less the mean, as in Caffe
         return 255 * IMAGENET_MEAN, 1
     return (0.5, 0.5) if np.abs(values).max() <= 1 else (IMAGENET_MEAN, IMAGENET_STD)
 
@@ -97,6 +98,11 @@ def _is_explained(known: Floats, as_given: Floats, restored: Floats) -> bool:
     likeness = restored.var(0).sum() / (known.var(0).sum() or 1)
     count = max(1, len(as_given) * min(1, 1.5 * likeness))
     spread = max((own @ difference / size).std(ddof=1) for own in (known, as_given))
+    # Among varied photos, a few with a blue cast look like reversed ones.
+    if size < _MIN_Z * spread and (
+        len(as_given) < _MIN_VARIED_IMAGES or left > _MAX_LEFT_VARIED * size
+    ):
+        return False
     return bool(size > _MIN_Z * spread * (1 / count + 1 / len(known)) ** 0.5)
 
 

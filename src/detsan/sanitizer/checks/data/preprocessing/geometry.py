@@ -13,12 +13,13 @@ from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture
 from detsan.targets import Objects
 from detsan.targets.inference import ConventionInference, is_placeholder
-from detsan.targets.objects import Floats
+from detsan.targets.objects import Flags, Floats
 
 _MIN_IMAGES = 4
 _MIN_STRETCH = np.log(1.2)
 _MIN_ZOOM = np.log(1.9)  # evaluating at up to 1.5 times the training size is a common choice
 _TOLERANCE = 0.3  # between the logarithms of the objects' change and the images'
+_ALONG_TOLERANCE = 0.4  # the same for the aspect ratio or the scale, as a share of its change
 _MIN_Z = 3.5
 _MIN_WHOLE_BOXES = 24
 _EDGE = 0.005  # of a side: a box that comes this close may have been cut
@@ -111,7 +112,7 @@ def _objects_follow(trained: _Side, given: _Side, weights: Floats) -> bool:
     error = spread * (1 / len(trained.objects) + 1 / len(given.objects)) ** 0.5
     return bool(
         np.abs(seen - expected).max() < _TOLERANCE
-        and abs((seen - expected) @ weights) < 0.45 * abs(expected @ weights)
+        and abs((seen - expected) @ weights) < _ALONG_TOLERANCE * abs(expected @ weights)
         and abs(seen @ weights) > _MIN_Z * error
     )
 
@@ -144,7 +145,7 @@ def _box_sizes(boxes: Sequence[tuple[Picture, Floats]]) -> list[tuple[Picture, F
         if picture.boxes and picture.boxes.image_hw == picture.given_hw:
             frame_wh = frame_wh / picture.content_share_hw[::-1]
         sizes = (corners[:, 2:] - corners[:, :2]) * frame_wh
-        if len(sizes := sizes[(sizes > 0).all(1)]):
+        if len(sizes := sizes[(sizes > 0).all(1) & _is_whole(corners)]):
             sized.append((picture, np.log(sizes).mean(0)))
     return sized
 
@@ -152,7 +153,11 @@ def _box_sizes(boxes: Sequence[tuple[Picture, Floats]]) -> list[tuple[Picture, F
 def _are_never_cut(boxes: Sequence[tuple[Picture, Floats]]) -> bool:
     """Whether no box touches an edge, which shows that the images are no crops."""
     corners = np.concatenate([np.zeros((0, 4)), *(own for _, own in boxes)])
-    return len(corners) >= _MIN_WHOLE_BOXES and bool((np.abs(corners - 0.5) < 0.5 - _EDGE).all())
+    return len(corners) >= _MIN_WHOLE_BOXES and bool(_is_whole(corners).all())
+
+
+def _is_whole(corners: Floats) -> Flags:
+    return np.asarray((np.abs(corners - 0.5) < 0.5 - _EDGE).all(1))
 
 
 def _detail_sizes(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats]]:

@@ -21,6 +21,8 @@ _MIN_GAIN = 3  # the step must bring the two sides this many times closer
 _OTHER_MAGNITUDE = 15
 _MIN_IMAGES_TO_FIT = 4
 _MIN_FILL = 0.015
+_ROUNDING = 0.02
+_FOG_FLOOR, _FOG_SPAN = 0.05, 0.4  # of the range
 _HANDICAP = 0.05
 
 
@@ -33,8 +35,7 @@ class _Step:
     white: float | Floats
     scale: float | Floats
     offset: float | Floats
-    if_extra: str  # the help, if only evaluation has this step
-    if_missing: str
+    helps: tuple[str, str]  # if only evaluation has this step, and if only training has it
     is_fitted: bool = False  # its constants come from the values, and so it fits more easily
 
     def apply(self, values: float | Floats, channels: int) -> Floats:
@@ -49,48 +50,33 @@ _DIVIDE = "Divide the evaluation images by 255, as in training."
 _DIVIDED_TWICE = "Remove one division by 255 from the {} images. ToTensor already divides."
 _NORMALIZE = "Normalize the evaluation images with the mean and std that training uses."
 _DO_NOT_NORMALIZE = "Remove Normalize from evaluation, or add it to training too."
+_ON_ONE_SIDE = _DO_NOT_NORMALIZE, _NORMALIZE
+
+
+def _for_each_side(remedy: str) -> tuple[str, str]:
+    return remedy.format("evaluation"), remedy.format("training")
 
 
 def _standardizing(name: str, mean: float | Floats, std: float | Floats) -> Iterator[_Step]:
     scale, offset = 1 / std, -mean / std
     black, white = offset, scale + offset
-    yield _Step(f"standardized ({name})", 0, 1, scale, offset, _DO_NOT_NORMALIZE, _NORMALIZE)
-    once = "Normalize the {} images only once."
-    done, helps = f"standardized twice ({name})", map(once.format, ("evaluation", "training"))
-    yield _Step(done, black, white, scale, offset, *helps)
-    done = f"divided by 255 and standardized ({name})"
-    yield _Step(done, 0, 255, scale / 255, offset, _DO_NOT_NORMALIZE, f"{_DIVIDE} {_NORMALIZE}")
-    first = "Divide the {} images by 255 before Normalize."
-    helps = map(first.format, ("evaluation", "training"))
-    yield _Step("standardized while still in 0..255", black, white, 255, -254 * offset, *helps)
-    helps = map(_DIVIDED_TWICE.format, ("evaluation", "training"))
+    yield _Step(f"standardized ({name})", 0, 1, scale, offset, _ON_ONE_SIDE)
+    helps = _for_each_side("Normalize the {} images only once.")
+    yield _Step(f"standardized twice ({name})", black, white, scale, offset, helps)
+    helps = _DO_NOT_NORMALIZE, f"{_DIVIDE} {_NORMALIZE}"
+    yield _Step(f"divided by 255 and standardized ({name})", 0, 255, scale / 255, offset, helps)
+    helps = _for_each_side("Divide the {} images by 255 before Normalize.")
+    yield _Step("standardized while still in 0..255", black, white, 255, -254 * offset, helps)
     done = "divided by 255 twice before they were standardized"
-    yield _Step(done, black, white, 1 / 255, offset * 254 / 255, *helps)
+    yield _Step(done, black, white, 1 / 255, offset * 254 / 255, _for_each_side(_DIVIDED_TWICE))
 
 
 _STEPS = (
-    _Step(
-        "divided by 255", 0, 255, 1 / 255, 0, "Divide by 255 in training too, or nowhere.", _DIVIDE
-    ),
-    _Step(
-        "divided by 255 twice",
-        0,
-        1,
-        1 / 255,
-        0,
-        *map(_DIVIDED_TWICE.format, ("evaluation", "training")),
-    ),
+    _Step("divided by 255", 0, 255, 1 / 255, 0, ("Divide by 255 in training too.", _DIVIDE)),
+    _Step("divided by 255 twice", 0, 1, 1 / 255, 0, _for_each_side(_DIVIDED_TWICE)),
     *_standardizing("about ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
     *_standardizing("mean 0.5 and std 0.5", 0.5, 0.5),
-    _Step(
-        "centered on ImageNet's mean",
-        0,
-        255,
-        1,
-        -255 * IMAGENET_MEAN,
-        _DO_NOT_NORMALIZE,
-        _NORMALIZE,
-    ),
+    _Step("centered on ImageNet's mean", 0, 255, 1, -255 * IMAGENET_MEAN, _ON_ONE_SIDE),
 )
 
 
@@ -101,6 +87,9 @@ def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -
         for having, lacking in (("evaluation", "training"), ("training", "evaluation"))
         for distance, step in _steps_between(sides[lacking], sides[having])
         if not step.is_fitted or min(len(training), len(evaluation)) >= _MIN_IMAGES_TO_FIT
+        # Only augmentation gives values below black.
+        if lacking == "training"
+        or sides[lacking].min() > np.min(step.black) - _ROUNDING * np.ptp(sides[lacking])
     ]
     if not explanations:
         return None
@@ -110,7 +99,7 @@ def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -
         "preprocessing-mismatch",
         f"the {having} images were {step.done}, and the {lacking} images were not",
         certainty="likely",
-        help=step.if_extra if having == "evaluation" else step.if_missing,
+        help=step.helps[having == "training"],
         notes=(
             f"Training: {_describe(sides['training'])} ({counted(len(training), 'image')}).",
             f"Evaluation: {_describe(sides['evaluation'])} ({counted(len(evaluation), 'image')}).",
@@ -141,7 +130,7 @@ def _own_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
     if std.all():
         white = 255 if quantiles[-1] > _OTHER_MAGNITUDE else 1
         done = "standardized (about the data's own mean and std)"
-        yield _Step(done, 0, white, 1 / std, -mean / std, _DO_NOT_NORMALIZE, _NORMALIZE, True)
+        yield _Step(done, 0, white, 1 / std, -mean / std, _ON_ONE_SIDE, is_fitted=True)
 
 
 def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int) -> bool:
@@ -149,11 +138,18 @@ def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int)
     after = step.apply(step.black, channels), step.apply(step.white, channels)
     if not (_lies_in(source, *before) and _lies_in(target, *after)):
         return False
-    if np.ptp(source) < _MIN_FILL * np.mean(step.white - step.black):  # 0..1 lies in 0..255 too
+    shares = (source - np.min(step.black)) / np.mean(step.white - step.black)
+    if np.ptp(shares) < _MIN_FILL:  # 0..1 lies in 0..255 too
         return False
-    # Where both sides fit one range, one of them may only be darker, or of lower contrast.
-    factor = float(np.mean(step.scale))
-    return not _lies_in(target, *before, _FAR_OVERSHOOT) or factor < 1 / _OTHER_MAGNITUDE
+    if np.mean(step.scale) < 1 / _OTHER_MAGNITUDE:
+        return True
+    # One side may only be darker, or of lower contrast.
+    is_foggy = (
+        shares[0] > _FOG_FLOOR
+        and np.ptp(shares) < _FOG_SPAN
+        and np.ptp(target) < _OTHER_MAGNITUDE * np.ptp(source)
+    )
+    return not (is_foggy or _lies_in(target, *before, _FAR_OVERSHOOT))
 
 
 def _lies_in(
