@@ -83,6 +83,8 @@ class _Tally:
         drawn, served = (sum(size[n] for size in self.sizes) for n in (0, 1))
         if not (served and _is_large(drawn - served, drawn)):
             return self.usage.finding()
+        if self.reason == _EMPTY and served > drawn / 2:
+            return None  # many trainers leave out their background images
         if self.reason is not None:
             message = f"collate_fn left out {drawn - served:,} of {drawn:,} samples{self.reason}"
             return Finding("samples-dropped", message, help=_HELPS.get(self.reason, ""))

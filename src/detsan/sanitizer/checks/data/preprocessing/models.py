@@ -22,12 +22,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def core_of(module: nn.Module) -> nn.Module:
     """The innermost part that has all the weights. A wrapper may prepare the images for it."""
-    while next(module.parameters(recurse=False), None) is None:
-        parts = [part for part in module.children() if next(part.parameters(), None) is not None]
+    while not _has_weights(module, recurse=False):
+        parts = [part for part in module.children() if _has_weights(part, recurse=True)]
         if len(parts) != 1 or isinstance(parts[0], nn.ModuleList | nn.ModuleDict):
             break
         module = parts[0]
     return module
+
+
+def _has_weights(module: nn.Module, recurse: bool) -> bool:
+    return any(True for _ in nn.Module.parameters(module, recurse))  # a model may override this
 
 
 def kind_of(module: nn.Module) -> Kind:
@@ -35,7 +39,7 @@ def kind_of(module: nn.Module) -> Kind:
     kind: type = type(module)
     shapes = [
         tuple(weight.shape)
-        for weight in module.parameters()
+        for weight in nn.Module.parameters(module)
         if not is_lazy(weight) and weight.ndim > 1
     ]
     # Fusing layers changes a model's weights. But the class says nothing of torch's own modules.
