@@ -1,0 +1,215 @@
+"""Samples that a collate function leaves out, and batches that the training loop skips."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from detsan.adapters import DetectionBatch, parse_sample
+from detsan.adapters.search import find_any_images
+from detsan.findings import Finding
+from detsan.runtime.patches import Function
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.batches import ServedBatch
+from detsan.sanitizer.checks.data.mailbox import Mailbox
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Forward
+from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
+
+_BATCHES = 32  # that are counted, of each dataset
+_MAX_DATASETS = 16
+_MIN_SAMPLES = 8
+_MIN_DROPPED = 3
+_LARGE_SHARE = 0.25
+_NONE, _EMPTY, _OTHER = ", for which the dataset returned None", ", which have no boxes", ""
+_HELPS = {
+    _NONE: "Find out why __getitem__ returns None: log the exception that it catches.",
+    _EMPTY: "Keep images without boxes as background, or find out why so many have none.",
+}
+
+
+@dataclass
+class _Usage:
+    """What the training loop does with its batches. All counts are of images.
+
+    They begin at an epoch's first step, since a resumed run skips the batches before that.
+    """
+
+    offered: int = 0
+    used: int = 0
+    unused: list[int] = field(default_factory=list)  # by batch, since the latest model call
+    idle: int = 0  # of the batches that no model call has followed
+    gaps: set[int] = field(default_factory=set)  # numbers of batches between two calls
+    # These are from just after a call, since a loop may fetch several batches and then use them.
+    skipped: int = 0
+    total: int = 0
+
+    def offer(self, images: int) -> None:
+        if not self.unused:
+            self.skipped, self.total = min(self.idle, self.offered - self.used), self.offered
+        self.offered += images
+        self.unused.append(images)
+
+    def use(self, images: int) -> None:
+        self.used += images or self.offered  # a model whose images are not found may get them all
+        if self.unused:
+            self.idle += sum(self.unused[:-1])
+            self.gaps.add(len(self.unused))
+            self.unused = []
+
+    def finding(self) -> Finding | None:
+        """A loop that always takes two batches for one call is mixing them, or sharing them out."""
+        if len(self.gaps) < 2 or not _is_large(self.skipped, self.total):
+            return None
+        message = f"the training loop skipped {self.skipped:,} of {self.total:,} images"
+        remedy = "Log each batch that the loop skips, with the reason, and fix the commonest one."
+        return Finding("samples-dropped", message, certainty="likely", help=remedy)
+
+
+@dataclass
+class _Tally:
+    """The first batches of one dataset."""
+
+    stack: stacks.Stack
+    step_info: StepInfo | None = None
+    batches: int = 0
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # samples drawn, and images served
+    reason: str | None = None
+    usage: _Usage = field(default_factory=_Usage)
+
+    def finding(self) -> Finding | None:
+        drawn, served = (sum(size[n] for size in self.sizes) for n in (0, 1))
+        if not (served and _is_large(drawn - served, drawn)):
+            return self.usage.finding()
+        if self.reason == _EMPTY and served > drawn / 2:
+            return None  # many trainers leave out their background images
+        if self.reason is not None:
+            message = f"collate_fn left out {drawn - served:,} of {drawn:,} samples{self.reason}"
+            return Finding("samples-dropped", message, help=_HELPS.get(self.reason, ""))
+        full = max(self.sizes)[0]
+        counts = {images for samples, images in self.sizes if images and samples == full}
+        if len(counts) < 2 or not any(full % count for count in counts):
+            return None  # as when it joins every two or four images
+        message = f"collate_fn made only {served:,} images of {drawn:,} samples"
+        return Finding("samples-dropped", message, "note", "likely")
+
+
+class DroppedSamplesCheck(Check):
+    """Fewer images than samples is no proof, since a mosaic or a mixup may be made of several."""
+
+    covers = "dropped samples"
+
+    def start(self) -> None:
+        self._tallies: dict[int, _Tally] = {}  # these two go by the dataset's id
+        self._fetches: dict[int, int] = {}
+        self._mailbox = Mailbox()
+        self._usage: _Usage | None = None  # while model calls are counted
+        self._has_reported = False
+        internals.watch_fetches(self.engine.patches, self._fetch)
+
+    def on_fork(self) -> None:
+        self._tallies, self._usage = {}, None
+
+    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+        loader_pass, self._usage = batch.loader_pass, None
+        tally = self._tallies.get(id(loader_pass.dataset)) or self._new_tally(loader_pass)
+        if tally is None or tally.batches > _BATCHES:
+            return
+        if (letter := self._mailbox.take()) and letter[0] in self._tallies:
+            self._tallies[letter[0]].reason = letter[1]
+        tally.batches += 1
+        images = _count_images(data)
+        if images or _is_nothing(data):
+            tally.sizes.append((len(batch.keys), images))
+        if loader_pass.epoch is not None:
+            tally.step_info, self._usage = self.engine.state.timeline.step_info(), tally.usage
+            tally.usage.offer(images)
+        if tally.batches > _BATCHES:
+            self._judge(tally)
+
+    def on_forward(self, forward: Forward) -> None:
+        if self._usage:
+            self._usage.use(_count_images((forward.args, forward.kwargs)))
+
+    def finish(self) -> None:
+        for tally in self._tallies.values():
+            if tally.batches <= _BATCHES:
+                self._judge(tally)
+
+    def _new_tally(self, loader_pass: LoaderPass) -> _Tally | None:
+        is_watched = self.engine.checks_targets and loader_pass.batched
+        if not is_watched or len(self._tallies) == _MAX_DATASETS:
+            return None
+        return self._tallies.setdefault(id(loader_pass.dataset), _Tally(stacks.capture()))
+
+    def _judge(self, tally: _Tally) -> None:
+        if not self._has_reported and (finding := tally.finding()):
+            self._has_reported = True
+            self.engine.submit(PendingFinding(finding, tally.stack, step_info=tally.step_info))
+
+    def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
+        """Where the samples are loaded: see which of them the collate function gets."""
+        dataset_id, collate = id(fetcher.dataset), fetcher.collate_fn
+        count = self._fetches.get(dataset_id, 0 if len(self._fetches) < _MAX_DATASETS else _BATCHES)
+        if count >= _BATCHES or not (fetcher.auto_collation and self.engine.checks_targets):
+            return fetch(fetcher, index)
+        self._fetches[dataset_id] = count + 1
+
+        def noting_reason(samples: Any) -> Any:
+            given = list(samples) if type(samples) is list else []  # it may change its argument
+            data = collate(samples)
+            with self.engine.shield():
+                if (reason := _reason(given, data)) is not None:
+                    self._mailbox.post((dataset_id, reason))
+            return data
+
+        fetcher.collate_fn = noting_reason
+        try:
+            return fetch(fetcher, index)
+        finally:
+            fetcher.collate_fn = collate
+
+
+def _is_large(dropped: int, total: int) -> bool:
+    return total >= _MIN_SAMPLES and dropped >= max(_MIN_DROPPED, _LARGE_SHARE * total)
+
+
+def _count_images(data: Any) -> int:
+    return len(find_any_images(data))
+
+
+def _is_nothing(data: Any) -> bool:
+    """Whether a collate function had no sample left: it gave None, or containers of nothing."""
+    if isinstance(data, list | tuple):
+        return all(map(_is_nothing, data))
+    return data is None or (isinstance(data, dict) and not data)
+
+
+def _reason(samples: list[Any], data: Any) -> str | None:
+    """Why the batch lacks samples. None if it lacks none, or if they may be mixed into others."""
+    images = find_any_images(data)
+    missing = len(samples) - len(images)
+    if missing <= 0 or not (len(images) or _is_nothing(data)):
+        return None
+    parts = (sample if isinstance(sample, list | tuple) else [sample] for sample in samples)
+    if missing == sum(any(part is None for part in own) for own in parts):
+        return _NONE
+    parsed = [parse_sample(sample) for sample in samples]
+    if missing == sum(map(_has_no_boxes, parsed)):
+        return _EMPTY
+    given = [image for sample in parsed for image in sample.images]
+    are_unmixed = all(any(_is_same(image, own) for own in given) for image in images)
+    return _OTHER if len(images) and are_unmixed else None
+
+
+def _is_same(image: Any, other: Any) -> bool:
+    are_on_host = all(isinstance(own, Tensor) and own.is_cpu for own in (image, other))
+    return bool(are_on_host and image.dtype == other.dtype and image.equal(other))
+
+
+def _has_no_boxes(sample: DetectionBatch) -> bool:
+    batch = sample.on_host()
+    boxes = [t.get("boxes") for t in (batch.targets if batch else ()) if isinstance(t, dict)]
+    return bool(boxes) and all(own is not None and not len(own) for own in boxes)

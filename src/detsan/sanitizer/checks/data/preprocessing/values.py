@@ -1,0 +1,177 @@
+"""A normalization step that only the training images, or only the evaluation images, have had."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from detsan.findings import Finding, counted
+from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
+from detsan.targets.objects import Floats
+
+IMAGENET_MEAN = np.array([[0.485], [0.456], [0.406]])
+IMAGENET_STD = np.array([[0.229], [0.224], [0.225]])
+
+_QUANTILES = np.linspace(0.002, 0.998, 51)
+_OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped
+_FAR_OVERSHOOT = 0.25
+_MAX_DISTANCE = 0.6  # after the step, as a share of the values' range
+_MIN_DISTANCE = 0.02
+_MIN_GAIN = 3  # the step must bring the two sides this many times closer
+_OTHER_MAGNITUDE = 15
+_MIN_IMAGES_TO_FIT = 4
+_MIN_FILL = 0.015
+_ROUNDING = 0.02
+_FOG_FLOOR, _FOG_SPAN = 0.05, 0.4  # of the range
+_HANDICAP = 0.05
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Maps values between `black` and `white` to `value * scale + offset`."""
+
+    done: str  # completes "the images were ..."
+    black: float | Floats
+    white: float | Floats
+    scale: float | Floats
+    offset: float | Floats
+    helps: tuple[str, str]  # if only evaluation has this step, and if only training has it
+    is_fitted: bool = False  # its constants come from the values, and so it fits more easily
+
+    def apply(self, values: float | Floats, channels: int) -> Floats:
+        """For other than three channels, ImageNet's constants are averaged."""
+        scale, offset = (
+            own if np.size(own) == channels else np.mean(own) for own in (self.scale, self.offset)
+        )
+        return np.asarray(values * scale + offset)
+
+
+_DIVIDE = "Divide the evaluation images by 255, as in training."
+_DIVIDED_TWICE = "Remove one division by 255 from the {} images. ToTensor already divides."
+_NORMALIZE = "Normalize the evaluation images with the mean and std that training uses."
+_DO_NOT_NORMALIZE = "Remove Normalize from evaluation, or add it to training too."
+_ON_ONE_SIDE = _DO_NOT_NORMALIZE, _NORMALIZE
+
+
+def _for_each_side(remedy: str) -> tuple[str, str]:
+    return remedy.format("evaluation"), remedy.format("training")
+
+
+def _standardizing(name: str, mean: float | Floats, std: float | Floats) -> Iterator[_Step]:
+    scale, offset = 1 / std, -mean / std
+    black, white = offset, scale + offset
+    yield _Step(f"standardized ({name})", 0, 1, scale, offset, _ON_ONE_SIDE)
+    helps = _for_each_side("Normalize the {} images only once.")
+    yield _Step(f"standardized twice ({name})", black, white, scale, offset, helps)
+    helps = _DO_NOT_NORMALIZE, f"{_DIVIDE} {_NORMALIZE}"
+    yield _Step(f"divided by 255 and standardized ({name})", 0, 255, scale / 255, offset, helps)
+    helps = _for_each_side("Divide the {} images by 255 before Normalize.")
+    yield _Step("standardized while still in 0..255", black, white, 255, -254 * offset, helps)
+    done = "divided by 255 twice before they were standardized"
+    yield _Step(done, black, white, 1 / 255, offset * 254 / 255, _for_each_side(_DIVIDED_TWICE))
+
+
+_STEPS = (
+    _Step("divided by 255", 0, 255, 1 / 255, 0, ("Divide by 255 in training too.", _DIVIDE)),
+    _Step("divided by 255 twice", 0, 1, 1 / 255, 0, _for_each_side(_DIVIDED_TWICE)),
+    *_standardizing("about ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
+    *_standardizing("mean 0.5 and std 0.5", 0.5, 0.5),
+    _Step("centered on ImageNet's mean", 0, 255, 1, -255 * IMAGENET_MEAN, _ON_ONE_SIDE),
+)
+
+
+def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -> Finding | None:
+    sides = {"training": pooled(training), "evaluation": pooled(evaluation)}
+    explanations = [
+        (distance, step, having, lacking)
+        for having, lacking in (("evaluation", "training"), ("training", "evaluation"))
+        for distance, step in _steps_between(sides[lacking], sides[having])
+        if not step.is_fitted or min(len(training), len(evaluation)) >= _MIN_IMAGES_TO_FIT
+        # Only augmentation gives values below black.
+        if lacking == "training"
+        or sides[lacking].min() > np.min(step.black) - _ROUNDING * np.ptp(sides[lacking])
+    ]
+    if not explanations:
+        return None
+    _, step, having, lacking = min(explanations, key=lambda explanation: explanation[0])
+    changed = step.apply(sides[lacking], len(sides[lacking]))
+    return Finding(
+        "preprocessing-mismatch",
+        f"the {having} images were {step.done}, and the {lacking} images were not",
+        certainty="likely",
+        help=step.helps[having == "training"],
+        notes=(
+            f"Training: {_describe(sides['training'])} ({counted(len(training), 'image')}).",
+            f"Evaluation: {_describe(sides['evaluation'])} ({counted(len(evaluation), 'image')}).",
+            f"With that step, the {lacking} images would have {_describe(changed)}.",
+        ),
+        evidence={"difference": "values", "step": step.done, "only_in": having},
+    )
+
+
+def _steps_between(before: Floats, after: Floats) -> list[tuple[float, _Step]]:
+    """The steps that turn one side into the other, each with the distance that it leaves."""
+    source, target = _quantiles(before), _quantiles(after)
+    limit = min(_MAX_DISTANCE, _distance(source, target) / _MIN_GAIN)
+    if limit < _MIN_DISTANCE:
+        return []
+    found = []
+    for step in (*_STEPS, *_own_standardizing(before, source)):
+        if _may_lie_between(step, source, target, len(before)):
+            distance = _distance(_quantiles(step.apply(before, len(before))), target)
+            if distance < limit:
+                found.append((distance + _HANDICAP * step.is_fitted, step))
+    return found
+
+
+def _own_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
+    """For a mean and a std that were measured on the dataset."""
+    mean, std = values.mean(1, keepdims=True), values.std(1, keepdims=True)
+    if std.all():
+        white = 255 if quantiles[-1] > _OTHER_MAGNITUDE else 1
+        done = "standardized (about the data's own mean and std)"
+        yield _Step(done, 0, white, 1 / std, -mean / std, _ON_ONE_SIDE, is_fitted=True)
+
+
+def _may_lie_between(step: _Step, source: Floats, target: Floats, channels: int) -> bool:
+    before = step.black, step.white
+    after = step.apply(step.black, channels), step.apply(step.white, channels)
+    if not (_lies_in(source, *before) and _lies_in(target, *after)):
+        return False
+    shares = (source - np.min(step.black)) / np.mean(step.white - step.black)
+    if np.ptp(shares) < _MIN_FILL:  # 0..1 lies in 0..255 too
+        return False
+    if np.mean(step.scale) < 1 / _OTHER_MAGNITUDE:
+        return True
+    # One side may only be darker, or of lower contrast.
+    is_foggy = (
+        shares[0] > _FOG_FLOOR
+        and np.ptp(shares) < _FOG_SPAN
+        and np.ptp(target) < _OTHER_MAGNITUDE * np.ptp(source)
+    )
+    return not (is_foggy or _lies_in(target, *before, _FAR_OVERSHOOT))
+
+
+def _lies_in(
+    quantiles: Floats, black: float | Floats, white: float | Floats, overshoot: float = _OVERSHOOT
+) -> bool:
+    lowest, highest = np.min(black), np.max(white)
+    margin = overshoot * min(highest - lowest, np.ptp(quantiles))
+    return bool(lowest - margin <= quantiles[0] and quantiles[-1] <= highest + 2 * margin)
+
+
+def _quantiles(values: Floats) -> Floats:
+    return np.asarray(np.quantile(values, _QUANTILES))
+
+
+def _distance(one: Floats, other: Floats) -> float:
+    """The earth mover's distance between two sets of quantiles, in units of the narrower range."""
+    narrower = min(np.ptp(one), np.ptp(other))
+    return float(np.abs(one - other).mean() / narrower) if narrower else 0.0
+
+
+def _describe(values: Floats) -> str:
+    return (
+        f"values from {values.min():.3g} to {values.max():.3g}, "
+        f"mean {values.mean():.3g}, std {values.std():.3g}"
+    )
