@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -70,6 +72,16 @@ def test_bad_input_gets_one_message_and_exit_2(detsan, tmp_path, words, message)
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_the_demos_silent_bug_is_caught_as_the_readme_shows(tmp_path, capfd):
+    write_cells(tmp_path / "cells")
+    (finding,) = catch_bug(tmp_path, "score_cells.py").findings
+    assert finding.evidence["ap50"] < 0.05 < 0.9 < finding.evidence["ap50_after"]
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    shown = re.search(r"run score_cells.py\n(.*?)```", readme, re.DOTALL)[1]
+    shown, printed = (re.sub(r"\d\.\d\d", "AP", text) for text in (shown, capfd.readouterr().err))
+    assert set(shown.splitlines()) <= set(printed.splitlines())
 
 
 def test_the_demos_script_is_caught_at_its_own_line(tmp_path):
