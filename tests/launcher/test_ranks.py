@@ -142,3 +142,29 @@ def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path
     """
     finding = only(run_script(tmp_path, source).report.findings, "rank-divergence", "error")
     assert "all_reduce of 9 values where rank 1 calls barrier" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("is_used", "rule"), [("False", "parameter-unused"), ("rank == 0", "rank-divergence")]
+)
+def test_a_parameter_without_a_gradient_is_named(tmp_path, is_used, rule):
+    script = f"""
+        import torch, torch.distributed as dist
+
+        class Net(torch.nn.ModuleDict):
+            def forward(self, x):
+                return self.body(x) + (self.extra(x) if {is_used} else 0)
+
+        def main(rank):
+            dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+            net = Net({{name: torch.nn.Linear(1, 1) for name in ("frozen", "body", "extra")}})
+            net.frozen.requires_grad_(False)
+            model = torch.nn.parallel.DistributedDataParallel(net)
+            for _ in range(2):
+                model(torch.ones(1)).backward()
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+    """
+    finding = only(run_script(tmp_path, script).report.findings, rule, "error")
+    assert finding.evidence["parameters"] == ["extra.weight", "extra.bias"]
+    assert finding.certainty == "proven"

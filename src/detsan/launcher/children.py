@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
+from detsan.logs.exceptions import may_be_a_probe
 from detsan.runtime.journal import Entry, ProcessRecord
 
-# Other rules name a defect, which is one no matter what the parent does.
-_FAILURES = ("uncaught-exception", "out-of-memory")
 _WENT_ON = "This happened in a child process, and its parent continued."
 
 
@@ -20,7 +19,11 @@ def is_handled(process: ProcessRecord, status: int | None) -> bool:
 def as_handled(entry: Entry, process: ProcessRecord) -> Entry:
     """A failure becomes a note, or a warning if the child had begun to load data or to train."""
     finding = entry.finding
-    if finding.rule not in _FAILURES or finding.severity != "error":
+    # Other findings name a defect, which is one no matter what the parent does.
+    if (
+        not (may_be_a_probe(finding) or finding.rule == "out-of-memory")
+        or finding.severity != "error"
+    ):
         return entry
     finding = replace(
         finding,

@@ -3,6 +3,7 @@
 import io
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 
 from detsan.findings import Finding, Report
 from detsan.launcher.children import is_handled
@@ -11,6 +12,7 @@ from detsan.logs import Scan, diagnose, read_lines
 from detsan.runtime.journal import ProcessRecord
 
 _UNEXPLAINED = "uncaught-exception"
+_PLACE = ("location", "origin", "stack", "phase", "epoch", "step", "rank")
 _SIGNAL_BASE = 128  # a shell adds the signal's number to this
 STOPPED_BY_USER = {
     status
@@ -43,6 +45,20 @@ def explain_failure(
         return []  # a warning has already reported it, with its samples
     keep_unexplained = not report.errors and (has_crashed or not report.summary["processes"])
     return [cause for cause in causes if keep_unexplained or cause.rule != _UNEXPLAINED]
+
+
+def put_first(causes: list[Finding], report: Report) -> list[Finding]:
+    """Add the causes to the report, before the errors that they explain, and return them.
+
+    If stderr does not give the first one a line, it gets the line and the step of the first error.
+    """
+    errors = report.errors
+    if causes and errors and causes[0].location is None:
+        place = {name: getattr(errors[0], name) for name in _PLACE}
+        causes = [replace(causes[0], **place), *causes[1:]]
+    position = report.findings.index(errors[0]) if errors else len(report.findings)
+    report.findings[position:position] = causes
+    return causes
 
 
 def _causes_in(stderr: Stderr, status: int) -> list[Finding]:

@@ -15,7 +15,7 @@ from detsan.launcher.annotations.background import AnnotationChecker
 from detsan.launcher.annotations.results import CAUSE, add_to_report, warnings_of
 from detsan.launcher.changed_files import FileWatch
 from detsan.launcher.command import resolve_command, watched_environment
-from detsan.launcher.failures import STOPPED_BY_USER, explain_failure
+from detsan.launcher.failures import STOPPED_BY_USER, explain_failure, put_first
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
 from detsan.launcher.page.writer import RunPage
@@ -89,11 +89,10 @@ def _watch(
             if files:
                 report.summary["changed_files"] = files.changed(page.path if page else None)
                 report.summary["not_seen"] += files.not_seen()
-        _print_new(entries, folder)  # their processes died, or left it to us to print them
         causes = explain_failure(status, stderr, report, read_journals(folder))
-        for finding in settings.policy.apply(causes):
-            report.findings.append(finding)
+        for finding in put_first(list(settings.policy.apply(causes)), report):
             Terminal(sys.stderr).finding(finding)
+        _print_new(entries, folder)  # their processes died, or left it to us to print them
         annotations.finish(wait=status not in STOPPED_BY_USER)
         _report_annotations(annotations, report, settings, folder)
     finally:

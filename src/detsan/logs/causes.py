@@ -9,6 +9,7 @@ from detsan.logs.scan import Scan
 from detsan.logs.signatures import Cause, contains_any
 
 _LOADING = "__getitem__|fetch.py|in DataLoader worker"
+_TRAINED_STEPS = 10  # printed losses: more than the ranks print of their first step
 
 
 class CauseMatch(NamedTuple):
@@ -31,9 +32,13 @@ def _clues(cause: Cause, failure: Failure, scan: Scan) -> list[Line] | None:
     """The lines that support the cause, or None if one of its conditions fails."""
     if cause.not_in_log in scan.clues or (cause.when and not cause.when(**failure.numbers)):
         return None
-    if cause.while_loading and not _last_with(_LOADING, failure.trace):
+    if cause.ranks_differ and not scan.unused.ranks_differ(scan.losses.steps >= _TRAINED_STEPS):
         return None
-    clues = [_last_with(words, (*failure.trace, failure.line)) for words in cause.in_traceback]
+    clues = []
+    if failure.trace or not cause.if_pasted:
+        if cause.while_loading and not _last_with(_LOADING, failure.trace):
+            return None
+        clues = [_last_with(words, (*failure.trace, failure.line)) for words in cause.in_traceback]
     if cause.in_message:
         clues.append(_last_with(cause.in_message, [failure.line]))
     if cause.in_log:

@@ -1,11 +1,25 @@
 """Looking up a live exception in the table of known error messages."""
 
+import io
+import linecache
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from detsan.findings import Finding
+from detsan.findings import Finding, Location
+from detsan.logs.causes import CauseMatch, causes_of
+from detsan.logs.lines import read_lines
+from detsan.logs.scan import Scan
 from detsan.logs.signatures import Cause, Signature, contains_any, index_evidence, matches_in
 
+# These say that the code cannot run here, which a script may find out on purpose in a child.
+_OF_THE_ENVIRONMENT = (
+    "uncaught-exception",
+    "library-bug",
+    "checkpoint-mismatch",
+    "device-mismatch",
+)
 _MAX_MESSAGE = 300
+_MAX_CAUSES = 3
 _MAX_LINES = 20  # read from each end of a message, which may print a whole model or tensor
 
 
@@ -30,6 +44,54 @@ def finding_for_exception(kinds: Sequence[str], text: str, while_loading: bool =
                     cause.rule, message, "error", why=cause.why, help=cause.help, evidence=evidence
                 )
     return Finding("uncaught-exception", message, evidence=evidence)
+
+
+def with_likely_cause(finding: Finding, text: str, stack: Sequence[Location]) -> Finding:
+    """Add what the traceback suggests to the result of `finding_for_exception`.
+
+    An `uncaught-exception` becomes its most likely cause. A proven rule gets a more exact help.
+    """
+    matches = _causes_in_traceback(finding.evidence["exception"], text, stack)
+    if finding.rule != "uncaught-exception":
+        own = [match for match in matches if match.cause.rule == finding.rule]
+        if not (own and own[0].cause.in_log):
+            return finding
+        cause, clues = own[0]
+        notes = (f"Likely, {cause.message}.", *(line.text[:_MAX_MESSAGE] for line in clues))
+        return replace(finding, why=cause.why, help=cause.help, notes=notes)
+    causes = [match.cause for match in matches if match.cause.rule != finding.rule]
+    if not causes:
+        return finding
+    first, *others = causes[:_MAX_CAUSES]
+    return replace(
+        finding,
+        rule=first.rule,
+        message=first.message,
+        certainty="likely",
+        why=first.why,
+        help=first.help,
+        notes=(finding.message, *(f"Less likely: {other.message}." for other in others)),
+    )
+
+
+def may_be_a_probe(finding: Finding) -> bool:
+    """Whether a child that ends like this may only have been testing what works here."""
+    is_raised = "exception" in finding.evidence or finding.rule == "uncaught-exception"
+    return is_raised and (finding.rule in _OF_THE_ENVIRONMENT or finding.certainty == "likely")
+
+
+def _causes_in_traceback(kind: str, text: str, stack: Sequence[Location]) -> list[CauseMatch]:
+    """Print the exception as Python would, and read it as a log."""
+    lines = ["Traceback (most recent call last):"]
+    for frame in stack:
+        lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+        lines.append(f"    {linecache.getline(frame.file, frame.line or 0).strip() or '...'}")
+    message = f"{kind}: {text.strip()}".splitlines()
+    del message[_MAX_LINES:-_MAX_LINES]
+    scan = Scan()
+    scan.read(read_lines(io.BytesIO("\n".join(lines + message).encode(errors="replace")), ""))
+    raised = (causes_of(failure, scan) for failure in scan.failures if failure.is_raised)
+    return next(filter(None, raised), [])
 
 
 def is_secondary(kinds: Sequence[str], text: str) -> bool:

@@ -4,8 +4,9 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 
-from detsan.logs import signatures, tracebacks
+from detsan.logs import signatures, tracebacks, unused
 from detsan.logs.failure import Failure
 from detsan.logs.lines import Line
 from detsan.logs.losses import Losses
@@ -21,7 +22,13 @@ _MAX_MESSAGE_LINES = 3
 _NUMBERS = re.compile(r"\d+")
 _SOURCE = re.compile(r"#|(?:raise|assert|except|if|elif) |(?:print|[\w.]{1,40}\.\w{1,20})\(")
 _HARMLESS = re.compile(r"warn|\b(?:info|hint|note|tip|(?-i:no))\b|retry|skip|ignor", re.IGNORECASE)
-_PREFILTER = PhraseFilter([*tracebacks.PHRASES, *signatures.PHRASES], tracebacks.ENDINGS)
+_ADVICE = re.compile(r"\W*(?:if|when|to|in case)\b|.{0,40}?(?:warn|info\b|hint|note\b|tip\b)", re.I)
+_MAX_PASTED_LINES = 4
+# Some wordings start with one of these, which people leave out when they paste a message.
+_USUAL_NAMES = ("", "RuntimeError: ", "OSError: ", "ImportError: ", "IndexError: ", "Exception: ")
+_PREFILTER = PhraseFilter(
+    [*tracebacks.PHRASES, *signatures.PHRASES, unused.PHRASE], tracebacks.ENDINGS
+)
 
 
 @dataclass
@@ -45,6 +52,7 @@ class Scan:
     def __init__(self) -> None:
         self.lines = 0
         self.losses = Losses()
+        self.unused = unused.UnusedParameters()
         self.clues: dict[str, Line] = {}  # the first line with each wording that a cause asks for
         self._failures: dict[Signature | str, Failure] = {}
         self._processes: dict[int | None, _ProcessState] = {}
@@ -58,8 +66,9 @@ class Scan:
     def read(self, lines: Iterable[Line]) -> None:
         """Read one whole log."""
         self._processes.clear()
-        line = None
-        for line in lines:
+        line, lines = None, iter(lines)
+        start = list(islice(lines, _MAX_PASTED_LINES + 1))
+        for line in chain(start, lines):
             if line.rank in self._processes or _PREFILTER.may_match(line.text):
                 self._read_line(line)
             else:
@@ -67,10 +76,24 @@ class Scan:
         if line:
             self.lines += line.number
             self._count_steps(line.source)
+        if 0 < len(start) <= _MAX_PASTED_LINES and not (self._failures or self.losses.steps):
+            self._read_pasted(start[0]._replace(text=" ".join(line.text for line in start)))
+
+    def _read_pasted(self, line: Line) -> None:
+        """Read a message that is the whole log, and has no traceback or exception name."""
+        if _ADVICE.match(line.text) or _SOURCE.match(line.text):
+            return
+        for name in _USUAL_NAMES:
+            signature, numbers = recognise(name + line.text)
+            if signature and signature.causes:
+                if not any(f"no {w.longest_literal}" in line.text for w in signature.wordings):
+                    self._record(Failure(line, signature, numbers), _ProcessState())
+                return
 
     def _read_line(self, line: Line) -> None:
         process = self._processes.pop(line.rank, None) or _ProcessState(idle=_MAX_IDLE_LINES)
         process.idle += 1
+        self.unused.read(line)
         for clue in signatures.clues_in(line.text):
             self.clues.setdefault(clue, line)
         if not self._read_traceback_part(line, process):

@@ -64,7 +64,7 @@ class _Endings:
         ):
             return False
         finding = exceptions.finding_for_exception(kinds, str(error))
-        if finding.rule != "uncaught-exception":
+        if not exceptions.may_be_a_probe(finding):
             return False
         with engine.shield():
             if placed := engine.reporter.place(finding, stacks.of_traceback(error.__traceback__)):

@@ -91,6 +91,8 @@ class Session:
             failure = self._failure_of(error) if isinstance(error, Exception) else None
             if failure and failure.finding and failure.finding.rule == "device-error":
                 engine.fail(failure)  # first, since nothing more can be read
+            if any(isinstance(each, KeyboardInterrupt) for each in _chain(error)):
+                engine.emit("on_interrupt")
             self._settle()
             if isinstance(error, SystemExit) and error.code:
                 self.exiting(stacks.frames_of(error.__traceback__))

@@ -18,6 +18,55 @@ RULES = (
         example="if len(boxes) == 0:\n    continue  # on this rank only",
     ),
     Rule(
+        "parameter-unused",
+        "error",
+        summary="DDP waits for a parameter that takes no part in the loss on any rank.",
+        why="DDP averages the gradients only once every trainable parameter has one.",
+        help=(
+            "Delete the layer, or call requires_grad_(False) on it before you wrap the model. If "
+            "only some steps use it, pass find_unused_parameters=True."
+        ),
+        example="self.fc = nn.Linear(2048, 1000)  # the backbone's classifier, never called",
+    ),
+    Rule(
+        "main-guard-missing",
+        "error",
+        summary="A spawned worker starts the training again.",
+        why=(
+            "A spawned process imports the script first, and so runs its top level. Workers "
+            "start like this on Windows and macOS, and from Python 3.14 on Linux too."
+        ),
+        help='Move the training into a function, and call it under if __name__ == "__main__":',
+        example="for batch in DataLoader(data, num_workers=4):  # at the top level of the script",
+    ),
+    Rule(
+        "run-stalled",
+        "note",
+        summary="No batch has arrived for far longer than usual.",
+        why="The run may be hanging. This is not a fault if that line is only slow.",
+        help="Look at that line for a loop that cannot end, a lock, or a slow network drive.",
+        example="while not len(boxes):\n    boxes = self.crop(index)  # this image has no objects",
+    ),
+    Rule(
+        "checkpoint-mismatch",
+        "error",
+        summary="A checkpoint is refused: it has other shapes, other keys or forbidden objects.",
+        why="Weights are loaded by name, and each must have the shape that the model gives it.",
+        help="Build the model exactly as it was built for training, with the same class count.",
+        example="fasterrcnn_resnet50_fpn(num_classes=2).load_state_dict(trained_with_3_classes)",
+    ),
+    Rule(
+        "device-mismatch",
+        "error",
+        summary="An operator gets tensors on two devices.",
+        why="torch never moves a tensor by itself, and a new tensor starts on the CPU.",
+        help=(
+            "Move the targets as well as the images with .to(device), and create new tensors "
+            "with device=other.device. Keep a module's constants in register_buffer."
+        ),
+        example="anchors = torch.arange(width) + offsets  # offsets is on the GPU",
+    ),
+    Rule(
         "data-parallel-scatter",
         "warning",
         summary="DataParallel splits a list of images or a flat target table.",
@@ -45,7 +94,7 @@ RULES = (
     Rule(
         "model-config",
         "error",
-        summary="Parts of the model do not match each other.",
+        summary="Parts of the model or of its configuration do not match each other.",
         why=(
             "The anchors must match the feature levels, the number of filters must match the "
             "number of classes, and no layer may assume a batch size."

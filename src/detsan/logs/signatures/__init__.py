@@ -2,7 +2,18 @@
 
 from collections.abc import Iterator
 
-from detsan.logs.signatures import data, indices, numerics, processes, setup
+from detsan.logs.signatures import (
+    checkpoints,
+    data,
+    devices,
+    frameworks,
+    images,
+    indices,
+    libraries,
+    numerics,
+    processes,
+    setup,
+)
 from detsan.logs.signatures.indices import index_evidence
 from detsan.logs.signatures.numerics import NON_FINITE_LOSS
 from detsan.logs.signatures.processes import WRAPPER
@@ -23,9 +34,22 @@ __all__ = [
     "recognise",
 ]
 
+# The first match counts, so a group with exact wordings comes before one with general wordings.
+_GROUPS = (
+    checkpoints,
+    devices,
+    libraries,
+    images,
+    frameworks,
+    setup,
+    numerics,
+    indices,
+    data,
+    processes,
+)
 SIGNATURES = [
     WRAPPER,  # first, since it takes the name of the exception that it wraps
-    *(s for group in (setup, numerics, indices, data, processes) for s in group.SIGNATURES),
+    *(s for group in _GROUPS for s in group.SIGNATURES),
 ]
 _WORDINGS = [(w.longest_literal, w, s) for s in SIGNATURES for w in s.wordings]
 _CLUES = {

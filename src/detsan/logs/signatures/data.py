@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from detsan.logs.signatures.images import CHANNELS
 from detsan.logs.signatures.signature import Cause, Role, Signature, proven_while_loading
 
 _IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp|.dcm"
@@ -118,7 +119,6 @@ SIGNATURES = [
             in_dataset=True,
         ),
     ),
-    _tensor_defect("target-malformed", "labels are not int64", "target labels must of int64 type"),
     _tensor_defect("target-malformed", "boxes are not floats", "target boxes must of float type"),
     _tensor_defect(
         "target-malformed",
@@ -126,8 +126,20 @@ SIGNATURES = [
         "boxes tensor shape is not correct as Tensor[K, 5]",
     ),
     Signature(
+        ["equal size, but got [{a}, {}, {}] at entry {} and [{b}, {}, {}] at entry"],
+        replace(CHANNELS, when=lambda a, b: {a, b} in ({1, 3}, {3, 4})),
+        *proven_while_loading(_STACKED),
+    ),
+    Signature(
         ["stack expects each tensor to be equal size", "each element in list of batch should be"],
         *proven_while_loading(_STACKED),
+    ),
+    _tensor_defect(
+        "target-malformed",
+        "labels are not int64",
+        "target labels must of int64 type",
+        "expected scalar type Long but found",
+        "Expected object of scalar type Long but got",
     ),
     _tensor_defect(
         "image-range",
@@ -192,7 +204,7 @@ SIGNATURES = [
             "image file is truncated",
             "cannot identify image file",
             "UnidentifiedImageError: ",
-            "OSError: broken data stream",
+            "Error: broken data stream",
             "OSError: Truncated File Read",
             "Unsupported image file. Only jpeg",
             "Image is incomplete or truncated",

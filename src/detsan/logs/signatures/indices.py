@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from detsan.logs.signatures.frameworks import OTHER_CATEGORIES
 from detsan.logs.signatures.signature import Cause, Role, Signature
 
 _YOLO = "build_targets|yolo"
@@ -101,6 +102,7 @@ SIGNATURES = [
             "index {index} is out of bounds for dimension {axis} with size {size}",
             "index {index} is out of bounds for axis {axis} with size {size}",
         ],
+        replace(OTHER_CATEGORIES, in_traceback=("precisions[",), is_final=True),
         replace(_GLUON_BATCH, in_traceback=("mxnet|gluon", "mask_rcnn")),
         # The head has split its detections evenly among more images than the batch has.
         replace(

@@ -15,6 +15,12 @@ _NO_SHARED_MEMORY = Cause("loader-resources", "the DataLoader workers ran out of
 _SKIPPED = Cause(
     "rank-divergence", "one rank skipped a step or a loss term that the others did not"
 )
+UNEQUAL_USE = Cause(
+    "rank-divergence",
+    "a parameter takes part in the loss on some ranks or in some steps only",
+    help="Give every rank the same loss terms in every step, even for a batch without objects, "
+    "or pass find_unused_parameters=True.",
+)
 
 # Its message is another traceback, which continues its own.
 WRAPPER = Signature(
@@ -94,12 +100,36 @@ SIGNATURES = [
             "Expected to have finished reduction in the prior iteration",
             "parameters that were not used in producing",
         ],
+        replace(UNEQUAL_USE, ranks_differ=True),
+        replace(UNEQUAL_USE, in_log="Connection closed by peer"),  # that rank was still reducing
+        Cause("parameter-unused", "a parameter takes no part in the loss, so DDP waits for it"),
+        UNEQUAL_USE,
+    ),
+    Signature(
+        ["op.preamble.length <= op.nbytes", "Received data size doesn't match expected size"],
+        Cause("rank-divergence", "gloo aborted, as the ranks sent tensors of different sizes"),
+        role=Role.SYMPTOM,
+        is_printed=True,
+    ),
+    Signature(
+        [
+            "An attempt has been made to start a new process before",
+            "process has finished its bootstrapping phase",
+        ],
+        Cause("main-guard-missing", "a spawned process ran the script's top level", proves=True),
+    ),
+    Signature(
+        ["[WinError 1455]", "The paging file is too small", "error code: <1455>"],
         replace(
-            _SKIPPED,
-            proves=True,
-            help="Some weights were not used in the last loss. Give every rank the same loss terms "
-            "in every step, or pass find_unused_parameters=True.",
+            _NO_MEMORY,
+            message="Windows ran out of virtual memory",
+            why="Each DataLoader worker loads torch's CUDA libraries again.",
+            help="Use fewer DataLoader workers, or enlarge the paging file.",
         ),
+    ),
+    Signature(
+        ["Unable to find a valid cuDNN algorithm to run convolution"],
+        Cause("out-of-memory", "cuDNN had too little GPU memory for any of its algorithms"),
     ),
     Signature(
         [

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from detsan.logs.signatures.checkpoints import STALE_OPTIMIZER
+from detsan.logs.signatures.frameworks import EVALUATION_SIZE
+from detsan.logs.signatures.images import CHANNELS
 from detsan.logs.signatures.signature import Cause, Signature
 
 _ANCHORS = Cause(
@@ -94,11 +97,14 @@ SIGNATURES = [
             in_traceback=("parallel_apply|data_parallel",),
             is_final=True,
         ),
-        Cause(
-            "image-range",
-            "an image does not have three channels",
-            in_traceback=("normalize",),
-        ),
+        STALE_OPTIMIZER,
+        replace(CHANNELS, in_traceback=("normalize|mean",), if_pasted=True),
+    ),
+    Signature(
+        ["size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton"],
+        STALE_OPTIMIZER,
+        EVALUATION_SIZE,
+        replace(CHANNELS, in_traceback=("normalize|mean",), when=lambda a, b: {a, b} == {3, 4}),
     ),
     Signature(
         ["Expected more than 1 value per channel when training"],

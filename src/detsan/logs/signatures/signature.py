@@ -42,6 +42,8 @@ class Cause:
     not_in_log: str = ""
     when: Callable[..., bool] | None = None  # takes the message's named numbers
     loss: Trend | None = None
+    ranks_differ: bool = False  # DDP's ranks must lack gradients for different parameters
+    if_pasted: bool = False  # a message with no traceback needs none of the traceback's conditions
     is_final: bool = False  # rules out the causes after it
     in_dataset: bool = False  # `detsan check` could show it
     is_transient: bool = False  # does no harm if training continues

@@ -48,6 +48,11 @@ class RecentBatches:
         newest = self._recent[-1] if self._recent else None
         return newest if newest and not newest.loader_pass.exhausted else None
 
+    def follows_same_size(self, batch: ServedBatch) -> bool:
+        """Whether the batch before it was no larger, so that its size alone is not the fault."""
+        earlier = (b for b in self._recent if b.loader_pass is batch.loader_pass)
+        return batch.number > 0 and all(len(b.keys) <= len(batch.keys) for b in earlier)
+
     def add(self, loader_pass: LoaderPass, keys: Sequence[Any], data: Any) -> ServedBatch:
         batch = ServedBatch(loader_pass, loader_pass.served, keys, Snapshot(data))
         first = next(tensors_in(data), None)

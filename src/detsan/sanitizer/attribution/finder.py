@@ -134,7 +134,7 @@ class SampleFinder:
                 return None
             if layout.size == 1:
                 # There is no other sample to compare with, so rely on earlier batches passing.
-                passed = batch is not None and batch.number > 0
+                passed = batch is not None and self.batches.follows_same_size(batch)
                 return (
                     self.at_positions(layout, [0], "being alone in its batch") if passed else None
                 )

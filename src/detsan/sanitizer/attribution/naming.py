@@ -42,8 +42,8 @@ class SampleNames:
 
     def being_loaded(self, frames: Iterable[FrameType]) -> Sample | None:
         """The sample whose `__getitem__` is among these frames, which are innermost first."""
-        fetches = [fetch for fetch in map(_fetch_in, frames) if fetch]
-        return self.name(*fetches[-1]) if fetches else None
+        fetch = fetch_among(frames)
+        return self.name(*fetch) if fetch else None
 
     def watch_image_readers(self, patches: Patches) -> None:
         """Record the file that each `__getitem__` opens, since many datasets list no paths."""
@@ -96,6 +96,11 @@ class _OpenedFiles:
         key = f"{id(dataset)} {int(index)} ".encode()
         start = zlib.crc32(key) % self._SLOTS * self._SLOT_BYTES
         return key, slice(start, start + self._SLOT_BYTES)
+
+
+def fetch_among(frames: Iterable[FrameType]) -> tuple[Any, Any] | None:
+    """The dataset and the key of the outermost `__getitem__`. The frames are innermost first."""
+    return next(filter(None, map(_fetch_in, reversed(list(frames)))), None)
 
 
 def _fetch_in(frame: FrameType) -> tuple[Any, Any] | None:

@@ -1,6 +1,6 @@
 """The checks, each in one file or folder."""
 
-from detsan.sanitizer.checks.exceptions import ExceptionCheck
+from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
 from detsan.sanitizer.checks.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.losses.broadcast import BroadcastCheck
 from detsan.sanitizer.checks.losses.clamp import LossClampCheck
@@ -8,7 +8,9 @@ from detsan.sanitizer.checks.losses.terms import LossTermCheck
 from detsan.sanitizer.checks.nonfinite.check import NonFiniteCheck
 from detsan.sanitizer.checks.operators.check import OperatorCheck
 from detsan.sanitizer.checks.ranks.check import RankCheck
+from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
 from detsan.sanitizer.checks.setup import SetupCheck
+from detsan.sanitizer.checks.stalls.check import StallCheck
 from detsan.sanitizer.checks.targets.check import TargetCheck
 from detsan.sanitizer.checks.targets.indices import IndexCauseCheck
 from detsan.sanitizer.checks.targets.torchvision import TorchvisionCheck
@@ -25,6 +27,8 @@ CHECKS = (
     TargetCheck,
     IndexCauseCheck,
     GradientClearingCheck,
+    UnusedParameterCheck,
     ExceptionCheck,
     RankCheck,
+    StallCheck,
 )

@@ -94,6 +94,9 @@ class Check:
     def on_failure(self, failure: Failure) -> None:
         """An exception or a failing exit status is ending the run."""
 
+    def on_interrupt(self) -> None:
+        """Ctrl-C is ending the run."""
+
     def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
         """Return the finding to report in place of another check's, if its cause can be shown."""
         return None

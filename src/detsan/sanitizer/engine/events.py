@@ -49,6 +49,7 @@ class LoadFailure:
     stack: tuple[Location, ...]
     sample: Sample | None
     batch: tuple[Sample, ...] = ()
+    keys: tuple[Any, ...] = ()  # the sampler's, for the same batch
     finding: Finding | None = None  # if it was one of our own checks that raised
 
 

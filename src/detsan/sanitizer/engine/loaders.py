@@ -123,7 +123,8 @@ class LoaderEvents:
         engine.run_later()
         engine.state.load_error = id(error)
         if engine.stopper.cause is None:
-            engine.emit("on_load_error", replace(failure, batch=tuple(members)), loader_pass)
+            failure = replace(failure, batch=tuple(members), keys=tuple(keys))
+            engine.emit("on_load_error", failure, loader_pass)
 
     def _describe(self, error: BaseException) -> LoadFailure:
         finding = error.finding if isinstance(error, SanitizerError) else None

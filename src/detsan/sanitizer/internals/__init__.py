@@ -20,6 +20,7 @@ from detsan.sanitizer.internals.collectives import (
     collective_history,
     group_members,
     job_name,
+    reduced_parameters,
     world_size,
 )
 from detsan.sanitizer.internals.common import Arguments, Node, Operator, Unavailable
@@ -51,6 +52,7 @@ from detsan.sanitizer.internals.dispatcher import (
 from detsan.sanitizer.internals.loaders import (
     LoaderListener,
     loader_like,
+    on_worker_start,
     task_being_sent,
     task_is_finished,
     tasks_in_flight,
@@ -114,8 +116,10 @@ __all__ = [
     "newest_node_number",
     "node_number",
     "norms",
+    "on_worker_start",
     "operator_name",
     "optimizer_hooks",
+    "reduced_parameters",
     "replace_submodules",
     "running_node",
     "saved_by",

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -128,6 +129,16 @@ def group_members() -> dict[str, list[int]]:
     return {
         name: list(ranks[group]) for group, name in list(world.pg_names.items()) if group in ranks
     }
+
+
+def reduced_parameters(frames: Iterable[FrameType]) -> list[str]:
+    """The parameters of the DDP that runs in these frames, in the order of its reducer."""
+    for frame in frames:
+        if isinstance(ddp := frame.f_locals.get("self"), torch.nn.parallel.DistributedDataParallel):
+            ignored = getattr(ddp, "parameters_to_ignore", ())
+            named = ddp.module.named_parameters()
+            return [name for name, weight in named if weight.requires_grad and name not in ignored]
+    return []
 
 
 @contextmanager

@@ -65,6 +65,21 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
     patches.wrap(torch._utils.ExceptionWrapper, "reraise", announcing)
 
 
+def on_worker_start(patches: Patches, action: Callable[[], None]) -> None:
+    """Call `action` in each DataLoader worker, before it loads its first batch."""
+
+    def starting(original: Function) -> Function:
+        def start(*args: Any, **kwargs: Any) -> None:
+            if torch.utils.data.get_worker_info():
+                action()
+            original(*args, **kwargs)
+
+        return start
+
+    need(torch.utils.data._utils.fetch, "_BaseDatasetFetcher")
+    patches.wrap(torch.utils.data._utils.fetch._BaseDatasetFetcher, "__init__", starting)
+
+
 def loader_like(iterator: Any) -> Any:
     """The loader's settings, as its iterator has copied them."""
     return SimpleNamespace(

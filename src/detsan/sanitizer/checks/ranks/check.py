@@ -18,7 +18,13 @@ from detsan.findings import Finding, Severity
 from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
-from detsan.sanitizer.checks.ranks.state import Collective, RankState, find_mismatch, latest
+from detsan.sanitizer.checks.ranks.state import (
+    Collective,
+    RankState,
+    find_mismatch,
+    latest,
+    read_states,
+)
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.engine.pending import PendingFinding
@@ -179,14 +185,7 @@ class RankCheck(Check):
 
     def _states(self) -> list[RankState]:
         assert self._folder is not None
-        states = []
-        for rank in range(self._world):
-            with suppress(OSError, ValueError):
-                states.append(
-                    RankState.from_dict(json.loads((self._folder / f"{rank}.json").read_text()))
-                )
-        # A state from before this process started is that of a job which has since restarted.
-        states = [state for state in states if state.time >= self._started]
+        states = read_states(self._folder, self._world, self._started)
         # An old state may be out of date, so treat its collectives as finished.
         return [s if time.time() - s.time < _LONG_WAIT_S / 2 else s.settled() for s in states]
 

@@ -1,9 +1,12 @@
 """The state that each rank publishes, and the comparison of two ranks' states."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations
+from pathlib import Path
 from typing import Any
 
 from detsan.findings import Location, counted
@@ -75,6 +78,15 @@ class RankState:
 class Mismatch:
     message: str
     ranks: tuple[RankState, RankState]
+
+
+def read_states(folder: Path, world: int, since: float) -> list[RankState]:
+    """The ranks' published states. An older one is that of a job which has since restarted."""
+    states = []
+    for rank in range(world):
+        with suppress(OSError, ValueError):
+            states.append(RankState.from_dict(json.loads((folder / f"{rank}.json").read_text())))
+    return [state for state in states if state.time >= since]
 
 
 def latest(collectives: Sequence[Collective]) -> list[Collective]:

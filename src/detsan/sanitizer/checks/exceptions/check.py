@@ -1,6 +1,5 @@
 """Giving an exception its step and its samples."""
 
-from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 import torch
 
 from detsan.findings import Finding
-from detsan.logs.exceptions import finding_for_exception
+from detsan.logs.exceptions import with_likely_cause
+from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.attribution.values import owners_of_index
+from detsan.sanitizer.checks.exceptions.loading import NOT_THE_DATA, LoadError, blame_odd_images
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure, LoadFailure
 from detsan.sanitizer.engine.pending import BadIndex, PendingFinding
@@ -30,23 +31,15 @@ _CAUGHT = "The script caught this and went on, without that batch."
 
 class ExceptionCheck(Check):
     def start(self) -> None:
-        self._load_error: PendingFinding | None = None  # it may yet be caught
+        self._load_error: LoadError | None = None  # it may yet be caught
 
     def on_load_error(self, failure: LoadFailure, loader_pass: LoaderPass) -> None:
         self._report_as_caught()
-        finding = failure.finding or finding_for_exception(failure.kinds, failure.message, True)
-        finding = replace(finding, stack=(*stacks.resolve(stacks.capture()), *failure.stack))
-        samples = tuple(filter(None, [failure.sample]))
-        evidence = {"batch": [vars(sample) for sample in failure.batch]}
-        pending = PendingFinding(
-            finding,
-            attribute=partial(Attribution, samples, evidence=evidence),
-            step_info=self.engine.state.timeline.step_info(loader_pass, loader_pass.served),
-        )
+        error = LoadError(self.engine, failure, loader_pass)
         if failure.finding:
-            self.engine.submit(pending)
+            self.engine.submit(error.pending)
         else:
-            self._load_error = pending
+            self._load_error = error
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         self._report_as_caught()
@@ -61,14 +54,19 @@ class ExceptionCheck(Check):
         error, finding = failure.error, failure.finding
         if error is None or finding is None:
             return
-        if failure.is_from_loader and (pending := self._load_error):
+        if failure.is_from_loader and (load_error := self._load_error):
             self._load_error = None
-            self.engine.submit(pending)
+            self.engine.submit(load_error.as_fatal())
             return
         self._report_as_caught()
+        stack = stacks.of_traceback(error.__traceback__)
+        if not (
+            failure.is_secondary or finding.rule == "device-error" or self.engine.stopper.cause
+        ):
+            finding = with_likely_cause(finding, str(error), stacks.resolve(stack))
         pending = PendingFinding(
             finding,
-            stacks.of_traceback(error.__traceback__),
+            stack,
             frame=next(filter(stacks.is_users, failure.frames), None),
             is_secondary=failure.is_secondary,
         )
@@ -82,23 +80,33 @@ class ExceptionCheck(Check):
         self.engine.submit_cause(pending)
 
     def _report_as_caught(self) -> None:
-        pending, self._load_error = self._load_error, None
-        if pending:
-            self.engine.submit(pending.changed(_CAUGHT, severity="warning"))
+        error, self._load_error = self._load_error, None
+        if error:
+            self.engine.submit(error.pending.changed(_CAUGHT, severity="warning"))
 
     def _attribute(self, finding: Finding, error: BaseException) -> Attribution:
         finder, calls = self.engine.state.finder, self.engine.state.calls
         call, blame = calls.latest, None
+        has_raised = call is not None and call.raised == id(error)
         if finding.rule == "out-of-memory":
             blame = finder.by_evidence(call, _outsized, "its size")
-        elif finding.rule in ("model-config", "library-bug"):
-            blame = finder.nobody(finder.batch_of(call), "this does not depend on the data")
-        elif call and call.raised == id(error) and not self.engine.stopper.cause:
+        elif finding.rule in NOT_THE_DATA and (finding.certainty == "proven" or not has_raised):
+            batch = finder.batch_of(call) if has_raised else finder.batches.newest
+            blame = finder.nobody(batch, "this does not depend on the data")
+        elif call and has_raised and not self.engine.stopper.cause:
             blame = finder.by_rerunning(call, partial(self._recurs, call, type(error)))
+        if finding.rule == "image-range" and not (blame and blame.samples):
+            blame = self._by_comparing_images(finder.batch_of(call)) or blame
         if blame is None and (index := _bad_index(finding)):
             owners = partial(_owner_of_index, index)
             blame = finder.in_one_batch(calls.of_step(), owners, "the offending value")
         return blame or finder.unknown(finder.batch_of(call))
+
+    def _by_comparing_images(self, batch: ServedBatch | None) -> Attribution | None:
+        """Stacking or padding gives every image of a batch the dtype and channels of an odd one."""
+        if batch is None or self.engine.stopper.goes_on:
+            return None
+        return blame_odd_images(self.engine, batch.loader_pass.dataset, batch.keys)
 
     def _recurs(self, call: Call, kind: type[BaseException], inputs: Any) -> bool:
         try:

@@ -1,0 +1,1 @@
+"""Exceptions that end a run, or that a loader raises."""

@@ -1,0 +1,189 @@
+"""A thread that notices when batches stop coming, and says where the run stands.
+
+It reads the counters that the engine keeps anyway, so a step pays nothing. A DataLoader worker
+has such a thread too, which leaves its position in a file while one sample takes long.
+"""
+
+import _thread
+import os
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing import parent_process
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from detsan.files import write_atomically
+from detsan.findings import Finding
+from detsan.findings.terminal import Terminal
+from detsan.runtime.ownership import choose_location
+from detsan.runtime.patches import Function
+from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.checks.stalls.position import Observer, Position
+from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.pending import PendingFinding
+
+_POLL_S = 1.0
+# These are counted in polls, so that the time for which a process is suspended does not count.
+_LOOK_AFTER = 3
+_STALLED_AFTER = 30
+_FIRST_BATCH_AFTER = 120  # workers have to start, and a dataset may fill a cache
+_RECENT = 10  # workers may take this long to shut down after Ctrl-C
+_TIMES_USUAL = 20
+_IN_ONE_SAMPLE = (
+    "Look in __getitem__ for a loop that cannot end for this sample, or a read that blocks. "
+    "A retry needs a limit, or another index."
+)
+
+
+class StallCheck(Check):
+    covers = "whether the run stalls"
+
+    def start(self) -> None:
+        self.on_fork()
+        if self.engine.journal:  # a notebook is idle between its cells
+            self._folder = self.engine.journal.folder.live / "workers"
+            self.engine.patches.wrap(DataLoader, "__iter__", self._noting_passes)
+            internals.on_worker_start(self.engine.patches, partial(self._begin, self._poll_worker))
+
+    def on_fork(self) -> None:
+        self._observer = Observer(self.engine.states.names)
+        self._is_running = self._is_reported = False
+        self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._newest_loader = 0
+        self._has_served: deque[int] = deque(maxlen=64)  # the ids of loaders
+        self._progress: tuple[int, ...] = ()
+        self._gaps: deque[int] = deque(maxlen=32)
+        self._idle = 0
+        self._stall: tuple[Position, int] | None = None  # and the value of `_idle` at the time
+        self._published: Path | None = None
+
+    def on_interrupt(self) -> None:
+        stall, self._stall = self._stall, None
+        if stall and self._idle - stall[1] <= _RECENT and stall[1] > 2 * self._usual_gap():
+            position = stall[0]
+            if not self._is_reported:
+                self._report(position, is_certain=False)
+            place = choose_location(position.stack)[0]
+            loading = f", loading {position.sample}" if position.sample else ""
+            Terminal(sys.stderr).status(
+                f"interrupted after {stall[1] * _POLL_S:.0f} s without a batch, "
+                f"at {place.nearby() if place else 'no line of the script'}{loading}"
+            )
+
+    def finish(self) -> None:
+        self._is_running = False
+
+    def _noting_passes(self, original: Function) -> Function:
+        def iterate(loader: Any, *args: Any, **kwargs: Any) -> Any:
+            iterator = original(loader, *args, **kwargs)
+            with self.engine.shield(), suppress(TypeError):
+                self._iterators[iterator] = self._newest_loader = id(loader)
+                self._begin(self._poll_main)
+            return iterator
+
+        return iterate
+
+    def _begin(self, poll: Callable[[], None]) -> None:
+        if not self._is_running:
+            self._is_running = True
+            # Not a threading.Thread: a script may count its threads, or join them all.
+            with suppress(RuntimeError):
+                _thread.start_new_thread(self._watch, (poll,))
+
+    def _watch(self, poll: Callable[[], None]) -> None:
+        while True:
+            time.sleep(_POLL_S)
+            if not self._is_running or self.engine.is_closed:
+                return
+            with self.engine.shield():
+                poll()
+
+    def _poll_worker(self) -> None:
+        self._observer.advance(_POLL_S)
+        with suppress(OSError):
+            if self._observer.fetch_s >= (_LOOK_AFTER - 1) * _POLL_S:
+                parent = getattr(parent_process(), "pid", 0)  # getppid may give a fork server
+                self._published = self._folder / f"{_name_of(parent)}-{os.getpid()}.json"
+                write_atomically(self._published, self._observer.position().to_json())
+            elif self._published:
+                self._published.unlink()
+                self._published = None
+
+    def _poll_main(self) -> None:
+        progress = tuple(vars(self.engine.states.totals).values())
+        current = self.engine.states.latest.timeline.current
+        if current and current.loader_id not in self._has_served:
+            self._has_served.append(current.loader_id)
+        if progress != self._progress:
+            self._gaps.append(self._idle)
+            self._progress, self._idle, self._stall, self._is_reported = progress, 0, None, False
+            self._observer.fetch_s = 0.0
+            return
+        self._idle += 1
+        if self._idle < _LOOK_AFTER or not (position := self._stalled_at()):
+            return
+        self._stall = position, self._idle
+        is_new = position.is_in_loader and self._newest_loader not in self._has_served
+        patience = _FIRST_BATCH_AFTER if is_new else _STALLED_AFTER
+        if not self._is_reported and self._idle >= max(patience, _TIMES_USUAL * self._usual_gap()):
+            self._report(position, is_certain=not is_new)
+
+    def _usual_gap(self) -> float:
+        return median(list(self._gaps)[1:] or [0])  # the first is the start of the run
+
+    def _stalled_at(self) -> Position | None:
+        """Where the run stands, or None if no batch is due."""
+        self._observer.advance(_POLL_S)
+        own = self._observer.position()
+        if own.is_paused or own.is_slow_by_nature or self.engine.stopper.cause:
+            return None
+        if own.is_in_loader:
+            worker = max(self._workers(), key=lambda each: each.sample_s, default=None)
+            if own.sample or worker is None:
+                return own
+            return None if worker.is_paused else replace(worker, stack=own.stack + worker.stack)
+        if internals.world_size() > 1:  # a rank that waits for another is the rank check's
+            return None
+        current = self.engine.states.latest.timeline.current
+        is_open = current and current.loader_id in list(self._iterators.values())
+        return own if is_open and current and not current.exhausted else None
+
+    def _workers(self) -> list[Position]:
+        positions = []
+        for file in self._folder.glob(f"{_name_of(os.getpid())}-*.json"):
+            with suppress(OSError, ValueError):
+                if time.time() - file.stat().st_mtime < _RECENT * _POLL_S:
+                    positions.append(Position.from_json(file.read_text()))
+        return positions
+
+    def _report(self, position: Position, is_certain: bool) -> None:
+        self._is_reported = True
+        idle_s, sample = self._idle * _POLL_S, position.sample
+        finding = Finding("run-stalled", f"no batch for {idle_s:.0f} s", stack=position.stack)
+        if sample is None or position.sample_s < idle_s / 2:
+            notes = (f"It is loading {sample} at the moment.",) if sample else ()
+            self.engine.submit(PendingFinding(replace(finding, notes=notes)))
+            return
+        finding = replace(
+            finding,
+            message=f"{finding.message}: one sample is still loading",
+            severity="warning" if is_certain else "note",
+            why="Batches come in order, so one sample that never loads stops the whole run.",
+            help=_IN_ONE_SAMPLE,
+        )
+        self.engine.submit(PendingFinding(finding, attribute=partial(Attribution, (sample,))))
+
+
+def _name_of(pid: int) -> str:
+    """Ranks on different nodes share the folder, and may have the same process id."""
+    return f"{os.environ.get('RANK', '')}_{pid}"
