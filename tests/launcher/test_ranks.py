@@ -145,7 +145,8 @@ def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("is_used", "rule"), [("False", "parameter-unused"), ("rank == 0", "rank-divergence")]
+    ("is_used", "rule"),
+    [("False", "parameter-unused"), ("dist.get_rank() == 0", "rank-divergence")],
 )
 def test_a_parameter_without_a_gradient_is_named(tmp_path, is_used, rule):
     script = f"""

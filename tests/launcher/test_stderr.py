@@ -79,8 +79,8 @@ def test_an_exception_keeps_its_sample_and_gains_its_likely_cause(tmp_path):
 
         list(torch.utils.data.DataLoader(Photos()))
     """
-    ours, cause, *_ = run_script(tmp_path, source).report.findings
-    assert (ours.rule, indices(ours), cause.rule) == ("uncaught-exception", [2], "box-degenerate")
+    [cause] = run_script(tmp_path, source).report.findings
+    assert (cause.rule, cause.certainty, indices(cause)) == ("box-degenerate", "likely", [2])
 
 
 def test_bytes_pass_through_unchanged(tmp_path):

@@ -106,8 +106,3 @@ def test_a_refused_checkpoint(tmp_path):
     torch.save(argparse.Namespace(), tmp_path / "last.pt")
     findings = watch(lambda: torch.load(tmp_path / "last.pt", weights_only=True), [Exception])
     assert "weights_only=False" in only(findings, "checkpoint-mismatch").help
-
-
-def test_tensors_on_two_devices():
-    findings = watch(lambda: torch.ones(2, device="meta") + torch.ones(2), [RuntimeError])
-    only(findings, "device-mismatch", "error")

@@ -20,10 +20,8 @@ def as_handled(entry: Entry, process: ProcessRecord) -> Entry:
     """A failure becomes a note, or a warning if the child had begun to load data or to train."""
     finding = entry.finding
     # Other findings name a defect, which is one no matter what the parent does.
-    if (
-        not (may_be_a_probe(finding) or finding.rule == "out-of-memory")
-        or finding.severity != "error"
-    ):
+    is_failure = may_be_a_probe(finding) or finding.rule == "out-of-memory"
+    if not is_failure or finding.severity != "error":
         return entry
     finding = replace(
         finding,

@@ -60,9 +60,8 @@ class ExceptionCheck(Check):
             return
         self._report_as_caught()
         stack = stacks.of_traceback(error.__traceback__)
-        if not (
-            failure.is_secondary or finding.rule == "device-error" or self.engine.stopper.cause
-        ):
+        is_explained = failure.is_secondary or self.engine.stopper.cause is not None
+        if not is_explained and finding.rule != "device-error":
             finding = with_likely_cause(finding, str(error), stacks.resolve(stack))
         pending = PendingFinding(
             finding,

@@ -17,7 +17,7 @@ from functools import partial
 from multiprocessing import parent_process
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -45,6 +45,16 @@ _IN_ONE_SAMPLE = (
 )
 
 
+class _Stall(NamedTuple):
+    position: Position
+    first: int  # the first and the latest of the idle polls at which it was seen
+    last: int
+
+    @property
+    def polls(self) -> int:
+        return self.last - self.first + _LOOK_AFTER
+
+
 class StallCheck(Check):
     covers = "whether the run stalls"
 
@@ -59,24 +69,25 @@ class StallCheck(Check):
         self._observer = Observer(self.engine.states.names)
         self._is_running = self._is_reported = False
         self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._newest_loader = 0
-        self._has_served: deque[int] = deque(maxlen=64)  # the ids of loaders
+        self._loaders: weakref.WeakSet[object] = weakref.WeakSet()
+        self._new_loader_at = 0  # the number of batches when a loader began its first pass
+        self._longest_load = 0
         self._progress: tuple[int, ...] = ()
         self._gaps: deque[int] = deque(maxlen=32)
         self._idle = 0
-        self._stall: tuple[Position, int] | None = None  # and the value of `_idle` at the time
+        self._stall: _Stall | None = None
         self._published: Path | None = None
 
     def on_interrupt(self) -> None:
         stall, self._stall = self._stall, None
-        if stall and self._idle - stall[1] <= _RECENT and stall[1] > 2 * self._usual_gap():
-            position = stall[0]
+        if stall and self._idle - stall.last <= _RECENT and stall.polls > 2 * self._usual_gap():
+            position = stall.position
             if not self._is_reported:
-                self._report(position, is_certain=False)
+                self._report(stall, is_certain=False)
             place = choose_location(position.stack)[0]
             loading = f", loading {position.sample}" if position.sample else ""
             Terminal(sys.stderr).status(
-                f"interrupted after {stall[1] * _POLL_S:.0f} s without a batch, "
+                f"interrupted after {stall.last * _POLL_S:.0f} s without a batch, "
                 f"at {place.nearby() if place else 'no line of the script'}{loading}"
             )
 
@@ -87,7 +98,10 @@ class StallCheck(Check):
         def iterate(loader: Any, *args: Any, **kwargs: Any) -> Any:
             iterator = original(loader, *args, **kwargs)
             with self.engine.shield(), suppress(TypeError):
-                self._iterators[iterator] = self._newest_loader = id(loader)
+                self._iterators[iterator] = id(loader)
+                if loader not in self._loaders:
+                    self._loaders.add(loader)
+                    self._new_loader_at = self.engine.states.totals.batches
                 self._begin(self._poll_main)
             return iterator
 
@@ -121,22 +135,30 @@ class StallCheck(Check):
 
     def _poll_main(self) -> None:
         progress = tuple(vars(self.engine.states.totals).values())
-        current = self.engine.states.latest.timeline.current
-        if current and current.loader_id not in self._has_served:
-            self._has_served.append(current.loader_id)
         if progress != self._progress:
             self._gaps.append(self._idle)
+            if self._stall and self._stall.position.is_in_loader:
+                self._longest_load = max(self._longest_load, self._stall.polls)
             self._progress, self._idle, self._stall, self._is_reported = progress, 0, None, False
             self._observer.fetch_s = 0.0
             return
         self._idle += 1
-        if self._idle < _LOOK_AFTER or not (position := self._stalled_at()):
-            return
-        self._stall = position, self._idle
-        is_new = position.is_in_loader and self._newest_loader not in self._has_served
-        patience = _FIRST_BATCH_AFTER if is_new else _STALLED_AFTER
-        if not self._is_reported and self._idle >= max(patience, _TIMES_USUAL * self._usual_gap()):
-            self._report(position, is_certain=not is_new)
+        if self._idle >= _LOOK_AFTER and (position := self._stalled_at()):
+            self._on_stall(position)
+
+    def _on_stall(self, position: Position) -> None:
+        # Time spent on something else, such as saving, does not count against the next load.
+        first, earlier = self._idle, self._stall
+        if earlier and earlier.last == first - 1:
+            is_same = earlier.position.is_in_loader == position.is_in_loader
+            first = earlier.first if is_same else first
+        stall = self._stall = _Stall(position, first, self._idle)
+        patience, is_first = max(_STALLED_AFTER, _TIMES_USUAL * self._usual_gap()), False
+        if position.is_in_loader:
+            is_first = self.engine.states.totals.batches == self._new_loader_at
+            patience = max(patience, 2 * self._longest_load, _FIRST_BATCH_AFTER * is_first)
+        if not self._is_reported and stall.polls >= patience:
+            self._report(stall, is_certain=not is_first)
 
     def _usual_gap(self) -> float:
         return median(list(self._gaps)[1:] or [0])  # the first is the start of the run
@@ -166,11 +188,11 @@ class StallCheck(Check):
                     positions.append(Position.from_json(file.read_text()))
         return positions
 
-    def _report(self, position: Position, is_certain: bool) -> None:
-        self._is_reported = True
-        idle_s, sample = self._idle * _POLL_S, position.sample
+    def _report(self, stall: _Stall, is_certain: bool) -> None:
+        self._is_reported, position = True, stall.position
+        idle_s, sample = stall.last * _POLL_S, position.sample
         finding = Finding("run-stalled", f"no batch for {idle_s:.0f} s", stack=position.stack)
-        if sample is None or position.sample_s < idle_s / 2:
+        if sample is None or position.sample_s < (stall.polls - _LOOK_AFTER) * _POLL_S / 2:
             notes = (f"It is loading {sample} at the moment.",) if sample else ()
             self.engine.submit(PendingFinding(replace(finding, notes=notes)))
             return
