@@ -5,7 +5,7 @@ import signal
 from scripts import indices, is_blamed, run_script
 
 PRELUDE = """
-    import bdb, os, signal, threading, time, torch
+    import bdb, glob, os, signal, threading, time, torch
     from torch.utils.data import DataLoader, Dataset
     from detsan.sanitizer.checks.stalls import check
 
@@ -29,16 +29,18 @@ PRELUDE = """
 
 def test_a_stall_gets_its_line_and_its_sample_and_ctrl_c_repeats_them(tmp_path):
     script = """
+    SHOWN = os.environ["DETSAN_RUN"] + "/live/*.shown"  # one file per printed finding
+
     def hang():
-        time.sleep(2 * LONG)  # blame
+        while len(glob.glob(SHOWN)) < 1: time.sleep(0.05)  # blame
 
     def hang_until_ctrl_c():
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.45, os.kill, [os.getpid(), signal.SIGINT]).start()
         time.sleep(60)  # blame
 
     list(DataLoader(Data(hang), 2, num_workers=2))
     for batch in DataLoader(Data(), 2):
-        time.sleep(2 * LONG * (2 in batch))  # blame
+        while 2 in batch and len(glob.glob(SHOWN)) < 2: time.sleep(0.05)  # blame
     signal.signal(signal.SIGINT, signal.default_int_handler)
     list(DataLoader(Data(hang_until_ctrl_c, at=6), 2))
     """

@@ -49,6 +49,7 @@ class _Stall(NamedTuple):
     position: Position
     first: int  # the first and the latest of the idle polls at which it was seen
     last: int
+    begins_pass: bool
 
     @property
     def polls(self) -> int:
@@ -70,8 +71,9 @@ class StallCheck(Check):
         self._is_running = self._is_reported = False
         self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakSet[object] = weakref.WeakSet()
-        self._new_loader_at = 0  # the number of batches when a loader began its first pass
-        self._longest_load = 0
+        # The number of batches when the latest pass began, and when a loader began its first.
+        self._pass_at = self._new_loader_at = 0
+        self._longest_start = 0  # of a pass
         self._progress: tuple[int, ...] = ()
         self._gaps: deque[int] = deque(maxlen=32)
         self._idle = 0
@@ -99,9 +101,10 @@ class StallCheck(Check):
             iterator = original(loader, *args, **kwargs)
             with self.engine.shield(), suppress(TypeError):
                 self._iterators[iterator] = id(loader)
+                self._pass_at = self.engine.states.totals.batches
                 if loader not in self._loaders:
                     self._loaders.add(loader)
-                    self._new_loader_at = self.engine.states.totals.batches
+                    self._new_loader_at = self._pass_at
                 self._begin(self._poll_main)
             return iterator
 
@@ -137,8 +140,8 @@ class StallCheck(Check):
         progress = tuple(vars(self.engine.states.totals).values())
         if progress != self._progress:
             self._gaps.append(self._idle)
-            if self._stall and self._stall.position.is_in_loader:
-                self._longest_load = max(self._longest_load, self._stall.polls)
+            if self._stall and self._stall.begins_pass:
+                self._longest_start = max(self._longest_start, self._stall.polls)
             self._progress, self._idle, self._stall, self._is_reported = progress, 0, None, False
             self._observer.fetch_s = 0.0
             return
@@ -152,11 +155,13 @@ class StallCheck(Check):
         if earlier and earlier.last == first - 1:
             is_same = earlier.position.is_in_loader == position.is_in_loader
             first = earlier.first if is_same else first
-        stall = self._stall = _Stall(position, first, self._idle)
+        batches = self.engine.states.totals.batches
+        begins_pass = position.is_in_loader and batches == self._pass_at
+        stall = self._stall = _Stall(position, first, self._idle, begins_pass)
         patience, is_first = max(_STALLED_AFTER, _TIMES_USUAL * self._usual_gap()), False
-        if position.is_in_loader:
-            is_first = self.engine.states.totals.batches == self._new_loader_at
-            patience = max(patience, 2 * self._longest_load, _FIRST_BATCH_AFTER * is_first)
+        if begins_pass:
+            is_first = batches == self._new_loader_at
+            patience = max(patience, 2 * self._longest_start, _FIRST_BATCH_AFTER * is_first)
         if not self._is_reported and stall.polls >= patience:
             self._report(stall, is_certain=not is_first)
 
