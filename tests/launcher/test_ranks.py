@@ -162,7 +162,12 @@ def test_a_parameter_without_a_gradient_is_named(tmp_path, is_used, rule):
             net.frozen.requires_grad_(False)
             model = torch.nn.parallel.DistributedDataParallel(net)
             for _ in range(2):
-                model(torch.ones(1)).backward()
+                try:
+                    model(torch.ones(1)).backward()
+                except RuntimeError as error:
+                    if rank == 0 and "reduction" in str(error):  # as Lightning rewords it
+                        error.args = ("It has parameters that were not used in producing the loss",)
+                    raise
 
         torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
     """

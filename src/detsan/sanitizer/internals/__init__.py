@@ -21,6 +21,7 @@ from detsan.sanitizer.internals.collectives import (
     group_members,
     job_name,
     reduced_parameters,
+    unfinished_reduction,
     world_size,
 )
 from detsan.sanitizer.internals.common import Arguments, Node, Operator, Unavailable
@@ -130,6 +131,7 @@ __all__ = [
     "task_is_finished",
     "tasks_in_flight",
     "uncompiled",
+    "unfinished_reduction",
     "value_range",
     "version_counter",
     "version_of",

@@ -2,9 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -131,14 +130,20 @@ def group_members() -> dict[str, list[int]]:
     }
 
 
-def reduced_parameters(frames: Iterable[FrameType]) -> list[str]:
-    """The parameters of the DDP that runs in these frames, in the order of its reducer."""
-    for frame in frames:
-        if isinstance(ddp := frame.f_locals.get("self"), torch.nn.parallel.DistributedDataParallel):
-            ignored = getattr(ddp, "parameters_to_ignore", ())
-            named = ddp.module.named_parameters()
-            return [name for name, weight in named if weight.requires_grad and name not in ignored]
-    return []
+def reduced_parameters(ddp: Any) -> list[str]:
+    """The names of a DDP's parameters, in the order of its reducer."""
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    named = ddp.module.named_parameters()
+    return [name for name, weight in named if weight.requires_grad and name not in ignored]
+
+
+def unfinished_reduction(ddp: Any) -> str:
+    """DDP's own message again. Call it only after DDP has raised it, or it runs a collective."""
+    try:
+        ddp.reducer._rebuild_buckets()
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 @contextmanager

@@ -9,10 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from torch.nn.parallel import DistributedDataParallel
+
 from detsan.files import write_atomically
 from detsan.findings import Finding
 from detsan.logs.signatures.processes import UNEQUAL_USE
-from detsan.logs.unused import listed_in
+from detsan.logs.unused import PHRASE, listed_in
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.ranks.state import read_states
@@ -31,12 +33,10 @@ class UnusedParameterCheck(Check):
         self._started = time.time()
 
     def on_failure(self, failure: Failure) -> None:
-        # Lightning raises an exception of its own from DDP's.
-        errors = (failure.error, failure.error and failure.error.__cause__)
-        self._unused = [name for error in filter(None, errors) for name in _unused_in(error)]
+        self._unused = _unused_in(failure.error) if failure.error else []
 
     def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
-        unused, self._unused = list(dict.fromkeys(self._unused)), []
+        unused, self._unused = self._unused, []
         if not unused:
             return None
         return replace(symptom, finding=self._compare(unused), attribute=Attribution)
@@ -92,9 +92,17 @@ class UnusedParameterCheck(Check):
 
 def _unused_in(error: BaseException) -> list[str]:
     """DDP lists the parameters by index, or by name under TORCH_DISTRIBUTED_DEBUG."""
-    if (listed := listed_in(str(error))) is None:
+    if "parameters that were not used in producing" not in str(error) and PHRASE not in str(error):
         return []
-    names = dict(enumerate(internals.reduced_parameters(stacks.frames_of(error.__traceback__))))
+    owners = (frame.f_locals.get("self") for frame in stacks.frames_of(error.__traceback__))
+    ddp = next((owner for owner in owners if isinstance(owner, DistributedDataParallel)), None)
+    if ddp is None:
+        return []
+    # Lightning replaces the message with one that has no list.
+    listed = listed_in(str(error)) or listed_in(internals.unfinished_reduction(ddp))
+    if listed is None:
+        return []
+    names = dict(enumerate(internals.reduced_parameters(ddp)))
     return [names.get(int(e), f"parameter {e}") if e.isdigit() else e for e in listed[1]]
 
 
