@@ -144,33 +144,34 @@ def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path
     assert "all_reduce of 9 values where rank 1 calls barrier" in finding.message
 
 
-@pytest.mark.parametrize(
-    ("is_used", "rule"),
-    [("False", "parameter-unused"), ("dist.get_rank() == 0", "rank-divergence")],
-)
-def test_a_parameter_without_a_gradient_is_named(tmp_path, is_used, rule):
+def test_a_parameter_that_no_rank_uses_is_told_from_one_that_some_use(tmp_path):
     script = f"""
-        import torch, torch.distributed as dist
+        import contextlib, os, torch, torch._dynamo, torch.distributed as dist
 
         class Net(torch.nn.ModuleDict):
-            def forward(self, x):
-                return self.body(x) + (self.extra(x) if {is_used} else 0)
+            def forward(self, x, uses_extra):
+                return self.body(x) + (self.extra(x) if uses_extra else 0)
 
-        def main(rank):
-            dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+        def main(rank, users):
+            os.environ["MASTER_PORT"] = str(users)  # it tells the two jobs apart
+            dist.init_process_group("gloo", f"file://{tmp_path}/{{users}}", rank=rank, world_size=2)
             net = Net({{name: torch.nn.Linear(1, 1) for name in ("frozen", "body", "extra")}})
             net.frozen.requires_grad_(False)
             model = torch.nn.parallel.DistributedDataParallel(net)
-            for _ in range(2):
-                try:
-                    model(torch.ones(1)).backward()
-                except RuntimeError as error:
-                    if rank == 0 and "reduction" in str(error):  # as Lightning rewords it
-                        error.args = ("It has parameters that were not used in producing the loss",)
-                    raise
+            model(torch.ones(1), rank < users).backward()
+            try:
+                model(torch.ones(1), rank < users)
+            except RuntimeError as error:
+                if rank == 0:  # as Lightning rewords it
+                    error.args = ("It has parameters that were not used in producing the loss",)
+                raise
 
-        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+        for users in (0, 1):
+            with contextlib.suppress(Exception):
+                torch.multiprocessing.start_processes(main, [users], 2, start_method="fork")
     """
-    finding = only(run_script(tmp_path, script).report.findings, rule, "error")
-    assert finding.evidence["parameters"] == ["extra.weight", "extra.bias"]
-    assert finding.certainty == "proven"
+    findings = run_script(tmp_path, script).report.findings
+    assert [finding.rule for finding in findings] == ["parameter-unused", "rank-divergence"]
+    for finding in findings:
+        assert finding.evidence["parameters"] == ["extra.weight", "extra.bias"]
+        assert finding.certainty == "proven"
