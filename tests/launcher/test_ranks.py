@@ -142,3 +142,36 @@ def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path
     """
     finding = only(run_script(tmp_path, source).report.findings, "rank-divergence", "error")
     assert "all_reduce of 9 values where rank 1 calls barrier" in finding.message
+
+
+def test_a_parameter_that_no_rank_uses_is_told_from_one_that_some_use(tmp_path):
+    script = f"""
+        import contextlib, os, torch, torch._dynamo, torch.distributed as dist
+
+        class Net(torch.nn.ModuleDict):
+            def forward(self, x, uses_extra):
+                return self.body(x) + (self.extra(x) if uses_extra else 0)
+
+        def main(rank, users):
+            os.environ["MASTER_PORT"] = str(users)  # it tells the two jobs apart
+            dist.init_process_group("gloo", f"file://{tmp_path}/{{users}}", rank=rank, world_size=2)
+            net = Net({{name: torch.nn.Linear(1, 1) for name in ("frozen", "body", "extra")}})
+            net.frozen.requires_grad_(False)
+            model = torch.nn.parallel.DistributedDataParallel(net)
+            model(torch.ones(1), rank < users).backward()
+            try:
+                model(torch.ones(1), rank < users)
+            except RuntimeError as error:
+                if rank == 0:  # as Lightning rewords it
+                    error.args = ("It has parameters that were not used in producing the loss",)
+                raise
+
+        for users in (0, 1):
+            with contextlib.suppress(Exception):
+                torch.multiprocessing.start_processes(main, [users], 2, start_method="fork")
+    """
+    findings = run_script(tmp_path, script).report.findings
+    assert [finding.rule for finding in findings] == ["parameter-unused", "rank-divergence"]
+    for finding in findings:
+        assert finding.evidence["parameters"] == ["extra.weight", "extra.bias"]
+        assert finding.certainty == "proven"

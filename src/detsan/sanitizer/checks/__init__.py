@@ -6,7 +6,7 @@ from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
 from detsan.sanitizer.checks.data.preprocessing.check import PreprocessingCheck
 from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
-from detsan.sanitizer.checks.exceptions import ExceptionCheck
+from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
 from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.learning.graphs import GraphCheck
 from detsan.sanitizer.checks.learning.loading import LoadCheck
@@ -21,7 +21,9 @@ from detsan.sanitizer.checks.losses.terms import LossTermCheck
 from detsan.sanitizer.checks.nonfinite.check import NonFiniteCheck
 from detsan.sanitizer.checks.operators.check import OperatorCheck
 from detsan.sanitizer.checks.ranks.check import RankCheck
+from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
 from detsan.sanitizer.checks.setup import SetupCheck
+from detsan.sanitizer.checks.stalls.check import StallCheck
 from detsan.sanitizer.checks.targets.check import TargetCheck
 from detsan.sanitizer.checks.targets.indices import IndexCauseCheck
 from detsan.sanitizer.checks.targets.torchvision import TorchvisionCheck
@@ -50,7 +52,9 @@ CHECKS = (
     LearningRateCheck,
     ModeCheck,
     GraphCheck,
+    UnusedParameterCheck,
     ExceptionCheck,
     RankCheck,
+    StallCheck,
     EvaluationCheck,  # last, since it asks at the end what the others have found
 )

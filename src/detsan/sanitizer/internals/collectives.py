@@ -130,6 +130,22 @@ def group_members() -> dict[str, list[int]]:
     }
 
 
+def reduced_parameters(ddp: Any) -> list[str]:
+    """The names of a DDP's parameters, in the order of its reducer."""
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    named = ddp.module.named_parameters()
+    return [name for name, weight in named if weight.requires_grad and name not in ignored]
+
+
+def unfinished_reduction(ddp: Any) -> str:
+    """DDP's own message again. Call it only after DDP has raised it, or it runs a collective."""
+    try:
+        ddp.reducer._rebuild_buckets()
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 @contextmanager
 def as_if_alone() -> Iterator[None]:
     """Make `is_initialized()` return False, so that code that checks it skips its collectives."""
