@@ -78,3 +78,15 @@ def test_waits_that_are_no_stall(tmp_path):
     """
     outcome = run_script(tmp_path, PRELUDE + script)
     assert (outcome.status, outcome.report.findings) == (0, [])
+
+
+def test_the_watching_thread_does_not_keep_the_first_steps_kernels(tmp_path):
+    script = """
+    import torch
+
+    weight = torch.ones(1, requires_grad=True)
+    for batch in torch.utils.data.DataLoader(range(32)):
+        (weight * batch).sum().backward()
+    print(torch._C._dispatch_has_kernel_for_dispatch_key("aten::stack", "BackendSelect"))
+    """
+    assert run_script(tmp_path, script).out == "False\n"

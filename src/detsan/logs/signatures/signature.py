@@ -27,8 +27,8 @@ class Role(Enum):
 class Cause:
     """One possible cause of a message. It is reported only if all of its conditions hold.
 
-    `explain` lists every cause that holds. The live sanitizer names only a cause that the message
-    `proves`. It has no log, so such a cause's only conditions are `in_message`, `when` and
+    `explain` lists every cause that holds. A cause that the message `proves` is named without a
+    traceback or a log, so such a cause's only conditions are `in_message`, `when` and
     `while_loading`.
     """
 

@@ -7,6 +7,7 @@ has such a thread too, which leaves its position in a file while one sample take
 import _thread
 import os
 import sys
+import threading
 import time
 import weakref
 from collections import deque
@@ -119,7 +120,8 @@ class StallCheck(Check):
 
     def _watch(self, poll: Callable[[], None]) -> None:
         while True:
-            time.sleep(_POLL_S)
+            # Unlike sleep, this shows the thread as waiting, so unused kernels can be removed.
+            threading.Event().wait(_POLL_S)
             if not self._is_running or self.engine.is_closed:
                 return
             with self.engine.shield():
