@@ -9,6 +9,7 @@ import typer
 
 from detsan.errors import DetsanError
 from detsan.findings import Report
+from detsan.formats import Format
 
 Select = Annotated[
     list[str] | None,
@@ -25,7 +26,7 @@ Run = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")
 ]
 DatasetFormat = Annotated[
-    Literal["coco", "yolo", "voc", "masks"] | None,
+    Format | None,
     typer.Option(help="The dataset's format. Default: detected from its files."),
 ]
 MaskReading = Annotated[

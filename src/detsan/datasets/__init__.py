@@ -19,7 +19,8 @@ from detsan.datasets.pixels import load_image, read_pixels
 from detsan.datasets.read import read_dataset
 from detsan.datasets.segmentation import load_masks, load_rles
 from detsan.datasets.splits import Split, split_for_training
-from detsan.datasets.table import Dataset, Format, ImageTable, MaskReading, ObjectTable
+from detsan.datasets.table import Dataset, ImageTable, MaskReading, ObjectTable
+from detsan.formats import Format
 
 __all__ = [
     "Dataset",

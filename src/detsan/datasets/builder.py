@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from detsan.datasets import text
 from detsan.datasets.folders import as_posix, name_of
 from detsan.datasets.splits import UNSPLIT
-from detsan.datasets.table import NO_ID, Dataset, Format, ImageTable, ObjectTable, Texts
+from detsan.datasets.table import NO_ID, Dataset, ImageTable, ObjectTable, Texts, Traits
 from detsan.findings import Finding, Location, Sample
+from detsan.formats import Format
 from detsan.targets import BoxConvention
 from detsan.targets.objects import Integers
 
@@ -70,6 +71,7 @@ class Builder:
         self.root = root
         self.images: list[ImageRecord] = []
         self.records: list[Record] = []
+        self.lists: list[str] = []
         self._name = root.resolve().name
         self._sources: list[str] = []
         self._row_of_file: dict[str, int] = {}
@@ -164,13 +166,14 @@ class Builder:
         self._findings.append(Finding(rule, message, location=location, samples=samples, **fields))
 
     def finish(
-        self, format: Format, convention: BoxConvention, classes: Mapping[int, str]
+        self, format: Format, traits: Traits, convention: BoxConvention, classes: Mapping[int, str]
     ) -> Dataset:
         """Build the dataset. `classes` maps each category id to its name."""
         category_ids = sorted(classes)
         return Dataset(
             root=self.root,
             format=format,
+            traits=traits,
             convention=convention,
             class_names=tuple(classes[category] for category in category_ids),
             category_ids=tuple(category_ids),
@@ -178,6 +181,7 @@ class Builder:
             objects=self._object_table(category_ids),
             splits={name: np.array(sorted(rows)) for name, rows in self._named_splits().items()},
             sources=Texts.of(self._sources),
+            lists=tuple(self.lists),
             findings=tuple(self._findings),
             compatibility=tuple(self._compatibility),
         )

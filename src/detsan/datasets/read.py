@@ -8,25 +8,15 @@ from pathlib import Path
 from typing import get_args
 
 from detsan.datasets import text
-from detsan.datasets.coco import reader as coco
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
-from detsan.datasets.masks.layout import find_layout
-from detsan.datasets.masks.reader import read_masks
 from detsan.datasets.matching import ANNOTATION_FOLDER
-from detsan.datasets.table import Dataset, Format, MaskReading
-from detsan.datasets.voc import reader as voc
-from detsan.datasets.yolo import config as yolo_config
-from detsan.datasets.yolo import reader as yolo
+from detsan.datasets.registry import Rank, Source, readers
+from detsan.datasets.table import Dataset, MaskReading
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.findings.wording import require_choice
+from detsan.formats import Format
 
-_FORMAT_NAMES: dict[Format, str] = {
-    "coco": "COCO JSON",
-    "yolo": "YOLO labels",
-    "voc": "Pascal VOC XML",
-    "masks": "PNG masks",
-}
 _NATIVE_FORMATS = {  # recognised by a word near the start of the file
     "<annotations>": "CVAT's own XML",
     '"shapes"': "LabelMe's JSON",
@@ -40,7 +30,7 @@ _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
 def read_dataset(
     path: str | Path, format: Format | None = None, masks: MaskReading | None = None
 ) -> Dataset:
-    """Read a folder, a COCO file, a data.yaml or a Darknet .data file.
+    """Read a folder, an annotation file, a data.yaml or a Darknet .data file.
 
     `format` overrides detection. `masks` says what the values in a mask file mean: "instances" (one
     object per value), "classes" (one object per blob of each value) or "components" (one object per
@@ -60,8 +50,9 @@ def read_dataset(
         is_folder = os.path.isdir(path)
         dataset = _read_folder(path, format, masks) if is_folder else _read_file(path, format)
     if not len(dataset.images):
+        title = readers()[dataset.format].title
         cause = f": {dataset.findings[0].message}" if dataset.findings else ""
-        raise DetsanError(f"found no images with {_FORMAT_NAMES[dataset.format]} in {path}{cause}")
+        raise DetsanError(f"found no images with {title} in {path}{cause}")
     return dataset
 
 
@@ -79,48 +70,32 @@ def gc_paused() -> Iterator[None]:
 
 def _read_folder(folder: Path, format: Format | None, masks: MaskReading | None) -> Dataset:
     listing = Listing(folder)
-    format = format or _detect(listing, prefer_masks=masks is not None)
-    if format == "masks":
-        return read_masks(listing, masks)
-    if format == "voc":
-        return voc.read_voc(listing)
-    if format == "coco":
-        if not (files := coco.find_annotations(listing)):
-            raise DetsanError(f"found no COCO JSON in {folder}")
-        return coco.read_coco(listing, files)
-    configs = yolo_config.find_configs(listing)
-    if len(configs) > 1:
-        raise DetsanError(
-            f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
-        )
-    config = yolo_config.read_config(folder / configs[0]) if configs else yolo_config.Config()
-    return yolo.read_yolo(listing, config)
+    if format:
+        files = readers()[format].find(listing)
+    else:
+        format, files = _detect(listing, prefer_masks=masks is not None)
+    return readers()[format].read(Source(listing, files, masks))
 
 
-def _detect(listing: Listing, prefer_masks: bool) -> Format:
-    evidence: dict[Format, object] = {
-        "coco": coco.find_annotations(listing),
-        "yolo": yolo_config.find_configs(listing) or yolo.has_labels(listing),
-        "voc": voc.find_annotations(listing),
-    }
-    found = [format for format, files in evidence.items() if files]
-    # Masks often come with other annotations. Prefer those, since they name the classes.
-    if (prefer_masks or not found) and find_layout(listing).images:
-        return "masks"
-    if len(found) > 1:
-        raise DetsanError(
-            f"{listing.root} holds {' and '.join(_FORMAT_NAMES[format] for format in found)}. "
-            f"Choose with --format {'|'.join(found)}."
-        )
-    if not found:
-        for file in listing.with_suffix(".json", ".xml")[:5]:
-            _reject_native_format(listing.root / file)
-        raise DetsanError(
-            f"{listing.root} is not a dataset that detsan reads: it has "
-            f"{counted(len(listing.images), 'image')}, but no COCO JSON, no Pascal VOC XML, "
-            "and no YOLO labels or PNG masks with the same names as the images"
-        )
-    return found[0]
+def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:
+    known = readers()
+    for rank in [Rank.MASKS, *Rank] if prefer_masks else Rank:
+        searched = {name: r.find(listing) for name, r in known.items() if r.rank == rank}
+        found = {name: files for name, files in searched.items() if files}
+        if len(found) > 1:
+            raise DetsanError(
+                f"{listing.root} holds {' and '.join(known[name].title for name in found)}. "
+                f"Choose with --format {'|'.join(found)}."
+            )
+        if found:
+            return found.popitem()
+    for file in listing.with_suffix(".json", ".xml")[:5]:
+        _reject_native_format(listing.root / file)
+    raise DetsanError(
+        f"{listing.root} is not a dataset that detsan reads: it has "
+        f"{counted(len(listing.images), 'image')}, but no annotations for them in a known format "
+        f"({', '.join(reader.title for reader in known.values())})"
+    )
 
 
 def _reject_native_format(path: Path) -> None:
@@ -134,21 +109,21 @@ def _read_file(path: Path, format: Format | None) -> Dataset:
     suffix = path.suffix.lower()
     if format is None:
         _reject_native_format(path)
-    if suffix == ".json" and format in (None, "coco"):
+    candidates = [r for name, r in readers().items() if format in (None, name)]
+    if fitting := [reader for reader in candidates if suffix in reader.suffixes]:
+        # If no reader knows the content, the first says what is wrong with it.
+        alone = Listing(path.parent, [path.name])
+        reader = next((reader for reader in fitting if reader.find(alone)), fitting[0])
+        if reader.read_file:
+            return reader.read_file(path)
         listing = Listing(_root_of(path))
-        return coco.read_coco(listing, [listing.relative(path)])
-    if suffix in yolo_config.SUFFIXES and format in (None, "yolo"):
-        config = yolo_config.read_config(path)
-        if not (config.splits or config.names or config.error):
-            raise DetsanError(f"{path} {yolo_config.NO_DATASET}")
-        base = path.parent / config.base
-        return yolo.read_yolo(Listing(base if os.path.isdir(base) else path.parent), config)
+        return reader.read(Source(listing, [listing.relative(path)]))
     if suffix in (".xml", ".txt", *IMAGE_SUFFIXES):
         raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
     if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise DetsanError(f"{path} is an archive. Unpack it, and give the folder.")
-    kind = _FORMAT_NAMES[format] if format else "a dataset"
-    raise DetsanError(f"{path} is not {kind}. Give a folder, a COCO .json, a data.yaml or a .data.")
+    kind = candidates[0].title if format else "a dataset"
+    raise DetsanError(f"{path} is not {kind}. Give a folder, an annotation file or a data.yaml.")
 
 
 def _root_of(annotation_file: Path) -> Path:

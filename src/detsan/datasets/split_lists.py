@@ -45,6 +45,7 @@ def assign_splits(
         if not any(found):
             continue
         listed = True
+        builder.lists.append(file)
         for (line, entry), images in zip(lines, found, strict=True):
             for image_file in images:
                 builder.add_image(image_file, SPLIT_OF_WORD[stem_of(file).lower()])

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detsan.findings import Finding, Location, Sample
+from detsan.formats import Format
 from detsan.targets.objects import BoxConvention, Flags, Floats, Integers
 
-Format = Literal["coco", "yolo", "voc", "masks"]
 MaskReading = Literal["instances", "classes", "components"]
 
 NO_ID = -1
@@ -120,7 +120,7 @@ class ObjectTable:
     segmentation: Texts  # COCO's JSON (polygons in the boxes' units, or RLE); "" for no mask
     source: Integers  # (N,) its file in `Dataset.sources`
     position: Integers  # (N,) from 0, among the file's annotations, lines, objects or masks
-    id: Integers  # (N,) COCO's annotation id, or the value in a mask file; else NO_ID
+    id: Integers  # (N,) the id of its annotation or task, or its value in a mask file; else NO_ID
     line: Integers  # (N,) from 1; 0 if the format does not use lines
     lacks: Integers  # (N,) the `Field`s missing from a COCO annotation
 
@@ -133,11 +133,23 @@ class ObjectTable:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What the rules need to know about a format, so that they need not know its name."""
+
+    class_ids: bool = False  # whether the files number the classes; if not, detsan does
+    file_per_image: bool = False  # if not, each file is a separate export with its own faults
+    mask_files: bool = False  # whether boxes and declared sizes are measured from mask files
+    optional_files: bool = False  # whether an image with no annotation file is background
+    record: str = ""  # names an object in its file, from its {id}, {position} and {image}
+
+
+@dataclass(frozen=True)
 class Dataset:
     """A detection dataset, as written in its files. Images and objects are addressed by row."""
 
     root: Path
     format: Format
+    traits: Traits
     convention: BoxConvention
     class_names: tuple[str, ...]
     category_ids: tuple[int, ...]  # per class, the id used in the files
@@ -145,6 +157,7 @@ class Dataset:
     objects: ObjectTable
     splits: Mapping[str, Integers]  # image rows, under "train", "val", "test" or "unsplit"
     sources: Texts  # the annotation files, relative to the root
+    lists: tuple[str, ...] = ()  # the lists of images that were read
     findings: tuple[Finding, ...] = ()  # about records that could not be read
     compatibility: tuple[Finding, ...] = ()  # what detsan reads correctly, but other tools do not
 
@@ -178,6 +191,12 @@ class Dataset:
         file = str(self.root / self.sources[objects.source[row]])
         if objects.line[row]:
             return Location(file, line=int(objects.line[row]))
+        if template := self.traits.record:
+            image = self.images.file[objects.image[row]].rpartition("/")[2]
+            record = template.format(
+                id=objects.id[row], position=objects.position[row], image=image
+            )
+            return Location(file, record=record)
         if self.format == "coco":
             return Location(file, record=name_annotation(objects.id[row], objects.position[row]))
         has_value = objects.id[row] != NO_ID

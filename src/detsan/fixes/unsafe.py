@@ -154,7 +154,7 @@ def _match_sizes(context: FixContext, fault: Fault) -> Iterator[Fix]:
         )
         enlarged = fit_declared and factor_xy[0] > 1
         edits = editor.set_size(image, real_hw)
-        if dataset.format == "masks":
+        if dataset.traits.mask_files:
             yield context.fix(
                 fault, image, "resize a mask to its image", edits if same_aspect else []
             )

@@ -44,7 +44,7 @@ def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
     declared = dataset.images.declared_size_hw
     rows = np.flatnonzero((np.abs(declared - size_hw) >= 1).any(1) & size_hw.all(1))
     rule, subject = "image-size-mismatch", "the declared size is"
-    if dataset.format == "masks":
+    if dataset.traits.mask_files:
         rule, subject = "mask-size-mismatch", "the mask is"
 
     def describe(row: int) -> str:
@@ -78,7 +78,7 @@ def _missing_annotations(dataset: Dataset, present: Flags) -> Iterator[Fault]:
     message, why = "a test image has no annotations", "No score can be measured on it."
     unscored = Defect(rule, np.flatnonzero(unlabelled_test), lambda _: message, "note", why=why)
     yield Fault(unscored, "images")
-    if dataset.format != "yolo":
+    if not dataset.traits.optional_files:
         yield Fault(Defect(rule, rows, lambda _: "an image has no annotation file"), "images")
         return
     for name, members in dataset.splits.items():

@@ -26,7 +26,7 @@ def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> li
     """Check the boxes, labels and masks against these image sizes."""
     count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
     # With mask files, boxes are computed from the masks, so the two cannot disagree.
-    has_separate_masks = dataset.has_masks and dataset.format != "masks"
+    has_separate_masks = dataset.has_masks and not dataset.traits.mask_files
     if has_separate_masks and purpose != "boxes":
         scan = MaskScan(dataset, size_hw)
         faults, extent_xyxy = list(scan.faults()), scan.extent_xyxy
@@ -72,10 +72,10 @@ def _by_column(values: Floats, rows: Integers) -> Floats:
 def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
     """Yield groups of rows that share a box convention.
 
-    Each COCO file is a separate export. With one file per image, a single file has too few boxes to
+    A file of many images is a separate export. With one file per image, a file has too few boxes to
     detect a wrong format, so all rows are one group.
     """
-    if dataset.format != "coco":
+    if dataset.traits.file_per_image:
         yield np.arange(len(dataset.objects))
         return
     for source in range(len(dataset.sources)):

@@ -158,7 +158,7 @@ def _dataset_ids(dataset: Dataset, file: PredictionFile) -> dict[int, int]:
 
 def _with_assumed_ids(finding: Finding, dataset: Dataset, file: PredictionFile) -> Finding:
     """Where the classes have only names, it may be detsan's order that is wrong."""
-    has_ids = dataset.format in ("coco", "yolo") or file.class_names
+    has_ids = dataset.traits.class_ids or file.class_names
     if finding.rule != "prediction-labels" or has_ids:
         return finding
     ids = range(len(dataset.class_names)) if file.convention.relative else dataset.category_ids

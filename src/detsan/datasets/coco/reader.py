@@ -11,8 +11,9 @@ from detsan.datasets.coco.document import UNANNOTATED, Document, read_document
 from detsan.datasets.coco.file_reader import FileReader
 from detsan.datasets.folders import Listing, folder_of, name_of, stem_of
 from detsan.datasets.matching import split_of_source
+from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.splits import SPLIT_OF_WORD
-from detsan.datasets.table import Dataset
+from detsan.datasets.table import Dataset, Traits
 from detsan.errors import DetsanError
 from detsan.targets import BoxConvention
 
@@ -52,9 +53,12 @@ def find_annotations(listing: Listing) -> list[str]:
     return files
 
 
-def read_coco(listing: Listing, files: Sequence[str]) -> Dataset:
-    builder = Builder(listing.root)
-    return builder.finish("coco", BoxConvention("xywh"), _add_files(builder, listing, files))
+def read_coco(source: Source) -> Dataset:
+    builder = Builder(source.listing.root)
+    if not source.files:
+        raise DetsanError(f"found no COCO JSON in {builder.root}")
+    classes = _add_files(builder, source.listing, source.files)
+    return builder.finish("coco", Traits(class_ids=True), BoxConvention("xywh"), classes)
 
 
 def _add_files(builder: Builder, listing: Listing, files: Sequence[str]) -> dict[int, str]:
@@ -111,3 +115,6 @@ def _is_coco(path: Path) -> bool:
     # A long list of categories may fill the head. Label Studio's notes.json has a short list.
     long = len(head) > text.HEAD_BYTES // 8 and '"categories"' in head
     return not head.lstrip().startswith("[") and bool(long or _SECTION.search(head))
+
+
+READER = Reader("COCO JSON", Rank.EXPORT, find_annotations, read_coco, (".json",))

@@ -5,6 +5,7 @@ Each file is decoded once, and its objects are stored as compressed RLE, as in C
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -15,10 +16,11 @@ from detsan.datasets.masks import id_maps
 from detsan.datasets.masks.layout import find_layout
 from detsan.datasets.masks.regions import Regions
 from detsan.datasets.pixels import UnreadableImageError, in_threads
+from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import compress
 from detsan.datasets.split_lists import assign_splits
-from detsan.datasets.table import NO_ID, Dataset, MaskReading
+from detsan.datasets.table import NO_ID, Dataset, MaskReading, Traits
 from detsan.findings import Severity
 from detsan.targets import BoxConvention
 
@@ -47,7 +49,13 @@ class _MaskFile:
     problem: tuple[str, str, Severity] | None = None  # rule, message and severity
 
 
-def read_masks(listing: Listing, reading: MaskReading | None = None) -> Dataset:
+def find_masks(listing: Listing) -> list[str]:
+    layout = find_layout(listing)
+    return [*layout.id_maps.values(), *chain.from_iterable(layout.object_files.values())]
+
+
+def read_masks(source: Source) -> Dataset:
+    listing, reading = source.listing, source.masks
     builder, layout = Builder(listing.root), find_layout(listing)
 
     def decode_all(image_file: str) -> list[_MaskFile]:
@@ -66,7 +74,8 @@ def read_masks(listing: Listing, reading: MaskReading | None = None) -> Dataset:
     classes = _ONE_CLASS
     if reading == "classes":
         classes = {r.category_id: id_maps.name_value(r.category_id) for r in builder.records}
-    return builder.finish("masks", BoxConvention("xyxy"), classes)
+    traits = Traits(file_per_image=True, mask_files=True)
+    return builder.finish("masks", traits, BoxConvention("xyxy"), classes)
 
 
 def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
@@ -147,3 +156,6 @@ def _report_merged(builder: Builder, decoded: list[list[_MaskFile]]) -> None:
                 message = f"the value {value} covers {blobs} separate blobs"
                 builder.report("mask-merged", message, mask.file, image=image, certainty="likely")
                 builder.images[image].damaged = True
+
+
+READER = Reader("PNG masks", Rank.MASKS, find_masks, read_masks)

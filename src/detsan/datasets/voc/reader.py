@@ -7,8 +7,9 @@ from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing, folder_of, joined, name_of, stem_of
 from detsan.datasets.matching import in_same_folders, pair, split_of
+from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.split_lists import assign_splits
-from detsan.datasets.table import Dataset
+from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.voc.document import Document, read_document
 from detsan.targets import BoxConvention
 
@@ -30,9 +31,9 @@ def find_annotations(listing: Listing) -> list[str]:
     ]
 
 
-def read_voc(listing: Listing) -> Dataset:
-    builder = Builder(listing.root)
-    parsed = {file: read_document(listing, file) for file in find_annotations(listing)}
+def read_voc(source: Source) -> Dataset:
+    listing, builder = source.listing, Builder(source.listing.root)
+    parsed = {file: read_document(listing, file) for file in source.files}
     documents = {file: document for file, document in parsed.items() if document}
     pairs = _pair_with_images(listing, documents)
     names = sorted({entry.name for document in documents.values() for entry in document.objects})
@@ -45,7 +46,8 @@ def read_voc(listing: Listing) -> Dataset:
         else:
             builder.images[image].damaged = True
     assign_splits(builder, listing, lambda file: split_of(file) or split_of(pairs.get(file, "")))
-    return builder.finish("voc", BoxConvention("xyxy"), dict(enumerate(names, 1)))
+    traits = Traits(file_per_image=True)
+    return builder.finish("voc", traits, BoxConvention("xyxy"), dict(enumerate(names, 1)))
 
 
 def _is_voc(listing: Listing, file: str) -> bool:
@@ -79,3 +81,6 @@ def _add_document(
         Record(image, o.box, category_of[o.name], source, o.position, o.line, difficult=o.difficult)
         for o in document.objects
     ]
+
+
+READER = Reader("Pascal VOC XML", Rank.EXPORT, find_annotations, read_voc)

@@ -28,17 +28,51 @@ from detsan.datasets.matching import (
     split_of,
     split_of_source,
 )
+from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.split_lists import assign_splits
-from detsan.datasets.table import Dataset
-from detsan.datasets.yolo.config import NAME_FILES, Config, find_names
+from detsan.datasets.table import Dataset, Traits
+from detsan.datasets.yolo.config import (
+    NAME_FILES,
+    NO_DATASET,
+    SUFFIXES,
+    Config,
+    find_configs,
+    find_names,
+    read_config,
+)
 from detsan.datasets.yolo.rows import looks_like_labels, parse_row
+from detsan.errors import DetsanError
 from detsan.targets import BoxConvention
 
 _FILES_TO_SNIFF = 20
+_TRAITS = Traits(class_ids=True, file_per_image=True, optional_files=True)
 
 
-def has_labels(listing: Listing) -> bool:
-    """Return whether any text file named after an image holds YOLO rows.
+def find_files(listing: Listing) -> list[str]:
+    """Find the configs, or else the label files."""
+    return find_configs(listing) or _find_labels(listing)
+
+
+def read_folder(source: Source) -> Dataset:
+    folder = source.listing.root
+    configs = [file for file in source.files if file.lower().endswith(SUFFIXES)]
+    if len(configs) > 1:
+        raise DetsanError(
+            f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
+        )
+    return _read(source.listing, read_config(folder / configs[0]) if configs else Config())
+
+
+def read_from_config(path: Path) -> Dataset:
+    config = read_config(path)
+    if not (config.splits or config.names or config.error):
+        raise DetsanError(f"{path} {NO_DATASET}")
+    base = path.parent / config.base
+    return _read(Listing(base if os.path.isdir(base) else path.parent), config)
+
+
+def _find_labels(listing: Listing) -> list[str]:
+    """Find the text files named after an image, in the folders where some hold YOLO rows.
 
     If there are no images at all, any text file counts.
     """
@@ -46,14 +80,15 @@ def has_labels(listing: Listing) -> bool:
     for file in listing.with_suffix(".txt"):
         if not stems or stem_of(file) in stems or stem_of(stem_of(file)) in stems:
             folders[folder_of(file)].append(file)
+    labels = []
     for files in folders.values():
         heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
         if any(map(looks_like_labels, islice(heads, _FILES_TO_SNIFF))):
-            return True
-    return False
+            labels += files
+    return labels
 
 
-def read_yolo(listing: Listing, config: Config) -> Dataset:
+def _read(listing: Listing, config: Config) -> Dataset:
     builder = Builder(listing.root)
     _report_config(builder, listing, config)
     places = list(_find_splits(builder, listing, config))
@@ -82,7 +117,7 @@ def read_yolo(listing: Listing, config: Config) -> Dataset:
     _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
     used = {record.category_id for record in builder.records if record.category_id >= 0}
     names = config.names or find_names(listing) or {number: str(number) for number in used}
-    return builder.finish("yolo", BoxConvention("cxcywh", relative=True), names)
+    return builder.finish("yolo", _TRAITS, BoxConvention("cxcywh", relative=True), names)
 
 
 def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
@@ -155,6 +190,7 @@ def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
     except text.UnreadableFileError as error:
         builder.report_unreadable(file, error)
         return []
+    builder.lists.append(file)
     if not written and split_of_source(file) != "test":
         message = f"{name_of(file)} lists no images"
         builder.report("annotation-missing", message, file, help="Write the list again.")
@@ -210,3 +246,6 @@ def _is_label_folder(folder: str) -> bool:
 def _holds_labels(builder: Builder, file: str) -> bool:
     """Return whether a text file holds labels, and is not a README or a list of images."""
     return looks_like_labels(text.read_head(builder.root / file))
+
+
+READER = Reader("YOLO labels", Rank.EXPORT, find_files, read_folder, SUFFIXES, read_from_config)

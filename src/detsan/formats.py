@@ -1,0 +1,6 @@
+"""The names of the dataset formats. This imports nothing, so the command line can list them."""
+
+from typing import Literal
+
+# A name registers the `READER` in datasets/NAME/reader.py, with "_" for "-" in the folder's name.
+Format = Literal["coco", "yolo", "voc", "masks"]
