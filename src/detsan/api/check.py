@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, get_args
 from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
-from detsan.datasets.coco.document import InvalidJsonError
 from detsan.datasets.prediction_files import read_predictions
+from detsan.datasets.text import InvalidSyntaxError
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
@@ -145,7 +145,7 @@ def _check_files(
     predicted = None if predictions is None else read_predictions(predictions)
     try:
         dataset = read_dataset(path, format, masks)
-    except InvalidJsonError as error:
+    except InvalidSyntaxError as error:
         return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:
         inspection = accepted.filter_inspection(inspect(dataset, images, progress))
@@ -172,14 +172,15 @@ def _check_files(
     return _Outcome(findings, summary, dataset.root, content, is_full_check=images == "decode")
 
 
-def _unreadable_outcome(error: InvalidJsonError, policy: Policy) -> _Outcome:
-    """Report that no COCO file could be parsed. Raise if the policy would let this pass."""
+def _unreadable_outcome(error: InvalidSyntaxError, policy: Policy) -> _Outcome:
+    """Report that no annotation file could be parsed. Raise if the policy would let this pass."""
     from detsan.lint.page.content import Content
 
     findings = policy.apply([error.finding()])
     if not Report(findings).errors:
         raise error
-    summary = {"format": "coco", "images": 0, "objects": 0, "classes": 0, "splits": {}}
+    summary: dict[str, Any]
+    summary = {"format": error.format, "images": 0, "objects": 0, "classes": 0, "splits": {}}
     summary["not_seen"] = ["the whole dataset"]
     content = partial(Content, error.path.name)
     return _Outcome(findings, summary, error.path.parent, content, is_full_check=False)

@@ -1,6 +1,7 @@
 """Reads text files in any common encoding, with any line ending."""
 
 import codecs
+import json
 import os
 import re
 import stat
@@ -8,19 +9,12 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from detsan.datasets.limits import MAX_TEXT_BYTES, MEBIBYTE
+from detsan.datasets.limits import MAX_JSON_BYTES, MAX_TEXT_BYTES, MEBIBYTE
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
-# UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.I)
 _ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
@@ -66,20 +60,17 @@ class UnreadableFileError(DetsanError):
         )
 
 
-def wide_encoding(data: bytes | bytearray) -> str | None:
-    """Detect UTF-16 or UTF-32, from the BOM or from the zero byte of a first ASCII character."""
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding
-    if data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return None
+class InvalidSyntaxError(UnreadableFileError):
+    """Invalid JSON, XML or CSV: a problem in the data, unlike a path to the wrong kind of file."""
+
+    format = "coco"  # of the dataset, for the report
 
 
 def unusual_encoding(data: bytes | bytearray) -> str | None:
     """Describe the file's encoding, or return None for plain UTF-8."""
-    if wide := wide_encoding(data):
-        return wide[:6].upper()
+    encoding = json.detect_encoding(data)
+    if not encoding.startswith("utf-8"):
+        return encoding[:6].upper()
     if data.isascii():
         return None
     # Decode in pieces: one emoji makes a whole decoded file four times larger.
@@ -89,11 +80,16 @@ def unusual_encoding(data: bytes | bytearray) -> str | None:
             pass
     except UnicodeDecodeError:
         return "a Windows code page"
-    return UTF8_WITH_BOM if data.startswith(codecs.BOM_UTF8) else None
+    return UTF8_WITH_BOM if encoding == "utf-8-sig" else None
 
 
 def decode(data: bytes) -> str:
-    if encoding := wide_encoding(data):
+    """Decode any form of Unicode, or else the encoding that XML declares, or else cp1252.
+
+    Code pages are not guessed: a list of classes has too few words to tell them apart.
+    """
+    encoding = json.detect_encoding(data)
+    if not encoding.startswith("utf-8"):
         return data.decode(encoding, errors="replace")
     data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]
     if declared := _DECLARED_ENCODING.match(data):
@@ -119,6 +115,17 @@ def as_text(data: bytes) -> str:
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return as_text(read_bytes(path, max_bytes))
+
+
+def read_json(path: Path) -> Any:
+    """Parse a JSON file. NaN and Infinity are accepted, since Python writes them."""
+    try:
+        return json.loads(read_text(path, MAX_JSON_BYTES))
+    except json.JSONDecodeError as error:
+        problem = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno:,}"
+        raise InvalidSyntaxError(path, problem, error.lineno) from error
+    except (RecursionError, ValueError) as error:  # the second is for an endless number
+        raise UnreadableFileError(path, f"cannot be read: {error}") from error
 
 
 def read_head(path: Path) -> str:

@@ -55,12 +55,12 @@ class Suppressions:
     @classmethod
     def read(cls, path: Path) -> "Suppressions":
         try:
-            document = msgspec.json.decode(text.read_text(path))
+            document = text.read_json(path)
             version = document.get("format") if isinstance(document, dict) else None
             if isinstance(version, int) and version > FORMAT:
                 raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
             entries = msgspec.convert(document, _Document).suppressions
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.ValidationError, text.InvalidSyntaxError) as error:
             raise DetsanError(f"{path} is not a suppression file: {error}") from error
         try:
             Policy(ignore=tuple({entry.rule for entry in entries}))

@@ -34,10 +34,6 @@ _NOT_FINITE = [
 UNANNOTATED = "images without annotations"
 
 
-class InvalidJsonError(text.UnreadableFileError):
-    """Invalid JSON. This is a problem in the data, unlike a path to the wrong kind of file."""
-
-
 class _Sections(msgspec.Struct):
     images: list[msgspec.Raw] | None = None
     annotations: list[msgspec.Raw] | None = None
@@ -99,7 +95,7 @@ def _sections(path: Path, rest: Rest, data: Buffer) -> _Sections:
             end = int(offset[1])
             problem = _BYTE_OFFSET.sub(f"(byte {end + rest.gap_bytes:,})", problem)
         line = 1 + data.count(b"\n", 0, end) + rest.gap_lines
-        raise InvalidJsonError(path, problem, line) from error
+        raise text.InvalidSyntaxError(path, problem, line) from error
 
 
 def _as_utf8(data: Buffer, unusual_encoding: str | None) -> Buffer:

@@ -3,18 +3,14 @@
 import re
 from dataclasses import dataclass, field
 from unicodedata import normalize
-from xml.etree.ElementTree import Element, ParseError
-
-from defusedxml import DefusedXmlException, ElementTree
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, name_of
 from detsan.datasets.limits import MAX_XML_BYTES
 from detsan.datasets.text import InvalidRecordError
+from detsan.datasets.xml_tree import Element, InvalidXmlError, parse_xml
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_DECLARATION = re.compile(r"\A(\s*)<\?xml[^>]*\?>")
-_OBJECT_OR_COMMENT = re.compile(r"<!--.*?-->|(<object[\s>/])", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -46,62 +42,45 @@ class Document:
 def read_document(listing: Listing, file: str) -> Document | None:
     """Parse one file. Return None for valid XML that is not a VOC annotation."""
     try:
-        # The text is already decoded, and the declared encoding is often wrong after editing.
-        content = _DECLARATION.sub(r"\1", text.read_text(listing.root / file, MAX_XML_BYTES))
-        root = ElementTree.fromstring(content)
-    except ParseError as error:
-        cause, message = f"xml-error-{error.code}", f"the XML is broken: {error}"
-        return Document(problems=[Problem(cause, message, error.position[0])])
-    except DefusedXmlException:
-        message = "the XML declares entities, which are not expanded"
-        return Document(problems=[Problem("xml-entities", message)])
+        root = parse_xml(text.read_text(listing.root / file, MAX_XML_BYTES))
+    except InvalidXmlError as error:
+        return Document(problems=[Problem(error.cause, error.message, error.line)])
     except text.UnreadableFileError as error:
         return Document(problems=[Problem(error.cause, f"{name_of(file)} {error.problem}")])
     if root.tag != "annotation":
         return None
 
     size_hw = (_side(root, "height"), _side(root, "width"))
-    document = Document(name_of(as_posix(root.findtext("filename", ""))), size_hw)
-    lines = _lines_of_objects(content)
-    for position, (element, line) in enumerate(zip(root.iter("object"), lines, strict=False)):
+    document = Document(name_of(as_posix(root.value("filename"))), size_hw)
+    for position, element in enumerate(root.walk("object")):
         try:
-            document.objects.append(_parse_object(element, position, line))
+            document.objects.append(_parse_object(element, position))
         except InvalidRecordError as error:
-            document.problems.append(Problem(error.cause, error.message, line))
+            document.problems.append(Problem(error.cause, error.message, element.line))
     return document
-
-
-def _lines_of_objects(content: str) -> list[int]:
-    """Return the line of each <object>. ElementTree does not keep line numbers."""
-    lines, line, offset = [], 1, 0
-    for match in _OBJECT_OR_COMMENT.finditer(content):
-        if match[1]:
-            line, offset = line + content.count("\n", offset, match.start()), match.start()
-            lines.append(line)
-    return lines
 
 
 def _side(root: Element, side: str) -> float | None:
     try:
-        return float(root.findtext(f"size/{side}", ""))
+        return float(root.value("size", side))
     except ValueError:
         return None
 
 
-def _parse_object(element: Element, position: int, line: int) -> VocObject:
-    if not (name := element.findtext("name", "").strip()):
+def _parse_object(element: Element, position: int) -> VocObject:
+    if not (name := element.value("name")):
         raise InvalidRecordError("missing-name", "an object has no <name>")
     if element.find("bndbox") is None:
         raise InvalidRecordError(
             "missing-bndbox", f"the object {text.quoted(name)} has no <bndbox>"
         )
     box = tuple(_corner(element, tag) for tag in CORNERS)
-    difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
-    return VocObject(normalize("NFC", name), box, difficult, position, line)
+    difficult = element.value("difficult").lower() in ("1", "1.0", "true")
+    return VocObject(normalize("NFC", name), box, difficult, position, element.line)
 
 
 def _corner(element: Element, tag: str) -> float:
-    if not (written := element.findtext(f"bndbox/{tag}", "").strip()):
+    if not (written := element.value("bndbox", tag)):
         raise InvalidRecordError(f"missing-{tag}", f"a box has no <{tag}>")
     try:
         return float(written)

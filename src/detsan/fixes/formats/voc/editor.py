@@ -7,11 +7,12 @@ from functools import cached_property
 
 from detsan.datasets.folders import folder_of, name_of, stem_of
 from detsan.datasets.voc.document import CORNERS
+from detsan.datasets.xml_tree import Element
 from detsan.findings import Finding, Location
 from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats.editor import Editor, image_of, rounded
 from detsan.fixes.formats.paths import path_fix
-from detsan.fixes.formats.voc.xml_text import Element, XmlText
+from detsan.fixes.formats.voc.xml_text import XmlText
 from detsan.targets.objects import Floats, Integers
 
 # "1,024" may use a thousands separator, but "0,125" and "1024,500" cannot.
@@ -34,10 +35,9 @@ class VocEditor(Editor):
         xml, rows = self._xml(place.file), self.dataset.objects_of(image)
         if not (place.line and xml.root.children):
             return
-        start, end = self.copy.line_span(place.file, place.line)
         read = set(self.dataset.objects.position[rows].tolist())
         for position, entry in enumerate(xml.root.walk("object")):
-            if position not in read and start <= entry.start < end:
+            if position not in read and entry.line == place.line:
                 about = (finding.message, place)
                 points = _with_decimal_points(xml, entry)
                 yield Fix(finding.rule, "correct decimal commas", *about, points, image)
@@ -92,7 +92,7 @@ class VocEditor(Editor):
     def _fix_filename(self, xml: XmlText, image: int) -> Iterator[Fix]:
         """Fix <filename>. It is outdated after images are renamed, and some loaders rely on it."""
         file, element = self.dataset.images.file[image], xml.root.find("filename")
-        written = xml.value(element)
+        written = xml.root.value("filename")
         fits = any(f"/{path}".endswith(f"/{written}") for path in (file, stem_of(file)))
         if element and not fits and not self.shares_annotations(image):
             yield path_fix(Location(xml.file), written, xml.set(element, name_of(file)), image)
@@ -108,7 +108,7 @@ class VocEditor(Editor):
 
 def _with_decimal_points(xml: XmlText, entry: Element) -> list[Edit]:
     return [
-        xml.set(corner, xml.value(corner).replace(",", "."))
+        xml.set(corner, corner.value().replace(",", "."))
         for tag in CORNERS
-        if (corner := entry.find("bndbox", tag)) and _DECIMAL_COMMA.fullmatch(xml.value(corner))
+        if (corner := entry.find("bndbox", tag)) and _DECIMAL_COMMA.fullmatch(corner.value())
     ]

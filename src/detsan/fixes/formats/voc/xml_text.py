@@ -1,87 +1,40 @@
-"""Locates elements in XML text. ElementTree keeps no offsets, and would lose the comments."""
+"""Edits the elements of an XML file in its text, so that comments and spacing are kept."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from xml.sax.saxutils import escape, unescape
+from xml.sax.saxutils import escape
 
+from detsan.datasets.xml_tree import Element, InvalidXmlError, parse_xml
 from detsan.fixes.edits import Splice
-
-_TOKEN = re.compile(
-    r"<!--.*?-->|<!\[CDATA\[.*?\]\]>|<[?!][^>]*>"
-    r"""|<(?P<closing>/?)(?P<tag>[^\s/>]+)(?:"[^"]*"|'[^']*'|[^>"'])*?(?P<empty>/?)>""",
-    re.DOTALL,
-)
-
-
-@dataclass
-class Element:
-    tag: str
-    start: int
-    inner_start: int
-    inner_end: int = 0
-    end: int = 0
-    children: list["Element"] = field(default_factory=list)
-
-    def find(self, *path: str) -> "Element | None":
-        if not path:
-            return self
-        found = (child.find(*path[1:]) for child in self.children if child.tag == path[0])
-        return next(filter(None, found), None)
-
-    def walk(self, tag: str) -> Iterator["Element"]:
-        """Yield the elements with this tag at any depth, in document order."""
-        waiting = [self]
-        while waiting:
-            element = waiting.pop()
-            waiting += reversed(element.children)
-            if element.tag == tag:
-                yield element
 
 
 class XmlText:
-    """An XML file's text and its elements. `root` has no children if the tags are unbalanced."""
+    """An XML file's text and its elements. `root` has no children if the XML is invalid."""
 
     def __init__(self, file: str, text: str) -> None:
-        self.file, self._text = file, text
-        self.root = _parse(text) or Element("", 0, 0)
-
-    def value(self, element: Element | None) -> str:
-        inner = self._text[element.inner_start : element.inner_end] if element else ""
-        return unescape(inner.strip(), {"&quot;": '"', "&apos;": "'"})
+        self.file, self._text, self._data = file, text, text.encode(errors="replace")
+        try:
+            self.root = parse_xml(text)
+        except InvalidXmlError:
+            self.root = Element("")
 
     def set(self, element: Element, value: object) -> Splice:
         """Replace an element's value, keeping the whitespace around it."""
-        inner = self._text[element.inner_start : element.inner_end]
-        written = escape(str(value))
+        start, inner_start, inner_end, end = self._offsets(element)
+        inner, written = self._text[inner_start:inner_end], escape(str(value))
         if inner.strip():
             written = inner.replace(inner.strip(), written, 1)
-        empty = element.end == element.inner_start
-        opening = f"<{element.tag}>" if empty else self._text[element.start : element.inner_start]
-        return Splice(self.file, element.start, element.end, f"{opening}{written}</{element.tag}>")
+        opening = f"<{element.tag}>" if end == inner_start else self._text[start:inner_start]
+        return Splice(self.file, start, end, f"{opening}{written}</{element.tag}>")
 
     def delete(self, element: Element) -> Splice:
         """Remove an element, and its lines too if nothing else is on them."""
-        start = self._text.rfind("\n", 0, element.start) + 1
-        end = self._text.find("\n", element.end) + 1
-        around = self._text[start : element.start] + self._text[element.end : end]
-        if end and not around.strip():
-            return Splice(self.file, start, end)
-        return Splice(self.file, element.start, element.end)
+        start, _, _, end = self._offsets(element)
+        line_start, line_end = self._text.rfind("\n", 0, start) + 1, self._text.find("\n", end) + 1
+        around = self._text[line_start:start] + self._text[end:line_end]
+        if line_end and not around.strip():
+            return Splice(self.file, line_start, line_end)
+        return Splice(self.file, start, end)
 
-
-def _parse(text: str) -> Element | None:
-    above = [Element("", 0, 0)]
-    for token in _TOKEN.finditer(text):
-        if not token["tag"]:
-            continue
-        if not token["closing"]:
-            element = Element(token["tag"], token.start(), token.end(), token.end(), token.end())
-            above[-1].children.append(element)
-            above += [] if token["empty"] else [element]
-        elif above[-1].tag == token["tag"]:
-            element = above.pop()
-            element.inner_end, element.end = token.span()
-        else:
-            return None
-    return next(iter(above[0].children), None) if len(above) == 1 else None
+    def _offsets(self, element: Element) -> list[int]:
+        """Return an element's four offsets in characters."""
+        in_bytes = element.start, element.inner_start, element.inner_end, element.end
+        return [len(self._data[:offset].decode()) for offset in in_bytes]

@@ -1,0 +1,112 @@
+"""Parses XML with expat into elements that know their place, which ElementTree's do not."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.parsers import expat
+
+_DECLARATION = re.compile(r"\A\s*<\?xml[^>]*\?>")
+
+
+class InvalidXmlError(ValueError):
+    def __init__(self, cause: str, message: str, line: int) -> None:
+        super().__init__(cause, message, line)
+        self.cause, self.message, self.line = cause, message, line
+
+
+@dataclass(slots=True, eq=False)
+class Element:
+    """The offsets count the bytes of the text in UTF-8. The inner ones exclude the tags."""
+
+    tag: str
+    attributes: dict[str, str] = field(default_factory=dict)
+    line: int = 0
+    start: int = 0
+    inner_start: int = 0
+    inner_end: int = 0
+    end: int = 0
+    text: str = ""  # before the first child
+    children: list["Element"] = field(default_factory=list)
+
+    def find(self, *path: str) -> "Element | None":
+        if not path:
+            return self
+        found = (child.find(*path[1:]) for child in self.children if child.tag == path[0])
+        return next(filter(None, found), None)
+
+    def value(self, *path: str) -> str:
+        """Return the stripped text at a path, or "" if there is no such element."""
+        element = self.find(*path)
+        return element.text.strip() if element else ""
+
+    def walk(self, tag: str) -> Iterator["Element"]:
+        """Yield the elements with this tag at any depth, in document order."""
+        waiting = [self]
+        while waiting:
+            element = waiting.pop()
+            waiting += reversed(element.children)
+            if element.tag == tag:
+                yield element
+
+
+def parse_xml(content: str) -> Element:
+    """Return the root element. Raises `InvalidXmlError`, also if entities are declared."""
+    # The text is already decoded, and editors leave blank lines before the declaration.
+    content = _DECLARATION.sub(lambda match: re.sub(r"[!-~]", " ", match[0]), content)
+    try:
+        return _TreeBuilder().parse(content.encode(errors="replace"))
+    except expat.ExpatError as error:
+        cause, message = f"xml-error-{error.code}", f"the XML is broken: {error}"
+        raise InvalidXmlError(cause, message, error.lineno) from error
+
+
+class _TreeBuilder:
+    """expat says only where each token starts, so a tag ends where the next token starts."""
+
+    def __init__(self) -> None:
+        self._parser = expat.ParserCreate("utf-8")
+        self._above = [Element("")]
+        self._opened: Element | None = None
+        self._closed: Element | None = None
+
+    def parse(self, data: bytes) -> Element:
+        parser = self._parser
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler, parser.DefaultHandlerExpand = self._text, self._next_token
+        parser.EntityDeclHandler = self._reject_entity
+        try:
+            parser.Parse(data, True)
+        finally:
+            del self._parser  # it is in a cycle with its handlers, and collection may be paused
+        root = self._above[0].children[0]
+        root.end = root.end or len(data)
+        return root
+
+    def _next_token(self, _: str = "") -> int:
+        offset = self._parser.CurrentByteIndex
+        if self._opened:
+            self._opened.inner_start, self._opened = offset, None
+        if self._closed:
+            self._closed.end, self._closed = offset, None
+        return offset
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        element = Element(tag, attributes, self._parser.CurrentLineNumber, self._next_token())
+        self._above[-1].children.append(element)
+        self._above.append(element)
+        self._opened = element
+
+    def _end(self, _: str) -> None:
+        element = self._above.pop()
+        element.inner_end = self._next_token()
+        self._closed = element
+
+    def _text(self, text: str) -> None:
+        self._next_token()
+        element = self._above[-1]
+        if not element.children and (element.text or not text.isspace()):
+            element.text += text
+
+    def _reject_entity(self, *_: object) -> None:
+        message = "the XML declares entities, which are not expanded"
+        raise InvalidXmlError("xml-entities", message, self._parser.CurrentLineNumber)
