@@ -136,9 +136,11 @@ class Builder:
             )
             return
 
-    def report_compatibility(self, rule: str, message: str, file: str, **fields: Any) -> None:
+    def report_compatibility(
+        self, rule: str, message: str, file: str, record: str | None = None, **fields: Any
+    ) -> None:
         """Record something that detsan reads correctly, but other tools do not."""
-        location = Location(str(self.root / file))
+        location = Location(str(self.root / file), record=record)
         self._compatibility.append(Finding(rule, message, location=location, **fields))
 
     def report_unreadable(self, file: str, error: text.UnreadableFileError) -> None:
@@ -161,9 +163,24 @@ class Builder:
         **fields: Any,
     ) -> None:
         """Record a finding about a place in an annotation file. `fields` go to `Finding`."""
+        finding = Finding(rule, message, **fields)
+        self.add_finding(finding, file, line=line, record=record, image=image)
+
+    def add_finding(
+        self,
+        finding: Finding,
+        file: str,
+        *,
+        line: int | None = None,
+        record: str | None = None,
+        image: int | None = None,
+    ) -> None:
         location = Location(str(self.root / file), line, record=record)
-        samples = () if image is None else (Sample(self._name, image, self.images[image].file),)
-        self._findings.append(Finding(rule, message, location=location, samples=samples, **fields))
+        samples = () if image is None else (self.sample(image),)
+        self._findings.append(replace(finding, location=location, samples=samples))
+
+    def sample(self, image: int) -> Sample:
+        return Sample(self._name, image, self.images[image].file)
 
     def finish(
         self, format: Format, traits: Traits, convention: BoxConvention, classes: Mapping[int, str]

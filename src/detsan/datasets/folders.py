@@ -36,11 +36,18 @@ class Listing:
         """Return the files with the same name as this path, ignoring case and Unicode form."""
         return self._by_name.get(folded(name_of(written)), [])
 
+    def is_named_after_image(self, file: str) -> bool:
+        return folded(stem_of(file)) in self._image_stems
+
     def relative(self, path: Path) -> str:
         """Return a path relative to the root, or absolute if it is outside the root."""
         absolute, root = Path(os.path.abspath(path)), Path(os.path.abspath(self.root))
         inside = absolute.is_relative_to(root)
         return (absolute.relative_to(root) if inside else absolute).as_posix()
+
+    @cached_property
+    def _image_stems(self) -> set[str]:
+        return {folded(stem_of(image)) for image in self.images}
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:

@@ -7,23 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from detsan.datasets import text
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
 from detsan.datasets.matching import ANNOTATION_FOLDER
 from detsan.datasets.registry import Rank, Source, readers
 from detsan.datasets.table import Dataset, MaskReading
+from detsan.datasets.unread import first_json_error, reject_unsupported, with_unread_files
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.findings.wording import require_choice
 from detsan.formats import Format
 
-_NATIVE_FORMATS = {  # recognised by a word near the start of the file
-    "<annotations>": "CVAT's own XML",
-    '"shapes"': "LabelMe's JSON",
-    '"completed_by"': "Label Studio's own JSON",
-    '"coordinates"': "CreateML JSON",
-    '"shape_attributes"': "VGG Image Annotator's JSON",
-}
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
 
 
@@ -74,7 +67,7 @@ def _read_folder(folder: Path, format: Format | None, masks: MaskReading | None)
         files = readers()[format].find(listing)
     else:
         format, files = _detect(listing, prefer_masks=masks is not None)
-    return readers()[format].read(Source(listing, files, masks))
+    return with_unread_files(readers()[format].read(Source(listing, files, masks)), listing)
 
 
 def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:
@@ -89,37 +82,33 @@ def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:
             )
         if found:
             return found.popitem()
-    for file in listing.with_suffix(".json", ".xml")[:5]:
-        _reject_native_format(listing.root / file)
+    reject_unsupported(listing)
+    broken = first_json_error(listing)
     raise DetsanError(
         f"{listing.root} is not a dataset that detsan reads: it has "
         f"{counted(len(listing.images), 'image')}, but no annotations for them in a known format "
         f"({', '.join(reader.title for reader in known.values())})"
+        + (f". {broken}" if broken else "")
     )
 
 
-def _reject_native_format(path: Path) -> None:
-    head = text.read_head(path)
-    for word, name in _NATIVE_FORMATS.items():
-        if word in head and '"images"' not in head and '"categories"' not in head:
-            raise DetsanError(f"{path} is {name}. Export it as COCO, YOLO or Pascal VOC.")
-
-
 def _read_file(path: Path, format: Format | None) -> Dataset:
-    suffix = path.suffix.lower()
-    if format is None:
-        _reject_native_format(path)
-    candidates = [r for name, r in readers().items() if format in (None, name)]
-    if fitting := [reader for reader in candidates if suffix in reader.suffixes]:
-        # If no reader knows the content, the first says what is wrong with it.
-        alone = Listing(path.parent, [path.name])
-        reader = next((reader for reader in fitting if reader.find(alone)), fitting[0])
+    suffix, alone = path.suffix.lower(), Listing(path.parent, [path.name])
+    candidates = [reader for name, reader in readers().items() if format in (None, name)]
+    fitting = [reader for reader in candidates if suffix in reader.suffixes]
+    reader = next((reader for reader in fitting if reader.find(alone)), None)
+    if not reader:
+        if format is None:
+            reject_unsupported(alone)
+        of_one_image = any(other.find(alone) for other in candidates)
+        if of_one_image or suffix in (".xml", ".txt", *IMAGE_SUFFIXES):
+            raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
+    # If no reader knows the content, the first says what is wrong with it.
+    if reader := reader or next(iter(fitting), None):
         if reader.read_file:
             return reader.read_file(path)
         listing = Listing(_root_of(path))
         return reader.read(Source(listing, [listing.relative(path)]))
-    if suffix in (".xml", ".txt", *IMAGE_SUFFIXES):
-        raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
     if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise DetsanError(f"{path} is an archive. Unpack it, and give the folder.")
     kind = candidates[0].title if format else "a dataset"

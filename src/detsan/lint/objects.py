@@ -11,6 +11,7 @@ from detsan.datasets.table import NO_ID
 from detsan.findings import counted
 from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import Fault, Purpose, kept_rows
+from detsan.lint.rounded_twins import find_rounded_twins
 from detsan.lint.segmentations import MaskScan, mixed_kinds
 from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers
@@ -34,6 +35,7 @@ def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> li
     to_check = kept_rows(faults, "objects", count)
     for rows in _sources_of_one_convention(dataset):
         faults += _check_rows(dataset, rows[to_check[rows]], size_hw, extent_xyxy)
+    faults.append(find_rounded_twins(dataset, size_hw, kept_rows(faults, "objects", count)))
     if has_separate_masks:
         faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
     return [*faults, _crowded(dataset)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain, repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import msgspec
@@ -68,6 +68,7 @@ class Annotations:
         self.image_ids, self.category_ids = Ids(), Ids()
         self.broken: dict[int, Broken] = {}
         self.text_id: str | None = None  # the first annotation id that is a string
+        self.keypoint_values: dict[int, int] = {}  # how many numbers, in the rows that have any
         self._batches: list[dict[str, NDArray[Any]]] = []
         self._masks = bytearray()
         self.add([])
@@ -94,6 +95,9 @@ class Annotations:
             self.broken |= {start + n: batch[n] for n in np.flatnonzero(~valid).tolist()}
             batch = [a for a in batch if isinstance(a, Annotation)]
             position, unboxed = position[valid], unboxed[valid]
+        if any(map(attrgetter("keypoints"), batch)):
+            lists = enumerate((a.keypoints for a in batch), len(self.image_ids))
+            self.keypoint_values |= {row: len(k) for row, k in lists if k and isinstance(k, list)}
         self.image_ids.add([a.image_id for a in batch])
         self.category_ids.add([a.category_id for a in batch])
         ids, crowds = [a.id for a in batch], [a.iscrowd for a in batch]

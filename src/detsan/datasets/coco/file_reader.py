@@ -9,10 +9,11 @@ from detsan.datasets.builder import Builder, Columns
 from detsan.datasets.coco.annotations import Ids
 from detsan.datasets.coco.categories import spellings
 from detsan.datasets.coco.document import Document
-from detsan.datasets.coco.records import Broken, Id, Image
+from detsan.datasets.coco.records import Broken, Category, Id, Image
 from detsan.datasets.folders import Listing, as_posix
 from detsan.datasets.matching import locate, split_of, split_of_source
 from detsan.datasets.table import NO_ID, Field, name_annotation
+from detsan.findings import counted
 from detsan.targets.objects import Integers
 
 _NO_IMAGE = -1
@@ -56,6 +57,7 @@ class FileReader:
         image = annotations.image_ids.mapped(lambda i: self._image_of.get(i, _NO_IMAGE))
         columns, masks = annotations.table()
         self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
+        self._report_keypoints(columns, image)
         broken_images = [self._report_broken(b, n) for n, b in annotations.broken.items()]
 
         # If two splits share an image, it keeps the objects from the first.
@@ -106,6 +108,30 @@ class FileReader:
             if (image_id := image_ids[row]) not in self._lost_images:
                 message = f"no image has the id {image_id!r}"
                 self._report("id-dangling", message, name_annotation(number, position), None)
+
+    def _report_keypoints(self, columns: Columns, images: Integers) -> None:
+        """Report the annotations that do not have the keypoints that their category declares."""
+        annotations = self._document.annotations
+        declared = {
+            spelling: len(category.keypoints)
+            for category in self._document.categories
+            if isinstance(category, Category) and isinstance(category.keypoints, list)
+            for spelling in spellings(category.id)
+        }
+        for row, count in annotations.keypoint_values.items():
+            category = annotations.category_ids[row]
+            expected = 0 if category is None else declared.get(category, 0)
+            if expected and count != 3 * expected and images[row] != _NO_IMAGE:
+                self._builder.report_compatibility(
+                    "target-count-mismatch",
+                    f"an annotation has {count} keypoint values, but its category's "
+                    f"{counted(expected, 'keypoint')} need {3 * expected}",
+                    self._file,
+                    record=name_annotation(columns["id"][row], columns["position"][row]),
+                    samples=(self._builder.sample(int(images[row])),),
+                    why="Keypoints are told apart by position, and a loader cannot stack these.",
+                    help="Write 0, 0, 0 for a keypoint that is not labelled.",
+                )
 
     def _report_broken(self, record: Broken, position: int) -> int | None:
         """Report an unreadable annotation, and return its image row if that is known."""

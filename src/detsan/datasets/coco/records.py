@@ -29,11 +29,13 @@ class Annotation(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw()  # most of the file, and rarely needed
     iscrowd: bool | float | None = None
     area: Any = None  # detsan never uses it, so any value is accepted
+    keypoints: Any = None  # they are only counted
 
 
 class Category(msgspec.Struct, gc=False):
     id: Id
     name: str | int | None = None
+    keypoints: Any = None
 
 
 @dataclass(frozen=True)

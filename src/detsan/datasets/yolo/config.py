@@ -99,7 +99,9 @@ def _candidate_paths(folder: Path, base: str, written: str) -> Iterator[Path]:
     # Keep the split's name: without it, train/images would match the images of every split.
     last = max((n for n, part in enumerate(parts) if split_named([part])), default=len(parts) - 1)
     # `path` is often relative to a parent folder, or comes from another computer.
-    for start_folder in (folder, folder / name_of(base.rstrip("/")), folder / base):
+    steps = [step for step in base.split("/") if step not in ("", "..")]
+    endings = (folder.joinpath(*steps[start:]) for start in reversed(range(len(steps))))
+    for start_folder in (folder, *endings, folder / base):
         yield from (start_folder.joinpath(*parts[start:]) for start in range(last + 1))
     yield Path(base, written)
     yield folder / ".." / base / written

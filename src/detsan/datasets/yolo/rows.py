@@ -26,6 +26,12 @@ def parse_row(line: str, keypoints: bool) -> Row:
     category, values = read_numbers(line)
     if len(values) == 4 or (keypoints and len(values) > 4):
         return category, values[:4], b""
+    if _has_keypoints(values):
+        raise InvalidRecordError(
+            "keypoints",
+            f"a row looks like a box and {counted(len(values[4::3]), 'keypoint')}; to read it so, "
+            f"put `kpt_shape: [{len(values[4::3])}, 3]` in a data.yaml",
+        )
     if len(values) < 6:
         count = counted(len(values) + 1, "value")
         raise InvalidRecordError(
@@ -34,6 +40,12 @@ def parse_row(line: str, keypoints: bool) -> Row:
     if not all(map(math.isfinite, values)):
         return category, [math.nan] * 4, b""
     return category, polygon_box(values), msgspec.json.encode([values])
+
+
+def _has_keypoints(values: list[float]) -> bool:
+    """Whether a box is followed by x, y and visibility. No polygon in 0..1 has a 2."""
+    visibilities = set(values[6::3])
+    return len(values) % 3 == 1 and 2 in visibilities and visibilities <= {0, 1, 2}
 
 
 def read_numbers(line: str) -> tuple[int, list[float]]:

@@ -78,6 +78,14 @@ RULES = (
         drops_data=True,
     ),
     Rule(
+        "annotation-unread",
+        "note",
+        summary="An annotation file, a list of images or a shape was passed over.",
+        why="Nothing in it is checked or used for training.",
+        help="If it should be used, give its path, or choose its format with --format.",
+        example="val_labels.csv, beside the COCO file that was read",
+    ),
+    Rule(
         "file-encoding",
         "note",
         summary="An annotation file has a byte order mark, or is not UTF-8.",

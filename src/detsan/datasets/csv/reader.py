@@ -1,0 +1,141 @@
+"""Reads the rows of CSV files, and groups them by image."""
+
+import re
+from pathlib import Path
+from unicodedata import normalize
+
+from detsan.datasets import spreadsheets, text
+from detsan.datasets.builder import Builder
+from detsan.datasets.csv.columns import CORNERS, RETINANET, Columns, from_header, starts_table
+from detsan.datasets.drawn import Place, Sheet, build_dataset, parse_files, shapes
+from detsan.datasets.drawn.sheets import UNNAMED_CLASS
+from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folded, name_of, stem_of
+from detsan.datasets.registry import Rank, Reader, Source
+from detsan.datasets.sniffing import find_by_head
+from detsan.datasets.splits import split_named
+from detsan.datasets.table import Dataset, Traits
+from detsan.datasets.text import InvalidRecordError
+from detsan.findings import Finding
+
+_CLASS_FILE = re.compile(r"_?class(es|_?(names|map|mapping|list|ids))?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_NO_TABLE = (
+    "is not a table of boxes. It needs the columns filename, class, xmin, ymin, xmax and ymax and "
+    "no score, or else no header and rows of path, x1, y1, x2, y2 and class."
+)
+
+
+def find_annotations(listing: Listing) -> list[str]:
+    return find_by_head(
+        listing, spreadsheets.SUFFIXES, lambda head: spreadsheets.find_start(head, starts_table)
+    )
+
+
+def read_csv(source: Source) -> Dataset:
+    listing, builder = source.listing, Builder(source.listing.root)
+    classes = _read_classes(builder, listing, source.files)
+    parser = _Parser(builder, listing, classes)
+    sheets = parse_files(builder, "csv", source.files, parser.parse)
+    return build_dataset(builder, listing, "csv", Traits(class_ids=bool(classes)), sheets, classes)
+
+
+class _Parser:
+    def __init__(self, builder: Builder, listing: Listing, classes: dict[int, str]) -> None:
+        self._builder, self._classes = builder, classes
+        self._names = set(classes.values())
+        self._suffixes = {folded(stem_of(f)): f[f.rindex(".") :] for f in listing.images}
+
+    def parse(self, file: str) -> list[Sheet]:
+        path, content = self._builder.root / file, self._builder.read_text(file)
+        if not (start := spreadsheets.find_start(content, starts_table)):
+            raise text.UnreadableFileError(path, _NO_TABLE if content.strip() else "is empty")
+        rows = spreadsheets.read_rows(path, content, start[0])
+        header = next((cells for line, cells in rows if line == start[1]), [])
+        columns = from_header(header) or RETINANET
+        sheets: dict[tuple[str, str], Sheet] = {}
+        for position, (line, cells) in enumerate(rows):
+            is_title = line < start[1] and (columns is not RETINANET or len(cells) == 1)
+            is_header = columns is not RETINANET and cells == header  # joined files repeat it
+            if not (is_title or is_header or (len(cells) == 1 and cells[0].startswith("#"))):
+                self._add_row(sheets, columns, cells, Place(position, line), len(header))
+        return list(sheets.values())
+
+    def _add_row(
+        self,
+        sheets: dict[tuple[str, str], Sheet],
+        columns: Columns,
+        cells: list[str],
+        place: Place,
+        header_length: int,
+    ) -> None:
+        row = {name: cells[n] if n < len(cells) else "" for name, n in columns.items()}
+        image, split = self._image(row["file"]), row.get("split", "")
+        sheet = sheets.setdefault((image, split), Sheet(image, split=split_named([split])))
+        with sheet.reading(place):
+            if not image:
+                message = f"the row {text.quoted(', '.join(cells))} names no image file"
+                raise InvalidRecordError("missing-file_name", message)
+            if len(cells) > (expected := max(header_length, len(RETINANET))):
+                message = f"a row has {len(cells)} cells, not {expected}"
+                raise InvalidRecordError("value-count", message)
+            if row.get("width") and row.get("height"):
+                sheet.declare_size(_number(row, "height"), _number(row, "width"))
+            if any(row.get(name) for name in (*CORNERS, "class")):  # else it is background
+                box = shapes.Shape(tuple(_number(row, corner) for corner in CORNERS))
+                self._add_box(sheet, row.get("class", UNNAMED_CLASS), box, place)
+
+    def _add_box(self, sheet: Sheet, name: str, box: shapes.Shape, place: Place) -> None:
+        if name not in self._names and re.fullmatch(r"\d{1,9}", name):
+            name = self._classes.get(int(name), name)
+        sheet.add(name, box, place)
+        if self._names and sheet.objects[-1].name not in self._names:
+            message = f"the class {text.quoted(sheet.objects.pop().name)} is not in the class list"
+            advice = "Declare the class, or correct the object's class."
+            sheet.lose(Finding("label-out-of-range", message, "error", help=advice), place)
+
+    def _image(self, written: str) -> str:
+        """Return the path with its suffix, which ids lack, or "" if it cannot be an image."""
+        path = as_posix(written)
+        if path.lower().endswith(IMAGE_SUFFIXES):
+            return path
+        if suffix := self._suffixes.get(folded(name_of(path))):
+            return path + suffix
+        return path if re.search(r"\d|\.\w", path) else ""
+
+
+def _number(row: dict[str, str], name: str) -> float:
+    written = row[name]
+    if _THOUSANDS.fullmatch(written):
+        message = f"{name} is {written!r}, where the comma may mark decimals or thousands"
+        raise InvalidRecordError("decimal-comma", f"{message}; use a point, or no mark")
+    is_decimal = _DECIMAL_COMMA.fullmatch(written)
+    return shapes.number(written.replace(",", ".") if is_decimal else written, name)
+
+
+def _read_classes(builder: Builder, listing: Listing, tables: list[str]) -> dict[int, str]:
+    """Read RetinaNet's classes.csv, with a name and an id in each row."""
+    for file in listing.with_suffix(*spreadsheets.SUFFIXES):
+        is_named_so = _CLASS_FILE.fullmatch(stem_of(file)) and file not in tables
+        if is_named_so and (classes := _parse_classes(builder.root / file)):
+            return classes
+    return {}
+
+
+def _parse_classes(path: Path) -> dict[int, str]:
+    def fits(cells: list[str]) -> bool:
+        return len(cells) >= 2 and not any(cells[2:]) and bool(re.fullmatch(r"\d{1,9}", cells[1]))
+
+    content = text.read_text(path)
+    if not (start := spreadsheets.find_start(content, fits)):
+        return {}
+    classes: dict[int, str] = {}
+    for line, cells in spreadsheets.read_rows(path, content, start[0]):
+        if fits(cells):
+            name = normalize("NFC", cells[0])
+            if classes.setdefault(int(cells[1]), name) != name:
+                raise text.UnreadableFileError(path, f"gives two classes the id {cells[1]}", line)
+    return classes
+
+
+READER = Reader("CSV", Rank.ORIGINAL, find_annotations, read_csv, spreadsheets.SUFFIXES)

@@ -1,0 +1,1 @@
+"""Reads "CVAT for images": one XML file for a task or a project."""

@@ -1,0 +1,1 @@
+"""Reads LabelMe: one JSON file per image. AnyLabeling and X-AnyLabeling save the same."""

@@ -1,0 +1,54 @@
+"""Splits CSV into rows, as people and spreadsheets save it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from detsan.datasets import text
+
+Row = tuple[int, list[str]]  # its line, and its stripped cells
+
+SUFFIXES = (".csv", ".tsv")
+_SEPARATORS = ",;\t|"
+_MIN_SEPARATORS = 4  # in a row with a file and a box
+_ROWS_TO_SEARCH = 50  # a title may come first
+
+
+def find_start(content: str, fits: Callable[[list[str]], object]) -> tuple[str, int] | None:
+    """Return the separator with which an early row fits, and that row's line."""
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):
+            for cells in islice(reader, _ROWS_TO_SEARCH):
+                if fits([cell.strip() for cell in cells]):
+                    return separator, reader.line_num
+    return None
+
+
+def read_rows(path: Path, content: str, separator: str) -> list[Row]:
+    """Return the rows that are not empty, without their empty last cells."""
+    reader = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for written in reader:
+            cells = [cell.strip() for cell in written]
+            while cells and not cells[-1]:
+                cells.pop()
+            # An open quote swallows the rows after it, with their separators.
+            if any(cell.partition("\n")[2].count(separator) >= _MIN_SEPARATORS for cell in cells):
+                raise csv.Error("a quote is not closed")
+            if cells:
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise text.InvalidSyntaxError(path, f"is not valid CSV: {error}", line) from error
+    return rows
+
+
+def column_key(title: str) -> str:
+    """Normalise a column's title: "X Min", "x_min" and "xmin (px)" are all "xmin"."""
+    return re.sub(r"\(.*\)|[\W_]+", "", title.casefold())
