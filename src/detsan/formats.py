@@ -4,3 +4,5 @@ from typing import Literal
 
 # A name registers the `READER` in datasets/NAME/reader.py, with "_" for "-" in the folder's name.
 Format = Literal["coco", "yolo", "voc", "masks", "labelme", "cvat", "label-studio", "csv", "via"]
+
+WritableFormat = Literal["coco", "yolo"]

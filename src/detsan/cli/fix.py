@@ -10,6 +10,7 @@ import typer
 from detsan.cli.options import DatasetFormat, MaskReading
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
+from detsan.formats import WritableFormat
 
 if TYPE_CHECKING:
     from detsan.fixes import Repair
@@ -22,6 +23,10 @@ def fix(
     ],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the copy.")
+    ] = None,
+    to: Annotated[
+        WritableFormat | None,
+        typer.Option(help="The copy's format. Default: that of the dataset."),
     ] = None,
     diff: Annotated[
         bool, typer.Option("--diff", help="Show every change, and make no copy.")
@@ -53,6 +58,7 @@ def fix(
         repair = api.fix(
             dataset,
             out=out,
+            to=to,
             diff=diff,
             unsafe_fixes=unsafe_fixes,
             format=format,

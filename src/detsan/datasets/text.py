@@ -88,7 +88,7 @@ def decode(data: bytes) -> str:
 
     Code pages are not guessed: a list of classes has too few words to tell them apart.
     """
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     if not encoding.startswith("utf-8"):
         return data.decode(encoding, errors="replace")
     data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]

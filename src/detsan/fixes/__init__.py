@@ -1,10 +1,22 @@
 """Writes a repaired copy of a dataset. Nothing here imports torch or writes to the source.
 
 `lint` finds the problems. `safe` and `unsafe` say how to fix each rule, the editors in `formats`
-turn that into text edits, and `working_copy` applies them. `repair` runs these steps.
+turn that into text edits, and `working_copy` applies them. `repair` runs these steps, and
+`conversion` writes their result in another format.
 """
 
 from detsan.fixes.changes import CHANGE_LIST, Change, Repair
+from detsan.fixes.conversion import convert
+from detsan.fixes.formats import EDITORS
 from detsan.fixes.repair import RepairJob, preview, write_copy
 
-__all__ = ["CHANGE_LIST", "Change", "Repair", "RepairJob", "preview", "write_copy"]
+__all__ = [
+    "CHANGE_LIST",
+    "EDITORS",
+    "Change",
+    "Repair",
+    "RepairJob",
+    "convert",
+    "preview",
+    "write_copy",
+]

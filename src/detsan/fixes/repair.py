@@ -19,7 +19,7 @@ from detsan.fixes.formats import EDITORS
 from detsan.fixes.inventory import Inventory, take_inventory
 from detsan.fixes.planning import guessable, plan
 from detsan.fixes.working_copy import ENCODING_RULE, WorkingCopy
-from detsan.lint import Progress, inspect
+from detsan.lint import Inspection, Progress, inspect
 from detsan.lint.faults import severity_rank
 
 _MAX_ROUNDS = 12  # an object gets one fix per round; none has needed even half this many
@@ -44,10 +44,10 @@ def write_copy(job: RepairJob, out: Path) -> Repair:
         check_destination(out, inventory.folders.values())
         with output_folder(out) as root:
             copy = _make_copy(inventory, root, link=False)
-            repair = _repair(job, inventory, copy)
+            repair, _ = _repair(job, inventory, copy)
             copy.write(CHANGE_LIST, change_list(repair.changes, repair.summary))
     except OSError as error:
-        raise _failure(error, f"cannot make the copy in {out}") from error
+        raise failure(error, f"cannot make the copy in {out}") from error
     return repair
 
 
@@ -57,10 +57,17 @@ def preview(job: RepairJob) -> Repair:
         inventory = take_inventory(job.path, job.dataset)
         with TemporaryDirectory(prefix="detsan-") as scratch:
             copy = _make_copy(inventory, Path(scratch, job.dataset.name or "copy"), link=True)
-            repair = _repair(job, inventory, copy)
+            repair, _ = _repair(job, inventory, copy)
     except OSError as error:
-        raise _failure(error, "cannot preview the repair") from error
+        raise failure(error, "cannot preview the repair") from error
     return replace(repair, findings=tuple(_in_source(f, copy, inventory) for f in repair.findings))
+
+
+def repair_links(job: RepairJob, root: Path) -> tuple[Repair, Inspection, WorkingCopy]:
+    """Repair a folder of links to the source, and also return its last inspection."""
+    inventory = take_inventory(job.path, job.dataset)
+    copy = _make_copy(inventory, root, link=True)
+    return *_repair(job, inventory, copy), copy
 
 
 def _make_copy(inventory: Inventory, root: Path, link: bool) -> WorkingCopy:
@@ -70,7 +77,7 @@ def _make_copy(inventory: Inventory, root: Path, link: bool) -> WorkingCopy:
     )
 
 
-def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Repair:
+def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> tuple[Repair, Inspection]:
     source, policy = job.dataset, job.policy
     moved = inventory.moved(source, copy.root)
     _make_self_contained(moved, inventory, copy, policy)
@@ -91,7 +98,7 @@ def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Repair:
     }
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
     rules = () if job.unsafe else tuple(sorted(guessable(context, policy)))
-    return Repair(tuple(copy.changes), tuple(findings), rules, summary)
+    return Repair(tuple(copy.changes), tuple(findings), rules, summary), inspection
 
 
 def _make_self_contained(
@@ -141,6 +148,6 @@ def _in_source(finding: Finding, copy: WorkingCopy, inventory: Inventory) -> Fin
     )
 
 
-def _failure(error: OSError, doing: str) -> DetsanError:
+def failure(error: OSError, doing: str) -> DetsanError:
     place = f" ({error.filename})" if error.filename else ""
     return DetsanError(f"{doing}: {error.strerror or error}{place}")

@@ -126,4 +126,4 @@ def _of_counts(counts: bytes, size_hw: tuple[int, int]) -> Shape:
 
 def _turned(points: Floats, degrees: float) -> Floats:
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    return points @ np.array([[cos, sin], [-sin, cos]])
+    return np.asarray(points @ [[cos, sin], [-sin, cos]])

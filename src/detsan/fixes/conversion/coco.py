@@ -1,0 +1,63 @@
+"""Writes a dataset as annotations/instances_SPLIT.json and images/SPLIT/."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from detsan.datasets.run_lengths import Rle
+from detsan.datasets.segmentation import is_drawable
+from detsan.fixes.conversion.output import Output
+from detsan.fixes.geometry import polygon_area
+
+
+def write_coco(output: Output) -> None:
+    """An image's id is its row plus one, and so is an annotation's."""
+    dataset = output.dataset
+    # Most trainers of COCO keep class 0 for the background.
+    shift = int(dataset.category_ids[:1] == (0,))
+    ids = [category + shift for category in dataset.category_ids]
+    categories = [{"id": n, "name": name} for n, name in zip(ids, dataset.class_names, strict=True)]
+    for split in dataset.splits:
+        images, annotations = [], []
+        for image in output.images_of(split):
+            entry = {"id": image + 1, "file_name": output.add_image(image, f"images/{split}")}
+            images.append(entry | _size(output, image))
+            annotations += [_annotation(output, row, ids) for row in output.objects_of(image)]
+        if images:
+            document = {"images": images, "categories": categories, "annotations": annotations}
+            output.write(f"annotations/instances_{split}.json", msgspec.json.encode(document))
+
+
+def _size(output: Output, image: int) -> dict[str, int]:
+    """Keep a declared size even if it is wrong, so that the mismatch is not hidden."""
+    declared = output.dataset.images.declared_size_hw[image]
+    height, width = output.size_hw[image] if np.isnan(declared).any() else declared
+    return {} if np.isnan(height) else {"width": round(width), "height": round(height)}
+
+
+def _annotation(output: Output, row: int, ids: list[int]) -> dict[str, Any]:
+    objects = output.dataset.objects
+    left, top, right, bottom = output.pixels_xyxy[row].tolist()
+    box = [round(value, 4) for value in (left, top, right - left, bottom - top)]
+    area = box[2] * box[3]
+    try:
+        mask = output.mask_of(row)
+        if isinstance(mask, Rle):
+            area = int(mask.runs()[1::2].sum())
+        elif mask:
+            area = sum(polygon_area(np.reshape(p, (-1, 2))) for p in filter(is_drawable, mask))
+    except ValueError:
+        mask = None
+        output.note_object(row, "leave out a mask", "it cannot be read")
+    if objects.difficult[row]:
+        output.note_object(row, "drop the flag difficult", "COCO has none, so the object is scored")
+    return {
+        "id": row + 1,
+        "image_id": int(objects.image[row]) + 1,
+        "category_id": ids[objects.label[row]],
+        "bbox": box,
+        "area": round(area, 4) if np.isfinite(area) else 0,
+        "iscrowd": int(objects.crowd[row]),
+        "segmentation": mask or [],
+    }

@@ -1,0 +1,99 @@
+"""Repairs a dataset in a temporary folder of links, and writes the result in another format.
+
+A format with no editor is first written as COCO, faults included, and repaired as that.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from detsan.datasets import Dataset, read_dataset
+from detsan.errors import DetsanError
+from detsan.findings import Finding
+from detsan.fixes.changes import CHANGE_LIST, Change, Repair, change_list
+from detsan.fixes.conversion.coco import write_coco
+from detsan.fixes.conversion.output import Output
+from detsan.fixes.conversion.provenance import Provenance
+from detsan.fixes.conversion.yolo import write_yolo
+from detsan.fixes.destination import check_destination, output_folder
+from detsan.fixes.formats import EDITORS
+from detsan.fixes.repair import RepairJob, failure, repair_links
+from detsan.formats import WritableFormat
+from detsan.lint import inspect
+from detsan.lint.faults import condense
+
+_WRITERS: dict[WritableFormat, Callable[[Output], None]] = {"coco": write_coco, "yolo": write_yolo}
+_OTHER_FIELDS = (
+    "only images, splits, classes, boxes and masks are written; any keypoints, attributes, tags, "
+    "ids and other files stay in the source"
+)
+
+
+def convert(job: RepairJob, to: WritableFormat, out: Path | None) -> Repair:
+    """Write the repaired dataset to `out`, or with no `out` only return what would change."""
+    try:
+        with TemporaryDirectory(prefix="detsan-") as scratch:
+            if out is None:
+                return _convert(job, to, Path(scratch), None)
+            check_destination(out, [job.dataset.root])
+            with output_folder(out) as root:
+                repair = _convert(job, to, Path(scratch), root)
+                (root / CHANGE_LIST).write_bytes(change_list(repair.changes, repair.summary))
+            return repair
+    except OSError as error:
+        raise failure(error, f"cannot convert {job.path}") from error
+
+
+def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None) -> Repair:
+    source, changes, stage = job.dataset, list[Change](), None
+    if source.format not in EDITORS:
+        stage = Output(inspect(source, "decode", job.progress), scratch / "coco", link=True)
+        write_coco(stage)
+        job = replace(job, path=stage.root, dataset=_read_back(stage, "coco"), masks=None)
+    repair, inspection, copy = repair_links(job, scratch / "repaired" / (source.name or "copy"))
+    output = Output(inspection, out or scratch / "converted", link=out is None)
+    _WRITERS[to](output)
+    output.note_dataset(f"write the dataset as {to.upper()}", _OTHER_FIELDS)
+    written = _read_back(output, to)
+    if source.traits.class_ids and source.category_ids != written.category_ids:
+        reason = f"they keep their order and names, and start at {written.category_ids[0]}"
+        output.note_dataset("renumber the classes", reason)
+
+    provenance = Provenance(source, copy, stage)
+    changes += map(provenance.of_source_change, stage.changes if stage else ())
+    changes += map(provenance.of_repair, repair.changes)
+    changes += map(provenance.of_conversion, output.changes)
+    # Records that could not be read are not in the copy, so checking it would not show them.
+    unread = source.findings if stage else map(provenance.of_finding, inspection.dataset.findings)
+    left = inspect(written, "decode", job.progress).findings()
+    if out is None:  # the preview's folder will be gone
+        left = tuple(_inside(finding, output.root) for finding in left)
+    summary = {
+        "images_before": len(source.images),
+        "objects_before": len(source.objects),
+        "images_after": len(written.images),
+        "objects_after": len(written.objects),
+    }
+    findings = condense(job.policy.apply([*unread, *left]))
+    return Repair(tuple(changes), findings, repair.guessable, summary)
+
+
+def _read_back(output: Output, format: WritableFormat) -> Dataset:
+    try:
+        return read_dataset(output.root, format)
+    except DetsanError as error:
+        reasons = (f" ({c.image}: {c.reason})" for c in output.changes if c.image)
+        raise DetsanError(
+            f"no image with objects can be written as {format.upper()}{next(reasons, '')}. "
+            "`detsan check` shows the dataset's problems."
+        ) from error
+
+
+def _inside(finding: Finding, root: Path) -> Finding:
+    if not (place := finding.location):
+        return finding
+    return replace(
+        finding, location=replace(place, file=os.path.relpath(place.file, root)), evidence={}
+    )
