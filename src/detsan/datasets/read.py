@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
+
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
 from detsan.datasets.matching import ANNOTATION_FOLDER
 from detsan.datasets.registry import Rank, Source, readers
@@ -39,7 +41,7 @@ def read_dataset(
     path = Path(os.path.expanduser(path))
     if not os.path.exists(path):
         raise DetsanError(f"there is no file or folder {path}")
-    with gc_paused():
+    with gc_paused(), np.errstate(all="ignore"):  # invalid numbers may be of any size
         is_folder = os.path.isdir(path)
         dataset = _read_folder(path, format, masks) if is_folder else _read_file(path, format)
     if not len(dataset.images):

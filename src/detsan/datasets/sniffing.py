@@ -20,17 +20,16 @@ def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
 def find_by_head(
     listing: Listing, suffixes: tuple[str, ...], fits: Callable[[str], object]
 ) -> list[str]:
-    """Find the files whose start fits, and their empty siblings that are named after a split."""
-    found = []
+    """Find the files whose start fits. If there are any, an empty file of a split counts too."""
+    fitting, empty = [], []
     for files in by_folder(listing.with_suffix(*suffixes)).values():
-        misses, fitting, empty = 0, [], []
+        misses = 0
         # Files that are named after an image come last, so that they cannot hide an export.
         for file in sorted(files, key=listing.is_named_after_image):
             if fits(head := text.read_head(listing.root / file)):
                 fitting.append(file)
-            elif not head.strip() and split_of_source(file) in ("train", "val"):
-                empty.append(file)
             elif (misses := misses + 1) > _MISSES_PER_FOLDER:
                 break
-        found += [*fitting, *empty] if fitting else []
-    return found
+            elif not head.strip() and split_of_source(file) in ("train", "val"):
+                empty.append(file)
+    return fitting and fitting + empty

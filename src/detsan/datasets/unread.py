@@ -23,7 +23,9 @@ _UNSUPPORTED = {
     "Supervisely JSON": r'"classTitle"\s*:',
     "a VIA 3 project": r'"vid_list"\s*:',
     "Labelbox JSON": r'"data_row"\s*:',
-    "boxes in unknown columns": r"(?i)\A[^\n{<]*[,;\t]\W*(bbox\w*|x_?min|x_?cent(er|re)|x\W+y)\b",
+    "boxes with scores or in unknown columns": (
+        r"(?i)\A[^\n{<]*[,;\t]\W*(bbox\w*|x_?min|x_?cent(er|re)|x\W+y)\b"
+    ),
 }
 _FILES_TO_SNIFF = 20  # per folder
 _CONVERT = "Convert it to COCO, YOLO or Pascal VOC."

@@ -1,10 +1,10 @@
 """Finds the images of sheets, and fills the table with their objects."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 
 from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
@@ -31,8 +31,7 @@ def parse_files(
     parsed, errors = {}, {}
     for file in sorted(files, key=lambda file: _SPLIT_ORDER.index(split_of_source(file))):
         try:
-            with np.errstate(all="ignore"):  # invalid numbers may be of any size
-                parsed[file] = parse(file)
+            parsed[file] = parse(file)
         except text.UnreadableFileError as error:
             errors[file] = error
     for file, failure in errors.items():
@@ -92,10 +91,14 @@ class _Filler:
 
     def add_file(self, listing: Listing, file: str, sheets: list[Sheet]) -> None:
         builder, source = self._builder, self._builder.add_source(file)
+        if not sheets and split_of_source(file) != "test":
+            message = f"{name_of(file)} lists no images"
+            builder.report("annotation-missing", message, file, help="Export it again.")
         for sheet in sheets:
             if not sheet.image:
                 self._report(file, sheet, None)
-        sheets = [sheet for sheet in sheets if sheet.image]
+        # Sorted, so that sorting a file's rows does not change which images are held out.
+        sheets = sorted((sheet for sheet in sheets if sheet.image), key=attrgetter("image"))
         files, split = [sheet.image for sheet in sheets], None
         if not self._traits.file_per_image:
             files, split = locate(listing, list(map(as_posix, files)), file), split_of_source(file)

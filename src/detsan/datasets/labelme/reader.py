@@ -45,8 +45,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_labelme(source: Source) -> Dataset:
     listing, builder = source.listing, Builder(source.listing.root)
-    with np.errstate(all="ignore"):  # invalid numbers may be of any size
-        sheets = {file: _read_sheet(listing, file) for file in source.files}
+    sheets = {file: _read_sheet(listing, file) for file in source.files}
     paired: dict[str, list[str]] = {}
     for image, file in pair(sheets, listing.images).items():
         paired.setdefault(file, []).append(image)
@@ -84,7 +83,7 @@ def _read_sheet(listing: Listing, file: str) -> Sheet:
 
 
 def _add_shape(sheet: Sheet, entry: dict[str, Any], place: Place) -> None:
-    label, kind = entry.get("label"), str(entry.get("shape_type") or "polygon").lower()
+    label, kind = entry.get("label"), str(entry.get("shape_type") or "polygon").strip().lower()
     if label in _NO_OBJECT or kind not in ("rectangle", "circle", "mask", *_POLYGONS):
         sheet.skip(str(label) if label in _NO_OBJECT else kind, place)
         return

@@ -78,7 +78,7 @@ def _read_shape(fields: dict[str, Any]) -> shapes.Shape | None:
     def numbers(*names: str) -> list[float]:
         return [shapes.number(fields.get(name), name) for name in names]
 
-    kind = fields.get("name")
+    kind = str(fields.get("name") or "").strip().lower()
     if kind == "rect":
         x, y, width, height = numbers("x", "y", "width", "height")
         return shapes.Shape((x, y, x + width, y + height))
