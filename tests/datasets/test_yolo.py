@@ -134,7 +134,8 @@ def test_broken_yaml_names_its_line_and_the_labels_are_still_read(tmp_path):
 def test_an_empty_file_is_not_skipped(tmp_path, emptied):
     write_yolo(tmp_path, BOTH, "train: images/train\nval: val.txt\nnc: 2")
     file = write(tmp_path / emptied, "")
-    assert [finding.location.file for finding in read_dataset(tmp_path).findings] == [str(file)]
+    findings = [f for f in read_dataset(tmp_path).findings if f.severity != "note"]
+    assert [finding.location.file for finding in findings] == [str(file)]
 
 
 @pytest.mark.parametrize("config", [None, "train: images/train\nval: images/val\nnc: 2"])

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from dataset_files import (
     ROW,
@@ -16,7 +15,7 @@ WHOLE = {"area": 200, "iscrowd": 0}
 
 @pytest.mark.parametrize(("count", "found"), [(2000, []), (2001, ["image-crowded"])])
 def test_a_crowded_image(tmp_path, count, found):
-    rows = "\n".join(f"0 {x:.5f} 0.5 0.1 0.1" for x in np.linspace(0.1, 0.9, count))
+    rows = "\n".join(f"0 {0.1 + n % 50 / 64} {0.1 + n // 50 / 64} 0.1 0.1" for n in range(count))
     write_yolo(tmp_path, {"train/a": rows})
     assert rules(errors_and_warnings(tmp_path)) == found
 

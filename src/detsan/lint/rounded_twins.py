@@ -31,9 +31,8 @@ def find_rounded_twins(dataset: Dataset, size_hw: Floats, valid: Flags) -> Fault
         close = close[key[close + lag] - key[close] <= _MAX_PX]
         ones, others = order[close], order[close + lag]
         shorter = (corners[ones, 2:] - corners[ones, :2]).min(1)
-        same = np.abs(corners[ones] - corners[others]).max(1) <= np.minimum(
-            _MAX_PX, _MAX_SHARE * shorter
-        )
+        tolerance = np.minimum(_MAX_PX, _MAX_SHARE * shorter)
+        same = np.abs(corners[ones] - corners[others]).max(1) <= tolerance
         for column in (table.image, table.label, table.crowd):
             same &= column[ones] == column[others]
         pairs = zip(ones[same].tolist(), others[same].tolist(), strict=True)
