@@ -11,6 +11,7 @@ from detsan.datasets.table import NO_ID
 from detsan.findings import counted
 from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import Fault, Purpose, kept_rows
+from detsan.lint.rounded_twins import find_rounded_twins
 from detsan.lint.segmentations import MaskScan, mixed_kinds
 from detsan.targets import Classes, Defect, MaskSummaries, Objects, check_objects
 from detsan.targets.objects import Floats, Integers
@@ -26,7 +27,7 @@ def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> li
     """Check the boxes, labels and masks against these image sizes."""
     count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
     # With mask files, boxes are computed from the masks, so the two cannot disagree.
-    has_separate_masks = dataset.has_masks and dataset.format != "masks"
+    has_separate_masks = dataset.has_masks and not dataset.traits.mask_files
     if has_separate_masks and purpose != "boxes":
         scan = MaskScan(dataset, size_hw)
         faults, extent_xyxy = list(scan.faults()), scan.extent_xyxy
@@ -34,6 +35,7 @@ def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> li
     to_check = kept_rows(faults, "objects", count)
     for rows in _sources_of_one_convention(dataset):
         faults += _check_rows(dataset, rows[to_check[rows]], size_hw, extent_xyxy)
+    faults.append(find_rounded_twins(dataset, size_hw, kept_rows(faults, "objects", count)))
     if has_separate_masks:
         faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
     return [*faults, _crowded(dataset)]
@@ -72,10 +74,10 @@ def _by_column(values: Floats, rows: Integers) -> Floats:
 def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
     """Yield groups of rows that share a box convention.
 
-    Each COCO file is a separate export. With one file per image, a single file has too few boxes to
+    A file of many images is a separate export. With one file per image, a file has too few boxes to
     detect a wrong format, so all rows are one group.
     """
-    if dataset.format != "coco":
+    if dataset.traits.file_per_image:
         yield np.arange(len(dataset.objects))
         return
     for source in range(len(dataset.sources)):
