@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from detsan.api.extras import require_train_extra
 from detsan.api.ranks import run_as_ranks
-from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.datasets import Channels, Format, MaskReading, read_dataset
 from detsan.findings import Report
 from detsan.training.options import choose_options
 from detsan.training.storage.run_folder import find_checkpoint
@@ -22,6 +22,7 @@ def evaluate(
     devices: int | None = None,
     format: Format | None = None,
     masks: MaskReading | None = None,
+    channels: Channels | None = None,
     ignore_masks: str | Path | None = None,
 ) -> Report:
     """Compute the AP of a run's best checkpoint, or of a checkpoint file, on a dataset.
@@ -32,12 +33,16 @@ def evaluate(
     """
     require_train_extra("evaluation")
     flags = {"format": format, "masks": masks, "ignore_masks": ignore_masks}
-    options = choose_options(flags | {"devices": devices, "batch_size": batch_size}, None)
+    options = choose_options(
+        flags | {"channels": channels, "devices": devices, "batch_size": batch_size}, None
+    )
     checkpoint, data = find_checkpoint(Path(run)), read_dataset(dataset, format, masks)
     cluster = Cluster.detect()
     if cluster is None and options.devices and options.devices > 1:
         given = flags | {"split": split, "batch_size": batch_size}
         args = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
+        if options.channels:
+            args.append(f"--channels={','.join(map(str, options.channels))}")
         report = Report()
         run_as_ranks(["evaluate", "--quiet", *args, "--", run, dataset], report, options.devices, 1)
         return report

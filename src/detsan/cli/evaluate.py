@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from detsan.cli.options import (
+    Channels,
     DatasetFormat,
     IgnoreMasks,
     MaskReading,
@@ -42,6 +43,7 @@ def evaluate(
     ] = None,
     format: DatasetFormat = None,
     masks: MaskReading = None,
+    channels: Channels = None,
     ignore_masks: IgnoreMasks = None,
     report_file: ReportFile = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Do not print the table.")] = False,
@@ -59,6 +61,7 @@ def evaluate(
             devices=devices,
             format=format,
             masks=masks,
+            channels=channels,
             ignore_masks=ignore_masks,
         )
         report.findings, report.summary = result.findings, result.summary

@@ -32,6 +32,13 @@ MaskReading = Annotated[
     Literal["instances", "classes", "components"] | None,
     typer.Option(help="What the pixel values of a PNG mask mean."),
 ]
+Channels = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N[,N,N]",
+        help="The image channels to read, counted from 0: one as grey, or up to three as RGB.",
+    ),
+]
 IgnoreMasks = Annotated[
     Path | None,
     typer.Option(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from detsan.cli.options import Run
+from detsan.cli.options import Channels, Run
 
 
 def predict(
@@ -24,8 +24,9 @@ def predict(
             "Default: keep all, as AP needs, and draw those with at least 0.5.",
         ),
     ] = None,
+    channels: Channels = None,
 ) -> None:
     """Detect objects in images with a trained detector."""
     from detsan.api import predict as api
 
-    api.predict(run, images, out=out, min_score=min_score)
+    api.predict(run, images, out=out, min_score=min_score, channels=channels)

@@ -15,18 +15,20 @@ are not part of a dataset.
 
 from detsan.datasets.folders import find_images
 from detsan.datasets.masks.layout import find_layout
-from detsan.datasets.pixels import load_image, read_pixels
+from detsan.datasets.pixels import Channels, PixelConversion, load_image, read_pixels
 from detsan.datasets.read import read_dataset
 from detsan.datasets.segmentation import load_masks, load_rles
 from detsan.datasets.splits import Split, split_for_training
 from detsan.datasets.table import Dataset, Format, ImageTable, MaskReading, ObjectTable
 
 __all__ = [
+    "Channels",
     "Dataset",
     "Format",
     "ImageTable",
     "MaskReading",
     "ObjectTable",
+    "PixelConversion",
     "Split",
     "find_images",
     "find_layout",

@@ -1,23 +1,28 @@
 """Opens image files, and loads them as 8-bit RGB."""
 
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from detsan.datasets.limits import MAX_PIXELS
+from detsan.datasets.normalization import Normalization, Values, to_bytes
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
+from detsan.findings import counted
 
 Pixels = NDArray[np.uint8]
+Channels = int | str | Sequence[int]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -123,42 +128,96 @@ def annotated_size(
     return (stored_hw, False) if declared_hw == stored_hw else ((width, height), True)
 
 
-def load_image(dataset: Dataset, image: int) -> Pixels:
-    """Load an image as (H, W, 3) RGB, in the orientation that was annotated."""
-    return read_pixels(dataset.image_path(image), tuple(dataset.images.declared_size_hw[image]))
+class PixelConversion(Struct, frozen=True):
+    """How stored values become (H, W, 3) bytes. A run stores it, so field names must not change.
 
-
-def read_pixels(path: str | Path, declared_hw: tuple[float, ...] | None = None) -> Pixels:
-    """Load a file as (H, W, 3) RGB.
-
-    The EXIF orientation is applied, unless `declared_hw` is the size before rotation.
-
-    Alpha is dropped. Floats within 0..1 are scaled to 0..255. Other images with more than 8 bits
-    are stretched from their lowest value to their highest, since 16-bit cameras rarely use the full
-    range.
+    Channels with more than 8 bits are stretched one by one, since cameras rarely use the full
+    range. One channel gives grey, two give red and green, and three give RGB.
     """
-    with opened(Path(path)) as image:
-        _, rotate = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
-        if rotate:
-            image = ImageOps.exif_transpose(image) or image
-        return np.array(in_eight_bits(image, "RGB"))
+
+    normalization: Normalization = "percentile"
+    channels: tuple[int, ...] | None = None  # None: the first three, without alpha
+
+    def with_channels(self, channels: Channels | None) -> "PixelConversion":
+        """Return a copy that reads the user's `channels`. None changes nothing."""
+        return PixelConversion(self.normalization, parse_channels(channels) or self.channels)
+
+    def read(self, path: str | Path, declared_hw: tuple[float, ...] | None = None) -> Pixels:
+        """Load a file. Its EXIF orientation is applied, unless `declared_hw` is the stored size."""
+        with opened(path) as image:
+            stored_hw = (image.height, image.width)
+            if annotated_size(stored_hw, orientation_of(image), declared_hw)[1]:
+                image = ImageOps.exif_transpose(image) or image
+            return self.convert(image)
+
+    def convert(self, image: Values | Image.Image) -> Pixels:
+        """Convert a PIL image, or an array of numbers: (H, W), (H, W, C) or (C, H, W)."""
+        if isinstance(image, Image.Image):
+            is_deep = image.mode.startswith(("I", "F"))
+            image = np.array(image if is_deep else in_eight_bits(image, "RGB"))
+        if image.ndim not in (2, 3) or not image.size or image.dtype.kind not in "buif":
+            raise DetsanError(
+                "an image must be an array of numbers with shape (H, W), (H, W, C) or (C, H, W), "
+                f"not {image.dtype} with shape {image.shape}"
+            )
+        is_channels_first = image.ndim == 3 and image.shape[0] < image.shape[2] > 4
+        return self._to_rgb(np.moveaxis(image, 0, 2) if is_channels_first else np.atleast_3d(image))
+
+    def unread(self, path: str | Path) -> list[str]:
+        """Describe what `read` leaves out of a file: planes of a stack, or channels."""
+        return []
+
+    def _to_rgb(self, values: Values) -> Pixels:
+        height, width, count = values.shape
+        channels = self.channels or tuple(range(min(count, 3)))
+        if max(channels) >= count:
+            raise DetsanError(
+                f"--channels asks for channel {max(channels)}, but the image has "
+                f"{counted(count, 'channel')}, counted from 0"
+            )
+        if values.dtype == np.uint8 and count == 3 and channels == (0, 1, 2):
+            return np.ascontiguousarray(values)
+        pixels = np.zeros((height, width, 3), np.uint8)
+        for position, channel in enumerate(channels):
+            colours = slice(3) if len(channels) == 1 else slice(position, position + 1)
+            pixels[..., colours] = to_bytes(values[..., channel], self.normalization)[..., None]
+        return pixels
+
+
+DEFAULT_CONVERSION = PixelConversion()
+
+
+def parse_channels(channels: Channels | None) -> tuple[int, ...] | None:
+    """Read the value of --channels: 1, "2,1,0" or (2, 1, 0)."""
+    if channels is None:
+        return None
+    words = re.split(r"[,\s]+", " ".join(map(str, np.ravel(channels))).strip())
+    if len(words) > 3 or not all(word.isdecimal() for word in words):
+        raise DetsanError(
+            "--channels takes one to three channel numbers, counted from 0, such as 1 or 2,1,0, "
+            f"not {channels!r}"
+        )
+    return tuple(map(int, words))
+
+
+def load_image(
+    dataset: Dataset, image: int, conversion: PixelConversion = DEFAULT_CONVERSION
+) -> Pixels:
+    """Load an image as (H, W, 3) RGB, in the orientation that was annotated."""
+    return conversion.read(dataset.image_path(image), tuple(dataset.images.declared_size_hw[image]))
+
+
+def read_pixels(path: str | Path) -> Pixels:
+    """Load a file as (H, W, 3) RGB, with the default conversion."""
+    return DEFAULT_CONVERSION.read(path)
 
 
 def in_eight_bits(image: Image.Image, mode: str) -> Image.Image:
     """Convert an image of any bit depth to "L" or "RGB"."""
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_to_bytes(np.asarray(image)))
+        image = Image.fromarray(to_bytes(np.asarray(image), "percentile"))
     elif image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
         image = image.convert("RGBA")
     elif image.mode == "LAB":  # Pillow converts LAB only to RGB
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
-
-
-def _to_bytes(values: NDArray[Any]) -> Pixels:
-    finite = values[np.isfinite(values)]
-    lowest, highest = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    if values.dtype.kind == "f" and lowest >= 0 and highest <= 1:
-        lowest, highest = 0.0, 1.0
-    shares = np.nan_to_num((values.astype(float) - lowest) / (highest - lowest or 1))
-    return np.asarray(np.rint(shares.clip(0, 1) * 255), np.uint8)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch.distributed as dist
 
@@ -27,6 +28,8 @@ def evaluate_checkpoint(
 ) -> Report:
     """Return a report with the dataset's faults as findings, and the AP as its summary."""
     detector, settings = load_detector(checkpoint)
+    pixels = settings.pixels.with_channels(options.channels)
+    settings = msgspec.structs.replace(settings, pixels=pixels)
     names = settings.class_names
     if not set(names) & set(dataset.class_names):
         raise DetsanError(f"{dataset.root} has none of the model's classes, such as {names[0]!r}")

@@ -11,6 +11,7 @@ import msgspec
 import yaml
 
 from detsan.datasets import Format, MaskReading
+from detsan.datasets.pixels import parse_channels
 from detsan.datasets.text import read_text
 from detsan.errors import DetsanError
 from detsan.findings.wording import suggestion
@@ -33,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     ignore_masks: str | None = None
     format: Format | None = None
     masks: MaskReading | None = None
+    channels: tuple[int, ...] | None = None
     epochs: _Count | None = None
     batch_size: _Count | None = None
     accumulate: _Count | None = None
@@ -83,6 +85,7 @@ def choose_options(flags: dict[str, Any], config: str | Path | None) -> Options:
     """Combine the flags with a config file. Flags take priority."""
     values = _read(Path(config)) if config else {}
     values |= {k: str(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None}
+    values["channels"] = parse_channels(values.get("channels"))
     try:
         options = msgspec.convert(values, Options, strict=False)
     except msgspec.ValidationError as error:

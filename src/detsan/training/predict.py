@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from pycocotools import mask as rle
 
-from detsan.datasets import find_layout, read_pixels
+from detsan.datasets import Channels, find_layout
 from detsan.datasets.folders import Listing
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.drawing import draw_objects
@@ -32,11 +32,12 @@ _PICTURE_MIN_SIDE = 512
 class Predictor:
     """Runs a checkpoint on images, with the same preprocessing as validation."""
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, channels: Channels | None = None) -> None:
         self._device = choose_device()
         detector, settings = load_detector(checkpoint)
         self._detector = detector.to(self._device)
         self._image_size = settings.image_size
+        self.conversion = settings.pixels.with_channels(channels)
         self.categories = settings.categories
 
     @torch.inference_mode()
@@ -85,10 +86,15 @@ class _Output:
 
 
 def predict_files(
-    checkpoint: Path, root: Path, files: Sequence[Path], out: Path, min_score: float | None
+    checkpoint: Path,
+    root: Path,
+    files: Sequence[Path],
+    out: Path,
+    min_score: float | None,
+    channels: Channels | None,
 ) -> dict[str, Any]:
     """Predict on `files`, and write and return a COCO document with names relative to `root`."""
-    predictor, terminal = Predictor(checkpoint), Terminal(sys.stderr)
+    predictor, terminal = Predictor(checkpoint, channels), Terminal(sys.stderr)
     output = _Output(out, predictor)
     picture_folder = output.pictures.resolve()
     inputs = (file for file in files if not file.resolve().is_relative_to(picture_folder))
@@ -100,11 +106,13 @@ def predict_files(
         with progress_bar() as bar:
             for name, picture in bar.track(_picture_names(names).items(), description="predicting"):
                 try:
-                    pixels = read_pixels(root / name)
+                    pixels = predictor.conversion.read(root / name)
                 except UnreadableImageError as error:
                     Terminal(sys.stderr).status(f"skipped: {error}")  # the bar has replaced stderr
                     output.unreadable.append(name)
                     continue
+                for part in predictor.conversion.unread(root / name):
+                    Terminal(sys.stderr).status(f"{name}: {part}")
                 image_id, (height, width) = len(output.images) + 1, pixels.shape[:2]
                 output.images.append(
                     {"id": image_id, "file_name": name, "height": height, "width": width}

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from detsan.datasets import PixelConversion
 from detsan.models import DetectorConfig
 from detsan.training.options import Options, Precision
 
@@ -70,6 +71,7 @@ class RunSettings(Struct, frozen=True):
     precision: Precision = "fp32"
     ranks: int = 1
     options: Options = Options()  # what the user asked for
+    pixels: PixelConversion = PixelConversion("min-max")  # the default is for runs that lack it
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ class Samples(Dataset[tuple[Tensor, Target]]):
         The augmentation does not depend on the loading order, the worker or the rank.
         """
         size = ImageSize(longer_side, longer_side) if longer_side else self._settings.image_size
-        image = to_input(load_image(self._selection.dataset, row), size)
+        image = to_input(load_image(self._selection.dataset, row, self._settings.pixels), size)
         target = self._target(row, (image.shape[1], image.shape[2]))
         if epoch is None:
             return image, target

@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from detsan.datasets import read_pixels
+from detsan.datasets import PixelConversion
 from detsan.datasets.folders import IMAGE_SUFFIXES
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.errors import DetsanError
@@ -29,8 +29,9 @@ _MIN_AGREEMENT = 0.9
 @torch.no_grad()
 def find_test_image(detector: Detector, settings: RunSettings, image: Path | None) -> Tensor:
     """Find an input that gives detections. Without detections, any two models would agree."""
-    dataset_images = islice(_images_under(settings.dataset), _MAX_IMAGES)
-    for pixels in [read_pixels(image)] if image else chain(dataset_images, _synthetic_images()):
+    dataset_images = islice(_images_under(settings.dataset, settings.pixels), _MAX_IMAGES)
+    others = chain(dataset_images, _synthetic_images())
+    for pixels in [settings.pixels.read(image)] if image else others:
         test_image = to_input(pixels, settings.image_size)
         if len(detector.detect([test_image])[0].scores):
             return test_image
@@ -90,14 +91,14 @@ def _count_agreed(
     return int(is_match.any(1).sum())
 
 
-def _images_under(root: str) -> Iterator[Pixels]:
+def _images_under(root: str, conversion: PixelConversion) -> Iterator[Pixels]:
     """Yield a few images per folder, since some folders hold masks. `root` may no longer exist."""
     for folder, subfolders, names in os.walk(root):
         subfolders.sort()
         images = sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
         for name in images[:_MAX_IMAGES_PER_FOLDER]:
             with suppress(UnreadableImageError):
-                yield read_pixels(Path(folder, name))
+                yield conversion.read(Path(folder, name))
 
 
 def _synthetic_images() -> Iterator[Pixels]:

@@ -42,6 +42,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         ignore_masks=options.ignore_masks and str(Path(options.ignore_masks).resolve()),
         precision=choices.precision,
         ranks=choices.ranks,
+        pixels=choices.pixels,
         options=replace(
             options, model=choices.model.name, preset=choices.preset, seed=choices.seed
         ),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detsan.datasets import PixelConversion
 from detsan.errors import DetsanError
 from detsan.models import (
     HUB,
@@ -67,6 +68,12 @@ class Choices:
     @property
     def seed(self) -> int:
         return self.options.seed or 0
+
+    @property
+    def pixels(self) -> PixelConversion:
+        """How a new run reads images. Fine-tuning keeps the channels of the earlier run."""
+        inherited = self.earlier.pixels.channels if self.earlier else None
+        return PixelConversion(channels=self.options.channels or inherited)
 
     def images_per_step(self, default_batch_size: int) -> int:
         """Count the images per optimizer step, over all ranks and accumulated batches."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detsan.datasets import PixelConversion
 from detsan.findings import counted
 from detsan.pages import write_template
 from detsan.training.data.samples import Samples
@@ -75,9 +76,15 @@ def write_results(
         confusion=confusion(every_pair, names),
         samples=_sample_cards(selection, settings),
         predictions=_cards(
-            selection, pairs, _evenly_spaced(list(pairs), _PREDICTIONS), ["detection"]
+            selection,
+            pairs,
+            _evenly_spaced(list(pairs), _PREDICTIONS),
+            ["detection"],
+            settings.pixels,
         ),
-        worst=_cards(selection, pairs, _worst(pairs), ["ground_truth", "detection"]),
+        worst=_cards(
+            selection, pairs, _worst(pairs), ["ground_truth", "detection"], settings.pixels
+        ),
     )
     return folder.results
 
@@ -95,12 +102,18 @@ def _worst(pairs: Mapping[int, list[Pair]]) -> list[int]:
 
 
 def _cards(
-    selection: Selection, pairs: Mapping[int, list[Pair]], rows: list[int], sides: list[str]
+    selection: Selection,
+    pairs: Mapping[int, list[Pair]],
+    rows: list[int],
+    sides: list[str],
+    conversion: PixelConversion,
 ) -> list[_Card]:
     files = selection.dataset.images.file
     return [
         _Card(
-            files[row], _describe_pairs(pairs[row]), draw_pairs(selection, row, pairs[row], sides)
+            files[row],
+            _describe_pairs(pairs[row]),
+            draw_pairs(selection, row, pairs[row], sides, conversion),
         )
         for row in rows
     ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pycocotools import mask as rle
 
-from detsan.datasets import load_image
+from detsan.datasets import PixelConversion, load_image
 from detsan.datasets.pixels import Pixels
 from detsan.drawing import Canvas
 from detsan.errors import DetsanError
@@ -33,11 +33,17 @@ def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str |
 
 
 def draw_pairs(
-    selection: Selection, row: int, pairs: Sequence[Pair], sides: Sequence[str]
+    selection: Selection,
+    row: int,
+    pairs: Sequence[Pair],
+    sides: Sequence[str],
+    conversion: PixelConversion,
 ) -> list[str | None]:
     """Draw a validation image once per side, "ground_truth" or "detection". Mistakes are red."""
     try:
-        canvas = _canvas(load_image(selection.dataset, row), selection.ignore_region(row))
+        canvas = _canvas(
+            load_image(selection.dataset, row, conversion), selection.ignore_region(row)
+        )
     except DetsanError:
         return [None] * len(sides)
     pictures: list[str | None] = []

@@ -1,0 +1,53 @@
+"""Scales values of any type to 8 bits."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+Normalization = Literal["percentile", "min-max"]
+
+PERCENTILES = (0.1, 99.9)
+# Percentiles come from a sample of at most this size, and values are scaled in blocks of it.
+_BLOCK_PIXELS = 1 << 22
+
+
+def to_bytes(plane: Values, normalization: Normalization) -> NDArray[np.uint8]:
+    """Scale one (H, W) channel to 0..255. 8-bit values stay as they are, and NaN becomes 0."""
+    if plane.dtype == np.uint8:
+        return plane
+    low, high = _percentile_range(plane) if normalization == "percentile" else _full_range(plane)
+    scaled = np.empty(plane.shape, np.uint8)
+    rows = max(1, _BLOCK_PIXELS // plane.shape[1])
+    for top in range(0, len(plane), rows):
+        shares = (plane[top : top + rows].astype(float).clip(low, high) - low) / (high - low)
+        scaled[top : top + rows] = np.rint(np.nan_to_num(shares, copy=False) * 255)
+    return scaled
+
+
+def _percentile_range(plane: Values) -> tuple[float, float]:
+    step = math.ceil(math.sqrt(plane.size / _BLOCK_PIXELS))
+    sample = plane[::step, ::step]
+    sample = sample[np.isfinite(sample)].astype(float)
+    if not sample.size or (plane.dtype.kind == "f" and _are_bytes_over_255(sample)):
+        return _full_range(plane)
+    low, high = np.percentile(sample, PERCENTILES, method="nearest").tolist()
+    # They are equal if a few small objects lie on a flat background.
+    return (low, high) if low < high else _full_range(plane)
+
+
+def _are_bytes_over_255(values: Values) -> bool:
+    """Return whether these are the values of an 8-bit image that was divided by 255."""
+    if values.min() < 0 or values.max() > 1:
+        return False
+    return bool(np.abs(values * 255 - np.rint(values * 255)).max() < 1e-4)
+
+
+def _full_range(plane: Values) -> tuple[float, float]:
+    finite = plane[np.isfinite(plane)] if plane.dtype.kind == "f" else plane
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if plane.dtype.kind == "f" and low >= 0 and high <= 1:
+        return 0.0, 1.0
+    return low, high if high > low else low + max(1, abs(low))
