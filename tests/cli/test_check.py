@@ -35,6 +35,7 @@ def test_findings_go_to_stdout_and_the_summary_to_stderr(data):
     assert "--> data/labels/train/b [1].txt:2" in done.stdout
     assert f"2 |     {FLAT}" in done.stdout
     assert done.stderr.splitlines()[-1] == "detsan: checked 3 images and 4 objects (yolo: train 3)"
+    assert "detsan: 2 classes: cat (3), dog (0)" in done.stderr
     assert detsan.Report.read("report.json").findings == detsan.check("data").findings
 
 
@@ -178,7 +179,7 @@ def test_the_page_draws_filters_and_keeps_names_as_text(tmp_path):
     detsan.check("data", html="page.html")
     with opened(tmp_path / "page.html") as browser:
         pictures = visible(browser, "img")
-        assert [picture.get_property("naturalWidth") >= 400 for picture in pictures] == [True] * 2
+        assert [picture.get_property("naturalWidth") >= 400 for picture in pictures] == [True] * 3
         assert label in visible(browser, ".classes")[0].text
         assert not browser.find_elements("id", "loose")
         assert visible(browser, ".sizes i")

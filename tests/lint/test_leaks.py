@@ -68,7 +68,7 @@ def test_blank_images_and_copies_within_a_split_are_not_leaks(tmp_path, files, d
     for file in files:
         save(file, Image.new("RGB", (64, 48), "grey"))
     shutil.copyfile(tmp_path / "images/train/other.jpg", tmp_path / "images/train/again.jpg")
-    assert not errors_and_warnings(tmp_path, depth)
+    assert rules(errors_and_warnings(tmp_path, depth)) == ["image-duplicate"]
 
 
 def test_a_copy_of_a_nearly_blank_image(tmp_path, files):

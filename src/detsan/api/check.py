@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
-from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.datasets import Channels, Format, MaskReading, PixelConversion, read_dataset
 from detsan.datasets.coco.document import InvalidJsonError
 from detsan.datasets.prediction_files import read_predictions
 from detsan.errors import DetsanError
@@ -18,6 +18,7 @@ from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
 from detsan.findings.wording import require_choice
 from detsan.lint import ImageDepth, inspect
+from detsan.lint.classes import count_objects
 from detsan.lint.faults import condense, severity_rank
 from detsan.lint.scoring import score_predictions
 from detsan.lint.suppressions import Suppressions
@@ -49,6 +50,7 @@ def check(
     *,
     format: Format | None = None,
     masks: MaskReading | None = None,
+    channels: Channels | None = None,
     images: ImageDepth = "decode",
     model: Any = None,
     num_classes: int | None = None,
@@ -66,13 +68,14 @@ def check(
     Args:
         dataset: A folder, an annotation file, a torch Dataset, or "module:factory" for one.
         format, masks: How to read the files, if that cannot be detected.
+        channels: The image channels to read, counted from 0: 1, or (2, 1, 0).
         images: "decode" every image file, read only their "headers", or open "none".
         model: For a Dataset, the model whose classes and conventions it must match.
         num_classes, box_format: For a Dataset, if neither it nor the model gives them.
         draws: How many times each sample of a Dataset goes through its transforms.
         suppressions: A file that lists findings to skip. With `write_suppressions`, it is updated
             to cover all the current errors and warnings.
-        html: Where to write a page that shows the images with findings.
+        html: Where to write a page that shows the images with findings, and some without.
         predictions: A COCO results file, a predictions.json or a folder of YOLO text files. They
             are scored against the dataset's files, and checked for the causes of a low AP.
     """
@@ -85,9 +88,14 @@ def check(
     if isinstance(dataset, str | os.PathLike) and not _is_reference(dataset):
         if model is not None or num_classes is not None or box_format is not None:
             raise DetsanError("a model, a class count or a box format is only for a torch Dataset")
-        outcome = _check_files(dataset, format, masks, images, predictions, policy, accepted)
+        conversion = PixelConversion().with_channels(channels)
+        outcome = _check_files(
+            dataset, format, masks, conversion, images, predictions, policy, accepted
+        )
     elif predictions is not None:
         raise DetsanError("predictions are scored against a dataset's files, not a torch Dataset")
+    elif channels is not None:
+        raise DetsanError("channels are chosen from image files; a torch Dataset loads its own")
     else:
         require_train_extra("checking a torch Dataset", ("torch",))
         from detsan.dataset_check.scan import DatasetScan, ScanOptions
@@ -137,6 +145,7 @@ def _check_files(
     path: Any,
     format: Format | None,
     masks: MaskReading | None,
+    conversion: PixelConversion,
     images: ImageDepth,
     predictions: str | Path | None,
     policy: Policy,
@@ -148,12 +157,15 @@ def _check_files(
     except InvalidJsonError as error:
         return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:
-        inspection = accepted.filter_inspection(inspect(dataset, images, progress))
+        inspection = accepted.filter_inspection(
+            inspect(dataset, images, progress, conversion=conversion)
+        )
     summary: dict[str, Any] = {
         "format": dataset.format,
         "images": len(dataset.images),
         "objects": len(dataset.objects),
         "classes": len(dataset.class_names),
+        "objects_per_class": count_objects(dataset),
         "splits": {name: len(rows) for name, rows in dataset.splits.items()},
         "not_seen": list(_NOT_SEEN[images]),
     }
@@ -161,7 +173,7 @@ def _check_files(
     def content() -> "Content":
         from detsan.lint.page.from_files import content_of
 
-        return content_of(inspection, policy, with_pictures=images != "none")
+        return content_of(inspection, policy, conversion, with_pictures=images != "none")
 
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
     if predicted:  # last, where they are seen

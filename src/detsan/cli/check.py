@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from detsan.cli.options import (
+    Channels,
     DatasetFormat,
     ExitZero,
     Ignore,
@@ -23,6 +24,7 @@ from detsan.findings.terminal import Terminal
 
 _Output = Literal["full", "concise", "json", "github"]
 _FOR_A_DATASET = "For a torch Dataset:"
+_MAX_CLASSES_LISTED = 30
 _ERRORS = {
     "correct": "correct",
     "class": "wrong class",
@@ -42,6 +44,7 @@ def check(
     ],
     format: DatasetFormat = None,
     masks: MaskReading = None,
+    channels: Channels = None,
     quick: Annotated[bool, typer.Option("--quick", help="Read only the images' headers.")] = False,
     no_images: Annotated[
         bool, typer.Option("--no-images", help="Read only the annotations.")
@@ -71,7 +74,7 @@ def check(
     ] = 3,
     html: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write an HTML page of the images with findings."),
+        typer.Option(metavar="FILE", help="Write an HTML page of the findings and sample images."),
     ] = None,
     output_format: Annotated[_Output, typer.Option(help="How to print the findings.")] = "full",
     statistics: Annotated[
@@ -101,6 +104,7 @@ def check(
             dataset,
             format=format,
             masks=masks,
+            channels=channels,
             images="none" if no_images else "headers" if quick else "decode",
             model=model,
             num_classes=num_classes,
@@ -121,6 +125,8 @@ def check(
     terminal = Terminal(sys.stderr)
     for unused in report.summary.get("unused_suppressions", ()):
         terminal.status(f"this suppression is not needed: {unused['rule']} in {unused['file']}")
+    if classes := report.summary.get("objects_per_class"):
+        terminal.status(_class_line(classes))
     terminal.tally(report.findings)
     terminal.status(api.coverage_line(report))
     if scores := report.summary.get("predictions"):
@@ -146,6 +152,13 @@ def _print_findings(report: Report, output_format: _Output) -> None:
             terminal.concise(finding)
         else:
             terminal.finding(finding)
+
+
+def _class_line(counts: dict[str, int]) -> str:
+    listed = [f"{name} ({n:,})" for name, n in Counter(counts).most_common(_MAX_CLASSES_LISTED)]
+    more = len(counts) - len(listed)
+    rest = f", and {more:,} more, which --report lists" if more else ""
+    return f"{counted(len(counts), 'class')}: {', '.join(listed)}{rest}"
 
 
 def _print_scores(scores: dict[str, Any], terminal: Terminal) -> None:

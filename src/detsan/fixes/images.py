@@ -4,9 +4,10 @@ import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from detsan.datasets.pixels import annotated_size, opened, orientation_of
+from detsan.datasets.pixels import annotated_size, opened, opened_tiff, orientation_of
 
 _QUALITY = 95
 
@@ -25,6 +26,17 @@ def without_orientation(path: Path, declared_hw: tuple[float, ...]) -> bytes:
 
 def resized_mask(path: Path, height: int, width: int) -> bytes:
     """Resize a mask with nearest neighbour, since interpolating two ids creates a third."""
+    with opened_tiff(path) as file:
+        if file and file.is_unusual_grey:
+            import tifffile
+
+            rows, columns = (
+                ((np.arange(new) + 0.5) * old / new).astype(int)
+                for old, new in zip(file.size_hw, (height, width), strict=True)
+            )
+            buffer = io.BytesIO()
+            tifffile.imwrite(buffer, file.values[rows[:, None], columns, 0], compression="zlib")
+            return buffer.getvalue()
     with opened(path) as mask:
         return _encoded(mask.resize((width, height), Image.Resampling.NEAREST), mask.format)
 

@@ -182,6 +182,10 @@ def _leave_out_unannotated(context: FixContext, fault: Fault) -> Iterator[Fix]:
         yield from leave_out_images(context, fault)
 
 
+def _leave_out_unusable(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    return leave_out_images(context, fault) if fault.left_out else iter(())
+
+
 def _leave_out_duplicates(context: FixContext, fault: Fault) -> Iterator[Fix]:
     """Leave out the duplicate in the earlier split, so that scores stay comparable."""
     leak_of = {duplicate: row for row, duplicate in fault.duplicate_of.items()}
@@ -195,7 +199,7 @@ def _leave_out_duplicates(context: FixContext, fault: Fault) -> Iterator[Fix]:
 UNSAFE_FIXERS: dict[tuple[str, str], Fixer] = {
     ("images", "annotation-missing"): _leave_out_unannotated,
     ("images", "image-orientation"): _remove_orientation,
-    ("images", "image-range"): leave_out_images,
+    ("images", "image-range"): _leave_out_unusable,
     ("images", "image-size-mismatch"): _match_sizes,
     ("images", "mask-size-mismatch"): _match_sizes,
     ("images", "split-leak"): _leave_out_duplicates,

@@ -29,6 +29,17 @@ class Variant:
     is_typo: bool  # whether letters differ, and not only case or spaces
 
 
+def count_objects(dataset: Dataset, images: Integers | None = None) -> dict[str, int]:
+    """Count the objects of each declared class, in these images or in all."""
+    labels = dataset.objects.label
+    labels = labels if images is None else labels[np.isin(dataset.objects.image, images)]
+    tally = np.bincount(labels[labels >= 0], minlength=len(dataset.class_names))
+    counts = dict.fromkeys(dataset.class_names, 0)
+    for name, count in zip(dataset.class_names, tally.tolist(), strict=True):
+        counts[name] += count  # two classes can have one name
+    return counts
+
+
 def find_variants(dataset: Dataset) -> list[Variant]:
     """Find the classes whose names look like variants of a more common class.
 

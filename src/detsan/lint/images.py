@@ -1,11 +1,12 @@
 """Rules for image files: they must exist, be readable, and match their annotations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.pixels import annotated_size
+from detsan.datasets.pixels import Header, annotated_size
+from detsan.errors import DetsanError
 from detsan.lint.faults import Fault
 from detsan.lint.probes import Probes
 from detsan.targets import Defect
@@ -18,6 +19,10 @@ def check_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
         rows = np.flatnonzero([probe.rule == rule for probe in each])
         defect = Defect(rule, rows, lambda row: each[row].message)
         yield Fault(defect, "images").as_error_if_left_out()
+    yield _missing_channels(dataset, probes)
+    yield _unread("image-stack", probes, probes.conversion.unread_planes)
+    yield _unread("image-channels-unused", probes, probes.conversion.unread_channels)
+    yield _mixed_depths(probes)
     yield _size_mismatch(dataset, probes.size_hw)
     yield _orientation(dataset, probes)
     yield from _missing_annotations(dataset, probes.were_read | (probes.depth == "none"))
@@ -40,6 +45,46 @@ def annotated_sizes(dataset: Dataset, loaded_hw: Integers) -> Floats:
     return size_hw
 
 
+def _missing_channels(dataset: Dataset, probes: Probes) -> Fault:
+    def describe(row: int) -> str:
+        return probes.conversion.missing_channel(probes.of_image[row].header.channels)
+
+    read = np.flatnonzero(probes.were_read)
+    rows = np.array([row for row in read.tolist() if describe(row)], np.int64)
+    if len(rows) == len(read) > 0:  # the option is wrong, not the files
+        raise DetsanError(f"cannot read {dataset.image_path(rows[0])}: {describe(rows[0])}")
+    why, help = "Training leaves the image out.", "Choose channels that every image has."
+    return Fault(Defect("image-unreadable", rows, describe, why=why, help=help), "images")
+
+
+def _unread(rule: str, probes: Probes, describe: Callable[[Header], str]) -> Fault:
+    each = probes.of_image
+    rows = np.flatnonzero([bool(describe(probe.header)) for probe in each])
+    return Fault(Defect(rule, rows, lambda row: describe(each[row].header)), "images")
+
+
+def _mixed_depths(probes: Probes) -> Fault:
+    """Report the rarer kind, if some images are stretched and others are not."""
+    is_deep = np.zeros(len(probes.size_hw), bool)
+    is_deep[: len(probes.of_image)] = [probe.header.is_deep for probe in probes.of_image]
+    deep, shallow = np.flatnonzero(is_deep), np.flatnonzero(probes.were_read & ~is_deep)
+    if len(deep) <= len(shallow):
+        rows, message = (
+            deep,
+            f"an image has more than 8 bits, unlike {len(shallow):,} of the others",
+        )
+    else:
+        rows, message = shallow, f"an image has 8 bits, and {len(deep):,} of the others have more"
+    defect = Defect(
+        "image-range",
+        rows,
+        lambda _: message,
+        why="Only images with more than 8 bits are stretched, so the two kinds look different.",
+        help="Save all the images with the same bit depth.",
+    )
+    return Fault(defect, "images", left_out=False)
+
+
 def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
     declared = dataset.images.declared_size_hw
     rows = np.flatnonzero((np.abs(declared - size_hw) >= 1).any(1) & size_hw.all(1))
@@ -56,12 +101,15 @@ def _size_mismatch(dataset: Dataset, size_hw: Integers) -> Fault:
 
 def _orientation(dataset: Dataset, probes: Probes) -> Fault:
     def describe(row: int) -> str:
-        probe, declared_hw = probes.of_image[row], tuple(dataset.images.declared_size_hw[row])
-        _, turned = annotated_size(probe.stored_hw, probe.orientation, declared_hw)
+        header, declared_hw = (
+            probes.of_image[row].header,
+            tuple(dataset.images.declared_size_hw[row]),
+        )
+        _, turned = annotated_size(header.stored_hw, header.orientation, declared_hw)
         reading = "rotates it" if turned else "keeps it as stored, to match its declared size"
-        return f"an image has EXIF orientation {probe.orientation}; detsan {reading}"
+        return f"an image has EXIF orientation {header.orientation}; detsan {reading}"
 
-    rows = np.flatnonzero([probe.orientation != 1 for probe in probes.of_image])
+    rows = np.flatnonzero([probe.header.orientation != 1 for probe in probes.of_image])
     return Fault(Defect("image-orientation", rows, describe), "images")
 
 

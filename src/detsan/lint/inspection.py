@@ -5,14 +5,17 @@ from itertools import chain
 
 import numpy as np
 
-from detsan.datasets import Dataset
+from detsan.datasets import Dataset, PixelConversion
+from detsan.datasets.pixels import DEFAULT_CONVERSION
 from detsan.findings import Finding
 from detsan.lint import classes, coco_eval
+from detsan.lint.duplicates import find_twins
 from detsan.lint.faults import Fault, Purpose, condense
 from detsan.lint.images import annotated_sizes, check_images
 from detsan.lint.leaks import find_leaks
 from detsan.lint.objects import check_annotations
 from detsan.lint.probes import ImageDepth, Progress, probe_images
+from detsan.lint.twin_search import TwinSearch
 from detsan.targets.objects import Floats, Integers, Objects
 
 
@@ -25,6 +28,7 @@ class Inspection:
     others: tuple[Finding, ...]  # about unreadable records, or about a whole file or class
     image_size_hw: Floats  # (M, 2) of the image that was annotated; NaN if unknown
     loaded_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where the file was not read
+    twin_groups: Integers  # (M,) equal for the images of a split that show one picture
 
     def findings(self) -> tuple[Finding, ...]:
         """Return the findings, errors first, with the repeats of one cause merged."""
@@ -43,15 +47,19 @@ def inspect(
     progress: Progress | None = None,
     *,
     purpose: Purpose = "any",
+    conversion: PixelConversion = DEFAULT_CONVERSION,
 ) -> Inspection:
     """Check a dataset. If `purpose` is "boxes" or "masks", run only the rules for training."""
-    probes = probe_images(dataset, images, progress)
+    probes = probe_images(dataset, images, conversion, progress)
+    search = TwinSearch(dataset, probes)
     with np.errstate(all="ignore"):
         size_hw = annotated_sizes(dataset, probes.size_hw)
+        twins = find_twins(dataset, search, size_hw)
         faults = [
             *check_images(dataset, probes),
             *check_annotations(dataset, size_hw, purpose),
-            *find_leaks(dataset, probes, purpose),
+            *find_leaks(dataset, search, purpose),
+            *twins.faults,
         ]
     variants = classes.find_variants(dataset)
     faults += classes.misspelled(dataset, variants)
@@ -60,4 +68,4 @@ def inspect(
         faults += coco_eval.check_records(dataset)
         others += dataset.compatibility
     found = tuple(fault for fault in faults if len(fault.defect.rows))
-    return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw)
+    return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw, twins.groups)

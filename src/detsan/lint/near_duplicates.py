@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from detsan.datasets.pixels import in_eight_bits, opened, orientation_of
+from detsan.datasets.normalization import Values
+from detsan.datasets.pixels import PixelConversion, annotated_size, in_eight_bits, orientation_of
 from detsan.targets.objects import Floats
 
 Thumbnails = NDArray[np.uint8]  # (N, THUMBNAIL_BYTES)
+Likeness = Literal["same", "mirrored"]
 
 _SIDE = 16
 THUMBNAIL_BYTES = _SIDE * _SIDE
@@ -37,13 +40,14 @@ _UPRIGHT = {
 }
 
 
-def thumbnail(image: Image.Image, orientation: int) -> bytes:
+def thumbnail(image: Values | Image.Image, conversion: PixelConversion) -> bytes:
     """Return a small, upright, greyscale square. This decodes the image."""
-    return _shrunk(image, orientation, "L", (_SIDE, _SIDE)).tobytes()
+    return _shrunk(*_picture(image, conversion), "L", (_SIDE, _SIDE)).tobytes()
 
 
-def is_blank(path: Path) -> bool:
-    with opened(path) as image:
+def is_blank(path: Path, conversion: PixelConversion) -> bool:
+    with conversion.open(path) as stored:
+        image, _ = _picture(stored, conversion)
         image.draft("L", (1, 1))
         return bool(np.ptp(np.asarray(in_eight_bits(image, "L"))) <= _BLANK_RANGE)
 
@@ -53,11 +57,13 @@ def have_detail(thumbnails: Thumbnails) -> NDArray[np.bool_]:
     return np.asarray(np.ptp(thumbnails, axis=1) > _BLANK_RANGE)
 
 
-def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, int]]:
+def near_pairs(queries: Thumbnails, others: Thumbnails | None = None) -> Iterator[tuple[int, int]]:
     """For each query, yield the few others that may show the same picture, nearest first.
 
     A copy has the same brightness, so a query is compared only with others of similar brightness.
+    Without `others`, each query is compared with the queries before it.
     """
+    is_among_queries, others = others is None, queries if others is None else others
     brightness, of_others = queries.mean(1), others.mean(1)
     order, other_order = np.argsort(brightness), np.argsort(of_others, kind="stable")
     of_others = of_others[other_order]
@@ -72,6 +78,8 @@ def near_pairs(queries: Thumbnails, others: Thumbnails) -> Iterator[tuple[int, i
         distances -= own_even @ even[window].T
         distances += own_lengths[:, None]
         close = distances <= THUMBNAIL_BYTES * (2 * _THUMBNAIL_MEAN) ** 2
+        if is_among_queries:
+            close &= other_order[window] < rows[:, None]
         for n in np.flatnonzero(close.any(1)):
             near = np.flatnonzero(close[n])
             near = other_order[window][near[np.argsort(distances[n, near], kind="stable")]]
@@ -96,38 +104,49 @@ def _mirror_parts(thumbnails: Thumbnails) -> tuple[Floats, Floats, Floats]:
     return even, odd, (np.einsum("ij,ij->i", even, even) + np.einsum("ij,ij->i", odd, odd)) / 2
 
 
-def same_picture(one: Path, other: Path) -> bool:
-    """Return whether two files show the same picture.
+def likeness(one: Path, other: Path, conversion: PixelConversion) -> Likeness | None:
+    """Return how two files show the same picture, or None if they do not.
 
     Small differences everywhere are accepted, because re-encoding causes them. A large difference
     in one place is not, because that is how two frames of a video differ.
     """
-    sizes = _upright_size(one), _upright_size(other)
+    sizes = _upright_size(one, conversion), _upright_size(other, conversion)
     resized = sizes[0] != sizes[1]  # possibly with a low-quality filter
     size = np.minimum(*sizes) / (4 if resized else 2)
     width, height = np.ceil(size * min(1, _MAX_COMPARED / size.max())).astype(int).tolist()
-    first, second = (_blurred(path, (width, height)) for path in (one, other))
+    first, second = (_blurred(path, (width, height), conversion) for path in (one, other))
     limit = min(_MAX_ALLOWED, _MAX_SHARE_OF_RANGE * int(np.ptp(first, axis=(1, 2)).max()))
-    for view in (second, second[:, :, ::-1]):
+    views: dict[Likeness, NDArray[np.int16]] = {"same": second, "mirrored": second[:, :, ::-1]}
+    for name, view in views.items():
         difference = np.abs(first - view).max(0)
         if (worst := difference.max()) <= limit:
             typical = np.percentile(difference, 90)
             if worst <= _MIN_ALLOWED + (6 if resized else 3) * typical:
-                return True
-    return False
+                return name
+    return None
 
 
-def _upright_size(path: Path) -> tuple[int, int]:
-    with opened(path) as image:
-        return image.size[::-1] if orientation_of(image) >= 5 else image.size
+def _upright_size(path: Path, conversion: PixelConversion) -> tuple[int, int]:
+    header = conversion.header(path)
+    return annotated_size(header.stored_hw, header.orientation, None)[0][::-1]
 
 
-def _blurred(path: Path, size_wh: tuple[int, int]) -> NDArray[np.int16]:
+def _blurred(
+    path: Path, size_wh: tuple[int, int], conversion: PixelConversion
+) -> NDArray[np.int16]:
     """Return (3, H, W) YCbCr, blurred to remove the detail that encoders and filters change."""
-    with opened(path) as image:
-        bands = _shrunk(image, orientation_of(image), "RGB", size_wh).convert("YCbCr").split()
+    with conversion.open(path) as image:
+        bands = _shrunk(*_picture(image, conversion), "RGB", size_wh).convert("YCbCr").split()
     pairs = zip(bands, _BLUR_PX, strict=True)
     return np.array([band.filter(ImageFilter.GaussianBlur(px)) for band, px in pairs], np.int16)
+
+
+def _picture(image: Values | Image.Image, conversion: PixelConversion) -> tuple[Image.Image, int]:
+    """Return the chosen channels and their orientation. An ordinary image is not decoded yet."""
+    if isinstance(image, np.ndarray):
+        return Image.fromarray(conversion.convert_stored(image)), 1
+    chosen = Image.fromarray(conversion.convert(image)) if conversion.channels else image
+    return chosen, orientation_of(image)
 
 
 def _shrunk(image: Image.Image, orientation: int, mode: str, size: tuple[int, int]) -> Image.Image:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detsan.datasets import Dataset
+from detsan.datasets import Dataset, PixelConversion
+from detsan.datasets.pixels import DEFAULT_CONVERSION
 from detsan.findings import Finding
 from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import kept_rows
@@ -21,6 +22,7 @@ class TrainableSubset:
     usable_objects: Flags  # (N,) also False in an unusable image; crowds are usable as crowds
     image_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where it cannot be read
     boxes_xyxy: Floats  # (N, 4) in those pixels, clipped to the image; usable ones have an area
+    twin_groups: Integers  # (M,) equal for the images of a split that show one picture
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -28,13 +30,15 @@ class TrainableSubset:
         return tuple(finding for finding in self.findings if finding.severity != "note")
 
 
-def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSubset:
+def filter_for_training(
+    dataset: Dataset, *, masks: bool = True, conversion: PixelConversion = DEFAULT_CONVERSION
+) -> TrainableSubset:
     """Find the images and objects that can be used for training. This decodes every image.
 
     With `masks=False`, polygons and RLE are not checked, so a valid box is kept even if its mask is
     invalid. An image that loses all its objects is left out too, since it is not really background.
     """
-    inspection = inspect(dataset, purpose="masks" if masks else "boxes")
+    inspection = inspect(dataset, purpose="masks" if masks else "boxes", conversion=conversion)
     image_of = dataset.objects.image
     valid = kept_rows(inspection.faults, "objects", len(image_of))
     usable = kept_rows(inspection.faults, "images", len(dataset.images)) & ~dataset.images.damaged
@@ -47,4 +51,5 @@ def filter_for_training(dataset: Dataset, *, masks: bool = True) -> TrainableSub
         usable_objects=valid & usable[image_of],
         image_size_hw=inspection.loaded_size_hw,
         boxes_xyxy=clipped,
+        twin_groups=inspection.twin_groups,
     )

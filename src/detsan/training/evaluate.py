@@ -34,7 +34,7 @@ def evaluate_checkpoint(
     if not set(names) & set(dataset.class_names):
         raise DetsanError(f"{dataset.root} has none of the model's classes, such as {names[0]!r}")
     masks = find_model(settings.model).masks and dataset.has_masks
-    subset = filter_for_training(dataset, masks=masks)
+    subset = filter_for_training(dataset, masks=masks, conversion=pixels)
     is_run_dataset = dataset.root.resolve() == Path(settings.dataset)
     rows = _select_images(dataset, subset, split, settings if is_run_dataset else None)
     folder = options.ignore_masks or (settings.ignore_masks if is_run_dataset else None)
@@ -58,7 +58,8 @@ def _select_images(
 ) -> Integers:
     """Return the rows to evaluate: by default the run's validation images, else "val", else all."""
     if split is None and run:
-        return split_for_training(dataset, subset.usable_images, run.seed).validation
+        groups = subset.twin_groups if run.groups_twins else None
+        return split_for_training(dataset, subset.usable_images, run.seed, groups).validation
     if split not in (None, "all", *dataset.splits):
         raise DetsanError(
             f"{dataset.root} has no split {split!r}; it has {', '.join(dataset.splits)}"

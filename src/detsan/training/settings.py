@@ -71,7 +71,9 @@ class RunSettings(Struct, frozen=True):
     precision: Precision = "fp32"
     ranks: int = 1
     options: Options = Options()  # what the user asked for
-    pixels: PixelConversion = PixelConversion("min-max")  # the default is for runs that lack it
+    # These defaults are for runs from before the fields existed. New runs set both.
+    pixels: PixelConversion = PixelConversion("min-max")
+    groups_twins: bool = False  # whether the hold-out split keeps copies of a picture together
 
     @property
     def class_names(self) -> tuple[str, ...]:

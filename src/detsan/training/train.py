@@ -53,7 +53,7 @@ class GuardedTraining:
         choices = Choices.of(self._options, self._cluster.size, resuming=resume)
         if resume:
             checkpoint, settings = read_checkpoint(self._folder.last)
-            selection = self._select(dataset, choices)
+            selection = self._select(dataset, choices, settings)
             detector = self._resume(settings, selection, checkpoint["progress"]["step"])
         else:
             selection = self._select(dataset, choices)
@@ -193,14 +193,17 @@ class GuardedTraining:
             ]
         return settings.detector.build(len(settings.categories))
 
-    def _select(self, dataset: Dataset, choices: Choices) -> Selection:
+    def _select(
+        self, dataset: Dataset, choices: Choices, resumed: RunSettings | None = None
+    ) -> Selection:
         model = choices.model
         if model.masks and len(dataset.objects) and not dataset.has_masks:
             raise DetsanError(
                 f"{model.name} trains on masks, and {dataset.root} has only boxes: "
                 "use --model faster-rcnn"
             )
-        subset = filter_for_training(dataset, masks=model.masks)
+        conversion = resumed.pixels if resumed else choices.pixels
+        subset = filter_for_training(dataset, masks=model.masks, conversion=conversion)
         findings = self._policy.apply(subset.findings)
         self._report.findings += findings
         for finding in findings:
@@ -210,7 +213,12 @@ class GuardedTraining:
             raise SanitizerError(str(faults[0]), faults[0])
         ignored = Path(self._options.ignore_masks) if self._options.ignore_masks else None
         selection = select(
-            dataset, subset, masks=model.masks, seed=choices.seed, ignore_masks=ignored
+            dataset,
+            subset,
+            masks=model.masks,
+            seed=choices.seed,
+            ignore_masks=ignored,
+            groups_twins=resumed.groups_twins if resumed else True,
         )
         self._report.summary |= summary.dataset_counts(selection)
         return selection

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detsan.datasets.masks.regions import Regions
-from detsan.datasets.pixels import opened
+from detsan.datasets.pixels import opened, opened_tiff
 from detsan.targets.objects import Integers
 
 IdMap = NDArray[Any]
@@ -23,12 +23,7 @@ _SUBSTANTIAL_SHARE = 0.1  # of the region's largest blob
 
 def read_id_map(path: Path) -> IdMap:
     """Return (H, W) ids, with 0 for the background. Raises `UnreadableImageError`."""
-    with opened(path) as image:
-        if image.mode == "P":
-            return _palette_ids(image)
-        if len(image.getbands()) > 1:
-            return _colour_ids(np.asarray(image.convert("RGBA")))
-        ids: IdMap = np.asarray(image)
+    ids = _stored_ids(path)
     if ids.dtype.kind != "f":
         return ids
     ids = np.nan_to_num(ids, posinf=0, neginf=0)
@@ -62,6 +57,18 @@ def count_substantial_blobs(regions: Regions) -> Integers:
     np.maximum.at(largest, owner, areas)
     substantial = areas >= np.maximum(_SUBSTANTIAL_SHARE * largest[owner], _SPECK_PX)
     return np.bincount(owner[substantial], minlength=len(regions))
+
+
+def _stored_ids(path: Path) -> IdMap:
+    with opened_tiff(path) as file:
+        if file and file.is_unusual_grey:
+            return np.ascontiguousarray(file.values[..., 0])
+    with opened(path) as image:
+        if image.mode == "P":
+            return _palette_ids(image)
+        if len(image.getbands()) > 1:
+            return _colour_ids(np.asarray(image.convert("RGBA")))
+        return np.asarray(image)
 
 
 def _palette_ids(image: Image.Image) -> IdMap:

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
+from os.path import splitext
 
 from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
-from detsan.datasets.folders import Listing, folder_of, joined, name_of, stem_of
+from detsan.datasets.folders import Listing, folded, folder_of, joined, name_of, stem_of
 from detsan.datasets.matching import in_same_folders, pair, split_of
 from detsan.datasets.split_lists import assign_splits
 from detsan.datasets.table import Dataset
@@ -55,7 +56,7 @@ def _is_voc(listing: Listing, file: str) -> bool:
 def _pair_with_images(listing: Listing, documents: dict[str, Document]) -> dict[str, str]:
     """Pair images with XML files by name, then by <filename>, which is often out of date."""
     images = [image for image in listing.images if name_of(folder_of(image)) not in _MASK_FOLDERS]
-    pairs = pair(documents, images)
+    pairs = _without_namesakes(pair(documents, images), documents)
     unpaired = sorted(set(documents) - set(pairs.values()))
     free = [image for image in images if image not in pairs]
     pairs |= pair(unpaired, free, lambda file: stem_of(documents[file].file_name))
@@ -65,6 +66,16 @@ def _pair_with_images(listing: Listing, documents: dict[str, Document]) -> dict[
         folder = folders.get(folder_of(file), folder_of(file))
         pairs.setdefault(joined(folder, stem_of(file) + (suffix or ".jpg")), file)
     return pairs
+
+
+def _without_namesakes(pairs: dict[str, str], documents: dict[str, Document]) -> dict[str, str]:
+    """If a.xml names a.tif, it does not also describe the a.png next to it."""
+
+    def is_named(image: str, file: str) -> bool:
+        return folded(documents[file].file_name).endswith(folded(splitext(image)[1]))
+
+    settled = {file for image, file in pairs.items() if is_named(image, file)}
+    return {i: file for i, file in pairs.items() if file not in settled or is_named(i, file)}
 
 
 def _add_document(

@@ -57,6 +57,25 @@ RULES = (
         example="a phone's portrait photo, stored as 4032 x 3024 with Orientation 6",
     ),
     Rule(
+        "image-stack",
+        "warning",
+        summary="An image is a z-stack or a time series, and only its first plane is read.",
+        why="The objects may be in another plane, or out of focus in this one.",
+        help=(
+            "Save the annotated plane, or a projection, as its own file. If the planes are "
+            "channels, choose among them with --channels."
+        ),
+        example="cells.tif, with shape (7, 512, 512) and axes ZYX",
+    ),
+    Rule(
+        "image-channels-unused",
+        "warning",
+        summary="An image has more channels than the three that are read.",
+        why="The model never sees the other channels, which may be those that show the objects.",
+        help="Choose up to three with --channels, counted from 0: --channels 4,2,1.",
+        example="field.tif, with red, green, blue, red-edge and near-infrared bands",
+    ),
+    Rule(
         "annotation-syntax",
         "error",
         summary="A line or record cannot be read.",
@@ -134,6 +153,14 @@ RULES = (
         why="Validation then scores the model on an image that it was trained on.",
         help="Keep the image in one split. Split before augmenting or renaming.",
         example="train/frame_0006.jpg and val/IMG_2291.jpg show the same pixels",
+    ),
+    Rule(
+        "image-duplicate",
+        "warning",
+        summary="One picture is in a split several times.",
+        why="It counts more than the other images, and a random split can put it on both sides.",
+        help="Keep one copy.",
+        example="train/frame_0003.jpg and train/IMG_5120.jpg show the same pixels",
     ),
     Rule(
         "image-crowded",

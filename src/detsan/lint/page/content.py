@@ -17,7 +17,7 @@ Key = TypeVar("Key")
 
 @dataclass
 class Card:
-    """One image that has findings."""
+    """One image, with its findings."""
 
     name: str
     findings: list[Finding] = field(default_factory=list)
@@ -31,6 +31,7 @@ class Content:
     cards_left_out: int = 0
     class_counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by class, split
     sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # square root of each box's area
+    samples: list[Card] = field(default_factory=list)  # images that show how the data was read
 
 
 def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:

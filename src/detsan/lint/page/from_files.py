@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from detsan.datasets import Dataset, load_image, load_masks
+from detsan.datasets import Dataset, PixelConversion, load_image, load_masks
 from detsan.datasets.pixels import in_threads
 from detsan.drawing import Canvas
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy
+from detsan.lint.classes import count_objects
 from detsan.lint.inspection import Inspection
 from detsan.lint.page.content import MAX_CARDS, Card, Content, sides_of, take_turns
 from detsan.targets.objects import Flags, Floats
@@ -17,9 +18,12 @@ from detsan.targets.objects import Flags, Floats
 _MAX_IMAGES_PER_NOTE = 12
 _MAX_PER_CARD = 5  # findings of one rule
 _MAX_MASKS = 300
+_SAMPLES = 12
 
 
-def content_of(inspection: Inspection, policy: Policy, with_pictures: bool) -> Content:
+def content_of(
+    inspection: Inspection, policy: Policy, conversion: PixelConversion, with_pictures: bool
+) -> Content:
     dataset = inspection.dataset
     faults = [fault for fault in inspection.faults if policy.wants(fault.defect.rule)]
     others: dict[int, list[Finding]] = defaultdict(list)
@@ -47,19 +51,26 @@ def content_of(inspection: Inspection, policy: Policy, with_pictures: bool) -> C
         shown = (f.finding(dataset, row) for f, rows in own for row in rows[:_MAX_PER_CARD])
         findings = [*others.get(image, ()), *policy.apply(shown)]
         highlighted = [row for fault, rows in own if fault.table == "objects" for row in rows]
-        picture = _picture(dataset, image, boxes_xyxy, highlighted) if with_pictures else None
+        picture = (
+            _picture(dataset, image, conversion, boxes_xyxy, highlighted) if with_pictures else None
+        )
         return Card(dataset.images.file[image], findings, picture)
 
     cards = list(in_threads(card, flagged[:MAX_CARDS]))
-    counts = _class_counts(dataset)
-    return Content(dataset.name, cards, len(flagged) - len(cards), counts, sides_of(boxes_xyxy))
+    samples = list(in_threads(card, _sample_images(dataset, flagged))) if with_pictures else []
+    left_out, counts = len(flagged) - len(cards), _class_counts(dataset)
+    return Content(dataset.name, cards, left_out, counts, sides_of(boxes_xyxy), samples)
 
 
 def _picture(
-    dataset: Dataset, image: int, boxes_xyxy: Floats, highlighted: list[int]
+    dataset: Dataset,
+    image: int,
+    conversion: PixelConversion,
+    boxes_xyxy: Floats,
+    highlighted: list[int],
 ) -> str | None:
     try:
-        pixels = load_image(dataset, image)
+        pixels = load_image(dataset, image, conversion)
     except DetsanError:
         return None
     rows = dataset.objects_of(image)
@@ -83,10 +94,21 @@ def _mask(dataset: Dataset, row: int, size_hw: tuple[int, ...]) -> Flags:
 
 
 def _class_counts(dataset: Dataset) -> dict[str, dict[str, int]]:
-    counts: dict[str, dict[str, int]] = {name: defaultdict(int) for name in dataset.class_names}
-    for split, images in dataset.splits.items():
-        labels = dataset.objects.label[np.isin(dataset.objects.image, images)]
-        tally = np.bincount(labels[labels >= 0], minlength=len(dataset.class_names))
-        for name, count in zip(dataset.class_names, tally.tolist(), strict=True):
-            counts[name][split] += count
-    return counts
+    by_split = {split: count_objects(dataset, images) for split, images in dataset.splits.items()}
+    return {
+        name: {split: counts[name] for split, counts in by_split.items()}
+        for name in dataset.class_names
+    }
+
+
+def _sample_images(dataset: Dataset, flagged: list[int]) -> list[int]:
+    """Choose images without findings: one per common class, then some from all over the dataset."""
+    objects, clean = dataset.objects, np.setdiff1d(np.arange(len(dataset.images)), flagged)
+    rows = np.flatnonzero(np.isin(objects.image, clean))
+    _, firsts, counts = np.unique(objects.label[rows], return_index=True, return_counts=True)
+    by_class = objects.image[rows[firsts[np.argsort(-counts)]]][: _SAMPLES // 2]
+    pool = np.unique(objects.image[rows]) if len(rows) >= _SAMPLES else clean
+    pool = np.setdiff1d(pool, by_class)
+    count = min(len(pool), _SAMPLES - len(set(by_class)))
+    spread = pool[np.linspace(0, len(pool) - 1, count).astype(int)]
+    return sorted({*by_class.tolist(), *spread.tolist()})

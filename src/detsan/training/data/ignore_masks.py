@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from detsan.datasets import Dataset, find_images
-from detsan.datasets.pixels import opened
+from detsan.datasets.pixels import opened, opened_tiff
 from detsan.errors import DetsanError
 from detsan.targets.objects import Flags, Integers
 
@@ -34,6 +34,9 @@ def match_ignore_masks(folder: Path, dataset: Dataset, size_hw: Integers) -> dic
 
 def read_ignore_mask(path: Path) -> Flags:
     """Return the mask as (H, W) booleans, at the size of the file."""
+    with opened_tiff(path) as file:
+        if file and file.is_unusual_grey:
+            return np.asarray(file.values[..., 0] > 0)
     with opened(path) as image:
         # JPEG turns zeros near an edge into small values.
         threshold = 127 if image.format == "JPEG" else 0

@@ -95,11 +95,13 @@ def select(
     masks: bool,
     seed: int,
     ignore_masks: Path | None = None,
+    groups_twins: bool = True,
 ) -> Selection:
     """Split the valid images into training and validation. Each part must have an object."""
     if not subset.usable_objects.any():
         raise DetsanError(f"{dataset.root} has no valid object to train on")
-    split = split_for_training(dataset, subset.usable_images, seed)
+    groups = subset.twin_groups if groups_twins else None
+    split = split_for_training(dataset, subset.usable_images, seed, groups)
     matched = (
         match_ignore_masks(ignore_masks, dataset, subset.image_size_hw) if ignore_masks else {}
     )

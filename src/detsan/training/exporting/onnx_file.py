@@ -9,6 +9,8 @@ import onnx
 import torch
 
 from detsan import __version__
+from detsan.datasets import PixelConversion
+from detsan.datasets.normalization import PERCENTILES
 from detsan.errors import DetsanError
 from detsan.files import replacing
 from detsan.models import Detector
@@ -68,6 +70,16 @@ def _trace(detector: Detector) -> onnx.ModelProto:
     return model
 
 
+def _normalization(conversion: PixelConversion) -> dict[str, object]:
+    method = conversion.normalization
+    return {
+        "method": method,
+        "percentiles": PERCENTILES if method == "percentile" else (0, 100),
+        "applies_to": "each channel of an image with more than 8 bits; others are divided by 255",
+        "formula": "clip((value - low) / (high - low), 0, 1)",
+    }
+
+
 def _metadata(settings: RunSettings) -> dict[str, str]:
     size = settings.image_size
     values = {
@@ -76,6 +88,8 @@ def _metadata(settings: RunSettings) -> dict[str, str]:
         "class_names": settings.class_names,
         "category_ids": [category.id for category in settings.categories],
         "input": "RGB from 0 to 1, resized but neither padded nor normalised",
+        "channels": settings.pixels.channels,
+        "normalization": _normalization(settings.pixels),
         "resize": {"shorter": size.shorter, "longer": size.longer, "filter": "bilinear"},
         "resize_scale": "min(shorter / min(height, width), longer / max(height, width))",
     }

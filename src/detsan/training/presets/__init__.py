@@ -43,6 +43,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         precision=choices.precision,
         ranks=choices.ranks,
         pixels=choices.pixels,
+        groups_twins=True,
         options=replace(
             options, model=choices.model.name, preset=choices.preset, seed=choices.seed
         ),
