@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from detsan.drawing import draw_objects
+from detsan.drawing.fonts import legible
 
 RED = (255, 32, 32)
 
@@ -70,7 +71,32 @@ def test_a_small_picture_is_enlarged_with_its_boxes():
     assert marks[15, 30:91].all()
 
 
-def test_a_caption_appears_only_where_it_fits():
-    wide, narrow = ([[5, 20, right, 35]] for right in (55, 9))
-    assert painted(draw_objects(black(), wide, ["cell"]))[:19].any()
-    assert not painted(draw_objects(black(), narrow, ["cell"]))[:19].any()
+def test_every_wide_box_has_a_caption_and_one_small_box_per_class():
+    for width, captioned in [(50, [True, True]), (4, [True, False])]:
+        boxes = [[x, 20, x + width, 35] for x in (5, 105)]
+        above = painted(draw_objects(black(40, 200, 3), boxes, ["cell"] * 2))[:19]
+        assert [above[:, :100].any(), above[:, 100:].any()] == captioned
+
+
+@pytest.mark.parametrize("highlight", [[], range(40)])
+def test_captions_never_hide_small_objects(highlight):
+    small = [[x, y, x + 8, y + 8] for x in range(10, 200, 24) for y in range(10, 200, 24)]
+    boxes = [[30, 40, 150, 150], *small]
+    plain = painted(draw_objects(black(200, 200, 3), boxes, highlight=highlight))
+    names = ["nucleus"] * len(boxes)
+    captioned = painted(draw_objects(black(200, 200, 3), boxes, names, highlight=highlight))
+    assert captioned.sum() > plain.sum()
+    for x1, y1, x2, y2 in small:
+        assert (captioned == plain)[y1 + 2 : y2 - 1, x1 + 2 : x2 - 1].all()
+
+
+def test_thick_lines_leave_a_small_object_visible():
+    assert not painted(draw_objects(black(40, 4000, 3), [[9, 9, 19, 19]]))[10:19, 10:19].any()
+
+
+@pytest.mark.parametrize(
+    "names", [("細胞", "血管"), ("ядро", "шина"), ("خلية", "نواة"), ("cä", "cö")]
+)
+def test_names_in_any_script_can_be_told_apart(names):
+    first, second = (bytes(font.getmask(text)) for text, font in (legible(n, 14) for n in names))
+    assert first != second

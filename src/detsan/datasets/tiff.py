@@ -62,9 +62,14 @@ class Tiff:
         return self._series.dtype == np.uint8 and self.channels == colours + self._declares_alpha
 
     @property
+    def pages(self) -> int:
+        """Count the planes, and each channel that is stored as its own page."""
+        return self.planes * (self.channels if self._page.samplesperpixel == 1 else 1)
+
+    @property
     def is_unusual_grey(self) -> bool:
-        """Whether it has one channel, which Pillow cannot read: a mask of 64-bit ids, say."""
-        return self.channels == 1 and not self.is_ordinary
+        """Whether its pages are grey, and not for Pillow: a mask of 64-bit ids, say."""
+        return self._page.samplesperpixel == 1 and not self.is_ordinary
 
     @property
     def has_alpha(self) -> bool:

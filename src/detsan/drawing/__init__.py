@@ -1,4 +1,4 @@
-"""Draws boxes and masks on an image, using only NumPy and Pillow."""
+"""Draws boxes and masks on an image. Nothing here imports torch."""
 
 from detsan.drawing.canvas import Canvas, data_url
 from detsan.drawing.objects import draw_objects

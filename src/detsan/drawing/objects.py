@@ -3,16 +3,19 @@
 import colorsys
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from detsan.drawing.captions import Boxes, Captions
 
 Colour = tuple[int, int, int]
 
 _HIGHLIGHT: Colour = (255, 32, 32)
 _MASK_OPACITY = 0.35
+_MAX_CAPTIONS = 1000
 _GOLDEN_RATIO = 0.618034
 
 
@@ -42,17 +45,20 @@ def draw_objects(
 
     zoom = max(1, -(-min_side // max(*pixels.shape[:2], 1)))
     picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
-    pen = _Pen(picture)
     boxes = np.asarray(boxes_xyxy, dtype=float).reshape(-1, 4)
-    # Draw highlighted boxes last, so that nothing covers them.
-    for row in sorted(range(len(boxes)), key=highlighted.__contains__):
-        if np.isfinite(boxes[row]).all():
-            label = str(labels[row]) if labels is not None and row < len(labels) else ""
-            score = f"{scores[row]:.2f}" if scores is not None and row < len(scores) else ""
-            colour = (
-                _HIGHLIGHT if row in highlighted else _colour(zlib.crc32(ascii(label).encode()))
-            )
-            pen.box(boxes[row], zoom, colour, f"{label} {score}".strip(), bold=row in highlighted)
+    rows = np.flatnonzero(np.isfinite(boxes).all(1)).tolist()
+    size = np.array(picture.size)
+    corners = np.sort(boxes[rows].reshape(-1, 2, 2), axis=1).clip(0, size / zoom) * zoom
+    marks = [
+        _Mark(
+            str(labels[row]) if labels is not None and row < len(labels) else "",
+            f"{scores[row]:.2f}" if scores is not None and row < len(scores) else "",
+            row in highlighted,
+        )
+        for row in rows
+    ]
+    outlines = _draw_boxes(picture, np.minimum(corners.round(), size - 1).reshape(-1, 4), marks)
+    _write_captions(Captions(picture, outlines), marks)
     return picture
 
 
@@ -66,30 +72,39 @@ def mask_layer(inside: NDArray[np.bool_], row: int, colour: Colour | None = None
     return layer
 
 
-class _Pen:
-    """Draws boxes and captions, with line widths that scale with the image."""
+class _Mark(NamedTuple):
+    label: str
+    score: str
+    is_highlighted: bool
 
-    def __init__(self, picture: Image.Image) -> None:
-        self._draw = ImageDraw.Draw(picture)
-        self._size = np.array(picture.size)
-        self._stroke = max(1, round(max(picture.size) / 500))
-        self._font = ImageFont.load_default(max(10, max(picture.size) // 70))
+    @property
+    def colour(self) -> Colour:
+        if self.is_highlighted:
+            return _HIGHLIGHT
+        return _colour(zlib.crc32(ascii(self.label).encode()))
 
-    def box(
-        self, box_xyxy: NDArray[Any], zoom: int, colour: Colour, caption: str, *, bold: bool
-    ) -> None:
-        corners = np.sort(box_xyxy.reshape(2, 2), axis=0).clip(0, self._size / zoom) * zoom
-        x1, y1, x2, y2 = np.minimum(corners.round(), self._size - 1).ravel().tolist()
-        grown = self._stroke if bold else 0
-        outline = (x1 - grown, y1 - grown, x2 + grown, y2 + grown)
-        self._draw.rectangle(outline, outline=colour, width=self._stroke + grown)
 
-        _, _, width, height = self._draw.textbbox((1, 0), caption, self._font)
-        # With many small objects, captions would hide the image.
-        if caption and (bold or width <= 1.5 * (x2 - x1)):
-            left, top = max(0, min(x1, self._size[0] - width)), max(0, y1 - height - 1)
-            self._draw.rectangle((left, top, left + width, top + height), fill=colour)
-            self._draw.text((left + 1, top), caption, fill="black", font=self._font)
+def _draw_boxes(picture: Image.Image, boxes: Boxes, marks: list[_Mark]) -> Boxes:
+    """Return the outer edges of the lines. They thicken outwards, and are thin on small boxes."""
+    draw, sides = ImageDraw.Draw(picture), (boxes[:, 2:] - boxes[:, :2]).min(1)
+    strokes = np.minimum(max(picture.size) / 500, sides / 10).round().clip(1).astype(int)
+    strokes *= np.array([1 + mark.is_highlighted for mark in marks], int)
+    outlines: Boxes = boxes + np.outer(strokes - 1, [-1, -1, 1, 1])
+    # Draw highlighted boxes last, so that nothing covers them.
+    for n in sorted(range(len(marks)), key=lambda n: marks[n].is_highlighted):
+        draw.rectangle(outlines[n].tolist(), outline=marks[n].colour, width=int(strokes[n]))
+    return outlines
+
+
+def _write_captions(captions: Captions, marks: list[_Mark]) -> None:
+    """Caption the wide boxes, the highlighted ones, and one per class to explain its colour."""
+    named = set()
+    for n in sorted(range(len(marks)), key=lambda n: not marks[n].is_highlighted)[:_MAX_CAPTIONS]:
+        mark = marks[n]
+        caption, kind = f"{mark.label} {mark.score}".strip(), (mark.label, mark.is_highlighted)
+        any_width = mark.is_highlighted or kind not in named
+        if caption and captions.write(n, caption, mark.colour, any_width):
+            named.add(kind)
 
 
 def _squeeze_channel(image: NDArray[np.uint8]) -> NDArray[np.uint8]:

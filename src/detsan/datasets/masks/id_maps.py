@@ -30,6 +30,12 @@ def read_id_map(path: Path) -> IdMap:
     return np.asarray(np.rint(ids * 255 if ids.max() <= 1 else ids), np.int64)
 
 
+def count_planes(path: Path) -> int:
+    """Count the planes of a mask file. `read_id_map` reads only the first."""
+    with opened_tiff(path) as file:
+        return file.pages if file else 1
+
+
 def name_value(value: int) -> str:
     return f"#{value - _COLOUR:06x}" if value >> 24 == 1 else str(value)
 

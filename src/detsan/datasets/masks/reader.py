@@ -77,6 +77,9 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
         return _MaskFile(file, problem=("image-unreadable", message, "error"))
     regions = Regions.of(id_map)
     mask = _MaskFile(file, regions.size_hw)
+    if (planes := id_maps.count_planes(root / file)) > 1:
+        message = f"a mask is a stack of {planes:,} planes, and only the first is read"
+        mask.problem = ("image-stack", message, "warning")
     if id_maps.is_smoothed(regions):
         message = f"a mask has smoothed or JPEG edges, which give it {len(regions):,} values"
         if reading != "components":
