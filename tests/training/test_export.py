@@ -54,6 +54,7 @@ def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path)
     session = session_of(file)
     metadata = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     assert (file.name, metadata["class_names"]) == ("best.onnx", ["red", "blue"])
+    assert (metadata["channels"], metadata["normalization"]["percentiles"]) == (None, [0.1, 99.9])
 
     photo, limits = Image.open(blocks / "val/val1.png"), metadata["resize"]
     scale = min(limits["shorter"] / min(photo.size), limits["longer"] / max(photo.size))

@@ -8,6 +8,7 @@ from detsan.drawing.fonts import legible
 
 Boxes = NDArray[np.float64]  # (N, 4) as x1, y1, x2, y2, in the picture's pixels
 
+_LUMA = (0.299, 0.587, 0.114)
 _MIN_FONT_PX = 12
 _MAX_WIDTH_OVER_BOX = 1.5
 _MAX_HIDDEN_SHARE = 0.1  # of a box's area, under all captions together
@@ -34,8 +35,9 @@ class Captions:
         if (place := self._take_place(row, width, height)) is None:
             return False
         x, y = place
+        ink = "black" if np.dot(colour, _LUMA) > 128 else "white"
         self._draw.rectangle((x, y, x + width - 1, y + height - 1), fill=colour)
-        self._draw.text((x + 2 - left, y + 2 - top), text, fill="black", font=font)
+        self._draw.text((x + 2 - left, y + 2 - top), text, fill=ink, font=font)
         return True
 
     def _take_place(self, row: int, width: float, height: float) -> tuple[float, float] | None:
