@@ -192,4 +192,4 @@ def test_the_page_draws_filters_and_keeps_names_as_text(tmp_path):
         assert card.size["width"] > 2 * width
         assert len(visible(browser, "details")) == 1
         visible(browser, "[data-filter='']")[0].click()
-        assert len(visible(browser, "figure")) == 2
+        assert len(visible(browser, "figure")) == 3

@@ -46,7 +46,7 @@ class Tiff:
         self.is_deep: bool = self._series.dtype.itemsize > 1
         # Smaller series are thumbnails. Those of the same shape were appended one by one.
         repeats = sum(series.shape == self._series.shape for series in file.series)
-        self.planes = repeats * math.prod(self._shape) // (height * width * self.channels)
+        self.planes: int = repeats * math.prod(self._shape) // (height * width * self.channels)
 
     @property
     def is_ordinary(self) -> bool:
