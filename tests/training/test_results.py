@@ -13,13 +13,13 @@ from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
 from detsan.training.data.selection import select
+from detsan.training.evaluation.counts import Matches
 from detsan.training.evaluation.metrics import ImageResult, run_cocoeval
 from detsan.training.results import write_results
 from detsan.training.results.charts import Series, chart
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import confusion, match_detections
 from detsan.training.results.pictures import draw_sample
-from detsan.training.results.precision_recall import best_threshold
 from detsan.training.storage.run_folder import RunFolder
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -104,7 +104,7 @@ def test_with_many_classes_the_matrix_shows_the_most_confused():
 def test_the_threshold_gives_the_best_f1(scores_by_left, best):
     detections = [record(0, left, score) for left, score in scores_by_left.items()]
     image_results = {0: ImageResult((9, 99), [record(0, 0), record(0, 10)], detections)}
-    assert best_threshold(run_cocoeval(image_results, "bbox")) == best
+    assert Matches.of(run_cocoeval(image_results, "bbox")).best_threshold() == best
 
 
 def test_curves_skip_blanks_nans_repeated_steps_and_a_truncated_row(tmp_path):

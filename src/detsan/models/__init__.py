@@ -8,10 +8,11 @@ detections = detector.eval().detect(images)
 
 from detsan.models.backbone import HUB, BackboneChoice, Weights, find_weights
 from detsan.models.catalogue import MODELS, DetectorConfig, Model, find_model
-from detsan.models.detector import Detections, Detector, Target
+from detsan.models.detector import COCO_MAX_DETECTIONS, Detections, Detector, Target
 from detsan.models.sizing import ObjectSizes
 
 __all__ = [
+    "COCO_MAX_DETECTIONS",
     "HUB",
     "MODELS",
     "BackboneChoice",

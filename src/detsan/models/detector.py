@@ -13,6 +13,8 @@ from torch import Tensor, nn
 # "ignore": (H, W) booleans, optional: pixels that must not be learned as background.
 Target = dict[str, Tensor]
 
+COCO_MAX_DETECTIONS = 100
+
 
 @dataclass(frozen=True)
 class Detections:

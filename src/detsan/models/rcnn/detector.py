@@ -67,6 +67,14 @@ class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
     def name(self) -> str:
         return str(self.backbone)
 
+    def with_room_for(self, objects: int) -> "RCNNConfig":
+        """Raise the limits of prediction, where they are too low for this many objects."""
+        return msgspec.structs.replace(
+            self,
+            test_proposals=max(self.test_proposals, 3 * objects),
+            max_detections=max(self.max_detections, round(1.25 * objects)),
+        )
+
     def build(self, class_count: int, weights: Weights = None) -> "RCNN":
         return RCNN(self, class_count, weights)
 

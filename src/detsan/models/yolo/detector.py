@@ -22,7 +22,6 @@ from detsan.models.yolo.loss import LossConfig, yolo_loss
 
 PAD_VALUE = 0.5  # grey, as in Darknet's letterbox
 MIN_SCORE = 0.005
-MAX_CANDIDATES = 3000
 
 
 class TimmConfig(msgspec.Struct, frozen=True, tag="timm"):
@@ -66,10 +65,19 @@ class YOLOConfig(msgspec.Struct, frozen=True, tag="yolo"):
     nms_iou: float = 0.45
     voting_iou: float | None = None  # box voting averages the candidates with at least this IoU
     max_detections: int = 100
+    max_candidates: int = 3000  # before NMS
 
     @property
     def name(self) -> str:
         return self.network.name
+
+    def with_room_for(self, objects: int) -> "YOLOConfig":
+        """Raise the limits of prediction, where they are too low for this many objects."""
+        return msgspec.structs.replace(
+            self,
+            max_candidates=max(self.max_candidates, 30 * objects),
+            max_detections=max(self.max_detections, round(1.25 * objects)),
+        )
 
     def build(self, class_count: int, weights: Weights = None) -> "YOLO":
         return YOLO(self, class_count, weights)
@@ -115,7 +123,7 @@ class YOLO(Detector):
 
     def _postprocess(self, boxes: Tensor, scores: Tensor, size_hw: torch.Size) -> Detections:
         """Run NMS and box voting. Classes are not exclusive: each slot is a candidate for all."""
-        best, indices = scores.flatten().topk(min(MAX_CANDIDATES, scores.numel()))
+        best, indices = scores.flatten().topk(min(self.config.max_candidates, scores.numel()))
         slots, labels = indices // scores.shape[1], indices % scores.shape[1]
         boxes = clip_boxes_to_image(boxes[slots], size_hw)
         valid = (best >= MIN_SCORE) & (boxes[:, 2:] > boxes[:, :2]).all(1)

@@ -1,18 +1,17 @@
 """COCO average precision."""
 
-import io
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from hotcoco import COCO, COCOeval
+from pycocotools import mask as rle
 
 from detsan.datasets import load_rles
-from detsan.models import Detections, Target
+from detsan.models import COCO_MAX_DETECTIONS, Detections, Target
 from detsan.models.ignore_regions import covered_fraction
 from detsan.targets.objects import Floats
 from detsan.training.data.selection import Selection
@@ -20,12 +19,14 @@ from detsan.training.evaluation.records import (
     Record,
     box_record,
     encode_mask,
-    is_crowd,
     numbered,
     to_records,
 )
 
 _MIN_IGNORED_FRACTION = 0.5  # of a detection's box that must lie in an ignore mask
+# COCO ignores ground truth whose area is outside this range, and unmatched detections too.
+AREA_RANGE = [0.0, 1e12]
+_IGNORED_AREA = 2e12
 
 
 @dataclass(frozen=True)
@@ -84,18 +85,6 @@ class Evaluator:
         return records
 
 
-class _COCOeval(COCOeval):  # type: ignore[misc]
-    """pycocotools' evaluation, except that difficult objects are matched by IoU, as in VOC."""
-
-    def computeIoU(self, image: int, label: int) -> Any:  # noqa: N802
-        records = self._gts[image, label]
-        self._gts[image, label] = [record | {"iscrowd": is_crowd(record)} for record in records]
-        try:
-            return super().computeIoU(image, label)
-        finally:
-            self._gts[image, label] = records
-
-
 def result_from_target(
     image: int, detections: Detections, input_hw: Sequence[int], target: Target
 ) -> ImageResult:
@@ -131,53 +120,68 @@ def class_scores(
 
 def scores_by_label(evaluation: COCOeval) -> dict[int, ClassScore]:
     """Read each class's AP from an evaluation. Classes with no ground truth are left out."""
+    assert evaluation.eval is not None
     by_class = np.moveaxis(evaluation.eval["precision"][..., 0, 0], 2, 0)  # (class, IoU, recall)
     return {
         int(label): ClassScore(float(precision.mean()), float(precision[0].mean()), precision[0])
-        for label, precision in zip(evaluation.params.catIds, by_class, strict=True)
+        for label, precision in zip(evaluation.params.cat_ids, by_class, strict=True)
         if precision[0, 0] >= 0
     }
 
 
+def detection_limit(image_results: Mapping[int, ImageResult]) -> int:
+    """Choose how many detections count per image and class: COCO's 100, if that is enough."""
+    counts = (sum(not r["iscrowd"] for r in each.ground_truth) for each in image_results.values())
+    most = max(counts, default=0)
+    return COCO_MAX_DETECTIONS if most <= COCO_MAX_DETECTIONS else 100 * math.ceil(2 * most / 100)
+
+
 def run_cocoeval(image_results: Mapping[int, ImageResult], iou_type: str) -> COCOeval:
-    """Evaluate and accumulate with pycocotools. `iou_type` is "bbox" or "segm"."""
-    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
-        ground_truth, detections = (
-            _as_coco(image_results, side) for side in ("ground_truth", "detections")
-        )
-        evaluation = _COCOeval(ground_truth, detections, iou_type)
-        # The area ranges for small, medium and large objects would take three quarters of the time.
-        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, float("inf")]], ["all"]
-        evaluation.params.maxDets = [100]
-        evaluation.evaluate()
-        for result in filter(None, evaluation.evalImgs):
-            # Ignore unmatched detections in an ignore mask, as for a crowd but in every class.
-            ignored = [detections.anns[n].get("in_ignore_region", False) for n in result["dtIds"]]
-            result["dtIgnore"] |= (result["dtMatches"] == 0) & np.array(ignored, bool)
-        evaluation.accumulate()
+    """Evaluate and accumulate. `iou_type` is "bbox" or "segm"."""
+    ground_truth, detections = coco_documents(image_results, iou_type)
+    evaluation = COCOeval(COCO(ground_truth), COCO(detections), iou_type)
+    evaluation.params.area_rng, evaluation.params.area_rng_lbl = [AREA_RANGE], ["all"]
+    evaluation.params.max_dets = [detection_limit(image_results)]
+    evaluation.evaluate()
+    evaluation.accumulate()
     return evaluation
 
 
 def iou_types(masks: bool) -> dict[str, str]:
-    """Map our name for each kind of AP to the name in pycocotools."""
+    """Map our name for each kind of AP to COCO's."""
     return {"box": "bbox", "mask": "segm"} if masks else {"box": "bbox"}
 
 
-def _as_coco(image_results: Mapping[int, ImageResult], side: str) -> COCO:
-    sizes_hw = {image: image_results[image].size_hw for image in sorted(image_results)}
-    labels = {
-        record["category_id"] for each in image_results.values() for record in each.ground_truth
-    }
-    coco = COCO()
-    coco.dataset = {
-        "images": [
-            {"id": image, "height": height, "width": width}
-            for image, (height, width) in sizes_hw.items()
-        ],
-        "categories": [{"id": label} for label in sorted(labels) or [0]],
-        "annotations": numbered(
-            [r for image in sizes_hw for r in getattr(image_results[image], side)]
-        ),
-    }
-    coco.createIndex()
-    return coco
+def coco_documents(
+    image_results: Mapping[int, ImageResult], iou_type: str
+) -> tuple[Record, Record]:
+    """Return the ground truth and the detections, with all that is ignored put in COCO's terms."""
+    images, ground_truth, detections = [], [], []
+    for image, result in sorted(image_results.items()):
+        images.append({"id": image, "height": result.size_hw[0], "width": result.size_hw[1]})
+        for record in result.ground_truth:
+            is_difficult = record.get("difficult")
+            ground_truth += _difficult(record, result, iou_type) if is_difficult else [record]
+        detections += [
+            record | {"area": _IGNORED_AREA} if record.get("in_ignore_region") else record
+            for record in result.detections
+        ]
+    # A class without ground truth has no AP, but its detections count against precision.
+    labels = {record["category_id"] for record in (*ground_truth, *detections)}
+    shared = {"images": images, "categories": [{"id": n, "name": str(n)} for n in sorted(labels)]}
+    return (
+        shared | {"annotations": numbered(ground_truth)},
+        shared | {"annotations": numbered(detections)},
+    )
+
+
+def _difficult(record: Record, result: ImageResult, iou_type: str) -> list[Record]:
+    """Return one ignored copy of a difficult object for each detection that could match it.
+
+    As in VOC, any number of detections may match it, by the usual IoU. COCO's crowds have another
+    overlap, and its other objects are matched only once.
+    """
+    key = "bbox" if iou_type == "bbox" else "segmentation"
+    shapes = [each[key] for each in result.detections]
+    count = int((rle.iou(shapes, [record[key]], [0]) >= 0.5).sum()) if shapes else 0
+    return [record | {"iscrowd": 0, "area": _IGNORED_AREA}] * count

@@ -11,7 +11,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou, nms, roi_align
 
 from detsan.models import Detector
 from detsan.models.rcnn.detector import RCNN
-from detsan.models.yolo.detector import MAX_CANDIDATES, MIN_SCORE, PAD_VALUE, YOLO
+from detsan.models.yolo.detector import MIN_SCORE, PAD_VALUE, YOLO
 from detsan.models.yolo.grid import Grid
 
 _MIN_BOX_SIDE_PX = 1e-2  # as in torchvision
@@ -38,7 +38,7 @@ class _YOLOGraph(Graph):
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         boxes, scores = self._decode(_padded(image, self.network.coarsest_stride, PAD_VALUE))
         class_count = int(scores.shape[1])
-        top = _top_k(scores.flatten(), MAX_CANDIDATES)
+        top = _top_k(scores.flatten(), self.config.max_candidates)
         boxes = _clipped(boxes[top // class_count], image)
         labels, scores = top % class_count, scores.flatten()[top]
         valid = _where((scores >= MIN_SCORE) & (_shorter_side(boxes) > 0))

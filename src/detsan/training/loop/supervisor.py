@@ -18,7 +18,7 @@ from lightning import Callback, Trainer
 
 from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.training.evaluation.metrics import ImageResult
+from detsan.training.evaluation.metrics import ImageResult, detection_limit
 from detsan.training.loop.health import HealthMonitor
 from detsan.training.loop.logs import MetricsWriter
 from detsan.training.loop.module import StepModule
@@ -142,7 +142,8 @@ class Supervisor(Callback):
             0 if scores[metric] > best_score else state.validations_since_best + 1
         )
         if scores[metric] >= best_score:
-            state.best = scores | {"epoch": state.current_epoch}
+            limit = trainer.strategy.broadcast(detection_limit(module.image_results))
+            state.best = scores | {"epoch": state.current_epoch, "max_detections": limit}
             context.best_results = module.image_results
             if trainer.is_global_zero:
                 save_checkpoint(context.folder.best, module.detector, context.settings)

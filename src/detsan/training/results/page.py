@@ -11,11 +11,12 @@ from detsan.findings import counted
 from detsan.pages import write_template
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
+from detsan.training.evaluation.counts import Matches
 from detsan.training.evaluation.metrics import ImageResult, iou_types, run_cocoeval, scores_by_label
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import Pair, confusion, match_detections
 from detsan.training.results.pictures import draw_pairs, draw_sample
-from detsan.training.results.precision_recall import best_threshold, precision_chart
+from detsan.training.results.precision_recall import precision_chart
 from detsan.training.settings import RunSettings
 from detsan.training.storage.run_folder import RunFolder
 
@@ -42,7 +43,7 @@ def write_results(
     kinds = iou_types(selection.masks)
     evaluations = {kind: run_cocoeval(image_results, iou_type) for kind, iou_type in kinds.items()}
     scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
-    threshold = best_threshold(evaluations["box"])
+    threshold = Matches.of(evaluations["box"]).best_threshold()
     pairs = {
         row: match_detections(
             image_results[row].ground_truth, image_results[row].detections, threshold
