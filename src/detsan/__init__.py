@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from detsan.api.fix import fix
     from detsan.api.modules import DetectionData, DetectionModule
     from detsan.api.predict import predict
+    from detsan.api.predictor import Predictor
     from detsan.api.replay import replay
     from detsan.api.train import train
     from detsan.api.watching import run, sanitize
@@ -38,6 +39,7 @@ __all__ = [
     "DetectionModule",
     "DetsanError",
     "Finding",
+    "Predictor",
     "Repair",
     "Report",
     "Rule",
@@ -65,6 +67,7 @@ _HOMES = {
     "DetectionModule": "api.modules",
     "DetsanError": "errors",
     "Finding": "findings",
+    "Predictor": "api.predictor",
     "Repair": "fixes",
     "Report": "findings",
     "Rule": "findings.rules",

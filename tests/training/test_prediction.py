@@ -1,12 +1,16 @@
+import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
+from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detsan
+from detsan.training.prediction.outputs import Outputs
 
 
 @pytest.mark.parametrize(("name", "kind"), [("box", "bbox"), ("mask", "segm")])
@@ -59,6 +63,68 @@ def test_the_users_own_pictures_folder_is_not_written(blocks, run, tmp_path):
     shutil.copytree(blocks / "val", tmp_path / "pictures")
     with pytest.raises(detsan.DetsanError, match="would be overwritten"):
         detsan.predict(run.folder, blocks / "val", out=tmp_path)
+
+
+def test_an_interrupted_call_can_be_repeated(blocks, run, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Outputs, "finish", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            detsan.predict(run.folder, blocks / "val", out=tmp_path, yolo=True)
+    assert len(detsan.predict(run.folder, blocks / "val", out=tmp_path, yolo=True)["images"]) == 5
+
+
+def test_the_csv_label_maps_and_yolo_text_agree_with_the_json(blocks, run, tmp_path):
+    image = shutil.copy(blocks / "val" / "val1.png", tmp_path / "=1+1.png")
+    options = {"csv": True, "label_maps": True, "min_score": 0.1}
+    records = detsan.predict(run.folder, image, out=tmp_path / "one", **options)["annotations"]
+    with open(tmp_path / "one" / "objects.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [(float(r["score"]), int(r["area"]), float(r["x1"])) for r in rows] == [
+        (r["score"], r["area"], r["bbox"][0]) for r in records
+    ]
+    assert (rows[0]["image"], rows[0]["object"]) == ("'=1+1.png", "1")
+    numbers = np.array(Image.open(tmp_path / "one" / "label_maps" / "=1+1.tif"))
+    masks = rle.decode([record["segmentation"] for record in records])
+    assert np.array_equal(numbers, (masks.argmax(2) + 1) * masks.any(2))
+
+    detsan.predict(run.folder, blocks / "val", out=tmp_path / "all", yolo=True)
+    from_json, from_text = (
+        detsan.check(blocks / "val", predictions=tmp_path / "all" / name).summary["predictions"]
+        for name in ("predictions.json", "yolo")
+    )
+    assert from_text["box_ap50"] == pytest.approx(from_json["box_ap50"])
+    assert from_json["box_ap50"] > 0
+
+
+def test_a_predictor_gives_the_same_arrays_for_any_form_of_an_image(blocks, run, tmp_path):
+    path, predictor = blocks / "val" / "val1.png", detsan.Predictor(run.folder, min_score=0.1)
+    records = detsan.predict(run.folder, path, out=tmp_path, min_score=0.1)["annotations"]
+    array = np.array(Image.open(path))
+    forms = [path, str(path), Image.open(path), array / 255, array.transpose(2, 0, 1)]
+    for found in [predictor(array), *predictor(forms)]:
+        assert found.scores == pytest.approx([r["score"] for r in records], abs=1e-5)
+        assert found.boxes[:, 1] == pytest.approx([r["bbox"][1] for r in records], abs=0.01)
+        assert np.take([3, 17], found.labels).tolist() == [r["category_id"] for r in records]
+        assert np.array_equal(found.masks[0], rle.decode(records[0]["segmentation"]))
+    nothing = detsan.Predictor(run.folder, min_score=1)(array)
+    assert (nothing.boxes.shape, nothing.masks.shape) == ((0, 4), (0, 24, 32))
+    with pytest.raises(detsan.DetsanError, match="not NoneType"):
+        predictor(None)
+    with pytest.raises(detsan.DetsanError, match=r"use detsan\.Predictor"):
+        detsan.predict(run.folder, array, out=tmp_path)
+
+
+def test_evaluate_counts_the_objects_and_detections(blocks, run, tmp_path):
+    options = {"min_score": 0.1, "tile": 32, "image_size": 48}
+    summary = detsan.evaluate(run.folder, blocks, **options).summary
+    records = detsan.predict(run.folder, blocks / "val", out=tmp_path, **options)["annotations"]
+    assert summary["objects"] == 8
+    assert summary["classes"]["red"]["objects"] == 4
+    assert 0 < summary["correct"] <= summary["detections"] <= len(records)
+    assert summary["recall"] == summary["correct"] / 8
 
 
 def test_an_unvalidated_run_suggests_its_last_checkpoint(blocks, run, tmp_path):

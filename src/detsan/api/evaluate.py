@@ -8,7 +8,7 @@ from detsan.api.extras import require_train_extra
 from detsan.api.ranks import run_as_ranks
 from detsan.datasets import Channels, Format, MaskReading, read_dataset
 from detsan.findings import Report
-from detsan.training.options import choose_options
+from detsan.training.options import choose_options, require_score
 from detsan.training.storage.run_folder import find_checkpoint
 from detsan.training.system.cluster import Cluster
 
@@ -24,23 +24,28 @@ def evaluate(
     masks: MaskReading | None = None,
     channels: Channels | None = None,
     ignore_masks: str | Path | None = None,
+    min_score: float = 0.5,
+    image_size: int | None = None,
+    tile: int | None = None,
 ) -> Report:
     """Compute the AP of a run's best checkpoint, or of a checkpoint file, on a dataset.
 
     Classes are matched by name. The report's summary has `box_ap` and the other AP values, the
-    number of `images`, and the AP per class in `classes`. Its findings list the invalid data that
-    was left out.
+    `precision`, `recall` and counts at `min_score`, the number of `images`, and the same per class
+    in `classes`. Its findings list the invalid data that was left out.
     """
     require_train_extra("evaluation")
-    flags = {"format": format, "masks": masks, "ignore_masks": ignore_masks}
+    require_score(min_score)
+    flags: dict[str, object] = {"format": format, "masks": masks, "ignore_masks": ignore_masks}
+    flags |= {"image_size": image_size, "tile": tile}
     options = choose_options(
         flags | {"channels": channels, "devices": devices, "batch_size": batch_size}, None
     )
     checkpoint, data = find_checkpoint(Path(run)), read_dataset(dataset, format, masks)
     cluster = Cluster.detect()
     if cluster is None and options.devices and options.devices > 1:
-        given = flags | {"split": split, "batch_size": batch_size}
-        args = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
+        given = flags | {"split": split, "batch_size": batch_size, "min_score": min_score}
+        args = [f"--{k.replace('_', '-')}={v}" for k, v in given.items() if v not in (None, "")]
         if options.channels:
             args.append(f"--channels={','.join(map(str, options.channels))}")
         report = Report()
@@ -52,4 +57,4 @@ def evaluate(
     from detsan.training.evaluate import evaluate_checkpoint
 
     options = replace(options, validation_batch_size=batch_size)
-    return evaluate_checkpoint(checkpoint, data, split, options, cluster or Cluster())
+    return evaluate_checkpoint(checkpoint, data, split, options, cluster or Cluster(), min_score)

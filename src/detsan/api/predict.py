@@ -1,11 +1,14 @@
 """`detsan.predict`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels, find_images
 from detsan.errors import DetsanError
+from detsan.training.options import choose_options, require_score
+from detsan.training.storage.run_folder import find_checkpoint
 
 
 def predict(
@@ -15,22 +18,39 @@ def predict(
     out: str | Path,
     min_score: float | None = None,
     channels: Channels | None = None,
+    image_size: int | None = None,
+    tile: int | None = None,
+    csv: bool = False,
+    label_maps: bool = False,
+    yolo: bool = False,
 ) -> dict[str, Any]:
     """Detect objects in an image or a folder of images, using a run folder or a checkpoint.
 
     Writes `out`/predictions.json and `out`/pictures/, and returns the content of the JSON: a COCO
     document with scores, in the images' original pixels. Without `min_score` it holds every
     detection, as AP needs, and the pictures show those with a score of 0.5 or more.
-    `channels` replaces the channels that the run was trained on.
+    The other arguments are the flags of `detsan predict`. For images in memory, use `Predictor`.
     """
     require_train_extra("prediction")
-    if min_score is not None and not 0 <= min_score <= 1:
-        raise DetsanError(f"the minimum score must be from 0 to 1, not {min_score}")
-    files = find_images(images)
+    require_score(min_score)
+    if not isinstance(images, str | os.PathLike):
+        raise DetsanError(
+            f"predict takes the path of an image or a folder, not {type(images).__name__}: "
+            "use detsan.Predictor(run) for arrays, PIL images and lists"
+        )
+    options = choose_options({"channels": channels, "image_size": image_size, "tile": tile}, None)
+    files, checkpoint = find_images(images), find_checkpoint(Path(run))
 
-    from detsan.training.predict import predict_files
-    from detsan.training.storage.run_folder import find_checkpoint
+    from detsan.training.prediction.files import predict_files
+    from detsan.training.prediction.model import LoadedModel
+    from detsan.training.prediction.outputs import CSV, LABEL_MAPS, YOLO, Outputs
 
+    model = LoadedModel(checkpoint, options)
+    if label_maps and not model.has_masks:
+        raise DetsanError(f"label maps need masks, and {run} predicts only boxes: train mask-rcnn")
+    wanted = {CSV: csv, LABEL_MAPS: label_maps, YOLO: yolo}
+    extras = [name for name, is_wanted in wanted.items() if is_wanted]
     root = Path(images) if Path(images).is_dir() else Path(images).parent
-    checkpoint = find_checkpoint(Path(run))
-    return predict_files(checkpoint, root, files, Path(out), min_score, channels)
+    return predict_files(
+        model, root, files, Outputs(Path(out), extras, model.categories, min_score)
+    )

@@ -10,9 +10,11 @@ from detsan.cli.options import (
     Channels,
     DatasetFormat,
     IgnoreMasks,
+    ImageSize,
     MaskReading,
     ReportFile,
     Run,
+    Tile,
     reporting,
 )
 from detsan.findings import Report, counted
@@ -23,7 +25,10 @@ _COLUMNS = {
     "box_ap50": "box AP50",
     "mask_ap": "mask AP",
     "mask_ap50": "mask AP50",
+    "precision": "precision",
+    "recall": "recall",
 }
+_COUNTS = {"objects": "objects", "detections": "detected"}
 
 
 def evaluate(
@@ -45,10 +50,15 @@ def evaluate(
     masks: MaskReading = None,
     channels: Channels = None,
     ignore_masks: IgnoreMasks = None,
+    min_score: Annotated[
+        float, typer.Option(metavar="S", help="The score threshold for precision and recall.")
+    ] = 0.5,
+    image_size: ImageSize = None,
+    tile: Tile = None,
     report_file: ReportFile = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Do not print the table.")] = False,
 ) -> None:
-    """Compute a trained detector's AP on a dataset, per class."""
+    """Compute a trained detector's AP, precision and recall on a dataset, per class."""
     from detsan.api import evaluate as api
     from detsan.training.system.cluster import is_first_rank
 
@@ -63,6 +73,9 @@ def evaluate(
             masks=masks,
             channels=channels,
             ignore_masks=ignore_masks,
+            min_score=min_score,
+            image_size=image_size,
+            tile=tile,
         )
         report.findings, report.summary = result.findings, result.summary
     if is_first_rank() and not quiet:
@@ -74,7 +87,15 @@ def _show(report: Report) -> None:
     for finding in report.findings:
         errors.concise(finding)
     columns = [name for name in _COLUMNS if name in summary]
-    table.line("".join(f"{_COLUMNS[name]:>10}" for name in columns))
+    titles = [*(_COLUMNS[name] for name in columns), *_COUNTS.values()]
+    table.line("".join(f"{title:>10}" for title in titles))
     everything = f"all classes, in {counted(summary['images'], 'image')}"
     for title, scores in (*summary["classes"].items(), (everything, summary)):
-        table.line("".join(f"{scores[name]:>10.3f}" for name in columns) + f"  {title}")
+        cells = [*(f"{scores[n]:.3f}" for n in columns), *(f"{scores[n]:,}" for n in _COUNTS)]
+        table.line("".join(f"{cell:>10}" for cell in cells) + f"  {title}")
+    errors.status(
+        f"precision and recall are at a box IoU of 0.5 and a score of {summary['min_score']:g}; "
+        f"--min-score {summary['best_min_score']:g} gives the best F1"
+    )
+    if summary["tiled_images"]:
+        errors.status(f"predicted on tiles in {counted(summary['tiled_images'], 'image')}")

@@ -39,6 +39,18 @@ Channels = Annotated[
         help="The image channels to read, counted from 0: one as grey, or up to three as RGB.",
     ),
 ]
+ImageSize = Annotated[
+    int | None,
+    typer.Option(metavar="PX", help="The longer side of the model's input: an image, or a tile."),
+]
+Tile = Annotated[
+    int | None,
+    typer.Option(
+        metavar="PX",
+        help="Cut images into tiles of this side, or use them whole with 0. "
+        "Default: tiles, if objects would otherwise become too small.",
+    ),
+]
 IgnoreMasks = Annotated[
     Path | None,
     typer.Option(

@@ -1,11 +1,11 @@
 """`detsan predict`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from detsan.cli.options import Channels, Run
+from detsan.cli.options import Channels, ImageSize, Run, Tile
 
 
 def predict(
@@ -25,8 +25,20 @@ def predict(
         ),
     ] = None,
     channels: Channels = None,
+    image_size: ImageSize = None,
+    tile: Tile = None,
+    csv: Annotated[
+        bool, typer.Option("--csv", help="Also write objects.csv, with a row per object.")
+    ] = False,
+    label_maps: Annotated[
+        bool, typer.Option("--label-maps", help="Also write each image's masks as one TIFF.")
+    ] = False,
+    yolo: Annotated[
+        bool, typer.Option("--yolo", help="Also write a YOLO text file for each image.")
+    ] = False,
 ) -> None:
     """Detect objects in images with a trained detector."""
+    flags: dict[str, Any] = dict(locals())
     from detsan.api import predict as api
 
-    api.predict(run, images, out=out, min_score=min_score, channels=channels)
+    api.predict(**flags)

@@ -8,7 +8,7 @@ detections = detector.eval().detect(images)
 
 from detsan.models.backbone import HUB, BackboneChoice, Weights, find_weights
 from detsan.models.catalogue import MODELS, DetectorConfig, Model, find_model
-from detsan.models.detector import COCO_MAX_DETECTIONS, Detections, Detector, Target
+from detsan.models.detector import COCO_MAX_DETECTIONS, Detections, Detector, MaskPatch, Target
 from detsan.models.sizing import ObjectSizes
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Detections",
     "Detector",
     "DetectorConfig",
+    "MaskPatch",
     "Model",
     "ObjectSizes",
     "Target",

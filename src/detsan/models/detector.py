@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,14 @@ from torch import Tensor, nn
 Target = dict[str, Tensor]
 
 COCO_MAX_DETECTIONS = 100
+
+
+class MaskPatch(NamedTuple):
+    """The part of an image's (H, W) mask that holds the object."""
+
+    rows: slice
+    columns: slice
+    inside: Tensor  # booleans
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,39 @@ class Detections:
     mask_grids: Tensor | None = None  # (N, M, M) probabilities
     mask_spans_xyxy: Tensor | None = None  # (N, 4) the region that each grid covers
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Detections"]) -> "Detections":
+        return cls(*map(torch.cat, zip(*(part._columns for part in parts), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: Tensor) -> "Detections":
+        return Detections(*(column[rows] for column in self._columns))
+
+    def cpu(self) -> "Detections":
+        return Detections(*(column.cpu() for column in self._columns))
+
+    def moved(self, offset_xy: Tensor) -> "Detections":
+        offset = offset_xy.repeat(2)
+        spans = None if self.mask_spans_xyxy is None else self.mask_spans_xyxy + offset
+        return replace(self, boxes_xyxy=self.boxes_xyxy + offset, mask_spans_xyxy=spans)
+
+    def join_into(self, row: int, others: Sequence[int]) -> None:
+        """Grow one object's box and mask, in place, to include those of `others`."""
+        rows = [row, *others]
+        self.boxes_xyxy[row] = _hull(self.boxes_xyxy[rows])
+        if self.mask_grids is None or self.mask_spans_xyxy is None:
+            return
+        spans, cells = self.mask_spans_xyxy[rows], self.mask_grids.shape[-1]
+        hull = _hull(spans)
+        centres = torch.lerp(hull[:2], hull[2:], (torch.arange(cells)[:, None] + 0.5) / cells)
+        points = torch.stack(torch.meshgrid(*centres.T, indexing="xy"), dim=-1)
+        starts, ends = spans[:, None, None].split(2, dim=-1)
+        points = (points - starts) / (ends - starts) * 2 - 1
+        sampled = F.grid_sample(self.mask_grids[rows, None], points, align_corners=False)
+        self.mask_grids[row], self.mask_spans_xyxy[row] = sampled.amax(0)[0], hull
+
     def resized(self, from_hw: Sequence[int], to_hw: Sequence[int]) -> "Detections":
         """Rescale the detections from an image of `from_hw` to the same image at `to_hw`."""
         scale = self.boxes_xyxy.new_tensor([to_hw[1] / from_hw[1], to_hw[0] / from_hw[0]] * 2)
@@ -38,10 +80,21 @@ class Detections:
 
     def masks(self, size_hw: Sequence[int]) -> Iterator[Tensor]:
         """Yield each object's (H, W) boolean mask on the CPU. Yield nothing without mask grids."""
+        for rows, columns, inside in self.mask_patches(size_hw):
+            mask = torch.zeros(*size_hw, dtype=torch.bool)
+            mask[rows, columns] = inside
+            yield mask
+
+    def mask_patches(self, size_hw: Sequence[int]) -> Iterator[MaskPatch]:
+        """Like `masks`, but the cost does not grow with the image."""
         if self.mask_grids is not None and self.mask_spans_xyxy is not None:
             spans = self.mask_spans_xyxy.tolist()
             for grid, span in zip(self.mask_grids.float().cpu(), spans, strict=True):
-                yield _paste(grid, span, size_hw)
+                yield _patch(grid, span, size_hw)
+
+    @property
+    def _columns(self) -> list[Tensor]:
+        return [column for column in vars(self).values() if column is not None]
 
 
 class Detector(nn.Module, ABC):
@@ -62,22 +115,25 @@ class Detector(nn.Module, ABC):
         """Yield the pretrained parameters, which may get a lower learning rate."""
 
 
-def _paste(grid: Tensor, span_xyxy: list[float], size_hw: Sequence[int]) -> Tensor:
+def _hull(boxes_xyxy: Tensor) -> Tensor:
+    return torch.cat([boxes_xyxy[:, :2].amin(0), boxes_xyxy[:, 2:].amax(0)])
+
+
+def _patch(grid: Tensor, span_xyxy: list[float], size_hw: Sequence[int]) -> MaskPatch:
     # torchvision rounds the box to whole pixels first, which is a large error in a small object.
     x1, y1, x2, y2 = span_xyxy
     rows, grid_y = _covered_pixels(y1, y2, size_hw[0])
     columns, grid_x = _covered_pixels(x1, x2, size_hw[1])
-    mask = torch.zeros(*size_hw, dtype=torch.bool)
-    if len(grid_x) and len(grid_y):
-        points = torch.stack(torch.meshgrid(grid_x, grid_y, indexing="xy"), dim=-1)
-        sampled = F.grid_sample(grid[None, None], points[None], align_corners=False)
-        mask[rows, columns] = sampled[0, 0] >= 0.5
-    return mask
+    if not (len(grid_x) and len(grid_y)):
+        return MaskPatch(rows, columns, torch.zeros(len(grid_y), len(grid_x), dtype=torch.bool))
+    points = torch.stack(torch.meshgrid(grid_x, grid_y, indexing="xy"), dim=-1)
+    sampled = F.grid_sample(grid[None, None], points[None], align_corners=False)
+    return MaskPatch(rows, columns, sampled[0, 0] >= 0.5)
 
 
 def _covered_pixels(start: float, end: float, limit: int) -> tuple[slice, Tensor]:
     """Return the pixels that a span touches, and their centres relative to it, from -1 to 1."""
-    first = max(0, int(start))
+    first = min(limit, max(0, int(start)))
     last = max(first, min(limit, int(end) + 1))
     centres = torch.arange(first, last) + 0.5
     return slice(first, last), (centres - start) / (end - start) * 2 - 1

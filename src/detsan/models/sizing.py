@@ -39,6 +39,16 @@ class ObjectSizes:
         side = min(float(np.clip(needed, min_side, max_side)), useful)
         return max(64, 32 * round(side / 32))
 
+    def small_side(self) -> float:
+        return self._quantile(self._scales, 0.1)
+
+    def large_side(self) -> float:
+        return self._quantile(self.sizes_hw.max(1), 0.97)
+
+    def visible_scale(self) -> float:
+        """Return how far images can be shrunk while small objects stay visible. At most 1."""
+        return min(1.0, _SMALLEST_OBJECT_PX / self.small_side())
+
     def are_large(self) -> bool:
         """Return whether the median object is large, like people in a street and unlike cells."""
         return self._quantile(self._scales, 0.5) >= _LARGE_OBJECT_PX
@@ -54,7 +64,7 @@ class ObjectSizes:
 
     def strides(self) -> tuple[int, ...]:
         """Choose strides that are fine enough for small objects and deep enough for large ones."""
-        finest = 4 if self._quantile(self._scales, 0.1) < _MIN_CELLS * 8 else 8
+        finest = 4 if self.small_side() < _MIN_CELLS * 8 else 8
         needed = self._quantile(self.sizes_hw.max(1), 0.9) / _RECEPTIVE_FIELD_CELLS
         coarsest = np.clip(2 ** np.ceil(np.log2(needed)), 2 * finest, 32)
         return tuple(stride for stride in (4, 8, 16, 32) if finest <= stride <= coarsest)

@@ -19,6 +19,8 @@ from detsan.findings.wording import suggestion
 Precision = Literal["fp32", "bf16", "fp16"]
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
+_MIN_SIDE_PX = 32
+_Side = Annotated[int, msgspec.Meta(ge=_MIN_SIDE_PX, le=16384)]
 _Amount = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 _DURATION = re.compile(r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:([\d.]+)s)?")
@@ -35,6 +37,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     format: Format | None = None
     masks: MaskReading | None = None
     channels: tuple[int, ...] | None = None
+    image_size: _Side | None = None
+    tile: _CountOrZero | None = None
     epochs: _Count | None = None
     batch_size: _Count | None = None
     accumulate: _Count | None = None
@@ -93,8 +97,18 @@ def choose_options(flags: dict[str, Any], config: str | Path | None) -> Options:
         raise DetsanError(
             f"{_flag(name)} cannot be {values[name]!r}: {expected.lower()}"
         ) from error
+    if options.tile and options.tile < _MIN_SIDE_PX:
+        raise DetsanError(
+            f"--tile is the side of a tile in pixels, so it cannot be {options.tile}: "
+            f"pass at least {_MIN_SIDE_PX}, or 0 for whole images"
+        )
     _ = options.time_limit_seconds  # refuses a malformed --time-limit
     return options
+
+
+def require_score(min_score: float | None) -> None:
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise DetsanError(f"the minimum score must be from 0 to 1, not {min_score}")
 
 
 def _read(path: Path) -> dict[str, Any]:

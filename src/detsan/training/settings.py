@@ -3,10 +3,12 @@
 import math
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from detsan.datasets import PixelConversion
 from detsan.models import DetectorConfig
+from detsan.targets.objects import Integers
 from detsan.training.options import Options, Precision
 
 
@@ -16,9 +18,45 @@ class ImageSize(Struct, frozen=True):
     shorter: int
     longer: int
 
+    def scale(self, height: float, width: float) -> float:
+        return min(self.shorter / min(height, width), self.longer / max(height, width))
+
     def fit(self, height: int, width: int) -> tuple[int, int]:
-        scale = min(self.shorter / min(height, width), self.longer / max(height, width))
-        return max(1, round(height * scale)), max(1, round(width * scale))
+        return scaled((height, width), self.scale(height, width))
+
+
+def scaled(size_hw: tuple[int, ...], scale: float) -> tuple[int, int]:
+    return max(1, round(size_hw[0] * scale)), max(1, round(size_hw[1] * scale))
+
+
+class Tiling(Struct, frozen=True):
+    """How images are cut into square crops or tiles. Lengths are in the images' own pixels."""
+
+    side: int
+    overlap: int  # the least that neighbouring tiles share
+    scale: float  # from the image to the model's input
+    coverage: float = 1.0  # the area of one epoch's crops, as a share of each image
+
+    @classmethod
+    def around(cls, object_side: float, side: int, scale: float) -> "Tiling":
+        """Choose an overlap in which an object of this size fits, within limits."""
+        return cls(side, int(np.clip(1.25 * object_side, side // 10, side // 2)), scale)
+
+    def crop_counts(self, sizes_hw: Integers) -> Integers:
+        """Return the number of crops per epoch for images of these (N, 2) sizes."""
+        tiles = np.maximum(sizes_hw / self.side, 1).prod(1)
+        counts: Integers = np.maximum(1, np.rint(self.coverage * tiles)).astype(int)
+        return counts
+
+
+class UsualImage(Struct, frozen=True):
+    """A typical training image, by which prediction knows an image that needs tiles."""
+
+    size_hw: tuple[int, int]
+    objects: float
+    object_side: float  # the median, in that image's pixels
+    large_object_side: float
+    lowest_scale: float  # by which any image of the dataset is resized, if it is used whole
 
 
 class Augmentation(Struct, frozen=True):
@@ -72,6 +110,8 @@ class RunSettings(Struct, frozen=True):
     ranks: int = 1
     options: Options = Options()  # what the user asked for
     pixels: PixelConversion = PixelConversion("min-max")  # the default is for runs that lack it
+    tiling: Tiling | None = None  # if the run trains on crops
+    usual_image: UsualImage | None = None
 
     @property
     def class_names(self) -> tuple[str, ...]:

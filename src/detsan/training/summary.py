@@ -3,7 +3,7 @@
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
 from detsan.training.data.selection import Selection
-from detsan.training.settings import RunSettings
+from detsan.training.settings import RunSettings, Tiling
 from detsan.training.system.devices import choose_device
 
 
@@ -40,6 +40,8 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
     ignored = [counted(count, noun) for noun, count in sources.items() if count]
     if ignored:
         terminal.status(f"ignoring the regions of {' and '.join(ignored)}")
+    if settings.tiling:
+        terminal.status(_describe_tiling(settings, settings.tiling))
     schedule = settings.schedule
     images = schedule.batch_size * schedule.accumulate * settings.ranks
     side = max(settings.augmentation.longer_sides, default=settings.image_size.longer)
@@ -50,3 +52,10 @@ def show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -
         f"with {counted(images, 'image')} per step, "
         f"in {settings.precision} on {choose_device().type}{ranks}"
     )
+
+
+def _describe_tiling(settings: RunSettings, tiling: Tiling) -> str:
+    plan = f"training on crops of {tiling.side} px, and validating on overlapping tiles"
+    if settings.options.tile:
+        return plan
+    return f"objects would be too small in a resized image: {plan} (--tile 0 uses whole images)"

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +54,9 @@ class BatchDataset(Dataset[LoadedBatch]):
 
     def __getitem__(self, keys: BatchKeys) -> LoadedBatch:
         batch = LoadedBatch([], [], [], [])
-        for row in keys:
+        for row, place in zip_longest(keys, keys.places, fillvalue=0):
             try:
-                image, target = self._load(row, keys)
+                image, target = self._load(row, place, keys)
                 fault = self._find_fault(image, target)
             except Exception as error:
                 fault = _finding_for(error)
@@ -69,9 +70,9 @@ class BatchDataset(Dataset[LoadedBatch]):
                 batch.rows.append(row)
         return batch
 
-    def _load(self, row: int, keys: BatchKeys) -> tuple[Tensor, Target]:
+    def _load(self, row: int, place: int, keys: BatchKeys) -> tuple[Tensor, Target]:
         if isinstance(self.samples, Samples):
-            return self.samples.load(row, keys.epoch, keys.longer_side)
+            return self.samples.load(row, keys.epoch, keys.longer_side, place)
         image, target = self.samples[row]
         return image, target
 

@@ -17,6 +17,7 @@ class BatchKeys(list[int]):
 
     epoch: int | None = None  # None for no augmentation
     longer_side: int | None = None
+    places: Sequence[int] = ()  # in `BatchOrder.rows`, which tell the crops of one image apart
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,14 @@ class BatchOrder:
         )
         if self.is_wide is not None:
             indices = indices[np.argsort(self.is_wide[indices], kind="stable")]
-        groups = np.split(self.rows[indices], range(self.batch_size, len(indices), self.batch_size))
+        groups = np.split(indices, range(self.batch_size, len(indices), self.batch_size))
         shuffled = np.arange(len(groups)) if self.seed is None else rng.permutation(len(groups))
         count = self.batches_per_rank(ranks)
-        batches = [
-            BatchKeys(groups[n].tolist()) for n in np.resize(shuffled, count * ranks)[rank::ranks]
-        ]
+        chosen = [groups[n] for n in np.resize(shuffled, count * ranks)[rank::ranks]]
+        batches = [BatchKeys(self.rows[places].tolist()) for places in chosen]
         sides = rng.choice(self.longer_sides, count).tolist() if self.longer_sides else None
         for number, keys in enumerate(batches):
+            keys.places = chosen[number].tolist()
             keys.epoch = None if self.seed is None else epoch
             keys.longer_side = sides and sides[number // _BATCHES_PER_IMAGE_SIZE]
         return batches

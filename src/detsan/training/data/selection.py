@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -77,8 +78,19 @@ class Selection:
             sizes_hw=(boxes[:, 2:] - boxes[:, :2])[:, ::-1],
             image_sides=self.subset.image_size_hw[images].max(1).astype(float),
             labels=self.dataset.objects.label[rows],
-            max_per_image=int(np.bincount(images).max()),
+            max_per_image=self.most_objects(self.split.train),
         )
+
+    def most_objects(self, images: Integers, tile: int | None = None) -> int:
+        """Count the objects of the most crowded of these images, or about those of its tile."""
+        rows = self.objects_in(images)
+        image = self.dataset.objects.image[rows]
+        if tile is None:
+            return int(np.bincount(image).max())
+        centres = self.subset.boxes_xyxy[rows].reshape(-1, 2, 2).mean(1)
+        shifts = product((0, tile / 2), repeat=2)
+        grids = (np.column_stack([image, (centres + shift) // tile]) for shift in shifts)
+        return max(int(np.unique(cells, axis=0, return_counts=True)[1].max()) for cells in grids)
 
     def _mask_of(self, row: int, size_hw: tuple[int, int]) -> Flags | None:
         """Return an object's mask, or None if it is invalid: box-only runs do not check masks."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
 from detsan.models import Target
-from detsan.training.settings import Augmentation, ImageSize
+from detsan.training.settings import Augmentation, ImageSize, scaled
 
 _COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
 _MASK_KEYS = ("masks", "ignore")
@@ -16,7 +16,11 @@ _MASK_KEYS = ("masks", "ignore")
 
 def to_input(pixels: NDArray[np.uint8], size: ImageSize) -> Tensor:
     """Resize (H, W, 3) bytes to a detector's input: (3, h, w) floats from 0 to 1."""
-    height, width = size.fit(*pixels.shape[:2])
+    return resized_input(pixels, size.scale(*pixels.shape[:2]))
+
+
+def resized_input(pixels: NDArray[np.uint8], scale: float) -> Tensor:
+    height, width = scaled(pixels.shape, scale)
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
 

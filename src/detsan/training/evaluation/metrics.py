@@ -36,6 +36,11 @@ class ImageResult:
     size_hw: tuple[int, int]
     ground_truth: list[Record]
     detections: list[Record]
+    tiles: int = 1
+
+    @property
+    def objects(self) -> int:
+        return sum(not record["iscrowd"] for record in self.ground_truth)
 
 
 class ClassScore(NamedTuple):
@@ -131,8 +136,7 @@ def scores_by_label(evaluation: COCOeval) -> dict[int, ClassScore]:
 
 def detection_limit(image_results: Mapping[int, ImageResult]) -> int:
     """Choose how many detections count per image and class: COCO's 100, if that is enough."""
-    counts = (sum(not r["iscrowd"] for r in each.ground_truth) for each in image_results.values())
-    most = max(counts, default=0)
+    most = max((result.objects for result in image_results.values()), default=0)
     return COCO_MAX_DETECTIONS if most <= COCO_MAX_DETECTIONS else 100 * math.ceil(2 * most / 100)
 
 

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from pycocotools import mask as rle
 from torch import Tensor
 
-from detsan.models import Detections
+from detsan.datasets.segmentation import compress
+from detsan.models import Detections, MaskPatch
 
 Record = dict[str, Any]
+
+_SCORE_DIGITS = 5
 
 
 def to_records(
@@ -25,11 +29,17 @@ def to_records(
     for box, label, score in zip(*columns, strict=True):
         record = box_record(image_id, category_ids[label], box)
         rounded = {"bbox": [round(v, 2) for v in record["bbox"]], "area": round(record["area"], 2)}
-        records.append(record | rounded | {"score": round(score, 5)})
-    for record, mask in zip(records, detections.masks(size_hw), strict=False):
-        record["segmentation"] = encode_mask(mask)
+        records.append(record | rounded | {"score": round(score, _SCORE_DIGITS)})
+    for record, patch in zip(records, detections.mask_patches(size_hw), strict=False):
+        record["segmentation"] = encode_patch(patch, size_hw)
         record["area"] = int(rle.area(record["segmentation"]))
     return records
+
+
+def with_score(detections: Detections, min_score: float) -> Detections:
+    """Keep the detections whose records have at least this score."""
+    is_kept = [round(score, _SCORE_DIGITS) >= min_score for score in detections.scores.tolist()]
+    return detections[torch.tensor(is_kept, dtype=torch.bool)]
 
 
 def box_record(image_id: int, category_id: int, box_xyxy: Sequence[float]) -> Record:
@@ -49,6 +59,18 @@ def is_crowd(ground_truth: Record) -> bool:
 def encode_mask(mask: Tensor) -> Record:
     encoded = rle.encode(np.asfortranarray(mask.numpy(), dtype=np.uint8))
     return {"size": list(mask.shape), "counts": encoded["counts"].decode()}
+
+
+def encode_patch(patch: MaskPatch, size_hw: tuple[int, int]) -> Record:
+    """Encode a mask without drawing it at the image's size, which may be gigabytes."""
+    height, width = size_hw
+    columns, rows = np.diff(patch.inside.numpy().T, prepend=False, append=False).nonzero()
+    changes = (columns + patch.columns.start) * height + rows + patch.rows.start
+    # A run that ends at the bottom of a column goes on if the next column starts with one.
+    places, counts = np.unique(changes, return_counts=True)
+    ends = places[(counts == 1) & (places < height * width)]
+    runs = np.diff(ends, prepend=0, append=height * width)
+    return {"size": [height, width], "counts": compress(runs, size_hw)["counts"].decode()}
 
 
 def numbered(records: Sequence[Record]) -> list[Record]:

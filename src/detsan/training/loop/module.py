@@ -51,6 +51,8 @@ class StepModule(LightningModule):
         self.total_steps = 0  # if 0, the Trainer's estimate is used
         self.optimizer_state: dict[str, Any] | None = None
         self.validation_losses = True
+        # Gives the result of an image that its sample does not show as prediction would.
+        self.result_from_file: Callable[[int], ImageResult | None] = lambda row: None
         self.skip_request = False  # skip the current step
         self.stop_request = 0  # a signal's number, or OUT_OF_TIME
         # Results, read by `LoopRunner` and the callbacks.
@@ -121,9 +123,10 @@ class StepModule(LightningModule):
             losses = {name: float(term) for name, term in terms.items()}
             with torch.autocast(self.device.type, enabled=False):  # as in prediction
                 outputs = self.detector.detect(images)
-            for row, detections, target in zip(rows, outputs, targets, strict=True):
+                results = [self.result_from_file(row) for row in rows]
+            for row, result, found, target in zip(rows, results, outputs, targets, strict=True):
                 self._local_results[row] = (
-                    self._build_result(row, detections, shape[1:], target),
+                    result or self._build_result(row, found, shape[1:], target),
                     losses,
                 )
 

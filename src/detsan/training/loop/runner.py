@@ -4,19 +4,22 @@ import copy
 import math
 import tempfile
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from lightning import Callback
 
+from detsan.datasets import load_image
 from detsan.findings import Finding
 from detsan.models import Detector
 from detsan.training.data.batching import BatchDataModule
 from detsan.training.data.ordering import BatchOrder
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
-from detsan.training.evaluation.metrics import Evaluator
+from detsan.training.evaluation.metrics import Evaluator, ImageResult
 from detsan.training.loop.lightning_setup import make_trainer, running_lightning
 from detsan.training.loop.logs import MetricsWriter, ProgressLogger
 from detsan.training.loop.module import StepModule
@@ -39,6 +42,7 @@ from detsan.training.storage.checkpoints import (
 )
 from detsan.training.system.cluster import Cluster
 from detsan.training.system.devices import loader_workers
+from detsan.training.tiling.detection import ImageDetector
 
 _REHEARSED_BATCHES = 2
 _RETRY_LEARNING_RATE_FACTOR = 1 / 3
@@ -54,7 +58,7 @@ class LoopRunner:
 
     def rehearse(self, detector: Detector) -> None:
         """Train, validate, save and load a copy, so that a bug fails now and not an epoch later."""
-        module = self._module(copy.deepcopy(detector))
+        module = self._module(copy.deepcopy(detector), is_rehearsal=True)
         with (
             running_lightning(),
             tempfile.TemporaryDirectory(prefix="detsan-rehearsal-") as scratch,
@@ -69,8 +73,9 @@ class LoopRunner:
         """Run one validation. The returned module holds the scores."""
         module = self._module(detector)
         module.validation_losses = False  # the dataset's labels may not be the model's
+        data = self._data(masks=False)  # only the losses need them
         with running_lightning():
-            make_trainer(self._cluster).validate(module, datamodule=self._data(), verbose=False)
+            make_trainer(self._cluster).validate(module, datamodule=data, verbose=False)
         return module
 
     def fit(
@@ -137,20 +142,40 @@ class LoopRunner:
             callbacks.append(ProgressLogger(self.state, epochs, history, bar, context.terminal))
         return [*callbacks, Supervisor(context, self.state, history)]
 
-    def _module(self, detector: Detector) -> StepModule:
-        evaluator = Evaluator(self._selection, self._settings.class_names)
-        return StepModule(detector, self._settings.schedule, evaluator, self._selection.masks)
+    def _module(self, detector: Detector, *, is_rehearsal: bool = False) -> StepModule:
+        selection, settings = self._selection, self._settings
+        evaluator = Evaluator(selection, settings.class_names)
+        detect = ImageDetector(settings, self._options.image_size, self._options.tile)
+
+        def result_from_file(row: int) -> ImageResult | None:
+            if detect.is_plain(selection.size_hw(row)):
+                return None
+            pixels = load_image(selection.dataset, row, settings.pixels)
+            if is_rehearsal and detect.tiling:  # one seam is enough
+                pixels = pixels[: detect.tiling.side, : 3 * detect.tiling.side // 2]
+            found = detect(detector, pixels)
+            result = evaluator(row, found.detections, pixels.shape[:2], None)
+            return replace(result, tiles=found.tiles)
+
+        module = StepModule(detector, settings.schedule, evaluator, selection.masks)
+        module.result_from_file = result_from_file
+        return module
 
     def _training_order(self) -> BatchOrder:
         rows, settings = self._selection.split.train, self._settings
-        heights, widths = self._selection.subset.image_size_hw[rows].T
+        sizes_hw = self._selection.subset.image_size_hw
+        if settings.tiling:
+            rows = np.repeat(rows, settings.tiling.crop_counts(sizes_hw[rows]))
+            sizes_hw = np.minimum(sizes_hw, settings.tiling.side)
+        heights, widths = sizes_hw[rows].T
         sides = settings.augmentation.longer_sides
         return BatchOrder(
             rows, settings.schedule.batch_size, settings.seed, widths > heights, sides
         )
 
-    def _data(self) -> BatchDataModule:
-        samples, options = Samples(self._selection, self._settings), self._options
+    def _data(self, *, masks: bool = True) -> BatchDataModule:
+        selection = self._selection if masks else replace(self._selection, masks=False)
+        samples, options = Samples(selection, self._settings), self._options
         validation = BatchOrder(
             self._selection.split.validation, options.validation_batch_size or 1
         )

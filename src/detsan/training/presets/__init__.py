@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
+from detsan.models import COCO_MAX_DETECTIONS
 from detsan.training.data.selection import Selection
 from detsan.training.finetuning import for_classes
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
+from detsan.training.presets.framing import describe_images
 from detsan.training.settings import Category, RunSettings
 
 __all__ = ["Choices", "resolve"]
@@ -23,8 +26,14 @@ _RECIPES = {
 def resolve(choices: Choices, selection: Selection) -> RunSettings:
     dataset, options = selection.dataset, choices.options
     recipe = _RECIPES[choices.model.family, choices.preset](choices, selection)
+    detector, size, tiling = recipe.detector, recipe.framing.image_size, recipe.framing.tiling
     if earlier := choices.earlier:  # its weights fit only its own architecture
-        recipe = recipe._replace(detector=for_classes(earlier.detector, len(dataset.class_names)))
+        detector = for_classes(earlier.detector, len(dataset.class_names))
+    images = np.concatenate([selection.split.train, selection.split.validation])
+    if (
+        most := selection.most_objects(images, tiling.side if tiling else None)
+    ) > COCO_MAX_DETECTIONS:
+        detector = detector.with_room_for(most)
     overrides = {
         "accumulate": options.accumulate,
         "learning_rate": options.learning_rate,
@@ -38,11 +47,16 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         str(dataset.root.resolve()),
         choices.seed,
         tuple(map(Category, dataset.category_ids, dataset.class_names)),
-        *recipe._replace(schedule=schedule),
+        size,
+        recipe.augmentation,
+        schedule,
+        detector,
         ignore_masks=options.ignore_masks and str(Path(options.ignore_masks).resolve()),
         precision=choices.precision,
         ranks=choices.ranks,
         pixels=choices.pixels,
+        tiling=tiling,
+        usual_image=describe_images(selection, size),
         options=replace(
             options, model=choices.model.name, preset=choices.preset, seed=choices.seed
         ),

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from detsan.datasets import PixelConversion
 from detsan.errors import DetsanError
 from detsan.models import (
@@ -19,16 +17,17 @@ from detsan.models import (
     find_model,
     find_weights,
 )
-from detsan.training.data.selection import Selection
 from detsan.training.finetuning import read_architecture
 from detsan.training.options import Options, Precision
-from detsan.training.settings import Augmentation, ImageSize, RunSettings, Schedule
+from detsan.training.presets.framing import Framing
+from detsan.training.settings import Augmentation, RunSettings, Schedule
 from detsan.training.system.devices import fastest_precision
 
 SMALL_BACKBONE = "resnet18.a1_in1k"
 
 _SMALL_MAX_EPOCHS = 40
-_SMALL_VALIDATIONS = 3
+_SMALL_VALIDATIONS, _SMALL_TILED_VALIDATIONS = 3, 2
+_TILED_WORK_SHARE = 0.5  # validating every tile of large images takes the rest
 
 
 @dataclass(frozen=True)
@@ -86,19 +85,21 @@ class Choices:
 
 
 class Recipe(NamedTuple):
-    image_size: ImageSize
+    framing: Framing
     augmentation: Augmentation
     schedule: Schedule
     detector: DetectorConfig
 
 
 def small_schedule(
-    choices: Choices, selection: Selection, budget_epochs: float, batch_size: int, base_lr: float
+    choices: Choices, framing: Framing, budget_epochs: float, batch_size: int, base_lr: float
 ) -> Schedule:
     """Build an AdamW schedule. `base_lr` suits `batch_size`, and is scaled to the user's."""
+    budget_epochs *= _TILED_WORK_SHARE if framing.tiling else 1
     epochs = choices.options.epochs or min(max(round(budget_epochs), 1), _SMALL_MAX_EPOCHS)
     images = choices.images_per_step(batch_size)
-    steps = epochs * math.ceil(len(selection.split.train) / images)
+    steps = epochs * math.ceil(framing.samples / images)
+    validations = _SMALL_TILED_VALIDATIONS if framing.tiling else _SMALL_VALIDATIONS
     return Schedule(
         epochs,
         choices.options.batch_size or batch_size,
@@ -108,10 +109,5 @@ def small_schedule(
         warmup_steps=min(30, steps // 4),
         pretrained_rate_share=0.5,
         max_gradient_norm=10.0,
-        validate_every=math.ceil(epochs / _SMALL_VALIDATIONS),
+        validate_every=math.ceil(epochs / validations),
     )
-
-
-def pixels_per_epoch(selection: Selection, longer_side: int) -> float:
-    sizes_hw = selection.subset.image_size_hw[selection.split.train]
-    return float(np.sum(longer_side**2 * sizes_hw.min(1) / sizes_hw.max(1)))

@@ -1,5 +1,6 @@
 """Drawing the page's pictures as data URLs. An image that is no longer readable gives None."""
 
+import math
 from collections.abc import Sequence
 
 from pycocotools import mask as rle
@@ -15,6 +16,7 @@ from detsan.training.evaluation.records import Record
 from detsan.training.results.mistakes import Pair
 
 _SIDE = 768
+_MAX_MASK_PIXELS = 10**9  # per picture: each mask is decoded at the size of its image
 
 
 def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str | None:
@@ -50,10 +52,12 @@ def draw_pairs(
     for side in sides:
         shown = [pair for pair in pairs if getattr(pair, side)]
         records: list[Record] = [getattr(pair, side) for pair in shown]
+        has_time = len(records) * math.prod(selection.size_hw(row)) <= _MAX_MASK_PIXELS
+        masks = [r["segmentation"] for r in records if has_time and "segmentation" in r]
         picture = canvas.draw(
             [(x, y, x + w, y + h) for x, y, w, h in (record["bbox"] for record in records)],
             [selection.dataset.class_names[record["category_id"]] for record in records],
-            (rle.decode(record["segmentation"]) for record in records if "segmentation" in record),
+            map(rle.decode, masks),
             highlight=[n for n, pair in enumerate(shown) if pair.is_wrong],
             scores=[record["score"] for record in records if "score" in record],
         )

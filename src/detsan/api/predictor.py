@@ -1,0 +1,87 @@
+"""`detsan.Predictor`."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from detsan.api.extras import require_train_extra
+from detsan.datasets import Channels
+from detsan.errors import DetsanError
+from detsan.findings.terminal import Terminal
+from detsan.training.options import choose_options, require_score
+from detsan.training.storage.run_folder import find_checkpoint
+
+if TYPE_CHECKING:
+    from detsan.training.prediction.objects import Prediction
+
+_Image: TypeAlias = NDArray[Any] | Image.Image | str | os.PathLike[str]
+_IMAGE_TYPES = (np.ndarray, Image.Image, str, os.PathLike)
+
+
+class Predictor:
+    """A trained detector, loaded once from a run folder or a checkpoint.
+
+    Call it with a NumPy array, a PIL image or a path, or with a list of them. Each image gives an
+    object with the arrays `boxes` (x1, y1, x2, y2), `scores`, `labels` and `masks`, for the
+    detections that score at least `min_score`. A label is an index of `class_names`.
+
+    An array is (H, W), (H, W, C) or (C, H, W), of any numeric type, with colours in RGB order. The
+    other arguments are the flags of `detsan predict`.
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        *,
+        min_score: float = 0.5,
+        channels: Channels | None = None,
+        image_size: int | None = None,
+        tile: int | None = None,
+    ) -> None:
+        require_train_extra("prediction")
+        require_score(min_score)
+        flags = {"channels": channels, "image_size": image_size, "tile": tile}
+        options, checkpoint = choose_options(flags, None), find_checkpoint(Path(run))
+
+        from detsan.training.prediction.model import LoadedModel
+
+        self._model, self._min_score = LoadedModel(checkpoint, options), min_score
+        self.class_names = tuple(category.name for category in self._model.categories)
+
+    @overload
+    def __call__(self, images: _Image) -> "Prediction": ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, images: Iterable[_Image]) -> "list[Prediction]": ...
+
+    def __call__(self, images: Any) -> "Prediction | list[Prediction]":
+        # A tensor can be iterated too, but its rows are not images.
+        is_one = isinstance(images, (*_IMAGE_TYPES, bytes)) or hasattr(images, "shape")
+        if is_one or not isinstance(images, Iterable):
+            return self._predict(images)
+        return [self._predict(image) for image in images]
+
+    def _predict(self, image: object) -> "Prediction":
+        from detsan.training.evaluation.records import with_score
+        from detsan.training.prediction.objects import Prediction
+
+        conversion, name = self._model.conversion, "image"
+        if isinstance(image, str | os.PathLike):
+            name = os.fspath(image)
+            pixels = conversion.read(name)
+            for part in conversion.unread(name):
+                Terminal(sys.stderr).status(f"{name}: {part}")
+        elif isinstance(image, np.ndarray | Image.Image):
+            pixels = conversion.convert(image)
+        else:
+            raise DetsanError(
+                f"an image must be a NumPy array, a PIL image or a path, not {type(image).__name__}"
+            )
+        detections = with_score(self._model.detect(pixels, name).detections, self._min_score)
+        return Prediction(detections, pixels.shape[:2], self.class_names)

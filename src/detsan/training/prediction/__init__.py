@@ -1,0 +1,1 @@
+"""Using a trained detector on new images, and writing what it finds."""

@@ -1,0 +1,68 @@
+"""Running a trained detector over image files."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detsan.datasets import find_layout
+from detsan.datasets.folders import Listing
+from detsan.datasets.pixels import UnreadableImageError
+from detsan.errors import DetsanError
+from detsan.findings import counted
+from detsan.findings.terminal import Terminal
+from detsan.training.prediction.model import LoadedModel
+from detsan.training.prediction.outputs import Outputs, output_stems
+from detsan.training.progress import progress_bar
+
+
+def predict_files(
+    model: LoadedModel, root: Path, files: Sequence[Path], outputs: Outputs
+) -> dict[str, Any]:
+    """Predict on `files`, and write and return a COCO document with names relative to `root`."""
+    terminal = Terminal(sys.stderr)
+    names = [file.relative_to(root).as_posix() for file in files if not outputs.holds(file)]
+    stems = output_stems(_without_masks(root, names, terminal))
+    try:
+        with progress_bar() as bar:
+            for name, stem in bar.track(stems.items(), description="predicting"):
+                _predict_file(model, root, name, stem, outputs)
+        if not outputs.images:
+            raise DetsanError(f"there is no image to predict on in {root}")
+        document = outputs.finish()
+    except OSError as error:
+        raise DetsanError(f"cannot write to {outputs.folder}: {error.strerror}") from error
+    tiled = sum("tiles" in image for image in outputs.images)
+    terminal.status(
+        f"{counted(len(outputs.rows), 'object')} with a score of {outputs.shown_score:g} or more "
+        f"in {counted(len(outputs.images), 'image')}"
+        + (f", {tiled:,} of them in tiles" if tiled else "")
+    )
+    terminal.status(f"wrote {', '.join(str(outputs.folder / name) for name in outputs.written)}")
+    return document
+
+
+def _predict_file(model: LoadedModel, root: Path, name: str, stem: str, outputs: Outputs) -> None:
+    terminal = Terminal(sys.stderr)  # the progress bar has replaced stderr
+    try:
+        pixels = model.conversion.read(root / name)
+    except UnreadableImageError as error:
+        terminal.status(f"skipped: {error}")
+        outputs.unreadable.append(name)
+        return
+    for part in model.conversion.unread(root / name):
+        terminal.status(f"{name}: {part}")
+    found = model.detect(pixels, name)
+    outputs.add(name, stem, pixels, found.detections, found.tiles)
+
+
+def _without_masks(root: Path, names: list[str], terminal: Terminal) -> list[str]:
+    """Remove mask files from `names`, since `root` may be a dataset's folder."""
+    try:
+        layout = find_layout(Listing(root, names))
+    except DetsanError:
+        return names
+    masks = set(layout.id_maps.values()).union(*layout.object_files.values())
+    if masks:
+        terminal.status(f"skipped {counted(len(masks), 'mask file')}, such as {min(masks)}")
+    return [name for name in names if name not in masks]

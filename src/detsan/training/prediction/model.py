@@ -1,0 +1,60 @@
+"""A checkpoint that is loaded for prediction."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from detsan.datasets.pixels import Pixels
+from detsan.findings.terminal import Terminal
+from detsan.models import find_model
+from detsan.training.options import Options
+from detsan.training.storage.checkpoints import read_checkpoint
+from detsan.training.system.devices import choose_device
+from detsan.training.tiling.detection import Found, ImageDetector
+
+_SUSPECT_SCALE = 1 / 4  # for a run that does not record the size of its objects
+
+
+class LoadedModel:
+    """Runs a checkpoint as validation does. Of the options, it reads those about images."""
+
+    def __init__(self, checkpoint: Path, options: Options) -> None:
+        content, settings = read_checkpoint(checkpoint)
+        self._detect = ImageDetector(settings, options.image_size, options.tile)
+        self._detector = self._detect.load(content).to(choose_device())
+        self._is_size_unknown = settings.usual_image is None and options.tile is None
+        self._said: set[str] = set()
+        self.conversion = settings.pixels.with_channels(options.channels)
+        self.categories = settings.categories
+        self.has_masks = find_model(settings.model).masks
+
+    @torch.inference_mode()
+    def detect(self, pixels: Pixels, name: str) -> Found:
+        """Detect objects in (H, W, 3) bytes. Each kind of remark is shown for its first image."""
+        found = self._detect(self._detector, pixels)
+        for remark in self._remarks(found, pixels.shape[:2]):
+            if remark not in self._said:
+                self._said.add(remark)
+                Terminal(sys.stderr).status(f"{name}: {remark}")
+        return found
+
+    def _remarks(self, found: Found, size_hw: tuple[int, ...]) -> Iterator[str]:
+        if found.tiles > 1 and (tiling := self._detect.tiling):
+            yield (
+                f"predicting on overlapping tiles of {tiling.side} px, so that objects do not "
+                "become too small (--tile 0 uses whole images)"
+            )
+        elif self._detect.is_unusually_large(size_hw) or (
+            self._is_size_unknown and self._detect.size.scale(*size_hw) < _SUSPECT_SCALE
+        ):
+            yield (
+                f"this large image is shrunk to {self._detect.size.longer} px. "
+                "If small objects are missed, pass --tile PX"
+            )
+        if found.is_capped:
+            yield (
+                f"the model returns at most {self._detect.config.max_detections:,} objects per "
+                "image or tile, and there seem to be more: pass a smaller --tile"
+            )

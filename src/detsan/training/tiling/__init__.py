@@ -1,0 +1,1 @@
+"""Detecting objects in an image of any size: whole, or in overlapping tiles that are merged."""

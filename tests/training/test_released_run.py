@@ -1,0 +1,37 @@
+"""A run folder that release 0791a03 wrote, with what that release then predicted.
+
+It is a four-layer Darknet network on 16-bit images with a held-out split, stopped by SIGTERM at
+step 55 of 60. Never regenerate these files with a later version.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import detsan
+
+FILES = Path(__file__).with_name("released_run")
+
+
+def assert_predicts(run, expected_file, out):
+    found = detsan.predict(run, FILES / "data" / "images", out=out, min_score=0.3)
+    expected = json.loads((FILES / expected_file).read_text())
+    assert (found["images"], found["categories"]) == (expected["images"], expected["categories"])
+    now, before = (
+        np.array([[r["image_id"], 10 * r["score"], *r["bbox"]] for r in each["annotations"]])
+        for each in (found, expected)
+    )
+    assert now == pytest.approx(before, abs=0.011)  # boxes are rounded to 0.01
+
+
+def test_it_predicts_what_it_did(tmp_path):
+    assert_predicts(FILES / "run", "predicted.json", tmp_path)
+
+
+def test_it_resumes_to_the_same_weights(tmp_path):
+    run = shutil.copytree(FILES / "run", tmp_path / "run")
+    assert detsan.train(FILES / "data", out=run, resume=True).metrics["epoch"] == 19
+    assert_predicts(run / "last.ckpt", "predicted_after_resuming.json", tmp_path / "found")
