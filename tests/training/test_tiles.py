@@ -37,7 +37,7 @@ class Outliner(Detector):
     def detect(self, images):
         levels = (images[0][0] * 255).round()
         boxes, grids = [torch.zeros(0, 4)], [torch.zeros(0, 28, 28)]
-        for level in levels.unique()[1:]:
+        for level in levels[levels > 0].unique():
             ys, xs = (levels == level).nonzero().T
             left, top, right, bottom = xs.min(), ys.min(), xs.max() + 1, ys.max() + 1
             inside = (levels == level)[top:bottom, left:right].float()
