@@ -57,6 +57,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         pixels=choices.pixels,
         tiling=tiling,
         usual_image=describe_images(selection, size),
+        groups_twins=True,
         options=replace(
             options, model=choices.model.name, preset=choices.preset, seed=choices.seed
         ),
