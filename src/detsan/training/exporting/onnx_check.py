@@ -17,8 +17,9 @@ from detsan.datasets.folders import IMAGE_SUFFIXES
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.errors import DetsanError
 from detsan.models import Detections, Detector
-from detsan.training.data.transforms import to_input
+from detsan.training.data.transforms import resized_input, to_input
 from detsan.training.settings import RunSettings
+from detsan.training.tiling.merging import cut_into_tiles
 
 _MAX_IMAGES_PER_FOLDER, _MAX_IMAGES = 4, 16
 _BOX_TOLERANCE_PX, _SCORE_TOLERANCE, _MASK_TOLERANCE = 0.1, 1e-3, 0.02
@@ -32,9 +33,9 @@ def find_test_image(detector: Detector, settings: RunSettings, image: Path | Non
     dataset_images = islice(_images_under(settings.dataset, settings.pixels), _MAX_IMAGES)
     others = chain(dataset_images, _synthetic_images())
     for pixels in [settings.pixels.read(image)] if image else others:
-        test_image = to_input(pixels, settings.image_size)
-        if len(detector.detect([test_image])[0].scores):
-            return test_image
+        for test_image in _inputs(pixels, settings):
+            if len(detector.detect([test_image])[0].scores):
+                return test_image
     raise DetsanError(
         f"the detector finds nothing in {image or 'any available image'}, so the ONNX model cannot "
         "be checked: use --image to pass an image that shows its objects"
@@ -89,6 +90,15 @@ def _count_agreed(
             differing = ((masks[matches] >= 0.5) != mask).sum((1, 2))
             matches[matches.clone()] = differing <= 1 + _MASK_TOLERANCE * mask.sum()
     return int(is_match.any(1).sum())
+
+
+def _inputs(pixels: Pixels, settings: RunSettings) -> Iterator[Tensor]:
+    if (tiling := settings.tiling) is None:
+        yield to_input(pixels, settings.image_size)
+        return
+    for tile in cut_into_tiles(pixels.shape[:2], tiling.side, tiling.overlap):
+        left, top, right, bottom = tile.window_xyxy
+        yield resized_input(pixels[top:bottom, left:right], tiling.scale)
 
 
 def _images_under(root: str, conversion: PixelConversion) -> Iterator[Pixels]:

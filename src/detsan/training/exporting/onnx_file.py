@@ -5,6 +5,7 @@ import json
 import warnings
 from pathlib import Path
 
+import msgspec
 import onnx
 import torch
 
@@ -92,5 +93,6 @@ def _metadata(settings: RunSettings) -> dict[str, str]:
         "normalization": _normalization(settings.pixels),
         "resize": {"shorter": size.shorter, "longer": size.longer, "filter": "bilinear"},
         "resize_scale": "min(shorter / min(height, width), longer / max(height, width))",
+        "tiling": msgspec.to_builtins(settings.tiling),
     }
     return {key: json.dumps(value) for key, value in values.items()}

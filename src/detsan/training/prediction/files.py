@@ -35,8 +35,7 @@ def predict_files(
     tiled = sum("tiles" in image for image in outputs.images)
     terminal.status(
         f"{counted(len(outputs.rows), 'object')} with a score of {outputs.shown_score:g} or more "
-        f"in {counted(len(outputs.images), 'image')}"
-        + (f", {tiled:,} of them in tiles" if tiled else "")
+        f"in {counted(len(outputs.images), 'image')}" + (f" ({tiled:,} tiled)" if tiled else "")
     )
     terminal.status(f"wrote {', '.join(str(outputs.folder / name) for name in outputs.written)}")
     return document

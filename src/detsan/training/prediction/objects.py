@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class Prediction:
         return masks
 
     @cached_property
-    def label_map(self) -> NDArray[np.uint16 | np.int32] | None:
+    def label_map(self) -> NDArray[Any] | None:
         """(H, W): 0 for background, and n + 1 for object n. The better object wins an overlap."""
         if self._detections.mask_grids is None:
             return None

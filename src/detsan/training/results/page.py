@@ -139,10 +139,11 @@ def _sample_cards(selection: Selection, settings: RunSettings) -> list[_Card]:
     first = _evenly_spaced(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
     rows = first + _evenly_spaced(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))
     samples = Samples(selection, settings)
+    prefix = "a crop; the whole image has " if settings.tiling else ""
     return [
         _Card(
             dataset.images.file[row],
-            counted(len(selection.objects_of(row)), "object"),
+            prefix + counted(len(selection.objects_of(row)), "object"),
             [draw_sample(samples, row, dataset.class_names)],
         )
         for row in rows
