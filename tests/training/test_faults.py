@@ -59,11 +59,11 @@ def test_bad_samples_are_skipped_until_there_are_too_many(blocks, tmp_path, monk
 def test_a_bad_validation_sample_is_reported_with_its_epoch(blocks, tmp_path, monkeypatch):
     load, loads = samples.Samples.load, []
 
-    def patched(self, row, epoch=None, longer_side=None):
+    def patched(self, row, epoch=None, *more):
         loads.extend([None] * (epoch is None))
         if len(loads) == 3:  # the rehearsal validates two
             raise OSError("the disk is gone")
-        return load(self, row, epoch, longer_side)
+        return load(self, row, epoch, *more)
 
     monkeypatch.setattr(samples.Samples, "load", patched)
     fault = detsan.train(blocks, out=tmp_path, epochs=1, **QUICK).report.findings[-1]
