@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import detsan
 
@@ -29,6 +30,17 @@ def assert_predicts(run, expected_file, out):
 
 def test_it_predicts_what_it_did(tmp_path):
     assert_predicts(FILES / "run", "predicted.json", tmp_path)
+
+
+def test_a_predictor_reads_a_deep_array_as_the_run_read_its_files(capsys):
+    file, predictor = (
+        FILES / "data" / "images" / "0.png",
+        detsan.Predictor(FILES / "run", min_score=0),
+    )
+    found = predictor(np.stack([np.array(Image.open(file))] * 5))
+    assert np.array_equal(found.boxes, predictor(file).boxes)
+    assert found.masks is None
+    assert "only channels 0, 1 and 2 of 5 are read" in capsys.readouterr().err
 
 
 def test_it_resumes_to_the_same_weights(tmp_path):

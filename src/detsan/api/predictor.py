@@ -1,7 +1,6 @@
 """`detsan.Predictor`."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -13,7 +12,6 @@ from PIL import Image
 from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels
 from detsan.errors import DetsanError
-from detsan.findings.terminal import Terminal
 from detsan.training.options import choose_options, require_score
 from detsan.training.storage.run_folder import find_checkpoint
 
@@ -76,9 +74,12 @@ class Predictor:
             name = os.fspath(image)
             pixels = conversion.read(name)
             for part in conversion.unread(name):
-                Terminal(sys.stderr).status(f"{name}: {part}")
+                self._model.say_once(name, part)
         elif isinstance(image, np.ndarray | Image.Image):
             pixels = conversion.convert(image)
+            count = image.size // pixels[..., 0].size if isinstance(image, np.ndarray) else 0
+            if count > 3 and not conversion.channels:
+                self._model.say_once(name, f"only channels 0, 1 and 2 of {count} are read")
         else:
             raise DetsanError(
                 f"an image must be a NumPy array, a PIL image or a path, not {type(image).__name__}"

@@ -32,13 +32,17 @@ class LoadedModel:
 
     @torch.inference_mode()
     def detect(self, pixels: Pixels, name: str) -> Found:
-        """Detect objects in (H, W, 3) bytes. Each kind of remark is shown for its first image."""
+        """Detect objects in (H, W, 3) bytes. `name` stands for the image in remarks."""
         found = self._detect(self._detector, pixels)
         for remark in self._remarks(found, pixels.shape[:2]):
-            if remark not in self._said:
-                self._said.add(remark)
-                Terminal(sys.stderr).status(f"{name}: {remark}")
+            self.say_once(name, remark)
         return found
+
+    def say_once(self, name: str, remark: str) -> None:
+        """Show a remark about an image, unless an earlier image had the same."""
+        if remark not in self._said:
+            self._said.add(remark)
+            Terminal(sys.stderr).status(f"{name}: {remark}")
 
     def _remarks(self, found: Found, size_hw: tuple[int, ...]) -> Iterator[str]:
         if found.tiles > 1 and (tiling := self._detect.tiling):
