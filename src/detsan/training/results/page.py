@@ -12,11 +12,12 @@ from detsan.findings import counted
 from detsan.pages import write_template
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
+from detsan.training.evaluation.counts import Matches
 from detsan.training.evaluation.metrics import ImageResult, iou_types, run_cocoeval, scores_by_label
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import Pair, confusion, match_detections
 from detsan.training.results.pictures import draw_pairs, draw_sample
-from detsan.training.results.precision_recall import best_threshold, precision_chart
+from detsan.training.results.precision_recall import precision_chart
 from detsan.training.settings import RunSettings
 from detsan.training.storage.run_folder import RunFolder
 
@@ -43,7 +44,7 @@ def write_results(
     kinds = iou_types(selection.masks)
     evaluations = {kind: run_cocoeval(image_results, iou_type) for kind, iou_type in kinds.items()}
     scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
-    threshold = best_threshold(evaluations["box"])
+    threshold = Matches.of(evaluations["box"]).best_threshold()
     pairs = {
         row: match_detections(
             image_results[row].ground_truth, image_results[row].detections, threshold
@@ -138,10 +139,11 @@ def _sample_cards(selection: Selection, settings: RunSettings) -> list[_Card]:
     first = _evenly_spaced(train[has_region].tolist(), _SAMPLES_WITH_REGIONS)
     rows = first + _evenly_spaced(train[~np.isin(train, first)].tolist(), _SAMPLES - len(first))
     samples = Samples(selection, settings)
+    prefix = "a crop; the whole image has " if settings.tiling else ""
     return [
         _Card(
             dataset.images.file[row],
-            counted(len(selection.objects_of(row)), "object"),
+            prefix + counted(len(selection.objects_of(row)), "object"),
             [draw_sample(samples, row, dataset.class_names)],
         )
         for row in rows
