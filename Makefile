@@ -27,6 +27,11 @@ lowest:
 	.venv-lowest/bin/pip install --quiet uv tomli
 	.venv-lowest/bin/python tests/lowest.py
 
+# Trains real frameworks under detsan. To run a part: make frameworks ONLY="rfdetr label"
+.PHONY: frameworks
+frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/python benchmarks/frameworks/table.py $(ONLY)
+
 docs: .venv/installed
 	$(BIN)/python -m detsan.findings.reference > docs/rules.md
 
@@ -47,4 +52,10 @@ gpu:
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml benchmarks/frameworks/requirements.txt
+	test -x .venv-frameworks/bin/pip || $(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet --no-compile --editable . \
+		--requirement benchmarks/frameworks/requirements.txt
 	touch $@

@@ -577,6 +577,17 @@ def test_a_known_model_inside_a_wrapper(kind, severity):
     assert indices(only(findings, "label-out-of-range", severity)) == [5]
 
 
+def test_a_data_sample_gives_its_file():
+    def with_paths(boxes, labels):
+        (own,) = data_samples(boxes, labels)
+        for sample in own:
+            sample.img_path = "bad.png" if CLASSES in sample.gt_instances.labels else "good.png"
+        return [own]
+
+    findings = run(Form(with_paths), "model", add_class, model=Wrapper(Known()))
+    assert [sample.file for sample in only(findings, "label-out-of-range").samples] == ["bad.png"]
+
+
 # Naming the defect behind an index
 
 

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import sys
 import weakref
 from contextlib import suppress
+from types import SimpleNamespace
 
 import kit
 import lightning
@@ -281,3 +283,49 @@ def test_loading_and_resuming_on_a_gpu():
 def test_a_filter_that_drops_a_renamed_backbone_is_reported():
     state = {k.replace("backbone", "body"): v for k, v in Net().state_dict().items()}
     assert '"body." with "backbone."' in only(findings_of(load_what_fits, state, train), RULE).help
+
+
+def test_a_filter_that_keeps_next_to_nothing_of_another_design():
+    def other_design():
+        model = nn.Module()
+        model.stages = nn.Sequential(nn.Conv2d(3, 5, 1), nn.BatchNorm2d(5), nn.Conv2d(5, 16, 1))
+        return model
+
+    def load(model, checkpoint):
+        load_what_fits(model, checkpoint["model"].state_dict())
+
+    source, make = other_design(), lambda: Net(width=16)
+    source.head = make().head
+    finding = only(findings_of(load, {"model": source}, train, make), RULE, "warning")
+    assert "keys such as stages.0.weight" in finding.notes[0]
+    source.backbone = make().backbone
+    assert findings_of(load, {"model": source}, train, make) == []
+
+
+@pytest.fixture
+def from_pretrained(monkeypatch):
+    """A load that ends as those of Transformers 5 do, and calls no load_state_dict."""
+    library = SimpleNamespace(log_state_dict_report=lambda **kwargs: None)
+    monkeypatch.setitem(sys.modules, "transformers.modeling_utils", library)
+
+    def load(model, state):
+        own = model.state_dict()
+        reshaped = (state.keys() & own.keys()) - fitting(model, state).keys()
+        outcome = SimpleNamespace(
+            missing_keys=own.keys() - state.keys(),
+            unexpected_keys=state.keys() - own.keys(),
+            mismatched_keys={(key, state[key].shape, own[key].shape) for key in reshaped},
+        )
+        library.log_state_dict_report(model=model, loading_info=outcome)
+
+    return load
+
+
+def test_from_pretrained_is_judged_like_other_loads(from_pretrained):
+    finding = only(findings_of(from_pretrained, prefixed(Net(), "net."), train), RULE, "warning")
+    assert "keys such as net.backbone" in finding.notes[0]
+    other_head = Net(classes=5).state_dict()
+    assert "head" in only(findings_of(from_pretrained, other_head, predict), RULE).message
+    assert findings_of(from_pretrained, other_head, train) == []
+    no_neck = {key: value for key, value in Net().state_dict().items() if "neck" not in key}
+    assert findings_of(from_pretrained, no_neck, predict) == []

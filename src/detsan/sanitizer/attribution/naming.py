@@ -195,6 +195,8 @@ def _paths_in(entry: Any) -> list[str]:
         entry = list(entry.values())
     elif hasattr(entry, "iloc"):  # a row of a DataFrame
         entry = entry.tolist()
+    elif attributes := getattr(entry, "__dict__", None):  # such as MMDetection's data sample
+        entry = list(attributes.values())
     values = entry if isinstance(entry, list | tuple) else [entry]
     paths = (os.fsdecode(value) for value in values if isinstance(value, str | os.PathLike))
     return [path for path in paths if path.lower().endswith(_IMAGE_SUFFIXES)]

@@ -151,7 +151,7 @@ def shapes_in(entries: dict[Any, Any]) -> Shapes:
 
 def _dicts(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any, Any]]]:
     if isinstance(node, nn.Module):  # a pickled model. Its `state_dict` would run hooks
-        yield path, dict(node.named_parameters())
+        yield path, dict(node.named_parameters()) | dict(node.named_buffers())
         return
     children: dict[Any, Any] = {}
     if isinstance(node, dict):

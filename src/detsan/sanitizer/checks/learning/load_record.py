@@ -47,6 +47,8 @@ class Load:
             return self._finding(self._other_shape(reshaped[0], saved), f"{_SAME_MODEL}.")
         if 2 * len(unused) > len(self.given) or len(wanted) == len(self.weights):
             return self._unmatched(unused, wanted, share)
+        if filtered := self._filtered_out():
+            return self._unmatched(filtered, wanted, share)
         return None
 
     def may_predict_at_random(self) -> bool:
@@ -81,6 +83,18 @@ class Load:
 
     def _foreign(self) -> Shapes:
         return {key: shape for key, shape in self.given.items() if key not in self._keys}
+
+    def _filtered_out(self) -> Shapes:
+        """The file's keys that the model lacks, if the script kept what fits and that is little."""
+        if total_size(self.random) < (1 - _NEXT_TO_NOTHING) * total_size(self.weights):
+            return {}
+        for table in self.tables:
+            foreign = {key: shape for key, shape in table.shapes.items() if key not in self._keys}
+            fitting = table.shapes.items() & {(w.key, w.shape) for w in self.weights}
+            is_all_that_fits = fitting <= self.given.items() <= table.shapes.items()
+            if is_all_that_fits and 2 * len(fitting) < len(table.shapes):
+                return foreign
+        return {}
 
     def _misnamed(self, unused: Shapes, wanted: Shapes) -> Finding | None:
         if unused:

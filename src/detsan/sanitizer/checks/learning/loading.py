@@ -6,6 +6,7 @@ part that stays random is reported only when the run ends, since training may st
 
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -16,10 +17,10 @@ from torch.optim import Optimizer
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning import checkpoints
-from detsan.sanitizer.checks.learning.checkpoints import Checkpoint, Probe, Table
+from detsan.sanitizer.checks.learning import checkpoints, pretrained
+from detsan.sanitizer.checks.learning.checkpoints import Checkpoint, Probe, Shapes, Table
 from detsan.sanitizer.checks.learning.load_record import Load
-from detsan.sanitizer.checks.learning.weights import Origins, Weight, is_plain, weights_of
+from detsan.sanitizer.checks.learning.weights import Origins, Weight, is_plain, total_size, weights_of
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure, Forward
 from detsan.sanitizer.recording import stacks
@@ -47,6 +48,7 @@ class LoadCheck(Check):
         self._watched: set[int] = set()
         self._of_parent: list[Load] = []
         checkpoints.watch_files(self.engine, self._file_read)
+        pretrained.watch_transformers(self.engine, self._loaded_pretrained)
         self.engine.patches.wrap(nn.Module, "load_state_dict", self._watching)
         self.engine.patches.callback(when_imported("mmengine.runner.checkpoint", self._watch_mm))
 
@@ -159,30 +161,45 @@ class LoadCheck(Check):
             if (tensor := weight.tensor) is not None
             and (weight.key in own or _was_skipped(weight, tensor, stamp, skipped))
         }
+        self._mark_loaded(weight for weight in stamps if weight not in untouched)
+        if untouched:
+            given = {k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own}
+            nested = [] if given or own else checkpoints.summarize(entries).tables
+            self._open(module, list(stamps), untouched, given, nested or self._tables, bool(nested))
+
+    def _loaded_pretrained(self, module: nn.Module, given: Shapes) -> None:
+        self._round += 1
+        weights = dict(weights_of(module))
+        untouched = {w: tensor for w, tensor in weights.items() if given.get(w.key) != w.shape}
+        self._mark_loaded(weight for weight in weights if weight not in untouched)
+        # Many checkpoints lack a small part whose output nobody uses, such as a text model's pooler.
+        is_reshaped = any(weight.key in given for weight in untouched)
+        if is_reshaped or 2 * total_size(untouched) > total_size(weights):
+            self._open(module, list(weights), untouched, given, [], is_nested=False)
+
+    def _mark_loaded(self, weights: Iterable[Weight]) -> None:
         origins = self.engine.state.scratch(Origins)
-        for weight in stamps:
-            if weight not in untouched and (owner := weight.owner()) is not None:
+        for weight in weights:
+            if (owner := weight.owner()) is not None:
                 self._rounds.setdefault(owner, {})[weight.name] = self._round
                 origins.loaded.add(owner)
         for load in self._partial:
             if not load.ran:
                 load.random = [weight for weight in load.random if self._round_of(weight) < 0]
         self._called.clear()
-        if not untouched:
-            return
-        given = {k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own}
-        nested = [] if given or own else checkpoints.summarize(entries).tables
+
+    def _open(
+        self,
+        module: nn.Module,
+        weights: list[Weight],
+        untouched: dict[Weight, Tensor],
+        given: Shapes,
+        tables: list[Table],
+        is_nested: bool,
+    ) -> None:
         samples = {weight: Probe.sample(tensor) for weight, tensor in untouched.items()}
-        load = Load(
-            weakref.ref(module),
-            stacks.capture(),
-            list(stamps),
-            samples,
-            given,
-            tables=nested or self._tables,
-            is_nested=bool(nested),
-            round=self._round,
-        )
+        held, stack = weakref.ref(module), stacks.capture()
+        load = Load(held, stack, weights, samples, given, tables, is_nested, self._round)
         self._waiting.append(load)
 
     def _own_tensors(self, entries: dict[Any, Any], stamps: dict[Weight, _Stamp]) -> set[str]:

@@ -1,0 +1,49 @@
+"""RF-DETR Nano, with two layers of its backbone. It trains under Lightning."""
+
+import planting
+import torch
+from rfdetr import RFDETRNano
+from rfdetr.datasets.coco import CocoDetection
+from rfdetr.models.backbone import dinov2
+from shapes import CLASSES, SIDE_PX
+
+SIZES = {
+    "resolution": SIDE_PX,
+    "positional_encoding_size": SIDE_PX // 16,
+    "out_feature_indexes": [1, 2],
+    "hidden_dim": 64,
+    "dec_layers": 1,
+    "num_queries": 10,
+    "num_select": 10,
+    "group_detr": 2,
+    "num_classes": len(CLASSES),
+    "device": "cpu",
+}
+BACKBONE_SIZES = {"num_hidden_layers": 2, "mlp_ratio": 1}
+load_sample, backbone_config = CocoDetection.__getitem__, dinov2.get_config
+
+
+def load_faulty_sample(dataset, index):
+    image, target = load_sample(dataset, index)
+    file = dataset.coco.imgs[dataset.ids[index]]["file_name"]
+    planting.corrupt_targets(file, target["boxes"], target["labels"])
+    return image * 255 if planting.is_rescaled(file) else image, target
+
+
+CocoDetection.__getitem__ = load_faulty_sample
+dinov2.get_config = lambda *args: backbone_config(*args) | BACKBONE_SIZES
+planting.seed()
+weights = RFDETRNano(pretrain_weights=None, **SIZES).model.model.state_dict()
+torch.save({"model": planting.as_saved(weights)}, "start.pth")
+detector = RFDETRNano(pretrain_weights="./start.pth", **SIZES)
+detector.train(
+    dataset_dir=planting.DATA / "coco",
+    epochs=planting.EPOCHS,
+    batch_size=planting.BATCH_SIZE,
+    lr=planting.learning_rate(1e-4),
+    multi_scale=False,
+    num_workers=0,
+    tensorboard=False,
+    seed=0,
+)
+planting.print_digest(detector.model.model)
