@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shapes import FAULTY_IMAGE, SIDE_PX
+from shapes import CLASSES, FAULTY_IMAGE, SIDE_PX
 from torchvision.ops import box_convert
 
 DATA, FAULT = Path(sys.argv[1]), sys.argv[2]
@@ -19,7 +19,7 @@ def seed():
         seed_library(0)
 
 
-def corrupt_targets(file, boxes, labels, box_format="cxcywh"):
+def corrupt_targets(file, boxes, labels, box_format="cxcywh", spare_outputs=0):
     """Change a training sample in place. Centres are in 0..1, and corners are in pixels."""
     has_centres = box_format == "cxcywh"
     if FAULT == "format" and "train" in Path(file).name:
@@ -27,7 +27,7 @@ def corrupt_targets(file, boxes, labels, box_format="cxcywh"):
     elif FAULT == "units" and Path(file).name == FAULTY_IMAGE:
         boxes *= SIDE_PX if has_centres else 1 / SIDE_PX
     elif FAULT == "label" and Path(file).name == FAULTY_IMAGE:
-        labels[0] = 7
+        labels[0] = len(CLASSES) + spare_outputs
 
 
 def is_rescaled(file):
@@ -35,10 +35,10 @@ def is_rescaled(file):
     return FAULT == "validation" and "valid" in Path(file).name
 
 
-def as_saved(weights):
-    """With the fault, a checkpoint has the keys of a wrapper around the model."""
+def as_saved(weights, part=""):
+    """With the fault, the keys of this part of the model have a wrapper's prefix."""
     prefix = "net." if FAULT == "weights" else ""
-    return {prefix + key: value.clone() for key, value in weights.items()}
+    return {prefix * k.startswith(part) + k: v.clone() for k, v in weights.items()}
 
 
 def learning_rate(usual):
@@ -47,7 +47,9 @@ def learning_rate(usual):
 
 def print_digest(model):
     """Print a hash of the weights, and of the next number of each random generator."""
-    digest = hashlib.sha256(repr((random.random(), np.random.rand(), torch.rand(1).item())).encode())
+    digest = hashlib.sha256(
+        repr((random.random(), np.random.rand(), torch.rand(1).item())).encode()
+    )
     for value in model.state_dict().values():
         if isinstance(value, torch.Tensor):
             digest.update(value.cpu().numpy().tobytes())

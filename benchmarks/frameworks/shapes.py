@@ -1,4 +1,4 @@
-"""A generated dataset of coloured rectangles, with the same objects in YOLO's and COCO's formats."""
+"""A generated dataset of coloured rectangles, in the formats of YOLO and of COCO."""
 
 import json
 from pathlib import Path

@@ -31,13 +31,13 @@ TRAINERS = {
 class Fault:
     title: str
     rule: str
-    image: str | None = None  # part of the file name of a sample that the finding must name
+    is_in_one_sample: bool = False  # which the finding must name
 
 
 FAULTS = {
-    "label": Fault("A label past the head", "label-out-of-range", FAULTY_IMAGE),
-    "units": Fault("Wrong units", "box-units", FAULTY_IMAGE),
-    "format": Fault("Corners and centres confused", "box-format", "train"),
+    "label": Fault("A label past the head", "label-out-of-range", is_in_one_sample=True),
+    "units": Fault("Wrong units", "box-units", is_in_one_sample=True),
+    "format": Fault("Corners and centres confused", "box-format"),
     "validation": Fault("Validation images scaled otherwise", "preprocessing-mismatch"),
     "weights": Fault("Weights not loaded", "weights-not-loaded"),
     "rate": Fault("Too high a learning rate", "loss-diverged"),
@@ -87,9 +87,9 @@ def try_fault(script: list[str], folder: Path, name: str) -> str:
     run.in_fork(is_watched=True)
     rules = rules_in(run.report)
     require(rules[:1] == [fault.rule] and "check-failed" not in rules, ", ".join(rules) or "silent")
-    if fault.image:
+    if fault.is_in_one_sample:
         samples = next(f for f in run.report.findings if f.rule == fault.rule).samples
-        require(samples and all(fault.image in (s.file or "") for s in samples), "wrong sample")
+        require([Path(s.file or "").name for s in samples] == [FAULTY_IMAGE], "wrong sample")
     return ", ".join(f"`{rule}`" for rule in dict.fromkeys(rules))
 
 

@@ -20,21 +20,25 @@ SIZES = {
     "device": "cpu",
 }
 BACKBONE_SIZES = {"num_hidden_layers": 2, "mlp_ratio": 1}
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 load_sample, backbone_config = CocoDetection.__getitem__, dinov2.get_config
 
 
 def load_faulty_sample(dataset, index):
     image, target = load_sample(dataset, index)
     file = dataset.coco.imgs[dataset.ids[index]]["file_name"]
-    planting.corrupt_targets(file, target["boxes"], target["labels"])
-    return image * 255 if planting.is_rescaled(file) else image, target
+    planting.corrupt_targets(file, target["boxes"], target["labels"], spare_outputs=1)
+    if planting.is_rescaled(file):  # as if it had been standardized while still in 0..255
+        image = image * 255 + 254 * MEAN / STD
+    return image, target
 
 
 CocoDetection.__getitem__ = load_faulty_sample
 dinov2.get_config = lambda *args: backbone_config(*args) | BACKBONE_SIZES
 planting.seed()
 weights = RFDETRNano(pretrain_weights=None, **SIZES).model.model.state_dict()
-torch.save({"model": planting.as_saved(weights)}, "start.pth")
+# It refuses a checkpoint without the head's keys.
+torch.save({"model": planting.as_saved(weights, "backbone")}, "start.pth")
 detector = RFDETRNano(pretrain_weights="./start.pth", **SIZES)
 detector.train(
     dataset_dir=planting.DATA / "coco",

@@ -26,7 +26,7 @@ def load_faulty_sample(dataset, index):
 
 def set_learning_rate(trainer):
     """`train` refuses an `lr0` above 1, and the loss of this model recovers from that."""
-    trainer.args.lr0 = planting.learning_rate(0.001)
+    trainer.scheduler.base_lrs = list(map(planting.learning_rate, trainer.scheduler.base_lrs))
 
 
 YOLODataset.__getitem__ = load_faulty_sample
@@ -37,7 +37,7 @@ yolo = YOLO(f"yolov8n-tiny{SUFFIX}.yaml", task=TASK)
 # A checkpoint holds a whole model. With the fault, it is another design with other keys.
 source = YOLO("yolo11n.yaml") if planting.FAULT == "weights" else yolo
 torch.save({"model": source.model, "train_args": {}}, "start.pt")
-yolo.add_callback("on_pretrain_routine_start", set_learning_rate)
+yolo.add_callback("on_train_start", set_learning_rate)
 yolo.train(
     data=planting.DATA / TASK / "data.yaml",
     project=Path.cwd(),
@@ -47,6 +47,7 @@ yolo.train(
     nbs=planting.BATCH_SIZE,
     imgsz=SIDE_PX,
     optimizer="AdamW",
+    lr0=0.001,
     warmup_epochs=0,
     close_mosaic=1,
     device="cpu",

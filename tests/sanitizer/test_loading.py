@@ -5,6 +5,7 @@ import pickle
 import sys
 import weakref
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import kit
@@ -329,3 +330,14 @@ def test_from_pretrained_is_judged_like_other_loads(from_pretrained):
     assert findings_of(from_pretrained, other_head, train) == []
     no_neck = {key: value for key, value in Net().state_dict().items() if "neck" not in key}
     assert findings_of(from_pretrained, no_neck, predict) == []
+
+
+def test_a_renamed_part_with_most_of_the_values_in_few_tensors():
+    def renamed(part):
+        state = Net(width=16).state_dict()
+        return {f"net.{k}" if k.startswith(part) else k: v for k, v in state.items()}
+
+    make = partial(Net, width=16)
+    finding = only(findings_of(load_leniently, renamed("backbone.2"), train, make), RULE)
+    assert 'Strip the prefix "net."' in finding.help
+    assert findings_of(load_leniently, renamed("head"), train, make) == []

@@ -20,15 +20,18 @@ _MAJORITY_SHARE = 0.85
 _EDGE_SLACK_SHARE = 0.15  # of the mask's size
 
 
+def are_pixels(boxes: Floats) -> Flags:
+    """Which boxes cannot be in 0..1. One stray value is one bad box, not a change of units."""
+    return np.asarray((np.abs(boxes) > 2).sum(1) >= 3)
+
+
 def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     """Boxes in the wrong unit, in images where every box has that unit."""
-    magnitudes = np.abs(objects.boxes)
     if objects.convention.relative:
-        # A single stray value is one bad box, not a change of units.
-        in_other_unit = (magnitudes > 2).sum(1) >= 3
+        in_other_unit = are_pixels(objects.boxes)
         units, expected = "pixels", "0..1"
     else:
-        in_other_unit = (magnitudes <= _RELATIVE_LIMIT).all(1)
+        in_other_unit = (np.abs(objects.boxes) <= _RELATIVE_LIMIT).all(1)
         if not in_other_unit.any():
             return
         # Whole numbers are pixels: a box clipped to nothing, or one pixel in the corner.

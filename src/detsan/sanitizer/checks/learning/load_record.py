@@ -98,7 +98,10 @@ class Load:
 
     def _misnamed(self, unused: Shapes, wanted: Shapes) -> Finding | None:
         if unused:
-            return self._renamed(Table("", unused, None), wanted, len(self.given))
+            # A backbone may have most of the values in fewer tensors than the rest of the model.
+            is_mostly_random = 2 * total_size(self.random) > total_size(self.weights)
+            offered = min(len(self.given), len(wanted)) if is_mostly_random else len(self.given)
+            return self._renamed(Table("", unused, None), wanted, offered)
         for table in self.tables:
             # A script that renames keys, or filters out keys that fit, does so on purpose.
             if self.given.keys() <= table.shapes.keys():

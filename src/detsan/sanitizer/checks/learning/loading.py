@@ -20,7 +20,13 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning import checkpoints, pretrained
 from detsan.sanitizer.checks.learning.checkpoints import Checkpoint, Probe, Shapes, Table
 from detsan.sanitizer.checks.learning.load_record import Load
-from detsan.sanitizer.checks.learning.weights import Origins, Weight, is_plain, total_size, weights_of
+from detsan.sanitizer.checks.learning.weights import (
+    Origins,
+    Weight,
+    is_plain,
+    total_size,
+    weights_of,
+)
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure, Forward
 from detsan.sanitizer.recording import stacks
@@ -163,7 +169,9 @@ class LoadCheck(Check):
         }
         self._mark_loaded(weight for weight in stamps if weight not in untouched)
         if untouched:
-            given = {k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own}
+            given = {
+                k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own
+            }
             nested = [] if given or own else checkpoints.summarize(entries).tables
             self._open(module, list(stamps), untouched, given, nested or self._tables, bool(nested))
 
@@ -172,7 +180,7 @@ class LoadCheck(Check):
         weights = dict(weights_of(module))
         untouched = {w: tensor for w, tensor in weights.items() if given.get(w.key) != w.shape}
         self._mark_loaded(weight for weight in weights if weight not in untouched)
-        # Many checkpoints lack a small part whose output nobody uses, such as a text model's pooler.
+        # Many checkpoints lack a small part whose output nobody uses, such as BERT's pooler.
         is_reshaped = any(weight.key in given for weight in untouched)
         if is_reshaped or 2 * total_size(untouched) > total_size(weights):
             self._open(module, list(weights), untouched, given, [], is_nested=False)

@@ -17,6 +17,7 @@ from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.readback import plain
+from detsan.targets.conventions import are_pixels
 from detsan.targets.conversion import to_numpy
 from detsan.targets.inference import MAX_RELATIVE, ConventionInference
 from detsan.targets.labels import describe_unknown_class
@@ -34,6 +35,7 @@ class _Column:
     owners: NDArray[Any]
     scale: float = 1
     offset: int = 0
+    in_pixels: NDArray[Any] | None = None  # the rows that are, among boxes in 0..1
 
     @property
     def index(self) -> NDArray[Any]:
@@ -100,7 +102,7 @@ def _finding(column: _Column, index: NDArray[Any], size: int) -> Finding | None:
         return None
     if column.role == "class":
         finding = describe_unknown_class(int(value), size - column.offset)
-    elif column.role == "pixels":
+    elif column.role == "pixels" or (column.in_pixels is not None and column.in_pixels[row]):
         message = (
             f"a centre of {value:g} pixels is used as 0..1, and falls in cell {cell} of {size}"
         )
@@ -139,7 +141,7 @@ def _columns(layout: Layout, size: int) -> Iterator[_Column]:
         )
         for role, values in zip("xy", centres.T, strict=True):
             if inference.is_relative:
-                yield _Column(role, values, owners, size)
+                yield _Column(role, values, owners, size, in_pixels=are_pixels(objects.boxes))
             else:
                 yield _Column("pixels", values, owners, size)
                 axis = -1 if role == "x" else -2
