@@ -81,6 +81,7 @@ class Run:
         with (self.folder / "output.txt").open("w") as output:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(output.fileno(), stream.fileno())
+        multiprocessing.set_start_method(None, force=True)  # DataLoader workers start as usual
         os.chdir(self.folder / "cwd")
         sys.argv = self._argv
         if not is_watched:

@@ -639,6 +639,12 @@ def test_pixels_that_are_used_as_a_share_of_the_grid():
     only(run(Form(six_columns, "cxcywh"), "criterion", loss=assign), "box-units", "error")
 
 
+def test_one_sample_in_pixels_is_no_centre_on_the_edge():
+    findings = run(FORMS["six columns"], "criterion", lambda b, _: b.mul_(SIDE), loss=assign)
+    assert {finding.rule for finding in findings} == {"box-units"}
+    assert indices(findings[0]) == [5]
+
+
 @pytest.mark.parametrize(
     "loss",
     [
