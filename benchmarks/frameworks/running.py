@@ -31,6 +31,7 @@ _PRELOADED = [
     "transformers.models.detr.modeling_detr",
     "transformers.trainer",
 ]
+_TIMEOUT_S = 900
 _FORKS = multiprocessing.get_context("forkserver")
 
 
@@ -64,13 +65,16 @@ class Run:
         launcher = [sys.executable, "-m", "detsan", "run", "--report", self.folder / "report.json"]
         with (self.folder / "output.txt").open("w") as output:
             command, cwd = [*launcher, *options, *self._argv], self.folder / "cwd"
-            return subprocess.call(command, cwd=cwd, stdout=output, stderr=output)
+            return subprocess.call(
+                command, cwd=cwd, stdout=output, stderr=output, timeout=_TIMEOUT_S
+            )
 
     def in_fork(self, is_watched: bool) -> None:
         """Run it with the libraries already imported, plainly or under `detsan.sanitize()`."""
         process = _FORKS.Process(target=self._run_here, args=(is_watched,))
         process.start()
-        process.join()
+        process.join(_TIMEOUT_S)
+        process.kill()  # if it hangs. The trial then fails for lack of a report
 
     @property
     def _argv(self) -> list[str]:

@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 from running import Run, prepare
 from shapes import FAULTY_IMAGE
@@ -102,7 +103,7 @@ def run_trial(trainer: str, trial: str, out: Path) -> str:
         else:
             cell = {"valid": try_valid, "rehearse": try_rehearsal}[trial](script, folder)
         shutil.rmtree(folder / "cwd")  # the checkpoints
-    except (TrialError, DetsanError) as error:
+    except (TrialError, DetsanError, TimeoutExpired) as error:
         cell = f"FAILED: {error}"
     print(f"{folder}: {cell}", file=sys.stderr)
     return cell

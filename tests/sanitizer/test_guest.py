@@ -1,6 +1,7 @@
 """The rules for a guest in someone else's process."""
 
 import gc
+import inspect
 import threading
 import weakref
 from collections import OrderedDict, UserDict, namedtuple
@@ -312,3 +313,13 @@ def test_loss_terms_that_get_no_backward_pass_do_not_keep_their_model():
         assert weight() is None
 
     assert watch(run) == []
+
+
+def test_patched_functions_keep_their_arguments_for_config_registries():
+    def specs():
+        functions = torch.utils.data.DataLoader.__init__, torch.load, nn.Module.load_state_dict
+        return list(map(inspect.getfullargspec, functions))
+
+    plain = specs()
+    with detsan.sanitize(bundles=False, rehearse=True):
+        assert specs() == plain

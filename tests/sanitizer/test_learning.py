@@ -442,3 +442,20 @@ def test_the_same_rules_on_a_gpu():
     only(watch(lambda: keeping(lambda loss: loss, 1, 10, "cuda")), "graph-retained")
     findings = validated(lambda model: as_it_is(model, "cuda"), WithLosses, "cuda")
     only(findings, "train-mode-in-evaluation")
+
+
+# loss-diverged
+
+
+@pytest.mark.parametrize(("lr", "rules"), [(1e3, ["loss-diverged"]), (0.1, [])])
+def test_a_loss_of_zero_is_a_fault_only_with_huge_weights(lr, rules):
+    def script():
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.Adam(model.parameters(), lr)
+        for _ in range(16):
+            optimizer.zero_grad()
+            (loss := (model(torch.ones(2, 4)) + 3).relu().mean()).backward()
+            optimizer.step()
+        assert loss == 0
+
+    assert [finding.rule for finding in watch(script)] == rules

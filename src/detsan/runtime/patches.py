@@ -1,8 +1,9 @@
 """Monkey patches that can be undone."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 Function = Callable[..., Any]
@@ -17,7 +18,12 @@ class Patches(ExitStack):
 
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
-        self.set(owner, name, functools.wraps(original)(make_wrapper(original)))
+        wrapper: Any = functools.wraps(original)(make_wrapper(original))
+        # Registries that build objects from a config use `getfullargspec`, which does not unwrap.
+        if inspect.isfunction(original) and not hasattr(original, "__wrapped__"):
+            with suppress(NameError):  # from annotations, since Python 3.14
+                wrapper.__signature__ = inspect.signature(original)
+        self.set(owner, name, wrapper)
 
 
 def _restore(owner: object, name: str, original: object, ours: object) -> None:

@@ -249,7 +249,11 @@ class NonFiniteCheck(Check):
         if history.trend.is_unstable and not was_unstable:
             worst = max(history.recent, key=abs)
             message = f"the loss has grown from {history.trend.usual:.3g} to {worst:.3g}"
-            self.engine.report(Finding("loss-diverged", message, "warning"), loop.loss_stack)
+        elif history.has_just_collapsed:
+            message = "the weights have grown a hundredfold, and the loss has fallen to exactly 0"
+        else:
+            return
+        self.engine.report(Finding("loss-diverged", message, "warning"), loop.loss_stack)
 
     def _check_skipped_step(self) -> None:
         """No backward pass came, and the loss is the script's own. It may have seen a NaN."""

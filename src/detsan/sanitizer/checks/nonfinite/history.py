@@ -12,6 +12,7 @@ from detsan.sanitizer import internals
 
 _RECENT = 4
 _WEIGHTS_KEPT = 8
+_COLLAPSED_STEPS = 3
 
 
 class TrainingHistory:
@@ -21,6 +22,7 @@ class TrainingHistory:
         self.trend = LossTrend()
         self.first_loss: float | None = None
         self.recent: deque[float] = deque(maxlen=_RECENT)
+        self._zero_steps = 0  # in a row, whose loss was exactly 0
         # Not the weights themselves: torch cannot swap a tensor that has a weak reference.
         self._optimizer = weakref.ref(optimizer) if optimizer else None
         self._group_count = len(optimizer.param_groups) if optimizer else 0
@@ -31,6 +33,7 @@ class TrainingHistory:
             self.first_loss = loss
         self.recent.append(loss)
         self.trend.add(loss)
+        self._zero_steps = 0 if loss else self._zero_steps + 1
 
     def describe(self) -> str:
         if not self.recent:
@@ -43,6 +46,11 @@ class TrainingHistory:
         pairs = zip(self._norms(), self._first_norms, strict=False)
         has_grown = (float(now) > EXPLODED * max(float(first), 1) for now, first in pairs)
         return self.trend.has_exploded or any(has_grown)
+
+    @property
+    def has_just_collapsed(self) -> bool:
+        """Whether huge weights have saturated the outputs, so that the loss stays at 0."""
+        return self._zero_steps == _COLLAPSED_STEPS and self.has_exploded
 
     def _norms(self) -> list[Tensor]:
         """The norms of a few weights, of the groups that the optimizer began with."""
