@@ -16,6 +16,7 @@ from scripts import is_blamed, only, watch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from detsan.runtime.patches import Patches
 from detsan.sanitizer.recording.snapshot import Snapshot
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
@@ -321,5 +322,9 @@ def test_patched_functions_keep_their_arguments_for_config_registries():
         return list(map(inspect.getfullargspec, functions))
 
     plain = specs()
-    with detsan.sanitize(bundles=False, rehearse=True):
+    with Patches() as patches:
+        patches.wrap(torch.utils.data.DataLoader, "__init__", lambda _: lambda *a, **k: None)
         assert specs() == plain
+    seen = []
+    assert watch(lambda: seen.extend(specs())) == []
+    assert seen == plain
