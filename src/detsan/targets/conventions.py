@@ -31,7 +31,7 @@ def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         in_other_unit = are_pixels(objects.boxes)
         units, expected = "pixels", "0..1"
     else:
-        in_other_unit = (np.abs(objects.boxes) <= _RELATIVE_LIMIT).all(1)
+        in_other_unit = np.asarray((np.abs(objects.boxes) <= _RELATIVE_LIMIT).all(1))
         if not in_other_unit.any():
             return
         # Whole numbers are pixels: a box clipped to nothing, or one pixel in the corner.
