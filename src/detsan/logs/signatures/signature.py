@@ -27,8 +27,8 @@ class Role(Enum):
 class Cause:
     """One possible cause of a message. It is reported only if all of its conditions hold.
 
-    `explain` lists every cause that holds. The live sanitizer names only a cause that the message
-    `proves`. It has no log, so such a cause's only conditions are `in_message`, `when` and
+    `explain` lists every cause that holds. A cause that the message `proves` is named without a
+    traceback or a log, so such a cause's only conditions are `in_message`, `when` and
     `while_loading`.
     """
 
@@ -42,6 +42,8 @@ class Cause:
     not_in_log: str = ""
     when: Callable[..., bool] | None = None  # takes the message's named numbers
     loss: Trend | None = None
+    ranks_differ: bool = False  # DDP's ranks must lack gradients for different parameters
+    if_pasted: bool = False  # a message with no traceback needs none of the traceback's conditions
     is_final: bool = False  # rules out the causes after it
     in_dataset: bool = False  # `detsan check` could show it
     is_transient: bool = False  # does no harm if training continues
