@@ -577,6 +577,17 @@ def test_a_known_model_inside_a_wrapper(kind, severity):
     assert indices(only(findings, "label-out-of-range", severity)) == [5]
 
 
+def test_a_data_sample_gives_its_file():
+    def with_paths(boxes, labels):
+        (own,) = data_samples(boxes, labels)
+        for sample in own:
+            sample.img_path = "bad.png" if CLASSES in sample.gt_instances.labels else "good.png"
+        return [own]
+
+    findings = run(Form(with_paths), "model", add_class, model=Wrapper(Known()))
+    assert [sample.file for sample in only(findings, "label-out-of-range").samples] == ["bad.png"]
+
+
 # Naming the defect behind an index
 
 
@@ -626,6 +637,12 @@ def test_a_bad_index_is_named_after_its_defect(name, loss, change, rule, words):
 
 def test_pixels_that_are_used_as_a_share_of_the_grid():
     only(run(Form(six_columns, "cxcywh"), "criterion", loss=assign), "box-units", "error")
+
+
+def test_one_sample_in_pixels_is_no_centre_on_the_edge():
+    findings = run(FORMS["six columns"], "criterion", lambda b, _: b.mul_(SIDE), loss=assign)
+    assert {finding.rule for finding in findings} == {"box-units"}
+    assert indices(findings[0]) == [5]
 
 
 @pytest.mark.parametrize(

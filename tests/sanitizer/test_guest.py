@@ -1,6 +1,7 @@
 """The rules for a guest in someone else's process."""
 
 import gc
+import inspect
 import threading
 import weakref
 from collections import OrderedDict, UserDict, namedtuple
@@ -15,6 +16,7 @@ from scripts import is_blamed, only, watch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from detsan.runtime.patches import Patches
 from detsan.sanitizer.recording.snapshot import Snapshot
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
@@ -312,3 +314,17 @@ def test_loss_terms_that_get_no_backward_pass_do_not_keep_their_model():
         assert weight() is None
 
     assert watch(run) == []
+
+
+def test_patched_functions_keep_their_arguments_for_config_registries():
+    def specs():
+        functions = torch.utils.data.DataLoader.__init__, torch.load, nn.Module.load_state_dict
+        return list(map(inspect.getfullargspec, functions))
+
+    plain = specs()
+    with Patches() as patches:
+        patches.wrap(torch.utils.data.DataLoader, "__init__", lambda _: lambda *a, **k: None)
+        assert specs() == plain
+    seen = []
+    assert watch(lambda: seen.extend(specs())) == []
+    assert seen == plain
