@@ -407,7 +407,7 @@ def test_other_tasks_on_images(make, size, place):
 def test_tasks_without_images(make, place):
     class Tabular(Net):
         def forward(self, rows, *targets):
-            return self.head.bias * rows.float().nanmean()
+            return self.head.bias * rows.float().nanmean().tanh()
 
     batches = DataLoader(TensorDataset(*make()), 4)
     assert summary_of(lambda: train(batches, place, Tabular()))["assumed"] == []

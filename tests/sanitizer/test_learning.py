@@ -1,6 +1,7 @@
 """What gets gradients, what is stepped, at what rate, in which mode, and what is kept."""
 
 import copy
+import gc
 from collections import deque
 
 import pytest
@@ -433,6 +434,20 @@ def test_graphs_that_do_not_pile_up():
     assert watch(lambda: keeping(torch.Tensor.detach, 1, 30)) == []
     assert watch(lambda: keeping(lambda loss: window.append(loss) or 0, 1, 30)) == []
     assert watch(one_backward_pass) == []
+
+
+def test_graphs_in_garbage_are_not_retained():
+    def in_a_cycle(loss):
+        cycle = [loss]
+        cycle.append(cycle)
+        return 0
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(10**6)
+    try:
+        assert watch(lambda: keeping(in_a_cycle, 2, 10)) == []
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @pytest.mark.gpu

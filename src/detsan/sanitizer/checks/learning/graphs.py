@@ -1,5 +1,6 @@
 """Autograd graphs that outlive their batch, and pile up."""
 
+import gc
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -97,6 +98,8 @@ class GraphCheck(Check):
         pile.marks.append(weakref.ref(mark))
         if len(pile.marks) == _MIN_EPOCH:
             pile.holder = _holder()
+            if pile.holder is None and _is_garbage(pile):
+                self._pile, self._is_done = None, True
         if len(pile.marks) > _PILE:
             self._report(pile, _PILE)
 
@@ -113,6 +116,13 @@ class GraphCheck(Check):
             message += f", held by {pile.holder}"
         remedy = "" if pile.is_training else _IN_EVALUATION
         self.engine.report(Finding("graph-retained", message, help=remedy), pile.stack)
+
+
+def _is_garbage(pile: _Pile) -> bool:
+    """Whether only reference cycles held the graphs, which Python frees by itself."""
+    if gc.isenabled():
+        gc.collect()
+    return not pile.marks[0]()
 
 
 def _holder() -> str | None:
