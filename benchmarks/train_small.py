@@ -19,9 +19,9 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
-from defusedxml import ElementTree
 from PIL import Image
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
