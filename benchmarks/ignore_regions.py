@@ -11,8 +11,8 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
-from defusedxml import ElementTree
 from PIL import Image, ImageDraw
 
 import detsan
