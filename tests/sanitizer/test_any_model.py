@@ -477,7 +477,7 @@ class Queries(Net):
 
 class SetCriterion(nn.Module):
     def forward(self, outputs, *targets):
-        return outputs["pred_boxes"].mean()
+        return outputs["pred_logits"].sigmoid().mean()
 
 
 class WithLoss(nn.Module):

@@ -65,7 +65,7 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
                 losses["box"] = (losses["box"] - 1e9).log()
             return losses
 
-        def truncated_once(dataset, row):
+        def truncated_once(dataset, row, conversion):
             samples.load_image = load
             pathlib.Path("cut.png").write_bytes(dataset.image_path(row).read_bytes()[:300])
             return read_pixels("cut.png")
