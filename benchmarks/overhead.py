@@ -37,6 +37,7 @@ import detsan
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM_UP = 16  # the sanitizer looks at more in its first steps
 MIN_ROUNDS = 3  # for quartiles
+EXPECTED_RULES = {"box-unmatched", "learning-rate-stalled"}  # of random weights and a rate of 0
 
 
 class Ready(kit.Blocks):
@@ -98,7 +99,7 @@ def clock():
 def sanitized(checks):
     with detsan.sanitize(checks=checks) as report:
         yield
-    assert all(finding.rule == "box-unmatched" for finding in report.findings)
+    assert {finding.rule for finding in report.findings} <= EXPECTED_RULES
 
 
 WAYS = {
@@ -110,11 +111,15 @@ WAYS = {
 }
 
 
-def take_turns(way, build, amp, turns):
+def detector_steps(build, amp=False):
+    return Training(build(), amp).steps(10**6)
+
+
+def take_turns(way, start_training, turns):
     """One endless training, which runs a few steps whenever it is asked to."""
     torch.set_num_threads(1)
     with WAYS[way]():
-        steps = Training(build(), amp).steps(10**6)
+        steps = start_training()
         for _ in range(WARM_UP):
             next(steps)
         turns.send(None)
@@ -125,13 +130,13 @@ def take_turns(way, build, amp, turns):
             turns.send((clock() - start) / 2)
 
 
-def side_by_side(build, rounds, limit_s, amp=False):
+def side_by_side(start_training, rounds, limit_s):
     """A process for each way, and short turns, so that a busy machine slows them all alike."""
     processes = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "fork")
     pipes, seconds = {}, {way: [] for way in WAYS}
     for way in WAYS:
         pipes[way], turns = processes.Pipe()
-        processes.Process(target=take_turns, args=(way, build, amp, turns), daemon=True).start()
+        processes.Process(target=take_turns, args=(way, start_training, turns), daemon=True).start()
         turns.close()  # so that waiting for a process that has died raises EOFError
     for pipe in pipes.values():
         pipe.recv()  # it has warmed up
@@ -155,7 +160,10 @@ def side_by_side(build, rounds, limit_s, amp=False):
 class OwnTime:
     """Adds up the time spent in detsan's frames, but not in the work that they wrap."""
 
-    WRAPPERS = ("call", "forward", "backward", "kernel", "next_batch", "loading", "<lambda>")
+    WRAPPERS = (
+        *("call", "forward", "backward", "step", "kernel"),
+        *("next_batch", "loading", "_fetch", "<lambda>"),
+    )
 
     def __init__(self):
         self.seconds = 0.0
@@ -233,21 +241,14 @@ class ManyWeights(torch.nn.Module):
         return torch.stack(list(self.parameters())) @ inputs
 
 
-def many_weights_cost(steps=8):
+def many_weights_steps():
     model, inputs = ManyWeights().to(DEVICE), torch.rand(4, device=DEVICE)
-
-    def measure():
-        optimizer, stamps = torch.optim.SGD(model.parameters(), lr=0.0), []
-        for _ in range(WARM_UP + steps):
-            optimizer.zero_grad()
-            model(inputs).square().mean().backward()
-            optimizer.step()
-            stamps.append(clock())
-        return statistics.median(b - a for a, b in pairwise(stamps[WARM_UP - 1 :]))
-
-    seconds = in_turns(measure, rounds=3)
-    for way, own in seconds.items():
-        print(f"{way:<18}{1000 * own:.0f} ms, {own / seconds['plain']:.2f} times")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    while True:
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        yield
 
 
 def resnet_mask_rcnn():
@@ -277,18 +278,19 @@ if __name__ == "__main__":
     parser.add_argument("--side", type=int, default=800, help="shorter side for resnet50-amp")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    compare = partial(side_by_side, rounds=options.rounds, limit_s=options.seconds)
     if options.what == "launch-bound":
-        side_by_side(kit.mask_rcnn, options.rounds, options.seconds)
+        compare(partial(detector_steps, kit.mask_rcnn))
     elif options.what == "resnet50-amp":
         build = partial(resnet50_mask_rcnn, options.side)
-        side_by_side(build, options.rounds, options.seconds, amp=True)
+        compare(partial(detector_steps, build, amp=True))
     elif options.what == "memory":
         memory(Training(kit.mask_rcnn()), 10_000)
     elif options.what == "loader":
         loader_cost()
     elif options.what == "many-weights":
-        many_weights_cost()
+        compare(many_weights_steps)
     elif DEVICE.type == "cuda":  # there, time in Python says little about time on the device
-        side_by_side(resnet_mask_rcnn, options.rounds, options.seconds)
+        compare(partial(detector_steps, resnet_mask_rcnn))
     else:
         timed_directly(Training(resnet_mask_rcnn()), steps=6)
