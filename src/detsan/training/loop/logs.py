@@ -92,7 +92,7 @@ class ProgressLogger(Callback):
         self._bar.update(self._task, completed=step, total=module.total_steps, description=recent)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
-        self._bar.update(self._task, description=f"{self._epoch_label()}  validating")
+        self._bar.update(self._task, description=f"{self._epoch_label()}  validating", refresh=True)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         values = {f"val/{name}": value for name, value in (module.losses | module.scores).items()}
