@@ -384,6 +384,8 @@ class Loop:
         if not self.has.validation:
             return
         self.model.train(self.has.validation == "with losses")
+        if self.has.state == "batch norm" or self.has.loss != "in the model":
+            self.model.backbone.block.eval()
         with torch.inference_mode() if self.has.validation == "inference_mode" else torch.no_grad():
             for images, targets in loader:
                 print("validation", sum(self.losses(self.model, images, targets).values()).item())

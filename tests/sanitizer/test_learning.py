@@ -354,6 +354,25 @@ def test_dropout_spoils_predictions_and_is_accepted_for_losses():
     assert validated(with_frozen_norms, WithLosses, dropout=0.5) == []
 
 
+@pytest.mark.parametrize("is_head", [True, False])
+def test_a_head_that_gives_losses_needs_training_mode_and_a_criterion_does_not(is_head):
+    class Losses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv2d(3, 1, 1) if is_head else nn.Identity()
+
+        def forward(self, features):
+            return {"loss": self.layer(features).square().mean()}
+
+    def validate(model):
+        model.backbone[1].eval()
+        return [losses(model(images)) for (images,) in batches(3)]
+
+    losses = Losses()
+    rules = [finding.rule for finding in validated(validate, dropout=0.5)]
+    assert rules == ([] if is_head else ["train-mode-in-evaluation"])
+
+
 def recalibrate(model):
     for (images,) in batches(3):
         model(images)

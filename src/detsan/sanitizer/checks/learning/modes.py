@@ -75,8 +75,12 @@ class ModeCheck(Check):
             self._open = self._begin(forward, current)
 
     def on_output(self, forward: Forward, output: Any) -> None:
-        if (evaluation := self._open) and evaluation.module() is forward.module:
+        if (evaluation := self._open) is None:
+            return
+        if evaluation.module() is forward.module:
             evaluation.gives_losses = bool(losses_in(output))
+        elif losses_in(output) and next(forward.module.parameters(), None) is not None:
+            evaluation.gives_losses = True  # a head that is called by itself, and no criterion
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         if (evaluation := self._open) and evaluation.loader_pass:
