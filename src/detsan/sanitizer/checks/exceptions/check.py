@@ -1,5 +1,6 @@
 """Giving an exception its step and its samples."""
 
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -27,6 +28,7 @@ _RULED_OUT = (
     "torchvision get. Unless you ignore those rules, these are the cause only inside compiled code."
 )
 _CAUGHT = "The script caught this and went on, without that batch."
+_FOLLOWS = "It probably follows from the error before it."
 
 
 class ExceptionCheck(Check):
@@ -63,6 +65,8 @@ class ExceptionCheck(Check):
         is_explained = failure.is_secondary or self.engine.stopper.cause is not None
         if not is_explained and finding.rule != "device-error":
             finding = with_likely_cause(finding, str(error), stacks.resolve(stack))
+        elif finding.rule == "uncaught-exception" and not failure.is_secondary:
+            finding = replace(finding, why=_FOLLOWS, help="Fix that error first.")
         pending = PendingFinding(
             finding,
             stack,
