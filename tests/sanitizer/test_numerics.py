@@ -180,6 +180,7 @@ def test_a_script_that_raises_on_a_nan_loss_is_told_the_origin_first():
     cause, effect = watch(train, raises=[ValueError])
     assert_caught([cause], model)
     assert effect.rule == "uncaught-exception"
+    assert "follows from the error before" in effect.why
 
 
 @pytest.mark.parametrize(("leave", "severity"), [(sys.exit, "error"), (None, "warning")])
@@ -312,6 +313,68 @@ def test_one_huge_image_that_makes_exp_overflow_is_not():
     model = Detector(lambda output, rows: output.abs().exp().mean())  # blame
     loader = torch.utils.data.DataLoader(Bright(), 4, collate_fn=yolo_kit.collate)
     assert_caught(watch(lambda: yolo_kit.fit(model, loader)), model)
+
+
+def attention(tokens):
+    return F.scaled_dot_product_attention(tokens, tokens, tokens).mean()  # blame
+
+
+def steep_similarity(tokens):
+    return (tokens @ tokens.mT).sin().mean() * 1e17
+
+
+class Deep(torch.nn.Module):
+    """Without norms, as a backbone with frozen BatchNorm is, small updates multiply up."""
+
+    def __init__(self, depth, loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(depth)))
+        self.loss = loss
+        for layer in self.body:
+            torch.nn.init.orthogonal_(layer.weight)
+
+    def forward(self, images, ids, areas):
+        return self.loss(self.body(images))
+
+
+def fit_deep(model, rate, brightness=1):
+    images, ids = torch.rand(8, 3, 16, 64), torch.tensor([3, 500_000] * 4)
+    images[5] *= brightness
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for batch in torch.utils.data.DataLoader(list(zip(images, ids, ids.float(), strict=True)), 2):
+        optimizer.zero_grad()
+        model(*batch).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("depth", "loss"), [(22, attention), (14, steep_similarity)])
+def test_huge_activations_after_one_large_step_are_divergence(depth, loss):
+    finding = only(watch(lambda: fit_deep(Deep(depth, loss), rate=0.3)), "loss-diverged", "error")
+    assert not finding.samples
+
+
+def test_one_huge_image_that_makes_attention_overflow_is_not():
+    model = Deep(2, attention)
+    assert_caught(watch(lambda: fit_deep(model, 1e-4, brightness=1e25)), model, samples=[5])
+
+
+def test_the_huge_values_of_a_mask_are_not():
+    def masked(output, rows):
+        scores = at_objects(output, rows).masked_fill(torch.arange(7) > 1, -1e30)
+        return scores.masked_fill(rows[:, 4:5] == 0, -math.inf).softmax(1)[:, 0].mean()  # blame
+
+    model = Detector(masked)
+    assert_caught(watch(lambda: yolo_kit.fit(model, batches())), model, severity="warning")
+
+
+def test_a_huge_target_that_overflows_the_loss_is_not_divergence():
+    def squared(output, rows):
+        return F.mse_loss(at_objects(output, rows)[:, 3:5], rows[:, 4:6])  # blame
+
+    model = Detector(squared)
+    findings = watch(lambda: yolo_kit.fit(model, yolo_kit.loader(Spoiled(3, 3e38))))
+    assert_caught(findings[:1], model, severity="warning")
 
 
 def test_a_second_models_loss_is_not_compared_with_the_firsts():

@@ -1,12 +1,16 @@
 """Finding the samples that could explain a fault, when its value cannot be traced to one."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from torch import Tensor
 
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import all_finite, plain
 
 _MAJORITY_SHARE = 0.75
 _EXTREME_RATIO = 8.0  # times the largest value of any other sample
+_ABSURD = 1e9  # more than the area of any image
 
 
 def with_non_finite_values(layout: Layout) -> set[int]:
@@ -35,11 +39,17 @@ def with_flat_boxes(layout: Layout) -> set[int]:
 
 def has_extreme_values(layout: Layout, position: int) -> bool:
     """Whether this sample has far larger values than the others. True in a batch of one."""
-    peaks = [
-        max(
-            (float(plain(t).cpu().double().abs().max()) for t in layout.tensors_of(n) if t.numel()),
-            default=0,
-        )
-        for n in range(layout.size)
-    ]
+    peaks = [_peak(layout.tensors_of(n)) for n in range(layout.size)]
     return peaks.pop(position) > _EXTREME_RATIO * max(peaks, default=0)
+
+
+def _peak(tensors: Sequence[Tensor]) -> float:
+    """That of the image. Ids, areas and boxes vary widely, so they count only if absurd."""
+    peaks = {t: float(plain(t).cpu().double().abs().max()) for t in tensors if t.numel()}
+    image_dim = max((t.dim() for t in peaks), default=0)
+    counted = (
+        peak
+        for t, peak in peaks.items()
+        if t.dim() == image_dim or (t.is_floating_point() and peak > _ABSURD)
+    )
+    return max(counted, default=0)

@@ -104,11 +104,11 @@ class Diagnosis:
             inside and call and self._is_finite_in_float32(origin, call)
         ):
             finding = Finding("half-overflow", f"{what}, in half precision only")
-        elif origin.gradient_of:
-            finding = Finding("non-finite-gradient", what)
-        elif self._has_outgrown(origin, call, blame()):
+        elif origin.is_from_large_weights and self._has_outgrown(call, blame()):
             finding = replace(self._divergence(what), certainty="likely")
             blame = cache(partial(self._blame_nobody, call))
+        elif origin.gradient_of:
+            finding = Finding("non-finite-gradient", what)
         elif self.history.trend.is_rising and not blame().samples:
             finding = replace(self._divergence(what), certainty="likely")
         else:
@@ -142,9 +142,9 @@ class Diagnosis:
             )
         return found
 
-    def _has_outgrown(self, origin: Origin, call: Call | None, blame: Attribution) -> bool:
+    def _has_outgrown(self, call: Call | None, blame: Attribution) -> bool:
         """Whether trained weights overflow on ordinary samples, as one large step can make them."""
-        if not (origin.is_overflow and origin.of_weights and self.history.recent):
+        if not self.history.recent:
             return False
         places = [sample.position for sample in blame.samples if sample.position is not None]
         layout = (

@@ -38,6 +38,8 @@ class TrainingHistory:
     def describe(self) -> str:
         if not self.recent:
             return "The weights have grown a hundredfold."
+        if len(self.recent) == 1:
+            return f"The loss was {self.recent[0]:.3g} before the first update."
         shown = ", ".join(f"{loss:.3g}" for loss in self.recent)
         return f"The loss began at {self.first_loss or 0:.3g}; its last finite values were {shown}."
 

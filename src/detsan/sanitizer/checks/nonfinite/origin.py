@@ -14,12 +14,22 @@ from detsan.sanitizer.recording.trees import map_tensors, tensors_in
 
 _GROWING = set("exp expm1 mul add sum mean convolution addmm mm bmm baddbmm mse_loss".split())
 _NEEDING_SIZE = {"log", "log2", "log10", "sqrt", "rsqrt", "div", "reciprocal"}
+_HUGE = 1e9  # more than the area of any box
+_MAX_FILL_VALUES = 8
 
 
 def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.is_meta:
         return True
     return bool(internals.local_values(tensor).isfinite().all())
+
+
+def is_huge(tensor: Tensor) -> bool:
+    """Whether it has many different huge values. A mask fills in a few on purpose."""
+    values = internals.local_values(tensor.detach())
+    if values.layout != torch.strided or values.is_meta:
+        return False
+    return len(values[values.abs() > _HUGE].unique()) > _MAX_FILL_VALUES
 
 
 @dataclass(eq=False)
@@ -32,6 +42,7 @@ class Origin:
     gradient_of: str | None = None  # the forward operator, if it arose in the backward pass
     is_foreign: bool = False  # neither an operator made it, nor was it among the call's inputs
     of_weights: bool = False  # its arguments were computed from the weights
+    follows_huge_activations: bool = False  # earlier in the same step
 
     @property
     def name(self) -> str:
@@ -64,6 +75,14 @@ class Origin:
             and self.gradient_of is None
             and not self.is_deliberate
         )
+
+    @property
+    def is_from_large_weights(self) -> bool:
+        """Attention, norms and gradients overflow too, but only the activations show that."""
+        if self.is_overflow and self.of_weights:
+            return True
+        is_fused = self.operator is not None and torch.Tag.pointwise not in self.operator.tags
+        return is_fused and self.follows_huge_activations
 
     @property
     def meets_zero(self) -> bool:

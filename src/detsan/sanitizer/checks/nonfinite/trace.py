@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
+from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite, is_huge
 from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.rerun import NotRepeatableError
@@ -32,6 +32,7 @@ class Trace(OperatorMode):
         # Finite values that are wrong because of one that was not, as in x / inf or long(nan).
         self._latent: dict[int, Origin] = {}
         self._overflows: set[Origin] = set()
+        self._has_huge_activations = False
         # By node number and device: each thread numbers its nodes from 0, as replicas do.
         self._forward: dict[int, dict[torch.device | None, stacks.Stack]] = {}
 
@@ -76,6 +77,8 @@ class Trace(OperatorMode):
         inputs = list(tensors_in(args[1:] if name.startswith(_OVERWRITES) else args))
         inputs += tensors_in({key: value for key, value in kwargs.items() if key != "out"})
         defined = not any(word in name for word in _UNINITIALIZED)
+        if defined and not self._has_huge_activations:
+            self._has_huge_activations = any(is_huge(t) for t in inputs if t.requires_grad)
         shared = set() if in_place else set(map(_key, inputs))
         for output in outputs:
             if _key(output) in shared:  # a view that its schema does not declare, as in reshape
@@ -119,7 +122,7 @@ class Trace(OperatorMode):
         of_weights = any(tensor.requires_grad for tensor in tensors_in(args))
         args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
         origin = Origin(output.detach().clone(), operator, args, kwargs, stacks.capture())
-        origin.of_weights = of_weights
+        origin.of_weights, origin.follows_huge_activations = of_weights, self._has_huge_activations
         if (node := internals.running_node()) is not None and not torch.is_grad_enabled():
             if internals.in_builtin_gradient():  # a custom function's has lines of its own
                 known = self._forward.get(internals.node_number(node), {})
