@@ -354,6 +354,20 @@ def test_dropout_spoils_predictions_and_is_accepted_for_losses():
     assert validated(with_frozen_norms, WithLosses, dropout=0.5) == []
 
 
+@pytest.mark.parametrize(("rate", "is_left_on"), [(0.1, True), (0.1, False), (0.0, True)])
+def test_dropout_that_is_called_as_a_function(rate, is_left_on):
+    class Functional(nn.Conv2d):
+        def __init__(self):
+            super().__init__(3, 1, 1)
+            self.dropout = rate
+
+        def forward(self, images):
+            return nn.functional.dropout(super().forward(images), self.dropout, self.training)
+
+    findings = validated(lambda model: as_it_is(model.train(is_left_on)), Functional)
+    assert [f.rule for f in findings] == ["train-mode-in-evaluation"] * bool(rate and is_left_on)
+
+
 @pytest.mark.parametrize("is_head", [True, False])
 def test_a_head_that_gives_losses_needs_training_mode_and_a_criterion_does_not(is_head):
     class Losses(nn.Module):

@@ -107,7 +107,7 @@ class ModeCheck(Check):
             if self._loose_calls > _MAX_LOOSE_CALLS or not _holds_images(forward):
                 return None
         norms = {name: layer for name, layer in model.named_modules() if _is_learning(layer)}
-        dropouts = [name for name, layer in model.named_modules() if _is_dropping(layer)]
+        dropouts = _dropping_layers(model)
         if not (norms or dropouts) or _discards_output(forward.call.stack):
             return None
         mean: Any = next((layer.running_mean for layer in norms.values()), None)
@@ -189,8 +189,13 @@ def _is_learning(layer: nn.Module) -> bool:
     return bool(is_tracking) and isinstance(mean, Tensor) and is_plain(mean)
 
 
-def _is_dropping(layer: nn.Module) -> bool:
-    return isinstance(layer, _DROPOUTS) and layer.training and layer.p > 0
+def _dropping_layers(model: nn.Module) -> list[str]:
+    """A model with no dropout layers may keep the rates, and call F.dropout with them."""
+    layers = dict(model.named_modules())
+    rates = {name: layer.p for name, layer in layers.items() if isinstance(layer, _DROPOUTS)}
+    rates = rates or {name: vars(layer).get("dropout", 0) for name, layer in layers.items()}
+    active = (name for name, rate in rates.items() if isinstance(rate, int | float) and rate > 0)
+    return [name for name in active if layers[name].training]
 
 
 def _holds_images(forward: Forward) -> bool:
