@@ -9,6 +9,7 @@ from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
 from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
 from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.learning.graphs import GraphCheck
+from detsan.sanitizer.checks.learning.inputs import PretrainedInputCheck
 from detsan.sanitizer.checks.learning.loading import LoadCheck
 from detsan.sanitizer.checks.learning.modes import ModeCheck
 from detsan.sanitizer.checks.learning.parameters import ParameterCheck
@@ -46,6 +47,7 @@ CHECKS = (
     LoaderSpeedCheck,
     GradientClearingCheck,
     LoadCheck,
+    PretrainedInputCheck,
     ResumeCheck,
     ParameterCheck,
     SteppingCheck,

@@ -113,3 +113,9 @@ class TorchArrays(NumpyArrays):
 def _project_ids(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     planes = ids == torch.arange(1, count + 1, device=ids.device)[:, None, None]
     return planes.any(2).view(torch.uint8), planes.any(1).view(torch.uint8)
+
+
+def sample_pixels(images: Tensor) -> Tensor:
+    """A copy of 32 to 63 evenly spaced rows and columns of (..., H, W). It takes one kernel."""
+    down, across = (max(side // 32, 1) for side in images.shape[-2:])
+    return plain(images)[..., down // 2 :: down, across // 2 :: across].clone()

@@ -19,12 +19,13 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.data.preprocessing import models
 from detsan.sanitizer.checks.data.preprocessing.colours import compare_colours
 from detsan.sanitizer.checks.data.preprocessing.geometry import compare_geometry
-from detsan.sanitizer.checks.data.preprocessing.pictures import Boxes, Picture, sample_pixels
+from detsan.sanitizer.checks.data.preprocessing.pictures import Boxes, Picture
 from detsan.sanitizer.checks.data.preprocessing.values import compare_values
 from detsan.sanitizer.checks.data.reading import read_boxes
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording.readback import sample_pixels
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 from detsan.sanitizer.recording.trees import tensors_in

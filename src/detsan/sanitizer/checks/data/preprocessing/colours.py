@@ -10,7 +10,7 @@ import numpy as np
 
 from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
-from detsan.sanitizer.checks.data.preprocessing.values import IMAGENET_MEAN, IMAGENET_STD
+from detsan.targets.images import IMAGENET_MEAN, IMAGENET_STD
 from detsan.targets.objects import Floats
 
 _MIN_IMAGES = 4

@@ -6,23 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from detsan.sanitizer.recording.readback import plain
 from detsan.targets import BoxConvention
 from detsan.targets.objects import Flags, Floats
 
-_GRID = 32
 _MAX_VALUE = 1e6  # more than any image has, and usual in uninitialized memory
 _MIN_SPREAD = 1e-7
 _NOISE_CORRELATION = 0.15
 _NOISE_SKEW = 0.3
-
-
-def sample_pixels(images: Tensor) -> Tensor:
-    """A copy of 32 to 63 evenly spaced rows and columns of (..., H, W). It takes one kernel."""
-    down, across = (max(side // _GRID, 1) for side in images.shape[-2:])
-    return plain(images)[..., down // 2 :: down, across // 2 :: across].clone()
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,8 @@ import numpy as np
 
 from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
+from detsan.targets.images import IMAGENET_MEAN, IMAGENET_STD
 from detsan.targets.objects import Floats
-
-IMAGENET_MEAN = np.array([[0.485], [0.456], [0.406]])
-IMAGENET_STD = np.array([[0.229], [0.224], [0.225]])
 
 _QUANTILES = np.linspace(0.002, 0.998, 51)
 _OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped
