@@ -5,7 +5,6 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from selenium import webdriver
 
 _FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --window-size=1300,1500""".split()
@@ -13,6 +12,7 @@ _FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-bac
 
 @contextmanager
 def opened(page):
+    webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver on PATH")
