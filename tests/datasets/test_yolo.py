@@ -147,3 +147,11 @@ def test_labels_of_a_split_that_lost_every_image(tmp_path, config):
         "image-missing",
         f"{tmp_path}/labels/val/a.txt",
     )
+
+
+def test_every_declared_class_counts_up_to_a_stated_limit(tmp_path):
+    write_yolo(tmp_path, {"train/a": "150000 0.5 0.5 0.2 0.2"}, "train: images\nnc: 200000")
+    assert read_dataset(tmp_path).objects.label.tolist() == [150_000]
+    write(tmp_path / "data.yaml", "train: images\nnc: 99999999999")
+    (finding,) = read_dataset(tmp_path).findings
+    assert finding.message.endswith("99,999,999,999 classes, and the limit is 1,000,000")

@@ -1,26 +1,26 @@
 """Lists the files that make up a dataset, and where each goes in the copy."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
 
+import numpy as np
+
 from detsan.datasets import Dataset
-from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folder_of, stem_of
-from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.datasets.folders import Listing, folder_of
 from detsan.datasets.table import Texts
-from detsan.datasets.text import read_text
-from detsan.datasets.yolo.config import NAME_FILES, Config, find_configs, read_config
+from detsan.datasets.yolo.config import Config, find_configs, find_names_file, read_config
 from detsan.errors import DetsanError
-from detsan.fixes.changes import CHANGE_LIST
+from detsan.findings import Location
+from detsan.fixes.changes import CHANGE_LIST, Change
+from detsan.fixes.outside import Boundary, is_class_file, is_image_name, is_list, is_readme
 
 _VERSION_CONTROL = (".git", ".hg", ".svn", ".dvc")  # they describe the source, not the copy
-_README_OR_LICENCE = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
-_NAMES_KEY = re.compile(r"""^\s*names\s*[:=][ \t]*["']?([^\s"'\[{#][^"'#\r\n]*)""", re.MULTILINE)
-_OUTSIDE = "external"
+OUTSIDE = "external"
+_PLACEHOLDER = "detsan did not copy this file from outside the dataset\n"
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,22 @@ class Inventory:
     named_lists: tuple[str, ...]  # only those that the config names
     class_files: tuple[str, ...]
     placement: "Placement"
+    left_out: dict[str, Path]  # files and folders from outside that are no part of the dataset
+    # A missing label file would mean background, so a used file that is left out stays unreadable.
+    placeholders: tuple[str, ...]
+
+    @property
+    def source_folders(self) -> list[Path]:
+        """The folders in which a new file would become a part of the source."""
+        return [*self.folders.values(), *filter(os.path.isdir, self.left_out.values())]
+
+    def omissions(self) -> Iterator[Change]:
+        """Yield a change for each file or folder that is left out."""
+        action = "leave out what is outside the dataset"
+        for place, path in self.left_out.items():
+            why = "has none of its files" if os.path.isdir(path) else "is no image or annotation"
+            reason = f"it leads to {os.path.realpath(path)}, which {why}"
+            yield Change("outside-dataset", action, reason, True, Location(place), None, ())
 
     @property
     def config_file(self) -> str | None:
@@ -59,9 +75,12 @@ class Inventory:
 
     def copy_to(self, root: Path, *, link: bool) -> list[str]:
         """Copy or link the files, and return their paths. Unreadable images are skipped."""
-        for folder in {*self.folders, *map(folder_of, self.files)}:
+        for folder in {*self.folders, *map(folder_of, (*self.files, *self.placeholders))}:
             (root / folder).mkdir(parents=True, exist_ok=True)
-        return [file for file, path in self.files.items() if _copy(path, root / file, link)]
+        for file in self.placeholders:
+            (root / file).write_text(_PLACEHOLDER)
+        copied = [file for file, path in self.files.items() if _copy(path, root / file, link)]
+        return [*copied, *self.placeholders]
 
 
 class Placement:
@@ -78,9 +97,9 @@ class Placement:
             self._above = Path(os.path.commonpath([path.parent for path in outside]))
             tops = {path.relative_to(self._above).parts[0] for path in outside}
             if any(path.parent == self._above for path in outside):
-                self._prefix /= _OUTSIDE
+                self._prefix /= OUTSIDE
             while any(os.path.lexists(self.root / self._prefix / top) for top in tops):
-                self._prefix /= _OUTSIDE
+                self._prefix /= OUTSIDE
         self._outside = {*outside, *(parent for path in outside for parent in path.parents)}
 
     def places(self, paths: Iterable[Path]) -> dict[str, Path]:
@@ -100,88 +119,101 @@ class Placement:
 
 def take_inventory(given: Path, dataset: Dataset) -> Inventory:
     """List what to copy: all of a given folder, or a given file and the files that it uses."""
-    root, config = _absolute(dataset.root), _config_of(given, dataset)
+    root, is_folder = _absolute(dataset.root), os.path.isdir(given)
+    config, names = _config_of(given, dataset)
     named = [_absolute(place) for place in _named_places(config)]
-    used = [_absolute(root / file) for file in (*dataset.images.file, *dataset.sources)]
-    used = [path for path in (*used, *named) if os.path.isfile(path)]
-    placement = Placement(root, config.path if config else None, used)
-    paths = [*used, *filter(os.path.isdir, named)]
-    paths += [_absolute(config.path)] if config and config.path else []
-    paths += _walk(root) if os.path.isdir(given) else _related_files(dataset, used, root)
-    placed = placement.places(paths)
+    used = [_absolute(root / f) for f in (*dataset.images.file, *dataset.sources, *dataset.lists)]
+    used = [path for path in (*used, *named, *filter(None, [names])) if os.path.isfile(path)]
+    configs = [_absolute(config.path)] if config and config.path else []
+    # A config can name any folder as its root.
+    home = given.parent if config and not is_folder else root
+    boundary = Boundary(home, used, [*configs, *_parsed_files(dataset, names)])
+    others = _walk(root, boundary) if is_folder else _related_files(dataset, used, root)
+    paths = dict.fromkeys([*used, *configs, *others])
+    refused = {path for path in paths if not boundary.admits(path)}
+
+    placement = Placement(root, config.path if config else None, set(used) - refused)
+    placed = placement.places([*filter(os.path.isdir, named), *paths])
+    placed = {place: path for place, path in placed.items() if path not in refused}
     placed.pop(CHANGE_LIST, None)  # from an earlier repair
     files = {place: path for place, path in sorted(placed.items()) if os.path.isfile(path)}
     folders = {place: path for place, path in placed.items() if place not in files}
     inner = {path.parent for path in files.values() if path.is_relative_to(root)}
 
-    names = _names_file(config) if config else None
-    named_files = placement.places(path for path in named if path != names).keys() & files.keys()
-    named_lists = sorted(filterfalse(_is_image, named_files))
-    lists = [] if dataset.format == "coco" else filter(_is_list, files)
-    class_files = [file for file, path in files.items() if path == names or _is_class_file(file)]
+    named_lists = sorted(filterfalse(is_image_name, placement.places(named).keys() & files.keys()))
+    lists = [] if dataset.format == "coco" else filter(is_list, files)
+    class_files = [file for file, path in files.items() if path == names or is_class_file(file)]
     return Inventory(
         files=files,
         folders=placement.places([root, *sorted(inner)]) | folders,
         config=config,
-        entry="" if os.path.isdir(given) else placement.place(given) or "",
+        entry="" if is_folder else placement.place(given) or "",
         lists=tuple(dict.fromkeys((*named_lists, *lists))),
         named_lists=tuple(named_lists),
         class_files=tuple(class_files if dataset.format == "yolo" else ()),
         placement=placement,
+        left_out={placement.place(path) or path.as_posix(): path for path in sorted(refused)},
+        placeholders=tuple(placement.places(sorted(refused.intersection(used) - {names}))),
     )
 
 
-def _config_of(given: Path, dataset: Dataset) -> Config | None:
+def _config_of(given: Path, dataset: Dataset) -> tuple[Config | None, Path | None]:
+    """Return a YOLO dataset's config, and the file that its class names come from."""
     if dataset.format != "yolo":
-        return None
-    if not os.path.isdir(given):
-        return read_config(given)
-    return next((read_config(given / file) for file in find_configs(Listing(given))), None)
+        return None, None
+    if os.path.isdir(given):
+        listing = Listing(given)
+        config = next((read_config(given / file) for file in find_configs(listing)), None)
+        names = config.names_file if config and config.names else find_names_file(listing)
+    else:
+        config = read_config(given)
+        names = config.names_file
+    return config, names and _absolute(names)
 
 
 def _named_places(config: Config | None) -> Iterator[Path]:
     if config:
         written = (entry for entries in config.splits.values() for entry in entries)
-        yield from filter(None, (*map(config.resolve, written), _names_file(config)))
+        yield from filter(None, map(config.resolve, written))
 
 
-def _names_file(config: Config) -> Path | None:
-    if config.error or not config.path:
-        return None
-    written = _NAMES_KEY.search(read_text(config.path))
-    place = written and config.resolve(as_posix(written[1]))
-    return _absolute(place) if place and os.path.isfile(place) else None
+def _parsed_files(dataset: Dataset, names: Path | None) -> Iterator[Path]:
+    """Yield the files that gave objects or classes, and so are certainly annotations."""
+    for source in np.unique(dataset.objects.source).tolist():
+        yield _absolute(dataset.root / dataset.sources[source])
+    if names and os.path.realpath(names).lower().endswith(".txt"):
+        yield names
 
 
 def _related_files(dataset: Dataset, used: list[Path], root: Path) -> Iterator[Path]:
-    """Yield the README, licence and class files. For YOLO, also all files next to the used ones."""
-    in_root = (
-        p for p in root.iterdir() if _README_OR_LICENCE.match(p.name) or _is_class_file(p.name)
-    )
+    """Yield the README, license and class files. For YOLO, also all files next to the used ones."""
+    in_root = (path for path in root.iterdir() if is_readme(path.name) or is_class_file(path.name))
     yield from filter(Path.is_file, in_root)
     if dataset.format == "yolo":
-        for folder in {path.parent for path in used if path.parent != root}:
+        for folder in {path.parent for path in used if root in path.parent.parents}:
             yield from (path for path in folder.iterdir() if path.is_file())
 
 
-def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def _walk(folder: Path, boundary: Boundary, above: frozenset[str] = frozenset()) -> Iterator[Path]:
     """Yield files and folders, including hidden ones. Links are followed, except to a parent."""
     real = os.path.realpath(folder)
     if real in above or (above and folder.name == "lost+found"):
         return
     yield folder
+    if not boundary.admits(folder):
+        return
     for path in folder.iterdir():
         if path.name in _VERSION_CONTROL:
             continue
         if os.path.isdir(path):
-            yield from _walk(path, above | {real})
+            yield from _walk(path, boundary, above | {real})
         elif os.path.isfile(path):
             yield path
 
 
 def _copy(path: Path, target: Path, link: bool) -> bool:
     if not os.access(path, os.R_OK):
-        if _is_image(path.name):
+        if is_image_name(path.name):
             return False
         raise DetsanError(f"cannot read {path}: Permission denied")
     # On Windows, most users cannot create links.
@@ -194,17 +226,3 @@ def _copy(path: Path, target: Path, link: bool) -> bool:
 
 def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))
-
-
-def _is_image(file: str) -> bool:
-    return file.lower().endswith(IMAGE_SUFFIXES)
-
-
-def _is_list(file: str) -> bool:
-    named_after_split = stem_of(file).lower() in SPLIT_OF_WORD
-    return file.lower().endswith(".txt") and (named_after_split or "imagesets/" in file.lower())
-
-
-def _is_class_file(file: str) -> bool:
-    name = os.path.basename(file).lower()
-    return name in NAME_FILES or name.endswith((".names", ".labels"))

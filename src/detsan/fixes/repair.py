@@ -41,7 +41,7 @@ def write_copy(job: RepairJob, out: Path) -> Repair:
     """Write the repaired copy. On failure, raise DetsanError and leave `out` as it was."""
     try:
         inventory = take_inventory(job.path, job.dataset)
-        check_destination(out, inventory.folders.values())
+        check_destination(out, inventory.source_folders)
         with output_folder(out) as root:
             copy = _make_copy(inventory, root, link=False)
             repair, _ = _repair(job, inventory, copy)
@@ -72,9 +72,10 @@ def repair_links(job: RepairJob, root: Path) -> tuple[Repair, Inspection, Workin
 
 def _make_copy(inventory: Inventory, root: Path, link: bool) -> WorkingCopy:
     configs = (inventory.config_file or "", *inventory.named_lists, *inventory.class_files)
-    return WorkingCopy(
-        root, inventory.copy_to(root, link=link), configs if inventory.is_darknet else ()
-    )
+    files = inventory.copy_to(root, link=link)
+    copy = WorkingCopy(root, files, configs if inventory.is_darknet else ())
+    copy.changes += inventory.omissions()
+    return copy
 
 
 def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> tuple[Repair, Inspection]:

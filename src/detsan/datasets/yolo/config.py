@@ -20,7 +20,9 @@ NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.t
 _CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
-_MAX_CLASSES = 100_000
+_MAX_CLASSES = (
+    1_000_000  # without `names`, a file of a few bytes could ask for any amount of memory
+)
 NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 
@@ -31,6 +33,7 @@ class Config:
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
     names: dict[int, str] = field(default_factory=dict)
     keypoints: bool = False  # whether the numbers after a box are keypoints, not a polygon
+    names_file: Path | None = None  # if `names` is a path
     error: text.UnreadableFileError | None = None  # why nothing could be read from `path`
 
     def resolve(self, written: str) -> Path | None:
@@ -75,16 +78,22 @@ def _read_config(path: Path) -> Config:
         if split := split_of_key(key):
             splits.setdefault(split, []).extend(as_posix(e) for e in entries if is_given(e))
     base = as_posix(settings["path"]) if is_given(settings.get("path")) else ""
-    names = _names(Config(path, base), settings)
-    return Config(path, base, splits, names, "kpt_shape" in settings)
+    names_file = _named_file(Config(path, base), settings.get("names"))
+    names = (names_file and _read_names(names_file)) or _names(path, settings)
+    return Config(path, base, splits, names, "kpt_shape" in settings, names_file)
+
+
+def find_names_file(listing: Listing) -> Path | None:
+    """Find obj.names, classes.txt or a similar file."""
+    files = listing.with_suffix(".names", ".labels")
+    files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
+    return listing.root / min(files, key=lambda file: file.count("/")) if files else None
 
 
 def find_names(listing: Listing) -> dict[int, str]:
     """Read the class names of a dataset with no config, from obj.names, classes.txt or similar."""
-    files = listing.with_suffix(".names", ".labels")
-    files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
-    if files:
-        return _read_names(listing.root / min(files, key=lambda file: file.count("/")))
+    if names_file := find_names_file(listing):
+        return _read_names(names_file)
     for file in listing.with_suffix(".yaml", ".yml"):
         if re.search(r"^names\s*:", text.read_head(listing.root / file), re.MULTILINE):
             return read_config(listing.root / file).names
@@ -151,27 +160,34 @@ def _darknet_settings(path: Path) -> dict[str, Any]:
     return {key.strip().lower(): value.strip() for key, _, value in pairs}
 
 
-def _names(config: Config, settings: dict[str, Any]) -> dict[int, str]:
+def _named_file(config: Config, written: Any) -> Path | None:
+    file = config.resolve(as_posix(written)) if is_given(written) else None
+    return file if file and os.path.isfile(file) else None
+
+
+def _names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
     names = settings.get("names")
-    if isinstance(names, str) and is_given(names):
-        file = config.resolve(as_posix(names))
-        if file and os.path.isfile(file) and (found := _read_names(file)):
-            return found
-    elif isinstance(names, list | dict) and names:
+    if isinstance(names, list | dict) and names:
         entries = names if isinstance(names, dict) else dict(enumerate(names))
         for number, name in entries.items():
             if not (re.fullmatch(r"\d{1,9}", str(number)) and isinstance(name, str)):
-                assert config.path is not None
                 raise text.UnreadableFileError(
-                    config.path,
+                    path,
                     "must give `names` as a list of names, or map 0, 1, ... to names; "
                     f"its entry {number} does not",
                 )
         return {int(number): name or str(number) for number, name in entries.items()}
-    declared = settings.get("nc") or settings.get("classes")
-    if not (isinstance(declared, str) and re.fullmatch(r"\d{1,9}", declared)):
-        return {}
-    return {number: str(number) for number in range(min(int(declared), _MAX_CLASSES))}
+    count = whole_number(settings.get("nc") or settings.get("classes")) or 0
+    if count > _MAX_CLASSES:
+        problem = f"declares {count:,} classes, and the limit is {_MAX_CLASSES:,}"
+        raise text.UnreadableFileError(path, problem, cause="too-many-classes")
+    return {number: str(number) for number in range(count)}
+
+
+def whole_number(value: Any) -> int | None:
+    """Read a setting such as 3 or 3.0. Return None for anything else."""
+    match = re.fullmatch(r"(\d{1,100})(\.0*)?", value) if isinstance(value, str) else None
+    return int(match[1]) if match else None
 
 
 def _read_names(path: Path) -> dict[int, str]:

@@ -13,6 +13,7 @@ from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import Polygon, parse
 from detsan.findings import Location
 from detsan.fixes.changes import Change
+from detsan.fixes.outside import holds_image
 from detsan.lint import Inspection
 from detsan.targets.objects import Floats
 
@@ -75,7 +76,7 @@ class Output:
         source, target = self.dataset.image_path(image), self.root / folder / (stem + suffix)
         self.origins[f"{folder}/{target.name}"] = image
         target.parent.mkdir(parents=True, exist_ok=True)
-        if os.path.isfile(source) and os.access(source, os.R_OK):  # or it is reported as missing
+        if holds_image(source):  # or it is reported as missing
             if self._link and os.name != "nt":
                 target.symlink_to(os.path.abspath(source))
             else:

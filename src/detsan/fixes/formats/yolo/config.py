@@ -17,7 +17,7 @@ from detsan.datasets.yolo.config import is_given, split_of_key
 from detsan.findings import Location
 from detsan.fixes.edits import Fix, Splice
 from detsan.fixes.formats.paths import leads_to, path_fix, relative_to
-from detsan.fixes.inventory import Inventory
+from detsan.fixes.inventory import OUTSIDE, Inventory
 from detsan.fixes.working_copy import WorkingCopy
 
 _DARKNET_SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(\S.*?)[ \t\r]*$", re.MULTILINE)
@@ -68,7 +68,9 @@ def _target_of(setting: _Setting, dataset: Dataset, inventory: Inventory) -> str
     if not (split or setting.key == "names") or not is_given(setting.value):
         return None
     if found := inventory.config.resolve(as_posix(setting.value)):
-        return inventory.placement.place(found)
+        # A file that was left out must not be read through the copy's config either.
+        absent = f"{OUTSIDE}/{found.name}" if os.path.isfile(found) else None
+        return inventory.placement.place(found) or absent
     # The path does not exist, so the reader found the split by its name.
     folders = {
         folder_of(dataset.images.file[image]) for image in dataset.splits.get(split or "", ())
