@@ -79,7 +79,7 @@ def test_control_characters_in_user_text_are_escaped(source, command):
         (".", "contains the dataset"),
         ("full", "is not empty"),
         ("full/file", "is not a folder"),
-        ("full/file/copy", "cannot make the copy"),
+        ("full/file/copy", "cannot write the copy"),
     ],
 )
 def test_a_wrong_folder_is_rejected(source, tmp_path, command, out, message):

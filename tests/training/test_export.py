@@ -112,7 +112,7 @@ def test_invalid_export_options_give_clear_errors(run, tmp_path, monkeypatch):
     (tmp_path / "file").write_text("")
     for options, message in (
         ({"format": "tflite"}, "must be onnx, state-dict or darknet"),
-        ({"format": "state-dict", "out": tmp_path / "file"}, "cannot write to"),
+        ({"format": "state-dict", "out": tmp_path / "file"}, "Not a directory"),
         ({"format": "state-dict", "image": "a.png"}, "cannot be used with --format state-dict"),
         ({"image": tmp_path / "absent.png"}, "absent.png"),
     ):

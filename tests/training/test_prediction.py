@@ -61,7 +61,7 @@ def test_a_mixed_folder_gives_one_picture_per_valid_image(blocks, run, tmp_path,
 
 def test_the_users_own_pictures_folder_is_not_written(blocks, run, tmp_path):
     shutil.copytree(blocks / "val", tmp_path / "pictures")
-    with pytest.raises(detsan.DetsanError, match="would be overwritten"):
+    with pytest.raises(detsan.DetsanError, match="pictures: it is not empty"):
         detsan.predict(run.folder, blocks / "val", out=tmp_path)
 
 

@@ -22,6 +22,7 @@ from detsan.lint.classes import count_objects
 from detsan.lint.faults import condense, severity_rank
 from detsan.lint.scoring import score_predictions
 from detsan.lint.suppressions import Suppressions
+from detsan.overwriting import PAGE, Output, require_replaceable
 from detsan.targets import BoxFormat
 
 if TYPE_CHECKING:
@@ -82,8 +83,10 @@ def check(
     require_choice("images", images, get_args(ImageDepth))
     if box_format is not None:
         require_choice("box_format", box_format, get_args(BoxFormat))
+    if html:
+        require_replaceable(html, PAGE, [dataset, predictions, suppressions])
     policy = load_config().policy(select, ignore)
-    accepted = _read_suppressions(suppressions, write_suppressions)
+    accepted = _read_suppressions(suppressions, write_suppressions, dataset)
 
     if isinstance(dataset, str | os.PathLike) and not _is_reference(dataset):
         if model is not None or num_classes is not None or box_format is not None:
@@ -132,13 +135,16 @@ def coverage_line(report: Report) -> str:
     return f"{line}. Not seen: {'; '.join(summary['not_seen'])}" if summary["not_seen"] else line
 
 
-def _read_suppressions(file: str | Path | None, will_write: bool) -> Suppressions:
+def _read_suppressions(file: str | Path | None, will_write: bool, dataset: Any) -> Suppressions:
     if not file:
         if will_write:
             raise DetsanError("say which file to write, with --suppressions FILE")
         return Suppressions()
     path = Path(file)
-    return Suppressions(path) if will_write and not path.exists() else Suppressions.read(path)
+    if will_write and not (path.is_file() and path.stat().st_size):
+        require_replaceable(path, Output("the suppressions", lambda _: False), [dataset])
+        return Suppressions(path)
+    return Suppressions.read(path)  # which refuses any other file
 
 
 def _check_files(

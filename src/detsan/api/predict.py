@@ -8,6 +8,7 @@ from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels, find_images
 from detsan.errors import DetsanError
 from detsan.training.options import choose_options, require_score
+from detsan.training.prediction.folder import CSV, LABEL_MAPS, YOLO, OutputFolder
 from detsan.training.storage.run_folder import find_checkpoint
 
 
@@ -40,17 +41,15 @@ def predict(
         )
     options = choose_options({"channels": channels, "image_size": image_size, "tile": tile}, None)
     files, checkpoint = find_images(images), find_checkpoint(Path(run))
+    wanted = {CSV: csv, LABEL_MAPS: label_maps, YOLO: yolo}
+    folder = OutputFolder(Path(out), [name for name, is_wanted in wanted.items() if is_wanted])
+    folder.require_writable()
 
     from detsan.training.prediction.files import predict_files
     from detsan.training.prediction.model import LoadedModel
-    from detsan.training.prediction.outputs import CSV, LABEL_MAPS, YOLO, Outputs
 
     model = LoadedModel(checkpoint, options)
     if label_maps and not model.has_masks:
         raise DetsanError(f"label maps need masks, and {run} predicts only boxes: train mask-rcnn")
-    wanted = {CSV: csv, LABEL_MAPS: label_maps, YOLO: yolo}
-    extras = [name for name, is_wanted in wanted.items() if is_wanted]
     root = Path(images) if Path(images).is_dir() else Path(images).parent
-    return predict_files(
-        model, root, files, Outputs(Path(out), extras, model.categories, min_score)
-    )
+    return predict_files(model, root, files, folder, min_score)

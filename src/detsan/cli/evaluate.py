@@ -60,9 +60,11 @@ def evaluate(
 ) -> None:
     """Compute a trained detector's AP, precision and recall on a dataset, per class."""
     from detsan.api import evaluate as api
+    from detsan.training.storage.run_folder import RunFolder
     from detsan.training.system.cluster import is_first_rank
 
-    with reporting(report_file if is_first_rank() else None) as report:
+    inputs = [run, dataset, RunFolder(run if run.is_dir() else run.parent).findings]
+    with reporting(report_file if is_first_rank() else None, inputs) as report:
         result = api.evaluate(
             run,
             dataset,

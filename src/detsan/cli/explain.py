@@ -39,7 +39,7 @@ def explain(
 
     from detsan.api import explain as api
 
-    with reporting(report_file) as report:
+    with reporting(report_file, subjects) as report:
         result = api.explain(*subjects, select=select, ignore=ignore)
         report.findings, report.summary = result.findings, result.summary
     # The source files in the log may have changed since, or be on another machine.

@@ -1,6 +1,6 @@
 """The options and the report writing that several commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 import typer
 
 from detsan.errors import DetsanError
+from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.formats import Format
+from detsan.overwriting import REPORT, require_replaceable
 
 Select = Annotated[
     list[str] | None,
@@ -62,11 +64,16 @@ ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit 0 even if erro
 
 
 @contextmanager
-def reporting(path: Path | None) -> Iterator[Report]:
-    """Yield a report to fill, and write it to `path` even if the block raises."""
+def reporting(path: Path | None, inputs: Iterable[object] = ()) -> Iterator[Report]:
+    """Yield a report to fill, and write it to `path` even if the block raises.
+
+    `inputs` are the other paths that the command uses.
+    """
     report = Report()
     if path:
-        report.write(path)  # fail now, not hours later, if it cannot be written
+        require_replaceable(path, REPORT, inputs)
+        if not is_stream(path):
+            report.write(path)  # fail now, not hours later, if it cannot be written
     try:
         yield report
     except DetsanError as error:

@@ -8,6 +8,7 @@ from typing import Any
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
 from detsan.findings.finding import Finding, json_safe
+from detsan.overwriting import REPORT, require_replaceable
 
 SCHEMA = 1
 
@@ -32,6 +33,8 @@ class Report:
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
     def write(self, path: str | Path) -> None:
+        """Write the report as JSON. It replaces an earlier report, but no other file."""
+        require_replaceable(path, REPORT)
         try:
             write_atomically(Path(path), self.to_json())
         except OSError as error:

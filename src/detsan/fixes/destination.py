@@ -7,6 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from detsan.errors import DetsanError
+from detsan.overwriting import Output, require_replaceable
+
+# Not even an earlier copy is replaced, since users go on to edit it.
+_COPY = Output("the copy", lambda _: False, is_folder=True)
 
 
 def check_destination(out: Path, source_folders: Iterable[Path]) -> None:
@@ -22,10 +26,7 @@ def check_destination(out: Path, source_folders: Iterable[Path]) -> None:
             )
         if source.is_relative_to(real):
             raise DetsanError(f"{out} contains the dataset. Choose a new or empty folder.")
-    if os.path.lexists(real) and not os.path.isdir(real):
-        raise DetsanError(f"{out} is not a folder. Choose a new or empty one.")
-    if os.path.isdir(real) and os.listdir(real):
-        raise DetsanError(f"{out} is not empty. Choose a new or empty folder.")
+    require_replaceable(out, _COPY)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def write_darknet_files(detector: Detector, class_names: Sequence[str], stem: Pa
         if section.kind == "yolo":
             section.values.setdefault("thresh", "0")  # OpenCV would zero the scores below 0.2
     cfg, weights, names = (stem.with_name(f"{stem.name}.{s}") for s in ("cfg", "weights", "names"))
+    write_atomically(cfg, render(sections))  # first, since a later export knows the others by it
     save_weights(detector.network, weights)
-    write_atomically(cfg, render(sections))
     write_atomically(names, "".join(f"{' '.join(name.split())}\n" for name in class_names))
     return [cfg, weights, names]

@@ -19,6 +19,8 @@ from detsan.models.darknet.cfg import DarknetFileError, Section
 from detsan.models.darknet.network import DarknetNetwork
 
 _VERSION = (0, 2, 0)
+# The last field counts the images seen. At 0, Darknet fine-tunes from its first step.
+SAVED_HEADER = struct.pack("<3iq", *_VERSION, 0)
 _PARTIAL_NAME = re.compile(r"\.conv\.(\d+)(\.weights)?$")
 _REMEDY = (
     "Use the .cfg that the file was trained with, or download the file again. To start from "
@@ -59,8 +61,7 @@ def load_weights(network: DarknetNetwork, path: Path) -> int:
 
 def save_weights(network: DarknetNetwork, path: Path) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
-        # The last field counts the images seen. At 0, Darknet fine-tunes from its first step.
-        file.write(struct.pack("<3iq", *_VERSION, 0))
+        file.write(SAVED_HEADER)
         for _, tensors in _convolutions(network):
             for tensor in tensors:
                 file.write(tensor.detach().cpu().numpy().astype("<f4").tobytes())

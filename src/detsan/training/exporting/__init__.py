@@ -4,6 +4,8 @@ from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.models.darknet.export import write_darknet_files
+from detsan.overwriting import require_replaceable
+from detsan.training.exporting.destinations import destinations
 from detsan.training.storage.checkpoints import load_detector
 from detsan.training.storage.weight_files import write_state_dict
 
@@ -12,8 +14,10 @@ __all__ = ["export_checkpoint"]
 
 def export_checkpoint(checkpoint: Path, format: str, out: Path, image: Path | None) -> list[Path]:
     """Write files named after `checkpoint` in `out`. An ONNX model is checked on `image`."""
-    detector, settings = load_detector(checkpoint)
     stem = checkpoint.stem
+    for path, output in destinations(format, out / stem).items():
+        require_replaceable(path, output, [checkpoint, image])
+    detector, settings = load_detector(checkpoint)
     try:
         if format == "onnx":
             from detsan.training.exporting.onnx_file import write_onnx  # needs the export extra
@@ -21,8 +25,6 @@ def export_checkpoint(checkpoint: Path, format: str, out: Path, image: Path | No
             return [write_onnx(detector, settings, out / f"{stem}.onnx", image)]
         if format == "darknet":
             return write_darknet_files(detector, settings.class_names, out / stem)
-        if (path := out / f"{stem}.pt").resolve() == checkpoint.resolve():
-            raise DetsanError(f"the state dict would replace {checkpoint}: choose another --out")
-        return write_state_dict(detector, settings, path)
+        return write_state_dict(detector, settings, out / f"{stem}.pt")
     except OSError as error:
         raise DetsanError(f"cannot write to {out}: {error.strerror}") from error

@@ -11,18 +11,25 @@ from detsan.datasets.pixels import UnreadableImageError
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
+from detsan.training.prediction.folder import OutputFolder, output_stems
 from detsan.training.prediction.model import LoadedModel
-from detsan.training.prediction.outputs import Outputs, output_stems
+from detsan.training.prediction.outputs import Outputs
 from detsan.training.progress import progress_bar
 
 
 def predict_files(
-    model: LoadedModel, root: Path, files: Sequence[Path], outputs: Outputs
+    model: LoadedModel,
+    root: Path,
+    files: Sequence[Path],
+    folder: OutputFolder,
+    min_score: float | None,
 ) -> dict[str, Any]:
     """Predict on `files`, and write and return a COCO document with names relative to `root`."""
     terminal = Terminal(sys.stderr)
-    names = [file.relative_to(root).as_posix() for file in files if not outputs.holds(file)]
+    names = [file.relative_to(root).as_posix() for file in files if not folder.holds(file)]
     stems = output_stems(_without_masks(root, names, terminal))
+    folder.require_writable(stems.values())
+    outputs = Outputs(folder, model.categories, min_score)
     try:
         with progress_bar() as bar:
             for name, stem in bar.track(stems.items(), description="predicting"):
@@ -31,13 +38,13 @@ def predict_files(
             raise DetsanError(f"there is no image to predict on in {root}")
         document = outputs.finish()
     except OSError as error:
-        raise DetsanError(f"cannot write to {outputs.folder}: {error.strerror}") from error
+        raise DetsanError(f"cannot write to {folder.path}: {error.strerror}") from error
     tiled = sum("tiles" in image for image in outputs.images)
     terminal.status(
         f"{counted(len(outputs.rows), 'object')} with a score of {outputs.shown_score:g} or more "
         f"in {counted(len(outputs.images), 'image')}" + (f" ({tiled:,} tiled)" if tiled else "")
     )
-    terminal.status(f"wrote {', '.join(str(outputs.folder / name) for name in outputs.written)}")
+    terminal.status(f"wrote {', '.join(str(folder.path / name) for name in folder.written)}")
     return document
 
 

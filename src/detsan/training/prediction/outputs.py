@@ -4,9 +4,7 @@ import csv
 import io
 import json
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,25 +13,27 @@ from PIL import Image
 from detsan.datasets.pixels import Pixels
 from detsan.drawing import draw_objects
 from detsan.drawing.objects import mask_layer
-from detsan.errors import DetsanError
 from detsan.files import replacing, write_atomically
 from detsan.models import Detections
 from detsan.training.evaluation.counts import DEFAULT_MIN_SCORE
 from detsan.training.evaluation.records import Record, numbered, to_records, with_score
+from detsan.training.prediction.folder import (
+    CLASSES,
+    CSV,
+    CSV_COLUMNS,
+    JPEG_OPTIONS,
+    JSON,
+    LABEL_MAPS,
+    PICTURES,
+    TIFF_COMPRESSION,
+    YOLO,
+    OutputFolder,
+)
 from detsan.training.prediction.objects import Prediction
 from detsan.training.settings import Category
 
 FORMAT = 1
-JSON, PICTURES, CSV, LABEL_MAPS, YOLO = (
-    "predictions.json",
-    "pictures",
-    "objects.csv",
-    "label_maps",
-    "yolo",
-)
-_CLAIMS = ".detsan-predict"  # lists the outputs that are ours, even if a call was interrupted
 _PICTURE_SIDES_PX = (512, 8192)
-_CSV_COLUMNS = ("image", "object", "class", "score", "x1", "y1", "x2", "y2", "area")
 
 
 class Outputs:
@@ -41,34 +41,23 @@ class Outputs:
 
     def __init__(
         self,
-        out: Path,
-        extras: Collection[str],
+        folder: OutputFolder,
         categories: Sequence[Category],
         min_score: float | None,
     ) -> None:
-        """`extras` are any of CSV, LABEL_MAPS and YOLO."""
-        self.folder, self._categories = out, categories
-        self.written = [JSON, PICTURES, *extras]
+        self._folder, self._categories = folder, categories
         self._kept_score = min_score or 0.0
         self.shown_score = DEFAULT_MIN_SCORE if min_score is None else min_score
-        self._ours = self._earlier_outputs()
-        for name in self.written[1:]:
-            if (out / name).exists() and name not in self._ours:
-                raise DetsanError(f"{out / name} would be overwritten: choose another folder")
-        self._ours.update(self.written)
         self._class_names = [category.name for category in categories]
         self._records: list[Record] = []
         self.images: list[Record] = []
         self.rows: list[tuple[object, ...]] = []  # one for each object that is shown
         self.unreadable: list[str] = []
 
-    def holds(self, file: Path) -> bool:
-        return any(file.resolve().is_relative_to((self.folder / n).resolve()) for n in self._ours)
-
     def add(self, name: str, stem: str, pixels: Pixels, detections: Detections, tiles: int) -> None:
         """Take one image's detections, and write its own files, which are named after `stem`."""
         if not self.images:
-            write_atomically(self.folder / _CLAIMS, "\n".join(sorted(self._ours)) + "\n")
+            self._folder.claim()
         image_id, (height, width) = len(self.images) + 1, pixels.shape[:2]
         image = {"id": image_id, "file_name": name, "height": height, "width": width}
         self.images.append(image | {"tiles": tiles} if tiles > 1 else image)
@@ -82,44 +71,31 @@ class Outputs:
             box = objects.boxes[n].astype(float).round(2).tolist()
             score, area = records[n]["score"], records[n]["area"]
             self.rows.append((_as_text(name), n + 1, _as_text(class_name), score, *box, area))
-        with replacing(self.folder / PICTURES / f"{stem}.jpg") as partial:
-            _picture(pixels, shown, objects.names).save(partial, "JPEG", quality=92, subsampling=0)
-        if LABEL_MAPS in self.written and (numbers := objects.label_map) is not None:
-            with replacing(self.folder / LABEL_MAPS / f"{stem}.tif") as partial:
-                Image.fromarray(numbers).save(partial, "TIFF", compression="tiff_adobe_deflate")
-        if YOLO in self.written:
-            write_atomically(self.folder / YOLO / f"{stem}.txt", _yolo_text(kept, (height, width)))
+        with replacing(self._folder.file(PICTURES, stem)) as partial:
+            _picture(pixels, shown, objects.names).save(partial, "JPEG", **JPEG_OPTIONS)
+        if LABEL_MAPS in self._folder.written and (numbers := objects.label_map) is not None:
+            with replacing(self._folder.file(LABEL_MAPS, stem)) as partial:
+                Image.fromarray(numbers).save(partial, "TIFF", compression=TIFF_COMPRESSION)
+        if YOLO in self._folder.written:
+            write_atomically(self._folder.file(YOLO, stem), _yolo_text(kept, (height, width)))
 
     def finish(self) -> dict[str, Any]:
         """Write the files that cover all images, and return the COCO document."""
-        if CSV in self.written:
+        if CSV in self._folder.written:
             table = io.StringIO()
-            csv.writer(table, lineterminator="\n").writerows([_CSV_COLUMNS, *self.rows])
-            write_atomically(self.folder / CSV, table.getvalue())
-        if YOLO in self.written:
+            csv.writer(table, lineterminator="\n").writerows([CSV_COLUMNS, *self.rows])
+            write_atomically(self._folder.path / CSV, table.getvalue())
+        if YOLO in self._folder.written:
             lines = "".join(f"{' '.join(name.split())}\n" for name in self._class_names)
-            write_atomically(self.folder / YOLO / "classes.txt", lines)
+            write_atomically(self._folder.path / CLASSES, lines)
         document = {
             "info": {"format": FORMAT, "unreadable": self.unreadable},
             "images": self.images,
             "categories": [{"id": each.id, "name": each.name} for each in self._categories],
             "annotations": numbered(self._records),
         }
-        write_atomically(self.folder / JSON, json.dumps(document) + "\n")
+        write_atomically(self._folder.path / JSON, json.dumps(document) + "\n")
         return document
-
-    def _earlier_outputs(self) -> set[str]:
-        claims = self.folder / _CLAIMS
-        listed = set(claims.read_text("utf-8").split()) if claims.is_file() else set()
-        return listed | {PICTURES} if (self.folder / JSON).exists() else listed
-
-
-def output_stems(names: Sequence[str]) -> dict[str, str]:
-    """Name each image's outputs: a.png gives a, or a.png if another image has its stem."""
-    stems = {name: name.rpartition(".")[0] or name for name in names}
-    uses = Counter(stem.casefold() for stem in stems.values())
-    uses["classes"] += 1  # YOLO's list of names
-    return {name: stem if uses[stem.casefold()] == 1 else name for name, stem in stems.items()}
 
 
 def _picture(pixels: Pixels, detections: Detections, names: Sequence[str]) -> Image.Image:

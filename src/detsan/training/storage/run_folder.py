@@ -9,12 +9,16 @@ import msgspec
 
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
+from detsan.overwriting import REPORT, Output, is_page_of, require_replaceable, starts_like
 from detsan.training.options import Options
 
 if TYPE_CHECKING:
     from detsan.training.settings import RunSettings
 
 FORMAT = 1
+_JSON_HEADER = rb'\{\s*"format":\s*\d+,\s*'
+_SETTINGS = Output("the settings", starts_like(_JSON_HEADER + rb'"model".*"preset"'))
+_CHECKPOINT = Output("the checkpoint", starts_like(rb"PK.{,400}detsan.{,20}format"))
 
 
 class RunFolder:
@@ -28,18 +32,37 @@ class RunFolder:
         self.results = path / "results.html"
         self.best = path / "best.ckpt"
         self.last = path / "last.ckpt"
-
-    def require_unused(self) -> None:
-        """Refuse a folder with any file that a run writes. Others, such as logs, are fine."""
-        if self.path.exists() and not self.path.is_dir():
-            raise DetsanError(f"{self.path} is a file; the run needs a folder")
         # Not findings.json, which a run leaves even if its rehearsal fails.
-        outputs = [self.settings, self.best, self.last, self.metrics]
-        outputs += [self.history, self.tensorboard, self.results]
-        if existing := next((path for path in outputs if path.exists()), None):
+        self.outputs = {
+            self.settings: _SETTINGS,
+            self.best: _CHECKPOINT,
+            self.last: _CHECKPOINT,
+            self.metrics: Output("the metrics", starts_like(_JSON_HEADER + rb'"box_ap"')),
+            self.history: Output("the metrics", starts_like(rb"step,epoch\b")),
+            self.tensorboard: Output(
+                "the events", lambda _: self.settings.exists(), is_folder=True
+            ),
+            self.results: Output("the results", is_page_of("train")),
+        }
+
+    def require_writable(self, resume: bool) -> None:
+        """Refuse to replace the user's files, or an earlier run unless it is resumed.
+
+        Files of other names, such as logs, are fine.
+        """
+        require_replaceable(self.path, Output("the run", lambda _: True, is_folder=True))
+        for path, output in (self.outputs | {self.findings: REPORT}).items():
+            require_replaceable(path, output)
+        existing = [path for path in self.outputs if path.is_file() and path.stat().st_size]
+        if existing and not resume:
             raise DetsanError(
-                f"{self.path} already holds a run ({existing.name}), and a run is never "
+                f"{self.path} already holds a run ({existing[0].name}), and a run is never "
                 "overwritten: choose another folder, or add --resume"
+            )
+        if self.best in existing and self.last not in existing:
+            raise DetsanError(
+                f"cannot resume without {self.last}, and starting again would replace {self.best}: "
+                f"choose another folder, and add --weights {self.best} to go on from its weights"
             )
 
     def start(self, settings: "RunSettings") -> None:

@@ -52,10 +52,11 @@ def write_state_dict(detector: Detector, settings: RunSettings, path: Path) -> l
     state = {key: tensor.contiguous() for key, tensor in detector.state_dict().items()}
     file = io.BytesIO()  # torch.save would report a full disk as an internal error
     torch.save(state, file)
+    # First, since a later export knows the weights by it.
+    write_atomically(settings_file(path), json.dumps(make_header(settings), indent=2) + "\n")
     with replacing(path) as partial:
         partial.write_bytes(file.getbuffer())
-    write_atomically(_settings_file(path), json.dumps(make_header(settings), indent=2) + "\n")
-    return [path, _settings_file(path)]
+    return [path, settings_file(path)]
 
 
 def read_weights(path: Path) -> WeightFile:
@@ -74,7 +75,7 @@ def read_weights(path: Path) -> WeightFile:
         if isinstance(value, Tensor) and value.dim()
     }
     if any(key.startswith("network.") for key in state):
-        return _from_detsan(state, _read_settings(_settings_file(path)))
+        return _from_detsan(state, _read_settings(settings_file(path)))
     if "roi_heads.box_predictor.cls_score.weight" in state:
         return _from_torchvision(state)
     raise DetsanError(
@@ -115,7 +116,7 @@ def _renamed(key: str) -> str:
     return key
 
 
-def _settings_file(state_dict: Path) -> Path:
+def settings_file(state_dict: Path) -> Path:
     return state_dict.with_suffix(".settings.json")
 
 

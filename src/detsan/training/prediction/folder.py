@@ -1,0 +1,108 @@
+"""The output folder of `detsan predict`: the names of its files, and which of them are ours."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, TiffImagePlugin
+
+from detsan.files import write_atomically
+from detsan.overwriting import Output, require_replaceable, starts_like
+
+JSON, CSV, CLASSES = "predictions.json", "objects.csv", "yolo/classes.txt"
+PICTURES, LABEL_MAPS, YOLO = "pictures", "label_maps", "yolo"
+CSV_COLUMNS = ("image", "object", "class", "score", "x1", "y1", "x2", "y2", "area")
+JPEG_OPTIONS: dict[str, Any] = {"quality": 92, "subsampling": 0}
+TIFF_COMPRESSION = "tiff_adobe_deflate"
+_CLAIMS = ".detsan-predict"  # lists the outputs that are ours, even if a call was interrupted
+_START_OF_FRAME = b"\xff\xc0"  # a JPEG's size comes here, after the settings of its encoder
+
+
+@cache
+def _picture_header() -> bytes:
+    file = io.BytesIO()
+    Image.new("RGB", (1, 1)).save(file, "JPEG", **JPEG_OPTIONS)
+    return file.getvalue().partition(_START_OF_FRAME)[0]
+
+
+def _is_picture(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_picture_header())) == _picture_header()
+
+
+def _is_label_map(path: Path) -> bool:
+    try:
+        with TiffImagePlugin.TiffImageFile(path) as image:  # not `open`, which limits the size
+            is_signed = {TiffImagePlugin.SOFTWARE, TiffImagePlugin.IMAGEDESCRIPTION} & {
+                *image.tag_v2
+            }
+            return image.info["compression"] == TIFF_COMPRESSION and not is_signed
+    except SyntaxError:  # Pillow's error for another format
+        return False
+
+
+_WHOLE = {
+    JSON: Output(
+        "the predictions", starts_like(rb'\{\s*"info":\s*\{\s*"format":\s*\d+,\s*"unreadable"')
+    ),
+    CSV: Output("the table", starts_like(",".join(CSV_COLUMNS).encode() + b"\r?\n")),
+}
+# A file in one of our folders may still be the user's: a photo, or labels that were corrected.
+_PER_IMAGE = {
+    PICTURES: (".jpg", Output("a picture", _is_picture)),
+    LABEL_MAPS: (".tif", Output("a label map", _is_label_map)),
+    YOLO: (".txt", Output("YOLO text", starts_like(rb"\d+( -?\d+\.\d{6}){5}\r?\n"))),
+}
+
+
+class OutputFolder:
+    def __init__(self, path: Path, extras: Collection[str]) -> None:
+        """`extras` are any of CSV, LABEL_MAPS and YOLO."""
+        self.path, self.written = path, [JSON, PICTURES, *extras]
+        claims = path / _CLAIMS
+        self._claimed = set(claims.read_text("utf-8").split()) if claims.is_file() else set()
+        if (path / JSON).is_file() and _WHOLE[JSON].is_ours(path / JSON):
+            self._claimed.add(PICTURES)  # the first release wrote no claims
+
+    def file(self, folder: str, stem: str) -> Path:
+        """Return the path of one image's output in PICTURES, LABEL_MAPS or YOLO."""
+        return self.path / folder / f"{stem}{_PER_IMAGE[folder][0]}"
+
+    def require_writable(self, stems: Iterable[str] = ()) -> None:
+        """Refuse to replace the user's files. `stems` name the outputs of the images."""
+        require_replaceable(self.path, Output("the predictions", lambda _: True, is_folder=True))
+        subfolder = Output(
+            "the predictions", lambda path: path.name in self._claimed, is_folder=True
+        )
+        for name in self.written:
+            require_replaceable(self.path / name, _WHOLE.get(name, subfolder))
+        for stem in stems:
+            for name in _PER_IMAGE.keys() & self.written:
+                require_replaceable(self.file(name, stem), _PER_IMAGE[name][1])
+
+    def holds(self, image: Path) -> bool:
+        """Whether an earlier call wrote `image` into this folder."""
+        real = Path(os.path.realpath(image))
+        return any(
+            real.is_relative_to(os.path.realpath(self.path / name))
+            and _PER_IMAGE[name][1].is_ours(real)
+            for name in self._claimed & {PICTURES, LABEL_MAPS}
+        )
+
+    def claim(self) -> None:
+        """Record which outputs are ours, before the first of them is written."""
+        write_atomically(
+            self.path / _CLAIMS, "\n".join(sorted({*self._claimed, *self.written})) + "\n"
+        )
+
+
+def output_stems(names: Sequence[str]) -> dict[str, str]:
+    """Name each image's outputs: a.png gives a, or a.png if another image has its stem."""
+    stems = {name: name.rpartition(".")[0] or name for name in names}
+    uses = Counter(stem.casefold() for stem in stems.values())
+    uses["classes"] += 1  # YOLO's list of names
+    return {name: stem if uses[stem.casefold()] == 1 else name for name, stem in stems.items()}
