@@ -99,7 +99,8 @@ def test_each_format_gives_the_same_object(tmp_path, kind, encoding):
     dataset = dataset_of(tmp_path, file, content.replace("\n", "\r\n").encode(encoding))
     assert (dataset.format, dataset.class_names) == (kind.split()[0], ("fût",))
     assert (list(dataset.images.file), dataset.objects.boxes.tolist()) == (["a.jpg"], [BOX])
-    assert (dataset.findings, dataset.has_masks) == ((), False)
+    is_guess = encoding == "cp1252" and not content.isascii()
+    assert (rules(dataset.findings), dataset.has_masks) == (["file-encoding"] * is_guess, False)
     if kind != "labelme":
         assert read_dataset(tmp_path / file).objects.boxes.tolist() == [BOX]
 

@@ -47,7 +47,7 @@ def test_files_beside_their_images_with_stale_names(tmp_path):
 
 @pytest.mark.parametrize(
     ("declared", "encoding", "name"),
-    [("gbk", "gbk", "猫"), ("utf-8", "utf-16", "猫"), ("utf-8", "cp1252", "fût")],
+    [("gbk", "gbk", "汽车"), ("utf-8", "utf-16", "猫"), ("utf-8", "cp1252", "fût")],
 )
 def test_encodings(tmp_path, declared, encoding, name):
     file = write_voc(tmp_path, "a", voc_object(name=name))

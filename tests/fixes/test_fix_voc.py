@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from dataset_files import photo, real_data, voc_object, voc_text, write, write_voc
 from PIL import ExifTags, Image
 
@@ -36,11 +37,13 @@ def test_decimal_commas_and_a_stale_filename(source, repaired):
     assert repaired(source).text(FILE) == voc_text(voc_object((10.5, 10, 30, 30)))
 
 
-def test_a_converted_file_declares_its_new_encoding(source, repaired):
-    text = '<?xml version="1.0" encoding="{}"?>\n' + voc_text(voc_object(name="猫"))
+@pytest.mark.parametrize(("name", "saved_in"), [("汽车", "utf-8"), ("猫", "gb2312")])
+def test_a_file_declares_the_encoding_that_it_is_saved_in(source, repaired, name, saved_in):
+    """In GB2312, the second name is also valid UTF-8."""
+    text = '<?xml version="1.0" encoding="{}"?>\n' + voc_text(voc_object(name=name))
     write_voc(source, "a")
     write(source / FILE, text.format("gb2312").encode("gb2312"))
-    assert repaired(source).text(FILE) == text.format("utf-8")
+    assert repaired(source).files[FILE] == text.format(saved_in).encode(saved_in)
 
 
 def test_broken_xml_stays_as_it_was(source, repaired):

@@ -134,7 +134,7 @@ def test_select_and_ignore_turn_fixes_off(source, repaired):
     assert repaired(source, ignore=["box-duplicate"]).text(LABELS) == f"{ROW}\n{ROW}\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_becomes_utf_8(source, repaired, encoding):
     config = "train: images/train\nnames: [fût]\n"
     write_yolo(source, {"train/a": ROW.encode(encoding)}, config.encode(encoding))

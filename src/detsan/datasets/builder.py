@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 
 from detsan.datasets import text
 from detsan.datasets.folders import as_posix, name_of
+from detsan.datasets.limits import MAX_JSON_BYTES, MAX_TEXT_BYTES
 from detsan.datasets.splits import UNSPLIT
 from detsan.datasets.table import NO_ID, Dataset, ImageTable, ObjectTable, Texts, Traits
+from detsan.decoding import UTF8, Encoding, encoding_of
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
 from detsan.targets import BoxConvention
@@ -109,16 +111,22 @@ class Builder:
         """Return the image row of every object added with `add_objects`."""
         return np.concatenate([np.zeros(0, np.int64), *(c["image"] for c, _ in self._blocks)])
 
-    def read_text(self, file: str) -> str:
-        data = text.read_bytes(self.root / file)
-        self.check_encoding(file, text.unusual_encoding(data))
-        return text.as_text(data)
+    def read_text(self, file: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
+        """Read a text file, and report it if it is not plain UTF-8."""
+        data = text.read_bytes(self.root / file, max_bytes)
+        self.check_encoding(file, encoding := encoding_of(data))
+        return text.with_plain_lines(encoding.decode(data))
 
-    def check_encoding(self, file: str, unusual_encoding: str | None) -> None:
-        if unusual_encoding:
-            self.report_compatibility(
-                "file-encoding", f"{name_of(file)} is in {unusual_encoding}", file
-            )
+    def read_json(self, file: str) -> Any:
+        return text.parse_json(self.root / file, self.read_text(file, MAX_JSON_BYTES))
+
+    def check_encoding(self, file: str, encoding: Encoding) -> None:
+        if encoding.is_guess:
+            message = f"{name_of(file)} is not UTF-8, and was read as {encoding}"
+            why = "The encoding is a guess. If it is wrong, so are the names of classes and images."
+            self.report("file-encoding", message, file, severity="warning", why=why)
+        elif encoding != UTF8 and not file.lower().endswith(".xml"):  # XML allows any encoding
+            self.report_compatibility("file-encoding", f"{name_of(file)} is in {encoding}", file)
 
     def check_paths(self, file: str, written: Sequence[str], found: Sequence[str]) -> None:
         """Report the first path in a file that works only on the computer that wrote it."""

@@ -40,7 +40,7 @@ def assign_splits(
     names = ImageNames(image.file for image in builder.images)
     listed = False
     for file in _find_lists(listing):
-        lines = text.numbered_lines(text.read_text(listing.root / file))
+        lines = text.numbered_lines(builder.read_text(file))
         found = [names.matching(entry, file) for _, entry in lines]
         if not any(found):
             continue

@@ -1,25 +1,22 @@
 """Reads text files in any common encoding, with any line ending."""
 
-import codecs
 import json
 import os
 import re
 import stat
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from detsan.datasets.limits import MAX_JSON_BYTES, MAX_TEXT_BYTES, MEBIBYTE
+from detsan.decoding import decode
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 
-_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.I)
-_ONE_BYTE = re.compile(rb"iso-8859|latin|windows-125|cp125", re.I)
 _DOS_END_OF_FILE = "\x1a"
 HEAD_BYTES = 65536
-UTF8_WITH_BOM = "UTF-8 with a byte order mark"
 
 
 class InvalidRecordError(ValueError):
@@ -66,61 +63,29 @@ class InvalidSyntaxError(UnreadableFileError):
     format = "coco"  # of the dataset, for the report
 
 
-def unusual_encoding(data: bytes | bytearray) -> str | None:
-    """Describe the file's encoding, or return None for plain UTF-8."""
-    encoding = json.detect_encoding(data)
-    if not encoding.startswith("utf-8"):
-        return encoding[:6].upper()
-    if data.isascii():
-        return None
-    # Decode in pieces: one emoji makes a whole decoded file four times larger.
-    pieces = (data[start : start + MEBIBYTE] for start in range(0, len(data), MEBIBYTE))
-    try:
-        for _ in codecs.iterdecode(map(bytes, pieces), "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return "a Windows code page"
-    return UTF8_WITH_BOM if encoding == "utf-8-sig" else None
-
-
-def decode(data: bytes) -> str:
-    """Decode any form of Unicode, or else the encoding that XML declares, or else cp1252.
-
-    Code pages are not guessed: a list of classes has too few words to tell them apart.
-    """
-    encoding: str = json.detect_encoding(data)
-    if not encoding.startswith("utf-8"):
-        return data.decode(encoding, errors="replace")
-    data, encodings = data.removeprefix(codecs.BOM_UTF8), ["utf-8"]
-    if declared := _DECLARED_ENCODING.match(data):
-        # Any bytes are valid in a one-byte encoding, so try UTF-8 first: the declaration may be
-        # wrong.
-        encodings.insert(1 if _ONE_BYTE.match(declared[1]) else 0, declared[1].decode())
-    for encoding in encodings:
-        with suppress(UnicodeError, LookupError):
-            return data.decode(encoding)
-    return data.decode("cp1252", errors="replace")
-
-
 def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     with opened(path, max_bytes) as file:
         return file.read()
 
 
-def as_text(data: bytes) -> str:
-    """Decode with "\\n" line endings and no BOM. Concatenated files have BOMs in the middle."""
-    text = decode(data).replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
+def with_plain_lines(text: str) -> str:
+    """Return text with "\\n" line endings and no BOM. Joined files have BOMs in the middle."""
+    text = text.replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    return as_text(read_bytes(path, max_bytes))
+    return with_plain_lines(decode(read_bytes(path, max_bytes)))
 
 
 def read_json(path: Path) -> Any:
-    """Parse a JSON file. NaN and Infinity are accepted, since Python writes them."""
+    return parse_json(path, read_text(path, MAX_JSON_BYTES))
+
+
+def parse_json(path: Path, content: str) -> Any:
+    """Parse the text of a JSON file. NaN and Infinity are accepted, since Python writes them."""
     try:
-        return json.loads(read_text(path, MAX_JSON_BYTES))
+        return json.loads(content)
     except json.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno:,}"
         raise InvalidSyntaxError(path, problem, error.lineno) from error
@@ -135,7 +100,7 @@ def read_head(path: Path) -> str:
             head = file.read(HEAD_BYTES)
     except UnreadableFileError:
         return ""
-    return as_text(head)
+    return with_plain_lines(decode(head))
 
 
 @contextmanager

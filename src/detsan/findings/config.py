@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detsan.decoding import decode
 from detsan.errors import DetsanError
 from detsan.findings.policy import Policy
 from detsan.findings.wording import suggestion
@@ -58,18 +59,18 @@ def load_config(start: Path | None = None) -> Config:
 
 def _read_table(path: Path) -> dict[str, Any] | None:
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        data = path.read_bytes()
     except OSError:
         return None
-    # Do not report a syntax error in a file that does not configure detsan.
-    if "detsan" not in text:
+    # Do not report a syntax error in a file that does not configure detsan. UTF-16 has zeros.
+    if b"detsan" not in data.replace(b"\0", b""):
         return None
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        table: dict[str, Any] | None = tomllib.loads(text).get("tool", {}).get("detsan")
+        table: dict[str, Any] | None = tomllib.loads(decode(data)).get("tool", {}).get("detsan")
     except tomllib.TOMLDecodeError as error:
         raise DetsanError(f"{path} is not valid TOML: {error}") from error
     return table

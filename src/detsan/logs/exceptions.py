@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from detsan.findings import Finding, Location
 from detsan.logs.causes import CauseMatch, causes_of
-from detsan.logs.lines import read_lines
+from detsan.logs.lines import split_lines
 from detsan.logs.scan import Scan
 from detsan.logs.signatures import Cause, Signature, contains_any, index_evidence, matches_in
 
@@ -89,7 +89,7 @@ def _causes_in_traceback(kind: str, text: str, stack: Sequence[Location]) -> lis
     message = f"{kind}: {text.strip()}".splitlines()
     del message[_MAX_LINES:-_MAX_LINES]
     scan = Scan()
-    scan.read(read_lines(io.BytesIO("\n".join(lines + message).encode(errors="replace")), ""))
+    scan.read(split_lines(io.StringIO("\n".join(lines + message), newline=""), ""))
     raised = (causes_of(failure, scan) for failure in scan.failures if failure.is_raised)
     return next(filter(None, raised), [])
 

@@ -1,6 +1,5 @@
-"""Decoding a log into lines, without colours and the prefixes that launchers add."""
+"""Decoding a log into lines, without colors and the prefixes that launchers add."""
 
-import codecs
 import gzip
 import html
 import io
@@ -9,10 +8,13 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from detsan.decoding import encoding_of
+
+_HEAD_BYTES = 1 << 20  # that decide the encoding
 _MAX_LENGTH = 65_536  # a longer line is read in pieces, so that memory stays bounded
 _MAX_PREFIXES = 4
 _GZIP = b"\x1f\x8b"
-_COLOURS = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]|\x00")
+_COLORS = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]|\x00")
 _BEFORE_RANK = re.compile(r"(?<=.)(?=\[rank\d{1,6}\]:)")
 _BEFORE_FRAME = re.compile(r' (?=File ["\u201c]|[\w.]{1,100}Error(?::|$))')
 _PREFIX = re.compile(
@@ -39,24 +41,28 @@ class Line(NamedTuple):
 
 
 def read_lines(stream: IO[bytes], source: str) -> Iterator[Line]:
+    """Yield each non-empty line of a log, which may be gzipped."""
+    with _as_text(stream) as text:
+        yield from split_lines(text, source)
+
+
+def split_lines(text: IO[str], source: str) -> Iterator[Line]:
     """Yield each non-empty line. Redraws of a progress bar are lines that share one number."""
     number = 1
-    with _decoded(stream) as text:
-        while raw := text.readline(_MAX_LENGTH):
-            for piece in _pieces(raw.strip()):
-                content, rank = _unwrapped(piece)
-                if content:
-                    yield Line(source, number, content, rank)
-            number += raw[-1] == "\n"
+    while raw := text.readline(_MAX_LENGTH):
+        for piece in _pieces(raw.strip()):
+            content, rank = _unwrapped(piece)
+            if content:
+                yield Line(source, number, content, rank)
+        number += raw[-1] == "\n"
 
 
-def _decoded(stream: IO[bytes]) -> io.TextIOWrapper:
-    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-    start = buffered.peek(2)[:2]
-    if start == _GZIP:
-        return _decoded(gzip.GzipFile(fileobj=buffered))  # type: ignore[arg-type]
-    is_utf16 = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(buffered, "utf-16" if is_utf16 else "utf-8-sig", "replace", newline="")
+def _as_text(stream: IO[bytes]) -> io.TextIOWrapper:
+    buffered = io.BufferedReader(stream, _HEAD_BYTES)  # type: ignore[type-var]
+    head = buffered.peek()
+    if head.startswith(_GZIP):
+        return _as_text(gzip.GzipFile(fileobj=buffered))  # type: ignore[arg-type]
+    return io.TextIOWrapper(buffered, encoding_of(head).name, "replace", newline="")
 
 
 def _pieces(raw: str) -> list[str]:
@@ -64,7 +70,7 @@ def _pieces(raw: str) -> list[str]:
     if '"' in raw and (inner := _text_in_json(raw)):
         return inner.splitlines()
     if "\x1b" in raw or "\x00" in raw:
-        raw = _COLOURS.sub("", raw)
+        raw = _COLORS.sub("", raw)
     if "&" in raw:
         raw = html.unescape(raw)
     if "[rank" in raw:  # processes that share a terminal write into each other's unfinished lines
@@ -83,7 +89,7 @@ def _text_in_json(raw: str) -> str:
     except (ValueError, RecursionError):
         return ""
     text = value.get("log", value.get("data")) if isinstance(value, dict) else value
-    return _COLOURS.sub("", text) if isinstance(text, str) else ""
+    return _COLORS.sub("", text) if isinstance(text, str) else ""
 
 
 def _unwrapped(piece: str) -> tuple[str, int | None]:

@@ -1,6 +1,5 @@
 """Decodes one COCO file into its images, categories and annotations."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +20,7 @@ from detsan.datasets.coco.records import (
     decode_records,
 )
 from detsan.datasets.limits import MAX_JSON_BYTES
+from detsan.decoding import UTF8, Encoding, encoding_of
 
 _OTHER_TASKS = {b'"segments_info"': "panoptic segments", b'"caption"': "captions"}
 _RECORDS_AT_ONCE = 1024
@@ -46,7 +46,7 @@ class Document:
     annotations: Annotations
     categories: list[Category | Broken]
     other_task: str | None  # what the file holds, if it is not object annotations
-    unusual_encoding: str | None
+    encoding: Encoding
 
 
 def read_document(path: Path) -> Document:
@@ -55,8 +55,8 @@ def read_document(path: Path) -> Document:
     try:
         with text.opened(path, MAX_JSON_BYTES) as file:
             rest = take_pieces(file, "annotations", partial(_add_piece, annotations))
-        unusual_encoding = text.unusual_encoding(rest.data)
-        sections = _sections(path, rest, _as_utf8(rest.data, unusual_encoding))
+        encoding = encoding_of(rest.data)
+        sections = _sections(path, rest, _as_utf8(rest.data, encoding))
         records = sections.annotations or []
         for start in range(0, len(records), _RECORDS_AT_ONCE):
             annotations.add(decode_records(records[start : start + _RECORDS_AT_ONCE], Annotation))
@@ -65,11 +65,11 @@ def read_document(path: Path) -> Document:
     except RecursionError as error:
         raise text.UnreadableFileError(path, "cannot be read: it is nested too deeply") from error
     other_task = _other_task(annotations, records) if images else "no list of images"
-    return Document(images, annotations, categories, other_task, unusual_encoding)
+    return Document(images, annotations, categories, other_task, encoding)
 
 
 def _add_piece(annotations: Annotations, piece: bytes) -> bool:
-    data = _as_utf8(piece, text.unusual_encoding(piece))
+    data = piece if piece.isascii() else _as_utf8(piece, encoding_of(piece))
     try:
         try:
             records = decode_list(data, Annotation)
@@ -98,10 +98,9 @@ def _sections(path: Path, rest: Rest, data: Buffer) -> _Sections:
         raise text.InvalidSyntaxError(path, problem, line) from error
 
 
-def _as_utf8(data: Buffer, unusual_encoding: str | None) -> Buffer:
-    if unusual_encoding in (None, text.UTF8_WITH_BOM):
-        return data[len(codecs.BOM_UTF8) :] if unusual_encoding else data
-    return text.decode(bytes(data)).encode(errors="replace")
+def _as_utf8(data: Buffer, encoding: Encoding) -> Buffer:
+    """Return the bytes for msgspec, which reads only UTF-8."""
+    return data if encoding == UTF8 else encoding.decode(data).encode()
 
 
 def _with_nulls(data: Buffer) -> Buffer:

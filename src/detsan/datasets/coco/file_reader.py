@@ -28,7 +28,7 @@ class FileReader:
         self._source = builder.add_source(file)
         self._image_of: dict[Id, int] = {}
         self._lost_images: set[Id] = set()  # already reported, so skip their annotations
-        builder.check_encoding(file, document.unusual_encoding)
+        builder.check_encoding(file, document.encoding)
 
     def add_images(self, listing: Listing) -> set[int]:
         """Add the file's images, and return their rows."""

@@ -1,7 +1,6 @@
 """Reads the rows of CSV files, and groups them by image."""
 
 import re
-from pathlib import Path
 from unicodedata import normalize
 
 from detsan.datasets import spreadsheets, text
@@ -117,16 +116,16 @@ def _read_classes(builder: Builder, listing: Listing, tables: list[str]) -> dict
     """Read RetinaNet's classes.csv, with a name and an id in each row."""
     for file in listing.with_suffix(*spreadsheets.SUFFIXES):
         is_named_so = _CLASS_FILE.fullmatch(stem_of(file)) and file not in tables
-        if is_named_so and (classes := _parse_classes(builder.root / file)):
+        if is_named_so and (classes := _parse_classes(builder, file)):
             return classes
     return {}
 
 
-def _parse_classes(path: Path) -> dict[int, str]:
+def _parse_classes(builder: Builder, file: str) -> dict[int, str]:
     def fits(cells: list[str]) -> bool:
         return len(cells) >= 2 and not any(cells[2:]) and bool(re.fullmatch(r"\d{1,9}", cells[1]))
 
-    content = text.read_text(path)
+    path, content = builder.root / file, builder.read_text(file)
     if not (start := spreadsheets.find_start(content, fits)):
         return {}
     classes: dict[int, str] = {}

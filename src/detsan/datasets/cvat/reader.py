@@ -1,7 +1,6 @@
 """Reads the images and shapes of CVAT's XML."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
@@ -25,13 +24,14 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_cvat(source: Source) -> Dataset:
     builder = Builder(source.listing.root)
-    sheets = parse_files(builder, "cvat", source.files, lambda f: _read_sheets(builder.root / f))
+    sheets = parse_files(builder, "cvat", source.files, lambda f: _read_sheets(builder, f))
     return build_dataset(builder, source.listing, "cvat", Traits(), sheets)
 
 
-def _read_sheets(path: Path) -> list[Sheet]:
+def _read_sheets(builder: Builder, file: str) -> list[Sheet]:
+    path = builder.root / file
     try:
-        root = parse_xml(text.read_text(path))
+        root = parse_xml(builder.read_text(file))
     except InvalidXmlError as error:
         problem = f"cannot be read: {error.message}"
         raise text.InvalidSyntaxError(path, problem, error.line, error.cause) from error

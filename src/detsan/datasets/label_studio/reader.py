@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote
 
-from detsan.datasets import text
 from detsan.datasets.builder import Builder
 from detsan.datasets.drawn import Place, Sheet, build_dataset, parse_files
 from detsan.datasets.drawn.sheets import fields_of, items_of
@@ -33,7 +32,7 @@ def read_label_studio(source: Source) -> Dataset:
     builder, images = Builder(source.listing.root), _Images(source.listing)
 
     def parse(file: str) -> list[Sheet]:
-        content = text.read_json(builder.root / file)
+        content = builder.read_json(file)
         tasks = content if isinstance(content, list) else [content]
         return [_read_task(task, position, images) for position, task in enumerate(tasks)]
 

@@ -45,7 +45,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_labelme(source: Source) -> Dataset:
     listing, builder = source.listing, Builder(source.listing.root)
-    sheets = {file: _read_sheet(listing, file) for file in source.files}
+    sheets = {file: _read_sheet(builder, file) for file in source.files}
     paired: dict[str, list[str]] = {}
     for image, file in pair(sheets, listing.images).items():
         paired.setdefault(file, []).append(image)
@@ -65,10 +65,10 @@ def read_labelme(source: Source) -> Dataset:
     return build_dataset(builder, listing, "labelme", _TRAITS, chosen)
 
 
-def _read_sheet(listing: Listing, file: str) -> Sheet:
+def _read_sheet(builder: Builder, file: str) -> Sheet:
     sheet = Sheet("")
     try:
-        content = text.read_json(listing.root / file)
+        content = builder.read_json(file)
     except text.UnreadableFileError as error:
         sheet.lose(error.finding(), Place(0, error.line) if error.line else None)
         return sheet

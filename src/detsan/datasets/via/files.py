@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detsan.datasets import spreadsheets, text
+from detsan.datasets.builder import Builder
 from detsan.datasets.drawn import Place, Sheet
 from detsan.datasets.drawn.sheets import fields_of, items_of
 from detsan.datasets.text import InvalidRecordError
@@ -35,10 +36,11 @@ def is_header(cells: list[str]) -> bool:
     return set(_COLUMNS) <= set(map(spreadsheets.column_key, cells))
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(builder: Builder, file: str) -> list[Entry]:
+    path = builder.root / file
     if path.suffix.lower() in spreadsheets.SUFFIXES:
-        return _read_table(path)
-    content = text.read_json(path)
+        return _read_table(path, builder.read_text(file))
+    content = builder.read_json(file)
     if isinstance(content, dict):
         content = content.get("_via_img_metadata", content)
     images = content.values() if isinstance(content, dict) else content
@@ -61,8 +63,7 @@ def _read_image(image: Any) -> Entry:
     return entry
 
 
-def _read_table(path: Path) -> list[Entry]:
-    content = text.read_text(path)
+def _read_table(path: Path, content: str) -> list[Entry]:
     if not (start := spreadsheets.find_start(content, is_header)):
         raise text.UnreadableFileError(path, "is not a VIA file: it has no region_shape_attributes")
     (_, header), *rows = (

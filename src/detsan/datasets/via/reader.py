@@ -31,7 +31,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_via(source: Source) -> Dataset:
     builder = Builder(source.listing.root)
-    parsed = parse_files(builder, "via", source.files, lambda f: read_entries(builder.root / f))
+    parsed = parse_files(builder, "via", source.files, lambda f: read_entries(builder, f))
     entries = [entry for of_file in parsed.values() for entry in of_file]
     regions = [region for entry in entries for region in entry.regions]
     attribute = _class_attribute(builder, next(iter(parsed), ""), regions)

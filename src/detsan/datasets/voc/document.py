@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from unicodedata import normalize
 
 from detsan.datasets import text
-from detsan.datasets.folders import Listing, as_posix, name_of
+from detsan.datasets.builder import Builder
+from detsan.datasets.folders import as_posix, name_of
 from detsan.datasets.limits import MAX_XML_BYTES
 from detsan.datasets.text import InvalidRecordError
 from detsan.datasets.xml_tree import Element, InvalidXmlError, parse_xml
@@ -39,10 +40,10 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
 
 
-def read_document(listing: Listing, file: str) -> Document | None:
+def read_document(builder: Builder, file: str) -> Document | None:
     """Parse one file. Return None for valid XML that is not a VOC annotation."""
     try:
-        root = parse_xml(text.read_text(listing.root / file, MAX_XML_BYTES))
+        root = parse_xml(builder.read_text(file, MAX_XML_BYTES))
     except InvalidXmlError as error:
         return Document(problems=[Problem(error.cause, error.message, error.line)])
     except text.UnreadableFileError as error:

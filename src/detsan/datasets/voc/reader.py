@@ -34,7 +34,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 def read_voc(source: Source) -> Dataset:
     listing, builder = source.listing, Builder(source.listing.root)
-    parsed = {file: read_document(listing, file) for file in source.files}
+    parsed = {file: read_document(builder, file) for file in source.files}
     documents = {file: document for file, document in parsed.items() if document}
     pairs = _pair_with_images(listing, documents)
     names = sorted({entry.name for document in documents.values() for entry in document.objects})

@@ -127,7 +127,7 @@ def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
     if config.error:
         builder.report_unreadable(file, config.error)
         return
-    builder.check_encoding(file, text.unusual_encoding(text.read_bytes(config.path)))
+    builder.read_text(file)  # to report its encoding
     paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
     builder.check_paths(file, paths, paths)
 

@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from detsan.decoding import decode
+
 _HEAD_BYTES = 2**20  # a long list of class names may come before the splits
 _COCO_SECTION = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _CLASSES_KEY = re.compile(r"^(names|nc)[ \t]*:|^classes[ \t]*=", re.MULTILINE)
@@ -51,5 +53,5 @@ def _is_label_file(file: Path) -> bool:
 
 
 def _read_head(file: Path) -> str:
-    with open(file, encoding="utf-8-sig", errors="replace") as text:
-        return text.read(_HEAD_BYTES).lstrip()
+    with open(file, "rb") as stream:
+        return decode(stream.read(_HEAD_BYTES)).replace("\r", "\n").lstrip()
