@@ -15,7 +15,7 @@ from detsan.findings import Finding, Location, counted
 from detsan.lint.inspection import Inspection
 from detsan.predictions import Boxes, Evaluation, ScoredImage, check_coverage, diagnose
 from detsan.predictions.errors import count_errors
-from detsan.predictions.limits import COCO_LIMIT, check_saved_limits, objects_by_class
+from detsan.predictions.limits import check_saved_limits, scored_detections
 from detsan.predictions.matching import COCO_IOUS, Matching
 from detsan.targets.objects import from_xyxy
 
@@ -183,9 +183,10 @@ def _unknown_images(file: PredictionFile, placed: Placed) -> Iterator[Finding]:
 
 def _scores(evaluation: Evaluation) -> dict[str, Any]:
     """COCO's AP, except that its limit on detections is raised where an image needs that."""
-    limit = max([COCO_LIMIT, *objects_by_class(evaluation.images)])
     with np.errstate(all="ignore"):
         given = Matching.of(evaluation.images, evaluation.box_format)
+        counts = np.bincount(given.objects.image[~given.objects.is_ignored])
+        limit = scored_detections(counts.tolist())
         matching = replace(given, detections=given.detections.best_of_each_class(limit))
         by_iou = [list(matching.ap_by_class(iou).values()) or [0.0] for iou in COCO_IOUS]
         return {

@@ -1,6 +1,7 @@
 """Why predictions score low. A cause is proven by scoring them again without it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from detsan.predictions.errors import explain_low_ap
 from detsan.predictions.evaluation import MAX_IMAGES, Evaluation, ScoredImage, spread
 from detsan.predictions.geometry import Reading, best_reading
 from detsan.predictions.labels import Relabelling, best_relabelling
-from detsan.predictions.matching import Matching
+from detsan.predictions.matching import Matching, TooManyOverlapsError
 
 _NEAR_ZERO = 0.05
 _WELL_PLACED = 0.75  # AP50 without classes, above which no other reading can gain enough
@@ -21,7 +22,7 @@ _FORMAT_NAMES = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    ap50: float | None  # of the sample, as given. None if it has too few objects to say
+    ap50: float | None  # of the sample, as given. None if it has too few objects, or piles of them
     causes: list[Finding] = field(default_factory=list)
     # For an AP near 0 with no cause. It is worth showing only once the model has been trained.
     note: Finding | None = None
@@ -30,15 +31,15 @@ class Diagnosis:
 def diagnose(evaluation: Evaluation) -> Diagnosis:
     """Try other box formats, frames and class ids, alone and together, on a bounded sample."""
     evaluation = replace(evaluation, images=_sample(evaluation))
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), suppress(TooManyOverlapsError):
         given = Matching.of(evaluation.images, evaluation.box_format)
-        if (~given.objects.is_ignored).sum() < _MIN_OBJECTS:
-            return Diagnosis(None)
-        ap50 = given.ap50()
-        causes = list(_causes(evaluation, given, ap50)) if len(given.detections) else []
-        if causes or ap50 >= _NEAR_ZERO:
-            return Diagnosis(ap50, causes)
-        return Diagnosis(ap50, note=explain_low_ap(given, len(evaluation.images)))
+        if (~given.objects.is_ignored).sum() >= _MIN_OBJECTS:
+            ap50 = given.ap50()
+            causes = list(_causes(evaluation, given, ap50)) if len(given.detections) else []
+            if causes or ap50 >= _NEAR_ZERO:
+                return Diagnosis(ap50, causes)
+            return Diagnosis(ap50, note=explain_low_ap(given, len(evaluation.images)))
+    return Diagnosis(None)
 
 
 def _sample(evaluation: Evaluation) -> list[ScoredImage]:

@@ -30,9 +30,10 @@ def count_errors(matching: Matching) -> dict[str, int]:
     object_count = int((~objects.is_ignored).sum())
     leading = order[(is_correct | (matched < 0))[order]][:object_count]
     near = matching.overlaps.take(~objects.is_ignored[matching.overlaps.object])
-    near = near.take(np.argsort(near.iou))  # the last one to be written is then the nearest
     nearest, overlap = np.full(len(detections), -1), np.zeros(len(detections))
-    nearest[near.detection], overlap[near.detection] = near.object, near.iou
+    np.maximum.at(overlap, near.detection, near.iou)
+    near = near.take(near.iou == overlap[near.detection])
+    np.maximum.at(nearest, near.detection, near.object)
     nearest[is_correct] = matched[is_correct]
     has_its_class = detections.labels == np.append(objects.labels, 0)[nearest]
     conditions = {

@@ -11,6 +11,7 @@ from detsan.targets.objects import BoxFormat, Flags, Floats, Integers
 T = TypeVar("T")
 
 MAX_IMAGES = 200  # that are scored again under each hypothesis
+MAX_ID = 2**63 - 1  # of a class
 
 
 @dataclass(frozen=True)

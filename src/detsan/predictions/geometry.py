@@ -10,13 +10,18 @@ import numpy as np
 from detsan.predictions import frames
 from detsan.predictions.evaluation import Evaluation, ScoredImage, spread
 from detsan.predictions.frames import Frame
-from detsan.predictions.matching import Matching, Rows, iou, pairs
+from detsan.predictions.matching import Matching, Rows, pairs
 from detsan.targets.objects import BoxFormat, Floats, Integers, to_xyxy
+from detsan.targets.overlaps import iou
 
 _FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 _FORMAT_COST = 0.01
 _PROBE_IMAGES = 48
 _PROBE_PAIRS = 4000
+# Of an image with more objects, only one corner is probed. It has fewer objects than detections,
+# so that each object's detection is among them.
+_CORNER_DETECTIONS = 256
+_CORNER_OBJECTS = 32
 _MIN_INSIDE_OUT = 0.25  # of the objects, before the ground truth's own format is doubted
 _FIT_IOU = 0.2
 _FIT_ROUNDS = 3
@@ -57,8 +62,12 @@ class _Probe:
         counts = np.zeros(max(given.objects.image.max(), detections.image.max(initial=0)) + 1, int)
         counts[images] = np.bincount(objects.image)[images]
         self.all_objects = objects.first(counts)
-        self.leading = detections.by_score().first(counts)
-        self.detections = detections.by_score().first(counts + np.minimum(counts, 3))
+        detections, is_crowded = detections.by_score(), counts > _CORNER_DETECTIONS
+        self.leading = detections.first(counts)
+        wide = counts + np.minimum(counts, 3)
+        corner = np.where(is_crowded, _CORNER_DETECTIONS, wide)
+        self.detections = detections.first(wide).top_left(corner)
+        objects = objects.top_left(np.where(is_crowded, _CORNER_OBJECTS, counts))
         wanted = _PROBE_PAIRS // max(len(self.detections), 1)
         self.objects = objects.first(np.minimum(counts, max(wanted, 3)))
         self._images = np.array(images, dtype=int)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detsan.predictions.evaluation import MAX_ID
 from detsan.predictions.matching import Matching
 from detsan.targets.objects import Integers
 
@@ -61,7 +62,7 @@ def _candidates(
             f"are {abs(shift)} too {'low' if shift > 0 else 'high'}",
             f"{verb}ing {abs(shift)} {to} the ids",
             f"{verb.capitalize()} {abs(shift)} {to} each predicted label before scoring it.",
-            {label: label + shift for label in predicted},
+            {label: label + shift for label in predicted if abs(label + shift) <= MAX_ID},
         )
     if ids := _permutation(confusion):
         shown = ", ".join(f"{label} for {ids[label]}" for label in sorted(ids)[:_SHOWN])
@@ -88,9 +89,11 @@ def _by_position(classes: list[int]) -> Iterator[Relabelling]:
 def _permutation(confusion: Confusion) -> dict[int, int]:
     """The ids that change, if each is given to the class that it stands for most often."""
     ids: dict[int, int] = {}
+    taken = set()
     for (label, actual), count in confusion.most_common():
-        if count >= _MIN_FOR_ONE_CLASS and label not in ids and actual not in ids.values():
+        if count >= _MIN_FOR_ONE_CLASS and label not in ids and actual not in taken:
             ids[label] = actual
+            taken.add(actual)
     return {label: actual for label, actual in ids.items() if label != actual}
 
 

@@ -1,6 +1,7 @@
 """Objects that cannot be found: past a limit on detections, or in images with no predictions."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,16 @@ _MIN_CROWDED = 2  # images
 _MIN_MISSING = 4  # images
 _MIN_SHARE_MISSING = 0.2
 _MIN_RECALL = 0.5
+
+
+def scored_detections(object_counts: Iterable[int]) -> int:
+    """Return how many detections detsan's AP counts per image and class, in every command.
+
+    It is COCO's 100, unless an image has more objects: then twice their number, rounded up to a
+    hundred. `object_counts` has one count per image, without crowds and difficult objects.
+    """
+    most = max(object_counts, default=0)
+    return COCO_LIMIT if most <= COCO_LIMIT else 100 * math.ceil(2 * most / 100)
 
 
 def check_limit(object_counts: Sequence[int], limit: int, whose: str, help: str) -> Finding | None:
@@ -43,7 +54,7 @@ def check_limit(object_counts: Sequence[int], limit: int, whose: str, help: str)
     )
 
 
-def objects_by_class(images: Sequence[ScoredImage]) -> list[int]:
+def _objects_by_class(images: Sequence[ScoredImage]) -> list[int]:
     """How many objects each class has in each image. COCO's limit applies to these."""
     counts = (np.unique(image.ground_truth.labels, return_counts=True)[1] for image in images)
     return [count for own in counts for count in own.tolist()]
@@ -61,7 +72,7 @@ def check_saved_limits(images: Sequence[ScoredImage]) -> Iterator[Finding]:
             return
     remedy = "detsan's AP counts more. If you score with pycocotools, raise its params.maxDets."
     whose = "for each class, COCO's metric counts"
-    if finding := check_limit(objects_by_class(images), COCO_LIMIT, whose, remedy):
+    if finding := check_limit(_objects_by_class(images), COCO_LIMIT, whose, remedy):
         yield replace(finding, severity="note")
 
 

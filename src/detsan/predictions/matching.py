@@ -8,15 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.errors import DetsanError
 from detsan.predictions.evaluation import Boxes, ScoredImage
 from detsan.targets.objects import BoxFormat, Flags, Floats, Integers, to_xyxy
+from detsan.targets.overlaps import iou, overlapping_pairs
 
 MATCH_IOU = 0.5
 NEAR_IOU = 0.1  # below this, a detection has nothing to do with an object
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 
 _RECALLS = np.linspace(0, 1, 101)
-_PAIRS_AT_ONCE = 2**20
+_PAIRS_AT_ONCE = 2**16
+_CROWDED_PAIRS = 2**15  # in one image. Up to here, comparing all pairs is faster than a search
+# Real objects do not lie in piles, so a detection is near a few of them.
+_MAX_NEAR_PAIRS = 2_000_000
+_MAX_NEAR_PAIRS_PER_BOX = 100
+
+
+class TooManyOverlapsError(DetsanError):
+    """So many objects lie on top of each other that matching them would take quadratic time."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,15 @@ class Rows:
         """The first `counts[n]` rows of image n."""
         return self.take(_places(self.image) < counts[self.image])
 
+    def top_left(self, counts: Integers) -> "Rows":
+        """The `counts[n]` rows of image n that are nearest to its top left corner.
+
+        It goes by ranks, so it picks the same region in any box format, scale or order of axes.
+        """
+        orders = (np.lexsort((self.boxes[:, axis], self.image)) for axis in (0, 1))
+        order = np.argsort(np.maximum(*map(np.argsort, orders)), kind="stable")
+        return self.take(np.sort(order[_places(self.image) < counts[self.image]]))
+
 
 @dataclass(frozen=True)
 class Overlaps:
@@ -96,32 +115,50 @@ class Matching:
 
     @cached_property
     def overlaps(self) -> Overlaps:
-        """In the order in which to match: by score, with objects that count before ignored ones."""
-        parts = []
-        for detection, near in pairs(self.detections.image, self.objects.image):
-            boxes = self.detections.boxes[detection], self.objects.boxes[near]
-            overlap = iou(*boxes, self.objects.is_crowd[near])
-            parts.append([column[overlap >= NEAR_IOU] for column in (detection, near, overlap)])
-        found = Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
-        keys = -found.iou, self.objects.is_ignored[found.object], found.detection
-        return found.take(np.lexsort((*keys, -self.detections.scores[found.detection])))
+        """The pairs that are near each other, in no order. Raises `TooManyOverlapsError`."""
+        box_count = len(self.objects) + len(self.detections)
+        limit = _MAX_NEAR_PAIRS + _MAX_NEAR_PAIRS_PER_BOX * box_count
+        pieces, count = [], 0
+        for detection, near, overlap in _near_pairs(self.detections, self.objects):
+            pieces.append((detection.astype(np.int32), near.astype(np.int32), overlap))
+            if (count := count + len(overlap)) > limit:
+                raise TooManyOverlapsError(
+                    f"these predictions cannot be scored: more than {limit:,} pairs of a detection "
+                    f"and an object overlap, which is the limit for {box_count:,} boxes. Hundreds "
+                    "of objects lie on top of each other, so check the dataset's boxes first"
+                )
+        return Overlaps(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    @cached_property
+    def _candidates(self) -> Overlaps:
+        """The pairs that may match, in the order in which pycocotools prefers them.
+
+        That is by score, then objects that count before ignored ones, then by IoU, then the last.
+        """
+        found = self.overlaps.take(self.overlaps.iou >= MATCH_IOU)
+        rank = np.argsort(np.argsort(-self.detections.scores, kind="stable"))
+        turn = 2 * rank[found.detection] + self.objects.is_ignored[found.object]
+        return found.take(np.lexsort((-found.object, -found.iou, turn)))
 
     def relabelled(self, labels: Integers) -> "Matching":
         copy = replace(self, detections=replace(self.detections, labels=labels))
-        vars(copy)["overlaps"] = self.overlaps
+        vars(copy).update(overlaps=self.overlaps, _candidates=self._candidates)
         return copy
 
     def match(self, min_iou: float = MATCH_IOU, any_class: bool = False) -> Integers:
-        """For each detection, the row of its object, or -1."""
-        near = self.overlaps
+        """Return the row of each detection's object, or -1. `min_iou` is at least MATCH_IOU.
+
+        Any number of detections may match a crowd or, as in VOC, a difficult object.
+        """
+        near = self._candidates
         allowed = near.iou >= min_iou
         if not any_class:
             allowed &= self.detections.labels[near.detection] == self.objects.labels[near.object]
         matched, is_free = [-1] * len(self.detections), [True] * len(self.objects)
-        is_crowd, near = self.objects.is_crowd.tolist(), near.take(allowed)
-        for detection, row in zip(near.detection.tolist(), near.object.tolist(), strict=True):
+        is_ignored, near = self.objects.is_ignored.tolist(), near.take(allowed)
+        for detection, row in zip(near.detection.data, near.object.data, strict=True):
             if is_free[row] and matched[detection] < 0:
-                matched[detection], is_free[row] = row, is_crowd[row]
+                matched[detection], is_free[row] = row, is_ignored[row]
         return np.array(matched, dtype=int)
 
     def is_correct(self, matched: Integers) -> Flags:
@@ -136,9 +173,11 @@ class Matching:
         order = order[(is_correct | (matched < 0))[order]]
         is_correct, labels = is_correct[order], labels[order]
         wanted = self.objects.labels[~self.objects.is_ignored] * weight
+        classes, counts = np.unique(wanted, return_counts=True)
+        starts, ends = np.searchsorted(labels, classes), np.searchsorted(labels, classes, "right")
         return {
-            int(label): _ap(is_correct[slice(*np.searchsorted(labels, [label, label + 1]))], count)
-            for label, count in zip(*np.unique(wanted, return_counts=True), strict=True)
+            label: _ap(is_correct[start:end], count)
+            for label, count, start, end in zip(classes.tolist(), counts, starts, ends, strict=True)
         }
 
     def ap50(self, any_class: bool = False) -> float:
@@ -157,15 +196,23 @@ def pairs(first: Integers, second: Integers) -> Iterator[tuple[Integers, Integer
         yield np.repeat(rows, own), np.repeat(starts[rows], own) + within
 
 
-def iou(detections: Floats, objects: Floats, is_crowd: Flags | bool = False) -> Floats:
-    """Row by row. It is 0 for a box that is empty, inside out or not finite."""
-    (x1, y1, x2, y2), (u1, v1, u2, v2) = detections.T, objects.T
-    with np.errstate(all="ignore"):
-        width = np.minimum(x2, u2) - np.maximum(x1, u1)
-        height = np.minimum(y2, v2) - np.maximum(y1, v1)
-        shared, own = width * height, (x2 - x1) * (y2 - y1)
-        whole = np.where(is_crowd, own, own + (u2 - u1) * (v2 - v1) - shared)
-        return np.where((width > 0) & (height > 0) & (whole > 0), shared / whole, 0)
+def _near_pairs(detections: Rows, objects: Rows) -> Iterator[tuple[Integers, Integers, Floats]]:
+    """Yield the rows and the IoU of the pairs that are near each other, in one or more pieces."""
+    images = np.arange(detections.image.max(initial=0) + 2)
+    starts, object_starts = (np.searchsorted(side.image, images) for side in (detections, objects))
+    is_crowded = np.diff(starts) * np.diff(object_starts) > _CROWDED_PAIRS
+    others = np.flatnonzero(~is_crowded[detections.image])
+    for rows, near in pairs(detections.image[others], objects.image):
+        detection = others[rows]
+        overlap = iou(detections.boxes[detection], objects.boxes[near], objects.is_crowd[near])
+        is_near = overlap >= NEAR_IOU
+        yield detection[is_near], near[is_near], overlap[is_near]
+    for image in np.flatnonzero(is_crowded).tolist():
+        found, own = (slice(*each[image : image + 2]) for each in (starts, object_starts))
+        for detection, near, overlap in overlapping_pairs(
+            detections.boxes[found], objects.boxes[own], NEAR_IOU, objects.is_crowd[own]
+        ):
+            yield detection + found.start, near + own.start, overlap
 
 
 def _places(groups: Integers) -> Integers:

@@ -1,6 +1,5 @@
 """COCO average precision."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,8 +10,9 @@ from hotcoco import COCO, COCOeval
 from pycocotools import mask as rle
 
 from detsan.datasets import load_rles
-from detsan.models import COCO_MAX_DETECTIONS, Detections, Target
+from detsan.models import Detections, Target
 from detsan.models.ignore_regions import covered_fraction
+from detsan.predictions.limits import scored_detections
 from detsan.targets.objects import Floats
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.records import (
@@ -135,9 +135,8 @@ def scores_by_label(evaluation: COCOeval) -> dict[int, ClassScore]:
 
 
 def detection_limit(image_results: Mapping[int, ImageResult]) -> int:
-    """Choose how many detections count per image and class: COCO's 100, if that is enough."""
-    most = max((result.objects for result in image_results.values()), default=0)
-    return COCO_MAX_DETECTIONS if most <= COCO_MAX_DETECTIONS else 100 * math.ceil(2 * most / 100)
+    """Return how many detections count per image and class."""
+    return scored_detections(result.objects for result in image_results.values())
 
 
 def run_cocoeval(image_results: Mapping[int, ImageResult], iou_type: str) -> COCOeval:
