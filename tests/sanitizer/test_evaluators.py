@@ -197,6 +197,24 @@ def test_torchmetrics(box_format, given_format):
         assert f'"{given_format}", "{box_format}"' in finding.help
 
 
+@pytest.mark.parametrize("backend", ["pycocotools", "faster_coco_eval"])
+@pytest.mark.parametrize(("change", "rules"), [((), []), ((sk.from_zero,), ["prediction-labels"])])
+def test_torchmetrics_with_only_masks(backend, change, rules):
+    def with_masks(item):
+        x1, y1, x2, y2 = item["boxes"].T[..., None, None]
+        y, x = torch.arange(96)[:, None], torch.arange(128)
+        rest = {key: value for key, value in item.items() if key != "boxes"}
+        return rest | {"masks": (x >= x1) & (x < x2) & (y >= y1) & (y < y2)}
+
+    def run():
+        metric = MeanAveragePrecision(iou_type="segm", backend=backend)
+        found = predict(Oracle(*change)).values()
+        metric.update(list(map(with_masks, found)), list(map(with_masks, sk.TARGETS)))
+        metric.compute()
+
+    assert [finding.rule for finding in watch(run)] == rules
+
+
 def test_the_limit_of_torchmetrics():
     def run():
         metric = MeanAveragePrecision(max_detection_thresholds=[1, 2, 2], average="micro")

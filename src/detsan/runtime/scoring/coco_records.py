@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,27 @@ def _records(dataset: Any, image_id: Any) -> list[Record]:
 
 
 def _boxes(records: Sequence[Record]) -> Any:
+    """Return xywh boxes. A record with only a mask, as in torchmetrics, gets the box around it."""
     boxes = (record.get("bbox") for record in records)
     rows = [_NO_BOX if box is None or len(box) < 4 else [*map(float, box[:4])] for box in boxes]
-    return np.array(rows, dtype=float).reshape(-1, 4)
+    found = np.array(rows, dtype=float).reshape(-1, 4)
+    masks = {n: records[n].get("segmentation") for n, row in enumerate(rows) if row is _NO_BOX}
+    if masks := {n: _plain_mask(mask) for n, mask in masks.items() if mask}:
+        # Imported late, since only scripts that score masks should pay for it.
+        from detsan.datasets.prediction_files.coco import mask_boxes
+
+        with suppress(ValueError):  # a broken mask is for the evaluator to refuse
+            found[list(masks)] = mask_boxes(list(masks.values()))
+    return found
+
+
+def _plain_mask(mask: Any) -> Any:
+    """Return a mask as JSON has it. In memory, RLE has bytes, and may have NumPy's integers."""
+    if not isinstance(mask, Mapping):
+        return mask
+    counts = mask["counts"]
+    counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
+    return {"size": _plain(mask["size"]), "counts": counts}
 
 
 def _plain(ids: Any) -> list[Any]:
