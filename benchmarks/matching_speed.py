@@ -54,7 +54,7 @@ def measure(images, count, kind):
             )
             usage = os.wait4(child.pid, 0)[2]
             output.seek(0)
-            result = next(line for line in output if "box AP" in line or "cannot be" in line)
+            result = next(line for line in output if "box AP" in line or "cannot be scored" in line)
     cost = f"{usage.ru_utime + usage.ru_stime:6.1f} s {usage.ru_maxrss / 1024:6.0f} MB"
     print(f"{images:5,} x {count:7,} objects, {kind:23}{cost}  {result.strip()[:50]}", flush=True)
 

@@ -209,10 +209,9 @@ def _near_pairs(detections: Rows, objects: Rows) -> Iterator[tuple[Integers, Int
         yield detection[is_near], near[is_near], overlap[is_near]
     for image in np.flatnonzero(is_crowded).tolist():
         found, own = (slice(*each[image : image + 2]) for each in (starts, object_starts))
-        for detection, near, overlap in overlapping_pairs(
-            detections.boxes[found], objects.boxes[own], NEAR_IOU, objects.is_crowd[own]
-        ):
-            yield detection + found.start, near + own.start, overlap
+        boxes = detections.boxes[found], objects.boxes[own]
+        for rows, near, overlap in overlapping_pairs(*boxes, NEAR_IOU, objects.is_crowd[own]):
+            yield rows + found.start, near + own.start, overlap
 
 
 def _places(groups: Integers) -> Integers:

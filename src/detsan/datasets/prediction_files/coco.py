@@ -90,7 +90,7 @@ def mask_boxes(masks: Sequence[Any]) -> Floats:
 
 def _require_unique_ids(document: _Document, path: Path) -> None:
     """Raise if one id stands for two images or two classes."""
-    entries = {
+    entries: dict[str, set[tuple[str, str | None]]] = {
         "images": {(str(image.id), image.file_name) for image in document.images},
         "categories": {(str(each.id), each.name) for each in document.categories},
     }

@@ -30,7 +30,7 @@ class GroundTruth:
         corners = replace(inspection.objects(), image_size_hw=self._canvas_hw).pixels_xyxy
         self._boxes = from_xyxy(corners, file.convention.format)
         self._is_usable = np.isfinite(self._boxes).all(1) & (self.dataset.objects.label >= 0)
-        self._has_size = np.isfinite(self._sizes_hw).all(1)
+        self._has_size: Flags = np.asarray(np.isfinite(self._sizes_hw).all(1))
         # Where both sides are in the same units, an image's size is not needed.
         has_same_units = self.dataset.convention.relative == file.convention.relative
         self.can_score: Flags = self._has_size | has_same_units
