@@ -205,6 +205,11 @@ def save_json(folder, ids=(1, 2), edit=lambda record: None):
     return write(folder / "predictions.json", json.dumps(records))
 
 
+def with_remark(record):
+    if record["image_id"] == 11:
+        record["remark"] = "checked"
+
+
 def rotated(record):
     x, y, w, h = record.pop("bbox")
     record.update(
@@ -213,7 +218,7 @@ def rotated(record):
 
 
 @pytest.mark.parametrize("dataset", [coco, yolo, voc])
-@pytest.mark.parametrize("edit", [lambda record: None, rotated])
+@pytest.mark.parametrize("edit", [lambda record: None, rotated, with_remark])
 def test_ultralytics_counts_classes_from_one(tmp_path, dataset, edit):
     report, scores = scored(tmp_path, dataset, save_json(tmp_path, edit=edit))
     assert (report.findings, scores["box_ap"]) == ([], pytest.approx(1))

@@ -142,8 +142,9 @@ def _mask_box(mask: Any, place: str) -> Floats:
 
 
 def _is_from_ultralytics(records: list[dict[str, Any]], images: list[PredictedImage]) -> bool:
-    """Whether the records have only Ultralytics' fields, and it would name the images so."""
-    return all(map(_has_stem_as_id, images)) and all(r.keys() <= _ULTRALYTICS_KEYS for r in records)
+    """Whether most records have only Ultralytics' fields, and name their image as it does."""
+    rows = (row for image in images if _has_stem_as_id(image) for row in image.rows)
+    return sum(records[row].keys() <= _ULTRALYTICS_KEYS for row in rows) > len(records) / 2
 
 
 def _has_stem_as_id(image: PredictedImage) -> bool:
