@@ -263,7 +263,7 @@ def test_native_writers_are_contained_and_their_files_can_be_read(tmp_path):
     assert "kept none of its files" in outcome.err
 
 
-def test_real_files_that_changed_are_named(tmp_path):
+def test_without_the_sandbox_real_files_that_changed_are_named(tmp_path):
     work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
     for folder in work, elsewhere:
         folder.mkdir()
@@ -280,7 +280,7 @@ def test_real_files_that_changed_are_named(tmp_path):
     """
     with open(work / "log.txt", "w") as log:
         streams = {"capture_output": False, "stdout": log, "stderr": log}
-        outcome = run_script(work, source, "--rehearse", **streams)
+        outcome = run_script(work, source, "--rehearse", "--no-sandbox", **streams)
     changed = [str(elsewhere / "changed"), "a/b/new", "changed", "deleted"]
     assert outcome.report.summary["changed_files"] == changed
     last_line = (work / "log.txt").read_text().splitlines()[-1]

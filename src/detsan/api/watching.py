@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from detsan.api.extras import require_train_extra
@@ -22,6 +23,7 @@ def run(
     bundles: bool | None = None,
     check_annotations: bool | None = None,
     rehearse: bool = False,
+    sandbox: bool = True,
     report: str | Path | None = None,
     html: str | Path | None = None,
 ) -> Report:
@@ -31,10 +33,14 @@ def run(
     it. The file `report` is kept up to date while the command runs. The annotation files that the
     command opens are checked in the background, unless `check_annotations` is False.
 
+    `rehearse` cuts the run short and discards what it writes. That is refused where the kernel
+    cannot protect the real files, unless `sandbox` is False.
+
     `html` is where to write a page with the findings, and with the first training and validation
     batches as the model got them.
     """
     settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
+    settings = replace(settings, sandbox=sandbox)
 
     def save(so_far: Report) -> None:
         if report:

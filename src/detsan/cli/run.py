@@ -38,6 +38,14 @@ def run(
             help="Run two epochs of a few batches each, and discard the files that they write.",
         ),
     ] = False,
+    no_sandbox: Annotated[
+        bool,
+        typer.Option(
+            "--no-sandbox",
+            help="Rehearse with Python's protection alone. Shell commands and some native "
+            "libraries can then change real files.",
+        ),
+    ] = False,
     bundles: Annotated[
         bool | None,
         typer.Option(
@@ -83,6 +91,7 @@ def run(
             bundles=bundles,
             check_annotations=check_annotations,
             rehearse=rehearse,
+            sandbox=not no_sandbox,
             report=report_file,
             html=html,
         )

@@ -1,4 +1,4 @@
-"""Finding the real files that changed during a rehearsal, which native code can still write."""
+"""Finding the real files that changed during a rehearsal, as they can outside its sandbox."""
 
 import os
 import time
@@ -9,11 +9,12 @@ from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.findings import Report
-from detsan.runtime.overlay import cache_folders, written_folders
+from detsan.runtime.overlay import written_folders
+from detsan.runtime.paths import SYSTEM_FOLDERS
 
 _MAX_SECONDS = 2.0
 _MAX_REPORT_BYTES = 1 << 22
-_SKIPPED = {".detsan", ".git", "__pycache__", "site-packages", "node_modules"}
+_SKIPPED = {".cache", ".detsan", ".git", "__pycache__", "site-packages", "node_modules"}
 
 Listing = dict[str, os.stat_result]  # the files of one folder, by path
 
@@ -23,10 +24,9 @@ class FileWatch:
 
     def __init__(self, command: Iterable[str], scratch: str) -> None:
         self._scratch, self._start_ns = scratch, time.time_ns()
-        self._seen = {scratch, "/dev", "/proc", "/sys", *cache_folders()}
+        self._seen = {os.path.dirname(scratch), *SYSTEM_FOLDERS}
         self._before: dict[str, Listing] = {}
-        named = (word.rpartition("=")[2] for word in command)
-        queue = deque([os.getcwd(), *filter(os.path.isdir, named)])
+        queue = deque([os.getcwd(), *named_folders(command)])
         deadline = time.monotonic() + _MAX_SECONDS
         while queue and time.monotonic() < deadline:
             if (folder := os.path.realpath(queue.popleft())) not in self._seen:
@@ -69,6 +69,10 @@ class FileWatch:
         files, subfolders = _list(real)
         recent = [path for path, stat in files.items() if stat.st_ctime_ns >= self._start_ns]
         return recent, [path for path in subfolders if not os.path.islink(path)]
+
+
+def named_folders(command: Iterable[str]) -> list[str]:
+    return list(filter(os.path.isdir, (word.rpartition("=")[2] for word in command)))
 
 
 def _list(folder: str) -> tuple[Listing, list[str]]:

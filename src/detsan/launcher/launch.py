@@ -1,10 +1,8 @@
 """Running one command under the sanitizer, and building its report."""
 
-import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,16 +11,15 @@ from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
 from detsan.launcher.annotations.background import AnnotationChecker
 from detsan.launcher.annotations.results import CAUSE, add_to_report, warnings_of
-from detsan.launcher.changed_files import FileWatch
 from detsan.launcher.command import resolve_command, watched_environment
 from detsan.launcher.failures import STOPPED_BY_USER, explain_failure, put_first
 from detsan.launcher.merge import merge_entries, summarize
 from detsan.launcher.old_pythons import read_old_pythons
 from detsan.launcher.page.writer import RunPage
 from detsan.launcher.process import run_child
+from detsan.launcher.rehearsal import rehearsal_files
 from detsan.launcher.stderr import follow_stderr
 from detsan.runtime.journal import Entry, read_journals
-from detsan.runtime.overlay import remove_empty_folders
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import SharedFolder
 
@@ -80,15 +77,17 @@ def _watch(
                 page.update(so_far)
 
     try:
-        with _scratch_folder(rehearse) as scratch, closing(follow_stderr()) as stderr:
-            settings = replace(settings, scratch=scratch)
+        scratch = rehearsal_files(command, folder, settings.sandbox) if rehearse else nullcontext()
+        with scratch as files, closing(follow_stderr()) as stderr:
+            settings = replace(settings, scratch=files.scratch if files else None)
             folder.settings.write_text(settings.to_json())
-            files = FileWatch(command, scratch) if scratch else None
-            status = run_child(command, watched_environment(folder, scratch), stderr, poll)
+            environment = watched_environment(folder, settings.scratch)
+            status = run_child(command, environment, stderr, poll, files and files.enter_sandbox)
             report, entries = _collect(folder, settings, status)
             if files:
-                report.summary["changed_files"] = files.changed(page.path if page else None)
-                report.summary["not_seen"] += files.not_seen()
+                report.summary["changed_files"] = files.watch.changed(page.path if page else None)
+        if files:
+            report.summary["not_seen"] += files.not_seen(stderr.tail()[0])
         causes = explain_failure(status, stderr, report, read_journals(folder))
         for finding in put_first(list(settings.policy.apply(causes)), report):
             Terminal(sys.stderr).finding(finding)
@@ -141,16 +140,3 @@ def _with_relative_paths(finding: Finding) -> Finding:
         location=finding.location and finding.location.nearby(),
         origin=finding.origin and finding.origin.nearby(),
     )
-
-
-@contextmanager
-def _scratch_folder(wanted: bool) -> Iterator[str | None]:
-    if not wanted:
-        yield None
-        return
-    with tempfile.TemporaryDirectory(prefix="detsan-", ignore_cleanup_errors=True) as path:
-        os.mkdir(os.path.join(path, "tmp"))
-        try:
-            yield os.path.realpath(path)
-        finally:
-            remove_empty_folders(path)

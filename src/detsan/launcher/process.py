@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from detsan.errors import DetsanError
 from detsan.launcher.stderr import Stderr
+from detsan.runtime.sandbox import UNAVAILABLE
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _MONITOR_WAIT_S = 0.1
@@ -24,7 +25,11 @@ _POLL_S = 0.5
 
 
 def run_child(
-    command: Sequence[str], env: dict[str, str], stderr: Stderr, poll: Callable[[], None]
+    command: Sequence[str],
+    env: dict[str, str],
+    stderr: Stderr,
+    poll: Callable[[], None],
+    enter_sandbox: Callable[[], None] | None = None,
 ) -> int:
     """Run the command, and call `poll` regularly until it ends.
 
@@ -32,8 +37,15 @@ def run_child(
     """
     try:
         child = subprocess.Popen(
-            command, env=env, stdout=stderr.stdout, stderr=stderr.stderr, close_fds=False
+            command,
+            env=env,
+            stdout=stderr.stdout,
+            stderr=stderr.stderr,
+            close_fds=False,
+            preexec_fn=enter_sandbox,
         )
+    except subprocess.SubprocessError as error:  # all that we learn of a failure in the child
+        raise DetsanError(UNAVAILABLE) from error
     except OSError as error:
         raise DetsanError(f"cannot start {command[0]}: {error.strerror}") from error
     finally:

@@ -37,7 +37,7 @@ def start_process(sanitizer_module: str) -> None:
     journal.adopt_children()
     pid = os.getpid()
     if settings.scratch:
-        _install_overlay(settings.scratch, folder)
+        _protect_files(settings.scratch, settings.sandbox, folder)
     if settings.check_annotations:
         note_opened_files(journal)
 
@@ -83,11 +83,21 @@ def _watch_evaluators_without_torch(warn: Callable[[Finding], None], is_rehearsa
         when_imported(name, watch)
 
 
-def _install_overlay(scratch: str, folder: SharedFolder) -> None:
+def _protect_files(scratch: str, is_sandboxed: bool, folder: SharedFolder) -> None:
     try:
         from detsan.runtime.overlay import Overlay
+        from detsan.runtime.overlay.caches import move_caches
+        from detsan.runtime.sandbox import Sandbox
 
-        Overlay(scratch, untouched=[str(folder.path)]).install(Patches())
+        os.makedirs(os.path.join(scratch, "tmp"), exist_ok=True)
+        mounted: list[str] = []
+        if is_sandboxed:
+            sandbox = Sandbox(scratch, str(folder.path))
+            if not sandbox.holds_this_process():
+                sandbox.enter()
+            mounted = sandbox.overlaid_folders()
+        move_caches(scratch, mounted)
+        Overlay(scratch, untouched=[str(folder.path), *mounted]).install(Patches())
     except Exception:
         # Python would continue, and the rehearsal would overwrite real checkpoints.
         traceback.print_exc()

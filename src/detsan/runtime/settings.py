@@ -27,6 +27,7 @@ class Settings:
     num_classes: int | None = None
     previews: bool = False  # save the first batches, for the page of `--html`
     scratch: str | None = None  # set in a rehearsal: the folder that takes the script's writes
+    sandbox: bool = True  # in a rehearsal, the kernel must protect the real files
 
     def __post_init__(self) -> None:
         require_choice("on-error", self.on_error, get_args(OnError))

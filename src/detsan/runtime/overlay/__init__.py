@@ -1,11 +1,16 @@
-"""The file overlay of a rehearsal: the script's changes go to a scratch folder.
+"""Python's file overlay in a rehearsal: the script's changes go to a scratch folder.
 
-The script sees what it wrote, renamed and deleted, in all its processes, and the real files are
-never changed. New folders are really created, so that native code can write into them; the
-launcher removes those that stay empty.
+It serves the folders where the sandbox has no overlay mount, and so only refuses writes. The script
+sees what it wrote, renamed and deleted, in all its Python processes. New folders are really created
+where that is allowed, so that the script can enter them; the launcher removes them again.
 """
 
 from detsan.runtime.overlay.functions import Overlay
-from detsan.runtime.overlay.layers import cache_folders, remove_empty_folders, written_folders
+from detsan.runtime.overlay.layers import (
+    mirrored,
+    remove_empty_folders,
+    upper_folder,
+    written_folders,
+)
 
-__all__ = ["Overlay", "cache_folders", "remove_empty_folders", "written_folders"]
+__all__ = ["Overlay", "mirrored", "remove_empty_folders", "upper_folder", "written_folders"]

@@ -10,12 +10,13 @@ import shutil
 from functools import partial
 from typing import Any
 
+from detsan.runtime.overlay.imports import redirect_imports
 from detsan.runtime.overlay.layers import REPLACED, Layers, exists, is_dir, os_error, real_os
 from detsan.runtime.overlay.native import redirect_native_code
 from detsan.runtime.overlay.scandir import DirEntry, ScandirIterator
 from detsan.runtime.patches import Function, Patches
 
-_READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr")
+_READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "chdir")
 _CHANGING = ("chmod", "chown", "utime", "truncate", "setxattr")
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -27,6 +28,7 @@ class Overlay:
     def install(self, patches: Patches) -> None:
         for owner in (builtins, io):
             patches.set(owner, "open", self._open)
+        patches.set(io, "FileIO", _file_io_with(self._opener))
         for name in filter(vars(os).get, _READING):
             patches.wrap(os, name, partial(self._redirected, self._layers.to_read))
         for name in filter(vars(os).get, _CHANGING):
@@ -54,7 +56,9 @@ class Overlay:
                 )
         if globber := getattr(glob, "_StringGlobber", None):  # and so does 3.13, for `Path.glob`
             for name in {"lstat", "scandir"} & set(vars(globber)):
-                patches.set(globber, name, staticmethod(getattr(os, name)))
+                if getattr(globber, name) is getattr(real_os, name):
+                    patches.set(globber, name, staticmethod(getattr(os, name)))
+        redirect_imports(self._layers, patches)
         redirect_native_code(self._layers, patches)
 
     def _redirected(self, redirect: Function, original: Function) -> Function:
@@ -67,8 +71,11 @@ class Overlay:
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         # Through an opener, the file object keeps the name that the script gave.
         if len(args) < 6 and not isinstance(file, int) and kwargs.get("opener") is None:
-            kwargs["opener"] = lambda path, flags: self._os_open(path, flags, 0o666)
+            kwargs["opener"] = self._opener
         return real_os.open_file(file, mode, *args, **kwargs)
+
+    def _opener(self, path: Any, flags: int) -> int:
+        return self._os_open(path, flags, 0o666)
 
     def _os_open(
         self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
@@ -79,18 +86,24 @@ class Overlay:
             if flags & _WRITES
             else self._layers.to_read(path, dir_fd)
         )
-        return int(real_os.open(moved, flags, mode, dir_fd=dir_fd))
+        descriptor: int = real_os.open(moved, flags, mode, dir_fd=dir_fd)
+        self._layers.record_descriptor(descriptor, path, dir_fd)
+        return descriptor
 
     def _mkdir(self, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         real = self._layers.real(path, dir_fd)
-        if real and self._exists(real):
+        if real is None:
+            real_os.mkdir(path, mode, dir_fd=dir_fd)
+        elif self._exists(real):
             raise os_error(errno.EEXIST, path)
-        if real and (self._layers.is_deleted(real) or not is_dir(os.path.dirname(real))):
-            real_os.mkdir(self._layers.to_write(real), mode)
-            return
-        real_os.mkdir(real or path, mode, dir_fd=dir_fd)
-        if real:
+        elif (
+            is_dir(os.path.dirname(real))
+            and not self._layers.is_deleted(real)
+            and _unless(errno.EROFS, real_os.mkdir, real, mode)
+        ):
             self._layers.record_folder(real)
+        else:
+            real_os.mkdir(self._layers.to_write(real), mode)
 
     def _remove(self, path: Any, *, dir_fd: int | None = None) -> None:
         real = self._layers.real(path, dir_fd)
@@ -122,9 +135,9 @@ class Overlay:
     ) -> None:
         source, target = self._layers.real(src, src_dir_fd), self._layers.real(dst, dst_dir_fd)
         if source is None and target is None:
-            real_os.replace(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
-            return
-        if source == target:
+            if _renamed(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd):
+                return
+        elif source == target:
             return
         if not self._exists(source or src):
             raise os_error(errno.ENOENT, src)
@@ -137,12 +150,12 @@ class Overlay:
         elif is_dir(self._layers.to_read(source or src)):
             self._layers.record_link()  # the folder may contain links
             shutil.copytree(source or src, destination, symlinks=True, dirs_exist_ok=True)
-        else:
-            shutil.move(self._layers.to_write(source or src, keep=True), destination)
+        elif not _renamed(file := self._layers.to_write(source or src, keep=True), destination):
+            shutil.copy2(file, destination)
         if source:
             self._layers.delete(source, src, must_exist=False)
         elif exists(src):
-            (real_os.remove if os.path.islink(src) else real_os.rmtree)(src)
+            (real_os.rmtree if is_dir(src) and not os.path.islink(src) else real_os.remove)(src)
 
     def _symlink(self, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **_: Any) -> None:
         real = self._layers.real(dst, dir_fd)
@@ -156,9 +169,8 @@ class Overlay:
 
     def _link(self, src: Any, dst: Any, **kwargs: Any) -> None:
         """Copy the file: a write through a hard link would change the real one."""
-        if self._layers.real(src, follow=True) is None and self._layers.real(dst) is None:
-            real_os.link(src, dst, **kwargs)
-        else:
+        is_untouched = not (self._layers.real(src, follow=True) or self._layers.real(dst))
+        if not (is_untouched and _unless(errno.EXDEV, real_os.link, src, dst, **kwargs)):
             shutil.copyfile(src, dst)
 
     def _listdir(self, path: Any = ".") -> list[Any]:
@@ -178,3 +190,35 @@ class Overlay:
 
     def _exists(self, path: Any) -> bool:
         return exists(self._layers.to_read(path, follow=False))
+
+
+def _unless(number: int, function: Function, *args: Any, **kwargs: Any) -> bool:
+    """Call the function, and return False if it fails with this error number."""
+    try:
+        function(*args, **kwargs)
+    except OSError as error:
+        if error.errno != number:
+            raise
+        return False
+    return True
+
+
+# The sandbox's mounts divide a file system, and an overlay mount cannot rename a real folder.
+_renamed = partial(_unless, errno.EXDEV, real_os.replace)
+
+
+def _file_io_with(opener: Function) -> type:
+    """A replacement for `io.FileIO`, of which the files that `open` makes are instances too."""
+    original = io.FileIO
+
+    class StandIn(type(original)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return issubclass(type(instance), original if cls is FileIO else cls)
+
+    class FileIO(io.FileIO, metaclass=StandIn):
+        def __init__(self, file: Any, *args: Any, **kwargs: Any) -> None:
+            if len(args) < 3 and kwargs.get("opener") is None:
+                kwargs["opener"] = opener
+            super().__init__(file, *args, **kwargs)
+
+    return FileIO

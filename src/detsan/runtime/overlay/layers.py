@@ -7,8 +7,11 @@ import pathlib
 import shutil
 from contextlib import suppress
 from hashlib import sha256
+from stat import S_ISDIR
 from types import SimpleNamespace
 from typing import Any
+
+from detsan.runtime.paths import SYSTEM_FOLDERS, is_inside, shared_memory_folders
 
 REPLACED = """open stat lstat access listdir scandir mkdir rmdir remove unlink rename replace
     symlink link readlink chmod utime truncate""".split()
@@ -18,14 +21,14 @@ real_os = SimpleNamespace(
 )
 _CREATED_FOLDERS = "folders-made"
 _MAX_LINKS = 16
-_SYSTEM = ("/dev/", "/proc/", "/sys/")
 
 
 class Layers:
     def __init__(self, scratch: str, untouched: list[str]) -> None:
         self._scratch = scratch
-        folders = [*_SYSTEM, scratch, *untouched, *cache_folders()]
-        self._untouched = tuple(os.path.join(os.path.realpath(path), "") for path in folders)
+        self._untouched = [os.path.realpath(path) for path in (scratch, *untouched)]
+        self._data_in_memory = shared_memory_folders()
+        self._opened_folders: dict[tuple[int, int], str] = {}  # by device and inode
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
         """The path to read from. With `follow`, a final symbolic link is resolved."""
@@ -67,10 +70,11 @@ class Layers:
         return None if real is None or self._is_untouched(real) else real
 
     def upper(self, real: str) -> str:
-        return os.path.join(self._scratch, "files", real.lstrip(os.sep))
+        return mirrored(real, upper_folder(self._scratch))
 
     def _deletion_marker(self, real: str) -> str:
-        return os.path.join(self._scratch, "deleted", sha256(os.fsencode(real)).hexdigest())
+        name = sha256(os.fsencode(os.path.normcase(real))).hexdigest()
+        return os.path.join(self._scratch, "deleted", name)
 
     def is_deleted(self, real: str) -> bool:
         if not exists(os.path.join(self._scratch, "deleted")):
@@ -97,6 +101,12 @@ class Layers:
         with real_os.open_file(os.path.join(self._scratch, _CREATED_FOLDERS), "ab") as created:
             created.write(os.fsencode(real) + b"\0")
 
+    def record_descriptor(self, descriptor: int, path: Any, dir_fd: int | None) -> None:
+        """Remember an open folder's path, for calls with `dir_fd`. Only Linux can look it up."""
+        status = os.fstat(descriptor)
+        if S_ISDIR(status.st_mode) and (folder := self._absolute(path, dir_fd, follow=True)):
+            self._opened_folders[status.st_dev, status.st_ino] = folder
+
     def record_link(self) -> None:
         """Record that the overlay has a link, so that we must resolve paths ourselves."""
         make_folders(os.path.join(self._scratch, "linked"))
@@ -105,7 +115,10 @@ class Layers:
         return exists(os.path.join(self._scratch, "linked"))
 
     def _is_untouched(self, real: str) -> bool:
-        return os.path.join(real, "").startswith(self._untouched)
+        return self._is_system(real) or is_inside(real, self._untouched)
+
+    def _is_system(self, real: str) -> bool:
+        return is_inside(real, SYSTEM_FOLDERS) and not is_inside(real, self._data_in_memory)
 
     def _untouched_path(self, path: Any, dir_fd: int | None, follow: bool) -> Any:
         return (self._has_links() and self._absolute(path, dir_fd, follow)) or path
@@ -114,7 +127,9 @@ class Layers:
         if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
             return None
         if dir_fd is not None:
-            name = os.path.join(real_os.readlink(f"/proc/self/fd/{dir_fd}"), name)
+            status = os.fstat(dir_fd)
+            folder = self._opened_folders.get((status.st_dev, status.st_ino))
+            name = os.path.join(folder or real_os.readlink(f"/proc/self/fd/{dir_fd}"), name)
         return self._resolved(os.path.join(os.getcwd(), name), follow, _MAX_LINKS)
 
     def _resolved(self, path: str, follow: bool, hops: int) -> str:
@@ -124,7 +139,7 @@ class Layers:
             return path
         path = os.path.normpath(os.path.join(self._resolved(parent, True, hops), name))
         # The links of /proc and /dev lead to pipes and to deleted files, which have no path.
-        if follow and hops and not path.startswith(_SYSTEM) and (target := self._link_at(path)):
+        if follow and hops and not self._is_system(path) and (target := self._link_at(path)):
             return self._resolved(os.path.join(os.path.dirname(path), target), True, hops - 1)
         return path
 
@@ -136,15 +151,19 @@ class Layers:
         return None
 
 
-def cache_folders() -> list[str]:
-    """Folders that the overlay does not cover: downloads are worth keeping."""
-    homes = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")))
-    return [os.path.realpath(path) for path in (os.path.expanduser("~/.cache"), *homes)]
+def upper_folder(scratch: str) -> str:
+    return os.path.join(scratch, "files")
+
+
+def mirrored(real: str, upper: str) -> str:
+    """The place of an absolute path under `upper`. A drive, such as C:, becomes a folder."""
+    drive, path = os.path.splitdrive(real)
+    return os.path.join(upper, "".join(filter(str.isalnum, drive)), path.lstrip(os.sep))
 
 
 def written_folders(scratch: str) -> list[str]:
     """The real folders that the script created, or in which it wrote a file."""
-    upper = os.path.join(scratch, "files")
+    upper = upper_folder(scratch)
     written = [folder.removeprefix(upper) or os.sep for folder, _, files in os.walk(upper) if files]
     return [*_created_folders(scratch), *written]
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import partial, reduce
 from types import ModuleType
 from typing import Any, Literal
+from urllib.parse import quote, unquote, urlsplit
 
 from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.overlay.layers import Layers
+from detsan.runtime.overlay.layers import Layers, exists
 from detsan.runtime.patches import Function, Patches
 
 Access = Literal["read", "write", "update"]
@@ -28,6 +29,10 @@ _NATIVE: dict[str, list[tuple[str, int, Access]]] = {
         ("checker.C.check_model_path shape_inference.C.infer_shapes_path", 0, "read"),
         ("shape_inference.C.infer_shapes_path", 1, "write"),
     ],
+    "pyarrow": [("memory_map", 0, "read")],  # the cache of Hugging Face's datasets
+    # On Windows, `os.path` and `shutil` do not call the functions of `os`.
+    "ntpath": [("exists lexists isdir isfile islink", 0, "read")],
+    "_winapi": [("CopyFile2", 0, "read"), ("CopyFile2", 1, "write")],
     "onnxruntime": [("InferenceSession.__init__", 1, "read")],
     "cv2": [
         ("imwrite imwritemulti imwriteanimation imwriteWithMetadata writeOpticalFlow", 0, "write"),
@@ -61,9 +66,18 @@ def redirect_native_code(layers: Layers, patches: Patches) -> None:
         with suppress(AttributeError):  # older versions open these files in Python
             patches.wrap(onnx.checker.C, "_open_external_data", partial(_external_data, layers))
 
+    def install_sqlite(sqlite: ModuleType) -> None:
+        for owner in sqlite, sqlite.dbapi2:  # SQLAlchemy uses the second
+            patches.wrap(owner, "connect", partial(_sqlite, layers))
+
+    def install_hdf5(h5py: ModuleType) -> None:
+        patches.wrap(h5py.File, "__init__", partial(_hdf5, layers))
+
     for name in _NATIVE:
         when_imported(name, partial(install, name))
     when_imported("onnx", install_external_data)
+    when_imported("sqlite3", install_sqlite)
+    when_imported("h5py", install_hdf5)
 
 
 def _external_data(layers: Layers, original: Function) -> Function:
@@ -77,6 +91,36 @@ def _external_data(layers: Layers, original: Function) -> Function:
         return original(folder, name, tensor_name, read_only)
 
     return call
+
+
+def _sqlite(layers: Layers, original: Function) -> Function:
+    def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
+        name = os.fsdecode(database)
+        uri = urlsplit(name) if name.startswith("file:") else None
+        path = unquote(uri.path) if uri else name
+        if path in ("", ":memory:") or (uri and "mode=memory" in uri.query):
+            return original(database, *args, **kwargs)
+        real = layers.real(path, follow=True)
+        if uri and "mode=ro" in uri.query:
+            path = layers.to_read(path)
+        elif real:
+            with suppress(OSError):  # no such folder, which SQLite reports in its own way
+                if not exists(layers.upper(real)):
+                    for log in f"{real}-wal", f"{real}-journal":  # they hold the latest changes
+                        layers.to_write(log, keep=True)
+                path = layers.to_write(real, keep=True)
+        return original(f"file:{quote(path)}?{uri.query}" if uri else path, *args, **kwargs)
+
+    return connect
+
+
+def _hdf5(layers: Layers, original: Function) -> Function:
+    def open_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+        with suppress(OSError):
+            name = layers.to_read(name) if mode == "r" else layers.to_write(name, keep=mode != "w")
+        original(file, name, mode, *args, **kwargs)
+
+    return open_file
 
 
 def _redirected(redirect: Function, position: int, original: Function) -> Function:
