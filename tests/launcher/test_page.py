@@ -456,19 +456,40 @@ def test_the_page_is_updated_during_the_run_and_is_no_changed_file(monkeypatch):
         "import time\nwhile 'watched 1 process' not in open('run.html').read(): time.sleep(0.1)"
     )
     command = [sys.executable, "-c", f"import signal; signal.alarm(30)\n{source}"]
-    summary = detsan.run(command, html="run.html", rehearse=True).summary
+    summary = detsan.run(command, html="run.html", rehearse=True, sandbox=False).summary
     assert (summary["exit_status"], summary["changed_files"]) == (0, [])
 
 
 @pytest.mark.parametrize(
     ("path", "reason"),
-    [(".", "a folder"), ("train.py/run.html", "cannot write"), ("train.py", "not HTML")],
+    [(".", "a folder"), ("train.py/run.html", "cannot write"), ("train.py", "something else")],
 )
 def test_a_bad_path_is_refused_before_the_run(tmp_path, path, reason):
     write_script(tmp_path, source := "open('ran', 'w')")
     with pytest.raises(detsan.DetsanError, match=reason):
         detsan.run(["train.py"], html=path)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("train.py", source)]
+
+
+@pytest.mark.parametrize("option", ["html", "report"])
+def test_a_users_file_is_not_replaced_and_our_own_is(tmp_path, option):
+    write_script(tmp_path, "")
+    (index := tmp_path / "index.html").write_text(text := "<!doctype html><title>Mine</title>")
+    with pytest.raises(detsan.DetsanError, match="did not write"):
+        detsan.run(["train.py"], **{option: index})
+    assert index.read_text() == text
+    for _ in range(2):
+        assert detsan.run(["train.py"], **{option: "ours"}).summary["exit_status"] == 0
+
+
+def test_the_page_holds_no_secret_of_the_command_line(tmp_path):
+    (tmp_path / "model.yaml").touch()
+    arguments = "model.yaml --api-key hush-1 wandb.token=hush-2 --db sql://me:hush-3@db/x hush-4"
+    source = "import sys, torch; raise ValueError(sys.argv[:-1])"
+    run_script(tmp_path, source, "--html", "run.html", command=["train.py", *arguments.split()])
+    assert "train.py model.yaml …" in Page().text
+    assert "sql://me:…@db/x" in Page().text
+    assert "hush" not in Page().html
 
 
 def test_drawing_needs_no_torch_and_a_plain_run_loads_none_of_it():

@@ -1,7 +1,6 @@
 """No process of a rehearsal changes a real file, on each kind of machine."""
 
 import ntpath
-import os
 import shutil
 import sqlite3
 import subprocess
@@ -203,12 +202,16 @@ def test_a_process_that_a_scheduler_starts_confines_itself(work, machine):
     with subprocess.Popen(command, cwd=work, env=ENVIRONMENT, **pipes) as launcher:
         listed = b""
         while not listed.endswith(b"\0END"):
-            assert (chunk := launcher.stdout.read1())
+            chunk = launcher.stdout.read1()
+            assert chunk
             listed += chunk
         variables = dict(entry.split("=", 1) for entry in listed.decode().split("\0")[:-1])
         task = subprocess.run(
             [sys.executable, "train.py"],
-            cwd=work, env=variables, preexec_fn=machine, capture_output=True,
+            cwd=work,
+            env=variables,
+            preexec_fn=machine,
+            capture_output=True,
         )
     assert task.stdout == b"ran\n", task.stderr
     assert contents(work) == before

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from detsan.api.extras import require_train_extra
+from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.findings.config import load_config
 from detsan.launcher.launch import launch
+from detsan.overwriting import PAGE, REPORT, require_replaceable
 from detsan.runtime.settings import CheckMode, OnError, Settings
 
 
@@ -42,14 +44,19 @@ def run(
     settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
     settings = replace(settings, sandbox=sandbox)
 
+    words = [command] if isinstance(command, str) else [str(word) for word in command]
+    if report:
+        require_replaceable(report, REPORT, [*words, html])
+    if html is not None:
+        require_replaceable(html, PAGE, words)
+
     def save(so_far: Report) -> None:
-        if report:
+        if report and not is_stream(Path(report)):
             so_far.write(report)
 
-    words = [command] if isinstance(command, str) else command
-    page = None if html is None else Path(html)
-    result = launch([str(word) for word in words], settings, rehearse, save, page)
-    save(result)
+    result = launch(words, settings, rehearse, save, None if html is None else Path(html))
+    if report:
+        result.write(report)
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
 from detsan.runtime.settings import CheckMode, OnError
@@ -81,7 +82,7 @@ def run(
     from detsan.api import watching
     from detsan.launcher.process import exit_by_signal
 
-    with reporting(report_file) as report:
+    with reporting(report_file, [*(command or []), html]) as report:
         result = watching.run(
             ["-m"] * module + (command or []),
             select=select,
@@ -92,7 +93,7 @@ def run(
             check_annotations=check_annotations,
             rehearse=rehearse,
             sandbox=not no_sandbox,
-            report=report_file,
+            report=None if report_file and is_stream(report_file) else report_file,  # once only
             html=html,
         )
         report.findings, report.summary = result.findings, result.summary

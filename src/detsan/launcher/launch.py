@@ -65,6 +65,7 @@ def _watch(
         nonlocal last_state
         annotations.start()  # not earlier: `run_child` forks before its first poll
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
+            folder.mark_alive()
             for process in read_old_pythons(folder, settings.policy):  # they print nothing
                 _print_new(process.entries.values(), folder)
             warnings = warnings_of(annotations.results, settings.policy)
@@ -82,7 +83,8 @@ def _watch(
             settings = replace(settings, scratch=files.scratch if files else None)
             folder.settings.write_text(settings.to_json())
             environment = watched_environment(folder, settings.scratch)
-            status = run_child(command, environment, stderr, poll, files and files.enter_sandbox)
+            enter_sandbox = files.enter_sandbox if files else None
+            status = run_child(command, environment, stderr, poll, enter_sandbox)
             report, entries = _collect(folder, settings, status)
             if files:
                 report.summary["changed_files"] = files.watch.changed(page.path if page else None)

@@ -32,7 +32,7 @@ class RehearsalFiles:
         likely = [os.getcwd(), os.path.expanduser("~"), "/tmp", *named_folders(command)]
         likely += [*cache_folders(), *shared_memory_folders()]
         to_overlay = list(set(map(os.path.realpath, likely)))
-        self.enter_sandbox = self.sandbox and partial(self.sandbox.enter, to_overlay)
+        self.enter_sandbox = partial(self.sandbox.enter, to_overlay) if self.sandbox else None
 
     def not_seen(self, stderr: bytes) -> list[str]:
         refused = (

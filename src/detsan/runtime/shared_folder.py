@@ -1,6 +1,7 @@
 """The folder through which a run's processes communicate, and in which its bundles are saved."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -11,6 +12,9 @@ from pathlib import Path
 
 ENVIRONMENT_VARIABLE = "DETSAN_RUN"
 _HOME = ".detsan"
+_RUN_NAME = re.compile(r"\d{4}-\d{6}-[0-9a-f]{4}")  # a folder that the user renames is kept
+_KEPT_RUNS = 10
+_ABANDONED_S = 7 * 24 * 3600  # without a sign of life. A scheduler may suspend a job for days
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,26 @@ class SharedFolder:
             pass  # printing twice is better than not printing
         return True
 
+    def mark_alive(self) -> None:
+        os.utime(self.path)
+
+    def remove_old_runs(self) -> None:
+        """Keep the folders of the newest runs, and of all that may still be running."""
+        with suppress(OSError):  # another run is doing the same
+            runs = [path for path in self.path.parent.iterdir() if _RUN_NAME.fullmatch(path.name)]
+            ages = {path: time.time() - path.stat().st_mtime for path in runs}
+            ended = [p for p in runs if ages[p] > _ABANDONED_S or not SharedFolder(p).live.exists()]
+            for path in sorted(ended, key=ages.__getitem__)[_KEPT_RUNS:]:
+                shutil.rmtree(path, ignore_errors=True)
+
     def clean_up(self) -> None:
-        """Remove everything except the bundles."""
+        """Remove everything except the bundles of the newest runs."""
         shutil.rmtree(self.live, ignore_errors=True)
-        home = self.path.parent
         with suppress(OSError):
             self.path.rmdir()
+        self.remove_old_runs()
+        home = self.path.parent
+        with suppress(OSError):
             if os.listdir(home) == [".gitignore"]:
                 (home / ".gitignore").unlink()
             home.rmdir()

@@ -3,7 +3,6 @@
 NumPy, Pillow and Jinja are imported late, so that a run without a page does not wait for them.
 """
 
-import shlex
 import signal
 import sys
 import time
@@ -13,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from detsan.errors import DetsanError
+from detsan.files import is_stream
 from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal, describe_step, source_line
 from detsan.launcher.merge import coverage_line
+from detsan.launcher.page.secrets import command_title, without_secrets
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import SharedFolder
 
@@ -30,14 +31,13 @@ class RunPage:
     def __init__(
         self, path: Path, words: Sequence[str], folder: SharedFolder, settings: Settings
     ) -> None:
-        self.path, self._command = path, shlex.join(words)
+        self.path, self._words = path, words
         self._folder, self._settings = folder, settings
         self._report = Report()
         self._shown: object = None
         self._updated = time.monotonic()
 
     def __enter__(self) -> "RunPage":
-        _require_replaceable(self.path)
         self._write(_UNFINISHED)
         return self
 
@@ -74,6 +74,8 @@ class RunPage:
     def _write(self, ending: str) -> None:
         from detsan.pages import write_template
 
+        if ending == _UNFINISHED and is_stream(self.path):
+            return
         report, comparison, failure = self._report, None, None
         findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
         pictures: list[str | None] = [None] * len(findings)
@@ -86,32 +88,17 @@ class RunPage:
                 pictures = list(map(bundle_picture, findings))
             except Exception as error:  # a bug of ours must not cost the findings or the status
                 failure = repr(error)
+        findings = [without_secrets(finding, self._words) for finding in findings]
         write_template(
             self.path,
             "launcher/page/page.html",
-            title=self._command,
+            title=command_title(self._words),
             ending=ending,
             coverage=coverage_line(report.summary) if report.summary else "",
             findings=list(map(_shown, findings, pictures)),
             comparison=comparison,
             failure=failure,
         )
-
-
-def _require_replaceable(path: Path) -> None:
-    """`detsan run --html train.py ...` is an easy slip, and must not cost the user that file."""
-    with suppress(OSError):  # writing will say what is wrong
-        if path.exists() and not path.is_file():
-            kind = "a folder" if path.is_dir() else "not a regular file"
-            raise DetsanError(f"cannot write the page to {path}: it is {kind}")
-        if path.suffix.lower() not in (".html", ".htm"):
-            with path.open("rb") as file:
-                start = file.read(14)
-            if start and start.lower() != b"<!doctype html":
-                raise DetsanError(
-                    f"cannot write the page to {path}: that would replace a file that is not "
-                    "HTML. Give the page's own name, as in --html run.html"
-                )
 
 
 def _describe_status(status: int) -> str:

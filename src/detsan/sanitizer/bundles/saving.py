@@ -39,6 +39,7 @@ class BundleSaver:
         if self._home is None:
             folder = SharedFolder.create()
             folder.live.rmdir()
+            folder.remove_old_runs()
             self._home = folder.path
         parent = self._home / f"rank-{finding.rank or 0}"
         names = (f"step-{finding.step or 0}" + (f"-{n}" if n > 1 else "") for n in count(1))
