@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from scripts import BIN
 
 from detsan import DetsanError, Finding, Report
-from detsan.findings import RULES, Location, Rule, Sample
+from detsan.findings import RULES, Location, Rule, Sample, github
 from detsan.findings.reference import rule_reference
 from detsan.findings.terminal import Terminal
 
@@ -132,3 +133,26 @@ def test_a_command_is_not_broken_across_lines():
         text = io.StringIO()
         Terminal(text).finding(Finding("box-units", "", help="x" * length + " `detsan run a.py`"))
         assert "`detsan run a.py`" in text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "name", ["::error::a", "\u3000::error::a", "a\u2028::error::a", "a ##[error]b", "##vso[task.a]"]
+)
+def test_a_name_starts_no_workflow_command(name):
+    stream = io.StringIO()
+    terminal = Terminal(stream)
+    for padding in ("", "x" * 90 + " "):
+        text = padding + name
+        finding = Finding(
+            "box-units", text, location=Location(text), samples=(Sample("d", 0, text),)
+        )
+        terminal.finding(replace(finding, notes=(text,)))
+        terminal.concise(finding)
+        terminal.line(text)
+        terminal.failure(f"first\n{text}")
+    assert not re.search(r"^\s*::|##\w*\[", "\n".join(stream.getvalue().splitlines()), re.MULTILINE)
+    assert json.loads(github.without_markers(json.dumps(name))) == name
+
+
+def test_other_colons_are_printed_as_they_are():
+    assert "aten::index" in render(replace(FINDING, message="aten::index"))

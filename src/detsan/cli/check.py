@@ -142,12 +142,14 @@ def check(
 def _print_findings(report: Report, output_format: _Output) -> None:
     terminal = Terminal(sys.stdout)
     if output_format == "json":
-        sys.stdout.buffer.write(report.to_json().encode(errors="backslashreplace"))
+        sys.stdout.buffer.write(
+            github.without_markers(report.to_json()).encode(errors="backslashreplace")
+        )
         sys.stdout.flush()
         return
     for finding in report.findings:
         if output_format == "github":
-            terminal.line(github.annotation(finding))
+            terminal.annotation(finding)
         elif output_format == "concise":
             terminal.concise(finding)
         else:

@@ -1,10 +1,25 @@
-"""Formatting findings as GitHub Actions annotations, which appear beside the lines of a diff."""
+"""CI workflow commands: writing GitHub's annotations, and keeping other text from being one."""
+
+import re
 
 from detsan.findings.finding import Finding
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 _IN_TEXT = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTIES = _IN_TEXT | str.maketrans({":": "%3A", ",": "%2C"})
+_COMMAND_AT_START = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
+# GitHub's ##[, Azure's ##vso[ and TeamCity's ##teamcity[ work anywhere in a line.
+_MARKER = re.compile(r"#(?=(?:vso|teamcity)?\[)(?<=##)", re.IGNORECASE)
+
+
+def without_commands(text: str) -> str:
+    """Escape whatever a CI runner would take for a command, since names come from users' files."""
+    return _COMMAND_AT_START.sub(r"\1\\u003a", without_markers(text))
+
+
+def without_markers(text: str) -> str:
+    """Escape the commands that work inside a line. JSON keeps its meaning."""
+    return _MARKER.sub(r"\\u0023", text)
 
 
 def annotation(finding: Finding) -> str:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from detsan.findings import github
 from detsan.findings.finding import Finding, Location
 from detsan.findings.rules import Rule
 from detsan.findings.wording import counted
@@ -17,16 +18,16 @@ _LABEL_WIDTH = 6
 _SAMPLES_SHOWN = 5
 _STYLES = {"error": "1;31", "warning": "1;33", "note": "1;36", "strong": "1", "frame": "1;34"}
 _COMMAND = re.compile(r"`detsan [^`]{1,60}`")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Terminal:
-    """Prints to one stream, in colour if it is a terminal or colour is forced."""
+    """Prints to one stream, in color if it is a terminal or color is forced."""
 
     def __init__(self, stream: TextIO | None, quotes_source: bool = True) -> None:
         self._stream = stream
         self._quotes_source = quotes_source
-        self._colour = stream is not None and _wants_colour(stream)
+        self._color = stream is not None and _wants_color(stream)
 
     def finding(self, finding: Finding) -> None:
         self._write([self._headline(finding), *self._place(finding), *self._details(finding), ""])
@@ -50,6 +51,10 @@ class Terminal:
 
     def line(self, text: str) -> None:
         self._write([_escaped(text)])
+
+    def annotation(self, finding: Finding) -> None:
+        """Print a finding as a GitHub Actions annotation."""
+        self._emit(github.without_markers(_escaped(github.annotation(finding))) + "\n")
 
     def status(self, text: str) -> None:
         self._write([f"{self._styled('detsan:', 'strong')} {_escaped(text)}"])
@@ -122,19 +127,21 @@ class Terminal:
             yield f"{head} {line}" if number == 0 else " " * indent + line
 
     def _styled(self, text: str, style: str) -> str:
-        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour else text
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._color else text
 
     def _write(self, lines: list[str]) -> None:
+        # One write, so that the findings of several processes do not interleave.
+        self._emit(github.without_commands("\n".join(lines) + "\n"))
+
+    def _emit(self, text: str) -> None:
         if self._stream is None:  # sys.stderr is None if the process started with it closed
             return
-        # One write, so that the findings of several processes do not interleave.
-        text = "\n".join(lines) + "\n"
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         self._stream.flush()
 
 
-def _wants_colour(stream: TextIO) -> bool:
+def _wants_color(stream: TextIO) -> bool:
     if os.environ.get("NO_COLOR"):
         return False
     if os.environ.get("FORCE_COLOR"):
