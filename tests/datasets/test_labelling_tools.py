@@ -195,6 +195,54 @@ def test_labelme_joins_groups_and_notes_what_is_no_object(tmp_path):
     assert [f.samples[0].file for f in errors_and_warnings(tmp_path)] == ["b.jpg"]
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_masks_by_rows_are_clipped_and_joined(tmp_path, seed):
+    rng, canvas, masks = np.random.default_rng(seed), np.zeros((200, 200), bool), []
+    for left, top, width, height in rng.integers((-9, -9, 1, 1), 60, (3, 4)):
+        patch = rng.random((height, width)) < rng.choice([0, 0.5, 0.95, 1])
+        canvas[top + 9 :, left + 9 :][:height, :width] |= patch
+        runs = np.diff(np.flatnonzero(np.diff(np.r_[0, patch.ravel(), 2])), prepend=0)
+        box = f'left="{left}" top="{top}" width="{width}" height="{height}"'
+        masks.append(f'<mask label="a" group_id="1" {box} rle="{",".join(map(str, runs))}"/>')
+    (mask,) = load_masks(dataset_of(tmp_path, "c.xml", cvat(*masks)), [0], (HEIGHT, WIDTH))
+    assert (mask == canvas[9:, 9:][:HEIGHT, :WIDTH]).all()
+
+
+def cvat_project(root, names, subsets, suffix=""):
+    """Write an export in which each box has its subset as its class."""
+    images = ""
+    for subset in subsets:
+        for name in names:
+            box = f'<box label="{subset}" xtl="8" ytl="6" xbr="24" ybr="18"/>'
+            images += f'<image name="{name}" subset="{subset}">{box}</image>'
+            if suffix is not None:
+                photo(root / "images" / subset / f"{name}{suffix}")
+    write(root / "annotations.xml", f"<annotations><version>1.1</version>{images}</annotations>")
+
+
+@pytest.mark.parametrize("subsets", [("Train", "Validation"), ("default", "default_1")])
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [("a.jpg", ""), ("day/a.jpg", ""), ("frame_000000", ".PNG"), ("a.jpg", None)],
+)
+def test_cvat_subsets_may_repeat_a_name(tmp_path, subsets, name, suffix):
+    cvat_project(tmp_path, [name], subsets, suffix)
+    dataset = read_dataset(tmp_path)
+    files = [dataset.images.file[row].removeprefix("images/") for row in dataset.objects.image]
+    labels = [dataset.class_names[label] for label in dataset.objects.label]
+    assert dict(zip(labels, files, strict=True)) == {
+        s: f"{s}/{name}{suffix or ''}" for s in subsets
+    }
+    assert dataset.findings == ()
+
+
+def test_an_image_of_another_subset_does_not_replace_a_missing_one(tmp_path):
+    cvat_project(tmp_path, ["a.jpg", "b.jpg"], ["day", "night"])
+    (tmp_path / "images/night/b.jpg").unlink()
+    (missing,) = detsan.check(tmp_path, select=["image-missing"]).findings
+    assert missing.samples[0].file == "images/night/b.jpg"
+
+
 def test_cvat_subsets_are_splits_and_videos_are_refused(tmp_path):
     dataset = dataset_of(tmp_path, "c.xml", cvat('<tag label="a"/>', about='subset="Validation"'))
     assert (split_files(dataset), dataset.findings) == ({"val": ["a.jpg"]}, ())
@@ -208,6 +256,102 @@ def test_label_studio_reads_one_annotation_and_each_region_once(tmp_path):
     dataset = dataset_of(tmp_path, "p.json", task(others=others))
     assert (dataset.class_names, dataset.objects.boxes.tolist()) == (("cat",), [BOX])
     assert "only the ground truth" in dataset.findings[0].message
+
+
+def minimal(**tools):
+    return {"id": 1, "image": "a.jpg", "annotation_id": 1, **tools}
+
+
+def objects_of(dataset):
+    rows = zip(dataset.objects.image, dataset.objects.label, strict=True)
+    return sorted((dataset.images.file[image], dataset.class_names[label]) for image, label in rows)
+
+
+CAT, DOG = ({**PERCENT, "labels": [name]} for name in ("cat", "dog"))
+
+
+@pytest.mark.parametrize(
+    ("entries", "names"),
+    [
+        ([minimal(box=[PERCENT], label=[CAT], stars=[PERCENT | {"rating": 3}])], ["cat"]),
+        ([minimal(label=[CAT, DOG], box=[PERCENT, PERCENT])], ["cat", "dog"]),
+        ([minimal(box=[PERCENT | {"x": 50}, PERCENT], label=[CAT])], ["cat", "object"]),
+        ([minimal(**{n: [PERCENT | {"rectanglelabels": [n]}] for n in "ab"})], ["a", "b"]),
+        ([minimal(label=[CAT], updated_at="1"), minimal(label=[DOG], updated_at="2")], ["dog"]),
+    ],
+)
+def test_json_min_lists_a_region_under_each_tool(tmp_path, entries, names):
+    dataset = dataset_of(tmp_path, "min.json", json.dumps(entries))
+    assert objects_of(dataset) == [("a.jpg", name) for name in names]
+
+
+def test_choices_are_the_class_of_a_region_with_no_label(tmp_path):
+    region = [result(**PERCENT, **more) | {"id": "r"} for more in ({}, {"choices": ["cat"]})]
+    dataset = dataset_of(tmp_path, "p.json", task(*region))
+    assert (dataset.class_names, dataset.findings[0].severity) == (("cat",), "warning")
+
+
+def task_of_two(root, data, *places):
+    photo(root / "b.jpg")
+    results = [result(**value) | place for value, place in zip((CAT, DOG), places, strict=False)]
+    entry = {"data": data, "annotations": [{"completed_by": 1, "result": results}]}
+    return dataset_of(root, "p.json", json.dumps([entry]))
+
+
+@pytest.mark.parametrize(
+    ("data", "places"),
+    [
+        ({"img_1": "a.jpg", "img_2": "b.jpg"}, [{"to_name": "img-2"}, {"to_name": "img-1"}]),
+        ({"pages": ["a.jpg", "b.jpg"]}, [{"to_name": "x", "item_index": n} for n in (1, 0)]),
+    ],
+)
+def test_each_region_is_on_its_own_image_of_a_task(tmp_path, data, places):
+    assert objects_of(task_of_two(tmp_path, data, *places)) == [("a.jpg", "dog"), ("b.jpg", "cat")]
+
+
+def test_an_image_that_is_only_shown_is_not_background(tmp_path):
+    dataset = task_of_two(tmp_path, {"preview": "b.jpg", "image": "a.jpg"}, {"to_name": "img"})
+    assert list(dataset.images.file) == ["a.jpg"]
+
+
+def test_regions_on_images_that_cannot_be_told_apart_are_refused(tmp_path):
+    with pytest.raises(DetsanError, match=r"several images \(one, two\)"):
+        task_of_two(tmp_path, {"one": "a.jpg", "two": "b.jpg"}, {"to_name": "left"})
+
+
+def table(titles, *cells):
+    rows = (f"a.jpg,1,{n},20,20,{cell}\n" for n, cell in enumerate(cells))
+    return f"filename,xmin,ymin,xmax,ymax,{titles}\n{''.join(rows)}"
+
+
+@pytest.mark.parametrize(
+    ("content", "classes", "is_guess"),
+    [
+        (table("species", "cat", "dog"), ("cat", "dog"), False),
+        (table("Tierart", "cat", "dog"), ("cat", "dog"), True),
+        (table("id,Klasse,camera,blur", "1,3,x,0.5", "2,4,x,0.25"), ("3", "4"), True),
+        (table("area,occluded,,mask", "380,0,1,a.png", "361,1,2,b.png"), ("object",), False),
+        (table("class,Tierart", "pet,cat", "pet,dog"), ("pet",), False),
+    ],
+)
+def test_the_class_column_may_have_any_title(tmp_path, content, classes, is_guess):
+    dataset = dataset_of(tmp_path, "t.csv", content)
+    assert dataset.class_names == classes
+    assert [finding.severity for finding in dataset.findings] == ["warning"] * is_guess
+
+
+def test_a_table_with_two_possible_class_columns_is_refused(tmp_path):
+    with pytest.raises(DetsanError, match="'Tierart' or 'Farbe'"):
+        dataset_of(tmp_path, "t.csv", table("Tierart,Farbe", "cat,red", "dog,blue"))
+
+
+def test_the_split_column_may_have_any_title_and_names_may_repeat(tmp_path):
+    photo(tmp_path / "train/a.jpg")
+    photo(tmp_path / "valid/a.jpg")
+    write(tmp_path / "boxes.csv", table("class,usage", "cat,Training", "dog,val"))
+    dataset = read_dataset(tmp_path)
+    assert split_files(dataset) == {"train": ["train/a.jpg"], "val": ["valid/a.jpg"]}
+    assert objects_of(dataset) == [("train/a.jpg", "cat"), ("valid/a.jpg", "dog")]
 
 
 def test_a_skipped_task_is_not_background(tmp_path):

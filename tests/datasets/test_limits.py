@@ -1,5 +1,9 @@
+import base64
+import csv
+import json
 import os
 import struct
+import tracemalloc
 import zlib
 
 import pytest
@@ -15,7 +19,9 @@ from dataset_files import (
 )
 from PIL import Image
 
-from detsan.datasets import limits, read_dataset
+from detsan.datasets import limits, load_rles, read_dataset
+from detsan.datasets.label_studio.brush import decode_brush
+from detsan.datasets.xml_tree import parse_xml
 from detsan.errors import DetsanError
 
 CONFIG = "train: images/train\nnames: [cat]\n"
@@ -108,3 +114,95 @@ def test_a_link_to_a_pipe_is_not_waited_for(tmp_path, file):
     (tmp_path / file).symlink_to(tmp_path / "pipe")
     (finding,) = errors_and_warnings(tmp_path)
     assert "not a regular file" in finding.message
+
+
+SIDE = 30_000
+
+
+def read_cvat(root, shapes, side=SIDE):
+    image = f'<image name="a.jpg" width="{side}" height="{side}">{shapes}</image>'
+    return read_dataset(write(root / "a.xml", f"<annotations>{image}</annotations>"))
+
+
+def cvat_mask(*runs, side=SIDE):
+    box = f'left="0" top="0" width="{side}" height="{side}"'
+    return f'<mask label="a" group_id="1" {box} rle="{",".join(map(str, runs))}"/>'
+
+
+def peak_bytes(read):
+    tracemalloc.start()
+    try:
+        return read(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_mask_is_read_without_its_pixels(tmp_path):
+    dataset, peak = peak_bytes(lambda: read_cvat(tmp_path, cvat_mask(0, SIDE**2) * 2))
+    assert dataset.objects.boxes.tolist() == [[0, 0, SIDE, SIDE]]
+    assert peak < 50 * limits.MEBIBYTE
+
+
+def test_a_huge_brush_is_read_without_its_pixels():
+    count = 8192**2 * 4
+    bits = f"{count:032b}{7:05b}" + "1111" * 4 + ("100" + "1" * 24) * (count >> 16) + "000"
+    rle = list(int(bits, 2).to_bytes(len(bits) // 8, "big"))
+    edges, peak = peak_bytes(lambda: decode_brush(rle, 8192, 8192))
+    assert edges.tolist() == [0, 8192**2]
+    assert peak < 50 * limits.MEBIBYTE
+
+
+ZIGZAG = ";".join(["0,0;1e9,1e9;5,1e9"] * 100)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "side", "cause"),
+    [
+        (cvat_mask(0, SIDE**2), 64, "does not fit its image of 64 x 64"),
+        (cvat_mask(*[SIDE] * SIDE), SIDE, "runs, and the limit is 4,194,304"),
+        (cvat_mask(0, 1, side=1), 40_000, "the limit is 1,073,741,824 pixels"),
+        (
+            cvat_mask(0, 1, side=1) + f'<polygon label="a" group_id="1" points="{ZIGZAG}"/>',
+            SIDE,
+            "pixels long, and the limit is 4,194,304",
+        ),
+    ],
+    ids=["box", "runs", "image", "outline"],
+)
+def test_a_mask_past_a_limit_is_a_finding(tmp_path, shapes, side, cause):
+    dataset = read_cvat(tmp_path, shapes, side)
+    assert cause in dataset.findings[0].message
+    assert len(dataset.objects) == 0
+
+
+@pytest.mark.parametrize(("side", "cause"), [(64, "does not fit"), (SIDE, "limit is 67,108,864")])
+def test_a_huge_png_in_labelme_is_not_decoded(tmp_path, side, cause):
+    mask = base64.b64encode(png_header(9000)).decode()
+    shape = {"label": "a", "shape_type": "mask", "points": [[0, 0], [9, 9]], "mask": mask}
+    write(
+        tmp_path / "a.json",
+        json.dumps({"shapes": [shape], "imageHeight": side, "imageWidth": side}),
+    )
+    assert cause in read_dataset(tmp_path).findings[0].message
+
+
+def test_an_endless_outline_is_not_drawn(tmp_path):
+    write_coco(tmp_path, [annotation(segmentation=[[0, 0, 1e9, 1e9, 5, 1e9] * 100])])
+    with pytest.raises(DetsanError, match="the limit is 4,194,304"):
+        load_rles(read_dataset(tmp_path), [0], (SIDE, SIDE))
+
+
+def test_long_xml_text_is_read_whole():
+    text = ("A" * 76 + "\n") * 80_000  # adding each line to a string would take minutes
+    assert parse_xml(f"<a> <b>{text}</b>tail</a>").value("b") == text.strip()
+
+
+def test_a_long_cell_is_read_and_the_limit_of_the_csv_module_is_restored(tmp_path):
+    limit, xs = csv.field_size_limit(), [1.125, 30.125, 20.125] * 10_000
+    shape = json.dumps({"name": "polygon", "all_points_x": xs, "all_points_y": xs[::-1]})
+    cell = shape.replace('"', '""')
+    write(
+        tmp_path / "via.csv", f'filename,region_shape_attributes,region_attributes\na.jpg,"{cell}",'
+    )
+    assert read_dataset(tmp_path).objects.boxes.tolist() == [[1.125, 1.125, 30.125, 30.125]]
+    assert csv.field_size_limit() == limit

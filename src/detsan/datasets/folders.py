@@ -39,6 +39,12 @@ class Listing:
     def is_named_after_image(self, file: str) -> bool:
         return folded(stem_of(file)) in self._image_stems
 
+    def with_image_suffix(self, written: str) -> str:
+        """Complete a name with no suffix, such as a video frame's, from the image of that name."""
+        if written.lower().endswith(IMAGE_SUFFIXES):
+            return written
+        return written + self._image_stems.get(folded(name_of(written)), "")
+
     def relative(self, path: Path) -> str:
         """Return a path relative to the root, or absolute if it is outside the root."""
         absolute, root = Path(os.path.abspath(path)), Path(os.path.abspath(self.root))
@@ -46,8 +52,9 @@ class Listing:
         return (absolute.relative_to(root) if inside else absolute).as_posix()
 
     @cached_property
-    def _image_stems(self) -> set[str]:
-        return {folded(stem_of(image)) for image in self.images}
+    def _image_stems(self) -> dict[str, str]:
+        """The suffix for each stem."""
+        return {folded(stem_of(image)): image[image.rindex(".") :] for image in self.images}
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:

@@ -11,3 +11,9 @@ MAX_NESTING = 100  # for folders and for YAML
 MAX_YAML_ALIASES = 100
 
 MAX_PIXELS = 1 << 30  # 32,768 x 32,768
+
+# A few bytes can describe a huge mask. These keep the work for one object below a second or two.
+MAX_MASK_SIDE = 1 << 16  # of an image with painted masks
+MAX_MASK_RUNS = 1 << 22
+MAX_EMBEDDED_PIXELS = 1 << 26  # of a PNG inside an annotation
+MAX_OUTLINE_PIXELS = 1 << 22  # the length of an object's polygons

@@ -129,6 +129,21 @@ def locate(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     return files
 
 
+def locate_in_subset(
+    listing: Listing, written: Sequence[str], source: str, subset: str
+) -> list[str]:
+    """Resolve the paths of one subset, such as "Train", in its own folder if it has one."""
+    split, folder = split_named([subset]), f"/{folded(subset)}/"
+    in_folder = [file for file in listing.images if subset and folder in f"/{folded(file)}"]
+    in_split = [file for file in listing.images if split and split_of(file) == split]
+    for files in filter(None, (in_folder, in_split)):
+        part = Listing(listing.root, files)
+        if 2 * sum(bool(part.named(part.with_image_suffix(p))) for p in written) >= len(written):
+            listing = part
+            break
+    return locate(listing, list(map(listing.with_image_suffix, written)), source)
+
+
 def _expected(listing: Listing, written: Sequence[str], source: str) -> list[str]:
     """Resolve paths when no image is in the dataset: they are outside it, or were not copied."""
     here, split = folder_of(source), split_of_source(source)

@@ -9,7 +9,7 @@ from itertools import chain
 import msgspec
 import numpy as np
 
-from detsan.datasets.limits import MAX_PIXELS
+from detsan.datasets.limits import MAX_MASK_RUNS, MAX_PIXELS
 from detsan.targets.objects import Floats, Integers
 
 
@@ -31,6 +31,48 @@ def extents_of(masks: Sequence[Rle]) -> Floats:
         if rows := [row for row, mask in enumerate(masks) if isinstance(mask.counts, kind)]:
             extents[rows] = _extents([masks[row] for row in rows])
     return extents
+
+
+def runs_from_rows(
+    edges: Integers, patch: tuple[int, int, int], size_hw: tuple[int, int]
+) -> Integers:
+    """Return the runs of a mask that is given row by row, without drawing its pixels.
+
+    `patch` is the left, top and width of the box that holds the mask. `edges` are the pixels of
+    that box at which the mask starts and ends in turn. Raises ValueError for too many runs.
+    """
+    (left, top, patch_width), (height, width) = patch, size_hw
+    _require_few(len(edges))
+    # A column's run starts or ends at each pixel that differs from the one above it.
+    starts, ends = _unpaired(np.r_[edges, edges + patch_width]).reshape(-1, 2).T
+    _require_few(int((lengths := ends - starts).sum()))
+    ys, xs = np.divmod(np.repeat(starts, lengths) + _positions(lengths), patch_width)
+    xs, ys = xs + left, (ys + top).clip(0, height)
+    return _runs_between(_unpaired((xs * height + ys)[(xs >= 0) & (xs < width)]), height * width)
+
+
+def union_of(masks: Sequence[Integers]) -> Integers:
+    """Return the runs of the pixels that are in any of these runs, which are of one size."""
+    edges = np.concatenate([runs.cumsum()[: len(runs) // 2 * 2] for runs in masks])
+    order = np.argsort(edges, kind="stable")
+    is_covered = np.where(order % 2, -1, 1).cumsum() > 0
+    outer = edges[order][np.diff(is_covered, prepend=False)]
+    return _runs_between(_unpaired(outer), int(masks[0].sum()))
+
+
+def _require_few(runs: int) -> None:
+    if runs > MAX_MASK_RUNS:
+        raise ValueError(f"it has {runs:,} runs, and the limit is {MAX_MASK_RUNS:,}")
+
+
+def _unpaired(edges: Integers) -> Integers:
+    """Return the sorted edges, without those that cancel because one run ends where one starts."""
+    values, counts = np.unique(edges, return_counts=True)
+    return np.asarray(values[counts % 2 == 1])
+
+
+def _runs_between(edges: Integers, pixels: int) -> Integers:
+    return np.diff(edges[edges < pixels], prepend=0, append=pixels)
 
 
 def _extents(masks: Sequence[Rle]) -> Floats:

@@ -1,13 +1,16 @@
 """Object masks. The table stores polygons or RLE, and pixels are drawn only on request."""
 
 from collections.abc import Iterable
+from itertools import cycle
+from operator import mul
 from typing import Any
 
 import msgspec
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detsan.datasets.run_lengths import Rle, extents_of
+from detsan.datasets.limits import MAX_OUTLINE_PIXELS
+from detsan.datasets.run_lengths import Rle, extents_of, union_of
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.targets.objects import Flags, Integers
@@ -83,6 +86,26 @@ def load_masks(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) ->
     return masks
 
 
+def draw(polygons: Iterable[Polygon], size_hw: tuple[int, int]) -> Integers:
+    """Return the runs of an object's polygons, in pixels. Raises ValueError if too long to draw."""
+    size = np.array(size_hw[::-1])
+    # The rasterizer walks every edge, so huge coordinates could use all the memory.
+    outlines = [
+        np.nan_to_num(np.reshape(polygon, (-1, 2))).clip(-size, 2 * size)
+        for polygon in filter(is_drawable, polygons)
+    ]
+    length = sum(abs(np.diff(points, axis=0)).max(1).sum() for points in outlines)
+    if length > MAX_OUTLINE_PIXELS:
+        raise ValueError(
+            f"its outline is {length:,.0f} pixels long, and the limit is {MAX_OUTLINE_PIXELS:,}"
+        )
+    if not outlines:
+        return np.array([size.prod()])
+    drawn = coco_mask.frPyObjects([points.ravel().tolist() for points in outlines], *size_hw)
+    parts = [Rle(size_hw, part["counts"].decode()).runs() for part in drawn]
+    return parts[0] if len(parts) == 1 else union_of(parts)
+
+
 def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
     segmentation = dataset.objects.segmentation.raw(row)
     try:
@@ -91,17 +114,9 @@ def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
             if shape.size != (height, width):
                 raise ValueError(f"it is not {width} x {height}, the size of its image")
             return shape.runs()
+        if dataset.convention.relative:
+            shape = [list(map(mul, polygon, cycle((width, height)))) for polygon in shape]
+        return draw(shape, (height, width))
     except ValueError as error:
         place = dataset.locate_object(row)
         raise DetsanError(f"cannot read the mask in {place}: {error}") from error
-    size = np.array([width, height])
-    scale = size if dataset.convention.relative else 1
-    # The rasteriser walks every edge, so one huge coordinate could use all the memory.
-    polygons = [
-        np.nan_to_num(np.reshape(polygon, (-1, 2)) * scale).clip(-size, 2 * size).ravel().tolist()
-        for polygon in filter(is_drawable, shape)
-    ]
-    if not polygons:
-        return np.array([height * width])
-    drawn = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
-    return Rle((height, width), drawn["counts"].decode()).runs()

@@ -3,19 +3,31 @@
 import csv
 import io
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 from detsan.datasets import text
+from detsan.datasets.limits import MAX_TEXT_BYTES
 
 Row = tuple[int, list[str]]  # its line, and its stripped cells
 
 SUFFIXES = (".csv", ".tsv")
 _SEPARATORS = ",;\t|"
 _MIN_SEPARATORS = 4  # in a row with a file and a box
+_MAX_TITLE_LENGTH = 200
 _ROWS_TO_SEARCH = 50  # a title may come first
+
+
+@contextmanager
+def _any_cell_length() -> Iterator[None]:
+    """Lift the csv module's limit on a cell, which a long polygon passes. The limit is global."""
+    previous = csv.field_size_limit(MAX_TEXT_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
 
 
 def find_start(content: str, fits: Callable[[list[str]], object]) -> tuple[str, int] | None:
@@ -29,6 +41,7 @@ def find_start(content: str, fits: Callable[[list[str]], object]) -> tuple[str, 
     return None
 
 
+@_any_cell_length()
 def read_rows(path: Path, content: str, separator: str) -> list[Row]:
     """Return the rows that are not empty, without their empty last cells."""
     reader = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True)
@@ -50,5 +63,5 @@ def read_rows(path: Path, content: str, separator: str) -> list[Row]:
 
 
 def column_key(title: str) -> str:
-    """Normalise a column's title: "X Min", "x_min" and "xmin (px)" are all "xmin"."""
-    return re.sub(r"\(.*\)|[\W_]+", "", title.casefold())
+    """Normalize a column's title: "X Min", "x_min" and "xmin (px)" are all "xmin"."""
+    return re.sub(r"\(.*\)|[\W_]+", "", title[:_MAX_TITLE_LENGTH].casefold())

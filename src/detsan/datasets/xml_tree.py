@@ -66,6 +66,7 @@ class _TreeBuilder:
     def __init__(self) -> None:
         self._parser = expat.ParserCreate("utf-8")
         self._above = [Element("")]
+        self._pieces: list[str] = []  # of the open element's text
         self._opened: Element | None = None
         self._closed: Element | None = None
 
@@ -91,21 +92,26 @@ class _TreeBuilder:
         return offset
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._end_text()
         element = Element(tag, attributes, self._parser.CurrentLineNumber, self._next_token())
         self._above[-1].children.append(element)
         self._above.append(element)
         self._opened = element
 
     def _end(self, _: str) -> None:
+        self._end_text()
         element = self._above.pop()
         element.inner_end = self._next_token()
         self._closed = element
 
     def _text(self, text: str) -> None:
         self._next_token()
-        element = self._above[-1]
-        if not element.children and (element.text or not text.isspace()):
-            element.text += text
+        if not self._above[-1].children and (self._pieces or not text.isspace()):
+            self._pieces.append(text)
+
+    def _end_text(self) -> None:
+        if self._pieces:
+            self._above[-1].text, self._pieces = "".join(self._pieces), []
 
     def _reject_entity(self, *_: object) -> None:
         message = "the XML declares entities, which are not expanded"

@@ -5,10 +5,17 @@ from unicodedata import normalize
 
 from detsan.datasets import spreadsheets, text
 from detsan.datasets.builder import Builder
-from detsan.datasets.csv.columns import CORNERS, RETINANET, Columns, from_header, starts_table
+from detsan.datasets.csv.columns import (
+    CORNERS,
+    RETINANET,
+    Columns,
+    find_untitled,
+    from_header,
+    starts_table,
+)
 from detsan.datasets.drawn import Place, Sheet, build_dataset, parse_files, shapes
 from detsan.datasets.drawn.sheets import UNNAMED_CLASS
-from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folded, name_of, stem_of
+from detsan.datasets.folders import Listing, as_posix, stem_of
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.sniffing import find_by_head
 from detsan.datasets.splits import split_named
@@ -41,9 +48,8 @@ def read_csv(source: Source) -> Dataset:
 
 class _Parser:
     def __init__(self, builder: Builder, listing: Listing, classes: dict[int, str]) -> None:
-        self._builder, self._classes = builder, classes
+        self._builder, self._listing, self._classes = builder, listing, classes
         self._names = set(classes.values())
-        self._suffixes = {folded(stem_of(f)): f[f.rindex(".") :] for f in listing.images}
 
     def parse(self, file: str) -> list[Sheet]:
         path, content = self._builder.root / file, self._builder.read_text(file)
@@ -52,13 +58,40 @@ class _Parser:
         rows = spreadsheets.read_rows(path, content, start[0])
         header = next((cells for line, cells in rows if line == start[1]), [])
         columns = from_header(header) or RETINANET
-        sheets: dict[tuple[str, str], Sheet] = {}
+        boxes = []
         for position, (line, cells) in enumerate(rows):
             is_title = line < start[1] and (columns is not RETINANET or len(cells) == 1)
             is_header = columns is not RETINANET and cells == header  # joined files repeat it
             if not (is_title or is_header or (len(cells) == 1 and cells[0].startswith("#"))):
-                self._add_row(sheets, columns, cells, Place(position, line), len(header))
+                boxes.append((Place(position, line), cells))
+        if columns is not RETINANET:
+            columns |= self._untitled_columns(file, header, columns, [c for _, c in boxes])
+        sheets: dict[tuple[str, str], Sheet] = {}
+        for place, cells in boxes:
+            self._add_row(sheets, columns, cells, place, len(header))
         return list(sheets.values())
+
+    def _untitled_columns(
+        self, file: str, header: list[str], columns: Columns, rows: list[list[str]]
+    ) -> Columns:
+        """Find the split and the class if the header has other titles for them."""
+        split, classes = find_untitled(header, columns, rows)
+        found = {} if split is None or "split" in columns else {"split": split}
+        if "class" in columns or not classes:
+            return found
+        titles = " or ".join(text.quoted(header[n]) for n in classes)
+        if len(classes) > 1:
+            problem = f'has no column "class". Add one, or give that title to {titles}'
+            raise text.UnreadableFileError(self._builder.root / file, problem)
+        self._builder.report(
+            "annotation-unread",
+            f'no column is called "class", so the class is taken from {titles}',
+            file,
+            severity="warning",
+            why="It is the only column whose values may be classes.",
+            help='If that is right, rename it to "class". If not, remove it or add that column.',
+        )
+        return found | {"class": classes[0]}
 
     def _add_row(
         self,
@@ -69,8 +102,8 @@ class _Parser:
         header_length: int,
     ) -> None:
         row = {name: cells[n] if n < len(cells) else "" for name, n in columns.items()}
-        image, split = self._image(row["file"]), row.get("split", "")
-        sheet = sheets.setdefault((image, split), Sheet(image, split=split_named([split])))
+        image, split = self._image(row["file"]), split_named([row.get("split", "")]) or ""
+        sheet = sheets.setdefault((image, split), Sheet(image, subset=split))
         with sheet.reading(place):
             if not image:
                 message = f"the row {text.quoted(', '.join(cells))} names no image file"
@@ -95,11 +128,7 @@ class _Parser:
 
     def _image(self, written: str) -> str:
         """Return the path with its suffix, which ids lack, or "" if it cannot be an image."""
-        path = as_posix(written)
-        if path.lower().endswith(IMAGE_SUFFIXES):
-            return path
-        if suffix := self._suffixes.get(folded(name_of(path))):
-            return path + suffix
+        path = self._listing.with_image_suffix(as_posix(written))
         return path if re.search(r"\d|\.\w", path) else ""
 
 

@@ -7,10 +7,9 @@ import numpy as np
 from detsan.datasets import text
 from detsan.datasets.builder import Builder
 from detsan.datasets.drawn import Place, Sheet, build_dataset, parse_files, shapes
-from detsan.datasets.folders import Listing
+from detsan.datasets.folders import Listing, joined
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.sniffing import find_by_head
-from detsan.datasets.splits import split_named
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
 from detsan.datasets.xml_tree import Element, InvalidXmlError, parse_xml
@@ -25,6 +24,9 @@ def find_annotations(listing: Listing) -> list[str]:
 def read_cvat(source: Source) -> Dataset:
     builder = Builder(source.listing.root)
     sheets = parse_files(builder, "cvat", source.files, lambda f: _read_sheets(builder, f))
+    if not source.listing.images:
+        for of_file in sheets.values():
+            _move_into_subsets(of_file)
     return build_dataset(builder, source.listing, "cvat", Traits(), sheets)
 
 
@@ -41,9 +43,16 @@ def _read_sheets(builder: Builder, file: str) -> list[Sheet]:
     return [_read_sheet(image) for image in root.children if image.tag == "image"]
 
 
+def _move_into_subsets(sheets: list[Sheet]) -> None:
+    """Tell images apart by their folders: a name is unique only within its subset."""
+    if len({sheet.image for sheet in sheets}) < len(sheets):
+        for sheet in sheets:
+            sheet.image = sheet.image and joined(sheet.subset, sheet.image)
+
+
 def _read_sheet(image: Element) -> Sheet:
     about = image.attributes
-    sheet = Sheet(about.get("name", ""), split=split_named([about.get("subset", "")]))
+    sheet = Sheet(about.get("name", ""), subset=about.get("subset", ""))
     sheet.declare_size(about.get("height"), about.get("width"))
     with sheet.reading(Place(0, image.line)):
         if not sheet.image:
@@ -57,6 +66,7 @@ def _read_sheet(image: Element) -> Sheet:
                 sheet.add(element.attributes.get("label"), shape, place, group if is_part else None)
             elif element.tag != "tag":  # it describes the whole image
                 sheet.skip(element.tag, place)
+    sheet.join_groups()
     return sheet
 
 
@@ -81,16 +91,15 @@ def _read_shape(element: Element, size_hw: shapes.Size) -> shapes.Shape | None:
 
 def _painted(rle: str, box_xywh: list[float], size_hw: shapes.Size) -> shapes.Shape:
     """Read a mask, whose runs cover its box row by row, starting with background."""
-    height, width = shapes.whole_size((box_xywh[3], box_xywh[2]))
+    shapes.require_fit((box_xywh[3], box_xywh[2]), size_hw)
     try:
-        left, top = (int(np.int32(int(edge))) for edge in box_xywh[:2])
+        left, top, width, height = (int(np.int32(int(value))) for value in box_xywh)
         runs = [int(run) for run in rle.split(",")]
-        if min(runs) < 0 or sum(runs) != height * width:
+        if min(runs) < 0 or not width or sum(runs) != height * width:
             raise ValueError
     except (ValueError, OverflowError):
         raise InvalidRecordError("invalid-mask", "a mask's rle does not fit its box") from None
-    patch = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-    return shapes.painted(patch, left, top, size_hw)
+    return shapes.painted(np.cumsum(runs)[: len(runs) // 2 * 2], (left, top, width), size_hw)
 
 
 READER = Reader("CVAT XML", Rank.ORIGINAL, find_annotations, read_cvat, (".xml",))

@@ -1,5 +1,6 @@
 """Finds the images of sheets, and fills the table with their objects."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import TypeVar
@@ -10,8 +11,9 @@ from detsan.datasets import text
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.drawn.sheets import Place, Sheet
 from detsan.datasets.folders import Listing, as_posix, name_of
-from detsan.datasets.matching import in_same_folders, locate, split_of, split_of_source
+from detsan.datasets.matching import in_same_folders, locate_in_subset, split_of, split_of_source
 from detsan.datasets.split_lists import assign_splits
+from detsan.datasets.splits import split_named
 from detsan.datasets.table import NO_ID, Dataset, Traits
 from detsan.errors import DetsanError
 from detsan.findings import Finding, counted
@@ -101,9 +103,9 @@ class _Filler:
         sheets = sorted((sheet for sheet in sheets if sheet.image), key=attrgetter("image"))
         files, split = [sheet.image for sheet in sheets], None
         if not self._traits.file_per_image:
-            files, split = locate(listing, list(map(as_posix, files)), file), split_of_source(file)
+            files, split = _locate_images(listing, sheets, file), split_of_source(file)
         for sheet, image_file in zip(sheets, files, strict=True):
-            own_split = sheet.split or split
+            own_split = split_named([sheet.subset]) or split
             image = builder.add_image(image_file, own_split)
             first_file, first = self._first.setdefault(image, (file, sheet))
             first_split = self.splits.setdefault(image, own_split)
@@ -148,6 +150,18 @@ class _Filler:
 
     def _record(self, place: Place, sheet: Sheet) -> str:
         return self._traits.record.format(**place._asdict(), image=name_of(sheet.image))
+
+
+def _locate_images(listing: Listing, sheets: list[Sheet], source: str) -> list[str]:
+    """Return each sheet's image file. Subsets may repeat a name, each in its own folder."""
+    written = defaultdict(list)
+    for sheet in sheets:
+        written[sheet.subset].append(as_posix(sheet.image))
+    files = {
+        subset: iter(locate_in_subset(listing, paths, source, subset))
+        for subset, paths in written.items()
+    }
+    return [next(files[sheet.subset]) for sheet in sheets]
 
 
 def _add_unannotated(builder: Builder, listing: Listing, traits: Traits) -> None:

@@ -1,19 +1,19 @@
 """Turns what labelling tools draw into boxes, polygons and masks. All lengths are in pixels."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from detsan.datasets import text
-from detsan.datasets.limits import MAX_PIXELS
-from detsan.datasets.run_lengths import Rle
-from detsan.datasets.segmentation import Polygon, compress, extent_of, is_drawable
+from detsan.datasets.limits import MAX_MASK_SIDE, MAX_PIXELS
+from detsan.datasets.run_lengths import Rle, runs_from_rows, union_of
+from detsan.datasets.segmentation import Polygon, compress, draw, extent_of
 from detsan.datasets.text import InvalidRecordError
-from detsan.targets.objects import Flags, Floats
+from detsan.targets.objects import Floats, Integers
 
 Size = tuple[float, float]  # height and width; NaN if unknown
 
@@ -72,7 +72,7 @@ def rectangle(box_xyxy: Sequence[float], degrees: float, pivot_xy: Sequence[floa
 
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Shape:
-    """An ellipse that is turned clockwise about its centre."""
+    """An ellipse that is turned clockwise about its center."""
     if not (radius_x > 0 and radius_y > 0):
         return Shape((x - radius_x, y - radius_y, x + radius_x, y + radius_y))
     angles = np.linspace(0, math.tau, _ELLIPSE_POINTS, endpoint=False)
@@ -80,23 +80,31 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float
     return polygon(_turned(rim, degrees) + np.array([x, y]))
 
 
-def painted(patch: Flags, left: int, top: int, size_hw: Size) -> Shape:
-    """The mask whose pixels are all in `patch`, which has its top left corner at this place."""
+def painted(edges: Integers, patch: tuple[int, int, int], size_hw: Size) -> Shape:
+    """A mask that is given row by row, as `runs_from_rows` takes it."""
+    whole = whole_size(size_hw)
+    with _drawing():
+        return _of_runs(runs_from_rows(edges, patch, whole), whole)
+
+
+def require_fit(patch_hw: Size, size_hw: Size) -> None:
+    """Raise `InvalidRecordError` if a mask's box is far larger than its image."""
     height, width = whole_size(size_hw)
-    xs, ys = np.nonzero(patch.T)
-    xs, ys = xs + left, ys + top
-    pixels = (xs * height + ys)[(xs >= 0) & (xs < width) & (ys >= 0) & (ys < height)]
-    # A run starts at a pixel and ends after one. Where two pixels touch, those edges cancel.
-    edges = np.setxor1d(pixels, pixels + 1)
-    runs = np.diff(edges[edges < height * width], prepend=0, append=height * width)
-    return _of_counts(compress(runs, (height, width))["counts"], (height, width))
+    if not (0 < patch_hw[0] <= 2 * height and 0 < patch_hw[1] <= 2 * width):
+        size = f"{patch_hw[1]:.0f} x {patch_hw[0]:.0f}"
+        message = f"a mask of {size} does not fit its image of {width} x {height}"
+        raise InvalidRecordError("invalid-mask", message)
 
 
 def whole_size(size_hw: Size) -> tuple[int, int]:
     """Return the size that a painted mask is drawn at. Raises `InvalidRecordError`."""
     height, width = size_hw
-    if not (height >= 1 and width >= 1 and height * width <= MAX_PIXELS):
+    if not (height >= 1 and width >= 1):
         raise InvalidRecordError("missing-size", "a mask's image has no valid width and height")
+    if height * width > MAX_PIXELS or max(size_hw) > MAX_MASK_SIDE:
+        limit = f"the limit is {MAX_PIXELS:,} pixels and {MAX_MASK_SIDE:,} per side"
+        message = f"a mask's image is {width:.0f} x {height:.0f}, and {limit}"
+        raise InvalidRecordError("mask-too-large", message)
     return int(height), int(width)
 
 
@@ -106,21 +114,23 @@ def union(parts: Sequence[Shape], size_hw: Size) -> Shape:
     masks = [part.as_mask() for part in parts]
     polygons = [outline for mask in masks if isinstance(mask, list) for outline in mask]
     if rles := [mask for mask in masks if isinstance(mask, Rle)]:
-        return _merged(rles, filter(is_drawable, polygons), whole_size(size_hw))
+        whole = whole_size(size_hw)
+        with _drawing():
+            return _of_runs(union_of([draw(polygons, whole), *map(Rle.runs, rles)]), whole)
     has_mask = any(part.mask is not None for part in parts)
     return Shape(box_around(corners).box_xyxy, polygons if has_mask else None)
 
 
-def _merged(rles: list[Rle], polygons: Iterable[Polygon], size_hw: tuple[int, int]) -> Shape:
-    masks = [compress(rle.runs(), size_hw) for rle in rles]
-    reach = 2 * max(size_hw)  # the rasteriser walks every edge, however long
-    for outline in polygons:
-        masks += coco_mask.frPyObjects([np.clip(outline, -reach, reach).tolist()], *size_hw)
-    return _of_counts(coco_mask.merge(masks)["counts"], size_hw)
+@contextmanager
+def _drawing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRecordError("mask-too-large", f"a mask cannot be drawn: {error}") from error
 
 
-def _of_counts(counts: bytes, size_hw: tuple[int, int]) -> Shape:
-    rle = Rle(size_hw, counts.decode())
+def _of_runs(runs: Integers, size_hw: tuple[int, int]) -> Shape:
+    rle = Rle(size_hw, compress(runs, size_hw)["counts"].decode())
     return Shape(extent_of(rle), rle)
 
 

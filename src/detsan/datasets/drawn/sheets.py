@@ -36,11 +36,11 @@ class Sheet:
 
     image: str = field(compare=False)  # the path as written
     size_hw: Size = field(default=(math.nan, math.nan), compare=False)
-    split: str | None = field(default=None, compare=False)
+    subset: str = field(default="", compare=False)  # it may name a split, and a folder of images
     objects: list[DrawnObject] = field(default_factory=list)
     findings: list[tuple[Place | None, Finding]] = field(default_factory=list, compare=False)
     lost_objects: bool = field(default=False, compare=False)  # so it is not background if empty
-    _groups: dict[Hashable, int] = field(default_factory=dict, compare=False)
+    _groups: dict[Hashable, tuple[int, list[Shape]]] = field(default_factory=dict, compare=False)
 
     def declare_size(self, height: Any, width: Any) -> None:
         with suppress(InvalidRecordError):
@@ -50,13 +50,21 @@ class Sheet:
         """Add an object, or a part of the one with the same name and `group`."""
         if not isinstance(name, str | int) or not (name := normalize("NFC", str(name).strip())):
             raise InvalidRecordError("missing-name", "a shape has no class")
-        count = len(self.objects)
-        row = count if group is None else self._groups.setdefault((name, group), count)
-        if row == count:
-            self.objects.append(DrawnObject(name, shape, place))
-        else:
-            first = self.objects[row]
-            self.objects[row] = replace(first, shape=union([first.shape, shape], self.size_hw))
+        if group is not None:
+            _, parts = self._groups.setdefault((name, group), (len(self.objects), []))
+            parts.append(shape)
+            if len(parts) > 1:
+                return
+        self.objects.append(DrawnObject(name, shape, place))
+
+    def join_groups(self) -> None:
+        """Give each object the union of its parts. Call it after the last `add` with a group."""
+        for row, parts in reversed(self._groups.values()):
+            if len(parts) > 1:
+                first = self.objects.pop(row)
+                with self.reading(first.place):
+                    self.objects.insert(row, replace(first, shape=union(parts, self.size_hw)))
+        self._groups.clear()
 
     def skip(self, kind: str, place: Place) -> None:
         """Note a valid shape that is no object, such as a line."""

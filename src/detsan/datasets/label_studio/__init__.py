@@ -1,1 +1,1 @@
-"""Reads Label Studio's JSON and JSON-MIN exports: a list of tasks, each with one image."""
+"""Reads Label Studio's JSON and JSON-MIN exports: a list of tasks, each with its images."""

@@ -1,4 +1,4 @@
-"""Finds each task's image, and chooses one of its annotations."""
+"""Finds each task's images, and chooses one of its annotations."""
 
 import re
 from contextlib import suppress
@@ -8,13 +8,13 @@ from urllib.parse import parse_qs, unquote
 from detsan.datasets.builder import Builder
 from detsan.datasets.drawn import Place, Sheet, build_dataset, parse_files
 from detsan.datasets.drawn.sheets import fields_of, items_of
-from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folded, name_of
+from detsan.datasets.folders import Listing, as_posix, folded, name_of
 from detsan.datasets.label_studio.regions import add_regions
+from detsan.datasets.label_studio.tasks import Results, by_image, full_tasks, target_of
 from detsan.datasets.pixels import UnreadableImageError, read_pixels
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.sniffing import find_by_head
 from detsan.datasets.table import Dataset, Traits
-from detsan.datasets.text import InvalidRecordError
 from detsan.findings import Finding
 
 _TRAITS = Traits(record="task {id}, result[{position}]")
@@ -33,8 +33,10 @@ def read_label_studio(source: Source) -> Dataset:
 
     def parse(file: str) -> list[Sheet]:
         content = builder.read_json(file)
-        tasks = content if isinstance(content, list) else [content]
-        return [_read_task(task, position, images) for position, task in enumerate(tasks)]
+        tasks = full_tasks(content if isinstance(content, list) else [content])
+        chosen = [_Task(entry, position) for position, entry in enumerate(tasks)]
+        targets = {t for task in chosen for t in map(target_of, task.results) if t is not None}
+        return [sheet for task in chosen for sheet in task.sheets(targets, images)]
 
     sheets = parse_files(builder, "label-studio", source.files, parse)
     return build_dataset(builder, source.listing, "label-studio", _TRAITS, sheets)
@@ -68,48 +70,44 @@ def _as_uploaded(name: str) -> str:
     return re.sub(r"[^-\w.]", "", folded(name).replace(" ", "_"))
 
 
-def _read_task(entry: Any, position: int, images: _Images) -> Sheet:
-    sheet = Sheet("")
-    written = entry.get("id") if isinstance(entry, dict) else None
-    number = written if isinstance(written, int) and abs(written) < 2**62 else position
-    with sheet.reading(Place(0, id=number)):
-        task = fields_of(entry, "a task")
-        if "data" not in task:
-            task = _from_minimal(task)
-        sheet.image = images.path_of(_address(fields_of(task["data"], "a task's data")))
-        results = _choose_results(sheet, task, Place(0, id=number))
-        sized = [r for r in results if isinstance(r, dict) and r.get("original_width")]
+class _Task:
+    """A task's data, and the results of the annotation that is read."""
+
+    def __init__(self, entry: Any, position: int) -> None:
+        written = entry.get("id") if isinstance(entry, dict) else None
+        number = written if isinstance(written, int) and abs(written) < 2**62 else position
+        self._place = Place(0, id=number)
+        self._whole = Sheet("")  # for the findings about all of its images
+        self._data: dict[str, Any] | None = None
+        self.results: list[Any] = []
+        with self._whole.reading(self._place):
+            self._data = fields_of(fields_of(entry, "a task")["data"], "a task's data")
+            self.results = _choose_results(self._whole, entry, self._place)
+
+    def sheets(self, targets: set[str], images: _Images) -> list[Sheet]:
+        if self._data is not None:
+            with self._whole.reading(self._place):
+                grouped = by_image(self._data, self.results, targets)
+                return [self._sheet(images, *item) for item in grouped.items()]
+        return [self._whole]
+
+    def _sheet(self, images: _Images, address: str, results: Results) -> Sheet:
+        sheet = Sheet(images.path_of(address), lost_objects=self._whole.lost_objects)
+        sheet.findings += self._whole.findings
+        sized = [r for _, r in results if isinstance(r, dict) and r.get("original_width")]
         if sized:
             sheet.declare_size(sized[0].get("original_height"), sized[0]["original_width"])
         elif results:
             sheet.declare_size(*images.size_of(sheet.image))
-        add_regions(sheet, results, number)
-    return sheet
-
-
-def _from_minimal(task: dict[str, Any]) -> dict[str, Any]:
-    """Rebuild a task from JSON-MIN, where the data and each tool's values are side by side."""
-    values = (v for items in task.values() if isinstance(items, list) for v in items)
-    results = [value | {"value": value} for value in values if isinstance(value, dict)]
-    is_annotated = results or task.get("annotation_id")
-    return {"data": task, "annotations": [{"result": results}] if is_annotated else []}
-
-
-def _address(data: dict[str, Any]) -> str:
-    """Return the image's address. The project chooses its key."""
-    texts = [value for value in data.values() if isinstance(value, str)]
-    images = [v for v in texts if any(p.lower().endswith(IMAGE_SUFFIXES) for p in v.split("?"))]
-    address = data.get("image") or next(iter(images), None)
-    if not isinstance(address, str):
-        raise InvalidRecordError("missing-file_name", "a task names no image")
-    return address
+        add_regions(sheet, results, self._place.id)
+        return sheet
 
 
 def _choose_results(sheet: Sheet, task: dict[str, Any], place: Place) -> list[Any]:
     """Return the results of the annotation marked as ground truth, or else of the latest."""
     written = task.get("annotations") or task.get("completions") or []
     annotations = [fields_of(a, "an annotation") for a in items_of(written, '"annotations"')]
-    annotations = [a for a in annotations if not a.get("was_cancelled")]
+    annotations = [a for a in annotations if not (a.get("was_cancelled") or a.get("skipped"))]
     if not annotations:
         message = f"task {place.id} was skipped or not yet annotated, so its image is not used"
         advice = "Annotate the task. For an image with no objects, submit an empty annotation."

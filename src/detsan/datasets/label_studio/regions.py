@@ -7,22 +7,23 @@ import numpy as np
 from detsan.datasets.drawn import Place, Sheet, shapes
 from detsan.datasets.drawn.sheets import UNNAMED_CLASS, fields_of
 from detsan.datasets.label_studio.brush import decode_brush
+from detsan.datasets.label_studio.tasks import Results, is_region
 from detsan.datasets.text import InvalidRecordError
 from detsan.findings import Finding
 
-_GEOMETRY = ("x", "points", "rle", "vertices", "imageDataURL")
 
-
-def add_regions(sheet: Sheet, results: list[Any], task: int) -> None:
+def add_regions(sheet: Sheet, results: Results, task: int) -> None:
     """Add each region once. Its class and its other fields may be separate results with its id."""
     regions: dict[str, tuple[Place, dict[str, Any]]] = {}
-    for position, result in enumerate(results):
+    for position, result in results:
         with sheet.reading(place := Place(position, id=task)):
             value = fields_of(fields_of(result, "a result").get("value", {}), "a result's value")
             _, region = regions.setdefault(str(result.get("id") or position), (place, {}))
+            if "labels" in region and isinstance(value.get("labels"), list):  # a second <Labels>
+                region[f"{position} labels"] = value["labels"]
             region |= value | region
     for place, region in regions.values():
-        if any(key in region for key in _GEOMETRY):  # the others describe the whole image
+        if is_region(region):
             with sheet.reading(place):
                 _add_region(sheet, region, place)
 
@@ -32,7 +33,14 @@ def _add_region(sheet: Sheet, region: dict[str, Any], place: Place) -> None:
         sheet.skip("keypoint" if "x" in region else "vector or bitmask", place)
         return
     lists = [names for key, names in region.items() if key.endswith("labels")]
-    # A project with a plain <Rectangle> has no labels at all.
+    # A project with a plain <Rectangle> has no labels, or asks for the class with <Choices>.
+    if not lists and region.get("choices"):
+        lists = [region["choices"]]
+        message = "a region has no label, so its class is taken from its choices"
+        advice = "If the choices are no classes, give each region a label."
+        sheet.findings.append(
+            (place, Finding("annotation-unread", message, "warning", help=advice))
+        )
     names = [name for names in lists if isinstance(names, list) for name in names]
     sheet.add(names[0] if names else None if lists else UNNAMED_CLASS, shape, place)
     if len(names) > 1:
@@ -43,8 +51,8 @@ def _add_region(sheet: Sheet, region: dict[str, Any], place: Place) -> None:
 
 def _read_shape(region: dict[str, Any], size_hw: shapes.Size) -> shapes.Shape | None:
     if "rle" in region:
-        patch = decode_brush(region["rle"], *shapes.whole_size(size_hw))
-        return shapes.painted(patch, 0, 0, size_hw)
+        height, width = shapes.whole_size(size_hw)
+        return shapes.painted(decode_brush(region["rle"], height, width), (0, 0, width), size_hw)
     scale_xy = np.array(size_hw[::-1]) / 100
     if not (scale_xy > 0).all():
         message = "a region has no original_width and original_height, and its image is unreadable"

@@ -14,6 +14,7 @@ from detsan.datasets.builder import Builder
 from detsan.datasets.drawn import Place, Sheet, build_dataset, shapes
 from detsan.datasets.drawn.sheets import fields_of, items_of
 from detsan.datasets.folders import Listing, as_posix, folded, name_of, stem_of
+from detsan.datasets.limits import MAX_EMBEDDED_PIXELS
 from detsan.datasets.matching import locate, pair
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.sniffing import by_folder
@@ -79,6 +80,7 @@ def _read_sheet(builder: Builder, file: str) -> Sheet:
         for position, entry in enumerate(items_of(document.get("shapes"), '"shapes"')):
             with sheet.reading(place := Place(position)):
                 _add_shape(sheet, fields_of(entry, "a shape"), place)
+    sheet.join_groups()
     return sheet
 
 
@@ -109,10 +111,21 @@ def _painted(encoded: Any, box: shapes.Shape, size_hw: shapes.Size) -> shapes.Sh
     try:
         left, top = (int(np.int32(int(edge))) for edge in box.box_xyxy[:2])
         with Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"]) as image:
+            _require_small(image.height, image.width, size_hw)
             patch = np.asarray(image.convert("L")) > 0
+    except InvalidRecordError:
+        raise
     except Exception as error:  # the decoders share no base class
         raise InvalidRecordError("invalid-mask", "a shape's mask cannot be decoded") from error
-    return shapes.painted(patch, left, top, size_hw)
+    edges = np.flatnonzero(np.diff(patch.ravel(), prepend=False, append=False))
+    return shapes.painted(edges, (left, top, patch.shape[1]), size_hw)
+
+
+def _require_small(height: int, width: int, size_hw: shapes.Size) -> None:
+    shapes.require_fit((height, width), size_hw)
+    if height * width > MAX_EMBEDDED_PIXELS:
+        message = f"a mask has {height * width:,} pixels, and the limit is {MAX_EMBEDDED_PIXELS:,}"
+        raise InvalidRecordError("mask-too-large", message)
 
 
 READER = Reader("LabelMe JSON", Rank.ORIGINAL, find_annotations, read_labelme)
