@@ -119,7 +119,7 @@ def test_a_path_that_works_on_one_computer_is_a_note(tmp_path, written, noted):
 
 def test_byte_order_marks_are_one_note(tmp_path):
     marked = codecs.BOM_UTF8 + ROW.encode()
-    write_yolo(tmp_path, {"train/a": marked, "train/b": marked, "train/c": f"{ROW} # fût"})
+    write_yolo(tmp_path, {"train/a": marked, "train/b": marked, "train/c": f"{ROW} # fût"}, None)
     findings = inspect(read_dataset(tmp_path)).findings()
     assert rules(findings) == ["file-encoding"]
     assert (findings[0].severity, findings[0].count) == ("note", 2)

@@ -17,7 +17,7 @@ FLAT = "0 0.5 0.5 0 0.2"
 
 def test_only_the_invalid_rows_change(source, repaired):
     rows = ["# by hand", f"{ROW}\t", "1\t0.9  0.50 0.4 .2 # edge", FLAT, ROW, "0 nan 0.5 0.1 0.1"]
-    write_yolo(source, {"train/a": "\r\n".join(rows), "train/b": ROW})
+    write_yolo(source, {"train/a": "\r\n".join(rows), "train/b": ROW}, None)
     copy = repaired(source)
     assert copy.text(LABELS) == f"# by hand\r\n{ROW}\t\r\n1\t0.850000  0.50 0.300000 .2 # edge\r\n"
     assert copy.touched == [LABELS]

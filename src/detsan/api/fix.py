@@ -57,7 +57,7 @@ def fix(
         )
     folder = None if diff or not out else Path(os.path.expanduser(out))
     with progress_bar("images") as progress:
-        job = RepairJob(path, source, masks, policy, unsafe_fixes, progress)
+        job = RepairJob(path, source, masks, policy, unsafe_fixes, progress, to)
         if to is not None and to != source.format:
             return convert(job, to, folder)
         return write_copy(job, folder) if folder else preview(job)

@@ -141,6 +141,7 @@ class Traits:
     mask_files: bool = False  # whether boxes and declared sizes are measured from mask files
     optional_files: bool = False  # whether an image with no annotation file is background
     record: str = ""  # names an object in its file, from its {id}, {position} and {image}
+    for_ultralytics: bool = False  # whether a data.yaml describes it
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,21 @@ from detsan.findings import Finding, Location
 
 CHANGE_LIST = "detsan-changes.json"
 SCHEMA = 1
+# These stand in place of a rule, for a change that no finding asked for.
+CONVERSION = "conversion"
+OUTSIDE_DATASET = "outside-dataset"
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """Text that changed. There is no text if a whole file was removed or rewritten."""
+    """Text that changed. There is no text if a whole file was removed, moved or rewritten."""
 
     file: str
     line: int | None = None
     before: str | None = None
     after: str | None = None
     removed: bool = False
+    moved_to: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,16 @@ class Rewrite:
     content: Callable[[], bytes]
 
 
-Edit = Splice | Removal | Rewrite
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Give a file another path, which must be free, and perhaps new bytes."""
+
+    file: str
+    target: str
+    content: Callable[[], bytes] | None = None
+
+
+Edit = Splice | Removal | Rewrite | Move
 
 
 @dataclass(frozen=True, slots=True)

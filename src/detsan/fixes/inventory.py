@@ -15,7 +15,7 @@ from detsan.datasets.table import Texts
 from detsan.datasets.yolo.config import Config, find_configs, find_names_file, read_config
 from detsan.errors import DetsanError
 from detsan.findings import Location
-from detsan.fixes.changes import CHANGE_LIST, Change
+from detsan.fixes.changes import CHANGE_LIST, OUTSIDE_DATASET, Change
 from detsan.fixes.outside import Boundary, is_class_file, is_image_name, is_list, is_readme
 
 _VERSION_CONTROL = (".git", ".hg", ".svn", ".dvc")  # they describe the source, not the copy
@@ -50,7 +50,7 @@ class Inventory:
         for place, path in self.left_out.items():
             why = "has none of its files" if os.path.isdir(path) else "is no image or annotation"
             reason = f"it leads to {os.path.realpath(path)}, which {why}"
-            yield Change("outside-dataset", action, reason, True, Location(place), None, ())
+            yield Change(OUTSIDE_DATASET, action, reason, True, Location(place), None, ())
 
     @property
     def config_file(self) -> str | None:

@@ -51,8 +51,10 @@ def _describe(change: Change) -> str:
 
 
 def _lines(difference: Difference) -> Iterator[str]:
-    if difference.removed:
+    if difference.removed or difference.moved_to:
         yield f"- the file {difference.file}"
+    if difference.moved_to:
+        yield f"+ the file {difference.moved_to}"
     for sign, text in (("-", difference.before), ("+", difference.after)):
         for line in dedent((text or "").lstrip(",").expandtabs(2)).strip("\r\n").splitlines():
             ending = " ..." if len(line) > _MAX_LINE_LENGTH else ""

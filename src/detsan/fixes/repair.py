@@ -19,7 +19,8 @@ from detsan.fixes.formats import EDITORS
 from detsan.fixes.inventory import Inventory, take_inventory
 from detsan.fixes.planning import guessable, plan
 from detsan.fixes.working_copy import ENCODING_RULE, WorkingCopy
-from detsan.lint import Inspection, Progress, inspect
+from detsan.formats import WritableFormat
+from detsan.lint import Progress, inspect
 from detsan.lint.faults import severity_rank
 
 _MAX_ROUNDS = 12  # an object gets one fix per round; none has needed even half this many
@@ -35,6 +36,7 @@ class RepairJob:
     policy: Policy
     unsafe: bool
     progress: Progress | None = None
+    to: WritableFormat | None = None
 
 
 def write_copy(job: RepairJob, out: Path) -> Repair:
@@ -63,11 +65,11 @@ def preview(job: RepairJob) -> Repair:
     return replace(repair, findings=tuple(_in_source(f, copy, inventory) for f in repair.findings))
 
 
-def repair_links(job: RepairJob, root: Path) -> tuple[Repair, Inspection, WorkingCopy]:
-    """Repair a folder of links to the source, and also return its last inspection."""
+def repair_links(job: RepairJob, root: Path) -> tuple[Repair, FixContext]:
+    """Repair a folder of links to the source, and also return its last inspection and editor."""
     inventory = take_inventory(job.path, job.dataset)
     copy = _make_copy(inventory, root, link=True)
-    return *_repair(job, inventory, copy), copy
+    return _repair(job, inventory, copy)
 
 
 def _make_copy(inventory: Inventory, root: Path, link: bool) -> WorkingCopy:
@@ -78,10 +80,10 @@ def _make_copy(inventory: Inventory, root: Path, link: bool) -> WorkingCopy:
     return copy
 
 
-def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> tuple[Repair, Inspection]:
+def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> tuple[Repair, FixContext]:
     source, policy = job.dataset, job.policy
     moved = inventory.moved(source, copy.root)
-    _make_self_contained(moved, inventory, copy, policy)
+    _make_self_contained(moved, inventory, copy, job)
     dataset = _read_copy(job, inventory, copy)
     _check_same(moved, dataset, copy)
     for rounds_left in reversed(range(_MAX_ROUNDS)):
@@ -99,18 +101,19 @@ def _repair(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> tuple[Re
     }
     findings = sorted(policy.apply(inspection.findings()), key=severity_rank)
     rules = () if job.unsafe else tuple(sorted(guessable(context, policy)))
-    return Repair(tuple(copy.changes), tuple(findings), rules, summary), inspection
+    return Repair(tuple(copy.changes), tuple(findings), rules, summary), context
 
 
 def _make_self_contained(
-    moved: Dataset, inventory: Inventory, copy: WorkingCopy, policy: Policy
+    moved: Dataset, inventory: Inventory, copy: WorkingCopy, job: RepairJob
 ) -> None:
-    editor = EDITORS[moved.format](copy, moved, inventory)
+    editor, policy = EDITORS[moved.format](copy, moved, inventory), job.policy
     if policy.wants(ENCODING_RULE):
         for file in dict.fromkeys(editor.text_files()):
             copy.save_as_utf8(file)
     fixes = (fix for fix in editor.fix_paths() if fix.required or policy.wants(fix.rule))
-    copy.apply(fixes, moved.images.file)
+    additions = editor.complete() if job.to == job.dataset.format else ()
+    copy.apply([*fixes, *additions], moved.images.file)
 
 
 def _read_copy(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Dataset:
@@ -141,7 +144,8 @@ def _in_source(finding: Finding, copy: WorkingCopy, inventory: Inventory) -> Fin
         if location is None:
             return None
         place = copy.in_source(copy.relative(location))
-        file = inventory.files.get(place.file, inventory.placement.root / place.file)
+        path = copy.first_path(place.file)
+        file = inventory.files.get(path, inventory.placement.root / path)
         return replace(place, file=str(file))
 
     return replace(

@@ -1,12 +1,15 @@
 """The safe fixes. They guess nothing, and lose nothing that a detector could learn from."""
 
+import os
+import posixpath
 from collections.abc import Iterator
 
 import numpy as np
 
 from detsan.fixes.context import FixContext, Fixer, rows_of
-from detsan.fixes.edits import Fix
+from detsan.fixes.edits import Fix, Move, Rewrite
 from detsan.fixes.geometry import boxes_to_write
+from detsan.fixes.image_formats import exact_replacement
 from detsan.lint.clipping import clip_boxes
 from detsan.lint.faults import Fault
 
@@ -59,8 +62,24 @@ def _declare_sizes(context: FixContext, fault: Fault) -> Iterator[Fix]:
             )
 
 
+def _change_formats(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    """Keep each image's stem, and so its labels. One whose new name is taken stays as it is."""
+    dataset, editor = context.dataset, context.editor
+    for image in rows_of(fault):
+        if not (new := exact_replacement(dataset.image_path(image))):
+            continue
+        file = dataset.images.file[image]
+        target = posixpath.splitext(file)[0] + new.suffix
+        if target == file:
+            yield context.fix(fault, image, new.action, [Rewrite(file, new.content)])
+        elif not os.path.lexists(dataset.root / target):
+            edits = [Move(file, target, new.content), *editor.lists.rename_image(image, target)]
+            yield context.fix(fault, image, new.action, edits)
+
+
 SAFE_FIXERS: dict[tuple[str, str], Fixer] = {
     ("images", "annotation-missing"): _declare_sizes,
+    ("images", "image-format"): _change_formats,
     ("images", "image-missing"): leave_out_images,
     ("images", "image-unreadable"): leave_out_images,
     ("objects", "box-not-finite"): drop_objects,

@@ -12,7 +12,7 @@ from detsan.datasets.limits import MAX_TEXT_BYTES
 from detsan.datasets.table import Texts
 from detsan.findings import Location
 from detsan.fixes.changes import Change, Difference
-from detsan.fixes.edits import Edit, Fix, Removal, Splice
+from detsan.fixes.edits import Edit, Fix, Move, Removal, Splice
 from detsan.fixes.plain_text import PlainText, read_as_plain_text
 
 ENCODING_RULE = "file-encoding"
@@ -31,6 +31,7 @@ class WorkingCopy:
         self._texts: dict[str, PlainText] = {}
         self._line_starts: dict[str, list[int]] = {}
         self._source_lines: dict[str, list[int]] = {}  # for the files that have lost lines
+        self._first_paths: dict[str, str] = {}  # for the files that have moved
 
     def text(self, file: str) -> str:
         """Return the text that splice offsets refer to; "" for a file that is not in the copy."""
@@ -51,6 +52,10 @@ class WorkingCopy:
         if location.line is None or location.line > len(lines):
             return location
         return replace(location, line=lines[location.line - 1])
+
+    def first_path(self, file: str) -> str:
+        """Return the path that a file had before it was moved."""
+        return self._first_paths.get(file, file)
 
     def save_as_utf8(self, file: str) -> None:
         """Save a text file as plain UTF-8, unless it already is, or is not valid text."""
@@ -110,6 +115,8 @@ class WorkingCopy:
         )
 
     def _difference(self, edit: Edit) -> Difference:
+        if isinstance(edit, Move):
+            return Difference(edit.file, moved_to=edit.target)
         if not isinstance(edit, Splice):
             return Difference(edit.file, removed=isinstance(edit, Removal))
         line = None if _is_json(edit.file) else bisect(self._starts(edit.file), edit.start)
@@ -124,6 +131,8 @@ class WorkingCopy:
             elif isinstance(edit, Removal):
                 (self.root / edit.file).unlink(missing_ok=True)
                 self.files.discard(edit.file)
+            elif isinstance(edit, Move):
+                self._move(edit)
             else:
                 self.write(edit.file, edit.content())
         for file, of_file in splices.items():
@@ -133,6 +142,17 @@ class WorkingCopy:
             self._save(file, _spliced(self.text(file), of_file))
         self._texts.clear()
         self._line_starts.clear()
+
+    def _move(self, move: Move) -> None:
+        if move.content:
+            self.write(move.file, move.content())
+        (self.root / move.target).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / move.file).rename(self.root / move.target)
+        self.files.remove(move.file)
+        self.files.add(move.target)
+        self._first_paths[move.target] = self.first_path(move.file)
+        if lines := self._source_lines.pop(move.file, None):
+            self._source_lines[move.target] = lines
 
     def _save(self, file: str, text: str) -> None:
         if problem := self._read(file).problem:
@@ -174,18 +194,22 @@ class _Reservations:
             if isinstance(edit, Splice):
                 insort(self._spans[edit.file], (edit.start, edit.end))
             else:
-                self._whole_files.add(edit.file)
+                self._whole_files.update(_paths_of(edit))
         return True
 
     def _collides(self, edit: Edit) -> bool:
         spans = self._spans[edit.file]
         if not isinstance(edit, Splice):
-            return edit.file in self._whole_files or bool(spans)
+            return not self._whole_files.isdisjoint(_paths_of(edit)) or bool(spans)
         place = bisect(spans, (edit.start, edit.end))
         return edit.file in self._whole_files or any(
             (start < edit.end and edit.start < end) or (start, end) == (edit.start, edit.end)
             for start, end in spans[max(place - 1, 0) : place + 1]
         )
+
+
+def _paths_of(edit: Edit) -> list[str]:
+    return [edit.file, edit.target] if isinstance(edit, Move) else [edit.file]
 
 
 def _is_json(file: str) -> bool:

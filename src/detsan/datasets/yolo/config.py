@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 SUFFIXES = (".yaml", ".yml", ".data")
 NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.txt")
 
-_CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.MULTILINE)
+_CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.I | re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
 _MAX_CLASSES = (
     1_000_000  # without `names`, a file of a few bytes could ask for any amount of memory
 )
+_MAX_KEYPOINTS = 10_000
 NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 
@@ -32,9 +34,40 @@ class Config:
     base: str = ""  # data.yaml's `path`
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
     names: dict[int, str] = field(default_factory=dict)
-    keypoints: bool = False  # whether the numbers after a box are keypoints, not a polygon
     names_file: Path | None = None  # if `names` is a path
+    keys: tuple[str, ...] = ()  # as written
+    settings: dict[str, Any] = field(default_factory=dict)  # by lowercase key; scalars are strings
     error: text.UnreadableFileError | None = None  # why nothing could be read from `path`
+
+    @property
+    def for_ultralytics(self) -> bool:
+        """Whether this is a readable data.yaml. Darknet finds and reads files in other ways."""
+        return bool(self.settings and self.path and self.path.suffix.lower() != ".data")
+
+    @property
+    def keypoints(self) -> bool:
+        """Whether the numbers after a box are keypoints, not a polygon."""
+        return "kpt_shape" in self.settings
+
+    @cached_property
+    def keypoint_shape(self) -> tuple[int, int] | None:
+        """The number of keypoints and of values for each, if `kpt_shape` is valid."""
+        match _whole_numbers(self.settings.get("kpt_shape")):
+            case [count, 2 | 3 as width] if 0 < count <= _MAX_KEYPOINTS:
+                return count, width
+        return None
+
+    def keypoint_names(self, category: int) -> list[str]:
+        """Return the names that `kpt_names` gives the keypoints of a class, if any."""
+        names = self.settings.get("kpt_names")
+        names = names.get(str(category)) if isinstance(names, dict) else names
+        return names if isinstance(names, list) and all(map(is_given, names)) else []
+
+    @property
+    def flip_order(self) -> tuple[int, ...]:
+        """What each keypoint becomes in a mirrored image; empty unless `flip_idx` is valid."""
+        order, shape = _whole_numbers(self.settings.get("flip_idx")), self.keypoint_shape
+        return tuple(order if shape and max(order, default=0) < len(order) == shape[0] else ())
 
     def resolve(self, written: str) -> Path | None:
         """Resolve a path as written, or else by its longest ending that exists here."""
@@ -69,7 +102,8 @@ def read_config(path: Path) -> Config:
 
 
 def _read_config(path: Path) -> Config:
-    settings = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
+    written = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
+    settings = {key.lower(): value for key, value in written.items()}
     if not settings:
         raise text.UnreadableFileError(path, NO_DATASET)
     splits: dict[str, list[str]] = {}
@@ -80,7 +114,7 @@ def _read_config(path: Path) -> Config:
     base = as_posix(settings["path"]) if is_given(settings.get("path")) else ""
     names_file = _named_file(Config(path, base), settings.get("names"))
     names = (names_file and _read_names(names_file)) or _names(path, settings)
-    return Config(path, base, splits, names, "kpt_shape" in settings, names_file)
+    return Config(path, base, splits, names, names_file, tuple(written), settings)
 
 
 def find_names_file(listing: Listing) -> Path | None:
@@ -137,7 +171,7 @@ def _yaml_settings(path: Path) -> dict[str, Any]:
         raise text.UnreadableFileError(path, f"is not valid YAML: {problem}", line) from error
     if not isinstance(settings, dict):
         raise text.UnreadableFileError(path, NO_DATASET)
-    return {key.strip().lower(): value for key, value in settings.items()}
+    return {key.strip(): value for key, value in settings.items()}
 
 
 def _check_limits(path: Path, content: str) -> None:
@@ -157,7 +191,7 @@ def _check_limits(path: Path, content: str) -> None:
 
 def _darknet_settings(path: Path) -> dict[str, Any]:
     pairs = (line.partition("=") for _, line in text.numbered_lines(text.read_text(path)))
-    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+    return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 def _named_file(config: Config, written: Any) -> Path | None:
@@ -188,6 +222,12 @@ def whole_number(value: Any) -> int | None:
     """Read a setting such as 3 or 3.0. Return None for anything else."""
     match = re.fullmatch(r"(\d{1,100})(\.0*)?", value) if isinstance(value, str) else None
     return int(match[1]) if match else None
+
+
+def _whole_numbers(value: Any) -> list[int]:
+    """Read a list of whole numbers. Return an empty list for anything else."""
+    numbers = list(map(whole_number, value)) if isinstance(value, list) else []
+    return [] if None in numbers else [number or 0 for number in numbers]
 
 
 def _read_names(path: Path) -> dict[int, str]:

@@ -4,11 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from detsan.datasets import text
-from detsan.datasets.builder import Builder, Record
+from detsan.datasets.builder import Builder
 from detsan.datasets.folders import (
     IMAGE_SUFFIXES,
     Listing,
@@ -40,8 +41,13 @@ from detsan.datasets.yolo.config import (
     find_names,
     read_config,
 )
-from detsan.datasets.yolo.rows import looks_like_labels, parse_row
+from detsan.datasets.yolo.config_rules import check_config
+from detsan.datasets.yolo.labels import add_labels
+from detsan.datasets.yolo.layout_rules import check_layout
+from detsan.datasets.yolo.rows import looks_like_labels
+from detsan.datasets.yolo.ultralytics import label_path
 from detsan.errors import DetsanError
+from detsan.findings import Finding
 from detsan.targets import BoxConvention
 
 _FILES_TO_SNIFF = 20
@@ -99,6 +105,9 @@ def _read(listing: Listing, config: Config) -> Dataset:
     listed = [image.file for image in builder.images]
     label_files = [f for f in listing.with_suffix(".txt") if name_of(f).lower() not in NAME_FILES]
     pairs = pair(label_files, sorted({*listed, *listing.images}))
+    if config.for_ultralytics:  # of two files with an image's name, read the one that it reads
+        texts = set(listing.with_suffix(".txt"))
+        pairs |= {image: file for image in listed if (file := label_path(image)) in texts}
     if not (listed or listing.images):
         pairs = {_image_for(file): file for file in label_files if _holds_labels(builder, file)}
         _add_unlisted_images(builder, listing, list(pairs))
@@ -107,9 +116,14 @@ def _read(listing: Listing, config: Config) -> Dataset:
     if config.error and not builder.images:
         raise config.error
 
+    refused: list[Finding] = []
     for image, entry in enumerate(builder.images):
         if label_file := pairs.get(entry.file):
-            _add_labels(builder, image, label_file, config.keypoints)
+            refused += add_labels(builder, image, label_file, config)
+    if config.for_ultralytics:
+        named = [(split, listing.relative(place)) for split, place in places]
+        refused += check_config(config, {split for split, _ in places})
+        refused += check_layout(builder, config, named, pairs)
     folders = {folder_of(pairs.get(image.file, image.file)) for image in builder.images}
     folders |= {listing.relative(place) for _, place in places}
     if not places:
@@ -117,7 +131,9 @@ def _read(listing: Listing, config: Config) -> Dataset:
     _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
     used = {record.category_id for record in builder.records if record.category_id >= 0}
     names = config.names or find_names(listing) or {number: str(number) for number in used}
-    return builder.finish("yolo", _TRAITS, BoxConvention("cxcywh", relative=True), names)
+    traits = replace(_TRAITS, for_ultralytics=config.for_ultralytics)
+    dataset = builder.finish("yolo", traits, BoxConvention("cxcywh", relative=True), names)
+    return replace(dataset, compatibility=(*dataset.compatibility, *refused))
 
 
 def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
@@ -162,9 +178,7 @@ def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
                 listed = {folder_of(as_posix(entry)) for entry in _entries(text.read_text(place))}
                 folders |= {listing.relative(place.parent / folder) for folder in listed}
     outside = [folder for folder in folders if os.path.isabs(folder)]
-    label_folders = [
-        "/labels/".join(f"{folder}/".rsplit("/images/", 1)).rstrip("/") for folder in outside
-    ]
+    label_folders = [folder_of(label_path(f"{folder}/any.jpg")) for folder in outside]
     files = [
         joined(folder, file)
         for folder in {*outside, *label_folders}
@@ -211,31 +225,14 @@ def _add_unlisted_images(builder: Builder, listing: Listing, images: list[str]) 
     assign_splits(builder, listing)
 
 
-def _add_labels(builder: Builder, image: int, file: str, keypoints: bool) -> None:
-    entry, before = builder.images[image], len(builder.records)
-    source = entry.source = builder.add_source(file)
-    try:
-        lines = text.numbered_lines(builder.read_text(file))
-    except text.UnreadableFileError as error:
-        builder.report_syntax(error.cause, f"{name_of(file)} {error.problem}", file, image=image)
-        entry.damaged = True
-        return
-    for position, (line, content) in enumerate(lines):
-        try:
-            category, box, polygon = parse_row(content, keypoints)
-        except text.InvalidRecordError as error:
-            builder.report_syntax(error.cause, error.message, file, line=line, image=image)
-        else:
-            record = Record(image, box, category, source, position, line, segmentation=polygon)
-            builder.records.append(record)
-    entry.damaged = bool(lines) and len(builder.records) == before
-
-
 def _report_orphans(builder: Builder, unpaired: list[str], folders: set[str]) -> None:
     """Report label files with no image, in the dataset's folders or the matching label folders."""
     keys = set(map(folder_key, folders))
+    # A second file for one image is passed over, and reported as that.
+    images = {(folder_key(folder_of(image.file)), stem_of(image.file)) for image in builder.images}
     for file in unpaired:
-        if folder_key(folder_of(file)) in keys and _holds_labels(builder, file):
+        key = folder_key(folder_of(file))
+        if key in keys and (key, stem_of(file)) not in images and _holds_labels(builder, file):
             builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)
 
 

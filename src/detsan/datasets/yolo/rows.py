@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,12 +10,17 @@ from detsan.datasets import text
 from detsan.datasets.text import InvalidRecordError
 from detsan.findings import counted
 
-Row = tuple[int, list[float], bytes]  # the class, its cxcywh box, and its polygon as COCO's JSON
-
 _NUMBER = r"[-+]?[\d.,]+(?:e[-+]?\d+)?"
 _ROW = re.compile(rf"\s*\d+(?:\.0*(?:e\+0+)?)?(?:[ \t]+{_NUMBER}){{4,}}\s*", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
 _MAX_CLASS = 2**31
+
+
+class Row(NamedTuple):
+    category: int
+    box: list[float]  # cxcywh
+    polygon: bytes  # as COCO's JSON
+    keypoints: list[float]
 
 
 def looks_like_labels(head: str) -> bool:
@@ -25,7 +31,7 @@ def parse_row(line: str, keypoints: bool) -> Row:
     """Parse one row. Raises `InvalidRecordError` if it cannot be read."""
     category, values = read_numbers(line)
     if len(values) == 4 or (keypoints and len(values) > 4):
-        return category, values[:4], b""
+        return Row(category, values[:4], b"", values[4:])
     if _has_keypoints(values):
         raise InvalidRecordError(
             "keypoints",
@@ -38,8 +44,8 @@ def parse_row(line: str, keypoints: bool) -> Row:
             "value-count", f"a row has {count}, but a box needs 5: class, x, y, width and height"
         )
     if not all(map(math.isfinite, values)):
-        return category, [math.nan] * 4, b""
-    return category, polygon_box(values), msgspec.json.encode([values])
+        return Row(category, [math.nan] * 4, b"", [])
+    return Row(category, polygon_box(values), msgspec.json.encode([values]), [])
 
 
 def _has_keypoints(values: list[float]) -> bool:

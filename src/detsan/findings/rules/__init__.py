@@ -16,6 +16,7 @@ from detsan.findings.rules import (
     numerics,
     operators,
     setup,
+    yolo,
 )
 from detsan.findings.rules.rule import Rule, Severity
 from detsan.findings.wording import suggestion
@@ -29,6 +30,7 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
     "Targets and masks": masks.RULES,
     "Keypoints": keypoints.RULES,
     "Images and files": images.RULES,
+    "YOLO datasets": yolo.RULES,
     "Operators": operators.RULES,
     "Numerics": numerics.RULES,
     "Learning": learning.RULES,

@@ -12,6 +12,22 @@ RULES = (
         example="keypoints = [[[nan, 14, 2], [30, 18, 2]]]  # x, y, visibility",
     ),
     Rule(
+        "keypoint-units",
+        "error",
+        summary="Keypoints are in pixels, where 0..1 is expected.",
+        why="A loader skips the image, or the model learns points far outside it.",
+        help="Divide each x by the image's width, and each y by its height.",
+        example="0 0.3 0.3 0.2 0.2 30 24 2 35 28 2",
+    ),
+    Rule(
+        "keypoint-outside-image",
+        "warning",
+        summary="A keypoint lies outside its image.",
+        why="A loader skips the image, even if the keypoint is marked as not labeled.",
+        help="Give a missing keypoint the coordinates 0, 0 and the visibility 0.",
+        example="0 0.3 0.3 0.2 0.2 -1 -1 0 0.35 0.35 2",
+    ),
+    Rule(
         "keypoint-box-mismatch",
         "warning",
         summary="All of an object's visible keypoints lie far outside its box.",

@@ -8,7 +8,11 @@ import numpy as np
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import is_drawable
 from detsan.fixes.conversion.output import Output
+from detsan.fixes.formats.editor import rounded
 from detsan.fixes.geometry import polygon_area
+
+# The `loadRes` of pycocotools 2.0.9 and 2.0.10 fails on a file without `info`.
+_HEAD = {"info": {"description": "Written by detsan fix"}, "licenses": []}
 
 
 def write_coco(output: Output) -> None:
@@ -17,7 +21,11 @@ def write_coco(output: Output) -> None:
     # Most trainers of COCO keep class 0 for the background.
     shift = int(dataset.category_ids[:1] == (0,))
     ids = [category + shift for category in dataset.category_ids]
-    categories = [{"id": n, "name": name} for n, name in zip(ids, dataset.class_names, strict=True)]
+    categories = [_category(output, label, number) for label, number in enumerate(ids)]
+    skeletons = output.skeletons.values()
+    if {s.flip_order for s in skeletons} - {(), *(s.mirrored_by_names() for s in skeletons)}:
+        reason = "COCO has no place for it, and the keypoints' names do not show it"
+        output.note_dataset("leave out flip_idx", reason)
     for split in dataset.splits:
         images, annotations = [], []
         for image in output.images_of(split):
@@ -25,8 +33,28 @@ def write_coco(output: Output) -> None:
             images.append(entry | _size(output, image))
             annotations += [_annotation(output, row, ids) for row in output.objects_of(image)]
         if images:
-            document = {"images": images, "categories": categories, "annotations": annotations}
+            document = _HEAD | {
+                "images": images,
+                "categories": categories,
+                "annotations": annotations,
+            }
             output.write(f"annotations/instances_{split}.json", msgspec.json.encode(document))
+
+
+def _category(output: Output, label: int, number: int) -> dict[str, Any]:
+    category = {"id": number, "name": output.dataset.class_names[label]}
+    if not (skeleton := output.skeletons.get(label)):
+        return category
+    names = skeleton.names or [f"keypoint_{n}" for n in range(skeleton.count)]
+    return category | {"keypoints": names, "skeleton": skeleton.edges or []}
+
+
+def _keypoints(output: Output, row: int) -> dict[str, Any]:
+    points = output.keypoints_of(row)
+    if not output.skeletons:
+        return {}
+    values = list(map(rounded, points.ravel().tolist()))
+    return {"keypoints": values, "num_keypoints": int(np.count_nonzero(points[:, 2]))}
 
 
 def _size(output: Output, image: int) -> dict[str, int]:
@@ -60,4 +88,5 @@ def _annotation(output: Output, row: int, ids: list[int]) -> dict[str, Any]:
         "area": round(area, 4) if np.isfinite(area) else 0,
         "iscrowd": int(objects.crowd[row]),
         "segmentation": mask or [],
+        **_keypoints(output, row),
     }

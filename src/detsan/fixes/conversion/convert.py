@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from detsan.datasets import Dataset, read_dataset
 from detsan.errors import DetsanError
 from detsan.findings import Finding
+from detsan.findings.rules import GROUPS
 from detsan.fixes.changes import CHANGE_LIST, Change, Repair, change_list
 from detsan.fixes.conversion.coco import write_coco
 from detsan.fixes.conversion.output import Output
@@ -26,9 +27,11 @@ from detsan.lint.faults import condense
 
 _WRITERS: dict[WritableFormat, Callable[[Output], None]] = {"coco": write_coco, "yolo": write_yolo}
 _OTHER_FIELDS = (
-    "only images, splits, classes, boxes and masks are written; any keypoints, attributes, tags, "
+    "only images, splits, classes, boxes, masks and keypoints are written; any attributes, tags, "
     "ids and other files stay in the source"
 )
+# What only Ultralytics refuses in the source needs no repair, since the writers make new files.
+_YOLO_ONLY = (*(rule.name for rule in GROUPS["YOLO datasets"]), "keypoint-outside-image")
 
 
 def convert(job: RepairJob, to: WritableFormat, out: Path | None) -> Repair:
@@ -51,9 +54,13 @@ def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None
     if source.format not in EDITORS:
         stage = Output(inspect(source, "decode", job.progress), scratch / "coco", link=True)
         write_coco(stage)
-        job = replace(job, path=stage.root, dataset=_read_back(stage, "coco"), masks=None)
-    repair, inspection, copy = repair_links(job, scratch / "repaired" / (source.name or "copy"))
-    output = Output(inspection, out or scratch / "converted", link=out is None)
+        job = replace(job, path=stage.root, dataset=_read_back(stage, "coco"), masks=None, to=None)
+    repair, context = repair_links(
+        replace(job, policy=replace(job.policy, ignore=(*job.policy.ignore, *_YOLO_ONLY))),
+        scratch / "repaired" / (source.name or "copy"),
+    )
+    inspection, editor = context.inspection, context.editor
+    output = Output(inspection, out or scratch / "converted", link=out is None, editor=editor)
     _WRITERS[to](output)
     output.note_dataset(f"write the dataset as {to.upper()}", _OTHER_FIELDS)
     written = _read_back(output, to)
@@ -61,12 +68,13 @@ def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None
         reason = f"they keep their order and names, and start at {written.category_ids[0]}"
         output.note_dataset("renumber the classes", reason)
 
-    provenance = Provenance(source, copy, stage)
+    provenance = Provenance(source, editor.copy, stage)
     changes += map(provenance.of_source_change, stage.changes if stage else ())
-    changes += map(provenance.of_repair, repair.changes)
+    # Paths were corrected only so that the temporary copy could be read.
+    changes += [provenance.of_repair(c) for c in repair.changes if c.rule != "path-not-portable"]
     changes += map(provenance.of_conversion, output.changes)
     # Records that could not be read are not in the copy, so checking it would not show them.
-    unread = source.findings if stage else map(provenance.of_finding, inspection.dataset.findings)
+    unread = source.findings if stage else map(provenance.of_finding, _unread(inspection.dataset))
     left = inspect(written, "decode", job.progress).findings()
     if out is None:  # the preview's folder will be gone
         left = tuple(_inside(finding, output.root) for finding in left)
@@ -78,6 +86,12 @@ def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None
     }
     findings = condense(job.policy.apply([*unread, *left]))
     return Repair(tuple(changes), findings, repair.guessable, summary)
+
+
+def _unread(dataset: Dataset) -> list[Finding]:
+    """Return the findings about records and keypoints that could not be written."""
+    about_keypoints = ("target-count-mismatch", "keypoint-units")
+    return [*dataset.findings, *(f for f in dataset.compatibility if f.rule in about_keypoints)]
 
 
 def _read_back(output: Output, format: WritableFormat) -> Dataset:

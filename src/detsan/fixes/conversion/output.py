@@ -2,36 +2,41 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from detsan.datasets.folders import folded, name_of, stem_of
+from detsan.datasets.folders import folded
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import Polygon, parse
 from detsan.findings import Location
-from detsan.fixes.changes import Change
+from detsan.fixes.changes import CONVERSION, Change
+from detsan.fixes.formats import Editor
+from detsan.fixes.image_formats import eight_bit_replacement, exact_replacement
 from detsan.fixes.outside import holds_image
 from detsan.lint import Inspection
 from detsan.targets.objects import Floats
-
-CONVERSION = "conversion"  # in place of a rule, for a change that no finding asked for
 
 
 class Output:
     """Locations in `changes` are those of the inspected dataset."""
 
-    def __init__(self, inspection: Inspection, root: Path, *, link: bool) -> None:
+    def __init__(
+        self, inspection: Inspection, root: Path, *, link: bool, editor: Editor | None = None
+    ) -> None:
+        """Keypoints are read through `editor`."""
         self.inspection, self.dataset, self.root = inspection, inspection.dataset, root
         self.changes: list[Change] = []
         self.origins: dict[str, int] = {}  # the image row of each file that was added
         self.size_hw = inspection.image_size_hw
         with np.errstate(all="ignore"):
             self.pixels_xyxy: Floats = inspection.objects().pixels_xyxy
-        self._link = link
-        self._stems: set[tuple[str, str]] = set()
+        skeletons = editor.skeletons() if editor else {}
+        self.skeletons = {label: each for label, each in skeletons.items() if each.count}
+        self._link, self._editor = link, editor if skeletons else None
+        self._stems = Counter[tuple[str, str]]()
 
     def images_of(self, split: str) -> Iterator[int]:
         """Yield a split's images, without those that would wrongly become background."""
@@ -64,24 +69,60 @@ class Output:
         size_xy = self.size_hw[objects.image[row], ::-1]
         return [(np.resize(size_xy, len(p)) * p).round(4).tolist() for p in mask]
 
-    def add_image(self, image: int, folder: str) -> str:
+    def keypoints_of(self, row: int) -> Floats:
+        """Return (K, 3) x and y in pixels, and visibility. K is that of the object's class.
+
+        A keypoint that is not labeled is all zeros.
+        """
+        if not self._editor:
+            return np.zeros((0, 3))
+        objects = self.dataset.objects
+        skeleton = self.skeletons.get(int(objects.label[row]))
+        zeros = np.zeros((skeleton.count if skeleton else 0, 3))
+        try:
+            points = self._editor.keypoints(row)
+            if points[:, 2].any() and len(points) != len(zeros):
+                raise ValueError(f"it has {len(points)}, but its class has {len(zeros)}")
+        except ValueError as error:
+            self.note_object(row, "leave out an object's keypoints", str(error))
+            return zeros
+        if self.dataset.convention.relative:
+            points = points * [*self.size_hw[objects.image[row], ::-1], 1]
+        return np.where(points[:, 2:] > 0, points, 0) if points[:, 2].any() else zeros
+
+    def add_image(self, image: int, folder: str, *, for_ultralytics: bool = False) -> str:
         """Copy an image into a folder, and return its name there. No two names share a stem."""
-        name = name_of(self.dataset.images.file[image])
-        first, suffix = stem_of(name), name.removeprefix(stem_of(name))
-        stems = (f"{first}_{number}" if number > 1 else first for number in count(1))
-        stem = next(stem for stem in stems if (folder, folded(stem)) not in self._stems)
-        self._stems.add((folder, folded(stem)))
-        if stem != first:
-            self.note_image(image, "rename an image", f"its name is taken, so it is {stem}{suffix}")
-        source, target = self.dataset.image_path(image), self.root / folder / (stem + suffix)
+        source = self.dataset.image_path(image)
+        is_image = holds_image(source)  # if not, it is not copied, and so reported as missing
+        new = None
+        if for_ultralytics and is_image:
+            new = exact_replacement(source) or eight_bit_replacement(source)
+        stem = self._free_stem(source.stem, folder)
+        target = self.root / folder / (stem + (new.suffix if new else source.suffix))
+        if stem != source.stem:
+            reason = f"its name is taken or hidden, so it is {target.name}"
+            self.note_image(image, "rename an image", reason)
         self.origins[f"{folder}/{target.name}"] = image
         target.parent.mkdir(parents=True, exist_ok=True)
-        if holds_image(source):  # or it is reported as missing
-            if self._link and os.name != "nt":
-                target.symlink_to(os.path.abspath(source))
-            else:
-                shutil.copyfile(source, target)
+        if new:
+            self.note_image(image, new.action, f"{new.reason}, so it is {target.name}")
+            target.write_bytes(new.content())
+        elif is_image and self._link and os.name != "nt":
+            target.symlink_to(os.path.abspath(source))
+        elif is_image:
+            shutil.copyfile(source, target)
         return target.name
+
+    def _free_stem(self, wanted: str, folder: str) -> str:
+        first = wanted.lstrip(".") or "image"
+        number = self._stems[folder, folded(first)]  # the lower numbers are taken
+        stem = f"{first}_{number + 1}" if number else first
+        while (folder, folded(stem)) in self._stems:
+            number += 1
+            stem = f"{first}_{number + 1}"
+        self._stems[folder, folded(stem)] = 1
+        self._stems[folder, folded(first)] = number + 1
+        return stem
 
     def write(self, file: str, content: bytes) -> None:
         (self.root / file).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,9 @@
 """Writes a dataset as data.yaml, images/SPLIT/ and labels/SPLIT/."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
@@ -13,17 +16,25 @@ from detsan.datasets.splits import UNSPLIT
 from detsan.errors import DetsanError
 from detsan.fixes.conversion.outlines import join, trace
 from detsan.fixes.conversion.output import Output
+from detsan.fixes.conversion.yolo_pose import keypoint_words, pose_settings
 from detsan.fixes.formats.yolo.rows import format_number
 from detsan.fixes.geometry import clip_polygon, from_xyxy
 from detsan.targets.objects import Floats
 
 _BOX_TOLERANCE_PX = 1.0
+_ABOUT_PATH = "# If you move this folder, update `path`, or remove it: only YOLOv5 needs it.\n"
 
 
 def write_yolo(output: Output) -> None:
-    dataset, config = output.dataset, dict[str, object]()
+    dataset = output.dataset
+    config: dict[str, object] = {"path": Path(os.path.abspath(output.root)).as_posix()}
     unfit = dict(_unfit_images(output))
     has_polygons = bool((dataset.objects.has_mask & ~dataset.objects.crowd).any())
+    if has_polygons and output.skeletons:
+        output.note_dataset(
+            "leave out the masks", "a YOLO row holds a polygon or keypoints, not both"
+        )
+        has_polygons = False
     for split in dataset.splits:
         name = "train" if split == UNSPLIT and "train" not in dataset.splits else split
         for image in output.images_of(split):
@@ -34,11 +45,20 @@ def write_yolo(output: Output) -> None:
             if len(dataset.objects_of(image)) and not any(rows):
                 output.note_image(image, "leave out an image", "it would look like background")
                 continue
-            stem = stem_of(output.add_image(image, f"images/{name}"))
+            stem = stem_of(output.add_image(image, f"images/{name}", for_ultralytics=True))
             output.write(f"labels/{name}/{stem}.txt", "".join(rows).encode())
             config[name] = f"images/{name}"
     config["names"] = dict(enumerate(dataset.class_names))
-    output.write("data.yaml", yaml.safe_dump(config, allow_unicode=True, sort_keys=False).encode())
+    config |= pose_settings(output)
+    settings = yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+    output.write("data.yaml", (_ABOUT_PATH + settings).encode())
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes each list on one line."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        return super().represent_sequence(tag, sequence, flow_style=True)
 
 
 def _unfit_images(output: Output) -> Iterator[tuple[int, str]]:
@@ -80,7 +100,8 @@ def _row(output: Output, row: int, as_polygon: bool) -> str:
         points = values.reshape(-1, 2) * size_xy
         if np.abs(np.r_[points.min(0), points.max(0)] - box).max() > _BOX_TOLERANCE_PX:
             output.note_object(row, "take a box from its mask", "a YOLO row holds only one of them")
-    return " ".join([str(objects.label[row]), *map(format_number, values)]) + "\n"
+    words = [str(objects.label[row]), *map(format_number, values), *keypoint_words(output, row)]
+    return " ".join(words) + "\n"
 
 
 def _outline(output: Output, row: int) -> Floats:

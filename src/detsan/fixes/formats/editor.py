@@ -12,14 +12,16 @@ from detsan.findings import Finding
 from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats.image_lists import ImageLists
 from detsan.fixes.inventory import Inventory
+from detsan.fixes.skeleton import Skeleton
 from detsan.fixes.working_copy import WorkingCopy
 from detsan.targets.objects import Floats, Integers
 
 
 class Editor:
-    """Plans edits to the working copy. Object rows and image rows are those of `dataset`.
+    """Plans edits to the working copy, and reads the fields that the table does not have.
 
-    The defaults suit a format with one annotation file per image.
+    Object rows and image rows are those of `dataset`. The defaults suit a format with one
+    annotation file per image.
     """
 
     def __init__(self, copy: WorkingCopy, dataset: Dataset, inventory: Inventory) -> None:
@@ -33,6 +35,10 @@ class Editor:
     def fix_paths(self) -> Iterator[Fix]:
         """Make the paths written in the files point into the copy."""
         return self.lists.fix_paths()
+
+    def complete(self) -> Iterator[Fix]:
+        """Add what the format's own tools need, for a user who asks for this format."""
+        return iter(())
 
     def fix_record(self, finding: Finding) -> Iterator[Fix]:
         """Yield the possible fixes, best first, for a record that is not in the table."""
@@ -93,6 +99,17 @@ class Editor:
     def box_to_polygon(self, row: int) -> list[Edit]:
         """Rewrite an object's box as a polygon."""
         return []
+
+    def skeletons(self) -> dict[int, Skeleton]:
+        """Return the skeleton of each label that has keypoints. Its count is 0 if not known."""
+        return {}
+
+    def keypoints(self, row: int) -> Floats:
+        """Return an object's (K, 3) x, y and COCO's visibility, in the units of its box.
+
+        K is 0 if it has none. Raises ValueError with the reason if they cannot be used.
+        """
+        return np.zeros((0, 3))
 
     def annotation_file(self, image: int) -> str | None:
         source = self.dataset.images.source[image]

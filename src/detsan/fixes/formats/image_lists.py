@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from detsan.datasets import Dataset
@@ -33,6 +33,12 @@ class ImageLists:
         entries = self._entries.get(self._dataset.images.file[image], [])
         return [edit for entry in entries for edit in self.remove_line(entry.file, entry.line)]
 
+    def rename_image(self, image: int, target: str) -> list[Edit]:
+        """Make the paths that lead to an image lead to another file."""
+        entries = self._entries.get(self._dataset.images.file[image], [])
+        fixes = (self._path_fix(entry, target) for entry in entries if entry.is_path)
+        return [edit for fix in fixes for edit in fix.edits]
+
     def remove_line(self, file: str, line: int) -> list[Edit]:
         return [Splice(file, *self._copy.line_span(file, line))]
 
@@ -41,21 +47,35 @@ class ImageLists:
             self._path_fix(entry, image)
             for image, entries in self._entries.items()
             for entry in entries
-            if entry.is_path
-            and image in self._copy.files
-            and not leads_to(entry.written, image, ("", folder_of(entry.file)))
+            if entry.is_path and image in self._copy.files and not self._leads_to(entry, image)
         ]
         return iter(sorted(fixes, key=lambda fix: (fix.location.file, fix.location.line)))
 
+    def _is_for_ultralytics(self, entry: _Entry) -> bool:
+        """Ultralytics resolves "./" from the list's folder; Darknet, from the working folder."""
+        return entry.file in self._inventory.named_lists and not self._inventory.is_darknet
+
+    def _leads_to(self, entry: _Entry, image: str) -> bool:
+        folder = folder_of(entry.file)
+        if self._is_for_ultralytics(entry):
+            is_plain = self._line(entry).text == entry.written and entry.written.startswith("./")
+            return is_plain and leads_to(entry.written, image, [folder])
+        return leads_to(entry.written, image, ("", folder))
+
     def _path_fix(self, entry: _Entry, image: str) -> Fix:
-        path = image
-        # Ultralytics resolves "./" from the list's folder; Darknet, from the working folder.
-        if entry.file in self._inventory.named_lists and not self._inventory.is_darknet:
-            path = "./" + relative_to(image, folder_of(entry.file))
-        start, _ = self._copy.line_span(entry.file, entry.line)
-        start = self._copy.text(entry.file).index(entry.written, start)
-        splice = Splice(entry.file, start, start + len(entry.written), path)
+        line = self._line(entry)
+        if self._is_for_ultralytics(entry):
+            splice = replace(line, text="./" + relative_to(image, folder_of(entry.file)))
+        else:
+            start = line.start + line.text.index(entry.written)
+            splice = Splice(entry.file, start, start + len(entry.written), image)
         return path_fix(Location(entry.file, entry.line), entry.written, splice)
+
+    def _line(self, entry: _Entry) -> Splice:
+        """Return an entry's whole line, without its line ending."""
+        start, end = self._copy.line_span(entry.file, entry.line)
+        text = self._copy.text(entry.file)[start:end].rstrip("\r\n")
+        return Splice(entry.file, start, start + len(text), text)
 
     @cached_property
     def _entries(self) -> dict[str, list[_Entry]]:

@@ -24,7 +24,7 @@ def path_fix(place: Location, written: str, splice: Splice, image: int | None = 
     """
     path = written.strip('"').replace("\\", "/")
     leaves_copy = path.startswith(("/", "~")) or ":" in path or ".." in path.split("/")
-    cause = "has backslashes" if "\\" in written else "points to the wrong place in the copy"
+    cause = "has backslashes" if "\\" in written else "may not lead a loader to the copy's file"
     reason = f"{quoted(written)} {cause}"
     return Fix(
         "path-not-portable", "correct a path", reason, place, [splice], image, required=leaves_copy

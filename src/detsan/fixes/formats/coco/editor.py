@@ -1,9 +1,11 @@
 """The editor for COCO datasets."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 import numpy as np
@@ -11,13 +13,16 @@ import numpy as np
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import extent_of, is_drawable, parse
 from detsan.datasets.table import Field
-from detsan.findings import Finding
+from detsan.findings import Finding, Location
+from detsan.fixes.changes import CONVERSION
 from detsan.fixes.edits import Edit, Fix, Removal
 from detsan.fixes.formats.coco import ids as coco_ids
 from detsan.fixes.formats.coco.document import CocoFile
 from detsan.fixes.formats.coco.json_text import Item
+from detsan.fixes.formats.coco.keypoints import keypoints_of, skeleton_of
 from detsan.fixes.formats.editor import Editor, image_of, rounded
 from detsan.fixes.geometry import polygon_area
+from detsan.fixes.skeleton import Skeleton
 from detsan.targets.objects import Floats, Integers
 
 _COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
@@ -28,6 +33,12 @@ class CocoEditor(Editor):
     def fix_paths(self) -> Iterator[Fix]:
         for file in self.dataset.sources:
             yield from self._document(file).fix_paths()
+
+    def complete(self) -> Iterator[Fix]:
+        reason = "pycocotools 2.0.9 and 2.0.10 cannot load results for a file without it"
+        for file in self.dataset.sources:
+            edits = self._document(file).add_section("info", {})
+            yield Fix(CONVERSION, "add an empty info section", reason, Location(file), edits)
 
     def fix_record(self, finding: Finding) -> Iterator[Fix]:
         image, place = image_of(finding), finding.location and self.copy.relative(finding.location)
@@ -135,6 +146,37 @@ class CocoEditor(Editor):
             for entry in document.entries_of(self.dataset.images.file[image])
             for edit in document.update(entry, size)
         ]
+
+    def skeletons(self) -> dict[int, Skeleton]:
+        counts: dict[int, Counter[int]] = defaultdict(Counter)
+        for source, file in enumerate(self.dataset.sources):
+            if '"keypoints"' not in self.copy.text(file):
+                continue
+            for row in np.flatnonzero(self.dataset.objects.source == source).tolist():
+                label = int(self.dataset.objects.label[row])
+                try:
+                    if (points := self.keypoints(row))[:, 2].any():
+                        counts[label][len(points)] += 1
+                except ValueError:
+                    counts[label].setdefault(0, 0)
+        return {
+            label: skeleton_of(self._category(label), of_label.most_common(1)[0][0])
+            for label, of_label in sorted(counts.items())
+            if label >= 0
+        }
+
+    def keypoints(self, row: int) -> Floats:
+        return keypoints_of(self._fields(row))
+
+    def _category(self, label: int) -> dict[str, Any]:
+        """Return the first category with this label's name that declares keypoints, if any."""
+        for document in map(self._document, self.dataset.sources):
+            for item in document.items("categories"):
+                fields = document.fields(item)
+                name = normalize("NFC", str(fields.get("name", item.id)))
+                if name == self.dataset.class_names[label] and fields.get("keypoints"):
+                    return fields
+        return {}
 
     def _fill_in(self, document: CocoFile) -> Iterator[Fix]:
         objects = self.dataset.objects

@@ -39,9 +39,11 @@ class JsonText:
     def __init__(self, file: str, text: str) -> None:
         self.file, self._text = file, text
         self._lists: dict[str, list[Item]] = {}
+        self._keys: set[str] = set()
         offset = self._next(text.find("{") + 1)
         while text[offset : offset + 1] == '"':
             key, offset = _decode(text, offset)
+            self._keys.add(key)
             offset = self._next(offset)
             end = self._read_list(key, offset) if text[offset] == "[" else _decode(text, offset)[1]
             offset = self._next(end)
@@ -52,6 +54,11 @@ class JsonText:
     def fields(self, item: Item) -> dict[str, Any]:
         value = _decode(self._text, item.start)[0]
         return value if isinstance(value, dict) else {}
+
+    def add_section(self, key: str, value: Any) -> list[Edit]:
+        """Put a key first in the top object, unless it already has that key."""
+        start, written = self._text.find("{") + 1, json.dumps({key: value})[1:-1]
+        return [] if key in self._keys else [Splice(self.file, start, start, f"{written},")]
 
     def delete(self, item: Item) -> Splice:
         return Splice(self.file, item.start, item.end, item=True)

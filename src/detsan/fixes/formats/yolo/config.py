@@ -85,7 +85,8 @@ def _remove_base(copy: WorkingCopy, file: str, base: _Setting) -> Fix:
     alone = re.fullmatch(r"""\s*["']?path["']?\s*:\s*""", copy.text(file)[start : base.start], re.I)
     whole_line = alone and base.end <= end and not copy.text(file).lstrip().startswith("{")
     splice = Splice(file, start, end) if whole_line else Splice(file, base.start, base.end, '""')
-    return path_fix(Location(file, base.line), base.value, splice)
+    fix = path_fix(Location(file, base.line), base.value, splice)
+    return replace(fix, reason=f"{fix.reason}; only YOLOv5 needs a `path`, and an absolute one")
 
 
 def _darknet_settings(text: str) -> Iterator[_Setting]:

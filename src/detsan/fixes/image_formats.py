@@ -1,0 +1,55 @@
+"""Gives an image a suffix and a format that Ultralytics accepts."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from detsan.datasets.pixels import opened, read_pixels
+from detsan.datasets.yolo.ultralytics import has_image_format, why_skipped, why_undecodable
+
+_SUFFIX_OF_FORMAT = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
+_PNG_MODES = {mode: mode for mode in ("1", "L", "LA", "P", "RGBA", "I;16")} | {"I": "I;16"}
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """The file to write for an image that Ultralytics skips."""
+
+    action: str
+    reason: str
+    suffix: str
+    content: Callable[[], bytes]
+
+
+def exact_replacement(source: Path) -> Replacement | None:
+    """Return a file with the same pixels, if a readable image has the wrong suffix or format."""
+    if not (reason := why_skipped(source)):
+        return None
+    if not has_image_format(source):
+        return Replacement("save an image as PNG", reason, ".png", partial(_converted, source))
+    with opened(source) as image:
+        suffix = _SUFFIX_OF_FORMAT.get(str(image.format), f".{image.format}".lower())
+    return Replacement("change an image's suffix", reason, suffix, source.read_bytes)
+
+
+def eight_bit_replacement(source: Path) -> Replacement | None:
+    """Return what `detsan train` reads of a TIFF, if Ultralytics cannot load it."""
+    if not (reason := why_undecodable(source)):
+        return None
+    action = "reduce an image to 8 bits and three channels"
+    return Replacement(action, reason, ".png", lambda: _png(Image.fromarray(read_pixels(source))))
+
+
+def _converted(source: Path) -> bytes:
+    with opened(source) as image:
+        return _png(image.convert(_PNG_MODES.get(image.mode, "RGB")))
+
+
+def _png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
