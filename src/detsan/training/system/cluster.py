@@ -2,12 +2,20 @@
 
 import os
 import re
-from dataclasses import dataclass
+import sys
+import zlib
+from dataclasses import dataclass, replace
 
 from detsan.errors import DetsanError
+from detsan.runtime.ranks import PMI, TORCH, RankVariables, mpi_variables
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM gives these ids to salloc's shell and to batch scripts
-_SLURM_PORTS = range(15000, 25000)
+_PORTS = range(15000, 25000)
+_LOOPBACK = "127.0.0.1"
+_MPI_ADVICE = (
+    ", as in `mpirun -x MASTER_ADDR=node1 -x MASTER_PORT=29500`. "
+    "MPICH and Intel MPI take `-genv MASTER_ADDR node1`"
+)
 
 
 @dataclass(frozen=True)
@@ -18,18 +26,18 @@ class Cluster:
     local_rank: int | None = 0
     local_size: int | None = 1  # the number of ranks on this node
     nodes: int | None = 1
-    address: str = "127.0.0.1"  # where rank 0 waits for the others
+    address: str = _LOOPBACK  # where rank 0 waits for the others
     port: int = 0
     source: str = ""  # what says that this process is a rank, for messages
 
     @classmethod
     def detect(cls) -> "Cluster | None":
         """Read the rank from the environment. None if this process is not a launcher's rank."""
-        if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            return _from_slurm()
-        in_step = None if "LOCAL_WORLD_SIZE" in os.environ else _from_slurm()
-        # Job scripts often copy SLURM's variables to these two, and SLURM's say more.
-        return in_step if in_step and in_step.size == _number("WORLD_SIZE") else _from_rank()
+        if not TORCH.are_set:
+            return _from_mpi_or_slurm()
+        if TORCH.local_size in os.environ or not (outer := _outer_job_of(_number(TORCH.size))):
+            return _from_rank()
+        return outer  # job scripts often copy its variables to these two, and its own say more
 
     def require(self, devices: int | None, nodes: int | None) -> None:
         """Refuse a --devices or --nodes that contradicts the launcher."""
@@ -50,26 +58,61 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _outer_job_of(size: int) -> Cluster | None:
+    """Return the job of mpirun or srun, if it has this many ranks."""
+    names = mpi_variables()
+    job = None if names and _number(names.size) != size else _from_mpi_or_slurm()
+    return job if job and job.size == size else None
+
+
 def _from_rank() -> Cluster | None:
     """Read the variables of torch.distributed. torchrun sets all of them, and others only some."""
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
-    local_rank, local_size = (
-        _number(name) if name in os.environ else None for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    )
+    cluster = _read(TORCH, "RANK and WORLD_SIZE")
+    if cluster.size == 1:
+        return Cluster(source=cluster.source) if cluster.local_size else None
+    return _at_master_address(cluster, ", or unset RANK to run alone")
+
+
+def _from_mpi_or_slurm() -> Cluster | None:
+    """Inside a SLURM job, mpirun starts its daemons with srun, whose variables then count those."""
+    names = mpi_variables()
+    if names is None:
+        return _from_slurm()
+    if names is PMI and names.local_rank not in os.environ and (step := _from_slurm()):
+        return step  # srun itself has set these two, and its own variables say more
+    cluster = _read(names, "mpirun")
+    if cluster.size == 1:
+        return None
+    if cluster.local_size != cluster.size:
+        return _at_master_address(cluster, _MPI_ADVICE)
+    # Other jobs on this machine need other ports. Only Open MPI names its job.
+    job = os.environ.get("PMIX_NAMESPACE") or ascii([os.getcwd(), sys.argv])
+    port = _number("MASTER_PORT", _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
+    return replace(cluster, address=os.environ.get("MASTER_ADDR") or _LOOPBACK, port=port)
+
+
+def _read(names: RankVariables, source: str) -> Cluster:
+    rank, size = _number(names.rank), _number(names.size)
     if rank >= size:
-        raise DetsanError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}")
-    source = "RANK and WORLD_SIZE"
-    if size == 1:
-        return Cluster(source=source) if local_size else None
+        raise DetsanError(
+            f"{names.rank} is {rank}, but must be below {names.size}, which is {size}"
+        )
+    local_rank, local_size = (
+        _number(name) if name in os.environ else None
+        for name in (names.local_rank, names.local_size)
+    )
+    nodes = max(1, size // local_size) if local_size else None
+    return Cluster(rank, size, local_rank, local_size, nodes, source=source)
+
+
+def _at_master_address(cluster: Cluster, advice: str) -> Cluster:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise DetsanError(
-            f"RANK and WORLD_SIZE make this process rank {rank} of {size}, but it cannot find the "
-            f"others without {' and '.join(missing)}. Give every rank the address of rank 0's "
-            "machine and a free port on it, or unset RANK to run alone"
+            f"this process is rank {cluster.rank} of {cluster.size}, according to "
+            f"{cluster.source}, but it cannot find the others without {' and '.join(missing)}. "
+            f"Give every rank the address of rank 0's machine and a free port on it{advice}"
         )
-    nodes = max(1, size // local_size) if local_size else None
-    address, port = os.environ["MASTER_ADDR"], _number("MASTER_PORT")
-    return Cluster(rank, size, local_rank, local_size, nodes, address, port, source)
+    return replace(cluster, address=os.environ["MASTER_ADDR"], port=_number("MASTER_PORT"))
 
 
 def _from_slurm() -> Cluster | None:
@@ -86,14 +129,14 @@ def _from_slurm() -> Cluster | None:
     tasks = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
     local_size = dict(enumerate(tasks)).get(_number("SLURM_NODEID", 0), size // nodes)
     # Other jobs, and other steps of this job, may run on the same node and need other ports.
-    port = _SLURM_PORTS[(101 * _number("SLURM_JOB_ID", 0) + step) % len(_SLURM_PORTS)]
+    port = _PORTS[(101 * _number("SLURM_JOB_ID", 0) + step) % len(_PORTS)]
     return Cluster(
         _number("SLURM_PROCID"),
         size,
         _number("SLURM_LOCALID"),
         local_size,
         nodes,
-        env.get("MASTER_ADDR") or (_first_slurm_host() if nodes > 1 else "127.0.0.1"),
+        env.get("MASTER_ADDR") or (_first_slurm_host() if nodes > 1 else _LOOPBACK),
         _number("MASTER_PORT", port),
         "SLURM",
     )
