@@ -24,3 +24,12 @@ class SanitizerError(RuntimeError):
     def __init__(self, message: str, finding: "Finding | None" = None) -> None:
         super().__init__(message)
         self.finding = finding
+
+
+def mark_reported(error: BaseException) -> None:
+    """Note that the finding for this exception has been printed."""
+    vars(error)["detsan_reported"] = True
+
+
+def was_reported(error: BaseException) -> bool:
+    return "detsan_reported" in vars(error)

@@ -4,15 +4,12 @@ Commands import the API inside their functions, which keeps `detsan --help` quic
 """
 
 import sys
-import traceback
 from typing import Annotated
 
 import typer
 
 from detsan import __version__
 from detsan.cli import check, demo, evaluate, explain, export, fix, predict, replay, run, train
-from detsan.errors import DetsanError
-from detsan.findings.terminal import Terminal
 
 app = typer.Typer(
     add_completion=False,
@@ -50,12 +47,9 @@ def _detsan(
 
 def main() -> None:
     try:
-        app(prog_name="detsan")
-    except DetsanError as error:
-        Terminal(sys.stderr).failure(str(error))
-        sys.exit(2)
-    except Exception:
-        # Exit 1 means "findings", so an internal error must exit with another status.
-        traceback.print_exc()
-        Terminal(sys.stderr).failure("this is a bug in detsan; please report the traceback above")
-        sys.exit(2)
+        # On Windows, Typer would expand *, ~ and variables, also in the arguments of a script.
+        app(prog_name="detsan", windows_expand_args=False)
+    except Exception as error:
+        from detsan.cli.failures import report_failure
+
+        sys.exit(report_failure(error))

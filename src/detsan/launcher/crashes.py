@@ -8,7 +8,11 @@ from detsan.findings import Finding, Location
 from detsan.runtime.journal import Entry, ProcessRecord
 from detsan.runtime.ownership import choose_location
 
-_CAUSE = re.compile(r"Fatal Python error: (.+)")
+# On Windows, faulthandler also lists exceptions that are then handled, as those of COM and of
+# loading a library are. It gives those by code, like the three fatal ones here.
+_CAUSE = re.compile(
+    r"(?:Fatal Python error: |Windows fatal exception: (?!code (?!0xc000(?:001d|0374|0409))))(.+)"
+)
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
@@ -17,11 +21,11 @@ def crash_entry(process: ProcessRecord, secondary: list[Finding]) -> Entry | Non
 
     `secondary` holds the errors of other processes that lost their connection to this one.
     """
-    cause = _CAUSE.search(process.crash)
+    cause = next(reversed(list(_CAUSE.finditer(process.crash))), None)
     if not cause:
         return None
     # A native thread has no Python frames; use those of the main thread, which is listed last.
-    threads = process.crash.split("\n\n")
+    threads = process.crash[cause.end() :].split("\n\n")
     crashed = [text for text in threads if text.startswith("Current thread")]
     frames = next(filter(None, map(_FRAME.findall, [*crashed, *reversed(threads)])), [])
     stack = tuple(Location(file, int(line), name) for file, line, name in reversed(frames))

@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 from detsan.logs.causes import CauseMatch, causes_of
 from detsan.logs.lines import split_lines
@@ -18,9 +19,24 @@ _OF_THE_ENVIRONMENT = (
     "checkpoint-mismatch",
     "device-mismatch",
 )
+_OF_THE_MACHINE = ("out-of-memory", "device-error", "loader-resources", "library-bug")
 _MAX_MESSAGE = 300
 _MAX_CAUSES = 3
 _MAX_LINES = 20  # read from each end of a message, which may print a whole model or tensor
+
+
+def kinds_of(error: BaseException) -> list[str]:
+    """Return the names of the exception's class and then of its base classes."""
+    return [kind.__name__ for kind in type(error).__mro__]
+
+
+def finding_for_machine(error: Exception) -> Finding | None:
+    """Return the finding if memory, a device or the installation has failed, and not the code."""
+    if isinstance(error, DetsanError):  # such as "corrupt", for any error in loading a checkpoint
+        cause = error.__cause__
+        return finding_for_machine(cause) if isinstance(cause, RuntimeError) else None
+    finding = finding_for_exception(kinds_of(error), str(error))
+    return finding if finding.rule in _OF_THE_MACHINE else None
 
 
 def finding_for_exception(kinds: Sequence[str], text: str, while_loading: bool = False) -> Finding:

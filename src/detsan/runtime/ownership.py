@@ -31,8 +31,19 @@ def owner_of(file: str) -> Owner:
         return "library"
     if file.startswith(("<frozen", "<eval_with_key", f"{sysconfig.get_path('stdlib')}{os.sep}")):
         return "runtime"
-    is_console_script = Path(file).parent.name == "bin" and not Path(file).suffix
-    return "runtime" if is_console_script else "user"
+    return "runtime" if _is_console_script(Path(file)) else "user"
+
+
+def _is_console_script(file: Path) -> bool:
+    r"""Whether an installer wrote it: bin/NAME, or on Windows Scripts\NAME.exe\__main__.py.
+
+    Conda writes Scripts\NAME-script.py.
+    """
+    if file.parent.suffix.lower() == ".exe":
+        return file.name == "__main__.py"
+    if file.parent.name == "Scripts":
+        return file.name.endswith("-script.py")
+    return file.parent.name == "bin" and not file.suffix
 
 
 def choose_location(stack: Sequence[Location]) -> tuple[Location | None, Location | None]:

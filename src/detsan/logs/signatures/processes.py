@@ -217,7 +217,9 @@ SIGNATURES = [
     ),
     # The rest have no cause, so each is quoted as an unknown failure.
     Signature(
-        ["^what(): ", "Fatal Python error: ", ".py: error: "], role=Role.SYMPTOM, is_printed=True
+        ["^what(): ", "Fatal Python error: ", "Windows fatal exception: ", ".py: error: "],
+        role=Role.SYMPTOM,
+        is_printed=True,
     ),
     Signature(
         ["^Aborted$", "Aborted (core dumped)", "^Illegal instruction", "^Floating point exception"],

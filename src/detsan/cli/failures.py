@@ -1,0 +1,28 @@
+"""Telling the user why a command has raised, and choosing its exit status."""
+
+import sys
+import traceback
+
+from detsan.errors import DetsanError, was_reported
+from detsan.findings.terminal import Terminal
+from detsan.logs.exceptions import finding_for_machine, is_secondary, kinds_of
+
+
+def report_failure(error: Exception) -> int:
+    """Print the cause, and return the exit status: 1 for a finding, and 2 for anything else."""
+    terminal = Terminal(sys.stderr)
+    if finding := finding_for_machine(error):
+        if not was_reported(error):
+            terminal.finding(finding)
+        terminal.status(f"stopped by {finding.rule}")
+        return 1
+    if isinstance(error, DetsanError):
+        terminal.failure(str(error))
+        return 2
+    if is_secondary(kinds_of(error), str(error)):
+        reason = str(error).strip().partition("\n")[0]
+        terminal.failure(f"another process of this job has ended; see its output. {reason}")
+        return 2
+    traceback.print_exception(error)
+    terminal.failure("this is a bug in detsan; please report the traceback above")
+    return 2
