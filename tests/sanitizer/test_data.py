@@ -11,7 +11,7 @@ import pytest
 import torch
 import yolo_kit
 from gpu_kit import on_gpu
-from scripts import is_blamed, only, watch
+from scripts import is_blamed, only, run_script, watch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
@@ -190,6 +190,38 @@ def test_a_collate_function_that_drops_samples(dataset, is_kept, options, ending
     assert "left out 8 of 16 samples" in finding.message
     assert finding.message.endswith(ending)
     assert is_blamed(finding)
+
+
+def test_a_spawned_worker_reports_dropped_samples_and_mutations(tmp_path):
+    source = """
+        import torch
+
+        class Half(torch.utils.data.Dataset):
+            def __init__(self):
+                self.boxes = [torch.tensor([[4.0, 4, 20, 20]]) for _ in range(16)]
+
+            def __len__(self):
+                return 16
+
+            def __getitem__(self, index):
+                target = {"boxes": self.boxes[index].mul_(0.9), "labels": torch.tensor([1])}
+                return None if index % 2 else (torch.rand(3, 32, 32), target)
+
+        def collate(samples):
+            return tuple(zip(*filter(None, samples)))
+
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(
+                Half(), 4, num_workers=1, collate_fn=collate, multiprocessing_context="spawn",
+                persistent_workers=True,
+            )
+            batches = [*loader, *loader]
+    """
+    found = {f.rule: f.message for f in run_script(tmp_path, source).report.findings}
+    assert found.keys() == {"samples-dropped", "annotations-mutated"}
+    assert found["samples-dropped"].endswith(
+        "16 of 32 samples, for which the dataset returned None"
+    )
 
 
 def test_one_bad_sample_and_a_mixup():

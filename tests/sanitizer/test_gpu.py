@@ -10,6 +10,9 @@ from gpu_kit import on_gpu, run_on_gpu
 from operator_cases import CASES
 from scripts import indices, only, watch
 
+from detsan.sanitizer import internals
+from detsan.sanitizer.internals import devices
+
 pytestmark = pytest.mark.gpu
 
 
@@ -51,7 +54,10 @@ def test_merged_masks_are_stopped_before_roi_align():
     assert indices(only(watch(lambda: kit.fit(model, batches)), "target-count-mismatch")) == [5]
 
 
-def test_a_step_gains_at_most_three_synchronisations():
+def test_a_step_gains_at_most_three_synchronisations(monkeypatch):
+    monkeypatch.setattr(devices, "forbids_waits", lambda: False)  # so that ours warn too
+    monkeypatch.setattr(internals, "forbids_waits", lambda: False)
+
     def count():
         model = kit.mask_rcnn().cuda()
         batches = list(on_gpu(kit.loader(kit.Blocks(20))))

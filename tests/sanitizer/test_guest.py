@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from detsan.runtime.patches import Patches
-from detsan.sanitizer.recording.snapshot import Snapshot
+from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
 
@@ -328,3 +328,30 @@ def test_patched_functions_keep_their_arguments_for_config_registries():
     seen = []
     assert watch(lambda: seen.extend(specs())) == []
     assert seen == plain
+
+
+def test_a_deleted_dataset_is_freed_and_its_samples_keep_their_names():
+    def train():
+        dataset = yolo_kit.Spoiled(1, 1.0, index=2, length=4)
+        alive, model = weakref.ref(dataset), yolo_kit.Detector(lambda output, rows: output.mean())
+        for batch in yolo_kit.loader(dataset):
+            with torch.no_grad():
+                model(*batch)
+        del dataset
+        assert alive() is None
+        model.loss = lambda output, rows: yolo_kit.at_objects(output, rows).mean()
+        model(*batch)
+
+    (sample,) = only(watch(train), "box-center-on-edge").samples
+    assert (sample.dataset, sample.index) == ("Spoiled", 2)
+
+
+def test_a_rerun_draws_the_same_numbers_on_an_apple_gpu(monkeypatch):
+    generator = torch.Generator()  # a stand-in
+    for name in ("is_built", "is_available"):
+        monkeypatch.setattr(torch.backends.mps, name, lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
+    state, first = RandomState.now(), torch.rand(4, generator=generator)
+    state.restore()
+    assert torch.rand(4, generator=generator).equal(first)

@@ -341,3 +341,19 @@ def test_a_renamed_part_with_most_of_the_values_in_few_tensors():
     finding = only(findings_of(load_leniently, renamed("backbone.2"), train, make), RULE)
     assert 'Strip the prefix "net."' in finding.help
     assert findings_of(load_leniently, renamed("head"), train, make) == []
+
+
+def test_weights_that_are_assigned_one_by_one_count_as_loaded():
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 2))
+
+    def predict():
+        with torch.device("meta"):
+            model = build()
+        for key, values in build().state_dict().items():
+            path, _, name = key.rpartition(".")
+            model.get_submodule(path).load_state_dict({name: values}, strict=False, assign=True)
+        with torch.no_grad():
+            model.eval()(torch.rand(2, 3, 1, 1))
+
+    assert watch(predict) == []

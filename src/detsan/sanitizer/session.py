@@ -8,7 +8,7 @@ from types import FrameType
 from typing import ClassVar
 
 from detsan import plugins
-from detsan.errors import DetsanError, SanitizerError
+from detsan.errors import DetsanError, SanitizerError, mark_reported
 from detsan.findings import Policy, Report
 from detsan.logs import exceptions
 from detsan.runtime.journal import Journal
@@ -139,7 +139,7 @@ class Session:
 
     def _failure_of(self, error: Exception) -> Failure | None:
         """None for an exception that is no defect, or whose defect is already reported."""
-        chain, kinds = list(_chain(error)), [kind.__name__ for kind in type(error).__mro__]
+        chain, kinds = list(_chain(error)), exceptions.kinds_of(error)
         if (
             self.is_stopping
             or any(isinstance(each, SanitizerError | DetsanError) for each in chain)
@@ -208,6 +208,7 @@ def sanitize_trainer(policy: Policy, position: Callable[[], StepInfo]) -> Iterat
     except BaseException as error:
         if outer is None:
             session.failed(error)
+            mark_reported(error)
         raise
     finally:
         if outer:

@@ -65,6 +65,10 @@ class RecentBatches:
         if len(self._recent) > _RECENT:
             self._retire(self._recent.popleft())
 
+    def release(self) -> None:
+        for batch in list(self._recent):
+            batch.data.release()
+
     def sharing_memory(self, tensor: Tensor) -> ServedBatch | None:
         """The older batch whose first tensor shares memory with `tensor`, if any.
 
@@ -103,6 +107,7 @@ class RecentBatches:
 
     def _retire(self, batch: ServedBatch) -> None:
         """Keep an old batch's small tensors for as long as the script holds that batch."""
+        batch.data.release()  # a check may still hold it
         first = batch.first_tensor() if batch.first_tensor else None
         if first is None or len(self._held) >= _MAX_HELD:
             return

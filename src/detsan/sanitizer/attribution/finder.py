@@ -80,7 +80,9 @@ class SampleFinder:
         if batch and mixes_images(batch.loader_pass.dataset):
             blame = replace(blame, notes=(_MIXED,))
         if (batch := batch or self.batches.newest) and is_single_batch:
-            blame = replace(blame, confirmed=partial(self._by_reloading, batch, tensors, samples))
+            dataset = batch.loader_pass.dataset  # which the pass may soon let go of
+            confirmed = partial(self._by_reloading, batch, dataset, tensors, samples)
+            blame = replace(blame, confirmed=confirmed)
         return blame
 
     def nobody(self, batch: ServedBatch | None, reason: str) -> Attribution:
@@ -156,14 +158,17 @@ class SampleFinder:
         return self.nobody(batch, "every sample of the batch gives the same failure")
 
     def _by_reloading(
-        self, batch: ServedBatch, tensors: dict[int, list[Tensor]], presumed: list[Sample]
+        self,
+        batch: ServedBatch,
+        dataset: Any,
+        tensors: dict[int, list[Tensor]],
+        presumed: list[Sample],
     ) -> tuple[Sample, ...]:
         """Load the samples again, and correct their names if the collate function moved them.
 
         A collate function may sort or drop samples. If random transforms make a reloaded sample
         differ, its name stays as it is.
         """
-        dataset = batch.loader_pass.dataset
         if batch.loader_pass.keeps_order or not 1 < len(batch.keys) <= _MAX_RERUNS:
             return tuple(presumed)
 

@@ -40,7 +40,9 @@ class Check:
         The engine reads what all checks have asked for in one transfer, just before and just after
         each backward pass.
         """
-        self.engine.state.reads.append((tensors, then))
+        state = self.engine.state
+        state.streams.note(tensors)
+        state.reads.append((tensors, then))
 
     # The hooks that docs/extending.md promises to plugins
 
@@ -90,6 +92,9 @@ class Check:
 
     def after_warmup(self) -> None:
         """The first steps are over. Remove the operator hooks that they have shown no need for."""
+
+    def on_release(self) -> None:
+        """No loop is running. Drop what is kept of its last step."""
 
     def on_failure(self, failure: Failure) -> None:
         """An exception or a failing exit status is ending the run."""

@@ -4,7 +4,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -67,13 +67,14 @@ class Engine:
                         hooks.append(getattr(check, name))
 
     def emit(self, name: str, *args: Any) -> None:
-        for hook in self._hooks[name]:
-            try:
-                hook(*args)
-            except SanitizerError:
-                raise
-            except Exception as error:
-                self.own_failure(error)
+        with internals.waits_allowed():
+            for hook in self._hooks[name]:
+                try:
+                    hook(*args)
+                except SanitizerError:
+                    raise
+                except Exception as error:
+                    self.own_failure(error)
 
     def watch_inner(self, module: nn.Module) -> None:
         """Emit `on_inner_forward` for the calls of this submodule."""
@@ -118,8 +119,10 @@ class Engine:
         """Read what the checks have asked for, in one transfer per device, and hand it out."""
         if self.is_device_dead or internals.is_capturing():
             return
-        self.emit("before_read")
         state = self.state
+        with self.shield():
+            state.streams.wait()
+        self.emit("before_read")
         if not state.reads:
             return
         reads, state.reads = state.reads, []
@@ -200,6 +203,7 @@ class Engine:
             if self.is_device_dead:
                 return
             self.is_device_dead = True
+            self.states.keep_forever()
         self.emit("on_failure", failure)
 
     def hold(self, finding: Finding | None, is_secondary: bool = False) -> None:
@@ -210,9 +214,17 @@ class Engine:
 
     # Our own failures
 
-    def shield(self) -> "_Shield":
-        """In this block, a bug in one of our checks becomes a note, and never ends the run."""
-        return self._shield
+    def shield(self) -> AbstractContextManager[None]:
+        """In this block, a bug in one of our checks becomes a note, and never ends the run.
+
+        The block may wait for a device, even if the script has forbidden that for its own code.
+        """
+        return self._shield_with_waits() if internals.forbids_waits() else self._shield
+
+    @contextmanager
+    def _shield_with_waits(self) -> Iterator[None]:
+        with internals.waits_allowed(), self._shield:
+            yield
 
     @contextmanager
     def if_available(self, what: str) -> Iterator[None]:

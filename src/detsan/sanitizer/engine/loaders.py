@@ -7,14 +7,18 @@ from typing import Any
 
 from detsan.adapters.detectron2 import is_record
 from detsan.errors import SanitizerError
+from detsan.logs.exceptions import kinds_of
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import LoadFailure
 from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.rehearsal import Rehearsal
+from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass
+
+_UNFORKED = "DataLoader workers that are not forked, which only `detsan run` can watch"
 
 
 class LoaderEvents:
@@ -28,8 +32,12 @@ class LoaderEvents:
 
     def pass_began(self, iterator: object, loader: Any) -> None:
         if self._engine.is_watching:
-            self._passes[iterator] = LoaderPass.over(loader)
+            reference = weakref.ref(iterator, lambda _: after_deletion(self._engine))
+            self._passes[iterator] = LoaderPass.over(loader, reference)
             self._names.watch_image_readers(self._engine.patches)
+            is_alone = self._engine.journal is None and self._engine.checks_targets
+            if is_alone and internals.has_unforked_workers(iterator):
+                self._engine.reporter.cannot_see(_UNFORKED)
 
     def index_drawn(self, iterator: object, draw: Callable[[], Any]) -> Any:
         loader_pass = self._passes.get(iterator)
@@ -50,6 +58,7 @@ class LoaderEvents:
             data = fetch()
         except StopIteration:
             loader_pass.exhausted = True
+            release(self._engine, self._engine.state)
             raise
         except Exception as error:
             with self._engine.shield():
@@ -109,6 +118,8 @@ class LoaderEvents:
             state.timeline.batch_served(loader_pass, 0)
             return
         batch = state.finder.batches.add(loader_pass, keys, data)
+        if batch.first_tensor:
+            state.streams.note([batch.first_tensor()])  # the snapshot was copied on this stream
         if engine.states.thread.state is None:
             engine.states.thread.first_batch = batch
         state.timeline.batch_served(loader_pass, len(keys))
@@ -129,7 +140,7 @@ class LoaderEvents:
     def _describe(self, error: BaseException) -> LoadFailure:
         finding = error.finding if isinstance(error, SanitizerError) else None
         return LoadFailure(
-            kinds=tuple(kind.__name__ for kind in type(error).__mro__),
+            kinds=tuple(kinds_of(error)),
             message=str(error),
             stack=stacks.resolve(stacks.of_traceback(error.__traceback__)),
             sample=self._names.being_loaded(stacks.frames_of(error.__traceback__)),

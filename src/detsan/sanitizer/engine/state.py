@@ -1,11 +1,13 @@
 """Where each thread is in its training step."""
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.attribution.naming import SampleNames
@@ -35,6 +37,7 @@ class StepState:
         # While we run the user's code again: what the checks found, and did not report.
         self.rerun_findings: list[PendingFinding] | None = None
         self.reads: list[Read] = []
+        self.streams = internals.Streams()
         self.later: deque[Callable[[], None]] = deque()
         self._scratch: dict[type, Any] = {}
 
@@ -89,6 +92,10 @@ class States:
 
     def after_fork_in_parent(self) -> None:
         del self._of_parents[-1:]
+
+    def keep_forever(self) -> None:
+        """Never free these states. After a CUDA error, torch aborts if a pinned batch is freed."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self.by_thread.values())))
 
     def current(self) -> StepState:
         return self.thread.state or self._busy() or self.latest

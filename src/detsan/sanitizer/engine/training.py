@@ -15,6 +15,7 @@ from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Backward, Forward
 from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.rehearsal import Rehearsal
+from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.engine.state import StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
@@ -29,6 +30,7 @@ class _Scaling:
 class TrainingEvents:
     def __init__(self, engine: Engine, rehearsal: Rehearsal | None) -> None:
         self._engine, self._rehearsal = engine, rehearsal
+        self._on_deletion: Callable[[Any], None] = lambda _: after_deletion(engine)
 
     def watch_modules(self) -> None:
         engine, is_compiling = self._engine, internals.is_compiling
@@ -139,7 +141,7 @@ class TrainingEvents:
         engine.run_later()
         forward, begins_step = None, state.calls.is_expired
         with engine.shield():
-            if call := state.calls.begin(module, args, kwargs):
+            if call := state.calls.begin(module, args, kwargs, self._on_deletion):
                 forward = Forward(module, args, kwargs, call)
         if forward is None:
             return None
@@ -148,6 +150,7 @@ class TrainingEvents:
             state.failed = False
             state.rules.clear()
         state.timeline.model_called(module, forward.call.grad_enabled and module.training)
+        state.streams.note_step()
         engine.emit("on_forward", forward)
         engine.safe_point()
         state.calls.running = forward.call
@@ -166,6 +169,8 @@ class TrainingEvents:
         if output is not None:
             engine.emit("on_output", forward, output)
             engine.safe_point(flush=not call.grad_enabled)
+            if not call.grad_enabled:
+                release(engine, engine.state)
 
     @internals.hide_from_compiler
     def _before_grad(self, outputs: Any) -> None:
@@ -269,6 +274,7 @@ class TrainingEvents:
         if self._rehearsal:
             self._rehearsal.optimizer_stepped()
         engine.emit("after_step", optimizer)
+        release(engine, state)
 
 
 def _describe_backward(tensors: Any, state: StepState) -> Backward:

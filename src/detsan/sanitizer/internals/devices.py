@@ -1,8 +1,8 @@
-"""CUDA's streams, graphs and random generators."""
+"""A device's streams, graphs, waits and random generator."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.patches import Function, Patches
+
+_StreamKey = tuple[int, int, int]  # a `Stream` object takes much longer to get
 
 
 class _GraphTrees(threading.local):
@@ -49,15 +51,109 @@ def watch_graph_trees(patches: Patches) -> None:
     patches.callback(when_imported("torch._inductor.cudagraph_trees", patch))
 
 
-def current_stream_key(tensor: Tensor) -> tuple[int, int, int]:
-    """The stream of the tensor's device. A `Stream` object takes much longer to get."""
-    return torch._C._cuda_getCurrentStream(tensor.get_device())
+class Captures:
+    """Keeps a thread of ours away from CUDA while any other thread captures a graph.
+
+    In torch's default mode, even a query of an event ends a capture with an error.
+    """
+
+    def __init__(self, patches: Patches) -> None:
+        self._lock = threading.Lock()
+        self._graphs: set[int] = set()
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._beginning)
+        patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._ending)
+
+    @contextmanager
+    def postponed(self) -> Iterator[bool]:
+        """Let no capture begin in this block. Yields False if one has begun already."""
+        with self._lock:
+            yield not self._graphs
+
+    def _beginning(self, original: Function) -> Function:
+        def begin(graph: object, /, *args: Any, **kwargs: Any) -> None:
+            with self._lock:
+                original(graph, *args, **kwargs)
+                self._graphs.add(id(graph))
+
+        return begin
+
+    def _ending(self, original: Function) -> Function:
+        def end(graph: object, /, *args: Any, **kwargs: Any) -> None:
+            try:
+                original(graph, *args, **kwargs)
+            finally:
+                self._graphs.discard(id(graph))
+
+        return end
 
 
-def wait_for_streams(keys: set[tuple[int, int, int]]) -> None:
-    """Make the current streams wait for these, and empty the set. The host does not wait."""
-    while keys:
-        stream_id, index, kind = key = keys.pop()
-        if key != torch._C._cuda_getCurrentStream(index):
-            other = torch.cuda.Stream(stream_id=stream_id, device_index=index, device_type=kind)
-            torch.cuda.current_stream(index).wait_stream(other)
+class Streams:
+    """The streams that write what we will read. CUDA does not order one stream after another."""
+
+    def __init__(self) -> None:
+        self._noted: set[_StreamKey] = set()
+        self._of_step: _StreamKey | None = None
+
+    def note(self, values: Iterable[Any]) -> None:
+        """Note the current streams of the devices of these tensors, until the next `wait`."""
+        for value in values:
+            if isinstance(value, Tensor) and value.is_cuda:
+                self._noted.add(torch._C._cuda_getCurrentStream(value.get_device()))
+
+    def note_step(self) -> None:
+        """Note the current stream for every later `wait`. It writes the losses and the weights."""
+        if torch.cuda.is_initialized():
+            self._of_step = torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice())
+
+    def wait(self) -> None:
+        """Make the current streams wait for the noted ones. The host does not wait."""
+        if self._of_step:
+            self._noted.add(self._of_step)
+        while self._noted:
+            stream_id, index, kind = key = self._noted.pop()
+            if key != torch._C._cuda_getCurrentStream(index):
+                other = torch.cuda.Stream(stream_id=stream_id, device_index=index, device_type=kind)
+                torch.cuda.current_stream(index).wait_stream(other)
+
+
+class _SyncDebugPause:
+    """Turns off `torch.cuda.set_sync_debug_mode`, which is one setting for all threads."""
+
+    def __init__(self) -> None:
+        self.blocks = self._mode = 0
+        self._lock = threading.RLock()  # the garbage collector may call us at any point
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.blocks += 1
+            if mode := _sync_debug_mode():
+                self._mode = mode
+                torch._C._cuda_set_sync_debug_mode(0)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self.blocks -= 1
+            if not self.blocks:
+                torch._C._cuda_set_sync_debug_mode(_sync_debug_mode() or self._mode)
+                self._mode = 0
+
+
+_sync_debug_mode = getattr(torch._C, "_cuda_get_sync_debug_mode", int)  # 0 without CUDA
+_pause, _no_pause = _SyncDebugPause(), nullcontext()
+
+
+def forbids_waits() -> bool:
+    """Whether the script has asked for a warning or an error at each wait for a device."""
+    return bool(_sync_debug_mode() or _pause.blocks)
+
+
+def waits_allowed() -> AbstractContextManager[None]:
+    """A block of our own work, whose waits for a device are not counted as the script's."""
+    return _pause if forbids_waits() else _no_pause
+
+
+def mps_random_state() -> Tensor | None:
+    """The state of the generator of Apple's GPU. None without one, and in a forked child."""
+    if not torch.backends.mps.is_built() or torch.mps._is_in_bad_fork():
+        return None
+    return torch.mps.get_rng_state() if torch.backends.mps.is_available() else None

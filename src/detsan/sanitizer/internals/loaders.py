@@ -91,6 +91,21 @@ def on_worker_start(patches: Patches, action: Callable[[], None]) -> None:
     patches.wrap(torch.utils.data._utils.fetch._BaseDatasetFetcher, "__init__", starting)
 
 
+def has_unforked_workers(iterator: Any) -> bool:
+    return any(worker._popen.method != "fork" for worker in getattr(iterator, "_workers", ()))
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the iterator's workers, even those that ignore SIGTERM."""
+    if workers := getattr(iterator, "_workers", ()):
+        try:
+            iterator._shutdown_workers()
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.join()
+
+
 def loader_like(iterator: Any) -> Any:
     """The loader's settings, as its iterator has copied them."""
     return SimpleNamespace(

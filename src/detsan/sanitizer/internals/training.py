@@ -10,6 +10,10 @@ from torch import nn
 from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
 
+_AUTOCAST_DEVICES = ["cpu", "cuda"]
+if torch.backends.mps.is_built() and torch.__version__ >= "2.5":
+    _AUTOCAST_DEVICES.append("mps")
+
 
 def wrap_module_calls(patches: Patches, make_wrapper: Callable[[Function], Function]) -> None:
     need(nn.Module, "_call_impl", "_wrapped_call_impl")
@@ -36,7 +40,7 @@ def skips_bad_steps(optimizer: torch.optim.Optimizer) -> bool:
 
 def autocast_state() -> list[tuple[str, torch.dtype]]:
     if hasattr(torch, "get_autocast_dtype"):
-        enabled = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        enabled = [kind for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
         return [(kind, torch.get_autocast_dtype(kind)) for kind in enabled]
     state = [("cpu", torch.get_autocast_cpu_dtype())] * torch.is_autocast_cpu_enabled()
     return state + [("cuda", torch.get_autocast_gpu_dtype())] * torch.is_autocast_enabled()

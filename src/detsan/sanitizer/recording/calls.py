@@ -41,12 +41,17 @@ class CallLog:
         self.learning: deque[Call] = deque(maxlen=_MAX_KEPT)
         self.is_expired = False  # the next call belongs to another step
 
-    def begin(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Call | None:
-        """Record the call of a model or a loss module. None for others, such as transforms."""
+    def begin(
+        self, module: nn.Module, args: Arguments, kwargs: Any, on_deletion: Callable[[Any], None]
+    ) -> Call | None:
+        """Record the call of a model or a loss module. None for others, such as transforms.
+
+        `on_deletion` is called if the model is deleted while this call is kept.
+        """
         if _only_delegates(module):
             return None
         if next(iter(module.parameters()), None) is not None:
-            reference: Callable[[], nn.Module | None] = weakref.ref(module)
+            reference: Callable[[], nn.Module | None] = weakref.ref(module, on_deletion)
         elif any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             reference = lambda: module  # noqa: E731  # often a temporary, as in MSELoss()(x, y)
         else:
@@ -64,6 +69,16 @@ class CallLog:
     def awaits_backward(self) -> bool:
         return not self.is_expired and any(call.is_training for call in self.learning)
 
+    @property
+    def has_lost_models(self) -> bool:
+        """Whether the script has deleted every model that these calls went to."""
+        models = [call.module for call in self._kept() if isinstance(call.module, weakref.ref)]
+        return bool(models) and all(model() is None for model in models)
+
+    def release(self) -> None:
+        for call in self._kept():
+            call.inputs.release()
+
     def of_step(self) -> list[Call]:
         return list(self.learning) or list(filter(None, [self.latest]))
 
@@ -73,6 +88,9 @@ class CallLog:
     def clear(self) -> None:
         self.latest, self.is_expired = None, False
         self.learning.clear()
+
+    def _kept(self) -> list[Call]:
+        return [*self.learning, *filter(None, [self.latest])]
 
 
 def _only_delegates(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detsan.sanitizer import internals
 from detsan.sanitizer.recording.trees import SMALL, Parts, map_tensors
@@ -35,6 +35,11 @@ class Snapshot:
         return all(large.is_intact for large in self._large)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the large tensors still exist, changed or not."""
+        return not any(large.get().is_meta for large in self._large)
+
+    @property
     def tree(self) -> Any:
         """The tree, for reading only. A tensor that was freed is replaced by a meta tensor."""
         return _build(self._parts)
@@ -42,6 +47,11 @@ class Snapshot:
     def fresh(self) -> Any:
         """A copy that is safe to hand to the script."""
         return map_tensors(_copy, self.tree)
+
+    def release(self) -> None:
+        """From now on, hold large tensors on a device only while the script holds them."""
+        for large in self._large:
+            large.release()
 
     def drop_large(self) -> None:
         for large in self._large:
@@ -67,6 +77,9 @@ class _Large:
         self._kept = None if weakly else tensor.detach()
         self._ref: Any = weakref.ref(tensor if self._kept is None else self._kept)
         self._version = internals.version_of(tensor)
+        # Even a weak reference to a parameter makes `torch.utils.swap_tensors` fail.
+        can_release = not (tensor.is_cpu or isinstance(tensor, nn.Parameter))
+        self._own = weakref.ref(tensor) if can_release else None
 
     @property
     def is_intact(self) -> bool:
@@ -78,8 +91,12 @@ class _Large:
             return torch.empty(self._shape, device="meta")
         return tensor.detach().requires_grad_() if self._needs_grad else tensor
 
+    def release(self) -> None:
+        if self._own:
+            self._kept, self._ref = None, self._own
+
     def drop(self) -> None:
-        self._kept, self._ref = None, lambda: None
+        self._kept, self._own, self._ref = None, None, lambda: None
 
 
 def _build(node: Any) -> Any:
@@ -101,11 +118,13 @@ def _copy(tensor: Tensor) -> Tensor:
 class RandomState:
     cpu: Tensor
     devices: list[Tensor]  # of every CUDA device, since a script need not use the current one
+    mps: Tensor | None = None
 
     @classmethod
     def now(cls) -> "RandomState":
         generators = () if internals.is_capturing() else torch.cuda.default_generators
-        return cls(torch.get_rng_state(), [generator.get_state() for generator in generators])
+        devices = [generator.get_state() for generator in generators]
+        return cls(torch.get_rng_state(), devices, internals.mps_random_state())
 
     @property
     def cuda(self) -> Tensor | None:
@@ -115,18 +134,17 @@ class RandomState:
         torch.set_rng_state(self.cpu)
         for generator, state in zip(torch.cuda.default_generators, self.devices, strict=False):
             generator.set_state(state)
+        if self.mps is not None:
+            torch.mps.set_rng_state(self.mps)
 
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     """Restore the generators of torch, NumPy and Python after the block."""
     own, python, numpy = RandomState.now(), random.getstate(), np.random.get_state()
-    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
     try:
         yield
     finally:
         own.restore()
         random.setstate(python)
         np.random.set_state(numpy)
-        if mps is not None:
-            torch.mps.set_rng_state(mps)

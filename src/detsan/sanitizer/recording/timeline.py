@@ -1,9 +1,8 @@
 """Where the run is: its pass over a loader, its epoch and its step."""
 
-import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from detsan.runtime.ranks import launched_rank
 from detsan.sanitizer.recording.jobs import TrainedWeights
 
 
@@ -26,12 +26,15 @@ class LoaderPass:
     """One pass over a loader. It does not hold the loader, as that would keep workers alive."""
 
     loader_id: int
-    dataset: Any
+    iterator: Callable[[], object | None]  # a weak reference
+    _dataset: Callable[[], Any]
     batched: bool
     keeps_order: bool  # it uses torch's own collate function, which neither sorts nor drops
     prefetched: int  # the number of batches that its workers may hold
     served: int = 0
     in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
+    stepped_at: int = -1  # the value of `served` at the latest optimizer step
+    is_used: bool = False  # a model was called while it was open
     exhausted: bool = False
     is_regrouped: bool = False  # it streams single samples, from which the script makes batches
     # Both are set at its first backward pass, so a pass that only reads a batch is not an epoch.
@@ -39,14 +42,33 @@ class LoaderPass:
     first_step: int = 0
 
     @classmethod
-    def over(cls, loader: Any) -> "LoaderPass":
+    def over(cls, loader: Any, iterator: Callable[[], object | None]) -> "LoaderPass":
+        dataset = loader.dataset
         return cls(
             id(loader),
-            loader.dataset,
+            iterator,
+            lambda: dataset,
             batched=loader.batch_sampler is not None,
             keeps_order=loader.collate_fn is default_collate,
             prefetched=loader.num_workers * (loader.prefetch_factor or 2),
         )
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset()
+
+    @property
+    def is_open(self) -> bool:
+        return not self.exhausted and self.iterator() is not None
+
+    def release_dataset(self) -> None:
+        """Hold the dataset only while the script does. An empty object then gives its name."""
+        stand_in = type(type(self.dataset).__name__, (), {})()
+        try:
+            own: Callable[[], Any] = weakref.ref(self.dataset)
+        except TypeError:  # a list
+            own = lambda: None  # noqa: E731
+        self._dataset = lambda: stand_in if (dataset := own()) is None else dataset
 
 
 @dataclass
@@ -68,16 +90,6 @@ class _Job:
     weights: TrainedWeights = field(default_factory=TrainedWeights)
     steps: int = 0
     training: LoaderPass | None = None  # its latest epoch
-    _paused: weakref.ref[LoaderPass] | None = None
-
-    def pause(self) -> None:
-        """Keep the counts of its latest epoch, but not that epoch's dataset."""
-        if self.training:
-            self._paused = weakref.ref(self.training)
-            self.training = replace(self.training, dataset=None)
-
-    def resume(self) -> None:
-        self.training = (self._paused and self._paused()) or self.training
 
 
 class Timeline:
@@ -99,22 +111,39 @@ class Timeline:
         self._earlier_jobs: list[_Job] = []
         self._learning: bool | None = None
         self._rank: int | None = None
+        self._with_dataset: list[weakref.ref[LoaderPass]] = []  # the passes that hold theirs
 
     @property
     def has_begun(self) -> bool:
         """Whether the script has loaded a batch, called a model or run a backward pass."""
         return self.current is not None or self.steps > 0 or self._learning is not None
 
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether an optimizer has stepped since the latest batch was served."""
+        return self.current is not None and self.current.stepped_at == self.current.served
+
+    def release_datasets(self, even_unused: bool) -> None:
+        """Release those of the ended passes. A pass that no model saw may have filled a cache."""
+        references, self._with_dataset = self._with_dataset, []
+        for reference in references:
+            if loader_pass := reference():
+                if loader_pass.is_open or not (loader_pass.is_used or even_unused):
+                    self._with_dataset.append(reference)
+                else:
+                    loader_pass.release_dataset()
+
     def batch_served(self, loader_pass: LoaderPass, size: int) -> None:
         if loader_pass is not self.current:
             self.current, self._learning = loader_pass, None
+        if not loader_pass.served:
+            self._with_dataset.append(weakref.ref(loader_pass))
         loader_pass.served += 1
         self._totals.batches += 1
         self._totals.samples += size
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         if self._job.weights.has_stepped and not self._job.weights.overlaps(optimizer):
-            self._job.pause()
             jobs = [*self._earlier_jobs, self._job]
             self._earlier_jobs = [job for job in jobs if job.weights.is_alive]
             self._job = _Job()
@@ -124,6 +153,8 @@ class Timeline:
     ) -> None:
         """`called` gives the modules of this step."""
         self._totals.optimizer_steps += 1
+        if self.current:
+            self.current.stepped_at = self.current.served
         self._resume_job_of(optimizer)
         if not self._job.weights.has(optimizer):
             self._job.weights.add(optimizer, called())
@@ -132,6 +163,8 @@ class Timeline:
         if learning:
             self._resume_job_of(module)
         self._learning = learning
+        if self.current and self.current.is_open:
+            self.current.is_used = True
         self._totals.validated += self.steps > 0 and not learning
 
     def backward_began(self) -> None:
@@ -177,8 +210,8 @@ class Timeline:
     def rank(self) -> int | None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._rank = torch.distributed.get_rank()
-        elif self._rank is None and os.environ.get("RANK", "").isdigit():
-            self._rank = int(os.environ["RANK"])
+        elif self._rank is None:
+            self._rank = launched_rank()
         return self._rank
 
     def _resume_job_of(self, trainee: Optimizer | nn.Module) -> None:
@@ -186,7 +219,6 @@ class Timeline:
             if job.weights.has(trainee):
                 part, self._job = self._job, job
                 del self._earlier_jobs[position:]
-                job.resume()
                 job.steps += part.steps
                 if part.training and part.training is self.current and not self.current.exhausted:
                     self._begin_epoch(self.current)

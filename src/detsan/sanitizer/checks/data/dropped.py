@@ -1,12 +1,15 @@
 """Samples that a collate function leaves out, and batches that the training loop skips."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from detsan.adapters import DetectionBatch, parse_sample
 from detsan.adapters.search import find_any_images
+from detsan.files import write_atomically
 from detsan.findings import Finding
 from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
@@ -73,6 +76,7 @@ class _Tally:
     """The first batches of one dataset."""
 
     stack: stacks.Stack
+    reason_file: Path | None  # written by workers that cannot use the mailbox
     step_info: StepInfo | None = None
     batches: int = 0
     sizes: list[tuple[int, int]] = field(default_factory=list)  # samples drawn, and images served
@@ -142,9 +146,25 @@ class DroppedSamplesCheck(Check):
         is_watched = self.engine.checks_targets and loader_pass.batched
         if not is_watched or len(self._tallies) == _MAX_DATASETS:
             return None
-        return self._tallies.setdefault(id(loader_pass.dataset), _Tally(stacks.capture()))
+        file = self._reason_file(loader_pass.dataset) if loader_pass.prefetched else None
+        return self._tallies.setdefault(id(loader_pass.dataset), _Tally(stacks.capture(), file))
+
+    def _reason_file(self, dataset: Any) -> Path | None:
+        """A spawned worker has a copy of the dataset, so the file goes by the name of its class."""
+        journal = self.engine.journal
+        return journal.folder.live / f"{type(dataset).__name__}.dropped" if journal else None
+
+    def _post(self, dataset: Any, reason: str) -> None:
+        if self._mailbox.is_connected:
+            self._mailbox.post((id(dataset), reason))
+        elif file := self._reason_file(dataset):
+            with suppress(OSError):
+                write_atomically(file, reason)
 
     def _judge(self, tally: _Tally) -> None:
+        if tally.reason is None and tally.reason_file:
+            with suppress(OSError):
+                tally.reason = tally.reason_file.read_text("ascii")
         if not self._has_reported and (finding := tally.finding()):
             self._has_reported = True
             self.engine.submit(PendingFinding(finding, tally.stack, step_info=tally.step_info))
@@ -162,7 +182,7 @@ class DroppedSamplesCheck(Check):
             data = collate(samples)
             with self.engine.shield():
                 if (reason := _reason(given, data)) is not None:
-                    self._mailbox.post((dataset_id, reason))
+                    self._post(fetcher.dataset, reason)
             return data
 
         fetcher.collate_fn = noting_reason

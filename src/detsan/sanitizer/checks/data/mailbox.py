@@ -1,9 +1,13 @@
 """Passing one message from a DataLoader's forked workers to the process that trains."""
 
 import mmap
+import os
 import pickle
 import zlib
+from multiprocessing import parent_process
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 _BYTES = 16384
 _HEADER = 5  # a flag, and the checksum of the rest
@@ -14,6 +18,17 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _BYTES)
+        self._pid = os.getpid()
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether the process that trains can take what this one posts.
+
+        A worker that was spawned, or forked by a fork server, shares no memory with it.
+        """
+        if get_worker_info() is None or (trainer := parent_process()) is None:
+            return True
+        return self._pid != os.getpid() and trainer.pid == os.getppid()
 
     def post(self, value: Any) -> None:
         body = pickle.dumps(value).ljust(_BYTES - _HEADER, b"\0")

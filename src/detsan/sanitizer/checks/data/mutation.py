@@ -52,11 +52,11 @@ class MutationCheck(Check):
     def start(self) -> None:
         self._watches: dict[int, _Watch] = {}  # by the dataset's id
         self._mailbox = Mailbox()
-        self._is_over = self._has_parent = False
+        self._is_over = False
         internals.watch_fetches(self.engine.patches, self._fetch)
 
     def on_fork(self) -> None:
-        self._watches, self._has_parent = {}, True
+        self._watches = {}
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
         if batch.loader_pass.prefetched and (finding := self._mailbox.take()):
@@ -111,7 +111,7 @@ class MutationCheck(Check):
             sample.left[path] = new
 
     def _deliver(self, finding: Finding) -> None:
-        if self._has_parent and get_worker_info():
+        if get_worker_info() and self._mailbox.is_connected:
             self._mailbox.post(finding)
             self._is_over = True
         else:

@@ -167,13 +167,15 @@ class LoadCheck(Check):
             if (tensor := weight.tensor) is not None
             and (weight.key in own or _was_skipped(weight, tensor, stamp, skipped))
         }
-        self._mark_loaded(weight for weight in stamps if weight not in untouched)
+        known = {weight.key for weight in stamps}  # the others were on the meta device
+        weights = [*stamps, *(w for w, _ in weights_of(module) if w.key not in known)]
+        self._mark_loaded(weight for weight in weights if weight not in untouched)
         if untouched:
             given = {
                 k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own
             }
             nested = [] if given or own else checkpoints.summarize(entries).tables
-            self._open(module, list(stamps), untouched, given, nested or self._tables, bool(nested))
+            self._open(module, weights, untouched, given, nested or self._tables, bool(nested))
 
     def _loaded_pretrained(self, module: nn.Module, given: Shapes) -> None:
         self._round += 1

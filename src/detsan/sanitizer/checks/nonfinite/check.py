@@ -144,6 +144,9 @@ class NonFiniteCheck(Check):
         elif loop.rerun:
             self._conclude(loop.rerun.fallback)
 
+    def on_release(self) -> None:
+        self._diagnosis.tape.release()
+
     def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
         return self._diagnosis.behind(symptom) if symptom.may_be_nan else None
 

@@ -51,7 +51,7 @@ class StepRerun:
         return loader_pass.loader_id == self._batch.loader_pass.loader_id
 
     def batch_to_serve(self) -> ServedBatch | None:
-        if self._served or self._batch is None:
+        if self._served or self._batch is None or not self._batch.data.is_whole:
             return None
         self._served = True
         self._batch.random.restore()

@@ -49,11 +49,16 @@ class Tape:
         entries.clear()
         entries.nbytes = 0
 
+    def release(self) -> None:
+        """Clear the tape if it holds a device's memory."""
+        if any(not entry.result.is_cpu for entry in self._origins()):
+            self.clear()
+
     def search(self) -> Origin | None:
         """The last operator that made finite values non-finite. Earlier ones may be masked."""
         origins = [
             entry
-            for entry, _ in self._engine.state.scratch(_Entries)
+            for entry in self._origins()
             if not is_finite(entry.result) and all(map(is_finite, tensors_in(entry.args)))
         ]
         overflows = [entry for entry in origins if entry.overflows_half()]
@@ -61,10 +66,13 @@ class Tape:
 
     def first_half_infinity(self) -> Origin | None:
         """The first operator that got a float16 infinity. Casts are not on the tape."""
-        for entry, _ in self._engine.state.scratch(_Entries):
+        for entry in self._origins():
             if any(t.dtype == torch.float16 and t.isinf().any() for t in tensors_in(entry.args)):
                 return entry
         return None
+
+    def _origins(self) -> list[Origin]:
+        return [entry for entry, _ in list(self._engine.state.scratch(_Entries))]
 
     def _record(self, operator: Operator, args: Arguments, result: Any) -> None:
         if operator in self._half_only and result.dtype != torch.float16:

@@ -61,7 +61,8 @@ class Trace(OperatorMode):
         written = [n for n in internals.written_arguments(operator) if n < len(args)]
         before = tuple(self._copy(a) if n in written else a for n, a in enumerate(args))
         result = operator(*args, **kwargs)
-        with suppress(RuntimeError, NotImplementedError):  # a layout whose values cannot be read
+        # The values of some layouts cannot be read.
+        with suppress(RuntimeError, NotImplementedError), internals.waits_allowed():
             self._follow(operator, before, kwargs, list(tensors_in(result)), bool(written))
         return result
 

@@ -46,15 +46,14 @@ class _Entry:
 class DeferredChecks:
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self._streams: set[Any] = set()
+        self._streams = internals.Streams()
         self._is_unchanged: dict[Site, bool] = {}
 
     def record(self, check: RangeCheck, values: Tensor, clamps: bool) -> Tensor:
         """Record the check of `values`, and return the values to run the operator with."""
         given = check.values = values.detach() if values.requires_grad else values
         safe = clamp(given, check.low, check.high) if clamps else None
-        if given.is_cuda:
-            self._streams.add(internals.current_stream_key(given))
+        self._streams.note((given,))
         if given.numel() > _MAX_READ:
             check.values = given if given.numel() <= MAX_KEPT_ELEMENTS else None
             self.entries.append(_Entry(check, internals.value_range(given)))
@@ -74,7 +73,7 @@ class DeferredChecks:
             return None
         entries = self.entries[:]
         del self.entries[: len(entries)]
-        internals.wait_for_streams(self._streams)
+        self._streams.wait()
         readable, is_unchanged = [], self._is_unchanged
         for entry in entries:
             if entry.given is None:

@@ -77,7 +77,8 @@ class Guard:
         """Return the arguments that the operator may safely run with."""
         op = OpCall(name, args, kwargs, self._sink)
         try:
-            check(op)
+            with internals.waits_allowed():
+                check(op)
         except SanitizerError:
             raise
         except (IndexError, ValueError):

@@ -1,7 +1,8 @@
 """A thread in each rank that compares its collectives with the other ranks', through files.
 
-It reads torch's flight recorder and sends nothing itself, so it cannot disturb the job. While
-collectives keep finishing, it looks only at the recorder's counters.
+It reads torch's flight recorder and sends nothing itself. While collectives keep finishing, it
+looks only at the recorder's counters. Reading the entries queries CUDA events, so the thread rests
+while a CUDA graph is captured.
 """
 
 import json
@@ -70,7 +71,8 @@ class RankCheck(Check):
         self._folder = self.engine.journal.folder.live / "ranks" / internals.job_name()
         self._rank, self._world = self.engine.states.latest.timeline.rank(), internals.world_size()
         self._groups = internals.group_members()
-        threading.Thread(target=self._watch, name="detsan", daemon=True).start()
+        captures = internals.Captures(self.engine.patches)
+        threading.Thread(target=self._watch, args=[captures], name="detsan", daemon=True).start()
 
     def on_failure(self, failure: Failure) -> None:
         """After a connection closes, report a divergence if the other rank ended normally."""
@@ -95,10 +97,12 @@ class RankCheck(Check):
     def on_fork(self) -> None:
         self.start()
 
-    def _watch(self) -> None:
+    def _watch(self, captures: internals.Captures) -> None:
         last_progress, last_position, since = None, None, time.monotonic()
         while not self._done.wait(_POLL_S):
-            with self.engine.shield():
+            with self.engine.shield(), captures.postponed() as is_safe:
+                if not is_safe:
+                    continue
                 position = self._batches, self.engine.states.latest.timeline.steps
                 progress, waiting = _read_progress(position, is_moving=position != last_position)
                 last_position = position
