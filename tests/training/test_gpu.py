@@ -38,10 +38,8 @@ def test_each_model_trains_validates_and_saves(blocks, tmp_path, capsys, model, 
 
 def test_a_run_with_forked_workers_trains_and_predicts(blocks, tmp_path):
     source = f"""
-        import os, sys, detsan
+        import detsan
 
-        # Workers ignore SIGTERM, so after an exception Python would wait for them forever.
-        sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))
         options = {QUICK | {"workers": 1, "batch_size": 5}}
         run = detsan.train("{blocks}", model="yolov3", out="run", **options)
         found = detsan.predict(run.folder, "{blocks}/val", out="found")
@@ -49,3 +47,31 @@ def test_a_run_with_forked_workers_trains_and_predicts(blocks, tmp_path):
     """
     done = run_python(tmp_path, source, "-X", "faulthandler")
     assert (done.returncode, done.stdout) == (0, "5\n"), done.stderr
+
+
+def test_a_device_side_assert_ends_the_command_and_its_workers(blocks, tmp_path):
+    flags = "--model yolov3 --backbone resnet10t --backbone-weights none --epochs 1 --workers 1"
+    source = f"""
+        import multiprocessing, sys, torch
+        from detsan.cli import main
+        from detsan.training.loop.module import StepModule
+
+        def step(module, *args, train=StepModule.training_step):
+            if module.global_step == 1 and fakecuda.is_active():
+                fakecuda.device_assert()
+            elif module.global_step == 1:
+                torch._assert_async(torch.zeros((), device="cuda"))  # which detsan does not guard
+            return train(module, *args)
+
+        StepModule.training_step = step
+        sys.argv = ["detsan", "train", "{blocks}", "--out", "run", *{flags.split()}]
+        try:
+            main()
+        finally:
+            print(multiprocessing.active_children(), flush=True)
+    """
+    done = run_python(tmp_path, source)
+    assert (done.returncode, done.stdout) == (1, "[]\n"), done.stderr
+    assert done.stderr.count("error[device-error]") == 1
+    assert "bug in detsan" not in done.stderr
+    assert detsan.Report.read(tmp_path / "run/findings.json").errors[-1].rule == "device-error"

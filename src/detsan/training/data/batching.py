@@ -5,14 +5,13 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from detsan.datasets.pixels import UnreadableImageError
 from detsan.findings import Finding
-from detsan.logs.exceptions import finding_for_exception
+from detsan.logs.exceptions import finding_for_exception, kinds_of
 from detsan.models import Target
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.recording.readback import TorchArrays
@@ -21,7 +20,7 @@ from detsan.targets.batch import check_batch
 from detsan.targets.contract import Contract
 from detsan.training.data.ordering import BatchKeys, BatchOrder, BatchSampler
 from detsan.training.data.samples import Samples
-from detsan.training.system.signals import ignore_stop_signals
+from detsan.training.system.workers import Loader, start_method
 
 _SKIPPED = "The sample was skipped, and training continued."
 
@@ -92,37 +91,37 @@ class BatchDataModule(LightningDataModule):
         super().__init__()
         self._train, self._validation, self._workers = train, validation, workers
         self.start = (0, 0)  # the epoch and the batch to start from
+        self._loaders: dict[str, Loader] = {}
 
-    def train_dataloader(self) -> DataLoader[LoadedBatch]:
-        return self._loader(*self._train, self.start)
+    def train_dataloader(self) -> Loader:
+        return self._loader("train", *self._train, self.start)
 
     def val_dataloader(self) -> Any:
-        return self._loader(*self._validation, (0, 0)) if self._validation else []
+        return self._loader("val", *self._validation, (0, 0)) if self._validation else []
 
-    def _loader(
-        self, samples: Any, order: BatchOrder, start: tuple[int, int]
-    ) -> DataLoader[LoadedBatch]:
+    def on_exception(self, exception: BaseException) -> None:
+        """Lightning ends the workers only after moving the model, which a failed GPU refuses."""
+        self.teardown("")
+
+    def teardown(self, stage: str) -> None:
+        while self._loaders:
+            self._loaders.popitem()[1].stop_workers()
+
+    def _loader(self, name: str, samples: Any, order: BatchOrder, start: tuple[int, int]) -> Loader:
+        """Return the same loader in every epoch, so that its workers can stay."""
         trainer = self.trainer
-        rank_and_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        sampler = BatchSampler(order, *rank_and_size, start)
-        sampler.set_epoch(trainer.current_epoch if trainer else 0)
-        return DataLoader(
-            BatchDataset(samples),
-            batch_size=None,
-            sampler=sampler,
-            collate_fn=_identity,
-            num_workers=self._workers,
-            worker_init_fn=ignore_stop_signals,
-            pin_memory=torch.cuda.is_available(),
-        )
-
-
-def _identity(batch: Any) -> Any:
-    return batch
+        if name not in self._loaders:
+            rank_and_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+            sampler = BatchSampler(order, *rank_and_size, start)
+            is_ours = isinstance(samples, Samples)
+            is_rehearsal = is_ours and trainer and isinstance(trainer.limit_train_batches, int)
+            workers = 0 if is_rehearsal and start_method() == "spawn" else self._workers
+            self._loaders[name] = Loader(BatchDataset(samples), sampler, workers, is_ours)
+        self._loaders[name].set_epoch(trainer.current_epoch if trainer else 0)
+        return self._loaders[name]
 
 
 def _finding_for(error: Exception) -> Finding:
     if isinstance(error, UnreadableImageError):
         return Finding("image-unreadable" if error.path.exists() else "image-missing", str(error))
-    kinds = [kind.__name__ for kind in type(error).__mro__]
-    return finding_for_exception(kinds, str(error), while_loading=True)
+    return finding_for_exception(kinds_of(error), str(error), while_loading=True)

@@ -162,19 +162,24 @@ class StepModule(LightningModule):
                 "full_lr": rate * schedule.pretrained_rate_share,
             },
         ]
-        # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
-        options: dict[str, Any] = {
-            "weight_decay": schedule.weight_decay,
-            "fused": not self._is_scaled,
-        }
+        # With both left as None, torch steps all the weights of a GPU together, by `foreach`.
+        kernels: dict[str, Any] = {"fused": self._can_fuse or None, "foreach": None}
+        options = kernels | {"weight_decay": schedule.weight_decay}
         optimizer: torch.optim.Optimizer
         if schedule.optimizer == "sgd":
             optimizer = torch.optim.SGD(groups, rate, _SGD_MOMENTUM, **options)
         else:
             optimizer = torch.optim.AdamW(groups, rate, **options)
-        if self.optimizer_state:
-            optimizer.load_state_dict(self.optimizer_state)
+        if saved := self.optimizer_state:  # it has the kernels of the machine that saved it
+            own_groups = [group | kernels for group in saved["param_groups"]]
+            optimizer.load_state_dict(saved | {"param_groups": own_groups})
         return optimizer
+
+    @property
+    def _can_fuse(self) -> bool:
+        # A fused optimizer unscales fp16 gradients inside its step, which is too late to clip them.
+        # Before 2.5, CUDA's refuses the strides of a 1 x 1 convolution's channels_last gradient.
+        return not (self._is_scaled or (self.device.type == "cuda" and torch.__version__ < "2.5"))
 
     @property
     def _is_scaled(self) -> bool:

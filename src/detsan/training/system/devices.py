@@ -7,8 +7,10 @@ import torch
 
 from detsan.training.options import Precision
 from detsan.training.system.cluster import usable_cores
+from detsan.training.system.workers import start_method
 
 _MAX_WORKERS = 8
+_MAX_SPAWNED_WORKERS = 4  # each imports torch, and shares no memory with the others
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16"}  # without these, bf16 is slower than float32
 
 
@@ -29,4 +31,5 @@ def fastest_precision() -> Precision:
 def loader_workers(local_ranks: int) -> int:
     if choose_device().type == "cpu":
         return 0  # the model already uses every core, so workers would only slow it down
-    return max(1, min(_MAX_WORKERS, usable_cores() // local_ranks - 1))
+    most = _MAX_WORKERS if start_method() == "fork" else _MAX_SPAWNED_WORKERS
+    return max(1, min(most, usable_cores() // local_ranks - 1))
