@@ -20,7 +20,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs the lower bounds of pyproject.toml, with two versions of torch, and runs each command.
+# Runs each command with the lower bounds of pyproject.toml, and on the newest Python.
 .PHONY: lowest
 lowest:
 	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest

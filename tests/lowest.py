@@ -1,6 +1,8 @@
-"""Install exactly the lower bounds of pyproject.toml, and run each command once: `make lowest`.
+"""Run each command at both ends of what pyproject.toml allows: `make lowest`.
 
-It needs uv and tomli, and builds each environment inside the one that it runs in.
+Each extra is installed with exactly its lower bounds, on the oldest Python. "newest" is all of them
+in their latest versions, on the newest Python. This script needs uv and tomli, and builds each
+environment inside the one that it runs in.
 """
 
 import os
@@ -15,6 +17,7 @@ import tomli
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_PYTHON = os.environ.get("LOWEST_PYTHON", "3.10")
+NEWEST_PYTHON = os.environ.get("NEWEST_PYTHON", "3.14")
 
 WRITE_CELLS = """
 from pathlib import Path
@@ -28,7 +31,16 @@ import torch
 logits = torch.nn.Linear(4, 3)(torch.rand(2, 4))
 torch.nn.functional.cross_entropy(logits, torch.tensor([0, 3]))
 """
+# A rehearsal replaces functions of pathlib and glob, whose internals change with Python.
+GLOB = """
+from pathlib import Path
+
+Path("cells/new.txt").touch()
+assert Path("cells/new.txt") in Path("cells").glob("*.txt")
+assert len(list(Path("cells/val/images").rglob("*.png"))) == 2
+"""
 CRASH = "RuntimeError: CUDA error: device-side assert triggered\n"
+FILES = {"bad_label.py": BAD_LABEL, "glob_files.py": GLOB, "crash.log": CRASH, "empty.py": ""}
 QUICK = "cells --backbone-weights none --epochs 1"
 MASKS = f"train {QUICK} --model mask-rcnn --backbone resnet10t --out masks"
 YOLO = f"train {QUICK} --model yolov3 --cfg yolov3-tiny --out yolo"
@@ -43,6 +55,7 @@ COMMANDS = {
         "check cells --html check.html --report check.json": 0,
         "fix cells --diff": 0,
         "run empty.py": 0,
+        "run --rehearse glob_files.py": 0,
     },
     "train": {
         "run bad_label.py": 1,
@@ -69,12 +82,13 @@ def pins(extra: str) -> list[str]:
     return [f"{package}=={version}" for package, version in sorted(versions.items())]
 
 
-def install(extra: str) -> Path:
-    """Build a new environment for an extra, and return its Python."""
-    venv, uv = Path(sys.prefix, extra), [sys.executable, "-m", "uv", "--quiet"]
-    subprocess.run([*uv, "venv", "--clear", "--python", OLDEST_PYTHON, venv], check=True)
+def install(name: str, python: str, extra: str, versions: list[str]) -> Path:
+    """Build a new environment with an extra, and return its Python."""
+    print(f"{name}: Python {python}", *versions, flush=True)
+    venv, uv = Path(sys.prefix, name), [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--clear", "--python", python, venv], check=True)
     project = ["--editable", str(ROOT) if extra == "base" else f"{ROOT}[{extra}]"]
-    subprocess.run([*uv, "pip", "install", "--python", venv, *project, *pins(extra)], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", venv, *project, *versions], check=True)
     return venv / "bin" / "python"
 
 
@@ -96,18 +110,21 @@ def passes(python: Path, command: str, status: int, folder: Path) -> bool:
     return is_right
 
 
-def all_pass(extra: str) -> bool:
-    print(f"{extra}: {' '.join(pins(extra))}", flush=True)
-    python = install(extra)
+def all_pass(name: str) -> bool:
+    if name == "newest":
+        python = install(name, NEWEST_PYTHON, "export", [])
+        commands = dict(case for each in COMMANDS.values() for case in each.items())
+    else:
+        python, commands = install(name, OLDEST_PYTHON, name, pins(name)), COMMANDS[name]
     with tempfile.TemporaryDirectory(prefix="detsan-lowest-") as scratch:
         folder = Path(scratch)
         subprocess.run([python, "-c", WRITE_CELLS], cwd=folder, check=True)
-        for name, text in {"bad_label.py": BAD_LABEL, "crash.log": CRASH, "empty.py": ""}.items():
-            (folder / name).write_text(text)
-        results = [passes(python, *case, folder) for case in COMMANDS[extra].items()]
+        for file, text in FILES.items():
+            (folder / file).write_text(text)
+        results = [passes(python, *case, folder) for case in commands.items()]
     return all(results)
 
 
 if __name__ == "__main__":
-    results = [all_pass(extra) for extra in sys.argv[1:] or COMMANDS]
+    results = [all_pass(name) for name in sys.argv[1:] or [*COMMANDS, "newest"]]
     sys.exit(0 if all(results) else 1)
