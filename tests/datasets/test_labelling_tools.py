@@ -354,6 +354,52 @@ def test_the_split_column_may_have_any_title_and_names_may_repeat(tmp_path):
     assert objects_of(dataset) == [("train/a.jpg", "cat"), ("valid/a.jpg", "dog")]
 
 
+@pytest.mark.parametrize(
+    ("rows", "right"),
+    [
+        ("a.jpg;10,5;1;1.200;20;cat", None),
+        ("a.jpg;10;1;1.200;20;cat", None),
+        ("a.jpg;0.5;1;1.200;20;cat", 1.2),
+        ("a.jpg;1.000;1.000;1.200;20.000;cat", 1.2),
+        ("a.jpg,1,1,1.200,20,cat", 1.2),
+    ],
+)
+def test_a_point_that_may_mark_thousands_is_reported(tmp_path, rows, right):
+    dataset = dataset_of(tmp_path, "t.csv", rows)
+    assert dataset.objects.boxes[:, 2].tolist() == ([right] if right else [])
+    assert ["decimals or thousands" in f.message for f in dataset.findings] == [True] * (not right)
+
+
+def test_class_ids_may_be_written_as_floats(tmp_path):
+    write(tmp_path / "classes.csv", "dog,0.0\ncat,1.00E+00\n")
+    dataset = dataset_of(tmp_path, "t.csv", "a.jpg,1,1,9,9,1.0\n")
+    assert (dataset.category_ids, objects_of(dataset)) == ((0, 1), [("a.jpg", "cat")])
+
+
+def test_rows_of_an_unknown_split_are_not_lost_in_silence(tmp_path):
+    dataset = dataset_of(tmp_path, "t.csv", table("class,split", "cat,trian", "dog,train"))
+    unknown, twice = dataset.findings
+    assert ("'trian'" in unknown.message, unknown.location.line) == (True, 2)
+    assert "annotated twice" in twice.message
+
+
+@pytest.mark.parametrize("name", ["cat.", "cat\0", "cat\u200b"])
+def test_a_stray_character_in_a_class_name_is_reported(tmp_path, name):
+    boxes = [shape("rectangle", [[n, 1], [30, 30]], label) for n, label in ((1, "cat"), (20, name))]
+    dataset_of(tmp_path, "a.json", labelme(*boxes))
+    assert rules(errors_and_warnings(tmp_path)) == ["class-name-variant"]
+
+
+def test_an_unknown_shape_of_via_is_an_error(tmp_path):
+    dataset = dataset_of(tmp_path, "v.json", via((RECT | {"name": "rect."}, {})))
+    assert rules(dataset.findings) == ["annotation-syntax"]
+
+
+def test_an_empty_list_of_a_split_is_reported(tmp_path):
+    write(tmp_path / "val.txt", "")
+    assert "val.txt lists no images" in dataset_of(tmp_path, "t.csv", TABLE).findings[0].message
+
+
 def test_a_skipped_task_is_not_background(tmp_path):
     content = task().replace('"result"', '"was_cancelled": true, "result"')
     assert dataset_of(tmp_path, "p.json", content).images.damaged.all()

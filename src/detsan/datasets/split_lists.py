@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from detsan.datasets import text
 from detsan.datasets.builder import Builder
 from detsan.datasets.folders import Listing, as_posix, folded, folder_of, name_of, stem_of
-from detsan.datasets.matching import split_of
+from detsan.datasets.matching import split_of, split_of_source
 from detsan.datasets.splits import SPLIT_OF_WORD
 
 _FOLDERS = ("main", "segmentation", "imagesets", "splits")  # best first
@@ -42,6 +42,9 @@ def assign_splits(
     for file in _find_lists(listing):
         lines = text.numbered_lines(builder.read_text(file))
         found = [names.matching(entry, file) for _, entry in lines]
+        if not lines and split_of_source(file) != "test":
+            message = f"{name_of(file)} lists no images"
+            builder.report("annotation-missing", message, file, help="Write the list again.")
         if not any(found):
             continue
         listed = True

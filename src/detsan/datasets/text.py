@@ -127,8 +127,9 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def normalise_class_name(name: str) -> str:
-    """Normalise a class name: ignore case, and spaces, _ or - between words."""
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+    """Normalize a class name: ignore case, invisible characters, a final period, and spaces."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_\0-\x1f\u200b\ufeff]+|(?<=\w)-(?=\w)|(?<=\w)[.,;]\s*$", "", folded)
 
 
 def quoted(text: str, limit: int = 60) -> str:

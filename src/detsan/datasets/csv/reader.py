@@ -5,6 +5,7 @@ from unicodedata import normalize
 
 from detsan.datasets import spreadsheets, text
 from detsan.datasets.builder import Builder
+from detsan.datasets.csv.cells import Table, class_id
 from detsan.datasets.csv.columns import (
     CORNERS,
     RETINANET,
@@ -24,8 +25,6 @@ from detsan.datasets.text import InvalidRecordError
 from detsan.findings import Finding
 
 _CLASS_FILE = re.compile(r"_?class(es|_?(names|map|mapping|list|ids))?", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _NO_TABLE = (
     "is not a table of boxes. It needs the columns filename, class, xmin, ymin, xmax and ymax and "
     "no score, or else no header and rows of path, x1, y1, x2, y2 and class."
@@ -66,10 +65,28 @@ class _Parser:
                 boxes.append((Place(position, line), cells))
         if columns is not RETINANET:
             columns |= self._untitled_columns(file, header, columns, [c for _, c in boxes])
+        table = Table(columns, max(len(header), len(RETINANET)), start[0], boxes)
+        if "split" in columns:
+            self._report_unknown_splits(file, table)
         sheets: dict[tuple[str, str], Sheet] = {}
         for place, cells in boxes:
-            self._add_row(sheets, columns, cells, place, len(header))
+            self._add_row(sheets, table, cells, place)
         return list(sheets.values())
+
+    def _report_unknown_splits(self, file: str, table: Table) -> None:
+        lines = {table.row(cells)["split"]: place.line for place, cells in table.rows[::-1]}
+        for name, line in lines.items():
+            if name and not split_named([name]):
+                self._builder.report(
+                    "annotation-unread",
+                    f"the split {text.quoted(name)} is not known, so its rows are in no split",
+                    file,
+                    line=line,
+                    severity="warning",
+                    why="If there is a training split, training does not use their images.",
+                    help="Write train, val or test.",
+                    evidence={"cause": "unknown-split"},
+                )
 
     def _untitled_columns(
         self, file: str, header: list[str], columns: Columns, rows: list[list[str]]
@@ -94,32 +111,27 @@ class _Parser:
         return found | {"class": classes[0]}
 
     def _add_row(
-        self,
-        sheets: dict[tuple[str, str], Sheet],
-        columns: Columns,
-        cells: list[str],
-        place: Place,
-        header_length: int,
+        self, sheets: dict[tuple[str, str], Sheet], table: Table, cells: list[str], place: Place
     ) -> None:
-        row = {name: cells[n] if n < len(cells) else "" for name, n in columns.items()}
+        row = table.row(cells)
         image, split = self._image(row["file"]), split_named([row.get("split", "")]) or ""
         sheet = sheets.setdefault((image, split), Sheet(image, subset=split))
         with sheet.reading(place):
             if not image:
                 message = f"the row {text.quoted(', '.join(cells))} names no image file"
                 raise InvalidRecordError("missing-file_name", message)
-            if len(cells) > (expected := max(header_length, len(RETINANET))):
-                message = f"a row has {len(cells)} cells, not {expected}"
+            if len(cells) > table.width:
+                message = f"a row has {len(cells)} cells, not {table.width}"
                 raise InvalidRecordError("value-count", message)
             if row.get("width") and row.get("height"):
-                sheet.declare_size(_number(row, "height"), _number(row, "width"))
+                sheet.declare_size(table.number(row, "height"), table.number(row, "width"))
             if any(row.get(name) for name in (*CORNERS, "class")):  # else it is background
-                box = shapes.Shape(tuple(_number(row, corner) for corner in CORNERS))
+                box = shapes.Shape(tuple(table.number(row, corner) for corner in CORNERS))
                 self._add_box(sheet, row.get("class", UNNAMED_CLASS), box, place)
 
     def _add_box(self, sheet: Sheet, name: str, box: shapes.Shape, place: Place) -> None:
-        if name not in self._names and re.fullmatch(r"\d{1,9}", name):
-            name = self._classes.get(int(name), name)
+        if name not in self._names and (number := class_id(name)) is not None:
+            name = self._classes.get(number, name)
         sheet.add(name, box, place)
         if self._names and sheet.objects[-1].name not in self._names:
             message = f"the class {text.quoted(sheet.objects.pop().name)} is not in the class list"
@@ -130,15 +142,6 @@ class _Parser:
         """Return the path with its suffix, which ids lack, or "" if it cannot be an image."""
         path = self._listing.with_image_suffix(as_posix(written))
         return path if re.search(r"\d|\.\w", path) else ""
-
-
-def _number(row: dict[str, str], name: str) -> float:
-    written = row[name]
-    if _THOUSANDS.fullmatch(written):
-        message = f"{name} is {written!r}, where the comma may mark decimals or thousands"
-        raise InvalidRecordError("decimal-comma", f"{message}; use a point, or no mark")
-    is_decimal = _DECIMAL_COMMA.fullmatch(written)
-    return shapes.number(written.replace(",", ".") if is_decimal else written, name)
 
 
 def _read_classes(builder: Builder, listing: Listing, tables: list[str]) -> dict[int, str]:
@@ -152,17 +155,17 @@ def _read_classes(builder: Builder, listing: Listing, tables: list[str]) -> dict
 
 def _parse_classes(builder: Builder, file: str) -> dict[int, str]:
     def fits(cells: list[str]) -> bool:
-        return len(cells) >= 2 and not any(cells[2:]) and bool(re.fullmatch(r"\d{1,9}", cells[1]))
+        return len(cells) >= 2 and not any(cells[2:]) and class_id(cells[1]) is not None
 
     path, content = builder.root / file, builder.read_text(file)
     if not (start := spreadsheets.find_start(content, fits)):
         return {}
     classes: dict[int, str] = {}
     for line, cells in spreadsheets.read_rows(path, content, start[0]):
-        if fits(cells):
+        if fits(cells) and (number := class_id(cells[1])) is not None:
             name = normalize("NFC", cells[0])
-            if classes.setdefault(int(cells[1]), name) != name:
-                raise text.UnreadableFileError(path, f"gives two classes the id {cells[1]}", line)
+            if classes.setdefault(number, name) != name:
+                raise text.UnreadableFileError(path, f"gives two classes the id {number}", line)
     return classes
 
 

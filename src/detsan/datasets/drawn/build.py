@@ -112,8 +112,8 @@ class _Filler:
             self._report(file, sheet, image)
             if first is sheet:
                 self._add_objects(image, source, sheet)
-            # An image in two splits keeps its first objects, and is reported as a leak.
-            elif sheet != first and own_split in (None, first_split):
+            # An image in the files of two splits keeps its first objects, and is a leak.
+            elif sheet != first and (file == first_file or own_split in (None, first_split)):
                 self._reject_second(first_file, file, image)
 
     def _add_objects(self, image: int, source: int, sheet: Sheet) -> None:

@@ -51,8 +51,8 @@ def _add_region(sheet: Sheet, region: dict[str, Any], place: Place) -> None:
 
 def _read_shape(region: dict[str, Any], size_hw: shapes.Size) -> shapes.Shape | None:
     if "rle" in region:
-        height, width = shapes.whole_size(size_hw)
-        return shapes.painted(decode_brush(region["rle"], height, width), (0, 0, width), size_hw)
+        rows, columns = shapes.whole_size(size_hw)
+        return shapes.painted(decode_brush(region["rle"], rows, columns), (0, 0, columns), size_hw)
     scale_xy = np.array(size_hw[::-1]) / 100
     if not (scale_xy > 0).all():
         message = "a region has no original_width and original_height, and its image is unreadable"

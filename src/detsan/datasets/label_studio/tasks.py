@@ -1,6 +1,6 @@
 """Brings JSON and JSON-MIN into one form, and says which image of a task each result is on."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +27,7 @@ def full_tasks(entries: list[Any]) -> list[Any]:
         if not isinstance(entry, dict) or "data" in entry:
             tasks.append(entry)
             continue
-        task = {"id": entry.get("id"), "data": entry, "annotations": []}
+        task: dict[str, Any] = {"id": entry.get("id"), "data": entry, "annotations": []}
         key = repr((entry.get("id", len(tasks)), _addresses(entry)))
         if known.setdefault(key, task) is task:
             tasks.append(task)
@@ -70,7 +70,7 @@ def by_image(data: dict[str, Any], results: list[Any], targets: set[str]) -> dic
         raise InvalidRecordError("missing-file_name", "a task names no image")
     keys = {target: _key_for(target, list(addresses), len(targets)) for target in targets}
     shown = [key for key in addresses if key in keys.values()] or [next(iter(addresses))]
-    grouped = defaultdict(list, {address: [] for key in shown for address in addresses[key]})
+    grouped: dict[str, Results] = {address: [] for key in shown for address in addresses[key]}
     for position, result in enumerate(results):
         fields = result if isinstance(result, dict) else {}
         of_key = addresses.get(keys.get(str(fields.get("to_name", ""))) or "", [])

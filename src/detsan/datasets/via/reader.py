@@ -13,7 +13,7 @@ from detsan.datasets.folders import Listing
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.sniffing import find_by_head
 from detsan.datasets.table import Dataset, Traits
-from detsan.datasets.text import InvalidRecordError
+from detsan.datasets.text import InvalidRecordError, quoted
 from detsan.datasets.via.files import Region, is_header, read_entries
 
 _TRAITS = Traits(record="{image}, regions[{position}]")
@@ -93,9 +93,11 @@ def _read_shape(fields: dict[str, Any]) -> shapes.Shape | None:
             message = f"a polygon has {len(xs)} values of x, but {len(ys)} of y"
             raise InvalidRecordError("value-count", message)
         return shapes.polygon(shapes.points_of([[x, y] for x, y in zip(xs, ys, strict=True)]))
+    if kind in ("point", "polyline"):
+        return None
     if not kind:
         raise InvalidRecordError("missing-shape", "a region does not name its shape")
-    return None
+    raise InvalidRecordError("unknown-shape", f"VIA has no shape called {quoted(kind)}")
 
 
 READER = Reader("VIA JSON or CSV", Rank.ORIGINAL, find_annotations, read_via, (".json", ".csv"))
