@@ -278,6 +278,16 @@ def test_detr_measures_its_boxes_without_the_padding():
     assert page.html.count("1: 1.00") == 2
 
 
+@pytest.mark.parametrize(("width", "place"), [(64, PLACE), (32, [12, 25, 25, 50])])
+def test_transformers_labels_say_whether_the_padding_counts(width, place):
+    is_image = torch.ones(2, 32, 64)
+    is_image[:, :, 32:] = 0
+    label = {"boxes": CENTRES, "class_labels": LABELS, "size": torch.tensor([32, width])}
+    batch = {"pixel_values": pictures(), "pixel_mask": is_image, "labels": [label] * 2}
+    page = watched(lambda: train(Model(), served(batch), lambda m, batch: m(**batch)))
+    assert page.places("training") == [place] * 2
+
+
 def test_ultralytics_has_id_maps_and_one_prediction_per_anchor():
     class Yolo(Model):
         __module__, names = "ultralytics.nn.tasks", ("cat", "dog")

@@ -31,11 +31,14 @@ def images_in(inputs: Sequence[Any]) -> Sequence[Any]:
 def unpadded_sizes(inputs: Sequence[Any]) -> tuple[Any, Any] | None:
     """The (B,) heights and the (B,) widths, on their device. None if there is no padding mask.
 
-    The DETR family measures relative boxes against the image without its padding.
+    The DETR family measures relative boxes against the image without its padding. Transformers'
+    processors may include the padding, and then say so in each label's `size`.
     """
     for part in _parts(inputs):
         if isinstance(part, Mapping) and is_array(part.get("pixel_mask"), 3):
             is_image = part["pixel_mask"] != 0
+            if sizes := _stated_sizes(part.get("labels"), len(is_image)):
+                return sizes
         elif hasattr(part, "tensors") and is_array(getattr(part, "mask", None), 3):
             is_image = part.mask == 0
         else:
@@ -58,6 +61,18 @@ def original_frames(inputs: Sequence[Any], sizes_hw: Sequence[SizeHW]) -> list[S
             factors = (item.scale_factor for item in part)  # of the width, then of the height
             return [(h / f[1], w / f[0]) for (h, w), f in zip(sizes_hw, factors, strict=True)]
     return None
+
+
+def _stated_sizes(labels: Any, count: int) -> tuple[Any, Any] | None:
+    if not (is_list_of(labels, Mapping) and len(labels) == count):
+        return None
+    sizes = [label.get("size") for label in labels]
+    if not all(hasattr(size, "new_empty") and size.shape == (2,) for size in sizes):
+        return None
+    stack = sizes[0].new_empty((2, count))  # this package does not import torch
+    for column, size in enumerate(sizes):
+        stack[:, column] = size
+    return stack[0], stack[1]
 
 
 def _parts(inputs: Sequence[Any]) -> Iterator[Any]:
