@@ -30,9 +30,7 @@ _NATIVE: dict[str, list[tuple[str, int, Access]]] = {
         ("shape_inference.C.infer_shapes_path", 1, "write"),
     ],
     "pyarrow": [("memory_map", 0, "read")],  # the cache of Hugging Face's datasets
-    # On Windows, `os.path` and `shutil` do not call the functions of `os`.
-    "ntpath": [("exists lexists isdir isfile islink", 0, "read")],
-    "_winapi": [("CopyFile2", 0, "read"), ("CopyFile2", 1, "write")],
+    "ntpath": [("exists lexists isdir isfile islink", 0, "read")],  # `os.path` on Windows
     "onnxruntime": [("InferenceSession.__init__", 1, "read")],
     "cv2": [
         ("imwrite imwritemulti imwriteanimation imwriteWithMetadata writeOpticalFlow", 0, "write"),
@@ -78,6 +76,8 @@ def redirect_native_code(layers: Layers, patches: Patches) -> None:
     when_imported("onnx", install_external_data)
     when_imported("sqlite3", install_sqlite)
     when_imported("h5py", install_hdf5)
+    # Without it, `shutil` copies in Python on Windows too.
+    when_imported("_winapi", lambda winapi: vars(winapi).pop("CopyFile2", None))
 
 
 def _external_data(layers: Layers, original: Function) -> Function:
