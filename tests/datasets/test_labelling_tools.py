@@ -285,6 +285,13 @@ def test_json_min_lists_a_region_under_each_tool(tmp_path, entries, names):
     assert objects_of(dataset) == [("a.jpg", name) for name in names]
 
 
+def test_json_min_that_starts_with_a_long_brush(tmp_path):
+    stroke = {"format": "rle", "rle": brush(np.ones((HEIGHT, WIDTH)))}
+    entry = {"image": "a.jpg", "brush": [stroke], "label": [stroke | {"labels": ["cat"]}]}
+    dataset = dataset_of(tmp_path, "min.json", json.dumps([entry], indent=8))
+    assert objects_of(dataset) == [("a.jpg", "cat")]
+
+
 def test_choices_are_the_class_of_a_region_with_no_label(tmp_path):
     region = [result(**PERCENT, **more) | {"id": "r"} for more in ({}, {"choices": ["cat"]})]
     dataset = dataset_of(tmp_path, "p.json", task(*region))

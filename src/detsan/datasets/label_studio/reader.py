@@ -20,6 +20,7 @@ from detsan.findings import Finding
 _TRAITS = Traits(record="task {id}, result[{position}]")
 _KEY = re.compile(
     r'"(completed_by|from_name|file_upload|annotation_id|(rectangle|polygon|brush)labels)"\s*:'
+    r'|"format"\s*:\s*"rle"'  # in JSON-MIN, a long brush comes before the other keys
 )
 _UPLOAD_PREFIX = re.compile(r"\A[0-9a-f]{8}(-|__)")
 
