@@ -10,6 +10,7 @@ from detsan.lint import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
+from detsan.training.splits.keeping import new_split
 
 COLOURS = {3: (255, 60, 60), 17: (60, 60, 255)}
 
@@ -62,7 +63,8 @@ def blocks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def selection(blocks):
     dataset = read_dataset(blocks)
-    return select(dataset, filter_for_training(dataset), masks=True, seed=0)
+    subset = filter_for_training(dataset)
+    return select(dataset, subset, new_split(dataset, subset), masks=True)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from detsan.models.rcnn.detector import RCNNConfig
 from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
 from detsan.training.exporting import onnx_graphs
+from detsan.training.exporting.destinations import destinations
 from detsan.training.exporting.onnx_file import _trace, write_onnx
 from detsan.training.settings import ImageSize
 from detsan.training.storage.checkpoints import load_detector
@@ -54,6 +55,8 @@ def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path)
     session = session_of(file)
     metadata = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     assert (file.name, metadata["class_names"]) == ("best.onnx", ["red", "blue"])
+    assert len(metadata["min_scores"]) == 2
+    assert destinations("onnx", tmp_path / "best")[file].is_ours(file)
     assert (metadata["channels"], metadata["normalization"]["percentiles"]) == (None, [0.1, 99.9])
 
     photo, limits = Image.open(blocks / "val/val1.png"), metadata["resize"]

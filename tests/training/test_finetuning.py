@@ -13,7 +13,7 @@ from detsan.models.darknet.layouts import yolov3_tiny
 from detsan.models.rcnn.detector import RCNNConfig
 from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
 from detsan.models.yolo.grid import Scale
-from detsan.training.finetuning import for_classes, read_architecture, start_from
+from detsan.training.finetuning import for_classes, read_earlier_run, start_from
 from detsan.training.storage.checkpoints import load_detector
 from detsan.training.storage.weight_files import write_state_dict
 
@@ -32,7 +32,7 @@ def weights_of(detector):
 
 def test_classes_keep_their_rows_by_name(run):
     earlier = load_detector(run.folder / "best.ckpt")[0].state_dict()  # of red and blue
-    detector = read_architecture(run.folder).detector.build(3)
+    detector = read_earlier_run(run.folder).settings.detector.build(3)
     fresh = weights_of(detector)
     message = start_from(detector, run.folder, ["Blue", "green", "red"])
     assert message.endswith("2 of 3 classes by name, and the others start from random weights")
@@ -49,7 +49,7 @@ def test_yolo_keeps_boxes_objectness_and_known_classes(network, settings, tmp_pa
     config = YOLOConfig(YOLOS[network])
     earlier = config.build(2).eval()
     file, _ = write_state_dict(earlier, replace(settings, detector=config), tmp_path / "a.pt")
-    detector = for_classes(read_architecture(file).detector, 3).build(3).eval()
+    detector = for_classes(read_earlier_run(file).settings.detector, 3).build(3).eval()
     start_from(detector, file, ["green", "pink", "red"])
     images = [torch.rand(3, 32, 32)]
     before, after = (each.predict_slots(images)[0] for each in (earlier, detector))
@@ -60,9 +60,9 @@ def test_a_state_dict_without_its_settings_has_no_names(settings, tmp_path):
     file, settings_file = write_state_dict(settings.detector.build(2), settings, tmp_path / "a.pt")
     settings_file.write_text("[]")
     with pytest.raises(DetsanError, match=r"a\.settings\.json is corrupt"):
-        read_architecture(file)
+        read_earlier_run(file)
     settings_file.unlink()
-    assert read_architecture(file) is None
+    assert read_earlier_run(file) is None
     assert start_from(settings.detector.build(2), file, "ab").endswith("matched by position")
     boxes_only = replace(settings.detector, masks=False).build(1)
     assert start_from(boxes_only, file, "a").endswith("random weights; the mask head is not used")
@@ -91,7 +91,7 @@ def test_torchvisions_weights_give_torchvisions_outputs(tmp_path):
         assert start_from(ours, file, ["dog", "person"]).endswith("all classes match by name")
         expected = outputs(theirs, [0, 18, 1])
         torch.testing.assert_close(outputs(ours.network, [0, 1, 2]), expected, atol=1e-3, rtol=1e-3)
-    assert read_architecture(file) is None
+    assert read_earlier_run(file) is None
 
 
 @pytest.mark.parametrize(

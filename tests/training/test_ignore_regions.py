@@ -14,6 +14,7 @@ from detsan.training.data.selection import select
 from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
 from detsan.training.results.mistakes import match_detections
 from detsan.training.settings import Augmentation
+from detsan.training.splits.keeping import new_split
 
 CORNER = np.zeros((48, 64), np.uint8)
 CORNER[:12, 44:] = 255
@@ -21,11 +22,12 @@ CORNER[:12, 44:] = 255
 
 def selection_of(root, ignore_masks=None):
     dataset = read_dataset(root)
+    subset = filter_for_training(dataset, masks=False)
     return select(
         dataset,
-        filter_for_training(dataset, masks=False),
+        subset,
+        new_split(dataset, subset),
         masks=False,
-        seed=0,
         ignore_masks=ignore_masks,
     )
 
@@ -155,5 +157,5 @@ def ap_and_false_positives(selection, strays):
     boxes = torch.tensor([*strays, (10, 10, 30, 30)], dtype=torch.float32)
     labels, scores = torch.zeros(len(boxes), dtype=torch.long), torch.linspace(1, 0.5, len(boxes))
     result = Evaluator(selection)(0, Detections(boxes, labels, scores), (48, 64), None)
-    pairs = match_detections(result.ground_truth, result.detections, min_score=0)
+    pairs = match_detections(result.ground_truth, result.detections, [0] * 9)
     return class_scores({0: result}, False)[0]["box_ap"], sum(pair.is_wrong for pair in pairs)

@@ -40,7 +40,7 @@ def test_resuming_without_the_last_checkpoint_keeps_the_best(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["predictions.json", "objects.csv", "pictures/7.jpg", "yolo/7.txt"]
+    "name", ["predictions.json", "objects.csv", "pictures/7.jpg", "yolo/7.txt", "yolo/classes.txt"]
 )
 def test_prediction_keeps_what_the_user_put_among_its_files(tmp_path, name):
     def predict():
@@ -83,5 +83,6 @@ def test_an_export_replaces_only_an_earlier_export(tmp_path, format, name):
     torch.save({"network.weight": torch.zeros(1)}, tmp_path / name)
     assert_refused(tmp_path, export)
     (tmp_path / name).unlink()
-    export()
-    export()
+    if format != "onnx":  # which is slow, so test_export.py checks that it is recognized
+        export()
+        export()

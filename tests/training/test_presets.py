@@ -7,6 +7,7 @@ from detsan.lint import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
+from detsan.training.splits.keeping import new_split
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 
@@ -31,7 +32,8 @@ def test_the_small_schedule_warms_up_and_then_decays_to_zero(settings):
 @pytest.mark.skipif(not DATA.is_dir(), reason="the real datasets are not beside the checkout")
 def test_blood_cells_are_shrunk_and_lose_only_their_two_zero_area_boxes():
     dataset = read_dataset(DATA / "blood_cells")
-    selection = select(dataset, filter_for_training(dataset, masks=False), masks=False, seed=0)
+    subset = filter_for_training(dataset, masks=False)
+    selection = select(dataset, subset, new_split(dataset, subset), masks=False)
     settings = resolve(Choices.of(Options("faster-rcnn")), selection)
     assert (~selection.subset.usable_objects).sum() == 2
     assert settings.image_size.longer <= 320

@@ -20,6 +20,7 @@ from detsan.training.results.charts import Series, chart
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import confusion, match_detections
 from detsan.training.results.pictures import draw_sample
+from detsan.training.splits.keeping import new_split
 from detsan.training.storage.run_folder import RunFolder
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -53,7 +54,8 @@ def test_class_names_are_escaped_and_a_missing_image_is_marked(blocks, settings,
     for file in root.glob("*/annotations.json"):
         file.write_text(file.read_text().replace('"red"', f'"{MARKUP}"'))
     dataset = read_dataset(root)
-    selection = select(dataset, filter_for_training(dataset), masks=False, seed=0)
+    subset = filter_for_training(dataset)
+    selection = select(dataset, subset, new_split(dataset, subset), masks=False)
     good, bad = selection.split.validation[:2].tolist()
     dataset.image_path(good).unlink()
     detections = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}
@@ -83,16 +85,16 @@ def test_matching_prefers_the_same_class_and_ignores_what_ap_ignores():
         record(0, 30, 0.8),  # the crowd is of another class
         record(0, 50, 0.8, in_ignore_region=True),
     ]
-    labels = [pair.labels for pair in match_detections(ground_truth, detections, min_score=0.5)]
+    labels = [pair.labels for pair in match_detections(ground_truth, detections, [0.5, 0.5])]
     assert labels == [(0, 0), (0, 1), (1, None), (None, 1), (None, 0)]
-    assert match_detections([], [], 0.5) == []
+    assert match_detections([], [], []) == []
 
 
 def test_with_many_classes_the_matrix_shows_the_most_confused():
     ground_truth = [record(label, 10 * label) for label in range(50)]
     detections = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
     matrix = confusion(
-        match_detections(ground_truth, detections, 0.5), [f"c{n}" for n in range(50)]
+        match_detections(ground_truth, detections, [0.5] * 50), [f"c{n}" for n in range(50)]
     )
     assert (matrix.names[-3:], matrix.classes_merged) == (["c48", "c49", "others"], 30)
     assert [cell.total for cell in matrix.rows[19][-4:]] == [1, 0, 0, 0]

@@ -24,6 +24,7 @@ from detsan.training.evaluation.records import box_record, encode_mask, encode_p
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import ImageSize, UsualImage
+from detsan.training.splits.keeping import new_split
 from detsan.training.tiling.detection import ImageDetector
 
 
@@ -121,7 +122,8 @@ def plan(root, size_hw, boxes, model="mask-rcnn", **options):
         }
         (root / split / "annotations.json").write_text(json.dumps(document))
     dataset = read_dataset(root)
-    selection = select(dataset, filter_for_training(dataset), masks=True, seed=0)
+    subset = filter_for_training(dataset)
+    selection = select(dataset, subset, new_split(dataset, subset), masks=True)
     choices = Choices.of(Options(model, backbone_weights="none", **options))
     return selection, resolve(choices, selection)
 
@@ -170,7 +172,9 @@ def test_ap_and_the_threshold_count_every_object_of_a_crowded_image(objects, lim
     results = {0: ImageResult((200, 200), truth, found)}
     assert detection_limit(results) == limit
     assert class_scores(results, masks=False)[0]["box_ap"] == pytest.approx(1)
-    assert Matches.of(run_cocoeval(results, "bbox")).best_threshold() == found[-1]["score"]
+    assert Matches.of(run_cocoeval(results, "bbox")).best_threshold() == round(
+        found[-1]["score"], 5
+    )
 
 
 def test_precision_and_recall_leave_out_ignore_regions():
@@ -183,4 +187,4 @@ def test_precision_and_recall_leave_out_ignore_regions():
     matches = Matches.of(run_cocoeval({0: ImageResult((99, 99), truth, found)}, "bbox"))
     counts = {"objects": 4, "detections": 3, "correct": 1}
     assert matches.counts(0.5) == {"precision": 1 / 3, "recall": 1 / 4, **counts}
-    assert matches.counts(0.2, label=0)["precision"] == 2 / 3
+    assert matches.of_class(0).counts(0.2)["precision"] == 2 / 3

@@ -24,7 +24,7 @@ def evaluate(
     masks: MaskReading | None = None,
     channels: Channels | None = None,
     ignore_masks: str | Path | None = None,
-    min_score: float = 0.5,
+    min_score: float | None = None,
     image_size: int | None = None,
     tile: int | None = None,
 ) -> Report:
@@ -32,7 +32,9 @@ def evaluate(
 
     Classes are matched by name. The report's summary has `box_ap` and the other AP values, the
     `precision`, `recall` and counts at `min_score`, the number of `images`, and the same per class
-    in `classes`. Its findings list the invalid data that was left out.
+    in `classes`. Without `min_score`, each class has the threshold that the run's validation found
+    best. `split_note` says how the images differ from the run's, and the findings list the invalid
+    data that was left out.
     """
     require_train_extra("evaluation")
     require_score(min_score)

@@ -29,8 +29,9 @@ def predict(
 
     Writes `out`/predictions.json and `out`/pictures/, and returns the content of the JSON: a COCO
     document with scores, in the images' original pixels. Without `min_score` it holds every
-    detection, as AP needs, and the pictures show those with a score of 0.5 or more.
-    The other arguments are the flags of `detsan predict`. For images in memory, use `Predictor`.
+    detection, as AP needs, and the pictures show those that reach their class's best threshold in
+    validation. The other arguments are the flags of `detsan predict`. For images in memory, use
+    `Predictor`.
     """
     require_train_extra("prediction")
     require_score(min_score)
@@ -48,8 +49,8 @@ def predict(
     from detsan.training.prediction.files import predict_files
     from detsan.training.prediction.model import LoadedModel
 
-    model = LoadedModel(checkpoint, options)
+    model = LoadedModel(checkpoint, options, min_score)
     if label_maps and not model.has_masks:
         raise DetsanError(f"label maps need masks, and {run} predicts only boxes: train mask-rcnn")
     root = Path(images) if Path(images).is_dir() else Path(images).parent
-    return predict_files(model, root, files, folder, min_score)
+    return predict_files(model, root, files, folder)

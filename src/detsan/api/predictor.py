@@ -1,6 +1,7 @@
 """`detsan.Predictor`."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -12,7 +13,9 @@ from PIL import Image
 from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels
 from detsan.errors import DetsanError
+from detsan.findings.terminal import Terminal
 from detsan.training.options import choose_options, require_score
+from detsan.training.prediction.arrays import as_in_training
 from detsan.training.storage.run_folder import find_checkpoint
 
 if TYPE_CHECKING:
@@ -27,17 +30,18 @@ class Predictor:
 
     Call it with a NumPy array, a PIL image or a path, or with a list of them. Each image gives an
     object with the arrays `boxes` (x1, y1, x2, y2), `scores`, `labels` and `masks`, for the
-    detections that score at least `min_score`. A label is an index of `class_names`.
+    detections that score at least `min_score`. By default, each class has the threshold that the
+    run's validation found best. A label is an index of `class_names` and of `min_scores`.
 
-    An array is (H, W), (H, W, C) or (C, H, W), of any numeric type, with colours in RGB order. The
-    other arguments are the flags of `detsan predict`.
+    An array is (H, W), (H, W, C) or (C, H, W), of any numeric type, with colors in RGB order. A
+    photo may go from 0 to 255 or from 0 to 1. The other arguments are as in `detsan predict`.
     """
 
     def __init__(
         self,
         run: str | Path,
         *,
-        min_score: float = 0.5,
+        min_score: float | None = None,
         channels: Channels | None = None,
         image_size: int | None = None,
         tile: int | None = None,
@@ -49,8 +53,11 @@ class Predictor:
 
         from detsan.training.prediction.model import LoadedModel
 
-        self._model, self._min_score = LoadedModel(checkpoint, options), min_score
-        self.class_names = tuple(category.name for category in self._model.categories)
+        self._model = LoadedModel(checkpoint, options, min_score)
+        self.class_names, thresholds = self._model.class_names, self._model.thresholds
+        self.min_scores = thresholds.by_label
+        if not thresholds.is_given:
+            Terminal(sys.stderr).status(f"objects need {thresholds.describe(self.class_names)}")
 
     @overload
     def __call__(self, images: _Image) -> "Prediction": ...  # type: ignore[overload-overlap]
@@ -76,7 +83,7 @@ class Predictor:
             for part in conversion.unread(name):
                 self._model.say_once(name, part)
         elif isinstance(image, np.ndarray | Image.Image):
-            pixels = conversion.convert(image)
+            pixels = conversion.convert(self._as_in_training(image))
             count = image.size // pixels[..., 0].size if isinstance(image, np.ndarray) else 0
             if count > 3 and not conversion.channels:
                 self._model.say_once(name, f"only channels 0, 1 and 2 of {count} are read")
@@ -84,5 +91,21 @@ class Predictor:
             raise DetsanError(
                 f"an image must be a NumPy array, a PIL image or a path, not {type(image).__name__}"
             )
-        detections = with_score(self._model.detect(pixels, name).detections, self._min_score)
+        detections = with_score(self._model.detect(pixels, name).detections, self.min_scores)
         return Prediction(detections, pixels.shape[:2], self.class_names)
+
+    def _as_in_training(self, image: NDArray[Any] | Image.Image) -> NDArray[Any] | Image.Image:
+        if isinstance(image, Image.Image) and image.mode not in ("I", "F"):
+            return image
+        values = as_in_training(np.asarray(image), self._model.deep_images)
+        if (
+            self._model.deep_images is False
+            and values.dtype.kind in "uif"
+            and values.dtype != np.uint8
+        ):
+            self._model.say_once(
+                "image",
+                "its values are not from 0 to 255 or from 0 to 1, so they are stretched to fit. "
+                "The model was trained on 8-bit images: pass those, and do not normalize them",
+            )
+        return values

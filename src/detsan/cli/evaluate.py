@@ -51,8 +51,13 @@ def evaluate(
     channels: Channels = None,
     ignore_masks: IgnoreMasks = None,
     min_score: Annotated[
-        float, typer.Option(metavar="S", help="The score threshold for precision and recall.")
-    ] = 0.5,
+        float | None,
+        typer.Option(
+            metavar="S",
+            help="The score threshold for precision and recall. "
+            "Default: for each class, the best in the run's validation.",
+        ),
+    ] = None,
     image_size: ImageSize = None,
     tile: Tile = None,
     report_file: ReportFile = None,
@@ -88,6 +93,8 @@ def _show(report: Report) -> None:
     errors, table, summary = Terminal(sys.stderr), Terminal(sys.stdout), report.summary
     for finding in report.findings:
         errors.concise(finding)
+    if summary["split_note"]:
+        errors.status(summary["split_note"])
     columns = [name for name in _COLUMNS if name in summary]
     titles = [*(_COLUMNS[name] for name in columns), *_COUNTS.values()]
     table.line("".join(f"{title:>10}" for title in titles))
@@ -95,9 +102,9 @@ def _show(report: Report) -> None:
     for title, scores in (*summary["classes"].items(), (everything, summary)):
         cells = [*(f"{scores[n]:.3f}" for n in columns), *(f"{scores[n]:,}" for n in _COUNTS)]
         table.line("".join(f"{cell:>10}" for cell in cells) + f"  {title}")
+    errors.status(f"precision and recall are at a box IoU of 0.5 and {summary['min_score_note']}")
     errors.status(
-        f"precision and recall are at a box IoU of 0.5 and a score of {summary['min_score']:g}; "
-        f"--min-score {summary['best_min_score']:g} gives the best F1"
+        f"of single thresholds, --min-score {summary['best_min_score']:g} gives the best F1 here"
     )
     if summary["tiled_images"]:
         errors.status(f"predicted on tiles in {counted(summary['tiled_images'], 'image')}")

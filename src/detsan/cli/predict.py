@@ -21,7 +21,8 @@ def predict(
         typer.Option(
             metavar="S",
             help="Keep and draw only detections with at least this score. "
-            "Default: keep all, as AP needs, and draw those with at least 0.5.",
+            "Default: keep all, as AP needs, and draw those that reach their class's "
+            "best threshold in validation.",
         ),
     ] = None,
     channels: Channels = None,

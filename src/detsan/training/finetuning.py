@@ -14,7 +14,8 @@ from detsan.models import Detector, DetectorConfig
 from detsan.models.darknet.cfg import parse, render
 from detsan.models.darknet.network import DarknetNetwork
 from detsan.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
-from detsan.training.settings import RunSettings
+from detsan.training.splits.earlier import EarlierRun
+from detsan.training.storage.run_folder import find_checkpoint
 from detsan.training.storage.weight_files import State, read_weights
 
 _MASK_BRANCH = "network.roi_heads.mask_"
@@ -46,12 +47,15 @@ class _ClassRows(NamedTuple):
         return merged.reshape(current.shape)
 
 
-def read_architecture(path: Path) -> RunSettings | None:
-    """Read the settings of a detsan run, checkpoint or export. Return None for other weights.
+def read_earlier_run(path: Path) -> EarlierRun | None:
+    """Read about the run behind a run folder, checkpoint or export. Other weights give None.
 
-    Pass their `detector` through `for_classes` before building it for another dataset.
+    Pass the `detector` of its settings through `for_classes` to build it for another dataset.
     """
-    return read_weights(path).settings
+    file = read_weights(path)
+    if file.settings is None:
+        return None
+    return EarlierRun.of(find_checkpoint(path), file.settings, file.split)
 
 
 def for_classes(config: DetectorConfig, class_count: int) -> DetectorConfig:

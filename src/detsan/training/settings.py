@@ -112,6 +112,7 @@ class RunSettings(Struct, frozen=True):
     # These defaults are for runs from before the fields existed. New runs set them.
     pixels: PixelConversion = PixelConversion("min-max")
     groups_twins: bool = False  # whether the hold-out split keeps copies of a picture together
+    deep_images: bool | None = None  # whether its images have more than 8 bits; None if mixed
     tiling: Tiling | None = None  # if the run trains on crops
     usual_image: UsualImage | None = None
 

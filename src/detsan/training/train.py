@@ -17,7 +17,7 @@ from detsan.datasets import Dataset
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.terminal import Terminal
-from detsan.lint import filter_for_training
+from detsan.lint import TrainableSubset, filter_for_training
 from detsan.models import Detector
 from detsan.models.darknet.cfg import DarknetFileError
 from detsan.sanitizer.session import sanitize_trainer
@@ -30,6 +30,9 @@ from detsan.training.loop.supervisor import OUT_OF_TIME, RunContext, StopReason
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import RunSettings
+from detsan.training.splits.earlier import EarlierRun
+from detsan.training.splits.keeping import new_split, resumed_split
+from detsan.training.splits.stored import encode_split
 from detsan.training.storage.checkpoints import load_detector, read_checkpoint
 from detsan.training.storage.run_folder import RunFolder
 from detsan.training.system.cluster import Cluster
@@ -53,18 +56,21 @@ class GuardedTraining:
         choices = Choices.of(self._options, self._cluster.size, resuming=resume)
         if resume:
             checkpoint, settings = read_checkpoint(self._folder.last)
-            selection = self._select(dataset, choices, settings)
+            earlier = EarlierRun.of(self._folder.last, settings, checkpoint.get("split"))
+            selection, split = self._select(dataset, choices, earlier)
             detector = self._resume(settings, selection, checkpoint["progress"]["step"])
         else:
-            selection = self._select(dataset, choices)
+            selection, split = self._select(dataset, choices)
             settings, detector = self._build(choices, selection)
         runner = LoopRunner(selection, settings, self._options, self._cluster)
-        with self._watching(settings, runner) as context:
+        with self._watching(settings, split, runner) as context:
             if not resume:
                 runner.rehearse(detector)
                 self._terminal.status("rehearsed training, validation and saving")
                 if self._is_first:  # not before, so that a failed rehearsal leaves the folder free
                     self._folder.start(settings)
+            if self._is_first:
+                self._folder.write_split(split)
             reason = runner.fit(detector, context, checkpoint)
             self._sum_up(context, runner, reason)
         self._stop_if_cut_short(reason, runner.state.step)
@@ -73,7 +79,9 @@ class GuardedTraining:
         return runner.state.best
 
     @contextmanager
-    def _watching(self, settings: RunSettings, runner: LoopRunner) -> Iterator[RunContext]:
+    def _watching(
+        self, settings: RunSettings, split: str, runner: LoopRunner
+    ) -> Iterator[RunContext]:
         """Run under the sanitizer. It only reports, since all ranks must stop together."""
         self._write_findings()
         # The anchors were fitted to these objects, and the user cannot change them.
@@ -83,7 +91,7 @@ class GuardedTraining:
         policy = replace(self._policy, ignore=tuple(ignored))
         allowed = self._options.time_limit_seconds
         deadline = None if allowed is None else self._started + allowed
-        context = RunContext(settings, self._options, self._folder, Report(), deadline)
+        context = RunContext(settings, split, self._options, self._folder, Report(), deadline)
         try:
             # The sanitizer would count the rehearsal's steps, and restart at 0 on resuming.
             with sanitize_trainer(
@@ -174,10 +182,6 @@ class GuardedTraining:
         return settings, detector
 
     def _resume(self, settings: RunSettings, selection: Selection, step: int) -> Detector:
-        if settings.class_names != selection.dataset.class_names:
-            raise DetsanError(
-                f"cannot resume: {selection.dataset.root} and the run have different classes"
-            )
         if settings.ranks != self._cluster.size:
             raise DetsanError(
                 f"cannot resume on {counted(self._cluster.size, 'rank')}: the run's batches and "
@@ -194,15 +198,32 @@ class GuardedTraining:
         return settings.detector.build(len(settings.categories))
 
     def _select(
-        self, dataset: Dataset, choices: Choices, resumed: RunSettings | None = None
-    ) -> Selection:
+        self, dataset: Dataset, choices: Choices, resumed: EarlierRun | None = None
+    ) -> tuple[Selection, str]:
+        """Choose the images to train and validate on. The text is that of split.json."""
+        if resumed and resumed.settings.class_names != dataset.class_names:
+            raise DetsanError(f"cannot resume: {dataset.root} and the run have different classes")
+        subset, missing = self._filter(dataset, choices, resumed), []
+        if resumed:
+            images = resumed.images_in(dataset, subset, is_same_dataset=True)
+            split, missing = resumed_split(dataset, subset, images), images.missing
+        else:
+            split = new_split(dataset, subset, choices.seed, choices.earlier_run)
+        ignored = Path(self._options.ignore_masks) if self._options.ignore_masks else None
+        selection = select(dataset, subset, split, masks=choices.model.masks, ignore_masks=ignored)
+        self._report.summary |= summary.dataset_counts(selection)
+        return selection, encode_split(dataset, split, missing) if self._is_first else ""
+
+    def _filter(
+        self, dataset: Dataset, choices: Choices, resumed: EarlierRun | None
+    ) -> TrainableSubset:
         model = choices.model
         if model.masks and len(dataset.objects) and not dataset.has_masks:
             raise DetsanError(
                 f"{model.name} trains on masks, and {dataset.root} has only boxes: "
                 "use --model faster-rcnn"
             )
-        conversion = resumed.pixels if resumed else choices.pixels
+        conversion = resumed.settings.pixels if resumed else choices.pixels
         subset = filter_for_training(dataset, masks=model.masks, conversion=conversion)
         findings = self._policy.apply(subset.findings)
         self._report.findings += findings
@@ -211,14 +232,6 @@ class GuardedTraining:
         if self._options.strict and (faults := [f for f in findings if f.severity != "note"]):
             self._terminal.status("not training: --strict refuses a dataset with faults")
             raise SanitizerError(str(faults[0]), faults[0])
-        ignored = Path(self._options.ignore_masks) if self._options.ignore_masks else None
-        selection = select(
-            dataset,
-            subset,
-            masks=model.masks,
-            seed=choices.seed,
-            ignore_masks=ignored,
-            groups_twins=resumed.groups_twins if resumed else True,
-        )
-        self._report.summary |= summary.dataset_counts(selection)
-        return selection
+        if not subset.usable_objects.any():
+            raise DetsanError(f"{dataset.root} has no valid object to train on")
+        return subset

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detsan.datasets import Dataset, Split, load_masks, split_for_training
+from detsan.datasets import Dataset, Split, load_masks
 from detsan.errors import DetsanError
 from detsan.lint import TrainableSubset
 from detsan.models import ObjectSizes
@@ -103,17 +103,12 @@ class Selection:
 def select(
     dataset: Dataset,
     subset: TrainableSubset,
+    split: Split,
     *,
     masks: bool,
-    seed: int,
     ignore_masks: Path | None = None,
-    groups_twins: bool = True,
 ) -> Selection:
-    """Split the valid images into training and validation. Each part must have an object."""
-    if not subset.usable_objects.any():
-        raise DetsanError(f"{dataset.root} has no valid object to train on")
-    groups = subset.twin_groups if groups_twins else None
-    split = split_for_training(dataset, subset.usable_images, seed, groups)
+    """Select the images of `split`. Each of its parts must have an object."""
     matched = (
         match_ignore_masks(ignore_masks, dataset, subset.image_size_hw) if ignore_masks else {}
     )

@@ -7,6 +7,7 @@ import numpy as np
 from hotcoco import COCOeval
 
 from detsan.targets.objects import Flags, Floats, Integers
+from detsan.training.evaluation.records import SCORE_DIGITS
 
 DEFAULT_MIN_SCORE = 0.5
 
@@ -30,7 +31,11 @@ class Matches:
             each = zip(
                 result["dtScores"], result["dtMatches"][0], result["dtIgnore"][0], strict=True
             )
-            rows += [(label, score, match > 0) for score, match, ignored in each if not ignored]
+            rows += [
+                (label, round(score, SCORE_DIGITS), match > 0)
+                for score, match, ignored in each
+                if not ignored
+            ]
         labels, scores, is_correct = np.array(rows, float).reshape(-1, 3).T
         return cls(labels.astype(int), scores, is_correct > 0, objects)
 
@@ -44,12 +49,13 @@ class Matches:
         f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold parts equal scores
         return float(scores[f1.argmax()])
 
-    def counts(self, min_score: float, label: int | None = None) -> dict[str, float]:
-        """Count one class, or all. Precision is 0 without detections."""
-        kept = self.scores >= min_score
-        if label is not None:
-            kept &= self.labels == label
-        objects = self.objects.total() if label is None else self.objects[label]
+    def of_class(self, label: int) -> "Matches":
+        rows, objects = self.labels == label, Counter({label: self.objects[label]})
+        return Matches(self.labels[rows], self.scores[rows], self.is_correct[rows], objects)
+
+    def counts(self, min_score: float | Floats) -> dict[str, float]:
+        """Count at one threshold, or at one per detection. Precision is 0 without detections."""
+        kept, objects = self.scores >= min_score, self.objects.total()
         detections, correct = int(kept.sum()), int(self.is_correct[kept].sum())
         return {
             "precision": correct / max(1, detections),

@@ -1,13 +1,14 @@
 """COCO average precision."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from hotcoco import COCO, COCOeval
-from pycocotools import mask as rle
 
 from detsan.datasets import load_rles
 from detsan.models import Detections, Target
@@ -15,6 +16,7 @@ from detsan.models.ignore_regions import covered_fraction
 from detsan.predictions.limits import scored_detections
 from detsan.targets.objects import Floats
 from detsan.training.data.selection import Selection
+from detsan.training.evaluation.crowding import independent_parts, is_crowded, possible_matches
 from detsan.training.evaluation.records import (
     Record,
     box_record,
@@ -27,6 +29,7 @@ _MIN_IGNORED_FRACTION = 0.5  # of a detection's box that must lie in an ignore m
 # COCO ignores ground truth whose area is outside this range, and unmatched detections too.
 AREA_RANGE = [0.0, 1e12]
 _IGNORED_AREA = 2e12
+_TIE_STEP = 1e-14  # far below the last digit of a score, even for millions of detections
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,8 @@ class Evaluator:
     def __init__(self, selection: Selection, model_classes: Sequence[str] | None = None) -> None:
         """`model_classes` are matched to the dataset's classes by name."""
         self._selection = selection
-        names = list(selection.dataset.class_names)
-        self._labels: Sequence[int] = range(len(names))
-        if model_classes is not None and list(model_classes) != names:
-            last = {name: label for label, name in enumerate(names)}
-            self._labels = [last.get(name, len(names)) for name in model_classes]
+        names = selection.dataset.class_names
+        self._labels = dataset_labels(model_classes or names, names)
 
     def __call__(
         self, image: int, detections: Detections, input_hw: Sequence[int], _: Any
@@ -88,6 +88,14 @@ class Evaluator:
             for record, mask in zip(records, masks, strict=True):
                 record["segmentation"] = mask
         return records
+
+
+def dataset_labels(model_classes: Sequence[str], names: Sequence[str]) -> Sequence[int]:
+    """Return each model class's label among a dataset's `names`, or a label past them."""
+    if list(model_classes) == list(names):
+        return range(len(names))
+    last = {name: label for label, name in enumerate(names)}
+    return [last.get(name, len(names) + n) for n, name in enumerate(model_classes)]
 
 
 def result_from_target(
@@ -159,15 +167,15 @@ def coco_documents(
     image_results: Mapping[int, ImageResult], iou_type: str
 ) -> tuple[Record, Record]:
     """Return the ground truth and the detections, with all that is ignored put in COCO's terms."""
-    images, ground_truth, detections = [], [], []
-    for image, result in sorted(image_results.items()):
-        images.append({"id": image, "height": result.size_hw[0], "width": result.size_hw[1]})
-        for record in result.ground_truth:
-            is_difficult = record.get("difficult")
-            ground_truth += _difficult(record, result, iou_type) if is_difficult else [record]
+    images: list[Record] = []
+    ground_truth, detections = [], []
+    for (height, width), objects, found in _parts(image_results, iou_type):
+        image = {"image_id": len(images)}
+        images.append({"id": len(images), "height": height, "width": width})
+        ground_truth += [record | image for record in objects]
         detections += [
-            record | {"area": _IGNORED_AREA} if record.get("in_ignore_region") else record
-            for record in result.detections
+            record | image | ({"area": _IGNORED_AREA} if record.get("in_ignore_region") else {})
+            for record in found
         ]
     # A class without ground truth has no AP, but its detections count against precision.
     labels = {record["category_id"] for record in (*ground_truth, *detections)}
@@ -178,13 +186,35 @@ def coco_documents(
     )
 
 
-def _difficult(record: Record, result: ImageResult, iou_type: str) -> list[Record]:
-    """Return one ignored copy of a difficult object for each detection that could match it.
+def _parts(
+    image_results: Mapping[int, ImageResult], iou_type: str
+) -> Iterator[tuple[tuple[int, int], list[Record], list[Record]]]:
+    """Yield what COCO gets as one image. It compares all pairs, so a crowded one is divided."""
+    results = [result for _, result in sorted(image_results.items())]
+    is_any_divided = any(is_crowded(each.ground_truth, each.detections) for each in results)
+    limit, order = detection_limit(image_results), count()
+    for result in results:
+        objects, found = _with_difficult_copies(result, iou_type), result.detections
+        if is_any_divided:  # equal scores must keep their order, whichever part they are in
+            found = [each | {"score": each["score"] - next(order) * _TIE_STEP} for each in found]
+        if not is_crowded(result.ground_truth, found):
+            yield result.size_hw, objects, found
+            continue
+        ranks: dict[int, Iterator[int]] = defaultdict(count)
+        found = sorted(found, key=lambda record: -record["score"])
+        found = [record for record in found if next(ranks[record["category_id"]]) < limit]
+        for part in independent_parts(objects, found, iou_type):
+            yield result.size_hw, *part
+
+
+def _with_difficult_copies(result: ImageResult, iou_type: str) -> list[Record]:
+    """Return the ground truth, with an ignored copy of a difficult object for each possible match.
 
     As in VOC, any number of detections may match it, by the usual IoU. COCO's crowds have another
     overlap, and its other objects are matched only once.
     """
-    key = "bbox" if iou_type == "bbox" else "segmentation"
-    shapes = [each[key] for each in result.detections]
-    count = int((rle.iou(shapes, [record[key]], [0]) >= 0.5).sum()) if shapes else 0
-    return [record | {"iscrowd": 0, "area": _IGNORED_AREA}] * count
+    difficult = [record for record in result.ground_truth if record.get("difficult")]
+    return [record for record in result.ground_truth if not record.get("difficult")] + [
+        difficult[row] | {"iscrowd": 0, "area": _IGNORED_AREA}
+        for row, _, _ in possible_matches(difficult, result.detections, iou_type)
+    ]

@@ -13,7 +13,7 @@ from detsan.models import Detections, MaskPatch
 
 Record = dict[str, Any]
 
-_SCORE_DIGITS = 5
+SCORE_DIGITS = 5
 
 
 def to_records(
@@ -29,16 +29,17 @@ def to_records(
     for box, label, score in zip(*columns, strict=True):
         record = box_record(image_id, category_ids[label], box)
         rounded = {"bbox": [round(v, 2) for v in record["bbox"]], "area": round(record["area"], 2)}
-        records.append(record | rounded | {"score": round(score, _SCORE_DIGITS)})
+        records.append(record | rounded | {"score": round(score, SCORE_DIGITS)})
     for record, patch in zip(records, detections.mask_patches(size_hw), strict=False):
         record["segmentation"] = encode_patch(patch, size_hw)
         record["area"] = int(rle.area(record["segmentation"]))
     return records
 
 
-def with_score(detections: Detections, min_score: float) -> Detections:
-    """Keep the detections whose records have at least this score."""
-    is_kept = [round(score, _SCORE_DIGITS) >= min_score for score in detections.scores.tolist()]
+def with_score(detections: Detections, min_scores: Sequence[float]) -> Detections:
+    """Keep the detections whose records have at least the score of their label."""
+    each = zip(detections.scores.tolist(), detections.labels.tolist(), strict=True)
+    is_kept = [round(score, SCORE_DIGITS) >= min_scores[label] for score, label in each]
     return detections[torch.tensor(is_kept, dtype=torch.bool)]
 
 

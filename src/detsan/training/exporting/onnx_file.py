@@ -3,6 +3,7 @@
 import io
 import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -30,11 +31,17 @@ _SHAPES: dict[str, tuple[int | str, ...]] = {
 }
 
 
-def write_onnx(detector: Detector, settings: RunSettings, path: Path, image: Path | None) -> Path:
+def write_onnx(
+    detector: Detector,
+    settings: RunSettings,
+    path: Path,
+    image: Path | None,
+    min_scores: Sequence[float] | None = None,
+) -> Path:
     """Write the model to `path`, but only if onnxruntime gives the detections of `detector`."""
     test_image = find_test_image(detector, settings, image)
     model = _trace(detector)
-    onnx.helper.set_model_props(model, _metadata(settings))
+    onnx.helper.set_model_props(model, _metadata(settings, min_scores))
     serialized = model.SerializeToString()
     check_model(serialized, detector, test_image)
     with replacing(path) as partial:
@@ -81,13 +88,14 @@ def _normalization(conversion: PixelConversion) -> dict[str, object]:
     }
 
 
-def _metadata(settings: RunSettings) -> dict[str, str]:
+def _metadata(settings: RunSettings, min_scores: Sequence[float] | None) -> dict[str, str]:
     size = settings.image_size
     values = {
         "detsan_version": __version__,
         "model": settings.model,
         "class_names": settings.class_names,
         "category_ids": [category.id for category in settings.categories],
+        "min_scores": min_scores,
         "input": "RGB from 0 to 1, resized but neither padded nor normalised",
         "channels": settings.pixels.channels,
         "normalization": _normalization(settings.pixels),

@@ -11,6 +11,7 @@ class RunState(msgspec.Struct):
     step: int = 0  # optimizer steps, skipped ones included
     awaits_validation: bool = False
     best: dict[str, float] = {}  # the scores of best.ckpt, and its epoch
+    min_scores: list[float] | None = None  # by label, from the latest validation
     validations_since_best: int = 0
     samples: int = 0
     set_aside: int = 0  # skipped samples

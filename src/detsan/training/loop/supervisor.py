@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,7 +19,9 @@ from lightning import Callback, Trainer
 
 from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.training.evaluation.metrics import ImageResult, detection_limit
+from detsan.training.evaluation.counts import Matches
+from detsan.training.evaluation.metrics import ImageResult, detection_limit, run_cocoeval
+from detsan.training.evaluation.thresholds import best_thresholds
 from detsan.training.loop.health import HealthMonitor
 from detsan.training.loop.logs import MetricsWriter
 from detsan.training.loop.module import StepModule
@@ -49,6 +52,7 @@ class RunContext:
     """What is shared by all calls of `fit`. A run with retries makes several."""
 
     settings: RunSettings
+    split: str  # the text of split.json, on rank 0
     options: Options
     folder: RunFolder
     watched: Report  # the sanitizer's report
@@ -137,6 +141,9 @@ class Supervisor(Callback):
         self._report_faults(trainer, module, "validation")
         state, context, scores = self._state, self._context, module.scores
         metric = "mask_ap" if "mask_ap" in scores else "box_ap"
+        if trainer.is_global_zero:
+            matches = Matches.of(run_cocoeval(module.image_results, "bbox"))
+            state.min_scores = best_thresholds(matches, len(context.settings.categories))
         best_score = state.best.get(metric, -1)
         state.validations_since_best = (
             0 if scores[metric] > best_score else state.validations_since_best + 1
@@ -146,7 +153,7 @@ class Supervisor(Callback):
             state.best = scores | {"epoch": state.current_epoch, "max_detections": limit}
             context.best_results = module.image_results
             if trainer.is_global_zero:
-                save_checkpoint(context.folder.best, module.detector, context.settings)
+                self._write_checkpoint(context.folder.best, module)
                 context.folder.write_metrics(state.best)
         state.awaits_validation = False
         self._errors = self._context.count_errors()
@@ -185,10 +192,9 @@ class Supervisor(Callback):
             return
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         optimizers = trainer.optimizers  # none if a resumed run begins by validating
-        save_checkpoint(
+        self._write_checkpoint(
             self._context.folder.last,
-            module.detector,
-            self._context.settings,
+            module,
             optimizer=optimizers[0].state_dict() if optimizers else module.optimizer_state,
             scaler=scaler.state_dict() if scaler else None,
             progress=msgspec.to_builtins(self._state),
@@ -196,3 +202,7 @@ class Supervisor(Callback):
         if self._history:
             self._history.write()
         self._saved_at = time.monotonic()
+
+    def _write_checkpoint(self, path: Path, module: StepModule, **more: Any) -> None:
+        more |= {"split": self._context.split, "min_scores": self._state.min_scores}
+        save_checkpoint(path, module.detector, self._context.settings, **more)

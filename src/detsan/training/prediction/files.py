@@ -18,18 +18,15 @@ from detsan.training.progress import progress_bar
 
 
 def predict_files(
-    model: LoadedModel,
-    root: Path,
-    files: Sequence[Path],
-    folder: OutputFolder,
-    min_score: float | None,
+    model: LoadedModel, root: Path, files: Sequence[Path], folder: OutputFolder
 ) -> dict[str, Any]:
     """Predict on `files`, and write and return a COCO document with names relative to `root`."""
     terminal = Terminal(sys.stderr)
     names = [file.relative_to(root).as_posix() for file in files if not folder.holds(file)]
     stems = output_stems(_without_masks(root, names, terminal))
     folder.require_writable(stems.values())
-    outputs = Outputs(folder, model.categories, min_score)
+    folder.require_classes_writable(model.class_names)
+    outputs = Outputs(folder, model.categories, model.thresholds)
     try:
         with progress_bar() as bar:
             for name, stem in bar.track(stems.items(), description="predicting"):
@@ -41,8 +38,9 @@ def predict_files(
         raise DetsanError(f"cannot write to {folder.path}: {error.strerror}") from error
     tiled = sum("tiles" in image for image in outputs.images)
     terminal.status(
-        f"{counted(len(outputs.rows), 'object')} with a score of {outputs.shown_score:g} or more "
-        f"in {counted(len(outputs.images), 'image')}" + (f" ({tiled:,} tiled)" if tiled else "")
+        f"{counted(len(outputs.rows), 'object')} in {counted(len(outputs.images), 'image')}"
+        + (f" ({tiled:,} tiled)" if tiled else "")
+        + f" with {model.thresholds.describe(model.class_names)}"
     )
     terminal.status(f"wrote {', '.join(str(folder.path / name) for name in folder.written)}")
     return document

@@ -1,6 +1,7 @@
 """The output folder of `detsan predict`: the names of its files, and which of them are ours."""
 
 import io
+import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +20,7 @@ CSV_COLUMNS = ("image", "object", "class", "score", "x1", "y1", "x2", "y2", "are
 JPEG_OPTIONS: dict[str, Any] = {"quality": 92, "subsampling": 0}
 TIFF_COMPRESSION = "tiff_adobe_deflate"
 _CLAIMS = ".detsan-predict"  # lists the outputs that are ours, even if a call was interrupted
+_EDITOR_TAGS = (TiffImagePlugin.SOFTWARE, TiffImagePlugin.IMAGEDESCRIPTION)
 _START_OF_FRAME = b"\xff\xc0"  # a JPEG's size comes here, after the settings of its encoder
 
 
@@ -37,10 +39,8 @@ def _is_picture(path: Path) -> bool:
 def _is_label_map(path: Path) -> bool:
     try:
         with TiffImagePlugin.TiffImageFile(path) as image:  # not `open`, which limits the size
-            is_signed = {TiffImagePlugin.SOFTWARE, TiffImagePlugin.IMAGEDESCRIPTION} & {
-                *image.tag_v2
-            }
-            return image.info["compression"] == TIFF_COMPRESSION and not is_signed
+            is_by_editor = any(tag in image.tag_v2 for tag in _EDITOR_TAGS)
+            return image.info["compression"] == TIFF_COMPRESSION and not is_by_editor
     except SyntaxError:  # Pillow's error for another format
         return False
 
@@ -84,6 +84,24 @@ class OutputFolder:
             for name in _PER_IMAGE.keys() & self.written:
                 require_replaceable(self.file(name, stem), _PER_IMAGE[name][1])
 
+    def require_classes_writable(self, names: Sequence[str]) -> None:
+        """Refuse to replace classes.txt, unless it is this model's or the last call's."""
+
+        def is_ours(path: Path) -> bool:
+            text = path.read_text("utf-8", "replace")
+            return text == class_list(names) or text == class_list(self._earlier_classes())
+
+        if YOLO in self.written:
+            require_replaceable(self.path / CLASSES, Output("the class names", is_ours))
+
+    def _earlier_classes(self) -> list[str]:
+        try:
+            return [
+                each["name"] for each in json.loads((self.path / JSON).read_bytes())["categories"]
+            ]
+        except (OSError, ValueError, KeyError):
+            return []
+
     def holds(self, image: Path) -> bool:
         """Whether an earlier call wrote `image` into this folder."""
         real = Path(os.path.realpath(image))
@@ -98,6 +116,10 @@ class OutputFolder:
         write_atomically(
             self.path / _CLAIMS, "\n".join(sorted({*self._claimed, *self.written})) + "\n"
         )
+
+
+def class_list(names: Sequence[str]) -> str:
+    return "".join(f"{' '.join(name.split())}\n" for name in names)
 
 
 def output_stems(names: Sequence[str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ import torch
 from detsan.datasets.pixels import Pixels
 from detsan.findings.terminal import Terminal
 from detsan.models import find_model
+from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.options import Options
 from detsan.training.storage.checkpoints import read_checkpoint
 from detsan.training.system.devices import choose_device
@@ -20,7 +21,7 @@ _SUSPECT_SCALE = 1 / 4  # for a run that does not record the size of its objects
 class LoadedModel:
     """Runs a checkpoint as validation does. Of the options, it reads those about images."""
 
-    def __init__(self, checkpoint: Path, options: Options) -> None:
+    def __init__(self, checkpoint: Path, options: Options, min_score: float | None) -> None:
         content, settings = read_checkpoint(checkpoint)
         self._detect = ImageDetector(settings, options.image_size, options.tile)
         self._detector = self._detect.load(content).to(choose_device())
@@ -28,6 +29,10 @@ class LoadedModel:
         self._said: set[str] = set()
         self.conversion = settings.pixels.with_channels(options.channels)
         self.categories = settings.categories
+        self.class_names, self.deep_images = settings.class_names, settings.deep_images
+        self.thresholds = Thresholds.choose(
+            min_score, content.get("min_scores"), len(self.categories)
+        )
         self.has_masks = find_model(settings.model).masks
 
     @torch.inference_mode()

@@ -15,8 +15,8 @@ from detsan.drawing import draw_objects
 from detsan.drawing.objects import mask_layer
 from detsan.files import replacing, write_atomically
 from detsan.models import Detections
-from detsan.training.evaluation.counts import DEFAULT_MIN_SCORE
 from detsan.training.evaluation.records import Record, numbered, to_records, with_score
+from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.prediction.folder import (
     CLASSES,
     CSV,
@@ -28,6 +28,7 @@ from detsan.training.prediction.folder import (
     TIFF_COMPRESSION,
     YOLO,
     OutputFolder,
+    class_list,
 )
 from detsan.training.prediction.objects import Prediction
 from detsan.training.settings import Category
@@ -43,11 +44,10 @@ class Outputs:
         self,
         folder: OutputFolder,
         categories: Sequence[Category],
-        min_score: float | None,
+        thresholds: Thresholds,
     ) -> None:
         self._folder, self._categories = folder, categories
-        self._kept_score = min_score or 0.0
-        self.shown_score = DEFAULT_MIN_SCORE if min_score is None else min_score
+        self._thresholds = thresholds
         self._class_names = [category.name for category in categories]
         self._records: list[Record] = []
         self.images: list[Record] = []
@@ -61,15 +61,21 @@ class Outputs:
         image_id, (height, width) = len(self.images) + 1, pixels.shape[:2]
         image = {"id": image_id, "file_name": name, "height": height, "width": width}
         self.images.append(image | {"tiles": tiles} if tiles > 1 else image)
-        kept = with_score(detections, self._kept_score)
+        min_scores = self._thresholds.by_label
+        shown = with_score(detections, min_scores)
+        kept = shown if self._thresholds.is_given else detections
         records = to_records(kept, image_id, (height, width), [c.id for c in self._categories])
         self._records += records
 
-        shown = with_score(kept, self.shown_score)
         objects = Prediction(shown, (height, width), self._class_names)
-        for n, class_name in enumerate(objects.names):
+        shown_records = [
+            r
+            for r, label in zip(records, kept.labels.tolist(), strict=True)
+            if r["score"] >= min_scores[label]
+        ]
+        for n, (class_name, record) in enumerate(zip(objects.names, shown_records, strict=True)):
             box = objects.boxes[n].astype(float).round(2).tolist()
-            score, area = records[n]["score"], records[n]["area"]
+            score, area = record["score"], record["area"]
             self.rows.append((_as_text(name), n + 1, _as_text(class_name), score, *box, area))
         with replacing(self._folder.file(PICTURES, stem)) as partial:
             _picture(pixels, shown, objects.names).save(partial, "JPEG", **JPEG_OPTIONS)
@@ -86,10 +92,13 @@ class Outputs:
             csv.writer(table, lineterminator="\n").writerows([CSV_COLUMNS, *self.rows])
             write_atomically(self._folder.path / CSV, table.getvalue())
         if YOLO in self._folder.written:
-            lines = "".join(f"{' '.join(name.split())}\n" for name in self._class_names)
-            write_atomically(self._folder.path / CLASSES, lines)
+            write_atomically(self._folder.path / CLASSES, class_list(self._class_names))
         document = {
-            "info": {"format": FORMAT, "unreadable": self.unreadable},
+            "info": {
+                "format": FORMAT,
+                "unreadable": self.unreadable,
+                "min_scores": list(self._thresholds.by_label),
+            },
             "images": self.images,
             "categories": [{"id": each.id, "name": each.name} for each in self._categories],
             "annotations": numbered(self._records),

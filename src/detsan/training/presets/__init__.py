@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from detsan.datasets import PixelConversion
 from detsan.models import COCO_MAX_DETECTIONS
 from detsan.training.data.selection import Selection
 from detsan.training.finetuning import for_classes
@@ -15,6 +16,7 @@ from detsan.training.settings import Category, RunSettings
 
 __all__ = ["Choices", "resolve"]
 
+_DEPTH_SAMPLES = 100
 _RECIPES = {
     ("rcnn", "small"): rcnn.small,
     ("rcnn", "full"): rcnn.full,
@@ -55,6 +57,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         precision=choices.precision,
         ranks=choices.ranks,
         pixels=choices.pixels,
+        deep_images=_has_deep_images(selection, choices.pixels),
         tiling=tiling,
         usual_image=describe_images(selection, size),
         groups_twins=True,
@@ -62,3 +65,10 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
             options, model=choices.model.name, preset=choices.preset, seed=choices.seed
         ),
     )
+
+
+def _has_deep_images(selection: Selection, conversion: PixelConversion) -> bool | None:
+    """Whether a sample of the training images has more than 8 bits, or None if only some do."""
+    rows = selection.split.train[:: len(selection.split.train) // _DEPTH_SAMPLES + 1]
+    depths = {conversion.header(selection.dataset.image_path(row)).is_deep for row in rows}
+    return depths.pop() if len(depths) == 1 else None

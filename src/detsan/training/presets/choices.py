@@ -17,10 +17,11 @@ from detsan.models import (
     find_model,
     find_weights,
 )
-from detsan.training.finetuning import read_architecture
+from detsan.training.finetuning import read_earlier_run
 from detsan.training.options import Options, Precision
 from detsan.training.presets.framing import Framing
 from detsan.training.settings import Augmentation, RunSettings, Schedule
+from detsan.training.splits.earlier import EarlierRun
 from detsan.training.system.devices import fastest_precision
 
 SMALL_BACKBONE = "resnet18.a1_in1k"
@@ -41,13 +42,14 @@ class Choices:
     ranks: int
     backbone_weights: Weights
     start: Path | None  # a run or a checkpoint to fine-tune
-    earlier: RunSettings | None  # its settings, if detsan wrote it
+    earlier_run: EarlierRun | None  # if detsan wrote it
 
     @classmethod
     def of(cls, options: Options, ranks: int = 1, *, resuming: bool = False) -> "Choices":
         """Resolve the options. A resumed run does not need the weight files it started from."""
         start = Path(options.weights) if options.weights and not resuming else None
-        earlier = read_architecture(start) if start else None
+        run = read_earlier_run(start) if start else None
+        earlier = run.settings if run else None
         name = options.model or (earlier and earlier.model)
         if not name:
             raise DetsanError(f"choose a model to train: --model {'|'.join(MODELS)}")
@@ -62,7 +64,12 @@ class Choices:
         preset = options.preset or (earlier.preset if earlier else "full" if start else "small")
         weights = None if resuming else find_weights(options.backbone_weights or HUB)
         precision = options.precision or fastest_precision()
-        return cls(options, model, preset, precision, ranks, weights, start, earlier)
+        return cls(options, model, preset, precision, ranks, weights, start, run)
+
+    @property
+    def earlier(self) -> RunSettings | None:
+        """The settings of the run that is fine-tuned."""
+        return self.earlier_run.settings if self.earlier_run else None
 
     @property
     def seed(self) -> int:

@@ -1,16 +1,13 @@
 """Matching ground truth to detections across classes, and the confusion matrix."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from pycocotools import mask as rle
+from detsan.training.evaluation.crowding import possible_matches
+from detsan.training.evaluation.records import Record
 
-from detsan.training.evaluation.records import Record, is_crowd
-
-_MIN_IOU = 0.5
 _MAX_MATRIX_CLASSES = 20
 _OTHERS = -1
 
@@ -47,7 +44,7 @@ class Confusion:
 
 
 def match_detections(
-    ground_truth: Sequence[Record], detections: Sequence[Record], min_score: float
+    ground_truth: Sequence[Record], detections: Sequence[Record], min_scores: Sequence[float]
 ) -> list[Pair]:
     """Match greedily by score, first within each class and then across classes.
 
@@ -55,28 +52,26 @@ def match_detections(
     difficult object of its class.
     """
     detections = sorted(
-        (r for r in detections if r["score"] >= min_score), key=lambda r: -r["score"]
+        (r for r in detections if r["score"] >= min_scores[r["category_id"]]),
+        key=lambda r: -r["score"],
     )
-    is_ignored = np.array([record["iscrowd"] for record in ground_truth], bool)
-    ious = np.zeros((len(detections), len(ground_truth)))
-    if ious.size:
-        crowds = [is_crowd(record) for record in ground_truth]
-        ious = rle.iou([r["bbox"] for r in detections], [r["bbox"] for r in ground_truth], crowds)
-    overlaps = ious >= _MIN_IOU
-    same_class = np.equal.outer(
-        *([r["category_id"] for r in side] for side in (detections, ground_truth))
-    )
-
-    pairs, is_free, unmatched = [], ~is_ignored, dict(enumerate(detections))
-    for allowed in (overlaps & same_class, overlaps):
-        for row in list(unmatched):
-            if (options := allowed[row] & is_free).any():
-                column = int((ious[row] * options).argmax())
-                is_free[column] = False
-                pairs.append(Pair(ground_truth[column], unmatched.pop(row)))
-            elif (allowed[row] & same_class[row] & is_ignored).any():
+    near: dict[int, list[int]] = defaultdict(list)  # each detection's objects, the nearest first
+    for n, row, _ in sorted(
+        possible_matches(ground_truth, detections), key=lambda m: (-m[2], m[0])
+    ):
+        near[row].append(n)
+    free = {n: record for n, record in enumerate(ground_truth) if not record["iscrowd"]}
+    pairs, unmatched = [], dict(enumerate(detections))
+    for any_class in (False, True):
+        for row, detection in list(unmatched.items()):
+            own = [
+                n for n in near[row] if ground_truth[n]["category_id"] == detection["category_id"]
+            ]
+            if options := [n for n in (near[row] if any_class else own) if n in free]:
+                pairs.append(Pair(free.pop(options[0]), unmatched.pop(row)))
+            elif any(ground_truth[n]["iscrowd"] for n in own):
                 del unmatched[row]
-    pairs += [Pair(ground_truth[column], None) for column in np.flatnonzero(is_free).tolist()]
+    pairs += [Pair(record, None) for record in free.values()]
     return pairs + [Pair(None, r) for r in unmatched.values() if not r.get("in_ignore_region")]
 
 

@@ -14,6 +14,7 @@ from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.counts import Matches
 from detsan.training.evaluation.metrics import ImageResult, iou_types, run_cocoeval, scores_by_label
+from detsan.training.evaluation.thresholds import Thresholds, best_thresholds
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import Pair, confusion, match_detections
 from detsan.training.results.pictures import draw_pairs, draw_sample
@@ -44,10 +45,11 @@ def write_results(
     kinds = iou_types(selection.masks)
     evaluations = {kind: run_cocoeval(image_results, iou_type) for kind, iou_type in kinds.items()}
     scores = {kind: scores_by_label(evaluation) for kind, evaluation in evaluations.items()}
-    threshold = Matches.of(evaluations["box"]).best_threshold()
+    validated = best_thresholds(Matches.of(evaluations["box"]), len(names))
+    thresholds = Thresholds.choose(None, validated, len(names))
     pairs = {
         row: match_detections(
-            image_results[row].ground_truth, image_results[row].detections, threshold
+            image_results[row].ground_truth, image_results[row].detections, thresholds.by_label
         )
         for row in sorted(image_results)
     }
@@ -73,7 +75,7 @@ def write_results(
             for kind, by_label in scores.items()
             if by_label
         ],
-        threshold=threshold,
+        thresholds=thresholds.describe(names),
         confusion=confusion(every_pair, names),
         samples=_sample_cards(selection, settings),
         predictions=_cards(

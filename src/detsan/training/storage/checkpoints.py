@@ -62,6 +62,10 @@ def load_weights(detector: Detector, checkpoint: dict[str, Any]) -> None:
 def load_detector(path: Path) -> tuple[Detector, RunSettings]:
     """Load a detector on the CPU, in eval mode, and its settings. Nothing is downloaded."""
     checkpoint, settings = read_checkpoint(path)
+    return build_detector(checkpoint, settings), settings
+
+
+def build_detector(checkpoint: dict[str, Any], settings: RunSettings) -> Detector:
     detector = settings.detector.build(len(settings.categories))
     load_weights(detector, checkpoint)
-    return detector.eval(), settings
+    return detector.eval()

@@ -27,6 +27,7 @@ class RunFolder:
         self.settings = path / "settings.json"
         self.findings = path / "findings.json"
         self.metrics = path / "metrics.json"
+        self.split = path / "split.json"
         self.history = path / "metrics.csv"
         self.tensorboard = path / "tensorboard"
         self.results = path / "results.html"
@@ -38,6 +39,7 @@ class RunFolder:
             self.best: _CHECKPOINT,
             self.last: _CHECKPOINT,
             self.metrics: Output("the metrics", starts_like(_JSON_HEADER + rb'"box_ap"')),
+            self.split: Output("the split", starts_like(_JSON_HEADER + rb'"validation"')),
             self.history: Output("the metrics", starts_like(rb"step,epoch\b")),
             self.tensorboard: Output(
                 "the events", lambda _: self.settings.exists(), is_folder=True
@@ -54,7 +56,7 @@ class RunFolder:
         for path, output in (self.outputs | {self.findings: REPORT}).items():
             require_replaceable(path, output)
         existing = [path for path in self.outputs if path.is_file() and path.stat().st_size]
-        if existing and not resume:
+        if existing and not (resume and self.settings in existing):
             raise DetsanError(
                 f"{self.path} already holds a run ({existing[0].name}), and a run is never "
                 "overwritten: choose another folder, or add --resume"
@@ -67,6 +69,16 @@ class RunFolder:
 
     def start(self, settings: "RunSettings") -> None:
         _write_json(self.settings, msgspec.to_builtins(settings))
+
+    def write_split(self, text: str) -> None:
+        _write(self.split, text)
+
+    def has_settings(self, settings: "RunSettings") -> bool:
+        """Whether this is the folder of the run with these settings."""
+        try:
+            return msgspec.convert(_read_json(self.settings), type(settings)) == settings
+        except (DetsanError, msgspec.ValidationError):
+            return False
 
     def read_options(self) -> Options:
         return msgspec.convert(_read_json(self.settings)["options"], Options)
@@ -97,7 +109,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         values: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = values.pop("format") > FORMAT
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DetsanError(f"cannot read {path}: {error}") from error
     if is_newer:
         raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
@@ -105,7 +117,11 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _write_json(path: Path, values: Mapping[str, Any]) -> None:
+    _write(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+
+
+def _write(path: Path, text: str) -> None:
     try:
-        write_atomically(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+        write_atomically(path, text)
     except OSError as error:
         raise DetsanError(f"cannot write {path}: {error.strerror}") from error

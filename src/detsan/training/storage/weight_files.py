@@ -45,15 +45,19 @@ class WeightFile(NamedTuple):
     class_names: Sequence[str] | None = None  # by label
     settings: RunSettings | None = None
     advice: str = _DETSAN_ADVICE  # shown if the weights do not fit the model
+    split: str | None = None  # as in a checkpoint
 
 
-def write_state_dict(detector: Detector, settings: RunSettings, path: Path) -> list[Path]:
+def write_state_dict(
+    detector: Detector, settings: RunSettings, path: Path, min_scores: Sequence[float] | None = None
+) -> list[Path]:
     """Write a plain state dict, and next to it a JSON file with the run's settings."""
     state = {key: tensor.contiguous() for key, tensor in detector.state_dict().items()}
     file = io.BytesIO()  # torch.save would report a full disk as an internal error
     torch.save(state, file)
     # First, since a later export knows the weights by it.
-    write_atomically(settings_file(path), json.dumps(make_header(settings), indent=2) + "\n")
+    about = make_header(settings) | {"min_scores": min_scores}
+    write_atomically(settings_file(path), json.dumps(about, indent=2) + "\n")
     with replacing(path) as partial:
         partial.write_bytes(file.getbuffer())
     return [path, settings_file(path)]
@@ -67,7 +71,7 @@ def read_weights(path: Path) -> WeightFile:
     saved = _load(path)
     if HEADER_KEY in saved:
         detector, settings = load_detector(path)
-        return _from_detsan(detector.state_dict(), settings)
+        return _from_detsan(detector.state_dict(), settings)._replace(split=saved.get("split"))
     inner = saved["model"] if isinstance(saved.get("model"), Mapping) else saved
     state = {
         str(key).removeprefix("module."): value  # added by DistributedDataParallel

@@ -1,0 +1,164 @@
+"""A run keeps its held-out images, whatever happens to the dataset."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import detsan
+from detsan.datasets import read_dataset
+from detsan.lint import filter_for_training
+from detsan.training.finetuning import read_earlier_run
+from detsan.training.splits.keeping import evaluated_images, new_split, resumed_split
+
+RELEASED = Path(__file__).with_name("released_run")
+LAYER = "[convolutional]\nfilters={}\nsize=3\nstride=2\npad=1\nactivation={}\n"
+NETWORK = (
+    "[net]\nwidth=32\nheight=32\nchannels=3\n"
+    + LAYER.format(8, "leaky")
+    + LAYER.format(6, "linear")
+    + "[yolo]\nmask=0\nanchors=9,9\nclasses=1\nnum=1\n"
+)
+
+
+def add_square(root, number, split=""):
+    rng = np.random.default_rng(number)
+    (x, y), pixels = rng.integers(2, 20, 2), rng.integers(0, 90, (32, 32, 3), np.uint8)
+    pixels[y : y + 9, x : x + 9] = 250
+    for folder in ("images", "labels"):
+        (root / folder / split).mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(root / "images" / split / f"{number:03}.png")
+    row = f"0 {(x + 4.5) / 32} {(y + 4.5) / 32} {9 / 32} {9 / 32}\n"
+    (root / "labels" / split / f"{number:03}.txt").write_text(row)
+
+
+def files_of(root, image):
+    return root / image, root / "labels" / f"{Path(image).stem}.txt"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run on the even numbers, of which it holds out four."""
+    root = tmp_path_factory.mktemp("squares")
+    (root / "net.cfg").write_text(NETWORK)
+    for number in range(0, 40, 2):
+        add_square(root / "data", number)
+    options = {"cfg": root / "net.cfg", "backbone_weights": "none", "precision": "fp32"}
+    options |= {"epochs": 8, "learning_rate": 0.03}
+    return detsan.train(root / "data", model="yolov3", out=root / "run", **options)
+
+
+@pytest.fixture
+def held(trained):
+    return list(json.loads((trained.folder / "split.json").read_text())["validation"])
+
+
+@pytest.fixture
+def data(trained, tmp_path):
+    """The run's dataset, moved elsewhere."""
+    return shutil.copytree(trained.folder.parent / "data", tmp_path / "data")
+
+
+def load(root):
+    dataset = read_dataset(root)
+    return dataset, filter_for_training(dataset, masks=False)
+
+
+def names(dataset, rows):
+    return [dataset.images.file[row] for row in rows]
+
+
+def test_a_moved_checkpoint_is_evaluated_on_its_images_in_a_grown_dataset(trained, data, tmp_path):
+    add_square(data, 1)
+    summary = detsan.evaluate(shutil.copy(trained.folder / "best.ckpt", tmp_path), data).summary
+    assert (summary["images"], summary["box_ap"]) == (4, trained.metrics["box_ap"])
+    assert "1 new image (images/001.png) is left out" in summary["split_note"]
+
+
+def test_resuming_trains_on_new_images_but_not_on_copies_of_held_ones(
+    trained, data, held, tmp_path, capsys
+):
+    add_square(data, 1)
+    for file in files_of(data, held[0]):
+        shutil.copy(file, file.with_stem("copy"))
+    for file in files_of(data, held[1]):
+        file.unlink()
+    run = shutil.copytree(trained.folder, tmp_path / "run")
+    summary = detsan.train(data, out=run, resume=True).report.summary
+    assert (summary["train_images"], summary["validation_images"]) == (17, 3)
+    stored = json.loads((run / "split.json").read_text())
+    assert sorted(stored["validation"]) == held
+    assert "images/001.png" in stored["train"]
+    assert f"1 validation image ({held[1]}) is no longer in the dataset" in capsys.readouterr().err
+
+
+def test_images_that_swap_names_keep_their_sides(trained, data, held):
+    other = next(f"images/{n:03}.png" for n in range(0, 40, 2) if f"images/{n:03}.png" not in held)
+    for one, two in zip(files_of(data, held[0]), files_of(data, other), strict=True):
+        first, second = one.read_bytes(), two.read_bytes()
+        one.write_bytes(second)
+        two.write_bytes(first)
+    dataset, subset = load(data)
+    images = read_earlier_run(trained.folder).images_in(dataset, subset, is_same_dataset=True)
+    split = resumed_split(dataset, subset, images)
+    assert names(dataset, split.validation) == sorted([other, *held[1:]])
+    assert "2 images" in split.note
+    assert "renamed" in split.note
+
+
+def test_another_dataset_with_the_same_names_is_evaluated_whole(trained, tmp_path):
+    for number in range(0, 40, 2):
+        add_square(tmp_path, 100 + number)
+        for file in files_of(tmp_path, f"images/{100 + number}.png"):
+            file.rename(file.with_stem(f"{number:03}"))
+    chosen, _ = evaluated_images(*load(tmp_path), None, read_earlier_run(trained.folder))
+    assert (len(chosen.validation), chosen.note) == (20, "")
+
+
+def test_training_images_among_the_evaluated_are_counted(trained, data):
+    chosen, _ = evaluated_images(*load(data), "all", read_earlier_run(trained.folder))
+    assert (len(chosen.validation), len(chosen.train)) == (20, 16)
+    assert "from the run's training set" in chosen.note
+
+
+def test_fine_tuning_holds_out_nothing_that_the_weights_were_trained_on(trained, data, held):
+    for number in range(1, 21, 2):
+        add_square(data, number)
+    dataset, subset = load(data)
+    split = new_split(dataset, subset, 5, read_earlier_run(trained.folder))
+    validation = names(dataset, split.validation)
+    assert [name for name in validation if int(name[-7:-4]) % 2 == 0] == held
+    assert (len(split.train), len(validation)) == (24, 6)
+
+
+def test_fine_tuning_keeps_a_datasets_own_split_and_says_what_was_trained_on(trained, tmp_path):
+    for number in range(0, 40, 2):
+        add_square(tmp_path, number, "val")
+    add_square(tmp_path, 1, "train")
+    split = new_split(*load(tmp_path), 0, read_earlier_run(trained.folder))
+    assert len(split.validation) == 20
+    assert split.note.startswith("16 validation images")
+
+
+def test_a_released_run_keeps_its_split_or_says_that_it_cannot(tmp_path):
+    def held_out():
+        dataset, subset = load(root / "data")
+        earlier = read_earlier_run(root / "run")
+        return names(dataset, earlier.images_in(dataset, subset, is_same_dataset=True).validation)
+
+    root = shutil.copytree(RELEASED, tmp_path / "copy")
+    before = held_out()
+    for number in range(3):
+        add_square(root / "data", number)
+    later = max(os.path.getmtime(file) for file in RELEASED.rglob("*")) + 9
+    for file in (root / "data/images").glob("???.png"):
+        os.utime(file, (later, later))
+    assert held_out() == before
+    for file in [*(root / "data").rglob("???.*"), *files_of(root / "data", "images/3.png")]:
+        file.unlink()
+    with pytest.raises(detsan.DetsanError, match="had 8 images, and there are now 7"):
+        held_out()
