@@ -135,3 +135,10 @@ def test_yolo_has_only_images_that_ultralytics_loads_and_a_path_for_yolov5(sourc
         assert np.array_equal(read_pixels(source / "train" / name), read_pixels(copy))
     assert len(actions) == len(files) - 1
     assert yaml.safe_load((out / "data.yaml").read_text())["path"] == out.as_posix()
+
+
+def test_a_conversion_that_loses_bits_says_so(source):
+    write_coco(source, [annotation()], files=["a.ppm"])
+    noise = np.random.default_rng(0).bytes(6 * WIDTH * HEIGHT)
+    write(source / "train/a.ppm", b"P6 %d %d 65535\n%b" % (WIDTH, HEIGHT, noise))
+    assert convert(source, "yolo")[1] == ["reduce an image to one plane of 8-bit RGB"]

@@ -86,7 +86,7 @@ def test_a_config_cannot_name_just_any_file(source, home, fixed, setting, to):
 
 def test_a_config_cannot_claim_a_whole_folder(source, home, fixed):
     write(home / "pictures/holiday.txt", ROW)
-    write(home / "pictures/passwords.txt", SECRET)
+    write(home / "pictures/passwords.txt", SECRET + b" 1 2 3 4")
     config = write(source / "data.yaml", f"path: {home}\ntrain: pictures\nnames: [cat]\n")
     files = {"data.yaml", "pictures/holiday.jpg", "pictures/holiday.txt"}
     assert fixed(config) == (files, ["pictures/passwords.txt"])

@@ -29,22 +29,29 @@ def exact_replacement(source: Path) -> Replacement | None:
     """Return a file with the same pixels, if a readable image has the wrong suffix or format."""
     if not (reason := why_skipped(source)):
         return None
-    if not has_image_format(source):
-        return Replacement("save an image as PNG", reason, ".png", partial(_converted, source))
     with opened(source) as image:
+        if not has_image_format(source):
+            as_png = Replacement("save an image as PNG", reason, ".png", partial(_as_png, source))
+            return as_png if _fits_png(image) else None
         suffix = _SUFFIX_OF_FORMAT.get(str(image.format), f".{image.format}".lower())
     return Replacement("change an image's suffix", reason, suffix, source.read_bytes)
 
 
 def eight_bit_replacement(source: Path) -> Replacement | None:
-    """Return what `detsan train` reads of a TIFF, if Ultralytics cannot load it."""
-    if not (reason := why_undecodable(source)):
+    """Return what `detsan train` reads of an image, if Ultralytics cannot load it."""
+    if not (reason := why_undecodable(source) or why_skipped(source)):
         return None
-    action = "reduce an image to 8 bits and three channels"
+    action = "reduce an image to one plane of 8-bit RGB"
     return Replacement(action, reason, ".png", lambda: _png(Image.fromarray(read_pixels(source))))
 
 
-def _converted(source: Path) -> bytes:
+def _fits_png(image: Image.Image) -> bool:
+    """Pillow would save only one frame of an animation, and 8 bits of a PPM file's 16."""
+    is_scaled = image.mode == "RGB" and any(tile[0].startswith("ppm") for tile in image.tile)
+    return not (is_scaled or image.mode == "F" or getattr(image, "is_animated", False))
+
+
+def _as_png(source: Path) -> bytes:
     with opened(source) as image:
         return _png(image.convert(_PNG_MODES.get(image.mode, "RGB")))
 

@@ -15,6 +15,7 @@ from detsan.datasets.pixels import DEFAULT_CONVERSION, UnreadableImageError
 from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 from detsan.datasets.text import read_head
 from detsan.datasets.yolo.config import NAME_FILES
+from detsan.datasets.yolo.rows import looks_like_labels
 
 _README_OR_LICENSE = re.compile(r"readme|licen[sc]e|copying|citation", re.IGNORECASE)
 _CONTENT_HASH = re.compile(r"[0-9a-f]{30}")
@@ -35,7 +36,7 @@ class Boundary:
         """`used` are the files that the reader opened, and `parsed` those that it understood."""
         self._real_folder = cache(os.path.realpath)
         self._home = os.path.join(os.path.realpath(home), "")
-        self._parsed = set(parsed)
+        self._used, self._parsed = set(used), set(parsed)
         self._folders = {path.parent for path in used}
         self._ancestors = self._folders.union(*(folder.parents for folder in self._folders))
         self._caches: set[str] = set()  # those that certainly hold the dataset's files
@@ -62,9 +63,12 @@ class Boundary:
             return True
         if not (path.parent in self._folders or _is_split(path.parent)):
             return False
-        if path.suffix.lower() in (".txt", ".xml", ".json"):
-            return bool(_ANNOTATIONS.search(read_head(path)))
-        return holds_image(path)
+        if (suffix := path.suffix.lower()) not in (".txt", ".xml", ".json"):
+            return holds_image(path)
+        head = read_head(path)
+        if suffix == ".txt" and path not in self._used:
+            return not head.strip() or looks_like_labels(head)
+        return bool(_ANNOTATIONS.search(head))
 
     def _is_inside(self, path: Path) -> bool:
         return os.path.join(self._real(path), "").startswith(self._home)

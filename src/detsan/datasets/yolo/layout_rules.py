@@ -5,7 +5,6 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 from detsan.datasets import text
 from detsan.datasets.builder import Builder
@@ -18,7 +17,7 @@ from detsan.findings import Finding, Location, Severity, counted
 def check_layout(
     builder: Builder, config: Config, places: Sequence[tuple[str, str]], pairs: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """`places` are the config's folders and lists, by split. `pairs` maps images to labels."""
+    """Check the config's folders and lists, given by split, and each image's label file."""
     folders = {place: split for split, place in places if os.path.isdir(builder.root / place)}
     for folder, split in folders.items():
         prefix = "" if folder == "." else f"{folder}/"
@@ -67,33 +66,33 @@ def _check_label_places(
 
 def _check_list(builder: Builder, file: str) -> Iterator[Finding]:
     """Report the first entry of a list that does not lead Ultralytics to its image and labels."""
-    folder, name = os.path.split(builder.root / file)
-    advice = (
-        f"Start each path with ./ and give it from the folder of {name}, with nothing around it."
-    )
-    images = Listing(builder.root, [image.file for image in builder.images])
-    for line, written in enumerate(text.read_text(builder.root / file).rstrip().split("\n"), 1):
-        is_padded, is_anchored = written != written.strip().strip('"'), written.startswith("./")
-        if not is_padded and (os.path.isabs(written) or "\\" in written or ":" in written):
-            continue  # `Builder.check_paths` judges these
-        if is_anchored and os.path.exists(os.path.join(folder, written)):
+    path, images = builder.root / file, Listing(builder.root, [i.file for i in builder.images])
+    for line, written in enumerate(text.read_text(path).rstrip().split("\n"), 1):
+        if not (problem := _entry_problem(written, path.parent)):
             continue
-        if not any(
-            os.path.exists(builder.root / image) for image in images.named(as_posix(written))
-        ):
-            continue  # it is reported as missing
-        entry, severity = text.quoted(written), cast(Severity, "warning")
-        if is_padded:
-            message = f"{entry} has spaces or quotes around it, so Ultralytics skips it"
-        elif is_anchored:
-            message = f"{entry} does not exist as written, so Ultralytics skips it"
-        elif written.startswith("images/") and "/images/" not in written:
-            message = f"{entry} has no /images/ to replace, so Ultralytics finds no labels for it"
-        else:
-            message, severity = f"Ultralytics looks for {entry} in its working folder", "note"
-        place = Location(os.path.join(folder, name), line)
-        yield Finding("path-not-portable", message, severity, help=advice, location=place)
-        return
+        named = images.named(as_posix(written))
+        if any(os.path.exists(builder.root / image) for image in named):  # or it is image-missing
+            yield Finding(
+                "path-not-portable",
+                f"{text.quoted(written)} {problem[1]}",
+                problem[0],
+                help=f"Write only ./ and the path from the folder of {path.name} on each line.",
+                location=Location(str(path), line),
+            )
+            return
+
+
+def _entry_problem(written: str, folder: Path) -> tuple[Severity, str] | None:
+    if written != written.strip().strip('"'):
+        return "warning", "has spaces or quotes around it, so Ultralytics skips it"
+    if os.path.isabs(written) or "\\" in written or ":" in written:
+        return None  # `Builder.check_paths` judges these
+    if written.startswith("./"):
+        exists = os.path.exists(os.path.join(folder, written))
+        return None if exists else ("warning", "does not exist as written, so Ultralytics skips it")
+    if written.startswith("images/") and "/images/" not in written:
+        return "warning", "has no /images/ to replace, so Ultralytics finds no labels for it"
+    return "note", "is found by Ultralytics only if it starts from the working folder"
 
 
 def _advice(image: str, expected: str, link: str) -> str:
