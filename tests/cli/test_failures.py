@@ -71,13 +71,18 @@ def test_a_failure_of_the_machine_is_a_finding(fail, words, error, rule):
     [
         (KeyError("memory"), "this is a bug in detsan"),
         (corrupt_because(RuntimeError("bad zip archive")), "error: best.ckpt is corrupt"),
-        (RuntimeError("Connection closed by peer"), "error: another process of this job has ended"),
     ],
 )
 def test_other_failures_exit_with_2(fail, error, words):
     status, printed = fail(error)
     assert status == 2
     assert words in printed
+
+
+def test_losing_another_rank_is_no_bug(fail):
+    status, printed = fail(RuntimeError("Connection closed by peer"))
+    assert status == 1
+    assert printed.startswith("error: another process of this job has ended")
 
 
 def test_windows_does_not_expand_a_scripts_arguments(monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ from detsan.logs.exceptions import finding_for_machine, is_secondary, kinds_of
 
 
 def report_failure(error: Exception) -> int:
-    """Print the cause, and return the exit status: 1 for a finding, and 2 for anything else."""
+    """Print the cause, and return the exit status: 2 for misuse or our own bug, else 1."""
     terminal = Terminal(sys.stderr)
     if finding := finding_for_machine(error):
         if not was_reported(error):
@@ -22,7 +22,7 @@ def report_failure(error: Exception) -> int:
     if is_secondary(kinds_of(error), str(error)):
         reason = str(error).strip().partition("\n")[0]
         terminal.failure(f"another process of this job has ended; see its output. {reason}")
-        return 2
+        return 1
     traceback.print_exception(error)
     terminal.failure("this is a bug in detsan; please report the traceback above")
     return 2

@@ -164,7 +164,7 @@ class StepModule(LightningModule):
         ]
         # With both left as None, torch steps all the weights of a GPU together, by `foreach`.
         kernels: dict[str, Any] = {"fused": self._can_fuse or None, "foreach": None}
-        options = kernels | {"weight_decay": schedule.weight_decay}
+        options: dict[str, Any] = kernels | {"weight_decay": schedule.weight_decay}
         optimizer: torch.optim.Optimizer
         if schedule.optimizer == "sgd":
             optimizer = torch.optim.SGD(groups, rate, _SGD_MOMENTUM, **options)
