@@ -11,7 +11,7 @@ from detsan.datasets.text import InvalidRecordError
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _THOUSANDS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _THOUSANDS_POINT = re.compile(r"-?[1-9]\d?\.\d{3}")
-_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0+)?|\d\.\d+[eE]\+0\d")
+_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0+)?|\d(\.\d+)?[eE]\+?0?\d")
 
 
 @dataclass(frozen=True)
