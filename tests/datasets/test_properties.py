@@ -105,7 +105,7 @@ def test_run_lengths_agree_with_pycocotools(masks):
     packed = [Rle(mask.shape, text) for mask, text in zip(masks, texts, strict=True)]
     for mask, rle in zip(masks, packed, strict=True):
         if mask.any():
-            assert rle.runs().tolist() == Regions.of(mask).run_lengths(0).tolist()
+            assert rle.runs().tolist() == next(Regions.of(mask).run_lengths()).tolist()
     listed = [Rle(rle.size, rle.runs().tolist()) for rle in packed]
     expected = [extents_from_projections(m.any(1)[None], m.any(0)[None])[0].tolist() for m in masks]
     assert extents_of(packed + listed).tolist() == expected * 2

@@ -15,27 +15,35 @@ _BLOCK_PIXELS = 1 << 22
 
 
 def to_bytes(plane: Values, normalization: Normalization) -> NDArray[np.uint8]:
-    """Scale one (H, W) channel to 0..255. 8-bit values stay as they are, and NaN becomes 0."""
+    """Scale one (H, W) channel to 0..255. 8-bit values stay as they are.
+
+    NaN and the masked values of a masked array do not count, and become 0.
+    """
     if plane.dtype == np.uint8:
-        return plane
+        return np.ma.filled(plane, 0)
     low, high = _percentile_range(plane) if normalization == "percentile" else _full_range(plane)
     scaled = np.empty(plane.shape, np.uint8)
     rows = max(1, _BLOCK_PIXELS // plane.shape[1])
     for top in range(0, len(plane), rows):
-        shares = (plane[top : top + rows].astype(float).clip(low, high) - low) / (high - low)
+        block = np.ma.filled(plane[top : top + rows].astype(float), low)
+        shares = (block.clip(low, high) - low) / (high - low)
         scaled[top : top + rows] = np.rint(np.nan_to_num(shares, copy=False) * 255)
     return scaled
 
 
 def _percentile_range(plane: Values) -> tuple[float, float]:
     step = math.ceil(math.sqrt(plane.size / _BLOCK_PIXELS))
-    sample = plane[::step, ::step]
+    sample = _measured(plane[::step, ::step])
     sample = sample[np.isfinite(sample)].astype(float)
     if not sample.size or (plane.dtype.kind == "f" and _are_bytes_over_255(sample)):
         return _full_range(plane)
     low, high = np.percentile(sample, PERCENTILES, method="nearest").tolist()
     # They are equal if a few small objects lie on a flat background.
     return (low, high) if low < high else _full_range(plane)
+
+
+def _measured(plane: Values) -> Values:
+    return plane.compressed() if isinstance(plane, np.ma.MaskedArray) else plane
 
 
 def _are_bytes_over_255(values: Values) -> bool:
@@ -46,6 +54,7 @@ def _are_bytes_over_255(values: Values) -> bool:
 
 
 def _full_range(plane: Values) -> tuple[float, float]:
+    plane = _measured(plane)
     finite = plane[np.isfinite(plane)] if plane.dtype.kind == "f" else plane
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     if plane.dtype.kind == "f" and low >= 0 and high <= 1:

@@ -1,157 +1,38 @@
-"""Opens image files, and loads them as 8-bit RGB."""
+"""Loads image files as 8-bit RGB."""
 
-import math
-import os
 import re
-import stat
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
-from detsan.datasets import tiff
-from detsan.datasets.limits import MAX_PIXELS
+from detsan.datasets.images import deep_color, tiff
+from detsan.datasets.images.files import (
+    UnreadableImageError,
+    is_deep_gray,
+    opened,
+    opened_header,
+    opened_tiff,
+    orientation_of,
+    size_of,
+    tiff_values,
+)
+from detsan.datasets.images.orientation import annotated_size, upright
 from detsan.datasets.normalization import Normalization, Values, to_bytes
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
+__all__ = ["UnreadableImageError", "opened", "opened_tiff"]
+
 Pixels = NDArray[np.uint8]
 Channels = int | str | Sequence[int]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-_QUARTER_TURNS = (5, 6, 7, 8)
-_MAX_THREADS = 8
-_ITEMS_PER_TASK = 16
-
-
-class UnreadableImageError(DetsanError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
-
-    def __str__(self) -> str:
-        return f"cannot read {self.path}: {self.reason}"
-
-
-class MissingCodecError(DetsanError):
-    """Not an `UnreadableImageError`: the file is valid, so nothing may leave it out."""
-
-
-class _PixelLimit:
-    """Replaces Pillow's pixel limit with ours while any thread has an image open.
-
-    Aerial photographs and microscope slides exceed Pillow's limit, which is global to the process.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._holders = threading.Lock(), 0
-        self._usual: int | None = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._holders:
-                self._usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
-            self._holders += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                Image.MAX_IMAGE_PIXELS = self._usual
-
-
-_OUR_LIMIT = _PixelLimit()
-_TOO_LARGE = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
-
-
-@contextmanager
-def opened(path: Path | str) -> Iterator[Image.Image]:
-    """Open an image with Pillow. Any error in the block becomes `UnreadableImageError`."""
-    with _reading(path), _OUR_LIMIT, Image.open(path) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
-
-
-@contextmanager
-def opened_tiff(path: Path | str, pages_are_channels: bool = False) -> Iterator[tiff.Tiff | None]:
-    """Like `opened`, with tifffile. Yield None if the file is not a TIFF."""
-    with _reading(path), tiff.opened(path, pages_are_channels) as file:
-        if file and math.prod(file.size_hw) > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield file
-
-
-@contextmanager
-def _reading(path: Path | str) -> Iterator[None]:
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ValueError("it is not a regular file")
-        yield
-    except (UnreadableImageError, MissingCodecError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise UnreadableImageError(Path(path), _TOO_LARGE) from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImageError(Path(path), _why_unidentified(path)) from error
-    except Exception as error:  # the decoders share no base class
-        reason = getattr(error, "strerror", None) or str(error)
-        if "requires the 'imagecodecs' package" in reason:
-            raise MissingCodecError(f"to read {path}, run: pip install imagecodecs") from error
-        raise UnreadableImageError(Path(path), reason) from error
-
-
-def _why_unidentified(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        head = file.read(32)
-    if head.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run git lfs pull"
-    if head.startswith(tiff.SIGNATURES):
-        return "it is a kind of TIFF that Pillow cannot read"
-    return "it is not an image" if head else "it is empty"
-
-
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Like `map`, but in threads. Meant for images: Pillow releases the GIL while it decodes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
-    step = min(len(items) // threads + 1, _ITEMS_PER_TASK)
-    tasks = (items[start : start + step] for start in range(0, len(items), step))
-    with ThreadPoolExecutor(threads) as pool:
-        for results in pool.map(lambda task: list(map(work, task)), tasks):
-            yield from results
-
-
-def orientation_of(image: Image.Image) -> int:
-    """Return the EXIF orientation that the loader still has to apply; 1 is upright."""
-    if image.format == "TIFF":  # Pillow rotates these itself
-        return 1
-    # A PNG's own getexif decodes the whole image, to look for a tag after the pixels.
-    exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-    orientation = exif.get(ExifTags.Base.Orientation)
-    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
-
-
-def annotated_size(
-    stored_hw: tuple[int, int], orientation: int, declared_hw: tuple[float, ...] | None
-) -> tuple[tuple[int, int], bool]:
-    """Return the size of the image as annotated, and whether to apply its EXIF orientation.
-
-    Annotation tools are assumed to show it upright, unless the declared size shows otherwise.
-    """
-    height, width = stored_hw
-    if orientation not in _QUARTER_TURNS or height == width:
-        return stored_hw, orientation != 1
-    return (stored_hw, False) if declared_hw == stored_hw else ((width, height), True)
+_VERSION = 2
 
 
 class Header(Struct, frozen=True, array_like=True, gc=False):
@@ -174,14 +55,22 @@ class PixelConversion(Struct, frozen=True):
 
     normalization: Normalization = "percentile"
     channels: tuple[int, ...] | None = None  # None: the first three, without alpha
+    # Version 1 keeps the top 8 bits of deep color files, and ignores TIFF's tags for "no data" and
+    # for white at zero. Its runs were trained on those pixels.
+    version: int = _VERSION
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it belongs to a run from an older detsan."""
+        return self.version < _VERSION or self.normalization == "min-max"
 
     def with_channels(self, channels: Channels | None) -> "PixelConversion":
         """Return a copy that reads the user's `channels`. None changes nothing."""
-        return PixelConversion(self.normalization, parse_channels(channels) or self.channels)
+        return structs.replace(self, channels=parse_channels(channels) or self.channels)
 
     def read(self, path: str | Path, declared_hw: tuple[float, ...] | None = None) -> Pixels:
         """Load a file. Its EXIF orientation is applied, unless `declared_hw` is the stored size."""
-        with self.open(path) as image:
+        with self.open(path, declared_hw) as image:
             if isinstance(image, np.ndarray):
                 return self.convert_stored(image)
             stored_hw = (image.height, image.width)
@@ -219,42 +108,66 @@ class PixelConversion(Struct, frozen=True):
         return pixels
 
     @contextmanager
-    def open(self, path: str | Path) -> Iterator[Values | Image.Image]:
-        """Open a file. A TIFF that Pillow would misread gives its (H, W, C) values, upright."""
+    def open(
+        self, path: str | Path, declared_hw: tuple[float, ...] | None = None
+    ) -> Iterator[Values | Image.Image]:
+        """Open a file. One that Pillow would misread gives its (H, W, C) values.
+
+        They are turned as in `read`, and masked where the file marks them as "no data".
+        """
         with self._tiff(path) as file:
-            if file and not file.is_ordinary:
-                yield file.values[..., :-1] if file.has_alpha and not self.channels else file.values
+            needs_tags = file and file.needs_tags and not self.is_outdated
+            if file and (needs_tags or not file.is_ordinary):
+                values = tiff_values(file, path)
+                values = values[..., :-1] if file.has_alpha and not self.channels else values
+                yield file.as_shown(values) if needs_tags else values
                 return
         with opened(path) as image:
-            yield image
+            if not (count := self._deep_channels(image)):
+                yield image
+                return
+            orientation, values = orientation_of(image), deep_color.read(image, path)
+            if annotated_size(size_of(image), orientation, declared_hw)[1]:
+                values = upright(values, orientation)
+            yield values[..., :-1] if count in (2, 4) and not self.channels else values
 
     def header(self, path: str | Path) -> Header:
         with self._tiff(path) as file:
             if file and not file.is_ordinary:
-                return Header(
-                    file.size_hw, 1, file.is_deep, file.channels, file.has_alpha, file.planes
-                )
-        with opened(path) as image:
-            mode, stored_hw = _colour_mode(image), (image.height, image.width)
+                is_deep = file.is_deep and (self.is_outdated or not file.has_palette)
+                return Header(file.size_hw, 1, is_deep, file.channels, file.has_alpha, file.planes)
+        with opened_header(path) as image:
+            if count := self._deep_channels(image):
+                return Header(size_of(image), orientation_of(image), True, count, count in (2, 4))
+            mode = _colour_mode(image)
             bands, planes = Image.getmodebands(mode), file.planes if file else 1
+            is_deep = is_deep_gray(image)
             return Header(
-                stored_hw, orientation_of(image), _is_deep(image), bands, "A" in mode, planes
+                size_of(image), orientation_of(image), is_deep, bands, "A" in mode, planes
             )
 
     def unread(self, path: str | Path) -> list[str]:
-        """Describe what `read` leaves out of a file: planes of a stack, or channels."""
+        """Describe what `read` leaves out of a file: planes of a stack, channels, bits or tags."""
         try:
             header = PixelConversion(channels=self.channels).header(path)
-            was_misread = self._is_pillow_only and self.header(path) != header
+            older = self._misread_part(path, header) if self.is_outdated else ""
         except DetsanError:  # reported when the file is read
             return []
-        parts = [self.unread_planes(header), self.unread_channels(header)]
-        if was_misread and header.channels > 1:
-            parts[1] = (
-                "this run is from an older detsan, which reads only a part of this TIFF's values; "
-                "pass --channels to read them in full"
-            )
+        parts = [self.unread_planes(header), older or self.unread_channels(header)]
         return list(filter(None, parts))
+
+    def _misread_part(self, path: str | Path, header: Header) -> str:
+        start, again = "this run is from an older detsan, which", "train again to read it in full"
+        differs = header.channels > 1 and self.header(path) != header
+        with opened_tiff(path) as file:
+            if file and differs and self._is_pillow_only:
+                return (
+                    f"{start} reads only a part of this TIFF's values; "
+                    "pass --channels to read them in full"
+                )
+            if file and file.needs_tags:
+                return f"{start} ignores this TIFF's no-data value or Photometric tag; {again}"
+        return f"{start} reads only the top 8 bits of this file; {again}" if differs else ""
 
     def unread_planes(self, header: Header) -> str:
         message = f"an image is a stack of {header.planes:,} planes, and only the first is read"
@@ -278,6 +191,9 @@ class PixelConversion(Struct, frozen=True):
     def _is_pillow_only(self) -> bool:
         """Runs that stretch by min-max were trained on what Pillow makes of a TIFF."""
         return self.normalization == "min-max" and not self.channels
+
+    def _deep_channels(self, image: Image.Image) -> int:
+        return 0 if self.is_outdated else deep_color.count_channels(image)
 
     def _tiff(self, path: str | Path) -> AbstractContextManager[tiff.Tiff | None]:
         return nullcontext() if self._is_pillow_only else opened_tiff(path, bool(self.channels))
@@ -313,24 +229,20 @@ def read_pixels(path: str | Path) -> Pixels:
 
 def in_eight_bits(image: Image.Image, mode: str) -> Image.Image:
     """Convert an image of any bit depth to "L" or "RGB"."""
-    if _is_deep(image):
+    if is_deep_gray(image):
         image = Image.fromarray(to_bytes(np.asarray(image), "percentile"))
     return _in_mode(image, mode)
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
 def _colour_mode(image: Image.Image) -> str:
     """Return the mode whose bands are the image's channels: grey or RGB, perhaps with alpha."""
-    if _is_deep(image) or image.mode in ("L", "LA", "RGBA"):
+    if is_deep_gray(image) or image.mode in ("L", "LA", "RGBA"):
         return image.mode
     return "L" if image.mode == "1" else "RGB"
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode == "P":  # Pillow warns if a palette with alpha goes straight to RGB
+    if image.mode == "P" and "transparency" in image.info:  # else Pillow warns
         image = image.convert("RGBA")
     elif image.mode == "LAB":  # Pillow converts LAB only to RGB
         image = image.convert("RGB")

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from detsan.datasets.pixels import annotated_size, opened, opened_tiff, orientation_of
+from detsan.datasets.images import deep_color
+from detsan.datasets.images.files import (
+    opened,
+    opened_header,
+    opened_mask,
+    opened_tiff,
+    orientation_of,
+)
+from detsan.datasets.images.orientation import annotated_size, upright
+from detsan.datasets.normalization import Values
 
 _QUALITY = 95
 
@@ -15,30 +24,48 @@ _QUALITY = 95
 def without_orientation(path: Path, declared_hw: tuple[float, ...]) -> bytes:
     """Re-encode an image in the orientation that was annotated, without the EXIF orientation."""
     with opened(path) as image:
-        _, turn = annotated_size((image.height, image.width), orientation_of(image), declared_hw)
-        upright = ImageOps.exif_transpose(image) if turn else image
-        assert upright is not None
-        exif = upright.getexif()
+        orientation = orientation_of(image)
+        _, turn = annotated_size((image.height, image.width), orientation, declared_hw)
+        if deep_color.count_channels(image):
+            values = upright(deep_color.read(image, path), orientation if turn else 1)
+            return deep_color.encode(values, image.format, path)
+        turned = ImageOps.exif_transpose(image) if turn else image
+        assert turned is not None
+        exif = turned.getexif()
         exif.pop(ExifTags.Base.Orientation, None)
         profile = image.info.get("icc_profile")
-        return _encoded(upright, image.format, exif=exif, icc_profile=profile, quality=_QUALITY)
+        return _encoded(turned, image.format, exif=exif, icc_profile=profile, quality=_QUALITY)
 
 
 def resized_mask(path: Path, height: int, width: int) -> bytes:
     """Resize a mask with nearest neighbour, since interpolating two ids creates a third."""
-    with opened_tiff(path) as file:
-        if file and file.is_unusual_grey:
-            import tifffile
+    with opened_mask(path) as mask:
+        if isinstance(mask, Image.Image):
+            return _encoded(mask.resize((width, height), Image.Resampling.NEAREST), mask.format)
+        rows, columns = (
+            ((np.arange(new) + 0.5) * old / new).astype(int)
+            for old, new in zip(mask.shape[:2], (height, width), strict=True)
+        )
+        values = mask[rows[:, None], columns]
+        with opened_tiff(path) as file:
+            if file:
+                return _as_tiff(values)
+        with opened_header(path) as image:
+            return deep_color.encode(values, image.format, path)
 
-            rows, columns = (
-                ((np.arange(new) + 0.5) * old / new).astype(int)
-                for old, new in zip(file.size_hw, (height, width), strict=True)
-            )
-            buffer = io.BytesIO()
-            tifffile.imwrite(buffer, file.values[rows[:, None], columns, 0], compression="zlib")
-            return buffer.getvalue()
-    with opened(path) as mask:
-        return _encoded(mask.resize((width, height), Image.Resampling.NEAREST), mask.format)
+
+def _as_tiff(values: Values) -> bytes:
+    import tifffile
+
+    buffer, channels = io.BytesIO(), values.shape[2]
+    tifffile.imwrite(
+        buffer,
+        values if channels > 1 else values[..., 0],
+        photometric="rgb" if channels > 2 else "minisblack",
+        planarconfig="contig" if channels > 1 else None,
+        compression="zlib",
+    )
+    return buffer.getvalue()
 
 
 def _encoded(image: Image.Image, format: str | None, **options: Any) -> bytes:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.pixels import Header, annotated_size
+from detsan.datasets.images.orientation import annotated_size
+from detsan.datasets.pixels import Header
 from detsan.errors import DetsanError
 from detsan.lint.faults import Fault
 from detsan.lint.probes import Probes

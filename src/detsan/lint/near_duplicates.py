@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
+from detsan.datasets.images.files import orientation_of
+from detsan.datasets.images.orientation import annotated_size
 from detsan.datasets.normalization import Values
-from detsan.datasets.pixels import PixelConversion, annotated_size, in_eight_bits, orientation_of
+from detsan.datasets.pixels import PixelConversion, in_eight_bits
 from detsan.targets.objects import Floats
 
 Thumbnails = NDArray[np.uint8]  # (N, THUMBNAIL_BYTES)

@@ -1,11 +1,8 @@
 """Opens each of a dataset's images, and reads its header or all of its pixels."""
 
-import math
 import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,14 +12,12 @@ from PIL import Image
 
 from detsan.datasets import Dataset
 from detsan.datasets.folders import name_of
+from detsan.datasets.images.failures import machine_failures
+from detsan.datasets.images.files import UnreadableImageError
+from detsan.datasets.images.orientation import annotated_size
+from detsan.datasets.images.threads import in_threads
 from detsan.datasets.normalization import Values
-from detsan.datasets.pixels import (
-    Header,
-    PixelConversion,
-    UnreadableImageError,
-    annotated_size,
-    in_threads,
-)
+from detsan.datasets.pixels import Header, PixelConversion
 from detsan.lint import near_duplicates
 from detsan.lint.cache import FileCache
 from detsan.targets.objects import Flags, Integers
@@ -30,9 +25,7 @@ from detsan.targets.objects import Flags, Integers
 ImageDepth = Literal["decode", "headers", "none"]
 Progress = Callable[[int, int], None]  # images done, and the total
 
-_CACHE_NAME = "images-2"  # increase the number whenever a file's probe would change
-_HUGE_PIXELS = 50_000_000
-_ONE_HUGE_IMAGE = threading.Lock()
+_CACHE_VERSION = 3  # increase it whenever a cached result of decoding would change
 
 
 class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -64,8 +57,8 @@ def probe_images(
         return Probes(depth, conversion, (), np.zeros((len(dataset.images), 2), np.int64))
     paths = [os.path.join(dataset.root, file) for file in dataset.images.file]
     probes = []
-    name = "-".join(map(str, [_CACHE_NAME, conversion.normalization, *(conversion.channels or ())]))
-    with warnings.catch_warnings(), FileCache(name, dataset.root, Probe) as cache:
+    cache = FileCache(cache_name("images", conversion), dataset.root, Probe)
+    with warnings.catch_warnings(), cache:
         warnings.simplefilter("ignore")  # Pillow's warnings do not say which file they are about
         if depth == "decode":
             results = in_threads(lambda path: _probe(path, conversion, cache), paths)
@@ -82,13 +75,20 @@ def probe_images(
     return Probes(depth, conversion, probes, np.array(sizes, np.int64).reshape(-1, 2))
 
 
+def cache_name(kind: str, conversion: PixelConversion) -> str:
+    """Name the cache for one kind of result that depends on decoded pixels."""
+    method = conversion.version, conversion.normalization, *(conversion.channels or ())
+    return "-".join(map(str, [kind, _CACHE_VERSION, *method]))
+
+
 def _probe(path: str, conversion: PixelConversion, cache: FileCache[Probe] | None) -> Probe:
     """Decode one image, or read only its header if there is no cache.
 
-    Failures are not cached, because they may be temporary.
+    Failures are not cached, because they may be temporary. Those of the machine are raised.
     """
     try:
-        status = os.stat(path)
+        with machine_failures(path):
+            status = os.stat(path)
     except (OSError, ValueError):
         return Probe(rule="image-missing", message=f"{name_of(path)} does not exist")
     try:
@@ -108,8 +108,7 @@ def _decoded(path: str, conversion: PixelConversion, file_bytes: int) -> Probe:
     header = conversion.header(path)
     if conversion.missing_channel(header.channels):
         return Probe(header, file_bytes)
-    is_huge = math.prod(header.stored_hw) > _HUGE_PIXELS
-    with _ONE_HUGE_IMAGE if is_huge else nullcontext(), conversion.open(path) as image:
+    with conversion.open(path) as image:
         thumbnail = near_duplicates.thumbnail(image, conversion)
         not_finite = _count_not_finite(image, conversion) if header.is_deep else 0
     if not_finite:
@@ -119,6 +118,8 @@ def _decoded(path: str, conversion: PixelConversion, file_bytes: int) -> Probe:
 
 
 def _count_not_finite(image: Values | Image.Image, conversion: PixelConversion) -> int:
-    values = np.atleast_3d(np.asarray(image))
+    """Count the values that are read and not finite, apart from those marked as "no data"."""
+    values = np.atleast_3d(np.asanyarray(image))
     channels = conversion.channels or range(min(3, values.shape[2]))
-    return sum(int(np.count_nonzero(~np.isfinite(values[..., channel]))) for channel in channels)
+    planes = (np.ma.filled(values[..., channel], 0) for channel in channels)
+    return sum(int(np.count_nonzero(~np.isfinite(plane))) for plane in planes)

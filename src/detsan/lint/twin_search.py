@@ -10,7 +10,9 @@ from functools import cache
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.pixels import UnreadableImageError, in_threads
+from detsan.datasets.images.files import UnreadableImageError, reading
+from detsan.datasets.images.threads import in_threads
+from detsan.datasets.limits import MEBIBYTE
 from detsan.lint import near_duplicates
 from detsan.lint.near_duplicates import Likeness
 from detsan.lint.probes import Probes
@@ -88,12 +90,16 @@ class TwinSearch:
         return self._probes[row].file_bytes, self._probes[row].header.stored_hw
 
     def _sample(self, row: int) -> Hashable:
-        with open(self._path(row), "rb", buffering=0) as file:
+        with reading(self._path(row)), open(self._path(row), "rb", buffering=0) as file:
             file.seek(self._probes[row].file_bytes // 2)
             return file.read(_SAMPLE_BYTES)
 
     def _digest(self, row: int) -> Hashable:
-        return hashlib.sha1(self._path(row).read_bytes(), usedforsecurity=False).digest()
+        digest = hashlib.sha1(usedforsecurity=False)
+        with reading(self._path(row)), open(self._path(row), "rb") as file:
+            while block := file.read(MEBIBYTE):
+                digest.update(block)
+        return digest.digest()
 
     def _is_blank(self, row: int) -> bool:
         with suppress(UnreadableImageError):
@@ -107,7 +113,7 @@ def _split_group(group: _Group, key: Callable[[int], Hashable]) -> Iterable[_Gro
     key_of = cache(key)  # an image can be on both sides
     for side, rows in enumerate(group):
         for row in rows:
-            with suppress(OSError):
+            with suppress(UnreadableImageError):
                 parts[key_of(row)][side].append(row)
     return (part for part in parts.values() if all(part) and len({*part[0], *part[1]}) > 1)
 

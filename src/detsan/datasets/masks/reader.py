@@ -4,18 +4,21 @@ Each file is decoded once, and its objects are stored as compressed RLE, as in C
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing
+from detsan.datasets.images.files import UnreadableImageError
+from detsan.datasets.images.threads import in_threads
 from detsan.datasets.masks import id_maps
 from detsan.datasets.masks.layout import find_layout
-from detsan.datasets.masks.regions import Regions
-from detsan.datasets.pixels import UnreadableImageError, in_threads
+from detsan.datasets.masks.regions import MaskLimitError, Regions
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import compress
@@ -33,8 +36,7 @@ _MANY_BLOBS_ALONE = 4
 _MANY_BLOBS = 8
 
 
-@dataclass(frozen=True)
-class _Shape:
+class _Shape(NamedTuple):
     value: int
     box_xyxy: tuple[int, int, int, int]
     rle: bytes
@@ -80,10 +82,15 @@ def read_masks(source: Source) -> Dataset:
 
 def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
     try:
-        id_map = id_maps.read_id_map(root / file)
-    except UnreadableImageError as error:
-        message = f"the mask cannot be read: {error.reason}"
+        return _find_shapes(root, file, reading, one_object)
+    except (UnreadableImageError, MaskLimitError) as error:
+        reason = error.reason if isinstance(error, UnreadableImageError) else error
+        message = f"the mask cannot be read: {reason}"
         return _MaskFile(file, problem=("image-unreadable", message, "error"))
+
+
+def _find_shapes(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
+    id_map = id_maps.read_id_map(root / file)
     regions = Regions.of(id_map)
     mask = _MaskFile(file, regions.size_hw)
     if (planes := id_maps.count_planes(root / file)) > 1:
@@ -107,14 +114,15 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
         mask.blob_counts = id_maps.count_substantial_blobs(regions).tolist()
     elif not one_object and reading != "instances":
         regions = regions.blobs
-    mask.shapes = [_shape(regions, region) for region in range(len(regions))]
+    mask.shapes = list(_shapes(regions))
     return mask
 
 
-def _shape(regions: Regions, region: int) -> _Shape:
-    counts = compress(regions.run_lengths(region), regions.size_hw)["counts"]
-    rle = msgspec.json.encode(Rle(regions.size_hw, counts.decode()))
-    return _Shape(int(regions.values[region]), regions.box_xyxy(region), rle)
+def _shapes(regions: Regions) -> Iterator[_Shape]:
+    parts = regions.values.tolist(), regions.boxes_xyxy().tolist(), regions.run_lengths()
+    for value, box, lengths in zip(*parts, strict=True):
+        counts = compress(lengths, regions.size_hw)["counts"]
+        yield _Shape(value, tuple(box), msgspec.json.encode(Rle(regions.size_hw, counts.decode())))
 
 
 def _add_files(

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from detsan.datasets import Dataset, PixelConversion, load_image, load_masks
-from detsan.datasets.pixels import in_threads
+from detsan.datasets.images.threads import in_threads
 from detsan.drawing import Canvas
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy

@@ -1,0 +1,1 @@
+"""Decodes image files. `datasets.pixels` turns their values into 8-bit RGB."""
