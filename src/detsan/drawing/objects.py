@@ -3,6 +3,7 @@
 import colorsys
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Colour = tuple[int, int, int]
 _HIGHLIGHT: Colour = (255, 32, 32)
 _MASK_OPACITY = 0.35
 _MAX_CAPTIONS = 1000
+_MAX_CAPTIONS_TIMES_BOXES = 2_000_000  # each caption is tested against every box
 _GOLDEN_RATIO = 0.618034
 
 
@@ -98,8 +100,8 @@ def _draw_boxes(picture: Image.Image, boxes: Boxes, marks: list[_Mark]) -> Boxes
 
 def _write_captions(captions: Captions, marks: list[_Mark]) -> None:
     """Caption the wide boxes, the highlighted ones, and one per class to explain its colour."""
-    named = set()
-    for n in sorted(range(len(marks)), key=lambda n: not marks[n].is_highlighted)[:_MAX_CAPTIONS]:
+    named, count = set(), min(_MAX_CAPTIONS, _MAX_CAPTIONS_TIMES_BOXES // max(len(marks), 1) + 1)
+    for n in sorted(range(len(marks)), key=lambda n: not marks[n].is_highlighted)[:count]:
         mark = marks[n]
         caption, kind = f"{mark.label} {mark.score}".strip(), (mark.label, mark.is_highlighted)
         any_width = mark.is_highlighted or kind not in named
@@ -121,6 +123,7 @@ def _tint(pixels: NDArray[np.uint8], mask: NDArray[Any], colour: Colour) -> None
     region[inside] = (1 - _MASK_OPACITY) * region[inside] + _MASK_OPACITY * np.array(colour)
 
 
+@lru_cache(1024)
 def _colour(number: int) -> Colour:
     """Give consecutive numbers distant hues, from yellow to violet. Red is for highlights."""
     hue = 0.12 + 0.68 * (number * _GOLDEN_RATIO % 1)

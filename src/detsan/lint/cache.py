@@ -35,17 +35,24 @@ class FileCache(Generic[Value]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Save the cache, also after an interruption."""
+        self.save()  # also after an interruption
+
+    def save(self) -> None:
         if self._fresh and self._file:
-            with suppress(OSError, OverflowError):
-                self._save(self._file)
+            with suppress(OSError, OverflowError, MemoryError):
+                self._write(self._file)
 
     def get(self, path: str, status: os.stat_result) -> Value | None:
-        entry = self._saved.get(self._key(path))
+        key = self._key(path)
+        entry = self._fresh.get(key) or self._saved.get(key)
         return entry[1] if entry and entry[0] == _stamp(status) else None
 
     def put(self, path: str, status: os.stat_result, value: Value) -> None:
         self._fresh[self._key(path)] = _stamp(status), value
+
+    def version(self, path: str, status: os.stat_result) -> bytes:
+        """Name a file as it is now, for a value that depends on a second file."""
+        return b"%b %d %d %d" % (self._key(path), *_stamp(status))
 
     def _key(self, path: str) -> bytes:
         return os.fsencode(path.removeprefix(os.path.join(self._root, "")))
@@ -70,7 +77,7 @@ class FileCache(Generic[Value]):
                 return msgspec.msgpack.decode(payload, type=dict[bytes, tuple[Stamp, kind]])
         return {}
 
-    def _save(self, file: Path) -> None:
+    def _write(self, file: Path) -> None:
         payload = msgspec.msgpack.encode(self._saved | self._fresh)
         with replacing(file) as partial:
             partial.write_bytes(_checksum(payload) + payload)

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as rle
 
 from detsan.datasets import Dataset
 from detsan.findings import counted
 from detsan.lint.faults import Fault
 from detsan.lint.twin_search import Duplicates, TwinSearch
 from detsan.targets import Defect
-from detsan.targets.objects import Floats, Integers, Objects
+from detsan.targets.objects import Flags, Floats, Integers, Objects
+from detsan.targets.overlaps import overlapping_pairs
 
 _SAME_BOX_IOU = 0.7  # two people's boxes around one object overlap at least this much
+_STEPS_PER_SIDE = 32  # boxes whose edges differ by less than a step overlap more than that
+_INVALID_BOX_STEP = 1e-5
 _WHY_DISAGREE = "The model is taught two answers for one picture, so at least one is wrong."
 _HELP_DISAGREE = "Keep the copy whose labels are right."
 
@@ -72,22 +74,48 @@ def _difference(dataset: Dataset, size_hw: Floats, image: int, twin: int) -> str
         return f"it has {counted(len(own), 'object')}, and the other has {len(other):,}"
     if not len(own):
         return ""
-    boxes, other_boxes = (_relative_xywh(dataset, size_hw, rows) for rows in (own, other))
-    fits = rle.iou(boxes, other_boxes, [0] * len(other)) >= _SAME_BOX_IOU
-    fits |= np.isclose(boxes[:, None], other_boxes, equal_nan=True).all(2)  # invalid boxes
-    if misplaced := max(np.count_nonzero(~fits.any(axis)) for axis in (0, 1)):
-        return f"they place {counted(int(misplaced), 'object')} differently"
-    fits &= dataset.objects.label[own, None] == dataset.objects.label[other]
-    renamed = int(np.count_nonzero(~fits.any(1)))
+    boxes, other_boxes = (_relative_xyxy(dataset, size_hw, rows) for rows in (own, other))
+    labels, other_labels = dataset.objects.label[own], dataset.objects.label[other]
+    if np.array_equal(boxes, other_boxes, equal_nan=True) and (labels == other_labels).all():
+        return ""
+    pairs = (boxes, other_boxes), (other_boxes, boxes)
+    if misplaced := max(_count_unmatched(*pair, 0 * labels, 0 * labels) for pair in pairs):
+        return f"they place {counted(misplaced, 'object')} differently"
+    renamed = _count_unmatched(boxes, other_boxes, labels, other_labels)
     return f"they give {counted(renamed, 'object')} different classes" if renamed else ""
 
 
-def _relative_xywh(dataset: Dataset, size_hw: Floats, rows: Integers) -> Floats:
+def _count_unmatched(
+    boxes: Floats, others: Floats, labels: Integers, other_labels: Integers
+) -> int:
+    """Count the boxes for which `others` has none with the same label in the same place."""
+    keys = np.column_stack([_rounded(np.vstack([boxes, others])), np.r_[labels, other_labels]])
+    # Matching rounded boxes first keeps a pile of boxes from being compared pair by pair.
+    _, cells = np.unique(
+        np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}").ravel(), return_inverse=True
+    )
+    other_cells, distinct = np.unique(cells[len(boxes) :], return_index=True)
+    rest = np.flatnonzero(~np.isin(cells[: len(boxes)], other_cells))
+    matched: Flags = np.zeros(len(rest), bool)
+    for rows, columns, _ in overlapping_pairs(boxes[rest], others[distinct], _SAME_BOX_IOU):
+        matched[rows[labels[rest[rows]] == other_labels[distinct[columns]]]] = True
+    return int(np.count_nonzero(~matched))
+
+
+def _rounded(boxes_xyxy: Floats) -> Floats:
+    """Return a key for each box: its edges in steps that depend on its size, and those steps."""
+    sides = boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]
+    steps = np.exp2(np.floor(np.log2(sides))) / _STEPS_PER_SIDE
+    steps[~(np.isfinite(steps) & (steps > 0)).all(1)] = _INVALID_BOX_STEP
+    edges = np.rint(boxes_xyxy / np.tile(steps, 2)) + 0.0  # adding 0 turns -0 into 0
+    return np.hstack([np.nan_to_num(edges, nan=np.inf), steps])
+
+
+def _relative_xyxy(dataset: Dataset, size_hw: Floats, rows: Integers) -> Floats:
     """Return boxes as fractions of their image, since a twin may have been resized."""
     images = dataset.objects.image[rows]
     corners = Objects(dataset.objects.boxes[rows], images, size_hw, dataset.convention).pixels_xyxy
-    corners = corners / np.tile(size_hw[images, ::-1], 2)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    return np.asarray(corners / np.tile(size_hw[images, ::-1], 2))
 
 
 def _groups(count: int, pairs: Iterable[tuple[int, int]]) -> Integers:

@@ -15,6 +15,7 @@ from detsan.lint.images import annotated_sizes, check_images
 from detsan.lint.leaks import find_leaks
 from detsan.lint.objects import check_annotations
 from detsan.lint.probes import ImageDepth, Progress, probe_images
+from detsan.lint.similar import SimilarImages
 from detsan.lint.twin_search import TwinSearch
 from detsan.targets.objects import Floats, Integers, Objects
 
@@ -51,8 +52,8 @@ def inspect(
 ) -> Inspection:
     """Check a dataset. If `purpose` is "boxes" or "masks", run only the rules for training."""
     probes = probe_images(dataset, images, conversion, progress)
-    search = TwinSearch(dataset, probes)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), SimilarImages(dataset, probes) as similar:
+        search = TwinSearch(dataset, probes, similar)
         size_hw = annotated_sizes(dataset, probes.size_hw)
         twins = find_twins(dataset, search, size_hw)
         faults = [

@@ -34,6 +34,7 @@ class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
     header: Header = Header()
     file_bytes: int = 0
     thumbnail: bytes = b""  # only of an image that was decoded
+    is_jpeg: bool = False  # if so, it is shrunk while it is decoded
     rule: str | None = None  # the rule it breaks, if it cannot be used
     message: str = ""
 
@@ -111,10 +112,11 @@ def _decoded(path: str, conversion: PixelConversion, file_bytes: int) -> Probe:
     with conversion.open(path) as image:
         thumbnail = near_duplicates.thumbnail(image, conversion)
         not_finite = _count_not_finite(image, conversion) if header.is_deep else 0
+        is_jpeg = getattr(image, "format", None) in ("JPEG", "MPO")
     if not_finite:
         message = f"an image has NaN or infinite pixels: {not_finite:,} of them"
         return Probe(header, rule="image-range", message=message)
-    return Probe(header, file_bytes, thumbnail)
+    return Probe(header, file_bytes, thumbnail, is_jpeg)
 
 
 def _count_not_finite(image: Values | Image.Image, conversion: PixelConversion) -> int:

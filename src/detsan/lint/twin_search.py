@@ -7,15 +7,12 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import cache
 
-import numpy as np
-
 from detsan.datasets import Dataset
 from detsan.datasets.images.files import UnreadableImageError, reading
-from detsan.datasets.images.threads import in_threads
 from detsan.datasets.limits import MEBIBYTE
 from detsan.lint import near_duplicates
-from detsan.lint.near_duplicates import Likeness
 from detsan.lint.probes import Probes
+from detsan.lint.similar import SimilarImages
 from detsan.targets.objects import Integers
 
 Duplicates = dict[int, int]  # from an image to its earlier twin
@@ -33,7 +30,9 @@ class TwinSearch:
     count.
     """
 
-    def __init__(self, dataset: Dataset, probes: Probes) -> None:
+    def __init__(self, dataset: Dataset, probes: Probes, similar: SimilarImages) -> None:
+        self.similar = similar.find
+        self._digest = cache(self._digest_of)  # an image is searched for in several splits
         self._path, self._probes = dataset.image_path, probes.of_image
         self._conversion, self._readable = probes.conversion, probes.were_read
         names = {
@@ -49,7 +48,7 @@ class TwinSearch:
         groups = [
             (earlier[self._readable[earlier]].tolist(), later[self._readable[later]].tolist())
         ]
-        for key in (self._size, self._sample, self._digest):
+        for key in (self._probed, self._sample, self._digest):
             groups = [part for group in groups for part in _split_group(group, key)]
         return _to_first(group for group in groups if not self._is_blank(group[0][0]))
 
@@ -59,42 +58,16 @@ class TwinSearch:
         firsts, seconds = ([n for n in rows.tolist() if n in names] for rows in (earlier, later))
         return _to_first(_split_group((firsts, seconds), names.__getitem__))
 
-    def similar(self, earlier: Integers, later: Integers) -> dict[int, tuple[int, Likeness]]:
-        """Find resized or re-encoded copies. Only decoded images have the thumbnails for this."""
-        if not self._probes:
-            return {}
-        is_within = earlier is later
-        (earlier, others), (later, queries) = self._thumbnails(earlier), self._thumbnails(later)
-        candidates = defaultdict(list)
-        for query, other in near_duplicates.near_pairs(queries, None if is_within else others):
-            candidates[int(later[query])].append(int(earlier[other]))
-        found = in_threads(lambda row: self._first_similar(row, candidates[row]), list(candidates))
-        return {row: twin for row, twin in zip(candidates, found, strict=True) if twin}
-
-    def _thumbnails(self, rows: Integers) -> tuple[Integers, near_duplicates.Thumbnails]:
-        rows = rows[np.array([bool(self._probes[row].thumbnail) for row in rows], bool)]
-        data = b"".join(self._probes[row].thumbnail for row in rows)
-        thumbnails = np.frombuffer(data, np.uint8).reshape(-1, near_duplicates.THUMBNAIL_BYTES)
-        detailed = near_duplicates.have_detail(thumbnails)
-        return rows[detailed], thumbnails[detailed]
-
-    def _first_similar(self, row: int, candidates: list[int]) -> tuple[int, Likeness] | None:
-        for twin in candidates:
-            with suppress(UnreadableImageError):  # it has changed since it was probed
-                paths = self._path(row), self._path(twin)
-                if likeness := near_duplicates.likeness(*paths, self._conversion):
-                    return twin, likeness
-        return None
-
-    def _size(self, row: int) -> Hashable:
-        return self._probes[row].file_bytes, self._probes[row].header.stored_hw
+    def _probed(self, row: int) -> Hashable:
+        probe = self._probes[row]
+        return probe.file_bytes, probe.header.stored_hw, probe.thumbnail
 
     def _sample(self, row: int) -> Hashable:
         with reading(self._path(row)), open(self._path(row), "rb", buffering=0) as file:
             file.seek(self._probes[row].file_bytes // 2)
             return file.read(_SAMPLE_BYTES)
 
-    def _digest(self, row: int) -> Hashable:
+    def _digest_of(self, row: int) -> Hashable:
         digest = hashlib.sha1(usedforsecurity=False)
         with reading(self._path(row)), open(self._path(row), "rb") as file:
             while block := file.read(MEBIBYTE):

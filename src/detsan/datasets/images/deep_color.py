@@ -66,6 +66,7 @@ def _read_png(image: Image.Image, path: Path | str) -> Values:
 
 
 def _unpacked(path: Path | str, raw_mode: str) -> Values:
+    image: Any
     with Image.open(path) as image:
         tile = _tile(image)
         fields = (*tile[:3], raw_mode)
