@@ -86,3 +86,14 @@ def test_an_export_replaces_only_an_earlier_export(tmp_path, format, name):
     if format != "onnx":  # which is slow, so test_export.py checks that it is recognized
         export()
         export()
+
+
+def test_a_darknet_export_of_the_first_release_is_replaced_unless_it_was_edited(tmp_path):
+    def export():
+        return detsan.export(RUN, format="darknet", out=tmp_path)[0]
+
+    cfg = export()
+    cfg.write_text(cfg.read_text().replace("letter_box=1\n", ""))
+    export()
+    cfg.write_text("# tuned\n" + cfg.read_text())
+    assert_refused(tmp_path, export)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from detsan.errors import DetsanError
+from detsan.models.darknet.cfg import parse, render
 from detsan.models.darknet.weights import SAVED_HEADER
 from detsan.overwriting import Output, starts_like
 from detsan.training.storage.weight_files import settings_file
@@ -25,11 +27,11 @@ def destinations(format: str, stem: Path) -> dict[Path, Output]:
         return {onnx: Output("the model", _is_onnx)}
     # Weights and names have no room for a mark, so the files that go with them must be ours too.
     if format == "darknet":
-        has_weights = _all_of({cfg: _is_cfg, weights: _is_saved_darknet})
+        is_export = _all_of({cfg: _is_rendered, weights: _is_saved_darknet})
         return {
-            cfg: Output("the network", _is_cfg),
-            weights: Output("the weights", has_weights),
-            names: Output("the class names", has_weights),
+            cfg: Output("the network", lambda path: _is_exported_cfg(path) or is_export(path)),
+            weights: Output("the weights", is_export),
+            names: Output("the class names", is_export),
         }
     settings = settings_file(state)
     return {
@@ -48,8 +50,14 @@ def _is_onnx(path: Path) -> bool:
         return b"detsan_version" in file.read()
 
 
-def _is_cfg(path: Path) -> bool:
-    """Whether a .cfg has the options that the export sets, and no comment, as users' files have."""
-    lines = path.read_bytes().splitlines()
-    is_plain = not any(line.startswith((b"#", b";")) or b" =" in line for line in lines)
-    return is_plain and b"letter_box=1" in lines and any(x.startswith(b"thresh=") for x in lines)
+def _is_rendered(path: Path) -> bool:
+    """Whether a .cfg has exactly our layout. One written by hand has comments or other spacing."""
+    try:
+        text = path.read_text("utf-8")
+        return render(parse(text, path.name)) == text
+    except (UnicodeError, DetsanError):
+        return False
+
+
+def _is_exported_cfg(path: Path) -> bool:
+    return _is_rendered(path) and "letter_box=1" in path.read_text("utf-8").splitlines()

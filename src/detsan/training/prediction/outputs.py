@@ -41,10 +41,7 @@ class Outputs:
     """Writes the results of one call, and replaces files of the same names from an earlier one."""
 
     def __init__(
-        self,
-        folder: OutputFolder,
-        categories: Sequence[Category],
-        thresholds: Thresholds,
+        self, folder: OutputFolder, categories: Sequence[Category], thresholds: Thresholds
     ) -> None:
         self._folder, self._categories = folder, categories
         self._thresholds = thresholds
@@ -68,11 +65,8 @@ class Outputs:
         self._records += records
 
         objects = Prediction(shown, (height, width), self._class_names)
-        shown_records = [
-            r
-            for r, label in zip(records, kept.labels.tolist(), strict=True)
-            if r["score"] >= min_scores[label]
-        ]
+        labeled = zip(records, kept.labels.tolist(), strict=True)
+        shown_records = [each for each, label in labeled if each["score"] >= min_scores[label]]
         for n, (class_name, record) in enumerate(zip(objects.names, shown_records, strict=True)):
             box = objects.boxes[n].astype(float).round(2).tolist()
             score, area = record["score"], record["area"]
