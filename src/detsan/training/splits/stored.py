@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from detsan.datasets import Dataset, Split
-from detsan.datasets.pixels import in_threads
+from detsan.datasets.images.threads import in_threads
 from detsan.errors import DetsanError
 from detsan.lint.cache import FileCache
 from detsan.targets.objects import Integers
