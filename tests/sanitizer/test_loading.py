@@ -303,10 +303,23 @@ def test_a_filter_that_keeps_next_to_nothing_of_another_design():
     assert findings_of(load, {"model": source}, train, make) == []
 
 
-@pytest.fixture
-def from_pretrained(monkeypatch):
-    """A load that ends as those of Transformers 5 do, and calls no load_state_dict."""
-    library = SimpleNamespace(log_state_dict_report=lambda **kwargs: None)
+class PreTrainedModel:
+    """As in Transformers 4.57, which loads each key alone, and the missing ones too."""
+
+    @classmethod
+    def _load_pretrained_model(cls, model, outcome):
+        for key, values in model.state_dict().items():
+            path, _, name = key.rpartition(".")
+            model.get_submodule(path).load_state_dict({name: values + 0}, strict=False)
+        return model, *vars(outcome).values(), None, []
+
+
+@pytest.fixture(params=[4, 5])
+def from_pretrained(monkeypatch, request):
+    """A load that ends as those of that version of Transformers do."""
+    library = SimpleNamespace(PreTrainedModel=PreTrainedModel)
+    if request.param == 5:
+        library.log_state_dict_report = lambda **kwargs: None
     monkeypatch.setitem(sys.modules, "transformers.modeling_utils", library)
 
     def load(model, state):
@@ -317,7 +330,10 @@ def from_pretrained(monkeypatch):
             unexpected_keys=state.keys() - own.keys(),
             mismatched_keys={(key, state[key].shape, own[key].shape) for key in reshaped},
         )
-        library.log_state_dict_report(model=model, loading_info=outcome)
+        if request.param == 5:
+            library.log_state_dict_report(model=model, loading_info=outcome)
+        else:
+            PreTrainedModel._load_pretrained_model(model, outcome)
 
     return load
 

@@ -54,7 +54,7 @@ class LoadCheck(Check):
         self._watched: set[int] = set()
         self._of_parent: list[Load] = []
         checkpoints.watch_files(self.engine, self._file_read)
-        pretrained.watch_transformers(self.engine, self._loaded_pretrained)
+        self._pretrained = pretrained.PretrainedLoads(self.engine, self._loaded_pretrained)
         self.engine.patches.wrap(nn.Module, "load_state_dict", self._watching)
         self.engine.patches.callback(when_imported("mmengine.runner.checkpoint", self._watch_mm))
 
@@ -142,6 +142,8 @@ class LoadCheck(Check):
         module = args[0] if args else None
         given = args[1] if len(args) > 1 else kwargs.get("state_dict")
         if not (isinstance(module, nn.Module) and isinstance(given, dict)):
+            return None
+        if self._pretrained.is_running:  # it is judged as a whole
             return None
         with self.engine.shield():
             self._counts[module] = self._counts.get(module, 0) + 1
