@@ -64,6 +64,7 @@ FILES = {
     "progressive jpeg": resized(encoded("JPEG", progressive=True), ">"),
     "gif": resized(encoded("GIF", "P"), "<"),
     "ppm": b"P6 30000 30000 65535 " + bytes(99),
+    "one long row": b"P4 200000000 1 " + bytes(99),
     "tiff": tiff(tags=LARGE),
     "float tiff": tiff("f8", tags=LARGE),
     "bands": tiff("u2", (16, 16, 2), BANDS, planarconfig="contig"),
@@ -92,6 +93,18 @@ def test_too_many_pages(tmp_path, monkeypatch):
     assert read_pixels(write(tmp_path / "a", tiff(shape=(5, 32, 32)))).shape == (32, 32, 3)
     with pytest.raises(UnreadableImageError, match="limit of 5 pages"):
         read_pixels(write(tmp_path / "a", tiff(shape=(6, 32, 32))))
+
+
+@pytest.mark.parametrize("metadata", [None, {}])
+def test_too_many_pages_that_are_not_one_stack(tmp_path, monkeypatch, metadata):
+    monkeypatch.setattr(limits, "MAX_LOOSE_PAGES", 5)
+    path = write(tmp_path / "a", tiff(shape=(9, 32, 32), metadata=metadata))
+    assert read_pixels(path).shape == (32, 32, 3)
+    with tifffile.TiffWriter(path) as file:
+        for side in range(20, 29):
+            file.write(np.zeros((side, side), np.uint8), metadata=metadata)
+    with pytest.raises(UnreadableImageError, match="limit of 5 pages that are not one stack"):
+        read_pixels(path)
 
 
 @pytest.mark.parametrize(

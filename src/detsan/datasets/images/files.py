@@ -1,6 +1,5 @@
 """Opens image files within the limits, and says why one cannot be read."""
 
-import math
 import os
 import stat
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from detsan.datasets.images import deep_color, limits, tiff
 from detsan.datasets.images.failures import MachineError, machine_failures
 from detsan.datasets.images.orientation import QUARTER_TURNS
-from detsan.datasets.limits import MAX_PIXELS
 from detsan.datasets.normalization import Values
 from detsan.errors import DetsanError
 
@@ -43,8 +41,7 @@ def opened_header(path: Path | str) -> Iterator[Image.Image]:
         with machine_failures(path, _MAX_WEBP_PIXELS if file.read(4) == b"RIFF" else 0):
             image = Image.open(file)
         with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+            limits.require_size(image.height, image.width)
             yield image
 
 
@@ -64,8 +61,8 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
 def opened_tiff(path: Path | str, pages_are_channels: bool = False) -> Iterator[tiff.Tiff | None]:
     """Like `opened`, with tifffile. Yield None if the file is not a TIFF."""
     with reading(path), tiff.opened(path, pages_are_channels) as file:
-        if file and math.prod(file.size_hw) > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        if file:
+            limits.require_size(*file.size_hw)
         with limits.one_huge_image(file.decoded_bytes if file else 0):
             yield file
 

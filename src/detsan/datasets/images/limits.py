@@ -9,12 +9,21 @@ from detsan.datasets.limits import MAX_PIXELS, MEBIBYTE
 
 MAX_DECODED_BYTES = 4096 * MEBIBYTE  # as much as RGBA at the pixel limit
 MAX_EXPANSION = 10_000  # deflate expands 1,032 times at most, and 1-bit pixels take a byte each
+MAX_SIDE = 1 << 20
 MAX_PAGES = 100_000
+MAX_LOOSE_PAGES = 1000  # tifffile compares those that are not one stack pair by pair
 TOO_MANY_PIXELS = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
 
 _ANY_EXPANSION_BYTES = 256 * MEBIBYTE
 _HUGE_BYTES = 128 * MEBIBYTE
 _ONE_HUGE_IMAGE = threading.RLock()
+
+
+def require_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(TOO_MANY_PIXELS)
+    if max(height, width) > MAX_SIDE:
+        raise ValueError(f"it exceeds the limit of {MAX_SIDE:,} pixels per side")
 
 
 def require_pages(count: int) -> None:

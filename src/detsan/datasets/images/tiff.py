@@ -190,11 +190,21 @@ def opened(path: Path | str, pages_are_channels: bool) -> Iterator[Tiff | None]:
         if not file.pages:
             raise ValueError("it is truncated, or holds no image")
         limits.require_pages(len(file.pages))
+        if len(file.pages) > limits.MAX_LOOSE_PAGES and not _is_one_stack(file):
+            raise ValueError(
+                f"it exceeds the limit of {limits.MAX_LOOSE_PAGES:,} pages that are not one stack"
+            )
         if len(set(re.findall(r'FileName="([^"]*)"', file.ome_metadata or ""))) > 1:
             file.is_ome = False
         else:  # tifffile makes a list of all the pages that the text declares
             limits.require_pages(_count_declared_pages(file.ome_metadata or ""))
         yield Tiff(file, pages_are_channels)
+
+
+def _is_one_stack(file: "tifffile.TiffFile") -> bool:
+    if file.is_shaped:  # tifffile wrote it, and describes each stack on its first page
+        return not any(file.pages[n].aspage().is_shaped for n in range(1, limits.MAX_LOOSE_PAGES))
+    return bool(file.is_ome or file.is_imagej or file.is_uniform)
 
 
 def _count_declared_pages(ome_xml: str) -> int:

@@ -27,7 +27,7 @@ RULES = (
     Rule(
         "image-unreadable",
         "error",
-        summary="An image is empty, truncated or not an image.",
+        summary="An image is empty, truncated, not an image, or past a size limit.",
         why="A loader crashes on it, often after hours, with an error that does not name the file.",
         help="Download the file again, or remove it with its annotations.",
         example="OSError: image file is truncated",
