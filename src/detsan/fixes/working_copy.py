@@ -155,12 +155,13 @@ class WorkingCopy:
             self._source_lines[move.target] = lines
 
     def _save(self, file: str, text: str) -> None:
-        if problem := self._read(file).problem:
-            action, differences = "save a file as plain UTF-8", (Difference(file),)
+        plain = self._read(file)
+        if plain.problem:
+            place, differences = Location(file), (Difference(file),)
             self.changes.append(
-                Change(ENCODING_RULE, action, problem, True, Location(file), None, differences)
+                Change(ENCODING_RULE, plain.action, plain.problem, True, place, None, differences)
             )
-        self.write(file, text.encode(errors="replace"))
+        self.write(file, plain.encode(text))
 
     def _track_removed_lines(self, file: str, splices: Sequence[Splice]) -> None:
         starts = self._starts(file)

@@ -41,6 +41,9 @@ class Stderr:
     def _keep(self, chunk: bytes) -> None:
         self._tail += chunk
         if (excess := len(self._tail) - _KEPT_BYTES) > 0:
+            # Half a character at the start would make the text look like another encoding.
+            while excess < len(self._tail) and self._tail[excess] >> 6 == 0b10:
+                excess += 1
             self._lines_dropped += self._tail.count(b"\n", 0, excess)
             del self._tail[:excess]
 

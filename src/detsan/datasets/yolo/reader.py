@@ -39,6 +39,7 @@ from detsan.datasets.yolo.config import (
     Config,
     find_configs,
     find_names,
+    find_names_file,
     read_config,
 )
 from detsan.datasets.yolo.config_rules import check_config
@@ -131,6 +132,7 @@ def _read(listing: Listing, config: Config) -> Dataset:
     _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
     used = {record.category_id for record in builder.records if record.category_id >= 0}
     names = config.names or find_names(listing) or {number: str(number) for number in used}
+    _report_names(builder, listing, config)
     traits = replace(_TRAITS, for_ultralytics=config.for_ultralytics)
     dataset = builder.finish("yolo", traits, BoxConvention("cxcywh", relative=True), names)
     return replace(dataset, compatibility=(*dataset.compatibility, *refused))
@@ -146,6 +148,15 @@ def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
     builder.read_text(file)  # to report its encoding
     paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
     builder.check_paths(file, paths, paths)
+
+
+def _report_names(builder: Builder, listing: Listing, config: Config) -> None:
+    """Report a file of class names that is empty, or is not plain UTF-8."""
+    if path := config.names_file or (None if config.names else find_names_file(listing)):
+        file = listing.relative(path)
+        if not builder.read_text(file).strip():
+            message = f"{name_of(file)} is empty, so classes are known only by their ids"
+            builder.report("annotation-missing", message, file, help="Write one name per line.")
 
 
 def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:

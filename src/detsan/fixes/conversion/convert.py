@@ -21,6 +21,7 @@ from detsan.fixes.conversion.yolo import write_yolo
 from detsan.fixes.destination import check_destination, output_folder
 from detsan.fixes.formats import EDITORS
 from detsan.fixes.repair import RepairJob, failure, repair_links
+from detsan.fixes.working_copy import ENCODING_RULE
 from detsan.formats import WritableFormat
 from detsan.lint import inspect
 from detsan.lint.faults import condense
@@ -36,6 +37,7 @@ _YOLO_ONLY = (*(rule.name for rule in GROUPS["YOLO datasets"]), "keypoint-outsid
 
 def convert(job: RepairJob, to: WritableFormat, out: Path | None) -> Repair:
     """Write the repaired dataset to `out`, or with no `out` only return what would change."""
+    _require_known_encodings(job)
     try:
         with TemporaryDirectory(prefix="detsan-") as scratch:
             if out is None:
@@ -47,6 +49,16 @@ def convert(job: RepairJob, to: WritableFormat, out: Path | None) -> Repair:
             return repair
     except OSError as error:
         raise failure(error, f"cannot convert {job.path}") from error
+
+
+def _require_known_encodings(job: RepairJob) -> None:
+    """Refuse to write names as UTF-8 if their encoding is a guess, since it may garble them."""
+    guessed = next((f for f in job.dataset.findings if f.rule == ENCODING_RULE), None)
+    if guessed and not job.unsafe:
+        raise DetsanError(
+            f"{guessed.message}, which is a guess. Save it as UTF-8, or pass --unsafe-fixes if "
+            "`detsan check` shows the right class names"
+        )
 
 
 def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None) -> Repair:
