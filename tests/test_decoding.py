@@ -72,3 +72,13 @@ def test_chardet_is_imported_only_to_read_text():
     imports = "import sys, detsan.cli, detsan.logs.exceptions, detsan.findings.config"
     code = f"{imports}; assert 'chardet' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("declared", "name"), [("windows-1250", "łódź"), ("koi8-r", "машина"), ("euc-jp", "自動車")]
+)
+@pytest.mark.parametrize("is_true", [True, False])
+def test_xml_may_declare_any_encoding(declared, name, is_true):
+    text = f'<?xml version="1.0" encoding="{declared}"?><name>{name}</name>'
+    data = text.encode(declared if is_true else "utf-8")
+    assert (decode(data), encoding_of(data).is_guess) == (text, False)

@@ -1,5 +1,6 @@
 """Turns bytes into text. This is the only place that decides a file's encoding."""
 
+import re
 from typing import NamedTuple
 
 # With all of chardet's encodings, short files are often read in a rare one. cp1250 is left out
@@ -10,6 +11,8 @@ _ENCODINGS = (
     *("cp1252", "iso8859-1", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256"),
     *("gb18030", "big5", "cp932", "shift_jis", "cp949", "euc-kr"),
 )
+# chardet follows a declaration only if it may choose that encoding.
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
 
 class Encoding(NamedTuple):
@@ -29,9 +32,12 @@ UTF8 = Encoding("utf-8")
 def encoding_of(data: bytes | bytearray) -> Encoding:
     """Detect the encoding from all of the bytes. ASCII and binary data count as UTF-8."""
     import chardet  # slow to import and to start, and many processes read no text
+    from chardet.registry import lookup_encoding
 
+    declared = (match := _DECLARED.match(data)) and lookup_encoding(match[1].decode())
+    candidates = (*_ENCODINGS, declared) if declared else _ENCODINGS
     found = chardet.detect(
-        data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1, compat_names=False
+        data, include_encodings=candidates, max_bytes=len(data) + 1, compat_names=False
     )
     name = found["encoding"] or UTF8.name
     if name.startswith("utf"):
