@@ -2,9 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import yaml
 from dataset_files import ROW, photo, rules, write
+from PIL import Image
 
 import detsan
 from detsan.datasets import read_dataset
@@ -181,3 +183,29 @@ def test_keypoints_are_checked_and_no_box_is_lost(
     assert_only_ultralytics_minds(source, rule)
     assert repaired(source).text(LABELS) == f"{ROW} {safely or keypoints}"
     assert repaired(source, unsafe_fixes=True).text(LABELS) == f"{ROW} {unsafely or keypoints}"
+
+
+@pytest.mark.parametrize(("height", "found"), [(9, ["image-too-small"]), (10, [])])
+def test_a_small_image_is_reported_and_kept(source, repaired, height, found):
+    make(source)
+    photo(source / "images/train/train.jpg", height=height)
+    copy = repaired(source)
+    assert (copy.left, copy.touched) == (found, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "new"),
+    [("x.gif", "GIF", "x.png"), ("x.jfif", "JPEG", "x.jpg"), ("x.png", "GIF", "x.png")],
+)
+def test_a_skipped_image_gets_another_format_and_keeps_its_pixels(
+    source, repaired, name, format, new
+):
+    make(source, config=LISTS, entry="./images/{0}/{0}.jpg")
+    Image.radial_gradient("L").save(old := source / "images/val" / name, format)
+    write(source / "labels/val/x.txt", ROW)
+    write(source / "val.txt", f"./images/val/{name}\n")
+    assert_only_ultralytics_minds(source, "image-format")
+    copy = repaired(source)
+    assert (copy.text("val.txt"), copy.left) == (f"./images/val/{new}\n", [])
+    with Image.open(old) as before, Image.open(copy.root / "images/val" / new) as after:
+        assert np.array_equal(before.convert("RGB"), after.convert("RGB"))

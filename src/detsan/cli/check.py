@@ -97,7 +97,10 @@ def check(
     from detsan.api import check as api
 
     # A user's Dataset may print, as CocoDetection does, and stdout is only for findings.
-    with reporting(report_file) as report, redirect_stdout(sys.stderr):
+    with (
+        reporting(report_file, [dataset, predictions, suppressions, html]) as report,
+        redirect_stdout(sys.stderr),
+    ):
         if quick and no_images:
             raise DetsanError("give --quick or --no-images, not both")
         result = api.check(
@@ -164,6 +167,8 @@ def _class_line(counts: dict[str, int]) -> str:
 
 
 def _print_scores(scores: dict[str, Any], terminal: Terminal) -> None:
+    for note in scores["notes"]:
+        terminal.status(note)
     images, errors = counted(scores["images"], "image"), scores["errors"]
     terminal.status(
         f"box AP {scores['box_ap']:.3f} and AP50 {scores['box_ap50']:.3f}, on {images} "

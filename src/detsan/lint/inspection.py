@@ -17,6 +17,7 @@ from detsan.lint.objects import check_annotations
 from detsan.lint.probes import ImageDepth, Progress, probe_images
 from detsan.lint.similar import SimilarImages
 from detsan.lint.twin_search import TwinSearch
+from detsan.lint.ultralytics import skipped_images
 from detsan.targets.objects import Floats, Integers, Objects
 
 
@@ -67,6 +68,7 @@ def inspect(
     others = [*dataset.findings, *classes.missing_from_splits(dataset, variants)]
     if purpose == "any":
         faults += coco_eval.check_records(dataset)
+        faults += skipped_images(dataset, probes.size_hw)
         others += dataset.compatibility
     found = tuple(fault for fault in faults if len(fault.defect.rows))
     return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw, twins.groups)
