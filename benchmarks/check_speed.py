@@ -102,12 +102,12 @@ def write_yolo(folder, share):
     (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [a, b, c]\n")
 
 
-def generated(write, share, home):
-    folder = home / f"{write.__name__.removeprefix('write_')}-{share:g}"
+def generated(write, size, folder):
+    """Return `folder`, which `write` fills the first time."""
     if not folder.exists():
-        partial = Path(tempfile.mkdtemp(dir=home))
+        partial = Path(tempfile.mkdtemp(dir=folder.parent))
         # A child's peak memory starts from its parent's, so this process must stay small.
-        writer = multiprocessing.Process(target=write, args=(partial, share))
+        writer = multiprocessing.Process(target=write, args=(partial, size))
         writer.start()
         writer.join()
         if writer.exitcode:
@@ -144,7 +144,7 @@ def check(*arguments):
 
 
 def coco(share, options):
-    file = generated(write_coco, share, options.folder) / "instances_train.json"
+    file = generated(write_coco, share, options.folder / f"coco-{share:g}") / "instances_train.json"
     commands = {
         "pycocotools, loading only": [sys.executable, "-c", PYCOCOTOOLS, file],
         "detsan check --no-images": check("--no-images", file),
@@ -159,7 +159,7 @@ def coco(share, options):
 
 
 def yolo(share, options):
-    folder = generated(write_yolo, share, options.folder)
+    folder = generated(write_yolo, share, options.folder / f"yolo-{share:g}")
     commands = {
         "a loop over headers and labels": [sys.executable, "-c", HEADER_LOOP, folder],
         "detsan check --quick": check("--quick", folder),

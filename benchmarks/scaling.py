@@ -9,7 +9,6 @@ of that run. The frames hold re-encoded copies, so that a search which loses som
 
 import argparse
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from check_speed import generated
 from PIL import Image, ImageDraw
 
 WIDTH, HEIGHT = 640, 480
@@ -120,20 +120,6 @@ INPUTS = {  # how to write it, its usual size, and whether to write the page too
 }
 
 
-def generated(name, count, home):
-    folder = home / f"{name}-{count}"
-    if not folder.exists():
-        unfinished = Path(tempfile.mkdtemp(dir=home))
-        # A child's peak memory starts from its parent's, so this process must stay small.
-        writer = multiprocessing.Process(target=INPUTS[name][0], args=(unfinished, count))
-        writer.start()
-        writer.join()
-        if writer.exitcode:
-            sys.exit(f"could not generate {folder}")
-        unfinished.rename(folder)
-    return folder
-
-
 def measure(folder, scratch, with_page):
     """Return the CPU seconds, the peak megabytes and the count of each rule's findings."""
     command = [sys.executable, "-m", "detsan", "check", folder, "--output-format", "json"]
@@ -166,9 +152,9 @@ if __name__ == "__main__":
     options.folder.mkdir(parents=True, exist_ok=True)
     print(f"{'input':<8}{'size':>9}{'cold s':>8}{'cached s':>10}{'peak MB':>9}  findings")
     for name in options.inputs or INPUTS:
-        _, usual, with_page = INPUTS[name]
+        write, usual, with_page = INPUTS[name]
         for count in (usual * times for times in options.times):
-            folder = generated(name, count, options.folder)
+            folder = generated(write, count, options.folder / f"{name}-{count}")
             with tempfile.TemporaryDirectory() as scratch:
                 cold, cached = (measure(folder, Path(scratch), with_page) for _ in range(2))
             assert cold[2] == cached[2], "the cache changed the findings"
