@@ -114,6 +114,7 @@ def all_pass(name: str) -> bool:
     if name == "newest":
         python = install(name, NEWEST_PYTHON, "export", [])
         commands = dict(case for each in COMMANDS.values() for case in each.items())
+        del commands[YOLO]  # an earlier command trains that run, on two ranks
     else:
         python, commands = install(name, OLDEST_PYTHON, name, pins(name)), COMMANDS[name]
     with tempfile.TemporaryDirectory(prefix="detsan-lowest-") as scratch:
