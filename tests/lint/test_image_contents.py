@@ -76,3 +76,11 @@ def test_a_clean_dataset_has_class_counts_and_sample_pictures(tmp_path):
     report = detsan.check(tmp_path / "data", html=tmp_path / "page.html")
     assert (report.findings, report.summary["objects_per_class"]) == ([], {"dust": 1, "細胞": 2})
     assert (tmp_path / "page.html").read_text().count("data:image/jpeg") == 3
+
+
+@pytest.mark.parametrize(("no_data", "found"), [("nan", []), ("-9999", ["image-range"] * 2)])
+def test_nan_is_a_fault_unless_it_is_the_no_data_value(tmp_path, no_data, found):
+    for stem in "ab":
+        write_tiff(tmp_path, stem, dtype=np.float32, extratags=[(42113, "s", 0, no_data)])
+        tifffile.memmap(tmp_path / f"images/{stem}.tif")[:8] = np.nan
+    assert [finding.rule for finding in errors_and_warnings(tmp_path)] == found
