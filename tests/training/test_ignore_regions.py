@@ -1,3 +1,4 @@
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -9,6 +10,7 @@ from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.lint import filter_for_training
 from detsan.models import Detections
+from detsan.training.data.ignore_masks import read_ignore_mask
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
 from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
@@ -159,3 +161,9 @@ def ap_and_false_positives(selection, strays):
     result = Evaluator(selection)(0, Detections(boxes, labels, scores), (48, 64), None)
     pairs = match_detections(result.ground_truth, result.detections, [0] * 9)
     return class_scores({0: result}, False)[0]["box_ap"], sum(pair.is_wrong for pair in pairs)
+
+
+def test_an_ignore_mask_keeps_the_low_bits_of_its_colors(tmp_path):
+    ones = np.dstack([CORNER // 255] * 3).astype(np.uint16)
+    path = write(tmp_path / "a.png", imagecodecs.png_encode(ones))
+    assert np.array_equal(read_ignore_mask(path), CORNER > 0)

@@ -13,6 +13,8 @@ import pytest
 from PIL import Image
 
 import detsan
+from detsan.datasets import PixelConversion
+from detsan.training.storage.checkpoints import HEADER_KEY, read_header
 
 FILES = Path(__file__).with_name("released_run")
 
@@ -47,3 +49,11 @@ def test_it_resumes_to_the_same_weights(tmp_path):
     run = shutil.copytree(FILES / "run", tmp_path / "run")
     assert detsan.train(FILES / "data", out=run, resume=True).metrics["epoch"] == 19
     assert_predicts(run / "last.ckpt", "predicted_after_resuming.json", tmp_path / "found")
+
+
+@pytest.mark.parametrize(("stored", "version"), [({}, 1), ({"version": 2}, 2)])
+def test_a_run_that_stores_no_version_of_its_pixels_has_the_first(stored, version):
+    settings = json.loads((FILES / "run" / "settings.json").read_text())
+    settings["pixels"] = {"normalization": "percentile", "channels": None, **stored}
+    found = read_header({HEADER_KEY: {"format": 1, "settings": settings}}, FILES)
+    assert found.pixels == PixelConversion(version=version)

@@ -27,7 +27,7 @@ from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
-__all__ = ["UnreadableImageError", "annotated_size", "opened", "opened_tiff"]
+__all__ = ["UnreadableImageError", "opened"]
 
 Pixels = NDArray[np.uint8]
 Channels = int | str | Sequence[int]

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from detsan.datasets import Dataset, MaskReading, read_dataset
+from detsan.datasets.images.failures import MachineError
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, Policy
 from detsan.fixes.changes import CHANGE_LIST, Repair, change_list
@@ -119,6 +120,8 @@ def _make_self_contained(
 def _read_copy(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Dataset:
     try:
         return read_dataset(copy.root / inventory.entry, job.dataset.format, job.masks)
+    except MachineError:
+        raise
     except DetsanError as error:
         raise DetsanError(
             f"the repairs would leave nothing usable in {job.path}, so no copy is made. "

@@ -84,11 +84,6 @@ class Tiff:
         return self.planes * (self.channels if self._page.samplesperpixel == 1 else 1)
 
     @property
-    def is_unusual_grey(self) -> bool:
-        """Whether its pages are grey, and not for Pillow: a mask of 64-bit ids, say."""
-        return self._page.samplesperpixel == 1 and not self.is_ordinary
-
-    @property
     def samples(self) -> int:
         """Count the channels of one page."""
         return int(self._page.samplesperpixel)

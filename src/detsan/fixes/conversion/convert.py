@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from detsan.datasets import Dataset, read_dataset
+from detsan.datasets.images.failures import MachineError
 from detsan.errors import DetsanError
 from detsan.findings import Finding
 from detsan.findings.rules import GROUPS
@@ -109,6 +110,8 @@ def _unread(dataset: Dataset) -> list[Finding]:
 def _read_back(output: Output, format: WritableFormat) -> Dataset:
     try:
         return read_dataset(output.root, format)
+    except MachineError:
+        raise
     except DetsanError as error:
         reasons = (f" ({c.image}: {c.reason})" for c in output.changes if c.image)
         raise DetsanError(

@@ -10,6 +10,7 @@ import yaml
 
 from detsan.datasets import load_masks, read_pixels
 from detsan.datasets.folders import stem_of
+from detsan.datasets.pixels import UnreadableImageError
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import is_drawable
 from detsan.datasets.splits import UNSPLIT
@@ -78,7 +79,7 @@ def _unfit_images(output: Output) -> Iterator[tuple[int, str]]:
 def _is_annotated_as_stored(output: Output, image: int) -> bool:
     try:
         upright_hw = read_pixels(output.dataset.image_path(image)).shape[:2]
-    except DetsanError:
+    except UnreadableImageError:
         return False
     return upright_hw != tuple(output.size_hw[image])
 

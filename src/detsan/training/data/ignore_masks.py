@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from detsan.datasets import Dataset, find_images
-from detsan.datasets.pixels import opened, opened_tiff
+from detsan.datasets.images.files import opened_mask
 from detsan.errors import DetsanError
 from detsan.targets.objects import Flags, Integers
 
@@ -34,14 +34,11 @@ def match_ignore_masks(folder: Path, dataset: Dataset, size_hw: Integers) -> dic
 
 def read_ignore_mask(path: Path) -> Flags:
     """Return the mask as (H, W) booleans, at the size of the file."""
-    with opened_tiff(path) as file:
-        if file and file.is_unusual_grey:
-            return np.asarray(file.values[..., 0] > 0)
-    with opened(path) as image:
+    with opened_mask(path) as mask:
         # JPEG turns zeros near an edge into small values.
-        threshold = 127 if image.format == "JPEG" else 0
-        values = np.atleast_3d(np.asarray(image)) > threshold
-        if image.mode in ("RGBA", "LA"):
+        threshold = 127 if getattr(mask, "format", None) == "JPEG" else 0
+        values = np.atleast_3d(np.asarray(mask)) > threshold
+        if values.shape[2] in (2, 4) and getattr(mask, "mode", None) != "CMYK":
             colour, opaque = values[..., :-1].any(2), values[..., -1]
             return np.asarray(colour if opaque.all() else opaque)  # drawn on a transparent layer
         return np.asarray(values.any(2))

@@ -27,7 +27,10 @@ def read_header(document: Any, path: Path) -> RunSettings:
     header = document[HEADER_KEY]
     if header["format"] > FORMAT:
         raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
-    return msgspec.convert(header["settings"], RunSettings)
+    settings = dict(header["settings"])
+    if "pixels" in settings:  # a run from before the version was stored has the first
+        settings["pixels"] = {"version": 1, **settings["pixels"]}
+    return msgspec.convert(settings, RunSettings)
 
 
 def save_checkpoint(path: Path, detector: Detector, settings: RunSettings, **more: Any) -> None:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from detsan.datasets.pixels import DEFAULT_CONVERSION, UnreadableImageError, annotated_size
+from detsan.datasets.images.orientation import annotated_size
+from detsan.datasets.pixels import DEFAULT_CONVERSION, UnreadableImageError
 from detsan.datasets.text import numbered_lines
 from detsan.datasets.yolo.keypoints import Shape, are_in_pixels, with_visibility
 from detsan.datasets.yolo.rows import read_numbers
