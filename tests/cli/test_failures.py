@@ -8,14 +8,14 @@ import pytest
 import torch
 import typer.core
 
-from detsan import DetsanError, cli
+from detsan import DetsanError, Report, cli
 from detsan.api import evaluate, export, predict, watching
 from detsan.launcher.crashes import crash_entry
 from detsan.runtime.journal import ProcessRecord
 from detsan.runtime.ownership import owner_of
 
 COMMANDS = {
-    "evaluate run data": (evaluate, "evaluate"),
+    "evaluate run data --report report.json": (evaluate, "evaluate"),
     "predict run images --out found": (predict, "predict"),
     "export run": (export, "export"),
 }
@@ -64,6 +64,8 @@ def test_a_failure_of_the_machine_is_a_finding(fail, words, error, rule):
     status, printed = fail(error, words)
     assert (status, printed.count(f"error[{rule}]")) == (1, 1)
     assert "bug" not in printed
+    if "--report" in words:
+        assert [finding.rule for finding in Report.read("report.json").findings] == [rule]
 
 
 @pytest.mark.parametrize(

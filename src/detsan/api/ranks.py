@@ -22,10 +22,13 @@ def run_as_ranks(
         if config is not None:
             config_file.write_text(json.dumps(config.given()))
             command += ["--config", config_file]
-        status = start_ranks([*command, *args[1:]], devices, nodes)
+        failure_file = Path(scratch, "failure.json")
+        status = start_ranks([*command, *args[1:]], devices, nodes, failure_file)
         if report_file.exists():
             first = Report.read(report_file)
             report.findings, report.summary = first.findings, first.summary
+        if failure_file.exists():
+            report.add_once(Report.read(failure_file).findings[0])
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if status > 128:

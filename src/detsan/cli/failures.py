@@ -3,15 +3,19 @@
 import sys
 import traceback
 
-from detsan.errors import DetsanError, was_reported
+from detsan.errors import DetsanError, SanitizerError, was_reported
 from detsan.findings.terminal import Terminal
 from detsan.logs.exceptions import finding_for_machine, is_secondary, kinds_of
+from detsan.training.system.local_ranks import tell_parent
 
 
 def report_failure(error: Exception) -> int:
     """Print the cause, and return the exit status: 2 for misuse or our own bug, else 1."""
     terminal = Terminal(sys.stderr)
+    if isinstance(error, SanitizerError):  # a rank has printed its finding
+        return 1
     if finding := finding_for_machine(error):
+        tell_parent(finding)
         if not was_reported(error):
             terminal.finding(finding)
         terminal.status(f"stopped by {finding.rule}")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from detsan.errors import DetsanError
+from detsan.errors import DetsanError, SanitizerError
 from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.formats import Format
@@ -76,8 +76,17 @@ def reporting(path: Path | None, inputs: Iterable[object] = ()) -> Iterator[Repo
             report.write(path)  # fail now, not hours later, if it cannot be written
     try:
         yield report
-    except DetsanError as error:
-        report.summary["failure"] = str(error)
+    except Exception as error:
+        from detsan.logs.exceptions import finding_for_machine
+
+        if (
+            finding := error.finding
+            if isinstance(error, SanitizerError)
+            else finding_for_machine(error)
+        ):
+            report.add_once(finding)
+        elif isinstance(error, DetsanError):
+            report.summary["failure"] = str(error)
         raise
     finally:
         if path:

@@ -32,6 +32,11 @@ class Report:
         }
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
+    def add_once(self, finding: Finding) -> None:
+        """Add the finding, unless one with its rule and message is there already."""
+        if all((f.rule, f.message) != (finding.rule, finding.message) for f in self.findings):
+            self.findings.append(finding)
+
     def write(self, path: str | Path) -> None:
         """Write the report as JSON. It replaces an earlier report, but no other file."""
         require_replaceable(path, REPORT)

@@ -11,12 +11,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from detsan.errors import DetsanError
+from detsan.findings import Finding, Report
 from detsan.training.system.cluster import usable_cores
 from detsan.training.system.signals import on_stop_signals
 
 _PARENT = "DETSAN_RANK_PARENT"
+_FAILURE_FILE = "DETSAN_RANK_FAILURE"
 _GRACE_S = 10  # how long the other ranks get to exit after one has failed
 _IS_WINDOWS = os.name == "nt"
 
@@ -28,10 +31,16 @@ def is_orphaned() -> bool:
     return int(os.environ.get(_PARENT, os.getppid())) != os.getppid()
 
 
-def start_ranks(args: Sequence[object], devices: int, nodes: int) -> int:
+def tell_parent(failure: Finding) -> None:
+    """Pass on what has ended this rank. Only rank 0 writes a report, and it may not know."""
+    if file := os.environ.get(_FAILURE_FILE):
+        Report([failure]).write(Path(file))
+
+
+def start_ranks(args: Sequence[object], devices: int, nodes: int, failure_file: Path) -> int:
     """Run `detsan ARGS` as this node's ranks. Return the first failing exit status, or 0."""
     shared = _rendezvous(nodes) | {"WORLD_SIZE": devices * nodes, "LOCAL_WORLD_SIZE": devices}
-    shared |= {_PARENT: os.getpid()}
+    shared |= {_PARENT: os.getpid(), _FAILURE_FILE: str(failure_file)}
     threads = {"OMP_NUM_THREADS": max(1, usable_cores() // devices)}
     ranks = []
     for local in range(devices):
