@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import detsan
@@ -142,6 +143,25 @@ def test_fine_tuning_keeps_a_datasets_own_split_and_says_what_was_trained_on(tra
     split = new_split(*load(tmp_path), 0, read_earlier_run(trained.folder))
     assert len(split.validation) == 20
     assert split.note.startswith("16 validation images")
+
+
+def test_a_run_without_a_stored_split_or_pixel_version_keeps_its_images(trained, tmp_path):
+    run = shutil.copytree(trained.folder, tmp_path / "run")
+    (run / "split.json").unlink()
+    settings = json.loads((run / "settings.json").read_text())
+    checkpoint = torch.load(run / "best.ckpt", weights_only=True)
+    del checkpoint["split"], settings["pixels"]["version"]
+    del checkpoint["detsan"]["settings"]["pixels"]["version"]
+    torch.save(checkpoint, run / "best.ckpt")
+    (run / "settings.json").write_text(json.dumps(settings))
+    data = shutil.copytree(settings["dataset"], tmp_path / "data")
+    add_square(data, 1)
+    later = os.path.getmtime(run / "settings.json") + 9
+    os.utime(data / "images/001.png", (later, later))
+    dataset, subset = load(data)
+    images = read_earlier_run(run).images_in(dataset, subset, is_same_dataset=True)
+    stored = json.loads((trained.folder / "split.json").read_text())
+    assert set(names(dataset, images.validation)) == set(stored["validation"])
 
 
 def test_a_released_run_keeps_its_split_or_says_that_it_cannot(tmp_path):

@@ -1,10 +1,11 @@
 """The settings of a run, as plain data. They are stored, so field names must not change."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from detsan.datasets import PixelConversion
 from detsan.models import DetectorConfig
@@ -115,6 +116,13 @@ class RunSettings(Struct, frozen=True):
     deep_images: bool | None = None  # whether its images have more than 8 bits; None if mixed
     tiling: Tiling | None = None  # if the run trains on crops
     usual_image: UsualImage | None = None
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "RunSettings":
+        """Read the settings of settings.json or of a checkpoint."""
+        if "pixels" in values:  # a run from before the version was stored has the first
+            values = {**values, "pixels": {"version": 1, **values["pixels"]}}
+        return convert(values, cls)
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -27,10 +27,7 @@ def read_header(document: Any, path: Path) -> RunSettings:
     header = document[HEADER_KEY]
     if header["format"] > FORMAT:
         raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
-    settings = dict(header["settings"])
-    if "pixels" in settings:  # a run from before the version was stored has the first
-        settings["pixels"] = {"version": 1, **settings["pixels"]}
-    return msgspec.convert(settings, RunSettings)
+    return RunSettings.from_stored(header["settings"])
 
 
 def save_checkpoint(path: Path, detector: Detector, settings: RunSettings, **more: Any) -> None:

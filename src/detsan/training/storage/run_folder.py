@@ -76,8 +76,8 @@ class RunFolder:
     def has_settings(self, settings: "RunSettings") -> bool:
         """Whether this is the folder of the run with these settings."""
         try:
-            return msgspec.convert(_read_json(self.settings), type(settings)) == settings
-        except (DetsanError, msgspec.ValidationError):
+            return settings.from_stored(_read_json(self.settings)) == settings
+        except (DetsanError, TypeError, msgspec.ValidationError):
             return False
 
     def read_options(self) -> Options:
