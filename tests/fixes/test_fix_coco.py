@@ -7,6 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detsan
+from detsan.datasets import read_dataset
 
 FILE = "annotations/instances_train.json"
 
@@ -162,3 +163,69 @@ def test_a_file_name_cannot_cause_a_write_outside_the_copy(source, tmp_path, con
     paths = [(out / "train" / image["file_name"]).resolve() for image in images]
     assert paths == [out / "train/a.jpg", out / "external/valid.jpg"]
     assert not repair.errors
+
+
+def write_shared_image(source, in_train, in_val, **size):
+    """Both splits list a.jpg, and one image of their own."""
+    for split, boxes in (("train", in_train), ("val", in_val)):
+        files = ("a.jpg", f"{split}.jpg")
+        document = coco_document([*boxes, box(1, 1, 9, 9, image_id=2)], files)
+        document["images"][0] |= size
+        write(source / f"{split}.json", json.dumps(document))
+        for file in files:
+            photo(source / file)
+
+
+def boxes_in(path):
+    document = json.loads(path.read_text())
+    shared = [image["id"] for image in document["images"] if image["file_name"] == "a.jpg"]
+    return [entry["bbox"] for entry in document["annotations"] if entry["image_id"] in shared]
+
+
+GOOD, FLAT, OVER, CLIPPED = [2, 2, 9, 9], [5, 5, 0, 9], [50, 5, 20, 9], [50, 5, 14, 9]
+
+
+@pytest.mark.parametrize(
+    ("in_train", "in_val", "expected"),
+    [
+        ([GOOD, FLAT, OVER], [OVER, GOOD, FLAT], [[GOOD, CLIPPED], [CLIPPED, GOOD]]),
+        ([GOOD], [FLAT, OVER], [[GOOD], [CLIPPED]]),
+        ([GOOD], [], [[GOOD], []]),
+        ([FLAT], [GOOD], [[], [GOOD]]),
+    ],
+)
+def test_each_file_keeps_its_objects_of_a_shared_image(
+    source, repaired, in_train, in_val, expected
+):
+    write_shared_image(source, *([box(*b) for b in boxes] for boxes in (in_train, in_val)))
+    found = [finding.rule for finding in detsan.check(source).findings]
+    assert found.count("split-leak") == 1
+    assert found.count("box-degenerate") == (FLAT in in_train + in_val)
+    assert ("annotation-unread" in found) == (sorted(in_train) != sorted(in_val))
+    copy = repaired(source)
+    assert [boxes_in(copy.root / f"{split}.json") for split in ("train", "val")] == expected
+    assert "a.jpg" in copy.files
+    detsan.fix(source, out=(out := source.with_name("yolo")), to="yolo")
+    labels = [out / f"labels/{split}/a.txt" for split in ("train", "val")]
+    counts = [len(file.read_text().splitlines()) if file.exists() else 0 for file in labels]
+    assert counts == list(map(len, expected))
+
+
+def test_the_second_file_of_a_shared_image_gets_its_fields_and_its_scale(source, repaired):
+    size = {"width": 128, "height": 96}
+    write_shared_image(source, [box(80, 8, 20, 20)], [box(80, 8, 20, 20, area=..., id=2)], **size)
+    copy = repaired(source, unsafe_fixes=True)
+    assert copy.left == ["split-leak"]
+    assert boxes_in(copy.root / "train.json") == [[40, 4, 10, 10]]
+    assert boxes_in(copy.root / "val.json") == [[40, 4, 10, 10]]
+    assert perfect_score(copy.root / "val.json") == pytest.approx(1)
+
+
+def test_csv_keeps_both_versions_of_a_shared_image(source, tmp_path):
+    photo(source / "a.jpg")
+    for split, left in (("train", 2), ("val", 5)):
+        write(source / f"{split}.csv", f"a.jpg,{left},2,11,11,cat\n")
+    detsan.fix(source, out=tmp_path / "out", to="coco")
+    assert boxes_in(tmp_path / "out/annotations/instances_val.json") == [[5, 2, 6, 9]]
+    for_training = read_dataset(source)
+    assert (len(for_training.images), for_training.findings[0].severity) == (1, "warning")

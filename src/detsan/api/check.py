@@ -159,7 +159,7 @@ def _check_files(
 ) -> _Outcome:
     predicted = None if predictions is None else read_predictions(predictions)
     try:
-        dataset = read_dataset(path, format, masks)
+        dataset = read_dataset(path, format, masks, every_version=True)
     except InvalidSyntaxError as error:
         return _unreadable_outcome(error, policy)
     with progress_bar("images") as progress:

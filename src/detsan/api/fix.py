@@ -50,7 +50,7 @@ def fix(
         require_choice("to", to, get_args(WritableFormat))
     policy = load_config().policy(select, ignore)
     path = Path(os.path.expanduser(dataset))
-    source = read_dataset(path, format, masks)
+    source = read_dataset(path, format, masks, every_version=True)
     if to is None and source.format not in EDITORS:
         raise DetsanError(
             f"detsan does not write the format {source.format}. Add --to coco or --to yolo."

@@ -69,22 +69,22 @@ class ImageRecord(msgspec.Struct, gc=False):
 class Builder:
     """Collects the images, objects and findings of one dataset."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, every_version: bool = False) -> None:
+        self.root, self.every_version = root, every_version
         self.images: list[ImageRecord] = []
         self.records: list[Record] = []
+        self.blocks: list[tuple[Columns, Texts]] = []
+        self.sources: list[str] = []
         self.lists: list[str] = []
         self._name = root.resolve().name
-        self._sources: list[str] = []
         self._row_of_file: dict[str, int] = {}
         self._splits: dict[str, set[int]] = defaultdict(set)
-        self._blocks: list[tuple[Columns, Texts]] = []
         self._findings: list[Finding] = []
         self._compatibility: list[Finding] = []
 
     def add_source(self, file: str) -> int:
-        self._sources.append(file)
-        return len(self._sources) - 1
+        self.sources.append(file)
+        return len(self.sources) - 1
 
     def add_image(self, file: str, split: str | None = None) -> int:
         """Add an image unless it is already known, and return its row."""
@@ -94,6 +94,27 @@ class Builder:
         if split:
             self._splits[split].add(row)
         return row
+
+    def add_version(self, image: int, split: str | None) -> int:
+        """Add a row for another file's annotations of an image, and return it."""
+        row = len(self.images)
+        self.images.append(ImageRecord(self.images[image].file))
+        if split and image not in self._splits[split]:
+            self._splits[split].add(row)
+        return row
+
+    def report_versions(self, image: int, first_file: str, file: str) -> None:
+        """Report that two files give an image different objects."""
+        self.report(
+            "annotation-unread",
+            f"{first_file} and {file} give {name_of(self.images[image].file)} different objects",
+            file,
+            image=image,
+            severity="warning",
+            why="`detsan train` and `detsan evaluate` use only the first objects that they read.",
+            help="Keep the image in one of the files, or give it the same objects in both.",
+            evidence={"cause": "versions"},
+        )
 
     def declare_size(self, image: int, height: float | None, width: float | None) -> None:
         # Tools that could not open the image write a size of zero.
@@ -105,11 +126,11 @@ class Builder:
         zeros = {name: np.zeros(len(rows), kind) for name, kind in _COLUMN_TYPES.items()}
         if len(rows) < len(masks):
             columns, masks = {name: c[rows] for name, c in columns.items()}, masks.take(rows)
-        self._blocks.append((zeros | columns, masks))
+        self.blocks.append((zeros | columns, masks))
 
     def annotated_images(self) -> Integers:
         """Return the image row of every object added with `add_objects`."""
-        return np.concatenate([np.zeros(0, np.int64), *(c["image"] for c, _ in self._blocks)])
+        return np.concatenate([np.zeros(0, np.int64), *(c["image"] for c, _ in self.blocks)])
 
     def read_text(self, file: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
         """Read a text file, and report it if it is not plain UTF-8."""
@@ -205,7 +226,7 @@ class Builder:
             images=self._image_table(),
             objects=self._object_table(category_ids),
             splits={name: np.array(sorted(rows)) for name, rows in self._named_splits().items()},
-            sources=Texts.of(self._sources),
+            sources=Texts.of(self.sources),
             lists=tuple(self.lists),
             findings=tuple(self._findings),
             compatibility=tuple(self._compatibility),
@@ -214,7 +235,8 @@ class Builder:
     def _named_splits(self) -> dict[str, set[int]]:
         splits = dict(self._splits)
         # trainval is the union of two splits, not a third.
-        if both := splits.pop("trainval", set()) - splits.get("val", set()):
+        both = {self._row_of_file[self.images[row].file] for row in splits.pop("trainval", ())}
+        if both := both - splits.get("val", set()):
             if "train" not in splits:
                 splits["train"] = both
             elif "val" not in splits and both > splits["train"]:
@@ -231,10 +253,11 @@ class Builder:
             declared_size_hw=np.array([image.size_hw for image in images], float).reshape(-1, 2),
             source=np.array([image.source for image in images], np.int32),
             damaged=np.array([image.damaged for image in images], bool),
+            first=np.array([self._row_of_file[image.file] for image in images], np.int64),
         )
 
     def _object_table(self, category_ids: Sequence[int]) -> ObjectTable:
-        blocks = self._blocks or [_as_columns(self.records)]
+        blocks = self.blocks or [_as_columns(self.records)]
         columns = {name: _concatenate([c[name] for c, _ in blocks]) for name in blocks[0][0]}
         order = np.argsort(columns["image"], kind="stable")
         columns = {name: column.take(order, axis=0) for name, column in columns.items()}

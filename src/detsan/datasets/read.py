@@ -23,13 +23,20 @@ _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
 
 
 def read_dataset(
-    path: str | Path, format: Format | None = None, masks: MaskReading | None = None
+    path: str | Path,
+    format: Format | None = None,
+    masks: MaskReading | None = None,
+    *,
+    every_version: bool = False,
 ) -> Dataset:
     """Read a folder, an annotation file, a data.yaml or a Darknet .data file.
 
     `format` overrides detection. `masks` says what the values in a mask file mean: "instances" (one
     object per value), "classes" (one object per blob of each value) or "components" (one object per
     foreground blob). The default is instances, with a finding if that looks wrong.
+
+    The files of two splits may annotate one image differently. With `every_version`, it then has a
+    row for each. Otherwise it keeps the objects of the first.
 
     Unreadable records become `Dataset.findings`. Raises DetsanError if the path is not exactly one
     detection dataset.
@@ -42,8 +49,10 @@ def read_dataset(
     if not os.path.exists(path):
         raise DetsanError(f"there is no file or folder {path}")
     with gc_paused(), np.errstate(all="ignore"):  # invalid numbers may be of any size
-        is_folder = os.path.isdir(path)
-        dataset = _read_folder(path, format, masks) if is_folder else _read_file(path, format)
+        if os.path.isdir(path):
+            dataset = _read_folder(path, format, masks, every_version)
+        else:
+            dataset = _read_file(path, format)
     if not len(dataset.images):
         title = readers()[dataset.format].title
         cause = f": {dataset.findings[0].message}" if dataset.findings else ""
@@ -63,13 +72,16 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _read_folder(folder: Path, format: Format | None, masks: MaskReading | None) -> Dataset:
+def _read_folder(
+    folder: Path, format: Format | None, masks: MaskReading | None, every_version: bool
+) -> Dataset:
     listing = Listing(folder)
     if format:
         files = readers()[format].find(listing)
     else:
         format, files = _detect(listing, prefer_masks=masks is not None)
-    return with_unread_files(readers()[format].read(Source(listing, files, masks)), listing)
+    source = Source(listing, files, masks, every_version)
+    return with_unread_files(readers()[format].read(source), listing)
 
 
 def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:

@@ -27,6 +27,7 @@ class Source:
     listing: Listing
     files: list[str]
     masks: MaskReading | None = None
+    every_version: bool = False  # as in `read_dataset`
 
 
 @dataclass(frozen=True)

@@ -95,13 +95,14 @@ class Texts:
 
 @dataclass(frozen=True)
 class ImageTable:
-    """One row per image, even if several splits list it."""
+    """One row per image, even if several splits list it, or else one per version of its objects."""
 
     file: Texts  # relative to the dataset's root, with forward slashes; it may not exist
     id: Texts  # COCO's id; "" in other formats
     declared_size_hw: Floats  # (M, 2) from the annotations or the mask file; NaN if not given
     source: Integers  # (M,) its annotation file in `Dataset.sources`; -1 where it has none
     damaged: Flags  # (M,) whether its annotations are missing or unreliable as a whole
+    first: Integers  # (M,) the first row with its file, which is its own unless it is a version
 
     def __len__(self) -> int:
         return len(self.source)

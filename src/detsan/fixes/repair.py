@@ -119,7 +119,8 @@ def _make_self_contained(
 
 def _read_copy(job: RepairJob, inventory: Inventory, copy: WorkingCopy) -> Dataset:
     try:
-        return read_dataset(copy.root / inventory.entry, job.dataset.format, job.masks)
+        path = copy.root / inventory.entry
+        return read_dataset(path, job.dataset.format, job.masks, every_version=True)
     except MachineError:
         raise
     except DetsanError as error:

@@ -21,7 +21,7 @@ def find_leaks(dataset: Dataset, search: TwinSearch, purpose: Purpose) -> Iterat
     reported = np.zeros(len(dataset.images), bool)
     for first, second in combinations([name for name in wanted if name in dataset.splits], 2):
         earlier, later = dataset.splits[first], dataset.splits[second]
-        shared = np.isin(later, earlier)
+        shared = np.isin(dataset.images.first[later], dataset.images.first[earlier])
         faults = []
         if purpose == "any":  # training separates these itself, and says so
             listed = later[shared & ~reported[later]]

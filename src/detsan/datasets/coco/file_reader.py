@@ -10,9 +10,10 @@ from detsan.datasets.coco.annotations import Ids
 from detsan.datasets.coco.categories import spellings
 from detsan.datasets.coco.document import Document
 from detsan.datasets.coco.records import Broken, Category, Id, Image
+from detsan.datasets.coco.versions import versions_of
 from detsan.datasets.folders import Listing, as_posix
 from detsan.datasets.matching import locate, split_of, split_of_source
-from detsan.datasets.table import NO_ID, Field, name_annotation
+from detsan.datasets.table import NO_ID, Field, Texts, name_annotation
 from detsan.findings import counted
 from detsan.targets.objects import Integers
 
@@ -25,24 +26,25 @@ class FileReader:
 
     def __init__(self, builder: Builder, file: str, document: Document) -> None:
         self._builder, self._file, self._document = builder, file, document
-        self._source = builder.add_source(file)
+        self._source, self._split = builder.add_source(file), split_of_source(file)
         self._image_of: dict[Id, int] = {}
         self._lost_images: set[Id] = set()  # already reported, so skip their annotations
+        self._repeated: dict[int, Image] = {}  # by row: the images that an earlier file lists
         builder.check_encoding(file, document.encoding)
 
     def add_images(self, listing: Listing) -> set[int]:
         """Add the file's images, and return their rows."""
-        builder, entries, split = self._builder, self._named_images(), split_of_source(self._file)
+        builder, entries = self._builder, self._named_images()
         written = [entry.file_name or entry.coco_url or "" for entry in entries]
         files = locate(listing, list(map(as_posix, written)), self._file)
         builder.check_paths(self._file, written, files)
         for entry, image_file in zip(entries, files, strict=True):
-            image = builder.add_image(image_file, split or split_of(image_file))
-            if split == "val" or not builder.images[image].id:  # predictions refer to this one
-                builder.images[image].id = str(entry.id)
-            if builder.images[image].source < 0:
-                builder.images[image].source = self._source
-                builder.declare_size(image, entry.height, entry.width)
+            image = builder.add_image(image_file)
+            if builder.images[image].source in (-1, self._source):
+                builder.add_image(image_file, self._split_of(image))
+                self._describe(image, entry)
+            else:
+                self._repeated[image] = entry
             if (first := self._image_of.setdefault(entry.id, image)) != image:
                 message = f"{builder.images[first].file} has the same id, so objects are ambiguous"
                 self._report("id-duplicate", message, f"image {entry.id}", image)
@@ -56,13 +58,6 @@ class FileReader:
             self._image_of = aliases | self._image_of
         image = annotations.image_ids.mapped(lambda i: self._image_of.get(i, _NO_IMAGE))
         columns, masks = annotations.table()
-        self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
-        self._report_keypoints(columns, image)
-        broken_images = [self._report_broken(b, n) for n, b in annotations.broken.items()]
-
-        # If two splits share an image, it keeps the objects from the first.
-        annotated = self._builder.annotated_images()
-        kept = np.flatnonzero((image != _NO_IMAGE) & ~np.isin(image, annotated))
         columns |= {
             "image": image,
             "category_id": _categories(annotations.category_ids, category_of),
@@ -70,10 +65,55 @@ class FileReader:
         }
         if not any(isinstance(e, Image) and e.file_name for e in self._document.images):
             columns["lacks"] = columns["lacks"] & ~np.uint8(Field.ISCROWD)  # LVIS has no crowds
-        self._builder.add_objects(columns, masks, kept)
+        if self._repeated and (rows := self._add_repeated(columns, masks)):
+            self._image_of = {i: rows.get(row, row) for i, row in self._image_of.items()}
+            image = annotations.image_ids.mapped(lambda i: self._image_of.get(i, _NO_IMAGE))
+        self._report_dangling(columns, np.flatnonzero(image == _NO_IMAGE))
+        self._report_keypoints(columns, image)
+        broken_images = [self._report_broken(b, n) for n, b in annotations.broken.items()]
+
+        annotated = self._builder.annotated_images()
+        kept = np.flatnonzero((image != _NO_IMAGE) & ~np.isin(image, annotated))
+        self._builder.add_objects(columns | {"image": image}, masks, kept)
         if lost := [row for row in broken_images if row is not None]:
             for row in np.setdiff1d(lost, self._builder.annotated_images()):
                 self._builder.images[row].damaged = True
+
+    def _add_repeated(self, columns: Columns, masks: Texts) -> dict[int, int]:
+        """Add the images that an earlier file lists. Return the new rows of those that need one."""
+        builder, images, rows = self._builder, list(self._repeated), {}
+        earlier, own = versions_of(images, builder.blocks), versions_of(images, [(columns, masks)])
+        broken = {self._image_of_broken(b) for b in self._document.annotations.broken.values()}
+        for image, entry in self._repeated.items():
+            first, split = builder.images[image], self._split_of(image)
+            if own[image].objects != earlier[image].objects:
+                builder.report_versions(image, builder.sources[first.source], self._file)
+            has_same_size = all(
+                new == old or not (new or old > 0)
+                for new, old in zip((entry.height, entry.width), first.size_hw, strict=True)
+            )
+            is_same = own[image] == earlier[image] and has_same_size and image not in broken
+            if is_same or not builder.every_version:
+                builder.add_image(first.file, split)
+            else:
+                rows[image] = builder.add_version(image, split)
+            self._describe(rows.get(image, image), entry)
+        return rows
+
+    def _describe(self, image: int, entry: Image) -> None:
+        record = self._builder.images[image]
+        if self._split == "val" or not record.id:  # predictions refer to this one
+            record.id = str(entry.id)
+        if record.source < 0:
+            record.source = self._source
+            self._builder.declare_size(image, entry.height, entry.width)
+
+    def _split_of(self, image: int) -> str | None:
+        return self._split or split_of(self._builder.images[image].file)
+
+    def _image_of_broken(self, record: Broken) -> int | None:
+        image_id = record.image_id
+        return self._image_of.get(image_id) if isinstance(image_id, int | str) else None
 
     def _named_images(self) -> list[Image]:
         named = []
@@ -135,8 +175,7 @@ class FileReader:
 
     def _report_broken(self, record: Broken, position: int) -> int | None:
         """Report an unreadable annotation, and return its image row if that is known."""
-        image_id = record.image_id
-        image = self._image_of.get(image_id) if isinstance(image_id, int | str) else None
+        image = self._image_of_broken(record)
         number = record.id if isinstance(record.id, int) else NO_ID
         self._report_syntax(record, name_annotation(number, position), image)
         return image

@@ -54,7 +54,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 
 def read_coco(source: Source) -> Dataset:
-    builder = Builder(source.listing.root)
+    builder = Builder(source.listing.root, source.every_version)
     if not source.files:
         raise DetsanError(f"found no COCO JSON in {builder.root}")
     classes = _add_files(builder, source.listing, source.files)

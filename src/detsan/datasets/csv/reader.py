@@ -38,7 +38,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 
 def read_csv(source: Source) -> Dataset:
-    listing, builder = source.listing, Builder(source.listing.root)
+    listing, builder = source.listing, Builder(source.listing.root, source.every_version)
     classes = _read_classes(builder, listing, source.files)
     parser = _Parser(builder, listing, classes)
     sheets = parse_files(builder, "csv", source.files, parser.parse)

@@ -22,7 +22,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 
 def read_cvat(source: Source) -> Dataset:
-    builder = Builder(source.listing.root)
+    builder = Builder(source.listing.root, source.every_version)
     sheets = parse_files(builder, "cvat", source.files, lambda f: _read_sheets(builder, f))
     if not source.listing.images:
         for of_file in sheets.values():

@@ -106,15 +106,20 @@ class _Filler:
             files, split = _locate_images(listing, sheets, file), split_of_source(file)
         for sheet, image_file in zip(sheets, files, strict=True):
             own_split = split_named([sheet.subset]) or split
-            image = builder.add_image(image_file, own_split)
+            image = builder.add_image(image_file)
             first_file, first = self._first.setdefault(image, (file, sheet))
             first_split = self.splits.setdefault(image, own_split)
             self._report(file, sheet, image)
             if first is sheet:
                 self._add_objects(image, source, sheet)
-            # An image in the files of two splits keeps its first objects, and is a leak.
             elif sheet != first and (file == first_file or own_split in (None, first_split)):
                 self._reject_second(first_file, file, image)
+            elif sheet != first:
+                builder.report_versions(image, first_file, file)
+                if builder.every_version:
+                    self._add_objects(builder.add_version(image, own_split), source, sheet)
+                    continue
+            builder.add_image(image_file, own_split)
 
     def _add_objects(self, image: int, source: int, sheet: Sheet) -> None:
         builder = self._builder

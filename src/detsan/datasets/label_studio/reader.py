@@ -30,7 +30,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 
 def read_label_studio(source: Source) -> Dataset:
-    builder, images = Builder(source.listing.root), _Images(source.listing)
+    builder, images = Builder(source.listing.root, source.every_version), _Images(source.listing)
 
     def parse(file: str) -> list[Sheet]:
         content = builder.read_json(file)

@@ -30,7 +30,7 @@ def find_annotations(listing: Listing) -> list[str]:
 
 
 def read_via(source: Source) -> Dataset:
-    builder = Builder(source.listing.root)
+    builder = Builder(source.listing.root, source.every_version)
     parsed = parse_files(builder, "via", source.files, lambda f: read_entries(builder, f))
     entries = [entry for of_file in parsed.values() for entry in of_file]
     regions = [region for entry in entries for region in entry.regions]

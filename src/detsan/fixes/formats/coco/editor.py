@@ -23,7 +23,7 @@ from detsan.fixes.formats.coco.keypoints import keypoints_of, skeleton_of
 from detsan.fixes.formats.editor import Editor, image_of, rounded
 from detsan.fixes.geometry import polygon_area
 from detsan.fixes.skeleton import Skeleton
-from detsan.targets.objects import Floats, Integers
+from detsan.targets.objects import Flags, Floats, Integers
 
 _COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
 _RELATIVE_LIMIT = 2  # a polygon in pixels always has a larger coordinate
@@ -73,7 +73,7 @@ class CocoEditor(Editor):
 
     def leave_out(self, image: int) -> list[Edit]:
         file = self.dataset.images.file[image]
-        documents = [self._document(source) for source in self.dataset.sources]
+        documents = self._documents_of(image)
         if any(document.shares_id(file) for document in documents):
             return []
         records: list[Edit] = [
@@ -81,7 +81,7 @@ class CocoEditor(Editor):
             for document in documents
             for item in (*document.entries_of(file), *document.annotations_of(file))
         ]
-        return [*records, Removal(file)] if records else []
+        return [*records, Removal(file)] if records and not self._has_versions[image] else records
 
     def count_records(self, image: int) -> int:
         document = self._document(self.annotation_file(image) or "")
@@ -140,12 +140,10 @@ class CocoEditor(Editor):
 
     def set_size(self, image: int, size_hw: Sequence[int] | Integers) -> list[Edit]:
         size = dict(zip(("height", "width"), map(int, size_hw), strict=True))
-        return [
-            edit
-            for document in map(self._document, self.dataset.sources)
-            for entry in document.entries_of(self.dataset.images.file[image])
-            for edit in document.update(entry, size)
-        ]
+        # Only in this row's file. Another one then differs, and is fixed in the next round.
+        document = self._document(self.annotation_file(image) or "")
+        entries = document.entries_of(self.dataset.images.file[image])
+        return [edit for entry in entries for edit in document.update(entry, size)]
 
     def skeletons(self) -> dict[int, Skeleton]:
         counts: dict[int, Counter[int]] = defaultdict(Counter)
@@ -198,6 +196,17 @@ class CocoEditor(Editor):
         if file not in self._documents:
             self._documents[file] = CocoFile(file, self.copy, self.dataset)
         return self._documents[file]
+
+    def _documents_of(self, image: int) -> list[CocoFile]:
+        """Return the files whose records of an image, if they have any, this row stands for."""
+        if self._has_versions[image]:
+            return [self._document(self.annotation_file(image) or "")]
+        return list(map(self._document, self.dataset.sources))
+
+    @cached_property
+    def _has_versions(self) -> Flags:
+        first = self.dataset.images.first
+        return np.bincount(first)[first] > 1
 
     @cached_property
     def _documents(self) -> dict[str, CocoFile]:
