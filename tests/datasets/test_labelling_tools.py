@@ -463,3 +463,10 @@ def test_an_export_is_preferred_and_the_rest_is_named(tmp_path):
         ("note", "passed over found.csv (boxes with scores or in unknown columns)"),
     ]
     assert read_dataset(tmp_path, "csv").class_names == ("fût",)
+
+
+@pytest.mark.parametrize(("used", "classes"), [("cat", 3), ("Total", 4)])
+def test_a_row_of_sums_is_no_class(tmp_path, used, classes):
+    write(tmp_path / "classes.csv", "cat,0\ndog,1\nbird,2\nTotal,3\n")
+    write(tmp_path / "boxes.csv", f"a.jpg,2,2,11,11,{used}\n")
+    assert len(read_dataset(tmp_path).class_names) == classes

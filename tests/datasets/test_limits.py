@@ -192,6 +192,12 @@ def test_an_endless_outline_is_not_drawn(tmp_path):
         load_rles(read_dataset(tmp_path), [0], (SIDE, SIDE))
 
 
+@pytest.mark.parametrize(("times", "found"), [(23_000, []), (24_000, ["annotation-syntax"])])
+def test_check_flags_an_outline_that_is_too_long_to_draw(tmp_path, times, found):
+    write_yolo(tmp_path, {"train/a": "0" + " 0 0 1 1 0 1" * times}, config=None)
+    assert [f.rule for f in errors_and_warnings(tmp_path)] == found
+
+
 def test_long_xml_text_is_read_whole():
     text = ("A" * 76 + "\n") * 80_000  # adding each line to a string would take minutes
     assert parse_xml(f"<a> <b>{text}</b>tail</a>").value("b") == text.strip()

@@ -4,13 +4,30 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 import yaml
-from dataset_files import HEIGHT, ROW, WIDTH, annotation, save, write, write_coco, write_yolo
+from dataset_files import (
+    HEIGHT,
+    ROW,
+    WIDTH,
+    annotation,
+    id_map,
+    photo,
+    save,
+    voc_object,
+    write,
+    write_coco,
+    write_masks,
+    write_voc,
+    write_yolo,
+)
 from PIL import Image
 from pycocotools.coco import COCO
 
 import detsan
 from detsan.datasets import read_pixels
+from detsan.datasets.images import limits
+from detsan.datasets.masks import regions
 from detsan.fixes.skeleton import Skeleton
 
 NAMES = ["nose", "left_ear", "right_ear"]
@@ -142,3 +159,35 @@ def test_a_conversion_that_loses_bits_says_so(source):
     noise = np.random.default_rng(0).bytes(6 * WIDTH * HEIGHT)
     write(source / "train/a.ppm", b"P6 %d %d 65535\n%b" % (WIDTH, HEIGHT, noise))
     assert convert(source, "yolo")[1] == ["reduce an image to one plane of 8-bit RGB"]
+
+
+def test_coco_keeps_a_tiff_that_pillow_cannot_open_and_says_so(source):
+    for name in "ab":
+        save(source / f"images/{name}.tif", np.zeros((HEIGHT, WIDTH), np.uint8))
+        write(source / f"labels/{name}.txt", ROW)
+    tifffile.imwrite(source / "images/a.tif", np.zeros((HEIGHT, WIDTH), np.float64))
+    out, actions = convert(source, "coco")
+    assert actions == ["keep all of a TIFF's bands and bits"]
+    assert (out / "images/unsplit/a.tif").read_bytes() == (source / "images/a.tif").read_bytes()
+
+
+@pytest.mark.parametrize("to", [None, "coco", "yolo"])
+@pytest.mark.parametrize("limit", ["MAX_PIXELS", "MAX_DECODED_BYTES"])
+def test_an_image_past_a_limit_is_kept(source, tmp_path, monkeypatch, limit, to):
+    monkeypatch.setattr(limits, limit, 3 * HEIGHT * WIDTH)
+    write_voc(source, "a", voc_object())
+    write_voc(source, "b", voc_object(), width=500, height=400)
+    image = photo(source / "JPEGImages/b.jpg", 500, 400)
+    if limit == "MAX_DECODED_BYTES":
+        image = photo(image.rename(image.with_suffix(".tif")), 500, 400)
+    repair = detsan.fix(source, out=tmp_path / "out", to=to, unsafe_fixes=True)
+    (copy,) = (tmp_path / "out").rglob(image.name)
+    assert copy.read_bytes() == image.read_bytes()
+    assert [finding.rule for finding in repair.errors] == ["image-unreadable"]
+
+
+def test_a_mask_past_a_limit_is_kept(source, repaired, monkeypatch):
+    monkeypatch.setattr(regions, "MAX_OBJECTS", 1)
+    write_masks(source, a=id_map((1, 0, 0)), b=id_map((1, 0, 0), (2, 20, 20)))
+    copy = repaired(source)
+    assert (copy.touched, copy.left) == ([], ["image-unreadable"])

@@ -13,7 +13,7 @@ from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.run_lengths import Rle, extents_of, union_of
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
-from detsan.targets.objects import Flags, Integers
+from detsan.targets.objects import Flags, Floats, Integers
 
 Polygon = list[float]  # x, y, x, y, ...
 CocoRle = dict[str, Any]  # as pycocotools takes it: "size", and "counts" as bytes
@@ -88,6 +88,29 @@ def load_masks(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) ->
 
 def draw(polygons: Iterable[Polygon], size_hw: tuple[int, int]) -> Integers:
     """Return the runs of an object's polygons, in pixels. Raises ValueError if too long to draw."""
+    if not (outlines := _outlines(polygons, size_hw)):
+        return np.array([size_hw[0] * size_hw[1]])
+    drawn = coco_mask.frPyObjects([points.ravel().tolist() for points in outlines], *size_hw)
+    parts = [Rle(size_hw, part["counts"].decode()).runs() for part in drawn]
+    return parts[0] if len(parts) == 1 else union_of(parts)
+
+
+def require_short_outline(dataset: Dataset, row: int, size_hw: tuple[int, int]) -> None:
+    """Raise ValueError if an object's polygons are too long to draw."""
+    shape = parse(dataset.objects.segmentation.raw(row))
+    if not isinstance(shape, Rle):
+        _outlines(_in_pixels(dataset, shape, size_hw), size_hw)
+
+
+def _in_pixels(
+    dataset: Dataset, polygons: list[Polygon], size_hw: tuple[int, int]
+) -> list[Polygon]:
+    if not dataset.convention.relative:
+        return polygons
+    return [list(map(mul, polygon, cycle(size_hw[::-1]))) for polygon in polygons]
+
+
+def _outlines(polygons: Iterable[Polygon], size_hw: tuple[int, int]) -> list[Floats]:
     size = np.array(size_hw[::-1])
     # The rasterizer walks every edge, so huge coordinates could use all the memory.
     outlines = [
@@ -99,11 +122,7 @@ def draw(polygons: Iterable[Polygon], size_hw: tuple[int, int]) -> Integers:
         raise ValueError(
             f"its outline is {length:,.0f} pixels long, and the limit is {MAX_OUTLINE_PIXELS:,}"
         )
-    if not outlines:
-        return np.array([size.prod()])
-    drawn = coco_mask.frPyObjects([points.ravel().tolist() for points in outlines], *size_hw)
-    parts = [Rle(size_hw, part["counts"].decode()).runs() for part in drawn]
-    return parts[0] if len(parts) == 1 else union_of(parts)
+    return outlines
 
 
 def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
@@ -114,9 +133,7 @@ def _runs(dataset: Dataset, row: int, height: int, width: int) -> Integers:
             if shape.size != (height, width):
                 raise ValueError(f"it is not {width} x {height}, the size of its image")
             return shape.runs()
-        if dataset.convention.relative:
-            shape = [list(map(mul, polygon, cycle((width, height)))) for polygon in shape]
-        return draw(shape, (height, width))
+        return draw(_in_pixels(dataset, shape, (height, width)), (height, width))
     except ValueError as error:
         place = dataset.locate_object(row)
         raise DetsanError(f"cannot read the mask in {place}: {error}") from error

@@ -83,8 +83,8 @@ def holds_image(path: Path) -> bool:
     """Return whether a file starts like an image, whatever its name."""
     try:
         DEFAULT_CONVERSION.header(path)
-    except UnreadableImageError:
-        return False
+    except UnreadableImageError as error:
+        return error.is_past_limit
     return True
 
 

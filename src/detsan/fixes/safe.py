@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from detsan.datasets.images.limits import is_past_limit
 from detsan.fixes.context import FixContext, Fixer, rows_of
 from detsan.fixes.edits import Fix, Move, Rewrite
 from detsan.fixes.geometry import boxes_to_write
@@ -29,6 +30,10 @@ def leave_out_images(context: FixContext, fault: Fault) -> Iterator[Fix]:
             images = np.setdiff1d(images, members)
     for image in images.tolist():
         yield context.leave_out(fault.defect.rule, fault.defect.describe(image), image)
+
+
+def _leave_out_corrupt(context: FixContext, fault: Fault) -> Iterator[Fix]:
+    return iter(()) if is_past_limit(fault.defect.why) else leave_out_images(context, fault)
 
 
 def _clip(context: FixContext, fault: Fault) -> Iterator[Fix]:
@@ -81,7 +86,7 @@ SAFE_FIXERS: dict[tuple[str, str], Fixer] = {
     ("images", "annotation-missing"): _declare_sizes,
     ("images", "image-format"): _change_formats,
     ("images", "image-missing"): leave_out_images,
-    ("images", "image-unreadable"): leave_out_images,
+    ("images", "image-unreadable"): _leave_out_corrupt,
     ("objects", "box-not-finite"): drop_objects,
     ("objects", "box-degenerate"): drop_objects,
     ("objects", "box-duplicate"): drop_objects,

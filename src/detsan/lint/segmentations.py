@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from detsan.datasets import Dataset
+from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.read import gc_paused
 from detsan.datasets.run_lengths import Rle, extents_of
-from detsan.datasets.segmentation import parse, parse_many
+from detsan.datasets.segmentation import parse, parse_many, require_short_outline
 from detsan.findings import counted
 from detsan.lint.faults import Fault, Purpose
 from detsan.lint.polygons import Polygons
@@ -35,6 +36,7 @@ class MaskScan:
                 self._measure_polygons(*self._polygons(batch))
             for batch in self._batches(rows[is_rle]):
                 self._measure_rles(*self._parsed(batch))
+        self._check_outlines()
         self._clip_to_image()
 
     def faults(self) -> Iterator[Fault]:
@@ -120,6 +122,22 @@ class MaskScan:
             left_out = row not in with_others
             rest = "" if left_out else "; the object's other polygons are used"
             self._messages["polygon-degenerate", left_out][row] = f"a polygon has {what}{rest}"
+
+    def _check_outlines(self) -> None:
+        """Measure the outlines that may be too long to draw. A point takes four bytes or more."""
+        dataset, sides_xy = self._dataset, self.extent_xyxy[:, 2:] - self.extent_xyxy[:, :2]
+        sizes_hw = self._size_hw[dataset.objects.image]
+        if dataset.convention.relative:
+            sides_xy *= sizes_hw[:, ::-1]
+        at_most = np.maximum(*sides_xy.T) * dataset.objects.segmentation.lengths / 4
+        for row in np.flatnonzero(at_most > MAX_OUTLINE_PIXELS).tolist():
+            if np.isfinite(sizes_hw[row]).all():
+                height, width = map(int, sizes_hw[row])
+                try:
+                    require_short_outline(dataset, row, (height, width))
+                except ValueError as error:
+                    self._unreadable(row, error)
+                    self.extent_xyxy[row] = np.nan
 
     def _clip_to_image(self) -> None:
         """Convert the extents to pixels, and clip them to the image as drawing would."""

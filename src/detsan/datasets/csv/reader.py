@@ -25,6 +25,7 @@ from detsan.datasets.text import InvalidRecordError
 from detsan.findings import Finding
 
 _CLASS_FILE = re.compile(r"_?class(es|_?(names|map|mapping|list|ids))?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _NO_TABLE = (
     "is not a table of boxes. It needs the columns filename, class, xmin, ymin, xmax and ymax and "
     "no score, or else no header and rows of path, x1, y1, x2, y2 and class."
@@ -42,6 +43,7 @@ def read_csv(source: Source) -> Dataset:
     classes = _read_classes(builder, listing, source.files)
     parser = _Parser(builder, listing, classes)
     sheets = parse_files(builder, "csv", source.files, parser.parse)
+    _drop_total(classes, sheets)
     return build_dataset(builder, listing, "csv", Traits(class_ids=bool(classes)), sheets, classes)
 
 
@@ -151,6 +153,15 @@ def _read_classes(builder: Builder, listing: Listing, tables: list[str]) -> dict
         if is_named_so and (classes := _parse_classes(builder, file)):
             return classes
     return {}
+
+
+def _drop_total(classes: dict[int, str], sheets: dict[str, list[Sheet]]) -> None:
+    """Remove a spreadsheet's last row of sums. On receipts, "total" is a class that has objects."""
+    *others, last = classes or [0]
+    if others and last == sum(others) and _TOTAL.fullmatch(name := classes[last]):
+        objects = (o for of_file in sheets.values() for sheet in of_file for o in sheet.objects)
+        if all(entry.name != name for entry in objects):
+            del classes[last]
 
 
 def _parse_classes(builder: Builder, file: str) -> dict[int, str]:

@@ -24,9 +24,9 @@ _IS_BEFORE_PILLOW_11_3 = tuple(map(int, PIL.__version__.split(".")[:2])) < (11, 
 class UnreadableImageError(DetsanError):
     """The file is at fault, or past a limit. If the machine is at fault, see `MachineError`."""
 
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
+    def __init__(self, path: Path, reason: str, is_past_limit: bool = False) -> None:
+        super().__init__(path, reason, is_past_limit)
+        self.path, self.reason, self.is_past_limit = path, reason, is_past_limit
 
     def __str__(self) -> str:
         return f"cannot read {self.path}: {self.reason}"
@@ -107,7 +107,11 @@ def reading(path: Path | str) -> Iterator[None]:
     except (UnreadableImageError, MachineError):
         raise
     except Image.DecompressionBombError as error:
-        raise UnreadableImageError(Path(path), limits.TOO_MANY_PIXELS) from error
+        raise UnreadableImageError(
+            Path(path), limits.TOO_MANY_PIXELS, is_past_limit=True
+        ) from error
+    except limits.LimitError as error:
+        raise UnreadableImageError(Path(path), str(error), is_past_limit=True) from error
     except Exception as error:  # the decoders share no base class
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImageError(Path(path), reason) from error

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from PIL import Image
 
@@ -14,33 +15,48 @@ MAX_PAGES = 100_000
 MAX_LOOSE_PAGES = 1000  # tifffile compares those that are not one stack pair by pair
 TOO_MANY_PIXELS = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
 
+# The fields of a finding about a file that is past a limit.
+PAST_LIMIT: dict[str, Any] = {
+    "why": "The file may be valid, but detsan can neither check it nor train on it.",
+    "help": "Cut it into tiles or single planes. If it should be small, download it again.",
+}
+
 _ANY_EXPANSION_BYTES = 256 * MEBIBYTE
 _HUGE_BYTES = 128 * MEBIBYTE
 _ONE_HUGE_IMAGE = threading.RLock()
 
 
+class LimitError(ValueError):
+    """A file, which may be valid, is past a limit."""
+
+
+def is_past_limit(why: str) -> bool:
+    """Tell from its `why` whether an `image-unreadable` finding is about a limit."""
+    return bool(why == PAST_LIMIT["why"])
+
+
 def require_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise ValueError(TOO_MANY_PIXELS)
+        raise LimitError(TOO_MANY_PIXELS)
     if max(height, width) > MAX_SIDE:
-        raise ValueError(f"it exceeds the limit of {MAX_SIDE:,} pixels per side")
+        raise LimitError(f"it exceeds the limit of {MAX_SIDE:,} pixels per side")
 
 
 def require_pages(count: int) -> None:
     if count > MAX_PAGES:
-        raise ValueError(f"it exceeds the limit of {MAX_PAGES:,} pages")
+        raise LimitError(f"it exceeds the limit of {MAX_PAGES:,} pages")
 
 
 def require_decodable(decoded_bytes: int, file_bytes: int) -> None:
-    """Raise ValueError if a file's header asks for more memory than the limits allow."""
+    """Raise `LimitError` if a file's header asks for more memory than the limits allow."""
     needed = f"its pixels would take {decoded_bytes // MEBIBYTE:,} MiB"
     if decoded_bytes > max(_ANY_EXPANSION_BYTES, MAX_EXPANSION * file_bytes):
-        raise ValueError(
+        raise LimitError(
             f"{needed}, which exceeds the limit of {MAX_EXPANSION:,} times the file's "
             f"{file_bytes:,} bytes"
         )
     if decoded_bytes > MAX_DECODED_BYTES:
-        raise ValueError(
+        raise LimitError(
             f"{needed}, which exceeds the limit of {MAX_DECODED_BYTES // MEBIBYTE:,} MiB"
         )
 

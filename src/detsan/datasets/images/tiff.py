@@ -186,7 +186,7 @@ def opened(path: Path | str, pages_are_channels: bool) -> Iterator[Tiff | None]:
             raise ValueError("it is truncated, or holds no image")
         limits.require_pages(len(file.pages))
         if len(file.pages) > limits.MAX_LOOSE_PAGES and not _is_one_stack(file):
-            raise ValueError(
+            raise limits.LimitError(
                 f"it exceeds the limit of {limits.MAX_LOOSE_PAGES:,} pages that are not one stack"
             )
         if len(set(re.findall(r'FileName="([^"]*)"', file.ome_metadata or ""))) > 1:

@@ -15,10 +15,11 @@ import msgspec
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing
 from detsan.datasets.images.files import UnreadableImageError
+from detsan.datasets.images.limits import PAST_LIMIT, LimitError
 from detsan.datasets.images.threads import in_threads
 from detsan.datasets.masks import id_maps
 from detsan.datasets.masks.layout import find_layout
-from detsan.datasets.masks.regions import MaskLimitError, Regions
+from detsan.datasets.masks.regions import Regions
 from detsan.datasets.registry import Rank, Reader, Source
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import compress
@@ -49,6 +50,7 @@ class _MaskFile:
     shapes: list[_Shape] = field(default_factory=list)
     blob_counts: list[int] = field(default_factory=list)  # per shape; only without --masks
     problem: tuple[str, str, Severity] | None = None  # rule, message and severity
+    is_past_limit: bool = False
 
 
 def find_masks(listing: Listing) -> list[str]:
@@ -83,10 +85,14 @@ def read_masks(source: Source) -> Dataset:
 def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
     try:
         return _find_shapes(root, file, reading, one_object)
-    except (UnreadableImageError, MaskLimitError) as error:
-        reason = error.reason if isinstance(error, UnreadableImageError) else error
-        message = f"the mask cannot be read: {reason}"
-        return _MaskFile(file, problem=("image-unreadable", message, "error"))
+    except UnreadableImageError as error:
+        reason, is_past_limit = error.reason, error.is_past_limit
+    except LimitError as error:
+        reason, is_past_limit = str(error), True
+    message = f"the mask cannot be read: {reason}"
+    return _MaskFile(
+        file, problem=("image-unreadable", message, "error"), is_past_limit=is_past_limit
+    )
 
 
 def _find_shapes(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
@@ -140,7 +146,8 @@ def _add_files(
             mask.problem, mask.shapes = ("mask-size-mismatch", message, "error"), []
         if mask.problem:
             rule, message, severity = mask.problem
-            builder.report(rule, message, mask.file, image=image, severity=severity)
+            texts = PAST_LIMIT if mask.is_past_limit else {}
+            builder.report(rule, message, mask.file, image=image, severity=severity, **texts)
             has_problem |= severity != "note"
         for position, shape in enumerate(mask.shapes):
             category = shape.value if reading == "classes" else 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.datasets.images.limits import LimitError
 from detsan.targets.objects import Integers
 
 # A file of a few kilobytes can hold millions of each. docs/check.md lists these limits.
@@ -16,10 +17,6 @@ MAX_OBJECTS = 500_000
 MAX_RUNS = 10_000_000
 
 _PIXELS_AT_ONCE = 1 << 22
-
-
-class MaskLimitError(ValueError):
-    """A mask has more objects or runs than the limits allow."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Regions:
 
     @classmethod
     def of(cls, id_map: NDArray[Any]) -> "Regions":
-        """Build one region per non-zero value. Raises `MaskLimitError`."""
+        """Build one region per non-zero value. Raises `LimitError`."""
         value, column, top, bottom = _find_runs(id_map)
         values, region = np.unique(value, return_inverse=True)
         order = np.argsort(region, kind="stable")
@@ -44,7 +41,7 @@ class Regions:
 
     def __post_init__(self) -> None:
         if len(self) > MAX_OBJECTS:
-            raise MaskLimitError(f"it exceeds the limit of {MAX_OBJECTS:,} values or blobs")
+            raise LimitError(f"it exceeds the limit of {MAX_OBJECTS:,} values or blobs")
 
     def __len__(self) -> int:
         return len(self.values)
@@ -122,7 +119,7 @@ def _find_runs(id_map: NDArray[Any]) -> Integers:
         foreground = flat[edges[:-1]] != 0
         starts, ends = edges[:-1][foreground], edges[1:][foreground]
         if (count := count + len(starts)) > MAX_RUNS:
-            raise MaskLimitError(f"it exceeds the limit of {MAX_RUNS:,} vertical runs of one value")
+            raise LimitError(f"it exceeds the limit of {MAX_RUNS:,} vertical runs of one value")
         column, top = np.divmod(starts, height + 1)
         runs = flat[starts].astype(np.int64), block[column], top, top + ends - starts
         found.append(np.stack(runs))

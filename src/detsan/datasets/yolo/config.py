@@ -21,9 +21,7 @@ NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.t
 _CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.I | re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
-_MAX_CLASSES = (
-    1_000_000  # without `names`, a file of a few bytes could ask for any amount of memory
-)
+_MAX_CLASSES = 1_000_000  # a tiny file could ask for any amount of memory with `nc`
 _MAX_KEYPOINTS = 10_000
 NO_DATASET = "does not describe a dataset: it has no train, val or names"
 

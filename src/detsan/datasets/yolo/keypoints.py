@@ -33,7 +33,7 @@ def unlabeled(shape: Shape) -> list[float]:
 def are_refused(points: Floats) -> Flags:
     """Flag the (K, 2 or 3) keypoints for which Ultralytics skips an image."""
     low, high = COORDINATE_RANGE
-    return ~((points >= low).all(1) & (points[:, :2] <= high).all(1))
+    return np.asarray(~((points >= low).all(1) & (points[:, :2] <= high).all(1)))
 
 
 def are_in_pixels(points: Floats) -> bool:

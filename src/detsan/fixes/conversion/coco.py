@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from detsan.datasets.images.files import UnreadableImageError, opened_header
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import is_drawable
 from detsan.fixes.conversion.output import Output
@@ -39,6 +40,21 @@ def write_coco(output: Output) -> None:
                 "annotations": annotations,
             }
             output.write(f"annotations/instances_{split}.json", msgspec.json.encode(document))
+
+
+def note_special_images(output: Output) -> None:
+    """List the TIFFs that the usual loaders cannot open. Changing them would lose their values."""
+    for file, image in output.origins.items():
+        if (
+            file.lower().endswith((".tif", ".tiff"))
+            and output.inspection.loaded_size_hw[image].all()
+        ):
+            try:
+                with opened_header(output.root / file):
+                    pass
+            except UnreadableImageError:
+                reason = "Pillow cannot open it, so CocoDetection cannot; load it with tifffile"
+                output.note_image(image, "keep all of a TIFF's bands and bits", reason)
 
 
 def _category(output: Output, label: int, number: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding
 from detsan.findings.rules import GROUPS
 from detsan.fixes.changes import CHANGE_LIST, Change, Repair, change_list
-from detsan.fixes.conversion.coco import write_coco
+from detsan.fixes.conversion.coco import note_special_images, write_coco
 from detsan.fixes.conversion.output import Output
 from detsan.fixes.conversion.provenance import Provenance
 from detsan.fixes.conversion.yolo import write_yolo
@@ -75,6 +75,8 @@ def _convert(job: RepairJob, to: WritableFormat, scratch: Path, out: Path | None
     inspection, editor = context.inspection, context.editor
     output = Output(inspection, out or scratch / "converted", link=out is None, editor=editor)
     _WRITERS[to](output)
+    if to == "coco":
+        note_special_images(output)
     output.note_dataset(f"write the dataset as {to.upper()}", _OTHER_FIELDS)
     written = _read_back(output, to)
     if source.traits.class_ids and source.category_ids != written.category_ids:

@@ -95,7 +95,7 @@ class Output:
         source = self.dataset.image_path(image)
         is_image = holds_image(source)  # if not, it is not copied, and so reported as missing
         new = None
-        if for_ultralytics and is_image:
+        if for_ultralytics and self.inspection.loaded_size_hw[image].all():
             new = exact_replacement(source) or eight_bit_replacement(source)
         stem = self._free_stem(source.stem, folder)
         target = self.root / folder / (stem + (new.suffix if new else source.suffix))
