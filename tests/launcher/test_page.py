@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -26,7 +27,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import detsan
+from detsan.findings import Finding
 from detsan.launcher.page import writer
+from detsan.launcher.page.secrets import without_secrets
 from detsan.runtime.journal import Journal
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import SharedFolder
@@ -500,6 +503,25 @@ def test_the_page_holds_no_secret_of_the_command_line(tmp_path):
     assert "train.py model.yaml …" in Page().text
     assert "sql://me:…@db/x" in Page().text
     assert "hush" not in Page().html
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("--password 'a b&c' --pwd=1234", "--password … --pwd=…"),
+        ("--secret-id hush-1 --key hush-1234", "--secret-id … --key …"),
+        ("""--set '{"api_key": "hush", "lr": 0.01}'""", '--set {"api_key": "…", "lr": 0.01}'),
+        ("-H 'Authorization: Bearer hush'", "-H Authorization: Bearer …"),
+        ("--data 'https://host/a?token=hush&v=2'", "--data https://host/a?token=…&v=2"),
+        ("--db sql://me:hu@sh@db/x", "--db sql://me:…@db/x"),
+        ("--hub hf_" + "Hush" * 8, "--hub hf_…"),
+        ("--keypoints person --tokenizer bert --no-auth --model faster_rcnn_r50_fpn_1x_coco", None),
+    ],
+)
+def test_a_message_that_repeats_the_command_loses_only_its_secrets(arguments, shown):
+    words = shlex.split(arguments)
+    finding = without_secrets(Finding("uncaught-exception", " ".join(words)), words)
+    assert finding.message == (shown or arguments)
 
 
 def test_drawing_needs_no_torch_and_a_plain_run_loads_none_of_it():

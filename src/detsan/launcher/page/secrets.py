@@ -10,11 +10,16 @@ from itertools import groupby
 from detsan.findings import Finding
 
 _HIDDEN = "…"
-_SECRET = re.compile(
-    r"""(?:key|token|secret|passw(?:or)?d|auth|credentials?)[=\s]+["']?([^\s"'&]{6,})
-    | ://[^\s/:@]*:([^\s/@]+)@""",
-    re.IGNORECASE | re.VERBOSE,
-)
+_NAME = r"(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|auth|bearer|credentials?)(?![a-z])[\w-]*"
+_SECRETS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?:^|\0)-[\w.-]*{_NAME}[=\0](?!-)([^\0]{{4,}})",  # the whole value of an option
+        rf"""{_NAME}(?=["']?[=:\s\0]+["']?(?!-)([^\s\0"'&,]{{4,}}))""",  # in a URL, JSON or code
+        r"://[^\s\0/:@]*:([^\s\0/]+)@",
+        r"([a-z0-9]{20,})",  # what looks like a key, whatever its name
+    )
+]
 
 
 def command_title(words: Sequence[str]) -> str:
@@ -26,11 +31,13 @@ def command_title(words: Sequence[str]) -> str:
 
 def without_secrets(finding: Finding, words: Sequence[str]) -> Finding:
     """Hide the command's keys and passwords, which an exception's message may repeat."""
-    secrets = [match[1] or match[2] for match in _SECRET.finditer(" ".join(words))]
+    found = {secret for pattern in _SECRETS for secret in pattern.findall("\0".join(words))}
 
     def hide(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, _HIDDEN)
+        for secret in sorted(found, key=len, reverse=True):
+            if not os.path.exists(secret):
+                text = text.replace(secret, _HIDDEN)
         return text
 
-    return replace(finding, message=hide(finding.message), notes=tuple(map(hide, finding.notes)))
+    notes = tuple(map(hide, finding.notes))
+    return replace(finding, message=hide(finding.message), notes=notes)
