@@ -182,6 +182,25 @@ def test_a_project_in_shared_memory_is_protected_or_refused(machine):
     assert outcome.status == 0 or "--no-sandbox" in outcome.err
 
 
+def test_a_file_in_shared_memory_is_kept_and_processes_still_share_memory(work):
+    source = """
+        import multiprocessing, os
+        from multiprocessing.shared_memory import SharedMemory
+
+        open(os.environ["BEST"], "w").write("three steps")
+        block, number = SharedMemory(create=True, size=1), multiprocessing.Value("i")
+        if not os.fork():
+            number.value = block.buf[0] = 7
+            os._exit(0)
+        os.wait()
+        assert number.value == block.buf[0] == 7
+        block.unlink()
+    """
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as best:
+        assert rehearse(work, source, BEST=best.name).status == 0
+        assert not best.read()
+
+
 @pytest.mark.parametrize("machine", ALL)
 def test_the_script_can_open_its_own_log(work, machine):
     source = "open('/dev/stdout', 'a').write('logged')"

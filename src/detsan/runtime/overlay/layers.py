@@ -11,7 +11,7 @@ from stat import S_ISDIR
 from types import SimpleNamespace
 from typing import Any
 
-from detsan.runtime.paths import SYSTEM_FOLDERS, is_inside, shared_memory_folders
+from detsan.runtime.paths import SHARED_MEMORY, SYSTEM_FOLDERS, is_inside
 
 REPLACED = """open stat lstat access listdir scandir mkdir rmdir remove unlink rename replace
     symlink link readlink chmod utime truncate""".split()
@@ -27,7 +27,6 @@ class Layers:
     def __init__(self, scratch: str, untouched: list[str]) -> None:
         self._scratch = scratch
         self._untouched = [os.path.realpath(path) for path in (scratch, *untouched)]
-        self._data_in_memory = shared_memory_folders()
         self._opened_folders: dict[tuple[int, int], str] = {}  # by device and inode
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
@@ -118,7 +117,7 @@ class Layers:
         return self._is_system(real) or is_inside(real, self._untouched)
 
     def _is_system(self, real: str) -> bool:
-        return is_inside(real, SYSTEM_FOLDERS) and not is_inside(real, self._data_in_memory)
+        return is_inside(real, SYSTEM_FOLDERS) and not is_inside(real, [SHARED_MEMORY])
 
     def _untouched_path(self, path: Any, dir_fd: int | None, follow: bool) -> Any:
         return (self._has_links() and self._absolute(path, dir_fd, follow)) or path
