@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import detsan
+from detsan.cli import app
 
 RELEASED = Path(__file__).parent / "released_run"
 RUN, IMAGES = RELEASED / "run", RELEASED / "data" / "images"
@@ -31,6 +32,12 @@ def test_training_keeps_another_programs_files(tmp_path, name, resume):
     (tmp_path / name).write_text('{"format": 1}')
     options = {"model": "yolov3", "out": tmp_path, "resume": resume}
     assert_refused(tmp_path, lambda: detsan.train(RELEASED / "data", **options))
+
+
+def test_a_report_in_place_of_the_runs_findings_does_not_empty_them(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    words = ["train", RELEASED / "data", "--out", run, "--report", run / "findings.json"]
+    assert_refused(run, lambda: app(list(map(str, words))), "already holds a run")
 
 
 def test_resuming_without_the_last_checkpoint_keeps_the_best(tmp_path):

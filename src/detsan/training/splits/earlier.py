@@ -15,6 +15,8 @@ from detsan.training.settings import RunSettings
 from detsan.training.splits.stored import Entry, RunImages, decode_split, locate
 from detsan.training.storage.run_folder import RunFolder
 
+_IF_UNCHANGED = "it is right only if no image was"
+
 
 class SplitUnknownError(DetsanError):
     """A run did not store its split, and its dataset has changed, so its seed gives another."""
@@ -74,9 +76,7 @@ class EarlierRun:
             return images
         remark = "this run did not store its split, so it is drawn again from the run's seed"
         if not (self.folder and sizes):
-            return replace(
-                images, remark=f"{remark}: it is right only if no image was added or removed"
-            )
+            return replace(images, remark=f"{remark}: {_IF_UNCHANGED} added, removed or renamed")
         count = len(split.train) + len(split.validation)
         if count > sum(sizes):
             added = _newest(dataset, split, count - sum(sizes), self.folder.settings)
@@ -88,6 +88,7 @@ class EarlierRun:
                 f"them, and {dataset.root} has changed since. The run had {sum(sizes):,} images, "
                 f"and there are now {count:,}. Restore the dataset"
             )
+        remark += f": {_IF_UNCHANGED} renamed or replaced"
         return RunImages(split.train, split.validation, remark=remark)
 
 
