@@ -198,3 +198,19 @@ def test_real_labels_without_images_are_left_out():
     repair = detsan.fix(real_data("coco_yolo_48"), diff=True, select=["image-missing"])
     assert [change.location.file[-7:] for change in repair.changes] == ["656.txt", "659.txt"]
     assert not repair.errors
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.heic"])
+def test_an_image_in_a_format_that_is_not_read_keeps_its_labels(source, repaired, name):
+    write_yolo(source, {"train/a": ROW, "train/b": ROW})
+    (source / "images/train/a.jpg").unlink()
+    write(source / "images/train" / name, b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    copy = repaired(source)
+    assert (copy.touched, copy.left) == ([], ["image-unreadable"])
+
+
+def test_an_image_without_permission_stops_the_copy(source, tmp_path, monkeypatch):
+    write_yolo(source, {"train/a": ROW, "train/b": ROW})
+    monkeypatch.setattr("os.access", lambda path, _: not str(path).endswith("a.jpg"))
+    with pytest.raises(detsan.DetsanError, match=r"a\.jpg: Permission denied"):
+        detsan.fix(source, out=tmp_path / "out")

@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
     *(".ppm", ".pgm", ".jp2", ".mpo", ".avif"),
 )
+OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".dng", ".jxl", ".exr", ".dcm")  # not read
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir")
 
 

@@ -74,13 +74,14 @@ class Inventory:
         return replace(dataset, root=root, images=images, sources=places(dataset.sources))
 
     def copy_to(self, root: Path, *, link: bool) -> list[str]:
-        """Copy or link the files, and return their paths. Unreadable images are skipped."""
+        """Copy or link the files, and return their paths."""
         for folder in {*self.folders, *map(folder_of, (*self.files, *self.placeholders))}:
             (root / folder).mkdir(parents=True, exist_ok=True)
         for file in self.placeholders:
             (root / file).write_text(_PLACEHOLDER)
-        copied = [file for file, path in self.files.items() if _copy(path, root / file, link)]
-        return [*copied, *self.placeholders]
+        for file, path in self.files.items():
+            _copy(path, root / file, link)
+        return [*self.files, *self.placeholders]
 
 
 class Placement:
@@ -211,17 +212,14 @@ def _walk(folder: Path, boundary: Boundary, above: frozenset[str] = frozenset())
             yield path
 
 
-def _copy(path: Path, target: Path, link: bool) -> bool:
+def _copy(path: Path, target: Path, link: bool) -> None:
     if not os.access(path, os.R_OK):
-        if is_image_name(path.name):
-            return False
         raise DetsanError(f"cannot read {path}: Permission denied")
     # On Windows, most users cannot create links.
     if link and os.name != "nt":
         target.symlink_to(path)
     else:
         shutil.copyfile(path, target)
-    return True
 
 
 def _absolute(path: Path) -> Path:

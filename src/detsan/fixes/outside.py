@@ -84,7 +84,7 @@ def holds_image(path: Path) -> bool:
     try:
         DEFAULT_CONVERSION.header(path)
     except UnreadableImageError as error:
-        return error.is_past_limit
+        return error.may_be_valid
     return True
 
 

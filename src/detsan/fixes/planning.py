@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from detsan.datasets.images.limits import is_past_limit
+from detsan.datasets.images.failures import may_be_valid
 from detsan.findings import Finding, Policy, counted
 from detsan.fixes.context import FixContext
 from detsan.fixes.edits import Fix
@@ -71,7 +71,7 @@ def _record_fixes(context: FixContext, policy: Policy) -> Iterator[Iterable[Fix]
         image = image_of(finding)
         # Here the mask is unreadable. Without it, the image's objects would count as background.
         if finding.rule == "image-unreadable" and image is not None:
-            if not is_past_limit(finding.why):
+            if not may_be_valid(finding.why):
                 yield [context.leave_out(finding.rule, finding.message, image)]
         else:
             yield context.editor.fix_record(finding)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from detsan.datasets.images.limits import is_past_limit
+from detsan.datasets.images.failures import may_be_valid
 from detsan.fixes.context import FixContext, Fixer, rows_of
 from detsan.fixes.edits import Fix, Move, Rewrite
 from detsan.fixes.geometry import boxes_to_write
@@ -33,7 +33,7 @@ def leave_out_images(context: FixContext, fault: Fault) -> Iterator[Fix]:
 
 
 def _leave_out_corrupt(context: FixContext, fault: Fault) -> Iterator[Fix]:
-    return iter(()) if is_past_limit(fault.defect.why) else leave_out_images(context, fault)
+    return iter(()) if may_be_valid(fault.defect.why) else leave_out_images(context, fault)
 
 
 def _clip(context: FixContext, fault: Fault) -> Iterator[Fix]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.images.limits import PAST_LIMIT
+from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.images.orientation import annotated_size
 from detsan.datasets.pixels import Header
 from detsan.errors import DetsanError
@@ -18,11 +18,13 @@ from detsan.targets.objects import Flags, Floats, Integers, to_xyxy
 def check_images(dataset: Dataset, probes: Probes) -> Iterator[Fault]:
     each = probes.of_image
     for rule in ("image-missing", "image-unreadable", "image-range"):
-        rows = np.flatnonzero([probe.rule == rule and not probe.is_past_limit for probe in each])
+        rows = np.flatnonzero([probe.rule == rule and not probe.may_be_valid for probe in each])
         defect = Defect(rule, rows, lambda row: each[row].message)
         yield Fault(defect, "images").as_error_if_left_out()
-    rows = np.flatnonzero([probe.is_past_limit for probe in each])
-    yield Fault(Defect("image-unreadable", rows, lambda r: each[r].message, **PAST_LIMIT), "images")
+    rows = np.flatnonzero([probe.may_be_valid for probe in each])
+    yield Fault(
+        Defect("image-unreadable", rows, lambda r: each[r].message, **MAY_BE_VALID), "images"
+    )
     yield _missing_channels(dataset, probes)
     yield _unread("image-stack", probes, probes.conversion.unread_planes)
     yield _unread("image-channels-unused", probes, probes.conversion.unread_channels)

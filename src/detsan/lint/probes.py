@@ -37,7 +37,7 @@ class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
     is_jpeg: bool = False  # if so, it is shrunk while it is decoded
     rule: str | None = None  # the rule it breaks, if it cannot be used
     message: str = ""
-    is_past_limit: bool = False
+    may_be_valid: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _probe(path: str, conversion: PixelConversion, cache: FileCache[Probe] | Non
             cache.put(path, status, probe)
     except UnreadableImageError as error:
         message = f"{name_of(path)} cannot be read: {error.reason}"
-        return Probe(rule="image-unreadable", message=message, is_past_limit=error.is_past_limit)
+        return Probe(rule="image-unreadable", message=message, may_be_valid=error.may_be_valid)
     return probe
 
 

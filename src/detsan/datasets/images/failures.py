@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from detsan.errors import DetsanError
 
@@ -22,9 +23,20 @@ _NO_DECODER = re.compile(r"decoder \w+ not available|could not import|No codec a
 _CORRUPT_OR_NO_MEMORY = re.compile(r"broken data|decoder (error|object)|^-2$|failed to", re.I)
 _DECODER_COPIES = 4  # OpenJPEG holds each 8-bit value in 32 bits
 
+# The fields of a finding about a file that is past a limit, or in a format that is not read.
+MAY_BE_VALID: dict[str, Any] = {
+    "why": "The file may be valid, but detsan can neither check it nor train on it.",
+    "help": "Save it as PNG, JPEG or TIFF, in tiles or single planes if it is too large.",
+}
+
 
 class MachineError(DetsanError):
     """This machine cannot read a file that may be valid, so nothing may leave the file out."""
+
+
+def may_be_valid(why: str) -> bool:
+    """Tell from its `why` whether an `image-unreadable` finding has the fields `MAY_BE_VALID`."""
+    return bool(why == MAY_BE_VALID["why"])
 
 
 def missing_codec(path: Path | str, verb: str = "read") -> MachineError:

@@ -1,6 +1,7 @@
 """Opens image files within the limits, and says why one cannot be read."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,15 +19,22 @@ from detsan.errors import DetsanError
 
 _MAX_WEBP_PIXELS = 16_383**2
 _TIFF_YCBCR, _TIFF_JPEG = 6, 7
+_OTHER_FORMATS = {
+    "HEIC": rb"....ftyp(he|mif1|msf1)",
+    "JPEG XL": rb"\xff\x0a|....JXL ",
+    "OpenEXR": rb"v/1\x01",
+    "NumPy": rb"\x93NUMPY",
+    "DICOM": rb".{128}DICM",
+}
 _IS_BEFORE_PILLOW_11_3 = tuple(map(int, PIL.__version__.split(".")[:2])) < (11, 3)
 
 
 class UnreadableImageError(DetsanError):
-    """The file is at fault, or past a limit. If the machine is at fault, see `MachineError`."""
+    """The file is at fault, unless it `may_be_valid`. For the machine, see `MachineError`."""
 
-    def __init__(self, path: Path, reason: str, is_past_limit: bool = False) -> None:
-        super().__init__(path, reason, is_past_limit)
-        self.path, self.reason, self.is_past_limit = path, reason, is_past_limit
+    def __init__(self, path: Path, reason: str, may_be_valid: bool = False) -> None:
+        super().__init__(path, reason, may_be_valid)
+        self.path, self.reason, self.may_be_valid = path, reason, may_be_valid
 
     def __str__(self) -> str:
         return f"cannot read {self.path}: {self.reason}"
@@ -107,11 +115,9 @@ def reading(path: Path | str) -> Iterator[None]:
     except (UnreadableImageError, MachineError):
         raise
     except Image.DecompressionBombError as error:
-        raise UnreadableImageError(
-            Path(path), limits.TOO_MANY_PIXELS, is_past_limit=True
-        ) from error
+        raise UnreadableImageError(Path(path), limits.TOO_MANY_PIXELS, may_be_valid=True) from error
     except limits.LimitError as error:
-        raise UnreadableImageError(Path(path), str(error), is_past_limit=True) from error
+        raise UnreadableImageError(Path(path), str(error), may_be_valid=True) from error
     except Exception as error:  # the decoders share no base class
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UnreadableImageError(Path(path), reason) from error
@@ -167,14 +173,17 @@ def _decoded_bytes(image: Image.Image) -> int:
 
 def _unidentified(path: Path) -> DetsanError:
     with open(path, "rb") as file:
-        head = file.read(32)
+        head = file.read(132)
     for name, signature in (("WebP", b"WEBP"), ("AVIF", b"avif")):
         if head[8:12] == signature and not _can_open(name.upper(), head):
             return MachineError(f"to read {path}, install a Pillow that supports {name}")
     if head.startswith(b"version https://git-lfs"):
         return UnreadableImageError(path, "it is a Git LFS pointer; run git lfs pull")
     if head.startswith(tiff.SIGNATURES):
-        return UnreadableImageError(path, "it is a kind of TIFF that Pillow cannot read")
+        return UnreadableImageError(path, "it is a kind of TIFF that Pillow cannot read", True)
+    for name, start in _OTHER_FORMATS.items():
+        if re.match(start, head, re.DOTALL):
+            return UnreadableImageError(path, f"detsan does not read {name} files", True)
     return UnreadableImageError(path, "it is not an image" if head else "it is empty")
 
 

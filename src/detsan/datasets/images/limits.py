@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from PIL import Image
 
@@ -15,12 +14,6 @@ MAX_PAGES = 100_000
 MAX_LOOSE_PAGES = 1000  # tifffile compares those that are not one stack pair by pair
 TOO_MANY_PIXELS = f"it exceeds the limit of {MAX_PIXELS:,} pixels"
 
-# The fields of a finding about a file that is past a limit.
-PAST_LIMIT: dict[str, Any] = {
-    "why": "The file may be valid, but detsan can neither check it nor train on it.",
-    "help": "Cut it into tiles or single planes. If it should be small, download it again.",
-}
-
 _ANY_EXPANSION_BYTES = 256 * MEBIBYTE
 _HUGE_BYTES = 128 * MEBIBYTE
 _ONE_HUGE_IMAGE = threading.RLock()
@@ -28,11 +21,6 @@ _ONE_HUGE_IMAGE = threading.RLock()
 
 class LimitError(ValueError):
     """A file, which may be valid, is past a limit."""
-
-
-def is_past_limit(why: str) -> bool:
-    """Tell from its `why` whether an `image-unreadable` finding is about a limit."""
-    return bool(why == PAST_LIMIT["why"])
 
 
 def require_size(height: int, width: int) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detsan.datasets.images.files import opened_mask, opened_tiff
+from detsan.datasets.images.limits import LimitError
 from detsan.datasets.masks.regions import Regions
 from detsan.targets.objects import Integers
 
@@ -97,7 +98,7 @@ def _colour_ids(values: IdMap) -> IdMap:
     """Return the ids of (H, W, C) values, which are grey or RGB, perhaps with alpha."""
     channels = list(np.moveaxis(values, 2, 0))
     if len(channels) > 4:
-        raise ValueError(f"it has {len(channels)} channels, and a mask has at most 4")
+        raise LimitError(f"it has {len(channels)} channels, and a mask has at most 4")
     alpha = channels.pop() if len(channels) in (2, 4) else None
     if alpha is not None and (alpha.all() or not alpha.any()):
         alpha = None
@@ -114,7 +115,7 @@ def _colour_ids(values: IdMap) -> IdMap:
 def _deep_ids(rgb: IdMap) -> IdMap:
     """Return one id per 16-bit colour. An 8-bit colour that was saved with 16 keeps its id."""
     if rgb.min() < 0 or rgb.max() > 65535:
-        raise ValueError("its colors have more than 16 bits")
+        raise LimitError("its colors have more than 16 bits")
     rgb = rgb.astype(np.uint16, copy=False)
     ids = _packed(rgb, 16)
     np.copyto(ids, _packed(rgb >> 8, 8), where=~(rgb % 257).any(2))

@@ -14,8 +14,9 @@ import msgspec
 
 from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing
+from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.images.files import UnreadableImageError
-from detsan.datasets.images.limits import PAST_LIMIT, LimitError
+from detsan.datasets.images.limits import LimitError
 from detsan.datasets.images.threads import in_threads
 from detsan.datasets.masks import id_maps
 from detsan.datasets.masks.layout import find_layout
@@ -50,7 +51,7 @@ class _MaskFile:
     shapes: list[_Shape] = field(default_factory=list)
     blob_counts: list[int] = field(default_factory=list)  # per shape; only without --masks
     problem: tuple[str, str, Severity] | None = None  # rule, message and severity
-    is_past_limit: bool = False
+    may_be_valid: bool = False
 
 
 def find_masks(listing: Listing) -> list[str]:
@@ -86,12 +87,12 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
     try:
         return _find_shapes(root, file, reading, one_object)
     except UnreadableImageError as error:
-        reason, is_past_limit = error.reason, error.is_past_limit
+        reason, may_be_valid = error.reason, error.may_be_valid
     except LimitError as error:
-        reason, is_past_limit = str(error), True
+        reason, may_be_valid = str(error), True
     message = f"the mask cannot be read: {reason}"
     return _MaskFile(
-        file, problem=("image-unreadable", message, "error"), is_past_limit=is_past_limit
+        file, problem=("image-unreadable", message, "error"), may_be_valid=may_be_valid
     )
 
 
@@ -146,7 +147,7 @@ def _add_files(
             mask.problem, mask.shapes = ("mask-size-mismatch", message, "error"), []
         if mask.problem:
             rule, message, severity = mask.problem
-            texts = PAST_LIMIT if mask.is_past_limit else {}
+            texts = MAY_BE_VALID if mask.may_be_valid else {}
             builder.report(rule, message, mask.file, image=image, severity=severity, **texts)
             has_problem |= severity != "note"
         for position, shape in enumerate(mask.shapes):

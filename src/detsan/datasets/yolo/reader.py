@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -12,6 +12,7 @@ from detsan.datasets import text
 from detsan.datasets.builder import Builder
 from detsan.datasets.folders import (
     IMAGE_SUFFIXES,
+    OTHER_IMAGE_SUFFIXES,
     Listing,
     as_posix,
     folder_of,
@@ -20,6 +21,7 @@ from detsan.datasets.folders import (
     stem_of,
     walk,
 )
+from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.matching import (
     ANNOTATION_FOLDER,
     folder_key,
@@ -129,7 +131,7 @@ def _read(listing: Listing, config: Config) -> Dataset:
     folders |= {listing.relative(place) for _, place in places}
     if not places:
         folders |= set(filter(_is_label_folder, set(map(folder_of, label_files))))
-    _report_orphans(builder, sorted(set(label_files) - set(pairs.values())), folders)
+    _report_orphans(builder, listing, sorted(set(label_files) - set(pairs.values())), folders)
     used = {record.category_id for record in builder.records if record.category_id >= 0}
     names = config.names or find_names(listing) or {number: str(number) for number in used}
     _report_names(builder, listing, config)
@@ -236,15 +238,28 @@ def _add_unlisted_images(builder: Builder, listing: Listing, images: list[str]) 
     assign_splits(builder, listing)
 
 
-def _report_orphans(builder: Builder, unpaired: list[str], folders: set[str]) -> None:
+def _report_orphans(
+    builder: Builder, listing: Listing, unpaired: list[str], folders: set[str]
+) -> None:
     """Report label files with no image, in the dataset's folders or the matching label folders."""
     keys = set(map(folder_key, folders))
     # A second file for one image is passed over, and reported as that.
-    images = {(folder_key(folder_of(image.file)), stem_of(image.file)) for image in builder.images}
+    images = {_place_of(image.file) for image in builder.images}
+    unread = {_place_of(file): file for file in listing.with_suffix(*OTHER_IMAGE_SUFFIXES)}
     for file in unpaired:
-        key = folder_key(folder_of(file))
-        if key in keys and (key, stem_of(file)) not in images and _holds_labels(builder, file):
+        place = _place_of(file)
+        if place[0] not in keys or place in images or not _holds_labels(builder, file):
+            continue
+        if image := unread.get(place):
+            message = f"{name_of(image)} has labels, but detsan does not read its format"
+            builder.report("image-unreadable", message, file, **MAY_BE_VALID)
+        else:
             builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)
+
+
+def _place_of(file: str) -> tuple[Hashable, str]:
+    """Return what an image and its label file have in common."""
+    return folder_key(folder_of(file)), stem_of(file)
 
 
 def _is_label_folder(folder: str) -> bool:

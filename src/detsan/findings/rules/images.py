@@ -27,7 +27,7 @@ RULES = (
     Rule(
         "image-unreadable",
         "error",
-        summary="An image is empty, truncated, not an image, or past a size limit.",
+        summary="An image is empty, truncated, past a size limit, or not in a format that is read.",
         why="A loader crashes on it, often after hours, with an error that does not name the file.",
         help="Download the file again, or remove it with its annotations.",
         example="OSError: image file is truncated",
