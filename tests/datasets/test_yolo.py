@@ -155,3 +155,10 @@ def test_every_declared_class_counts_up_to_a_stated_limit(tmp_path):
     write(tmp_path / "data.yaml", "train: images\nnc: 99999999999")
     (finding,) = read_dataset(tmp_path).findings
     assert finding.message.endswith("99,999,999,999 classes, and the limit is 1,000,000")
+
+
+@pytest.mark.parametrize("names", ["[ve\u0301lo]", "obj.names"])
+def test_accents_in_names_are_composed(tmp_path, names):
+    write_yolo(tmp_path, {"train/a": ROW}, f"train: images/train\nnames: {names}\n")
+    write(tmp_path / "obj.names", "ve\u0301lo\n")
+    assert read_dataset(tmp_path).class_names == ("v\xe9lo",)

@@ -202,6 +202,8 @@ def test_each_file_keeps_its_objects_of_a_shared_image(
     assert found.count("split-leak") == 1
     assert found.count("box-degenerate") == (FLAT in in_train + in_val)
     assert ("annotation-unread" in found) == (sorted(in_train) != sorted(in_val))
+    for_training = read_dataset(source)
+    assert sorted(for_training.objects.boxes[for_training.objects_of(0)].tolist()) == sorted(in_val)
     copy = repaired(source)
     assert [boxes_in(copy.root / f"{split}.json") for split in ("train", "val")] == expected
     assert "a.jpg" in copy.files
@@ -229,3 +231,4 @@ def test_csv_keeps_both_versions_of_a_shared_image(source, tmp_path):
     assert boxes_in(tmp_path / "out/annotations/instances_val.json") == [[5, 2, 6, 9]]
     for_training = read_dataset(source)
     assert (len(for_training.images), for_training.findings[0].severity) == (1, "warning")
+    assert for_training.objects.boxes.tolist() == [[5, 2, 11, 11]]

@@ -103,15 +103,27 @@ class Builder:
             self._splits[split].add(row)
         return row
 
-    def report_versions(self, image: int, first_file: str, file: str) -> None:
-        """Report that two files give an image different objects."""
+    def forget_annotations(self, images: Sequence[int]) -> None:
+        """Remove the objects and sizes of these images, so that another file can give them."""
+        if not (forgotten := set(images)):
+            return
+        for image in images:
+            self.images[image] = ImageRecord(self.images[image].file)
+        self.records = [record for record in self.records if record.image not in forgotten]
+        blocks, self.blocks = self.blocks, []
+        for columns, masks in blocks:
+            self.add_objects(columns, masks, np.flatnonzero(~np.isin(columns["image"], images)))
+
+    def report_versions(self, image: int, file: str) -> None:
+        """Report that a second file gives an image other objects."""
+        first_file = self.sources[self.images[image].source]
         self.report(
             "annotation-unread",
             f"{first_file} and {file} give {name_of(self.images[image].file)} different objects",
             file,
             image=image,
             severity="warning",
-            why="`detsan train` and `detsan evaluate` use only the first objects that they read.",
+            why="`detsan train` and `detsan evaluate` use only one set, which is val's if any.",
             help="Keep the image in one of the files, or give it the same objects in both.",
             evidence={"cause": "versions"},
         )

@@ -36,7 +36,7 @@ def read_dataset(
     foreground blob). The default is instances, with a finding if that looks wrong.
 
     The files of two splits may annotate one image differently. With `every_version`, it then has a
-    row for each. Otherwise it keeps the objects of the first.
+    row for each. Otherwise it has the objects of val, or else the first that were read.
 
     Unreadable records become `Dataset.findings`. Raises DetsanError if the path is not exactly one
     detection dataset.

@@ -25,13 +25,14 @@ def skipped_images(dataset: Dataset, size_hw: Integers) -> Iterator[Fault]:
 
     small = read[size_hw[read].min(1) < MIN_IMAGE_SIDE]
     yield Fault(Defect("image-too-small", small, describe_size), "images")
-    yield Fault(_wrong_formats(dataset, read, why_skipped), "images")
+    paths = {row: dataset.image_path(row) for row in read.tolist()}
+    yield Fault(_wrong_formats(paths, why_skipped), "images")
     # A note, since such images are usual in science, and `detsan train` reads them in full.
     advice = "To train with Ultralytics, save the image with 8 bits and up to three channels."
-    deep = replace(_wrong_formats(dataset, read, why_undecodable), severity="note", help=advice)
+    deep = replace(_wrong_formats(paths, why_undecodable), severity="note", help=advice)
     yield Fault(deep, "images")
 
 
-def _wrong_formats(dataset: Dataset, images: Integers, why: Callable[[Path], str]) -> Defect:
-    reasons = {row: text for row in images.tolist() if (text := why(dataset.image_path(row)))}
+def _wrong_formats(paths: dict[int, Path], why: Callable[[Path], str]) -> Defect:
+    reasons = {row: text for row, path in paths.items() if (text := why(path))}
     return Defect("image-format", np.array(list(reasons), np.int64), reasons.__getitem__)

@@ -84,10 +84,13 @@ class FileReader:
         builder, images, rows = self._builder, list(self._repeated), {}
         earlier, own = versions_of(images, builder.blocks), versions_of(images, [(columns, masks)])
         broken = {self._image_of_broken(b) for b in self._document.annotations.broken.values()}
+        different = [image for image in images if own[image].objects != earlier[image].objects]
+        for image in different:
+            builder.report_versions(image, self._file)
+        if self._split == "val" and not builder.every_version:  # they are used only for validation
+            builder.forget_annotations(different)
         for image, entry in self._repeated.items():
             first, split = builder.images[image], self._split_of(image)
-            if own[image].objects != earlier[image].objects:
-                builder.report_versions(image, builder.sources[first.source], self._file)
             has_same_size = all(
                 new == old or not (new or old > 0)
                 for new, old in zip((entry.height, entry.width), first.size_hw, strict=True)

@@ -104,6 +104,7 @@ class _Filler:
         files, split = [sheet.image for sheet in sheets], None
         if not self._traits.file_per_image:
             files, split = _locate_images(listing, sheets, file), split_of_source(file)
+        for_validation: dict[int, Sheet] = {}  # these replace the objects that train gave
         for sheet, image_file in zip(sheets, files, strict=True):
             own_split = split_named([sheet.subset]) or split
             image = builder.add_image(image_file)
@@ -115,11 +116,16 @@ class _Filler:
             elif sheet != first and (file == first_file or own_split in (None, first_split)):
                 self._reject_second(first_file, file, image)
             elif sheet != first:
-                builder.report_versions(image, first_file, file)
+                builder.report_versions(image, file)
                 if builder.every_version:
                     self._add_objects(builder.add_version(image, own_split), source, sheet)
                     continue
+                if own_split == "val":
+                    for_validation[image] = sheet
             builder.add_image(image_file, own_split)
+        builder.forget_annotations(list(for_validation))
+        for image, sheet in for_validation.items():
+            self._add_objects(image, source, sheet)
 
     def _add_objects(self, image: int, source: int, sheet: Sheet) -> None:
         builder = self._builder

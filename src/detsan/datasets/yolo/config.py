@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import yaml
 
@@ -208,7 +209,7 @@ def _names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
                     "must give `names` as a list of names, or map 0, 1, ... to names; "
                     f"its entry {number} does not",
                 )
-        return {int(number): name or str(number) for number, name in entries.items()}
+        return {int(n): normalize("NFC", name or str(n)) for n, name in entries.items()}
     count = whole_number(settings.get("nc") or settings.get("classes")) or 0
     if count > _MAX_CLASSES:
         problem = f"declares {count:,} classes, and the limit is {_MAX_CLASSES:,}"
@@ -229,4 +230,5 @@ def _whole_numbers(value: Any) -> list[int]:
 
 
 def _read_names(path: Path) -> dict[int, str]:
-    return dict(enumerate(filter(None, map(str.strip, text.read_text(path).split("\n")))))
+    lines = normalize("NFC", text.read_text(path)).split("\n")
+    return dict(enumerate(filter(None, map(str.strip, lines))))
