@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -118,6 +120,21 @@ def test_another_dataset_with_the_same_names_is_evaluated_whole(trained, tmp_pat
             file.rename(file.with_stem(f"{number:03}"))
     chosen, _ = evaluated_images(*load(tmp_path), None, read_earlier_run(trained.folder))
     assert (len(chosen.validation), chosen.note) == (20, "")
+
+
+@pytest.mark.parametrize(("new", "evaluated"), [(0, 1), (5, 6)])
+def test_one_held_image_in_the_runs_folder_does_not_hide_another_set(
+    trained, data, held, new, evaluated
+):
+    for file in data.rglob("???.*"):
+        if file.stem != Path(held[0]).stem:
+            file.unlink()
+    for number in range(new):
+        add_square(data, 101 + number)
+    earlier = read_earlier_run(trained.folder)
+    settings = msgspec.structs.replace(earlier.settings, dataset=str(data.resolve()))
+    chosen, is_own = evaluated_images(*load(data), None, replace(earlier, settings=settings))
+    assert (len(chosen.validation), is_own) == (evaluated, not new)
 
 
 def test_training_images_among_the_evaluated_are_counted(trained, data):

@@ -86,8 +86,10 @@ def evaluated_images(
         return Split(rows[:0], rows), False
     seen = np.intersect1d(rows, run.train)
     new = np.setdiff1d(rows, np.union1d(run.train, run.validation))
-    # Elsewhere, it is the run's dataset if most of its validation images are there.
-    needed = 0 if earlier.is_at(dataset) else sum(entry.is_validation for entry in run.missing)
+    # It is the run's dataset if most of the run's validation images are there. In the run's own
+    # folder one is enough, unless most images are new: that is another annotation file.
+    is_remainder = earlier.is_at(dataset) and len(run.train) + len(run.validation) >= len(new)
+    needed = 0 if is_remainder else sum(entry.is_validation for entry in run.missing)
     is_run_dataset = name is None and len(run.validation) > needed
     notes = _changes(subset, run) if is_run_dataset else [run.remark]
     if is_run_dataset and (earlier.is_at(dataset) or len(seen)):
