@@ -11,6 +11,7 @@ import typer.core
 from detsan import DetsanError, Report, cli
 from detsan.api import evaluate, export, predict, watching
 from detsan.launcher.crashes import crash_entry
+from detsan.launcher.merge import merge_entries
 from detsan.runtime.journal import ProcessRecord
 from detsan.runtime.ownership import owner_of
 
@@ -127,3 +128,9 @@ def test_a_crash_on_windows_is_told_from_an_exception_that_was_handled(cause):
 )
 def test_a_console_script_is_not_the_users_code(file, owner):
     assert owner_of(file) == owner
+
+
+def test_an_access_violation_that_windows_lets_the_script_handle_is_no_crash():
+    process = ProcessRecord(crash="Windows fatal exception: access violation\n\n")
+    assert not merge_entries([process], 0)
+    assert len(merge_entries([process], 0xC0000005)) == 1

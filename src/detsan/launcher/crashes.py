@@ -16,13 +16,16 @@ _CAUSE = re.compile(
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
-def crash_entry(process: ProcessRecord, secondary: list[Finding]) -> Entry | None:
+def crash_entry(
+    process: ProcessRecord, secondary: list[Finding], status: int | None = None
+) -> Entry | None:
     """The finding for a crashed process, or None if it did not crash.
 
     `secondary` holds the errors of other processes that lost their connection to this one.
+    `status` is the command's, once it has ended.
     """
     cause = next(reversed(list(_CAUSE.finditer(process.crash))), None)
-    if not cause:
+    if not cause or (status == 0 and cause[0].startswith("Windows")):  # it was handled
         return None
     # A native thread has no Python frames; use those of the main thread, which is listed last.
     threads = process.crash[cause.end() :].split("\n\n")

@@ -21,7 +21,9 @@ def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> 
     found = [
         (entry, process)
         for process in processes
-        for entry in filter(None, [*process.entries.values(), crash_entry(process, secondary)])
+        for entry in filter(
+            None, [*process.entries.values(), crash_entry(process, secondary, status)]
+        )
     ]
     entries = [as_handled(e, p) if is_handled(p, status) else e for e, p in found]
     if status and secondary and not _has_cause(entries):  # the parent noticed the failure late
