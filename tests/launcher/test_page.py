@@ -71,6 +71,7 @@ class Page:
 
 def watched(action, processes=1):
     settings, folder = Settings(previews=True), SharedFolder.create()
+    Path(MARKUP).touch()  # the title shows only the arguments that are files
     with writer.RunPage(Path("run.html"), ["train.py", MARKUP], folder, settings) as page:
         for _ in range(processes):
             session = Session(settings, Journal(folder))

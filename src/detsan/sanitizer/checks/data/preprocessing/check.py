@@ -1,5 +1,6 @@
 """Sampling a model's input in training and in evaluation, and comparing the two."""
 
+import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -79,6 +80,7 @@ class _Look:
     pixels: list[Tensor] = field(default_factory=list)
     sizes_hw: list[tuple[int, ...]] = field(default_factory=list)
     convolved_hw: tuple[int, ...] | None = None
+    lock: threading.RLock = field(default_factory=threading.RLock)  # replicas run in threads
 
 
 @dataclass
@@ -127,7 +129,8 @@ class PreprocessingCheck(Check):
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._looks and (look := self.engine.state.scratch(_Loop).look):
             if id(module) in look.parts:
-                self._take_images(look, module, (args, kwargs))
+                with look.lock:
+                    self._take_images(look, module, (args, kwargs))
             if id(module) == look.convolution and args and isinstance(args[0], Tensor):
                 look.convolved_hw = look.convolved_hw or tuple(args[0].shape[-2:])
 
