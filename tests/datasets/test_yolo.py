@@ -162,3 +162,17 @@ def test_accents_in_names_are_composed(tmp_path, names):
     write_yolo(tmp_path, {"train/a": ROW}, f"train: images/train\nnames: {names}\n")
     write(tmp_path / "obj.names", "ve\u0301lo\n")
     assert read_dataset(tmp_path).class_names == ("v\xe9lo",)
+
+
+def test_a_config_may_merge_shared_settings(tmp_path):
+    for split in "train", "val":
+        photo(
+            tmp_path / "images" / split / "a.jpg",
+        )
+        write(tmp_path / "labels" / split / "a.txt", ROW)
+    shared = "shared: &shared {val: images/val, names: [cat], train: elsewhere}"
+    dataset = read_dataset(
+        write(tmp_path / "data.yaml", f"{shared}\n<<: *shared\ntrain: images/train")
+    )
+    assert (list(dataset.class_names), sorted(dataset.splits)) == (["cat"], ["train", "val"])
+    assert not [*dataset.findings, *dataset.compatibility]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -170,6 +171,9 @@ def _yaml_settings(path: Path) -> dict[str, Any]:
         raise text.UnreadableFileError(path, f"is not valid YAML: {problem}", line) from error
     if not isinstance(settings, dict):
         raise text.UnreadableFileError(path, NO_DATASET)
+    merged = settings.pop("<<", [])  # this loader leaves merge keys to us
+    tables = [settings, *(merged if isinstance(merged, list) else [merged])]
+    settings = ChainMap(*(table for table in tables if isinstance(table, dict)))
     return {key.strip(): value for key, value in settings.items()}
 
 
