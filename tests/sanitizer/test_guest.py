@@ -355,3 +355,21 @@ def test_a_rerun_draws_the_same_numbers_on_an_apple_gpu(monkeypatch):
     state, first = RandomState.now(), torch.rand(4, generator=generator)
     state.restore()
     assert torch.rand(4, generator=generator).equal(first)
+
+
+def test_a_busy_thread_does_not_make_the_scripts_frames_outlive_their_calls():
+    def train():
+        local, model = torch.ones(1), torch.nn.Linear(1, 1)
+        for _ in range(20):
+            model(torch.ones(1)).sum().backward()
+        return weakref.ref(local)
+
+    lock, alive = threading.Lock(), []
+    with lock:
+        threading.Thread(target=lambda: lock.acquire()).start()  # not in a module known to wait
+        gc.disable()
+        try:
+            watch(lambda: alive.append(train()() is not None))
+        finally:
+            gc.enable()
+    assert alive == [False]

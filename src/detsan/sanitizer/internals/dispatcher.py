@@ -184,9 +184,9 @@ class Kernels:
 
 
 def _other_threads_wait() -> bool:
-    own = threading.get_ident()
-    others = (frame for thread, frame in sys._current_frames().items() if thread != own)
-    return all(frame.f_globals.get("__name__") in _WAITING_MODULES for frame in others)
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle through it would keep the script's locals alive
+    return all(frame.f_globals.get("__name__") in _WAITING_MODULES for frame in frames.values())
 
 
 def _can_redispatch() -> bool:
