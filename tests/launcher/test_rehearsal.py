@@ -1,7 +1,16 @@
+import itertools
 import os
+from contextlib import suppress
 
 import pytest
+import torch
 from scripts import is_blamed, only, run_script
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from detsan.runtime.settings import Settings
+from detsan.sanitizer.session import sanitize
+
+NOT_REACHED = "the code after the training loop, which the rehearsal did not reach"
 
 
 def files_in(folder):
@@ -92,6 +101,7 @@ def test_lightning_reaches_validation_and_saving_and_leaves_no_checkpoint(tmp_pa
     assert list(files_in(tmp_path)) == ["train.py"]
     assert "rehearsal" in outcome.err
     assert "no optimizer step" not in outcome.err
+    assert NOT_REACHED in outcome.err.splitlines()[-1]
 
 
 def test_a_fault_after_a_long_epoch_is_found_and_the_checkpoint_is_unharmed(tmp_path):
@@ -110,18 +120,198 @@ def test_a_fault_after_a_long_epoch_is_found_and_the_checkpoint_is_unharmed(tmp_
     assert (tmp_path / "model.pt").read_text() == "a week of training"
 
 
-def test_a_loop_that_counts_iterations_ends_with_its_short_loader(tmp_path):
+def test_a_crash_that_the_cut_caused_is_no_success_and_no_fault_of_the_script(tmp_path):
+    source = """
+        import logging, torch
+
+        model = torch.nn.Linear(1, 1)
+        batches = iter(torch.utils.data.DataLoader(torch.ones(1000, 1)))
+        try:
+            for _ in range(1000):
+                model(next(batches, None).float()).sum().backward()
+        except Exception:
+            logging.exception("training failed")
+            raise
+    """
+    outcome = run_script(tmp_path, source, "--rehearse")
+    assert outcome.status == 2
+    assert "'NoneType'" in only(outcome.report.findings, "check-failed", "note").notes[0]
+    assert "the rehearsal failed" in outcome.err.splitlines()[-1]
+    assert NOT_REACHED in outcome.err.splitlines()[-1]
+
+
+def test_the_scripts_own_stop_iteration_is_its_fault(tmp_path):
     source = """
         import torch
 
         model = torch.nn.Linear(1, 1)
-        batches = iter(torch.utils.data.DataLoader(torch.ones(10**7, 1)))
-        for _ in range(10**7):
+        batches = iter(torch.utils.data.DataLoader(torch.ones(5, 1)))
+        for _ in range(6):
             model(next(batches)).sum().backward()
     """
     outcome = run_script(tmp_path, source, "--rehearse")
-    assert (outcome.status, outcome.report.findings, outcome.report.summary["steps"]) == (0, [], 3)
-    assert "reached no validation" in outcome.err
+    assert (outcome.status, outcome.report.summary["steps"]) == (1, 5)
+    only(outcome.report.findings, "uncaught-exception")
+
+
+DATA = torch.ones(1000, 1)
+
+
+class EndlessSampler:
+    """It has a length, and all its iterators share one generator."""
+
+    def __init__(self):
+        self.indices = (index for index in itertools.cycle(range(len(DATA))))
+
+    def __iter__(self):
+        yield from self.indices
+
+    def __len__(self):
+        return len(DATA)
+
+
+class Records(IterableDataset):
+    def __iter__(self):
+        return itertools.cycle(DATA)
+
+
+LOADERS = {
+    "finite": lambda: DataLoader(DATA, 2),
+    "own finite sampler": lambda: DataLoader(DATA, 2, sampler=list(range(1000)) * 30),
+    "finite records": lambda: DataLoader(DATA, None),
+    "endless": lambda: DataLoader(DATA, batch_sampler=BatchSampler(EndlessSampler(), 2, False)),
+    "endless, a worker": lambda: DataLoader(DATA, 2, sampler=EndlessSampler(), num_workers=1),
+    "stream": lambda: DataLoader(Records(), 2),
+    "stream of records": lambda: DataLoader(Records()),
+}
+
+
+class Prefetcher:
+    def __init__(self, loader):
+        self.batches = iter(loader)
+        self.preload()
+
+    def preload(self):
+        try:
+            self.held = next(self.batches)
+        except StopIteration:
+            self.held = None
+
+    def take(self):
+        batch = self.held
+        self.preload()
+        return batch
+
+
+class Restarting:
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(loader)
+
+    def __next__(self):
+        try:
+            return next(self.batches)
+        except StopIteration:
+            self.batches = iter(self.loader)
+            return next(self.batches)
+
+
+def grouped(loader):
+    waiting = []
+    for record in loader:
+        waiting.append(record)
+        if len(waiting) == 16:
+            yield torch.stack(waiting)
+            waiting = []
+
+
+def for_loop(loader, step):
+    for batch in loader:
+        step(batch)
+
+
+def grouped_for_loop(loader, step):
+    for_loop(grouped(loader), step)
+
+
+def epochs_of_one_iterator(loader, step):
+    batches = iter(loader)
+    for _ in range(2):
+        for_loop(batches, step)
+
+
+def counted(loader, step):
+    batches = iter(loader)
+    for _ in range(20):
+        step(next(batches))
+
+
+def grouped_and_counted(loader, step):
+    counted(grouped(loader), step)
+
+
+def prefetched_until_none(loader, step):
+    batches = Prefetcher(loader)
+    while (batch := batches.take()) is not None:
+        step(batch)
+
+
+def prefetched_epochs(loader, step):
+    batches = Prefetcher(loader)
+    for _ in range(300 * len(loader)):
+        step(batches.take())
+
+
+def prefetched_and_counted(loader, step):
+    batches = Prefetcher(loader)
+    for _ in range(20):
+        step(batches.take())
+
+
+def restarted(loader, step):
+    batches = Restarting(loader)
+    for _ in range(20):
+        step(next(batches))
+
+
+@pytest.mark.parametrize(
+    ("loader", "loop", "steps", "reaches_the_end"),
+    [
+        ("finite", for_loop, 3, True),
+        ("finite", counted, 20, True),
+        ("finite", prefetched_until_none, 3, True),
+        ("finite", restarted, 6, False),
+        ("own finite sampler", prefetched_until_none, 3, True),
+        ("finite records", for_loop, 3, True),
+        ("finite records", grouped_for_loop, 3, True),
+        ("endless", for_loop, 50, True),
+        ("endless", prefetched_epochs, 101, False),  # YOLOX
+        ("endless", restarted, 20, True),  # MMEngine
+        ("endless, a worker", prefetched_and_counted, 20, True),
+        ("stream", for_loop, 3, True),
+        ("stream", epochs_of_one_iterator, 6, True),
+        ("stream", prefetched_and_counted, 20, True),
+        ("stream", prefetched_until_none, 51, True),
+        ("stream of records", grouped_and_counted, 20, True),  # Detectron2
+        ("stream of records", grouped_for_loop, 3, True),
+    ],
+)
+def test_a_loader_ends_only_where_the_script_expects_it(
+    tmp_path, loader, loop, steps, reaches_the_end
+):
+    model, has_ended = torch.nn.Linear(1, 1), False
+    with sanitize(Settings(bundles=False, scratch=str(tmp_path))) as session, suppress(SystemExit):
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+
+        def step(batch):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        loop(LOADERS[loader](), step)
+        has_ended = True
+    summary = session.report.summary
+    assert (summary["steps"], has_ended, session.report.findings) == (steps, reaches_the_end, [])
+    assert (NOT_REACHED in summary["not_seen"]) != reaches_the_end
 
 
 def test_no_write_reaches_a_real_file_through_a_link(tmp_path):
@@ -207,7 +397,9 @@ def test_accumulation_reaches_an_optimizer_step(tmp_path, kind, count, epochs):
     outcome = run_script(tmp_path, ACCUMULATING.format(kind=kind, count=count), "--rehearse")
     assert (outcome.status, outcome.report.findings) == (0, []), outcome.err
     assert outcome.out.splitlines() == epochs
-    assert "the rehearsal" not in str(outcome.report.summary["not_seen"])
+    assert [text for text in outcome.report.summary["not_seen"] if "rehearsal" in text] == [
+        NOT_REACHED
+    ]
 
 
 def test_native_writers_are_contained_and_their_files_can_be_read(tmp_path):

@@ -9,7 +9,7 @@ from detsan.findings import Finding, Report
 from detsan.launcher.children import is_handled
 from detsan.launcher.stderr import Stderr
 from detsan.logs import Scan, diagnose, read_lines
-from detsan.runtime.journal import ProcessRecord
+from detsan.runtime.journal import FAILED_REHEARSAL, ProcessRecord
 
 _UNEXPLAINED = "uncaught-exception"
 _PLACE = ("location", "origin", "stack", "phase", "epoch", "step", "rank")
@@ -32,6 +32,7 @@ def explain_failure(
     if (
         not status
         or status in STOPPED_BY_USER
+        or any(FAILED_REHEARSAL in process.entries for process in processes)
         or any(e.rule != _UNEXPLAINED for e in report.errors)
     ):
         return []

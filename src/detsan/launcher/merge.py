@@ -7,7 +7,7 @@ from detsan.findings import counted, merge_repeat
 from detsan.launcher.annotations.results import name_sources
 from detsan.launcher.children import as_handled, is_handled
 from detsan.launcher.crashes import crash_entry
-from detsan.runtime.journal import Entry, ProcessRecord
+from detsan.runtime.journal import FAILED_REHEARSAL, Entry, ProcessRecord
 
 _MAX_NAMED_FILES = 5
 
@@ -43,7 +43,11 @@ def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> 
 
 
 def _has_cause(entries: list[Entry]) -> bool:
-    return any(entry.finding.severity == "error" and not entry.is_secondary for entry in entries)
+    return any(
+        entry.key == FAILED_REHEARSAL
+        or (entry.finding.severity == "error" and not entry.is_secondary)
+        for entry in entries
+    )
 
 
 def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from detsan.runtime.descriptors import CrashFile, OpenFile
 from detsan.runtime.shared_folder import SharedFolder
 
 HELD = "held"  # the key of an error that its process is still investigating
+FAILED_REHEARSAL = "the rehearsal failed, since the script cannot run with a shortened DataLoader"
 _PARENT_VARIABLE = "DETSAN_PARENT"
 _PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
 

@@ -16,20 +16,22 @@ from detsan.runtime.ownership import owner_of
 from detsan.runtime.patches import Function, Patches
 from detsan.runtime.settings import Settings
 from detsan.sanitizer import internals
-from detsan.sanitizer.engine.rehearsal import is_end_of_epoch
+from detsan.sanitizer.engine.rehearsal import is_caused_by_cut, note_failed_cut
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.session import Session
+
+_OUR_FAILURE = 2  # the exit status when the fault is not the script's
 
 
 def watch_process(settings: Settings, journal: Journal) -> None:
     session = Session(settings, journal)
     session.start()
-    _Endings(session, rehearsing=settings.scratch is not None).install()
+    _Endings(session).install()
 
 
 class _Endings:
-    def __init__(self, session: Session, rehearsing: bool) -> None:
-        self._session, self._rehearsing = session, rehearsing
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._has_failed = self._has_ended = False
         self._latest_exit: weakref.ref[PendingExit] | None = None
 
@@ -43,7 +45,9 @@ class _Endings:
     def _fail(self, error: BaseException) -> None:
         if not self._has_failed:
             self._has_failed = True
-            if not is_end_of_epoch(error) and not self._leave_to_launcher(error):
+            if is_caused_by_cut(self._session.engine, error):
+                note_failed_cut(self._session.engine, error)
+            elif not self._leave_to_launcher(error):
                 self._session.failed(error)
 
     def _leave_to_launcher(self, error: BaseException) -> bool:
@@ -84,8 +88,8 @@ class _Endings:
     def _on_exception(self, original: Function) -> Function:
         def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             self._fail(error)
-            if self._rehearsing and (isinstance(error, StopIteration) or is_end_of_epoch(error)):
-                sys.exit(0)  # a loop that counts iterations has reached the end of its short loader
+            if is_caused_by_cut(self._session.engine, error):
+                raise SystemExit(_OUR_FAILURE)
             # Our own stop has been printed as a finding, and its traceback would add nothing.
             if not (self._session.is_stopping and SanitizerError.__name__ in f"{kind}{error}"):
                 error.__traceback__ = _without_our_frames(traceback)

@@ -34,6 +34,8 @@ class LoaderEvents:
         if self._engine.is_watching:
             reference = weakref.ref(iterator, lambda _: after_deletion(self._engine))
             self._passes[iterator] = LoaderPass.over(loader, reference)
+            if self._rehearsal:
+                self._rehearsal.pass_began(self._passes[iterator], loader)
             self._names.watch_image_readers(self._engine.patches)
             is_alone = self._engine.journal is None and self._engine.checks_targets
             if is_alone and internals.has_unforked_workers(iterator):
@@ -43,7 +45,7 @@ class LoaderEvents:
         loader_pass = self._passes.get(iterator)
         if loader_pass is None:
             return draw()
-        index = draw()
+        index = self._rehearsal.draw(loader_pass, draw) if self._rehearsal else draw()
         loader_pass.in_flight[internals.task_being_sent(iterator)] = index
         return index
 
