@@ -102,6 +102,26 @@ def test_label_zero_is_background_only_where_the_head_has_one(build):
     assert [finding.rule for finding in fit(build(), put("labels", 1, 0))] == expected
 
 
+@pytest.mark.parametrize("build", FAMILIES)
+@pytest.mark.parametrize("shape", [(0, 1), (1, 1)])
+def test_background_labels_in_a_table_are_an_error_only_if_the_model_fails_on_them(build, shape):
+    model, (image, target) = build(), WithKeypoints(None)[0]
+    background = {key: value[:0] for key, value in target.items()}
+    background["labels"] = torch.zeros(shape, dtype=torch.int64)
+    findings = watch(lambda: model([image, image], [target, background]))
+    try:
+        model([image, image], [target, background])
+    except (RuntimeError, IndexError):
+        only(findings, "target-malformed", "error")
+    else:
+        assert findings == []
+
+
+def test_the_labels_of_objects_must_not_be_a_column():
+    column = swap("labels", lambda labels: labels[:, None])
+    assert indices(only(fit(kit.faster_rcnn(), column), "target-malformed", "error")) == [5]
+
+
 def test_a_swapped_head_changes_the_class_count():
     model = kit.faster_rcnn()
     model.roi_heads.box_predictor = FastRCNNPredictor(32, 9)

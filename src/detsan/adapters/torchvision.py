@@ -39,6 +39,7 @@ def contract_of(model: Any, training: bool) -> Contract:
         optional=tuple(fields[len(required) :]),
         image_max=_image_max(getattr(model, "transform", None)),
         torchvision=True,
+        background_label_rows=_background_label_rows(model, fields) if training else 1,
     )
 
 
@@ -80,6 +81,13 @@ def _classes(model: Any) -> Classes:
     if head is not None and hasattr(head, "num_columns"):
         return Classes(head.num_columns, background=True)
     return Classes(getattr(head, "num_classes", None))
+
+
+def _background_label_rows(model: Any, fields: list[str]) -> int | None:
+    """Mask R-CNN and SSD use the labels of an image with no boxes, and FCOS uses their length."""
+    if "masks" in fields or hasattr(model, "neg_to_pos_ratio"):
+        return None
+    return 0 if hasattr(model, "center_sampling_radius") else 1
 
 
 def _image_max(transform: Any) -> float | None:

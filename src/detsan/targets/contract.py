@@ -14,3 +14,6 @@ class Contract:
     image_max: float | None = 1.0  # the pixel value of white; None if the model takes any range
     # torchvision takes only tensors of its own dtypes, channels first, and normalises them itself.
     torchvision: bool = False
+    # The labels of an image with no boxes may be a table of up to this many rows, such as (0, 1).
+    # None if the model needs the shape (N,) for them too.
+    background_label_rows: int | None = 0

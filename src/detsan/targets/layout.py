@@ -43,6 +43,8 @@ def check_layout(
             if key in contract.required:
                 held = ", ".join(map(str, target)) or "nothing"
                 findings.append(_malformed(f'a target has no "{key}"; it holds {held}'))
+        elif key == "labels" and _is_placeholder(target[key], usable.get("boxes"), contract):
+            continue
         elif problem := _form_problem(key, target[key], contract):
             findings.append(_malformed(problem))
         else:
@@ -51,6 +53,14 @@ def check_layout(
         return findings, {}
     findings += _check_pairing(usable, size_hw)
     return findings, usable
+
+
+def _is_placeholder(labels: Any, boxes: Any, contract: Contract) -> bool:
+    """Whether these are labels in a table, which the model never reads as there are no boxes."""
+    rows = contract.background_label_rows
+    if boxes is None or boxes.shape[0] or rows is None or len(getattr(labels, "shape", ())) != 2:
+        return False
+    return labels.shape[0] <= rows and not (contract.torchvision and dtype_name(labels) != "int64")
 
 
 def _form_problem(key: str, value: Any, contract: Contract) -> str | None:
