@@ -91,6 +91,27 @@ def test_another_width_is_reported_even_if_training_follows():
     assert "(8, 3, 3, 3) in the checkpoint" in finding.notes[0]
 
 
+@pytest.mark.parametrize("source", ["training", "a file"])
+def test_an_empty_load_into_a_model_that_has_its_weights(source):
+    def script():
+        model = Net()
+        if source == "training":
+            train(model)
+        else:
+            model.load_state_dict(through_file(Net().state_dict()))
+        for _ in range(2):
+            model.load_state_dict({}, strict=False)
+            predict(model)
+
+    assert watch(script) == []
+
+
+def test_an_empty_load_that_leaves_a_file_unused_or_the_model_random():
+    state = prefixed(Net(), "module.")
+    only(findings_of(load_what_fits, state, predict, lambda: train(Net())), RULE, "warning")
+    assert watch(lambda: (load_leniently(model := Net(), {}), predict(model)))[0].rule == RULE
+
+
 def test_safetensors_files_are_seen():
     def script():
         safetensors.torch.save_file(prefixed(Net(), "_orig_mod."), "last.safetensors")

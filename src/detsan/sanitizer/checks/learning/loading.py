@@ -48,7 +48,7 @@ class LoadCheck(Check):
         self._rounds: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = (
             weakref.WeakKeyDictionary()
         )
-        self._round = self._calls_left = 0
+        self._round = self._file_round = self._calls_left = 0
         self._passes = 0  # backward, since the latest optimizer was built
         self._tables: list[Table] = []  # of the latest file
         self._watched: set[int] = set()
@@ -117,6 +117,7 @@ class LoadCheck(Check):
 
     def _file_read(self, checkpoint: Checkpoint) -> None:
         self._tables, self._round = checkpoint.tables, self._round + 1
+        self._file_round = self._round
 
     def _watch_mm(self, module: ModuleType) -> None:
         """MMEngine has its own function, which does not call torch's."""
@@ -161,6 +162,8 @@ class LoadCheck(Check):
         stamps: dict[Weight, _Stamp],
         missing: list[str] | None,
     ) -> None:
+        if not entries and not any(map(self._awaits_values, stamps)):
+            return  # as when a trainer averages its norm statistics over a single rank
         own = self._own_tensors(entries, stamps)
         skipped = None if missing is None else set(missing)
         untouched = {
@@ -178,6 +181,13 @@ class LoadCheck(Check):
             }
             nested = [] if given or own else checkpoints.summarize(entries).tables
             self._open(module, weights, untouched, given, nested or self._tables, bool(nested))
+
+    def _awaits_values(self, weight: Weight) -> bool:
+        """Whether a file has been read and not loaded into it, or it is still random."""
+        if self._tables:
+            return self._round_of(weight) < self._file_round
+        trained = self.engine.state.scratch(Origins).trained
+        return self._round_of(weight) < 0 and weight.owner() not in trained
 
     def _loaded_pretrained(self, module: nn.Module, given: Shapes) -> None:
         self._round += 1
