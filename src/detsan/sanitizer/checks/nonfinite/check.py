@@ -1,27 +1,25 @@
 """Checking each step's loss and gradients, with one read, before the weights change.
 
 A bad value is an error only once an optimizer is about to use it: until then the script, or its
-GradScaler, may still drop the step.
+GradScaler, may still drop the step. An optimizer that is not torch's own may drop it too.
 """
 
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis, nan_locals
 from detsan.sanitizer.checks.nonfinite.empty_mean import EmptyMeans
 from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
+from detsan.sanitizer.checks.nonfinite.loop import Loop, Suspect, loss_and_norms
+from detsan.sanitizer.checks.nonfinite.optimizers import TrialStep, has_own_step, may_search
 from detsan.sanitizer.checks.nonfinite.step_rerun import StepRerun
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure, Forward
@@ -29,7 +27,7 @@ from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.losses import by_key, is_term, losses_in
-from detsan.sanitizer.recording.readback import all_finite, plain
+from detsan.sanitizer.recording.readback import all_finite
 from detsan.sanitizer.recording.timeline import LoaderPass
 
 _MAX_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
@@ -38,35 +36,10 @@ _PATIENCE_S = 30
 _MAY_COME_FROM_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
 _HARMLESS = "The gradients are finite, so the run goes on."
-_ENDLESS = f"GradScaler has skipped {_MAX_SKIPS} steps in a row, so nothing is being learned."
+_ENDLESS = f"{_MAX_SKIPS} steps in a row were skipped, so nothing is being learned."
 _UNLEARNED = "No gradient was taken, so the weights are unharmed, but this loss means nothing."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
-
-
-@dataclass
-class _Suspect:
-    """A non-finite loss or gradient that no optimizer has used yet."""
-
-    pending: PendingFinding
-    is_explained: bool
-    loss_is_finite: bool
-    batch: ServedBatch | None
-    is_latest: bool = True  # no other backward pass has come since
-    modules: list["weakref.ref[nn.Module]"] = field(default_factory=list)  # if it has no optimizer
-
-
-@dataclass
-class _Loop:
-    optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)
-    suspect: _Suspect | None = None
-    rerun: StepRerun | None = None
-    skips: int = 0  # steps in a row with non-finite gradients
-    accumulates_bad: bool = False  # this backward pass adds to gradients that are not finite
-    # The loss terms that a model returned, until a backward pass follows.
-    terms: tuple[list[Tensor], stacks.Stack] | None = None
-    loss: float | None = None  # the sum of the finite losses since the last optimizer step
-    loss_stack: stacks.Stack = field(default_factory=list)
-    has_stepped: bool = False  # since the last backward pass
+_HARMED = "The optimizer used these gradients, so the weights or its state are no longer finite."
 
 
 class NonFiniteCheck(Check):
@@ -78,8 +51,8 @@ class NonFiniteCheck(Check):
         self._diagnoses = self._validations_diagnosed = 0
 
     @property
-    def _loop(self) -> _Loop:
-        return self.engine.state.scratch(_Loop)
+    def _loop(self) -> Loop:
+        return self.engine.state.scratch(Loop)
 
     def after_warmup(self) -> None:
         self._diagnosis.tape.remove_unused_hooks()
@@ -91,6 +64,8 @@ class NonFiniteCheck(Check):
         self._diagnosis.history = TrainingHistory()
 
     def on_forward(self, forward: Forward) -> None:
+        if self._loop.trial:
+            self._end_trial()
         self._check_manual_update()
 
     def on_output(self, forward: Forward, output: Any) -> None:
@@ -105,6 +80,8 @@ class NonFiniteCheck(Check):
     def before_backward(self, backward: Backward) -> None:
         """After a bad step, see whether its gradients are still there, as under accumulation."""
         loop = self._loop
+        if loop.trial:
+            self._end_trial()
         loop.accumulates_bad = bool(loop.suspect or loop.skips) and not all_finite(
             self._gradients()
         )
@@ -118,7 +95,7 @@ class NonFiniteCheck(Check):
         if loop.rerun:
             self._conclude(loop.rerun.evaluate(backward.loss, gradients))
         else:
-            wanted = _loss_and_norms(backward.loss, gradients)
+            wanted = loss_and_norms(backward.loss, gradients)
             self.read(wanted, partial(self._check_values, backward, gradients))
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -130,6 +107,15 @@ class NonFiniteCheck(Check):
             self._histories[optimizer] = TrainingHistory(optimizer)
         self._diagnosis.history, loop.has_stepped = self._histories[optimizer], True
         self._record_loss()
+        if self.engine.state.closure:
+            loop.is_probing = may_search(optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        loop = self._loop
+        loop.is_probing = False
+        if loop.trial and loop.trial.optimizer() is optimizer:
+            self._end_trial()
+            self.engine.stopper.stop_if_due()
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         loop, state = self._loop, self.engine.state
@@ -152,6 +138,8 @@ class NonFiniteCheck(Check):
 
     def on_failure(self, failure: Failure) -> None:
         """Report the origin of a NaN that lies where the script raised or exited."""
+        if self._loop.trial:  # the optimizer has refused the gradients by raising
+            self._end_trial(has_failed=True)
         self._close()
         is_unexplained = failure.finding is None or (
             failure.finding.rule == "uncaught-exception"
@@ -180,7 +168,7 @@ class NonFiniteCheck(Check):
             loop.suspect.is_latest = False
         if loop.has_stepped:
             loop.loss, loop.has_stepped = None, False
-        if math.isfinite(loss) and backward.loss is not None:
+        if math.isfinite(loss) and backward.loss is not None and not loop.is_probing:
             loop.loss, loop.loss_stack = loss + (loop.loss or 0), backward.stack
         if not math.isfinite(loss) or not (gradients_are_finite or backward.is_scaled):
             self._suspect(loss, backward.stack)
@@ -211,26 +199,51 @@ class NonFiniteCheck(Check):
 
     def _protect_weights(self, optimizer: Optimizer) -> None:
         """Keep non-finite gradients out of the weights, and report where they came from."""
-        engine, loop, suspect = self.engine, self._loop, self._loop.suspect
+        loop, suspect = self._loop, self._loop.suspect
         skips_itself = internals.skips_bad_steps(optimizer)
         if loop.rerun and not skips_itself:
             self._drop_gradients()
         if suspect is None or loop.rerun:
             return
-        pending = suspect.pending
         if all_finite([w.grad for w in self._weights(optimizer) if w.grad is not None]):
             # The script has fixed the gradients, or they are another optimizer's.
             if not suspect.loss_is_finite and all_finite(self._gradients()):
                 loop.suspect = None
-                self._warn(pending, _HARMLESS)
+                self._warn(suspect.pending, _HARMLESS)
             return
         if skips_itself:
             return
-        loop.suspect, pending = None, pending.changed(severity="error")
+        if has_own_step(optimizer):
+            loop.trial = loop.trial or TrialStep(optimizer, self.engine.state.closure)
+        else:
+            self._refuse_step(suspect, self.engine.state.closure)
+
+    def _end_trial(self, has_failed: bool = False) -> None:
+        """See what an optimizer with its own `step` has done with the bad gradients."""
+        loop = self._loop
+        trial, loop.trial, suspect = loop.trial, None, loop.suspect
+        if trial is None or suspect is None:
+            return
+        if trial.did_harm() or has_failed:
+            self._refuse_step(suspect, None if has_failed else trial.closure, trial)
+        elif loop.skips == _MAX_SKIPS and not loop.accumulates_bad:
+            self._report_endless_skips(suspect.pending.stack)
+
+    def _refuse_step(
+        self, suspect: Suspect, closure: Callable[[], Any] | None, trial: TrialStep | None = None
+    ) -> None:
+        """Report the suspect as an error, and drop its gradients or undo the step on them."""
+        engine, loop = self.engine, self._loop
+        loop.suspect, pending = None, suspect.pending.changed(severity="error")
         finding = engine.reporter.place(pending.finding, pending.stack)
         if finding is None or finding.severity != "error":
             engine.submit(pending)
             return
+        if trial and not trial.can_undo and trial.did_harm():
+            engine.submit(pending.changed(_HARMED))
+            return
+        if trial:
+            trial.undo()
         self._drop_gradients()
         if not engine.stopper.stops(finding):
             engine.submit(pending.changed(_DROPPED))
@@ -239,8 +252,8 @@ class NonFiniteCheck(Check):
         else:
             engine.hold(finding, pending.is_secondary)
             loop.rerun = StepRerun(engine, self._diagnosis, pending, suspect.batch)
-            if engine.state.closure and suspect.is_latest:
-                loop.rerun.run_now(engine.state.closure)
+            if closure and suspect.is_latest:
+                loop.rerun.run_now(closure)
                 self._drop_gradients()
 
     def _record_loss(self) -> None:
@@ -276,7 +289,7 @@ class NonFiniteCheck(Check):
             self._warn(pending, _SKIPPED)
 
     def _check_validation_losses(self, call: Call, losses: Sequence[Tensor]) -> None:
-        losses = list(filter(internals.has_values, losses))
+        losses = list(map(internals.local_values, filter(internals.has_values, losses)))
         loop = self._loop
         if (
             not losses
@@ -308,7 +321,7 @@ class NonFiniteCheck(Check):
             pending.is_secondary, pending.patience_s = True, _PATIENCE_S  # gradients are shared
         pending.frame = stacks.user_frame() if engine.stopper.debugs else None
         batch = state.finder.batch_of(next(iter(state.calls.learning), None))
-        self._loop.suspect = _Suspect(pending, is_explained, finite, batch)
+        self._loop.suspect = Suspect(pending, is_explained, finite, batch)
 
     def _report_endless_skips(self, stack: stacks.Stack) -> None:
         pending, is_explained = self._diagnose("no gradient is finite at any scale", stack, True)
@@ -379,15 +392,3 @@ class NonFiniteCheck(Check):
     def _drop_gradients(self) -> None:
         for weight in self._weights():
             weight.grad = None  # with zeros, momentum and decay would still move the weights
-
-
-def _loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:
-    """One vector per device. The loss comes first, or 0 in its place."""
-    groups: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for gradient in map(internals.local_values, gradients):
-        groups[gradient.device].append(gradient)
-    with torch.no_grad():
-        first = torch.zeros(()) if loss is None else plain(loss).reshape(())
-        scalars = {device: list(internals.norms(group)) for device, group in groups.items()}
-        own = scalars.pop(first.device, [])
-        return [torch.stack(each) for each in ([first, *own], *scalars.values())]
