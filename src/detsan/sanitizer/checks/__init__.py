@@ -3,6 +3,7 @@
 from detsan.sanitizer.checks.data.dropped import DroppedSamplesCheck
 from detsan.sanitizer.checks.data.mutation import MutationCheck
 from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
+from detsan.sanitizer.checks.data.order import BatchOrderCheck
 from detsan.sanitizer.checks.data.preprocessing.check import PreprocessingCheck
 from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
@@ -44,6 +45,7 @@ CHECKS = (
     NoObjectsCheck,
     MutationCheck,
     DroppedSamplesCheck,
+    BatchOrderCheck,  # after it, so as to see the script's collate function and not its wrapper
     LoaderSpeedCheck,
     GradientClearingCheck,
     LoadCheck,
