@@ -37,7 +37,8 @@ def check_layout(
     """Return the findings, and the fields that are well formed enough to check their values."""
     if not isinstance(target, Mapping):
         return [_malformed(f"a target is a {type(target).__name__}, not a dict")], {}
-    findings, usable = [], {}
+    findings: list[Finding] = []
+    usable: dict[str, Any] = {}
     for key in (*contract.required, *contract.optional):
         if key not in target:
             if key in contract.required:
