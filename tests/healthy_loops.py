@@ -16,7 +16,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset
 
 CLASSES, SIDE, WIDTH, GRID = 3, 16, 4, 4
@@ -40,6 +42,9 @@ FEATURES = {
     "threads": [None, "in a thread", "beside another model"],
     "validation": [None, "no_grad", "inference_mode", "with losses"],
     "temporary_model": [None, "average", "probe", "teacher"],
+    "mode": [None, "dispatch", "function"],
+    "batch": ["tuple", "with a finalizer"],
+    "first_pass": [None, "dropped"],
 }
 
 
@@ -62,6 +67,11 @@ def choose_features(seed):
         chosen["backward"] = "once"
     if chosen["precision"] and chosen["backward"] == "with a gradient penalty":
         chosen["backward"] = "once"
+    if chosen["loader"] not in ("plain", "shuffled"):  # what these batches print needs one order
+        chosen["batch"] = "tuple"
+    # After a step with no backward pass, the search for a NaN keeps the loop's variables alive.
+    if chosen["nan_step"] == "skip the backward pass" or chosen["backward"] == "autograd.grad":
+        chosen["batch"] = "tuple"
     return chosen
 
 
@@ -105,6 +115,41 @@ def collate(layout, samples):
         return images, [{"boxes": _relative_cxcywh(b), "class_labels": c} for _, b, c in samples]
     targets = [{"boxes": boxes, "labels": labels} for _, boxes, labels in samples]
     return images, _as_table(targets) if layout == "yolo" else targets
+
+
+class Lease:
+    def __del__(self):
+        print("given back")
+
+
+class Leased(Lease):
+    def __init__(self, images, targets):
+        self.images, self.targets = images, targets
+
+    def __iter__(self):
+        return iter((self.images, self.targets))
+
+
+# How each kind of batch is made from images and targets, and how they are taken out again.
+BATCHES = {
+    "tuple": (lambda *parts: parts, tuple),
+    "with a finalizer": (Leased, tuple),
+}
+
+
+class OperatorLog(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        print(func)
+        return func(*args, **(kwargs or {}))
+
+
+class FunctionLog(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        print(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+MODES = {None: nullcontext, "dispatch": OperatorLog, "function": FunctionLog}
 
 
 def detection_losses(output, targets, style):
@@ -240,6 +285,7 @@ class Loop:
     def __init__(self, features, tracked):
         self.has, self.tracked, self.steps = SimpleNamespace(**features), tracked, 0
         self.model = nn.ModuleDict({"backbone": Backbone(features), "head": Head()})
+        self.pack, self.unpack = BATCHES[self.has.batch]
         self.optimizers = self.build_optimizers()
         is_scaled = self.has.precision == "float16 with GradScaler"
         self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18, enabled=is_scaled)
@@ -266,12 +312,12 @@ class Loop:
         return built
 
     def build_loader(self):
-        kind = self.has.loader
+        kind, layout, pack = self.has.loader, self.has.targets, self.pack
         loader = DataLoader(
             Squares(is_random=kind != "prefetching thread"),
             batch_size=2,
             shuffle=kind == "shuffled",
-            collate_fn=partial(collate, self.has.targets),
+            collate_fn=lambda samples: pack(*collate(layout, samples)),
             num_workers=int(kind.endswith("workers")),
             persistent_workers=kind == "persistent workers",
         )
@@ -282,7 +328,8 @@ class Loop:
         for _ in range(2):
             self.model.train()
             for batch in _prefetched(loader) if self.has.loader == "prefetching thread" else loader:
-                self.step(*batch)
+                with MODES[self.has.mode]():
+                    self.step(*self.unpack(batch))
                 self.steps += 1
             self.validate(loader)
             self.use_temporary_model()
@@ -321,6 +368,8 @@ class Loop:
         return stack
 
     def step(self, images, targets):
+        if self.has.first_pass and self.steps == 1:
+            self.drop_a_forward_pass(images, targets)
         compute = partial(self.compute_gradients, images, targets)
         if self.has.closure:
 
@@ -346,6 +395,18 @@ class Loop:
                     self.scaler.step(optimizer)
                 self.scaler.update()
             self.clear_gradients()
+
+    def drop_a_forward_pass(self, images, targets):
+        """As a script does that looks for the hard images before it trains."""
+        saved = weakref.WeakSet()
+
+        def pack(tensor):
+            saved.add(kept := partial(torch.detach, tensor.detach()))
+            return kept
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda detach: detach()):
+            self.losses(self.model, images, targets)
+        print("activations alive", len(saved))
 
     def compute_gradients(self, images, targets):
         with self.contexts():
@@ -387,7 +448,7 @@ class Loop:
         if self.has.state == "batch norm" or self.has.loss != "in the model":
             self.model.backbone.block.eval()
         with torch.inference_mode() if self.has.validation == "inference_mode" else torch.no_grad():
-            for images, targets in loader:
+            for images, targets in map(self.unpack, loader):
                 print("validation", sum(self.losses(self.model, images, targets).values()).item())
 
     def use_temporary_model(self):

@@ -2,22 +2,33 @@
 
 import gc
 import inspect
+import math
+import pickle
+import signal
+import sys
 import threading
 import weakref
 from collections import OrderedDict, UserDict, namedtuple
 from collections.abc import MutableMapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
 import torch.nn.functional as F
 import yolo_kit
+from PIL import Image
 from scripts import is_blamed, only, watch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import detsan
+from detsan.runtime.own_imports import own_imports
 from detsan.runtime.patches import Patches
+from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
+from detsan.sanitizer.session import Session
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
 
@@ -373,3 +384,86 @@ def test_a_busy_thread_does_not_make_the_scripts_frames_outlive_their_calls():
         finally:
             gc.enable()
     assert alive == [False]
+
+
+def _ring(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def _ring_once(*arguments):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("handler", [_ring, partial(_ring), _ring_once])
+def test_what_a_signal_handler_raises_inside_our_code_reaches_the_script(handler):
+    class Interrupted(detsan.Check):
+        def before_backward(self, backward):
+            with suppress_own(OSError):
+                open("no such file").close()
+            with suppress_own(OSError):
+                signal.raise_signal(signal.SIGINT)
+
+    def train():
+        Session.active.engine.add([Interrupted])
+        with pytest.raises(TimeoutError):
+            nn.Linear(1, 1)(torch.ones(1)).backward()
+
+    usual = signal.signal(signal.SIGINT, handler)
+    try:
+        assert watch(train) == []
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_file_named_like_a_standard_module_stays_the_scripts(is_imported, tmp_path, monkeypatch):
+    (tmp_path / "statistics.py").write_text("IS_THE_SCRIPTS = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "statistics")
+    own = import_module("statistics") if is_imported else None
+    with own_imports():
+        assert import_module("statistics").median([1, 2, 3]) == 2
+    assert sys.modules.get("statistics") is own
+    assert import_module("statistics").IS_THE_SCRIPTS
+
+
+def test_readers_that_the_script_took_before_we_patched_them_can_be_pickled():
+    reader, native, source = Image.open, math.sqrt, inspect.getsource(Image.open)
+
+    def load():
+        list(torch.utils.data.DataLoader([1]))
+        assert pickle.loads(pickle.dumps(reader)) is reader
+        assert inspect.getsource(reader) == source
+
+    assert watch(load) == []
+    assert reader.__code__.co_name == "open"
+    with Patches() as patches:  # as for OpenCV's reader
+        patches.wrap_public(math, "sqrt", lambda original: lambda x: original(x))
+        pickled = pickle.dumps([native, math.sqrt, math.exp])
+    assert pickle.loads(pickled) == [native, native, math.exp]
+
+
+def test_a_sequential_that_is_compiled_in_place_is_one_graph_and_is_still_watched():
+    def train():
+        model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        model(torch.ones(2, 4)).sum().backward()
+        assert Session.active.engine.state.calls.latest.module() is model
+        torch._dynamo.utils.counters.clear()  # or later sessions would note compiled code
+
+    model, graphs = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1)), []
+    assert watch(train) == []
+    assert len(graphs) == 1
+
+
+def test_a_snapshot_does_not_delay_the_finalizer_of_a_part_of_its_batch():
+    class Lease:
+        def __del__(self):
+            given_back.append(None)
+
+    given_back, batch = [], (torch.ones(1), Lease())
+    snapshot = Snapshot(batch)
+    assert snapshot.is_whole
+    del batch
+    assert (len(given_back), snapshot.is_whole) == (1, False)

@@ -17,7 +17,7 @@ from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import OpCall, Sink
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.reporter import Reporter
-from detsan.sanitizer.internals import Kernels
+from detsan.sanitizer.internals import Kernels, modes
 from detsan.sanitizer.recording import stacks
 
 ROWS = table.ATEN | table.TORCHVISION
@@ -92,7 +92,8 @@ class OurReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_whole_step_takes_three_reads():
+def test_a_whole_step_takes_three_reads(monkeypatch):
+    monkeypatch.setattr(modes, "_is_the_scripts", lambda mode: False)  # so that it sees our work
     model, reads = kit.mask_rcnn().train(), OurReads()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 

@@ -12,6 +12,7 @@ from detsan.findings import Report
 from detsan.findings.config import load_config
 from detsan.launcher.launch import launch
 from detsan.overwriting import PAGE, REPORT, require_replaceable
+from detsan.runtime.own_imports import own_imports
 from detsan.runtime.settings import CheckMode, OnError, Settings
 
 
@@ -75,7 +76,8 @@ def sanitize(
     the block ends.
     """
     require_train_extra("detsan.sanitize", ("torch",))
-    from detsan.sanitizer import session
+    with own_imports():
+        from detsan.sanitizer import session
 
     with session.sanitize(choose_settings(select, ignore, on_error, checks, bundles)) as active:
         yield active.report

@@ -18,10 +18,12 @@ from detsan.findings.terminal import Terminal
 from detsan.runtime.import_hooks import when_imported
 from detsan.runtime.journal import Entry, Journal
 from detsan.runtime.opened_files import note_opened_files
+from detsan.runtime.own_imports import own_imports
 from detsan.runtime.patches import Patches
 from detsan.runtime.scoring import COCO_MODULES
 from detsan.runtime.settings import Settings
 from detsan.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
+from detsan.runtime.signals import is_from_signal_handler
 from detsan.runtime.versions import watch_imports
 
 
@@ -55,9 +57,12 @@ def start_process(sanitizer_module: str) -> None:
         own.begin()
         own.record_crashes()
         try:
-            import_module(sanitizer_module).watch_process(settings, own)
+            with own_imports():
+                import_module(sanitizer_module).watch_process(settings, own)
         except Exception as error:
             own.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
+            if is_from_signal_handler(error):
+                raise
 
     def record_exception() -> None:
         if hasattr(sys, "last_value"):  # where Python keeps an uncaught exception
@@ -72,7 +77,9 @@ def start_process(sanitizer_module: str) -> None:
 def _watch_evaluators_without_torch(warn: Callable[[Finding], None], is_rehearsal: bool) -> None:
     @cache
     def run() -> Any:  # it imports NumPy, which the evaluator has imported by now
-        return import_module("detsan.runtime.scoring.standalone").StandaloneRun(warn, is_rehearsal)
+        with own_imports():
+            standalone = import_module("detsan.runtime.scoring.standalone")
+        return standalone.StandaloneRun(warn, is_rehearsal)
 
     def watch(module: ModuleType) -> None:
         if "torch" not in sys.modules:

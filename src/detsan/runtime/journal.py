@@ -4,7 +4,6 @@ import faulthandler
 import json
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from detsan.findings import Finding
 from detsan.runtime.descriptors import CrashFile, OpenFile
 from detsan.runtime.shared_folder import SharedFolder
+from detsan.runtime.signals import suppress_own
 
 HELD = "held"  # the key of an error that its process is still investigating
 FAILED_REHEARSAL = "the rehearsal failed, since the script cannot run with a shortened DataLoader"
@@ -50,7 +50,7 @@ class Journal:
     def record_crashes(self) -> None:
         """Save the stack at a fatal signal, unless the script uses faulthandler itself."""
         if not faulthandler.is_enabled():
-            with suppress(OSError):
+            with suppress_own(OSError):
                 self._crash_file = CrashFile(f"{self.stem}.crash")
 
     def record(self, entry: Entry) -> None:
@@ -87,13 +87,13 @@ class Journal:
 
     def opened(self, path: str) -> None:
         """Record a file that the script reads. Forked workers share their parent's list."""
-        with suppress(OSError), open(self.opened_file, "a", encoding="ascii") as file:
+        with suppress_own(OSError), open(self.opened_file, "a", encoding="ascii") as file:
             file.write(json.dumps({"path": path}) + "\n")
 
     def progress(self, state: dict[str, Any]) -> None:
         """Overwrite the last known position. This runs at every batch."""
         data = json.dumps(state).encode().ljust(_PROGRESS_BYTES)
-        with suppress(OSError):
+        with suppress_own(OSError):
             if self._progress is None:
                 self.begin()
                 self._progress = OpenFile(f"{self.stem}.progress")
@@ -107,7 +107,7 @@ class Journal:
             os.write(descriptor, data)
 
     def _append(self, record: dict[str, Any]) -> None:
-        with suppress(OSError), open(f"{self.stem}.journal", "a", encoding="ascii") as file:
+        with suppress_own(OSError), open(f"{self.stem}.journal", "a", encoding="ascii") as file:
             file.write(json.dumps(record) + "\n")
 
 
@@ -181,7 +181,7 @@ def _read_journal(path: Path) -> ProcessRecord:
         elif "key" in record:
             process.entries.pop(record["key"], None)
     process.progress = next(iter(_records(path.with_suffix(".progress"))), {})
-    with suppress(OSError):
+    with suppress_own(OSError):
         process.crash = path.with_suffix(".crash").read_text(errors="replace")
         process.crash_time = path.with_suffix(".crash").stat().st_mtime
     return process
@@ -189,8 +189,8 @@ def _read_journal(path: Path) -> ProcessRecord:
 
 def _records(path: Path) -> list[dict[str, Any]]:
     records = []
-    with suppress(OSError):
+    with suppress_own(OSError):
         for line in path.read_bytes().splitlines():
-            with suppress(ValueError):  # a kill may cut the last line short
+            with suppress_own(ValueError):  # a kill may cut the last line short
                 records.append(json.loads(line))
     return records

@@ -8,6 +8,7 @@ from typing import Any
 
 from detsan.runtime.journal import Journal, read_opened
 from detsan.runtime.ownership import INSTALL_FOLDERS
+from detsan.runtime.signals import is_from_signal_handler
 
 # A few label files are enough to find their folder, and the launcher then reads all of it.
 _MAX_PER_FOLDER = {".json": 32, ".yaml": 32, ".yml": 32, ".data": 8, ".txt": 8}
@@ -41,6 +42,7 @@ class Candidates:
 def note_opened_files(journal: Journal) -> None:
     """Install an audit hook that notes the files in the journal. Forked workers inherit it."""
     candidates, pid = Candidates(), os.getpid()
+    is_finalizing = sys.is_finalizing  # at shutdown, the module's globals may be gone
 
     def note(file: Any, _mode: str | None, flags: int) -> None:
         nonlocal pid
@@ -59,10 +61,11 @@ def note_opened_files(journal: Journal) -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         # This runs for every audit event, even each id(), so it must return at once.
         if event == "open":
-            try:  # noqa: SIM105 - at shutdown, the module's globals may be gone
+            try:
                 note(*arguments)
-            except Exception:  # it would be raised from the script's own open()
-                pass
+            except Exception as error:  # it would be raised from the script's own open()
+                if not is_finalizing() and is_from_signal_handler(error):
+                    raise
 
     with suppress(Exception):  # an earlier hook may forbid new ones
         sys.addaudithook(hook)

@@ -7,7 +7,6 @@ import sys
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from detsan.findings import Sample
 from detsan.runtime.patches import Function, Patches
+from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.recording import stacks
 
 _IMAGE_SUFFIXES = (
@@ -50,12 +50,12 @@ class SampleNames:
         for module, function in (("PIL.Image", "open"), ("cv2", "imread")):
             if module not in self._watched and hasattr(sys.modules.get(module), function):
                 self._watched.add(module)
-                patches.wrap(sys.modules[module], function, self._recording_paths)
+                patches.wrap_public(sys.modules[module], function, self._recording_paths)
 
     def _recording_paths(self, original: Function) -> Function:
         def read(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], str | os.PathLike):
-                with suppress(Exception):
+                with suppress_own(Exception):
                     self._opened.note(os.fsdecode(args[0]))
             return original(*args, **kwargs)
 
@@ -136,7 +136,7 @@ def _wrapped_by(dataset: Any) -> Any:
     """The inner dataset, if this one clearly wraps it and keeps its order. Otherwise None."""
     attributes = list(getattr(dataset, "__dict__", {}).values())
     inner = [value for value in attributes if isinstance(value, Dataset)]
-    with suppress(TypeError):
+    with suppress_own(TypeError):
         if len(inner) == 1 and len(inner[0]) == len(dataset):  # type: ignore[arg-type]
             others = (value for value in attributes if value is not inner[0])
             if not any(_is_column(value, len(dataset)) for value in others):  # it may reorder
@@ -145,14 +145,14 @@ def _wrapped_by(dataset: Any) -> Any:
 
 
 def _is_column(value: Any, length: int) -> bool:
-    with suppress(TypeError):
+    with suppress_own(TypeError):
         return not isinstance(value, str | bytes | dict | Dataset) and len(value) == length
     return False
 
 
 def _listed_file(dataset: Any, index: int) -> str | None:
     """The sample's file, from any attribute of the dataset that lists one image file per sample."""
-    with suppress(Exception):
+    with suppress_own(Exception):
         if hasattr(dataset, "coco") and hasattr(dataset, "ids"):
             return str(dataset.coco.imgs[dataset.ids[index]]["file_name"])
     attributes = getattr(dataset, "__dict__", {})
@@ -160,7 +160,7 @@ def _listed_file(dataset: Any, index: int) -> str | None:
         attributes, key=lambda n: any(word in n.lower() for word in _NOT_THE_IMAGE)
     )
     for name in ("image_files", *images_first):
-        with suppress(Exception):
+        with suppress_own(Exception):
             column = getattr(dataset, name)
             if _is_column(column, len(dataset)) and (
                 file := file_in(getattr(column, "iloc", column)[index])

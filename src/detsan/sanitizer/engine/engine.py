@@ -16,6 +16,7 @@ from detsan.logs.exceptions import finding_for_exception
 from detsan.runtime.journal import Journal
 from detsan.runtime.patches import Patches
 from detsan.runtime.settings import Settings
+from detsan.runtime.signals import is_from_signal_handler
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
@@ -67,7 +68,7 @@ class Engine:
                         hooks.append(getattr(check, name))
 
     def emit(self, name: str, *args: Any) -> None:
-        with internals.waits_allowed():
+        with internals.unobserved():
             for hook in self._hooks[name]:
                 try:
                     hook(*args)
@@ -217,13 +218,14 @@ class Engine:
     def shield(self) -> AbstractContextManager[None]:
         """In this block, a bug in one of our checks becomes a note, and never ends the run.
 
-        The block may wait for a device, even if the script has forbidden that for its own code.
+        The script's modes do not see the block, and it may wait for a device even if the script
+        has forbidden that for its own code.
         """
-        return self._shield_with_waits() if internals.forbids_waits() else self._shield
+        return self._unobserved_shield() if internals.is_observed() else self._shield
 
     @contextmanager
-    def _shield_with_waits(self) -> Iterator[None]:
-        with internals.waits_allowed(), self._shield:
+    def _unobserved_shield(self) -> Iterator[None]:
+        with internals.unobserved(), self._shield:
             yield
 
     @contextmanager
@@ -235,7 +237,12 @@ class Engine:
             self.reporter.cannot_see(f"{what} ({reason})")
 
     def own_failure(self, error: Exception) -> None:
-        """Report an exception in one of our checks. A device's error is the script's, not ours."""
+        """Report an exception in one of our checks. A device's error is the script's, not ours.
+
+        So is what its signal handler has raised inside the check, which is raised again.
+        """
+        if is_from_signal_handler(error):
+            raise error
         if self.is_device_dead:
             return
         finding = finding_for_exception([type(error).__name__], str(error))

@@ -7,6 +7,7 @@ from types import FrameType
 from detsan.errors import SanitizerError
 from detsan.findings import Finding
 from detsan.runtime.journal import wait_for_cause
+from detsan.runtime.own_imports import own_imports
 from detsan.runtime.settings import OnError
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.reporter import Reporter
@@ -62,7 +63,8 @@ class Stopper:
 
 
 def _debug(frame: FrameType | None) -> None:
-    import pdb
+    with own_imports():
+        import pdb
 
     if frame is not None:
         debugger = pdb.Pdb()

@@ -46,8 +46,8 @@ class TrainingEvents:
                 forward = self._begin_call(module, args, kwargs)
                 if forward is None:
                     return original(module, *args, **kwargs)
-                forward.call.frame = sys._getframe()
                 try:
+                    forward.call.frame = sys._getframe()
                     output = original(module, *args, **kwargs)
                 except Exception as error:
                     forward.call.raised = id(error)
@@ -91,7 +91,8 @@ class TrainingEvents:
                     and scaler.is_enabled()
                     and isinstance(outputs, Tensor)
                 ):
-                    engine.state.scratch(_Scaling).loss = outputs.detach()
+                    with internals.unobserved():
+                        engine.state.scratch(_Scaling).loss = outputs.detach()
                 return original(scaler, outputs, *args, **kwargs)
 
             return internals.hide_from_compiler(scale)
@@ -176,7 +177,9 @@ class TrainingEvents:
     def _before_grad(self, outputs: Any) -> None:
         """Autograd has saved the indices unclamped, so deferred checks cannot wait past here."""
         first = outputs[0] if isinstance(outputs, list | tuple) and outputs else outputs
-        if internals.has_values(first) and self._engine.is_watching and not internals.is_tracing():
+        with internals.unobserved():
+            has_values = internals.has_values(first)
+        if has_values and self._engine.is_watching and not internals.is_tracing():
             self._engine.safe_point(flush=True)
 
     @internals.hide_from_compiler

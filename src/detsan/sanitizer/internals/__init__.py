@@ -36,7 +36,6 @@ from detsan.sanitizer.internals.compiler import (
 from detsan.sanitizer.internals.devices import (
     Captures,
     Streams,
-    forbids_waits,
     is_capturing,
     mps_random_state,
     waits_allowed,
@@ -46,7 +45,6 @@ from detsan.sanitizer.internals.dispatcher import (
     After,
     Before,
     Kernels,
-    OperatorMode,
     extension_namespaces,
     find_operator,
     is_view,
@@ -65,6 +63,7 @@ from detsan.sanitizer.internals.loaders import (
     watch_fetches,
     watch_loaders,
 )
+from detsan.sanitizer.internals.modes import OperatorMode, is_observed, unobserved
 from detsan.sanitizer.internals.tensors import (
     has_values,
     is_alias,
@@ -104,7 +103,6 @@ __all__ = [
     "drop_output_hooks",
     "extension_namespaces",
     "find_operator",
-    "forbids_waits",
     "group_members",
     "has_compiled_code",
     "has_input_hooks",
@@ -117,6 +115,7 @@ __all__ = [
     "is_capturing",
     "is_compiled",
     "is_compiling",
+    "is_observed",
     "is_tracing",
     "is_view",
     "job_name",
@@ -143,6 +142,7 @@ __all__ = [
     "tasks_in_flight",
     "uncompiled",
     "unfinished_reduction",
+    "unobserved",
     "value_range",
     "version_counter",
     "version_of",

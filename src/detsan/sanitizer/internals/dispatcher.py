@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import Arguments, Operator, Unavailable, need
 from detsan.sanitizer.internals.compiler import hide_from_compiler
+from detsan.sanitizer.internals.modes import unobserved
 
 _WAITING_MODULES = (
     "threading",
@@ -279,40 +279,12 @@ def _old_redispatch(operator: Operator) -> Function:
 
 def _composite_kernel(operator: Operator, hooks: _Hooks) -> Function:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        for before in hooks.before:
-            args = before(args, kwargs)
+        with unobserved():  # unlike the other kernels, this one runs above the script's modes
+            for before in hooks.before:
+                args = before(args, kwargs)
         result = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        hooks.run_after(operator, args, result)
+        with unobserved():
+            hooks.run_after(operator, args, result)
         return result
 
     return hide_from_compiler(kernel)
-
-
-class OperatorMode(TorchDispatchMode):
-    """Sees every operator of its thread and of that thread's backward pass. It is slow."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.active = True
-
-    def run(self, operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        return operator(*args, **kwargs)
-
-    def start(self) -> None:
-        self.__enter__()  # type: ignore[no-untyped-call]
-
-    def stop(self) -> None:
-        """Turn the mode off. If the script has pushed a mode above it, it stays but is inactive."""
-        self.active = False
-        if _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports Dynamo, which takes seconds
-
-    def __torch_dispatch__(
-        self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        return self.run(func, args, kwargs) if self.active else func(*args, **kwargs)

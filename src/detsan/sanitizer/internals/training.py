@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,8 +17,31 @@ if torch.backends.mps.is_built() and torch.__version__ >= "2.5":
 
 
 def wrap_module_calls(patches: Patches, make_wrapper: Callable[[Function], Function]) -> None:
-    need(nn.Module, "_call_impl", "_wrapped_call_impl")
+    need(nn.Module, "_call_impl", "_wrapped_call_impl", "compile")
+    plain_call = nn.Module._call_impl
     patches.wrap(nn.Module, "_call_impl", make_wrapper)
+
+    def compiling(original: Function) -> Function:
+        """Dynamo compiles torch's own modules in place only if it is given torch's own call."""
+
+        def compile_in_place(module: Any, /, *args: Any, **kwargs: Any) -> None:
+            is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.")
+            if not is_torchs or getattr(module._call_impl, "__func__", None) is not watched_call:
+                original(module, *args, **kwargs)
+                return
+            vars(module)["_call_impl"] = MethodType(plain_call, module)
+            try:
+                original(module, *args, **kwargs)
+            finally:
+                del vars(module)["_call_impl"]
+            compiled = module._compiled_call_impl
+            call = make_wrapper(lambda _, /, *args, **kwargs: compiled(*args, **kwargs))
+            module._compiled_call_impl = MethodType(call, module)
+
+        return compile_in_place
+
+    watched_call = nn.Module._call_impl
+    patches.wrap(nn.Module, "compile", compiling)
 
 
 def has_input_hooks(module: nn.Module) -> bool:

@@ -36,19 +36,20 @@ def _holds_terms(node: Node, seen: dict[Node, bool], depth: int) -> bool:
     return seen[node]
 
 
-def leads_to(
-    root: Node | None, wanted: Node, follow: Callable[[Node], list[Node]] = children
-) -> bool:
-    """Whether `wanted` is reachable from `root`. Older nodes cannot reach it, and are skipped."""
-    oldest, waiting, seen = internals.node_number(wanted), [root] if root else [], set()
+def find(
+    root: Node | None, number: int, follow: Callable[[Node], list[Node]] = children
+) -> Node | None:
+    """The node with this number, if `root` leads to it. Older nodes cannot, and are skipped."""
+    waiting, seen = [root] if root else [], set()
     while waiting:
         node = waiting.pop()
-        if node is wanted:
-            return True
-        if node not in seen and internals.node_number(node) >= oldest:
+        own = internals.node_number(node)
+        if own == number:
+            return node
+        if node not in seen and own > number:
             seen.add(node)
             waiting += follow(node)
-    return False
+    return None
 
 
 def addends(node: Node) -> list[Node]:

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
+
+from detsan.sanitizer.recording.trees import children, stored_items
 
 Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone
 
@@ -12,12 +15,17 @@ _LOSS_NAME = re.compile(r"loss|classification|regression|ctrness", re.IGNORECASE
 
 
 def by_key(output: Any) -> Mapping[Any, Any]:
-    """The part of the output that may hold losses, as a mapping."""
+    """The part of the output that may hold losses, as a mapping that runs no code of the user's."""
     if isinstance(output, list | tuple) and output:
         if isinstance(output[0], Tensor):
             return dict(enumerate(output))
         output = output[0] if isinstance(output, tuple) else None  # losses, and then detections
-    return output if isinstance(output, Mapping) else {None: output}
+    if type(output) is dict:
+        return output
+    if not isinstance(output, Mapping):
+        return {None: output}
+    items = children(output)
+    return items if isinstance(output, dict | MappingProxyType) else children(stored_items(items))
 
 
 def is_loss_key(key: Key) -> bool:

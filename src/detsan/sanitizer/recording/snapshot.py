@@ -22,22 +22,24 @@ class Snapshot:
 
     Small tensors are copied, since scripts change targets in place. Large tensors share their
     memory with the script's, and past `max_bytes` they are held only while the script holds them.
+    So is any object with a `__del__`, which may give back a buffer that the script needs.
     """
 
     def __init__(self, tree: Any, max_bytes: int = MAX_BYTES) -> None:
         self.nbytes, self._max_bytes = 0, max_bytes
         self._large: list[_Large] = []
-        self._parts = map_tensors(self._keep, tree, Parts.of)
+        self._finalized: list[_Finalized] = []
+        self._parts = map_tensors(self._keep, tree, Parts.of, self._keep_weakly)
 
     @property
     def intact(self) -> bool:
         """Whether the large tensors still exist, unchanged."""
-        return all(large.is_intact for large in self._large)
+        return self._has_all_objects and all(large.is_intact for large in self._large)
 
     @property
     def is_whole(self) -> bool:
         """Whether the large tensors still exist, changed or not."""
-        return not any(large.get().is_meta for large in self._large)
+        return self._has_all_objects and not any(large.get().is_meta for large in self._large)
 
     @property
     def tree(self) -> Any:
@@ -57,6 +59,16 @@ class Snapshot:
         for large in self._large:
             large.drop()
 
+    @property
+    def _has_all_objects(self) -> bool:
+        return all(reference() is not None for reference in self._finalized)
+
+    def _keep_weakly(self, leaf: Any) -> Any:
+        if not type(leaf).__weakrefoffset__:
+            return leaf
+        self._finalized.append(reference := _Finalized(leaf))
+        return reference
+
     def _keep(self, tensor: Tensor) -> "Tensor | _Large":
         if tensor.is_nested:  # it has no shape to keep
             return torch.empty(0, device="meta")
@@ -68,6 +80,10 @@ class Snapshot:
         if tensor.requires_grad:
             return tensor.detach().clone().requires_grad_()
         return tensor.clone()
+
+
+class _Finalized(weakref.ref[Any]):
+    """An object with a `__del__`."""
 
 
 class _Large:
@@ -107,7 +123,9 @@ def _build(node: Any) -> Any:
         return Parts(node.kind, node.attributes, _build(node.children)).build()
     if kind is dict:
         return {key: _build(value) for key, value in node.items()}
-    return kind(map(_build, node)) if kind is list or kind is tuple else node
+    if kind is list or kind is tuple:
+        return kind(map(_build, node))
+    return node() if kind is _Finalized else node
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """Finding and replacing the tensors in a batch, whatever containers hold them.
 
 The user's containers are only read. A copy is built without calling its class's methods, since a
-class's own `__copy__` or `__setitem__` may write to the original.
+class's own `__copy__` or `__setitem__` may write to the original, and its `__getitem__` may draw
+random numbers.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from types import SimpleNamespace
+from functools import lru_cache
+from types import MappingProxyType, MemberDescriptorType, SimpleNamespace, new_class
 from typing import Any
 
 import numpy as np
@@ -22,40 +25,79 @@ _FIELD_LISTS = {"_fields", "_data_fields"}  # of Detectron2's and MMDetection's 
 
 def children(node: Any) -> dict[Any, Any]:
     """The node's items by index, key or attribute name. A leaf has none."""
-    if isinstance(node, list | tuple):
+    kind = type(node)
+    if issubclass(kind, list | tuple):
+        base: Any = list if issubclass(kind, list) else tuple
         # Polygons are long lists of numbers, and not worth walking at every step.
-        is_numbers = (len(node) > 16 and isinstance(node[0], _PLAIN)) or type(node) is Size
-        return {} if is_numbers else dict(enumerate(node))
-    if isinstance(node, dict):
+        is_numbers = base.__len__(node) > 16 and isinstance(base.__getitem__(node, 0), _PLAIN)
+        return {} if is_numbers or kind is Size else dict(enumerate(base.__iter__(node)))
+    if issubclass(kind, dict):
         return dict(dict.items(node))
-    if isinstance(node, _LEAVES):
+    if issubclass(kind, _LEAVES):
         return {}
-    attributes = getattr(node, "__dict__", {})
-    if isinstance(node, Mapping):
-        return dict(attributes or node)
-    if fields := getattr(type(node), "__dataclass_fields__", None):
-        return dict(attributes) or {f: getattr(node, f) for f in fields if hasattr(node, f)}
-    holds_tensors = any(isinstance(value, Tensor) for value in attributes.values())
+    if kind is MappingProxyType:
+        return dict(node)
+    attributes = _attributes(node)
+    if issubclass(kind, Mapping) or is_dataclass(kind):
+        return dict(attributes) or _slots(node)
+    holds_tensors = any(issubclass(type(value), Tensor) for value in attributes.values())
     return dict(attributes) if holds_tensors or not _FIELD_LISTS.isdisjoint(attributes) else {}
+
+
+def stored_items(attributes: dict[str, Any]) -> dict[Any, Any]:
+    """A mapping's items, from its attributes: its one dict, as in `UserDict`, or else all."""
+    inner = [value for value in attributes.values() if issubclass(type(value), dict)]
+    return inner[0] if len(inner) == 1 else attributes
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(node, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def _slots(node: Any) -> dict[str, Any]:
+    found = {}
+    for base in type(node).__mro__:
+        for name, slot in vars(base).items():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # it is not set
+                    found[name] = slot.__get__(node)
+    return found
+
+
+@lru_cache(maxsize=256)
+def _has_finalizer(kind: type) -> bool:
+    return hasattr(kind, "__del__")
+
+
+@lru_cache(maxsize=256)
+def _without_finalizer(kind: type) -> Any:
+    """The class for a copy, whose `__del__` must not free what the original still uses."""
+    if not _has_finalizer(kind):
+        return kind
+    body = {"__slots__": (), "__module__": kind.__module__, "__del__": lambda _: None}
+    return new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(body))
 
 
 @dataclass(slots=True)
 class Parts:
     """A container's type and contents. `build` makes an instance of the user's class from them."""
 
-    kind: type[Any]
+    kind: type
     attributes: dict[str, Any]
     children: dict[Any, Any]
 
     @classmethod
     def of(cls, node: Any, children: dict[Any, Any]) -> "Parts":
-        attributes = getattr(node, "__dict__", None)
-        if isinstance(node, list | tuple | dict):
-            return cls(type(node), dict(attributes or ()), children)
-        return cls(type(node) if attributes or is_dataclass(node) else dict, {}, children)
+        kind = type(node)
+        if issubclass(kind, list | tuple | dict):
+            return cls(kind, dict(_attributes(node)), children)
+        return cls(dict if kind is MappingProxyType else kind, {}, children)
 
     def build(self) -> Any:
-        kind, items = self.kind, self.children
+        kind, items = _without_finalizer(self.kind), self.children
         if issubclass(kind, tuple):
             return tuple.__new__(kind if hasattr(kind, "_make") else tuple, items.values())
         if kind is dict or kind is list:
@@ -70,19 +112,19 @@ class Parts:
                 base.__setitem__(copy, key, value)
         else:
             copy = blank_instance(kind)
-            if hasattr(copy, "__dict__"):
-                vars(copy).update(items)
-            else:  # a dataclass with slots
-                for name, value in items.items():
+            for name, value in items.items():
+                if type(getattr(kind, name, None)) is MemberDescriptorType:  # a slot
                     object.__setattr__(copy, name, value)
+                else:
+                    _attributes(copy)[name] = value
         if self.attributes:  # some dicts repeat their items as attributes
-            vars(copy).update({k: items.get(k, v) for k, v in self.attributes.items()})
+            _attributes(copy).update({k: items.get(k, v) for k, v in self.attributes.items()})
         return copy
 
 
-def blank_instance(kind: type[Any]) -> Any:
+def blank_instance(kind: type) -> Any:
     try:
-        return object.__new__(kind)
+        return object.__new__(_without_finalizer(kind))
     except TypeError:  # a class with a base in native code
         return SimpleNamespace()
 
@@ -104,18 +146,26 @@ def map_tensors(
     change: Callable[[Tensor], Any],
     node: Any,
     join: Callable[[Any, dict[Any, Any]], Any] = rebuild,
+    finalized: Callable[[Any], Any] = lambda leaf: leaf,
     depth: int = 0,
 ) -> Any:
-    """A new tree with each tensor changed. `join` makes the containers that are not built in."""
+    """A new tree with each tensor changed. `join` makes the containers that are not built in.
+
+    `finalized` replaces each leaf that has a `__del__`.
+    """
     if isinstance(node, Tensor):
         return change(node)
     if depth == _MAX_DEPTH:
         return node
-    kind = type(node)
+    kind: type = type(node)
+    depth += 1
     if kind is dict:  # the usual case, for which speed matters
-        return {key: map_tensors(change, value, join, depth + 1) for key, value in node.items()}
-    if not (inside := children(node)):
+        return {key: map_tensors(change, v, join, finalized, depth) for key, v in node.items()}
+    if kind in _PLAIN:
         return node
+    if not (inside := children(node)):
+        return finalized(node) if _has_finalizer(kind) else node
     if kind is list or kind is tuple:
-        return kind([map_tensors(change, value, join, depth + 1) for value in node])
-    return join(node, {key: map_tensors(change, v, join, depth + 1) for key, v in inside.items()})
+        return kind([map_tensors(change, value, join, finalized, depth) for value in node])
+    changed = {key: map_tensors(change, v, join, finalized, depth) for key, v in inside.items()}
+    return join(node, changed)

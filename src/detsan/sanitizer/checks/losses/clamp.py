@@ -123,7 +123,8 @@ def _caps_a_term(root: Node | None, node: Node) -> bool:
         return False
     if name.startswith("Clamp") and internals.saved_by(node, "max") is None:
         return False
-    return graph.comes_from_tensors(below[0]) and graph.leads_to(root, node, graph.addends)
+    number = internals.node_number(node)
+    return graph.comes_from_tensors(below[0]) and graph.find(root, number, graph.addends) is node
 
 
 def _limit(node: Node, site: _Site | None) -> tuple[str, Tensor | None]:

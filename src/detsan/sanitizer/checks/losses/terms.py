@@ -1,8 +1,8 @@
 """Loss terms that a model returns and no backward pass reaches: replaced, detached or left out."""
 
+import gc
 import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,12 +31,19 @@ _USES = {
 }
 
 
+class _Mark:
+    """Lives in the metadata of a term's node, and so dies when the script drops that graph."""
+
+
 @dataclass
 class _Term:
+    """A loss term. It holds neither the script's tensor nor its graph."""
+
     key: Key
     value: Tensor
-    node: Node | None  # None once a backward pass has reached it
-    alive: "weakref.ref[Tensor] | None" = None
+    tensor: "weakref.ref[Tensor]"
+    node_number: int | None  # None once a backward pass has reached it
+    mark: "weakref.ref[_Mark] | None" = None
     lost_at: stacks.Stack | None = None  # where the script put a constant in its place
     weight: Tensor | None = None  # its factor in the scaled loss, where that is needed
 
@@ -50,7 +57,6 @@ class _Term:
 @dataclass
 class _Step:
     terms: list[_Term]
-    returned: Mapping[Any, Any]  # kept, so that a term is freed only when the script removes it
     loss: Tensor | None = None
     scaled: Tensor | None = None  # the loss given to backward, if a weighted sum of the terms
     backward: stacks.Stack = field(default_factory=list)
@@ -58,12 +64,12 @@ class _Step:
 
 class _CurrentStep:
     step: _Step | None = None
-    model: "weakref.ref[Any] | None" = None
 
 
 class LossTermCheck(Check):
     def start(self) -> None:
         self._left_out: set[Key] = set()
+        self._replaces: dict[object, bool] = {}  # by a term's key and the code that dropped it
         # Recorded in the first steps. The key None holds the uses of a sum of terms.
         self._uses: dict[Key, tuple[int, stacks.Stack]] = {}
         self._hooks = {f"aten::{name}": partial(self._note_use, use) for name, use in _USES.items()}
@@ -80,17 +86,10 @@ class LossTermCheck(Check):
         current = self.engine.state.scratch(_CurrentStep)
         if current.step and current.step.backward:
             self._end_step()
-        returned, terms = by_key(output), []
-        for key, value in returned.items():
-            if is_term(value):
-                term = _Term(key, value.detach(), value.grad_fn)
-                term.alive = weakref.ref(value, partial(_record_freed, weakref.ref(term)))
-                terms.append(term)
+        terms = [self._follow(key, v, current) for key, v in by_key(output).items() if is_term(v)]
         # A single loss from a loss module does not replace the loss dict of an earlier detector.
         if len(terms) > 1 or (terms and (current.step is None or len(current.step.terms) == 1)):
-            # The terms' graph holds the weights, which must be freed with their model.
-            current.model = weakref.ref(forward.module, partial(_drop_step, weakref.ref(current)))
-            current.step = _Step(terms, returned)
+            current.step = _Step(terms)
 
     def before_backward(self, backward: Backward) -> None:
         current, root = self.engine.state.scratch(_CurrentStep), backward.root
@@ -99,15 +98,14 @@ class LossTermCheck(Check):
             current.step = None
             return
         reached: dict[Node, _Term] = {}
+        top = {internals.node_number(node): node for node in backward.top_nodes}
         for term in step.terms:
-            node, term.alive = term.node, None
-            if node and (node in backward.top_nodes or graph.leads_to(root.grad_fn, node)):
-                reached[node], term.node = term, None
-            elif term.lost_at and not _is_constant(step.returned.get(term.key)):
-                term.lost_at = None  # it was removed from the dict, not replaced
+            number, term.mark = term.node_number, None
+            if number is not None and (node := top.get(number) or graph.find(root.grad_fn, number)):
+                reached[node], term.node_number = term, None
         if any(term.key in _TOTALS for term in reached.values()):
             step.terms = list(reached.values())  # the others are parts of it, only for logging
-        step.returned, step.loss, step.backward = {}, backward.loss.detach(), backward.stack
+        step.loss, step.backward = backward.loss.detach(), backward.stack
         step.scaled = None
         if any(map(self._is_missed, step.terms)) and graph.is_weighted_sum(root.grad_fn, reached):
             step.scaled = root.detach()
@@ -121,6 +119,23 @@ class LossTermCheck(Check):
         if self.engine.stopper.cause is None:
             self._end_step()
 
+    def _follow(self, key: Key, value: Tensor, current: _CurrentStep) -> _Term:
+        node: Node = value.grad_fn
+        term = _Term(key, value.detach(), weakref.ref(value), internals.node_number(node))
+        if isinstance(key, str):
+            mark = node.metadata[_Mark, key] = _Mark()
+            term.mark = weakref.ref(mark, partial(self._on_dropped, key, weakref.ref(current)))
+        return term
+
+    def _on_dropped(self, key: Key, current: "weakref.ref[_CurrentStep]", mark: object) -> None:
+        """A term's graph is freed before any backward pass. Note if a constant took its place."""
+        terms = step.terms if (known := current()) and (step := known.step) else []
+        term = next((each for each in terms if each.mark is mark), None)
+        if term and (stack := stacks.capture(1)):
+            if (place := (key, stack[0])) not in self._replaces:
+                self._replaces[place] = _has_constant_at(key, terms)
+            term.lost_at = stack if self._replaces[place] else None
+
     def _end_step(self) -> None:
         """Report the terms that no backward pass has reached."""
         current = self.engine.state.scratch(_CurrentStep)
@@ -130,7 +145,8 @@ class LossTermCheck(Check):
                 self._explain(term, step, step.loss)
 
     def _is_missed(self, term: _Term) -> bool:
-        return bool(term.node) and term.key not in self._left_out and is_loss_key(term.key)
+        is_reached = term.node_number is None
+        return not is_reached and term.key not in self._left_out and is_loss_key(term.key)
 
     def _explain(self, term: _Term, step: _Step, loss: Tensor) -> None:
         use, place = self._uses.get(term.key) or self._uses.get(None) or (None, step.backward)
@@ -185,6 +201,16 @@ def _joins_a_graph(args: Arguments) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
+def _has_constant_at(key: Key, terms: list[_Term]) -> bool:
+    """Whether the script's dict of these terms now has a constant under the key. This is slow.
+
+    A dict allows no weak reference, so it is found through the terms that it still holds.
+    """
+    alive = [tensor for term in terms if (tensor := term.tensor()) is not None]
+    holders = gc.get_referrers(*alive) if alive else []
+    return any(issubclass(type(h), dict) and _is_constant(dict.get(h, key)) for h in holders)
+
+
 def _is_constant(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and not value.grad_fn)
 
@@ -199,16 +225,6 @@ def _holds_a_constant(step: _Step) -> bool:
     return loss - sum(weighted) > precision * abs(loss)
 
 
-def _record_freed(term: "weakref.ref[_Term]", _: object) -> None:
-    if known := term():
-        known.lost_at = stacks.capture()
-
-
 def _record_weight(term: "weakref.ref[_Term]", gradients: Any) -> None:
     if (known := term()) and gradients[0] is not None:
         known.weight = gradients[0].detach().sum()
-
-
-def _drop_step(current: "weakref.ref[_CurrentStep]", _: object) -> None:
-    if known := current():
-        known.step = None
