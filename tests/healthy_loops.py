@@ -5,7 +5,7 @@ import gc
 import random
 import weakref
 from collections import OrderedDict, namedtuple
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ FEATURES = {
     "validation": [None, "no_grad", "inference_mode", "with losses"],
     "temporary_model": [None, "average", "probe", "teacher"],
     "mode": [None, "dispatch", "function"],
-    "batch": ["tuple", "with a finalizer"],
+    "batch": ["tuple", "with a finalizer", "with a lease", "decoded on demand"],
     "first_pass": [None, "dropped"],
 }
 
@@ -68,9 +68,6 @@ def choose_features(seed):
     if chosen["precision"] and chosen["backward"] == "with a gradient penalty":
         chosen["backward"] = "once"
     if chosen["loader"] not in ("plain", "shuffled"):  # what these batches print needs one order
-        chosen["batch"] = "tuple"
-    # After a step with no backward pass, the search for a NaN keeps the loop's variables alive.
-    if chosen["nan_step"] == "skip the backward pass" or chosen["backward"] == "autograd.grad":
         chosen["batch"] = "tuple"
     return chosen
 
@@ -130,10 +127,29 @@ class Leased(Lease):
         return iter((self.images, self.targets))
 
 
+class OnDemand(Mapping):
+    """A batch that draws a random number whenever a field is read."""
+
+    def __init__(self, images, targets):
+        self._fields = {"images": images, "targets": targets}
+
+    def __getitem__(self, key):
+        print("decoded", key, random.random())
+        return self._fields[key]
+
+    def __iter__(self):
+        return iter(self._fields)
+
+    def __len__(self):
+        return len(self._fields)
+
+
 # How each kind of batch is made from images and targets, and how they are taken out again.
 BATCHES = {
     "tuple": (lambda *parts: parts, tuple),
     "with a finalizer": (Leased, tuple),
+    "with a lease": (lambda *parts: (*parts, Lease()), lambda batch: batch[:2]),
+    "decoded on demand": (OnDemand, lambda batch: tuple(batch.values())),
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,29 @@ def is_list_of(part: Any, kind: Any) -> bool:
         return False
     # The items are nearly always of one type, and an abstract class is slow to test for.
     return all(issubclass(own, kind) for own in set(map(type, part)))
+
+
+def plain(node: Any) -> Any:
+    """The node, or what it stores if it is a mapping whose `__getitem__` is the user's code.
+
+    That code may decode a field and draw random numbers. A list of such mappings is converted too.
+    """
+    kind: type = type(node)
+    first: type = type(node[0]) if (kind is list or kind is tuple) and node else object
+    if _has_own_getter(first):
+        return kind(map(plain, node))
+    if not _has_own_getter(kind):
+        return node
+    if issubclass(kind, dict):
+        return dict(dict.items(node))
+    attributes = getattr(node, "__dict__", {})
+    inner = [value for value in attributes.values() if isinstance(value, dict)]
+    return plain(inner[0]) if len(inner) == 1 else attributes  # one, as in `UserDict`
+
+
+@cache
+def _has_own_getter(kind: type) -> bool:
+    return issubclass(kind, Mapping) and isinstance(kind.__getitem__, FunctionType)
 
 
 def first_of(fields: Mapping[Any, Any], keys: Iterable[str]) -> Any:

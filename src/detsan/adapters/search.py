@@ -13,7 +13,7 @@ from detsan.adapters.dicts import DictListAdapter
 from detsan.adapters.mmdetection import MMDetectionAdapter
 from detsan.adapters.padded import PaddedAdapter
 from detsan.adapters.parallel import ParallelListAdapter
-from detsan.adapters.parts import first_of, is_array, is_list_of
+from detsan.adapters.parts import first_of, is_array, is_list_of, plain
 from detsan.adapters.predictions import with_predictions
 from detsan.adapters.torchvision import TorchvisionAdapter
 from detsan.adapters.ultralytics import UltralyticsAdapter
@@ -67,11 +67,14 @@ def parse_sample(sample: Any) -> DetectionBatch:
     """One sample of a dataset, as a batch of one. It may lack an image, a target, or both."""
     image: Any = None
     parts: list[Any] = []
-    if isinstance(sample, Mapping):
+    if isinstance(sample := plain(sample), Mapping):
         image = first_of(sample, _IMAGE_KEYS)
-        parts = [sample, *(value for value in sample.values() if isinstance(value, Mapping))]
+        parts = [
+            sample,
+            *(value for value in map(plain, sample.values()) if isinstance(value, Mapping)),
+        ]
     elif isinstance(sample, list | tuple):
-        image, *parts = [part for part in sample if not isinstance(part, str)] or [None]
+        image, *parts = [plain(part) for part in sample if not isinstance(part, str)] or [None]
     images = [] if image is None else [image]
     found = parse_batch(tuple([part] for part in parts), images)
     if found is None:
@@ -116,7 +119,7 @@ def _chosen(*candidates: Sequence[Any]) -> Sequence[Any]:
 
 def _parts(node: Any, depth: int) -> Iterator[Any]:
     """The node, and then whatever its dicts, tuples and short lists hold."""
-    yield node
+    yield (node := plain(node))
     inside: Iterable[Any] = ()
     if isinstance(node, Mapping):
         inside = node.values()

@@ -8,6 +8,7 @@ from typing import Any
 from detsan.adapters.detectron2 import is_record
 from detsan.errors import SanitizerError
 from detsan.logs.exceptions import kinds_of
+from detsan.runtime.signals import is_from_signal_handler
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
@@ -64,7 +65,10 @@ class LoaderEvents:
             raise
         except Exception as error:
             with self._engine.shield():
-                self._failed(error, iterator, loader_pass)
+                if is_from_signal_handler(error):  # the script's timer, and no fault of the data
+                    self._finished_keys(iterator, loader_pass)
+                else:
+                    self._failed(error, iterator, loader_pass)
             raise
         with self._engine.shield():
             self._served(data, self._finished_keys(iterator, loader_pass), loader_pass)

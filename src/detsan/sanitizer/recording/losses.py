@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
 
-from detsan.sanitizer.recording.trees import children, stored_items
+from detsan.adapters.parts import plain
 
 Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone
 
@@ -20,12 +19,8 @@ def by_key(output: Any) -> Mapping[Any, Any]:
         if isinstance(output[0], Tensor):
             return dict(enumerate(output))
         output = output[0] if isinstance(output, tuple) else None  # losses, and then detections
-    if type(output) is dict:
-        return output
-    if not isinstance(output, Mapping):
-        return {None: output}
-    items = children(output)
-    return items if isinstance(output, dict | MappingProxyType) else children(stored_items(items))
+    output = plain(output)
+    return output if isinstance(output, Mapping) else {None: output}
 
 
 def is_loss_key(key: Key) -> bool:

@@ -1,15 +1,19 @@
 """Call stacks that are cheap to capture. Line numbers are looked up only for a finding."""
 
 import contextlib
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 from detsan.findings import Location
 from detsan.runtime.ownership import Owner, choose_location, owner_of
 
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
+
+_USES_SNAPSHOT = {"locals", "vars", "exec", "eval"}
 
 
 def capture(skip: int = 0, until: FrameType | None = None) -> Stack:
@@ -55,6 +59,19 @@ def live_frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """The variables of a running frame, which this does not keep alive."""
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    # Older Pythons store a snapshot in the frame, which would keep this step's tensors alive.
+    if not _USES_SNAPSHOT.isdisjoint(frame.f_code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    snapshot.clear()
+    return variables
 
 
 def user_frame() -> FrameType | None:

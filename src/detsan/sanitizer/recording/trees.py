@@ -44,12 +44,6 @@ def children(node: Any) -> dict[Any, Any]:
     return dict(attributes) if holds_tensors or not _FIELD_LISTS.isdisjoint(attributes) else {}
 
 
-def stored_items(attributes: dict[str, Any]) -> dict[Any, Any]:
-    """A mapping's items, from its attributes: its one dict, as in `UserDict`, or else all."""
-    inner = [value for value in attributes.values() if issubclass(type(value), dict)]
-    return inner[0] if len(inner) == 1 else attributes
-
-
 def _attributes(node: Any) -> dict[str, Any]:
     try:
         return object.__getattribute__(node, "__dict__")  # type: ignore[no-any-return]
