@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -11,6 +11,7 @@ from types import ModuleType
 from detsan.findings import Finding
 from detsan.findings.rules import Severity
 from detsan.runtime.import_hooks import when_imported
+from detsan.runtime.signals import suppress_own
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def watch_imports(found: Callable[[Finding], object], undo: ExitStack) -> None:
     """Report a known bug when its library is imported. Unused libraries do no harm."""
 
     def check_version(library: str, module: ModuleType) -> None:
-        with suppress(Exception):  # bad metadata must not break the script's import
+        with suppress_own(Exception):  # bad metadata must not break the script's import
             version = getattr(module, "__version__", None) or _installed_version(library, sys.path)
             for finding in _findings(library, str(version)):
                 found(finding)

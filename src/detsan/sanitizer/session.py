@@ -143,7 +143,6 @@ class Session:
         if (
             self.is_stopping
             or any(isinstance(each, SanitizerError | DetsanError) for each in chain)
-            or (isinstance(error, StopIteration) and self._rehearsal)
             or "SignalException" in kinds  # how torchrun takes Ctrl-C and SIGTERM
         ):
             return None

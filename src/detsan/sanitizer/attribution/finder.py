@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from detsan.adapters.search import find_images
 from detsan.findings import Sample
+from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.attribution.batches import RecentBatches, ServedBatch, shares_content
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.mosaics import mixes_images
@@ -174,7 +174,7 @@ class SampleFinder:
 
         @cache
         def load(place: int) -> Any:
-            with suppress(Exception), undisturbed():
+            with suppress_own(Exception), undisturbed():
                 return dataset[batch.keys[place]]
             return None
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from detsan.adapters.search import parse_sample
+from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.recording.rerun import undisturbed
 
 _OTHERS = 6
@@ -52,7 +53,7 @@ def _spread_over(dataset: Any) -> list[int]:
 
 
 def _form_of(dataset: Any, key: Any) -> str | None:
-    with suppress(Exception), undisturbed():
+    with suppress_own(Exception), undisturbed():
         image = parse_sample(dataset[key]).images[0]
         channels = min(image.shape) if image.ndim == 3 else 1
         if image.ndim in (2, 3) and channels <= _MAX_CHANNELS:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
+from detsan.runtime.own_imports import own_imports
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
@@ -118,7 +119,8 @@ def _shared_memory(tensors: list[Tensor], in_flight: int) -> Iterator[Finding]:
 def _descriptors(tensors: list[Tensor], in_flight: int) -> Iterator[Finding]:
     if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
         return
-    import resource
+    with own_imports():
+        import resource
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     needed = in_flight * sum(tensor.numel() > 0 for tensor in tensors)

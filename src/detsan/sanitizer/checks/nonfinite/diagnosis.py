@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from detsan.findings import Finding
+from detsan.runtime.signals import suppress_own
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution import heuristics
 from detsan.sanitizer.attribution.layout import Layout
@@ -217,7 +218,7 @@ class Diagnosis:
     def _in_dataset(self, dataset: Any, key: Any) -> Origin | None:
         """Load the sample again, traced, in case its own transforms made the value."""
         trace = Trace(alone=True)
-        with suppress(Exception), self._engine.rerunning(), undisturbed(), trace:
+        with suppress_own(Exception), self._engine.rerunning(), undisturbed(), trace:
             origin = trace.origin_among(tensors_in(dataset[key]))
             return origin if origin and origin.operator is not None else None
         return None
