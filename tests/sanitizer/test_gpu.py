@@ -10,7 +10,6 @@ from gpu_kit import on_gpu, run_on_gpu
 from operator_cases import CASES
 from scripts import indices, only, watch
 
-from detsan.sanitizer import internals
 from detsan.sanitizer.internals import devices
 
 pytestmark = pytest.mark.gpu
@@ -56,7 +55,6 @@ def test_merged_masks_are_stopped_before_roi_align():
 
 def test_a_step_gains_at_most_three_synchronisations(monkeypatch):
     monkeypatch.setattr(devices, "forbids_waits", lambda: False)  # so that ours warn too
-    monkeypatch.setattr(internals, "forbids_waits", lambda: False)
 
     def count():
         model = kit.mask_rcnn().cuda()

@@ -62,7 +62,7 @@ def live_frames() -> Iterator[FrameType]:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """The variables of a running frame, which this does not keep alive."""
+    """The variables of a running frame, which this does not keep alive. Empty if it would."""
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
     # Older Pythons store a snapshot in the frame, which would keep this step's tensors alive.

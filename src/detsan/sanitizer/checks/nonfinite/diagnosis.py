@@ -276,7 +276,8 @@ class Diagnosis:
 def nan_locals(frames: list[FrameType], losses_only: bool = False) -> Iterator[Tensor]:
     """The tensors with NaN in the innermost of these frames, and scalars that are infinite."""
     for frame in [f for f in frames if stacks.is_foreign(f)][:_FRAMES_SEARCHED]:
-        for value in stacks.variables_of(frame).values():
+        # Finding the NaN matters more than freeing this step's tensors on time.
+        for value in (stacks.variables_of(frame) or dict(frame.f_locals)).values():
             for tensor in tensors_in(value if isinstance(value, Tensor | dict) else None):
                 if losses_only and not (tensor.requires_grad and tensor.numel() == 1):
                     continue
