@@ -7,6 +7,7 @@ import pty
 import signal
 import struct
 import subprocess
+import sys
 import termios
 from types import SimpleNamespace
 
@@ -170,3 +171,18 @@ def test_what_we_printed_is_not_read_as_the_crash(rule):
     Terminal(text).finding(Finding(rule, "something", "warning"))
     stderr = SimpleNamespace(tail=lambda: (text.getvalue().encode(), 0))
     assert explain_failure(1, stderr, Report([], {"steps": 0, "processes": 0}), []) == []
+
+
+def test_the_tail_of_a_log_file_is_the_same_each_time(tmp_path):
+    source = """
+import os
+from detsan.launcher.stderr import follow_stderr
+stderr = follow_stderr()
+os.write(2, b"this run\\n")
+stderr.close()
+print([stderr.tail(), stderr.tail()])
+"""
+    (log := tmp_path / "log").write_text("an earlier run\n")
+    with log.open("a") as stream:
+        printed = subprocess.check_output([sys.executable, "-c", source], stderr=stream, text=True)
+    assert printed.strip() == str([(b"this run\n", 1)] * 2)

@@ -61,18 +61,24 @@ class _File(Stderr):
     def __init__(self) -> None:
         super().__init__()
         self._start = self._end = os.fstat(_STDERR).st_size
+        self._has_read = False
 
     def close(self) -> None:
         self._end = os.fstat(_STDERR).st_size
 
     def tail(self) -> tuple[bytes, int]:
+        if not self._has_read:
+            self._has_read = True
+            self._read()
+        return super().tail()
+
+    def _read(self) -> None:
         with suppress(OSError), open(f"/proc/self/fd/{_STDERR}", "rb") as log:
             for offset in range(0, self._end, _CHUNK_BYTES):
                 chunk = log.read(min(_CHUNK_BYTES, self._end - offset))
                 earlier = max(self._start - offset, 0)  # bytes of an earlier run
                 self._lines_dropped += chunk.count(b"\n", 0, earlier)
                 self._keep(chunk[earlier:])
-        return super().tail()
 
 
 class _Tee(Stderr):
