@@ -27,9 +27,12 @@ WIDTH, HEIGHT = 640, 480
 PYCOCOTOOLS = "import sys; from pycocotools.coco import COCO; COCO(sys.argv[1])"
 HOTCOCO = "import sys; from hotcoco import COCO; COCO(sys.argv[1]).healthcheck()"
 WITHOUT = {  # code that turns off one of check's fast paths
-    "the decimal parser": "import detsan.lint.polygons as m; m.Polygons.from_json = lambda _: None",
+    "the decimal parser": (
+        "import detsan.datasets.check.polygons as m; m.Polygons.from_json = lambda _: None"
+    ),
     "the JSON splitter": (
-        "import detsan.datasets.coco.document as m; m.take_pieces = lambda f, *_: m.Rest(f.read())"
+        "import detsan.datasets.formats.coco.document as m;"
+        "m.take_pieces = lambda f, *_: m.Rest(f.read())"
     ),
 }
 HEADER_LOOP = """

@@ -28,8 +28,8 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detsan
-from detsan.models import HUB, BackboneChoice, Target
-from detsan.models.rcnn.detector import RCNNConfig
+from detsan.training.models import HUB, BackboneChoice, Target
+from detsan.training.models.rcnn.detector import RCNNConfig
 
 SIDE, OBJECTS, CLASSES = 320, 7, 3  # COCO has about seven objects per image
 WARM_UP = 1

@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from detsan.datasets import read_dataset
-from detsan.lint import inspect
+from detsan.datasets.check import inspect
 
 WIDTH, HEIGHT = 64, 48
 SQUARE = [10, 10, 30, 10, 30, 30, 10, 30]

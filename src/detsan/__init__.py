@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from detsan.adapters import Adapter, DetectionBatch
     from detsan.api.callback import SanitizerCallback
     from detsan.api.check import check
     from detsan.api.check_targets import check_targets
@@ -23,10 +22,11 @@ if TYPE_CHECKING:
     from detsan.api.replay import replay
     from detsan.api.train import train
     from detsan.api.watching import run, sanitize
+    from detsan.datasets.fix import Repair
+    from detsan.detection.adapters import Adapter, DetectionBatch
     from detsan.errors import DetsanError, SanitizerError
     from detsan.findings import Finding, Report
     from detsan.findings.rules import Rule
-    from detsan.fixes import Repair
     from detsan.sanitizer.engine.check import Check
 
 __version__ = "0.1.0"
@@ -60,15 +60,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Adapter": "adapters",
+    "Adapter": "detection.adapters",
     "Check": "sanitizer.engine.check",
-    "DetectionBatch": "adapters",
+    "DetectionBatch": "detection.adapters",
     "DetectionData": "api.modules",
     "DetectionModule": "api.modules",
     "DetsanError": "errors",
     "Finding": "findings",
     "Predictor": "api.predictor",
-    "Repair": "fixes",
+    "Repair": "datasets.fix",
     "Report": "findings",
     "Rule": "findings.rules",
     "SanitizerCallback": "api.callback",

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-# A name registers the `READER` in datasets/NAME/reader.py, with "_" for "-" in the folder's name.
+# A name registers the `READER` in datasets/formats/NAME/reader.py, with "_" for "-".
 Format = Literal["coco", "yolo", "voc", "masks", "labelme", "cvat", "label-studio", "csv", "via"]
 
 WritableFormat = Literal["coco", "yolo"]

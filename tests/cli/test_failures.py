@@ -10,10 +10,10 @@ import typer.core
 
 from detsan import DetsanError, Report, cli
 from detsan.api import evaluate, export, predict, watching
-from detsan.launcher.crashes import crash_entry
-from detsan.launcher.merge import merge_entries
-from detsan.runtime.journal import ProcessRecord
-from detsan.runtime.ownership import owner_of
+from detsan.sanitizer.launcher.crashes import crash_entry
+from detsan.sanitizer.launcher.merge import merge_entries
+from detsan.sanitizer.runtime.journal import ProcessRecord
+from detsan.sanitizer.runtime.ownership import owner_of
 
 COMMANDS = {
     "evaluate run data --report report.json": (evaluate, "evaluate"),

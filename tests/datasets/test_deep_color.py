@@ -12,9 +12,9 @@ from dataset_files import ROW, errors_and_warnings, rules, write
 from PIL import ExifTags, Image
 
 from detsan.datasets import PixelConversion, read_pixels
+from detsan.datasets.fix.images import resized_mask, without_orientation
+from detsan.datasets.formats.masks.id_maps import name_value, read_id_map, thresholded
 from detsan.datasets.images.failures import MachineError
-from detsan.datasets.masks.id_maps import name_value, read_id_map, thresholded
-from detsan.fixes.images import resized_mask, without_orientation
 
 # Every level in each channel, often enough that the percentiles are 0 and 255.
 LEVELS = np.random.default_rng(0).permuted(np.tile(np.arange(24 * 64) % 256, (3, 1)), axis=1)

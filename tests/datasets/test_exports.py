@@ -17,8 +17,8 @@ from dataset_files import (
 )
 
 from detsan.datasets import read_dataset
+from detsan.datasets.check import inspect
 from detsan.errors import DetsanError
-from detsan.lint import inspect
 
 PHOTO = object()
 

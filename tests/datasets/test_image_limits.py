@@ -12,9 +12,9 @@ from dataset_files import errors_and_warnings, photo, save, write
 from PIL import Image
 
 from detsan.datasets import read_dataset, read_pixels
+from detsan.datasets.formats.masks import regions
+from detsan.datasets.formats.masks.id_maps import read_id_map
 from detsan.datasets.images import limits
-from detsan.datasets.masks import regions
-from detsan.datasets.masks.id_maps import read_id_map
 from detsan.datasets.pixels import UnreadableImageError
 
 SIDE = 30_000

@@ -20,7 +20,7 @@ from dataset_files import (
 from PIL import Image
 
 from detsan.datasets import limits, load_rles, read_dataset
-from detsan.datasets.label_studio.brush import decode_brush
+from detsan.datasets.formats.label_studio.brush import decode_brush
 from detsan.datasets.xml_tree import parse_xml
 from detsan.errors import DetsanError
 

@@ -4,7 +4,7 @@ from dataset_files import HEIGHT, WIDTH, id_map, photo, rules, save, split_files
 from PIL import Image, ImageFilter
 
 from detsan.datasets import load_masks, read_dataset
-from detsan.datasets.masks.regions import Regions
+from detsan.datasets.formats.masks.regions import Regions
 from detsan.errors import DetsanError
 
 TWO = id_map((1, 0, 0), (2, 56, 40))

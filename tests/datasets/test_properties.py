@@ -15,12 +15,12 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco_mask
 
 from detsan.datasets import read_dataset
-from detsan.datasets.masks.regions import Regions
+from detsan.datasets.check import inspect
+from detsan.datasets.check.polygons import Polygons
+from detsan.datasets.formats.masks.regions import Regions
 from detsan.datasets.run_lengths import Rle, extents_of
+from detsan.detection.targets.objects import extents_from_projections
 from detsan.errors import DetsanError
-from detsan.lint import inspect
-from detsan.lint.polygons import Polygons
-from detsan.targets.objects import extents_from_projections
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 

@@ -19,8 +19,8 @@ from dataset_files import (
 )
 
 from detsan.datasets import load_image, load_masks, read_dataset
+from detsan.datasets.check import filter_for_training
 from detsan.errors import DetsanError
-from detsan.lint import filter_for_training
 
 WRITERS = {
     "coco": lambda root: write_coco(
@@ -104,7 +104,7 @@ def test_what_is_kept_from_a_corrupt_file_can_be_loaded(tmp_path, format):
 
 
 def test_reading_and_filtering_never_import_torch():
-    code = "import sys, detsan.lint; sys.exit('torch' in sys.modules)"
+    code = "import sys, detsan.datasets.check; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -9,8 +9,8 @@ from packaging.version import Version
 from PIL import Image
 
 from detsan.datasets import PixelConversion, read_pixels
+from detsan.datasets.formats.masks.id_maps import read_id_map
 from detsan.datasets.images.failures import MachineError
-from detsan.datasets.masks.id_maps import read_id_map
 from detsan.datasets.pixels import UnreadableImageError, parse_channels
 from detsan.errors import DetsanError
 

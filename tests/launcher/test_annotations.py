@@ -9,8 +9,8 @@ from PIL import Image
 from scripts import only, run_script, write_script
 
 import detsan
-from detsan.launcher.annotations import background
-from detsan.launcher.merge import coverage_line
+from detsan.sanitizer.launcher.annotations import background
+from detsan.sanitizer.launcher.merge import coverage_line
 
 READ_ALL = """
     import pathlib
@@ -254,7 +254,7 @@ def test_a_cause_is_in_the_same_image_and_of_a_related_kind(tmp_path, run, rule,
     source = f"""
         import os, pathlib
         from detsan.findings import Finding, Sample
-        from detsan.runtime.journal import Entry, Journal, SharedFolder
+        from detsan.sanitizer.runtime.journal import Entry, Journal, SharedFolder
 
         open("data/labels/train/0.txt").close()
         finding = Finding({rule!r}, "a symptom", samples=(Sample(index=3, file={file!r}),))

@@ -9,8 +9,8 @@ from scripts import is_blamed, only, run_script
 def test_assumptions_are_replaced_by_key_and_merged_over_processes(tmp_path):
     source = """
         import os, pathlib
-        from detsan.runtime.journal import Journal
-        from detsan.runtime.shared_folder import SharedFolder
+        from detsan.sanitizer.runtime.journal import Journal
+        from detsan.sanitizer.runtime.shared_folder import SharedFolder
 
         for rank in range(2):
             journal = Journal(SharedFolder(pathlib.Path(os.environ["DETSAN_RUN"])))

@@ -28,11 +28,11 @@ from torch.utils.data import DataLoader
 
 import detsan
 from detsan.findings import Finding
-from detsan.launcher.page import writer
-from detsan.launcher.page.secrets import without_secrets
-from detsan.runtime.journal import Journal
-from detsan.runtime.settings import Settings
-from detsan.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.launcher.page import writer
+from detsan.sanitizer.launcher.page.secrets import without_secrets
+from detsan.sanitizer.runtime.journal import Journal
+from detsan.sanitizer.runtime.settings import Settings
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.session import Session
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -526,8 +526,8 @@ def test_a_message_that_repeats_the_command_loses_only_its_secrets(arguments, sh
 
 
 def test_drawing_needs_no_torch_and_a_plain_run_loads_none_of_it():
-    source = """import sys, detsan.launcher.launch
-assert not {"jinja2", "PIL", "detsan.runtime.previews"} & sys.modules.keys()
-import detsan.launcher.page.content, detsan.pages
+    source = """import sys, detsan.sanitizer.launcher.launch
+assert not {"jinja2", "PIL", "detsan.sanitizer.runtime.previews"} & sys.modules.keys()
+import detsan.sanitizer.launcher.page.content, detsan.pages
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", source], check=True)

@@ -7,7 +7,7 @@ import torch
 from scripts import is_blamed, only, run_script
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from detsan.runtime.settings import Settings
+from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.session import sanitize
 
 NOT_REACHED = "the code after the training loop, which the rehearsal did not reach"

@@ -14,8 +14,8 @@ import machines
 import pytest
 from scripts import ENVIRONMENT, run_script, write_script
 
-from detsan.runtime.overlay import layers
-from detsan.runtime.sandbox import landlock
+from detsan.sanitizer.rehearsal.overlay import layers
+from detsan.sanitizer.rehearsal.sandbox import landlock
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
@@ -259,8 +259,8 @@ def test_on_windows_a_copy_lies_in_the_scratch_folder(monkeypatch, real):
 )
 def test_the_overlay_on_other_platforms(tmp_path, before, after):
     install = """
-from detsan.runtime.overlay import Overlay
-from detsan.runtime.patches import Patches
+from detsan.sanitizer.rehearsal.overlay import Overlay
+from detsan.sanitizer.runtime.patches import Patches
 Overlay(scratch := os.getcwd(), []).install(Patches())
 """
     code = f"import glob, os, tempfile\n{before}{install}{after}"

@@ -1,7 +1,7 @@
 import os
 import time
 
-from detsan.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
 
 DAY = 24 * 3600
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from scripts import ENVIRONMENT, only, run_command, run_script, watch
 
-from detsan.runtime.versions import bugs_installed
+from detsan.sanitizer.runtime.versions import bugs_installed
 
 PYENV = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
 OLD_PYTHONS = sorted(PYENV.glob("versions/3.[6-9].*/bin/python"))

@@ -20,7 +20,7 @@ from scripts import is_blamed, only, run_script, watch
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.ops import box_convert
 
-from detsan.runtime.scoring import review
+from detsan.sanitizer.evaluators import review
 
 
 def results(*change, box_format="xywh"):

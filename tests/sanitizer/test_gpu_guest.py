@@ -15,9 +15,9 @@ from scripts import indices, only, watch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from detsan.runtime.patches import Patches
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.session import Session
 
 pytestmark = pytest.mark.gpu

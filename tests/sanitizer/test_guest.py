@@ -24,10 +24,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import detsan
-from detsan.runtime.own_imports import own_imports
-from detsan.runtime.patches import Patches
-from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
+from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.patches import Patches
+from detsan.sanitizer.runtime.signals import suppress_own
 from detsan.sanitizer.session import Session
 
 pytestmark = pytest.mark.usefixtures("_both_modes")

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from detsan.findings import Policy
-from detsan.runtime.settings import Settings
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import OpCall, Sink
@@ -19,6 +18,7 @@ from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.internals import Kernels, modes
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.settings import Settings
 
 ROWS = table.ATEN | table.TORCHVISION
 READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}

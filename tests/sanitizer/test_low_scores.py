@@ -11,7 +11,7 @@ from scoring_kit import Oracle, predict, records, score, train
 from scripts import is_blamed, only, watch
 from torch import nn
 
-from detsan.adapters.limits import ModelLimits
+from detsan.detection.adapters.limits import ModelLimits
 from detsan.findings import Policy
 from detsan.sanitizer import internals
 from detsan.sanitizer.session import sanitize_trainer

@@ -6,7 +6,7 @@ from PIL import Image
 
 import detsan
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
+from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from PIL import Image
 
 import detsan
-from detsan.models import BackboneChoice
-from detsan.models.darknet.layouts import yolov3_tiny
-from detsan.models.rcnn.detector import RCNNConfig
-from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
-from detsan.models.yolo.grid import Scale
 from detsan.training.exporting import onnx_graphs
 from detsan.training.exporting.destinations import destinations
 from detsan.training.exporting.onnx_file import _trace, write_onnx
+from detsan.training.models import BackboneChoice
+from detsan.training.models.darknet.layouts import yolov3_tiny
+from detsan.training.models.rcnn.detector import RCNNConfig
+from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
+from detsan.training.models.yolo.grid import Scale
 from detsan.training.settings import ImageSize
 from detsan.training.storage.checkpoints import load_detector
 

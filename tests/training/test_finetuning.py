@@ -8,12 +8,12 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from detsan import DetsanError
-from detsan.models import BackboneChoice
-from detsan.models.darknet.layouts import yolov3_tiny
-from detsan.models.rcnn.detector import RCNNConfig
-from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
-from detsan.models.yolo.grid import Scale
 from detsan.training.finetuning import for_classes, read_earlier_run, start_from
+from detsan.training.models import BackboneChoice
+from detsan.training.models.darknet.layouts import yolov3_tiny
+from detsan.training.models.rcnn.detector import RCNNConfig
+from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
+from detsan.training.models.yolo.grid import Scale
 from detsan.training.storage.checkpoints import load_detector
 from detsan.training.storage.weight_files import write_state_dict
 

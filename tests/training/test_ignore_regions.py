@@ -8,12 +8,12 @@ from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
-from detsan.models import Detections
+from detsan.datasets.check import filter_for_training
 from detsan.training.data.ignore_masks import read_ignore_mask
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
 from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
+from detsan.training.models import Detections
 from detsan.training.results.mistakes import match_detections
 from detsan.training.settings import Augmentation
 from detsan.training.splits.keeping import new_split

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
+from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve

@@ -50,7 +50,7 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
     source = """
         import os, pathlib, detsan
         from detsan.datasets import read_pixels
-        from detsan.models.rcnn.detector import RCNN
+        from detsan.training.models.rcnn.detector import RCNN
         from detsan.training.data import samples
         from detsan.training.loop.runner import LoopRunner
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
+from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.evaluation.counts import Matches
 from detsan.training.evaluation.metrics import ImageResult, run_cocoeval

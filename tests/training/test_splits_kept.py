@@ -14,7 +14,7 @@ from PIL import Image
 
 import detsan
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
+from detsan.datasets.check import filter_for_training
 from detsan.training.finetuning import read_earlier_run
 from detsan.training.splits.keeping import evaluated_images, new_split, resumed_split
 

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from detsan.datasets import read_dataset
-from detsan.lint import filter_for_training
-from detsan.models import Detections, Detector, MaskPatch
+from detsan.datasets.check import filter_for_training
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
 from detsan.training.evaluation.counts import Matches
@@ -21,6 +20,7 @@ from detsan.training.evaluation.metrics import (
     run_cocoeval,
 )
 from detsan.training.evaluation.records import box_record, encode_mask, encode_patch
+from detsan.training.models import Detections, Detector, MaskPatch
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import ImageSize, UsualImage

@@ -8,7 +8,7 @@ import torch
 from dataset_files import ROW, photo, write
 
 import detsan
-from detsan.models.darknet import layouts
+from detsan.training.models.darknet import layouts
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.storage.checkpoints import load_detector, save_checkpoint

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from detsan.api.extras import require_train_extra
 from detsan.api.watching import sanitize
 from detsan.findings import Report
-from detsan.runtime.settings import CheckMode, OnError
+from detsan.sanitizer.runtime.settings import CheckMode, OnError
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

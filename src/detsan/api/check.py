@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any, get_args
 from detsan.api.extras import require_train_extra
 from detsan.api.progress import progress_bar
 from detsan.datasets import Channels, Format, MaskReading, PixelConversion, read_dataset
+from detsan.datasets.check import ImageDepth, inspect
+from detsan.datasets.check.classes import count_objects
+from detsan.datasets.check.faults import condense, severity_rank
+from detsan.datasets.check.scoring import score_predictions
+from detsan.datasets.check.suppressions import Suppressions
 from detsan.datasets.prediction_files import read_predictions
 from detsan.datasets.text import InvalidSyntaxError
+from detsan.detection.targets import BoxFormat
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
 from detsan.findings.wording import require_choice
-from detsan.lint import ImageDepth, inspect
-from detsan.lint.classes import count_objects
-from detsan.lint.faults import condense, severity_rank
-from detsan.lint.scoring import score_predictions
-from detsan.lint.suppressions import Suppressions
 from detsan.overwriting import PAGE, Output, require_replaceable
-from detsan.targets import BoxFormat
 
 if TYPE_CHECKING:
-    from detsan.dataset_check.scan import DatasetScan
-    from detsan.lint.page.content import Content
+    from detsan.datasets.check.page.content import Content
+    from detsan.sanitizer.dataset_scan.scan import DatasetScan
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _NOT_SEEN: dict[ImageDepth, list[str]] = {
@@ -101,7 +101,7 @@ def check(
         raise DetsanError("channels are chosen from image files; a torch Dataset loads its own")
     else:
         require_train_extra("checking a torch Dataset", ("torch",))
-        from detsan.dataset_check.scan import DatasetScan, ScanOptions
+        from detsan.sanitizer.dataset_scan.scan import DatasetScan, ScanOptions
 
         request = ScanOptions(model, num_classes, box_format, draws, pictures=html is not None)
         outcome = _check_samples(DatasetScan(dataset, request), policy, accepted)
@@ -114,7 +114,7 @@ def check(
     elif outcome.is_full_check:
         report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
     if html:
-        from detsan.lint.page.rendering import write_page
+        from detsan.datasets.check.page.rendering import write_page
 
         write_page(Path(html), report, outcome.content(), coverage_line(report), outcome.root)
     return report
@@ -177,7 +177,7 @@ def _check_files(
     }
 
     def content() -> "Content":
-        from detsan.lint.page.from_files import content_of
+        from detsan.datasets.check.page.from_files import content_of
 
         return content_of(inspection, policy, conversion, with_pictures=images != "none")
 
@@ -192,7 +192,7 @@ def _check_files(
 
 def _unreadable_outcome(error: InvalidSyntaxError, policy: Policy) -> _Outcome:
     """Report that no annotation file could be parsed. Raise if the policy would let this pass."""
-    from detsan.lint.page.content import Content
+    from detsan.datasets.check.page.content import Content
 
     findings = policy.apply([error.finding()])
     if not Report(findings).errors:

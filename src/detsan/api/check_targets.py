@@ -6,14 +6,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from detsan.adapters.dicts import named_fields
+from detsan.detection.adapters.dicts import named_fields
+from detsan.detection.targets import BoxConvention, BoxFormat, Classes
+from detsan.detection.targets.batch import NumpyArrays, check_batch
+from detsan.detection.targets.contract import Contract
+from detsan.detection.targets.conversion import are_mostly_relative, target_to_numpy, to_numpy
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
 from detsan.findings.wording import require_choice
-from detsan.targets import BoxConvention, BoxFormat, Classes
-from detsan.targets.batch import NumpyArrays, check_batch
-from detsan.targets.contract import Contract
-from detsan.targets.conversion import are_mostly_relative, target_to_numpy, to_numpy
 
 
 def check_targets(

@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from detsan.crashlogs import Scan, diagnose, read_lines
 from detsan.errors import DetsanError
 from detsan.findings import Report
 from detsan.findings.config import load_config
-from detsan.logs import Scan, diagnose, read_lines
 
 
 def explain(

@@ -7,10 +7,10 @@ from typing import get_args
 
 from detsan.api.progress import progress_bar
 from detsan.datasets import Format, MaskReading, read_dataset
+from detsan.datasets.fix import EDITORS, Repair, RepairJob, convert, preview, write_copy
 from detsan.errors import DetsanError
 from detsan.findings.config import load_config
 from detsan.findings.wording import require_choice
-from detsan.fixes import EDITORS, Repair, RepairJob, convert, preview, write_copy
 from detsan.formats import WritableFormat
 
 

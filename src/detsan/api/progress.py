@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from detsan.lint import Progress
+from detsan.datasets.check import Progress
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from detsan.api.extras import require_train_extra
 from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.findings.config import load_config
-from detsan.launcher.launch import launch
 from detsan.overwriting import PAGE, REPORT, require_replaceable
-from detsan.runtime.own_imports import own_imports
-from detsan.runtime.settings import CheckMode, OnError, Settings
+from detsan.sanitizer.launcher.launch import launch
+from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.settings import CheckMode, OnError, Settings
 
 
 def run(

@@ -3,9 +3,9 @@
 import sys
 import traceback
 
+from detsan.crashlogs.exceptions import finding_for_machine, is_secondary, kinds_of
 from detsan.errors import DetsanError, SanitizerError, was_reported
 from detsan.findings.terminal import Terminal
-from detsan.logs.exceptions import finding_for_machine, is_secondary, kinds_of
 from detsan.training.system.local_ranks import tell_parent
 
 

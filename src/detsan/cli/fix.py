@@ -13,7 +13,7 @@ from detsan.findings.terminal import Terminal
 from detsan.formats import WritableFormat
 
 if TYPE_CHECKING:
-    from detsan.fixes import Repair
+    from detsan.datasets.fix import Repair
 
 
 def fix(
@@ -50,7 +50,7 @@ def fix(
 ) -> None:
     """Write a repaired copy of a dataset. The dataset itself is never changed."""
     from detsan.api import fix as api
-    from detsan.fixes import rendering
+    from detsan.datasets.fix import rendering
 
     # On SIGTERM from a scheduler or container, remove the partial copy, as on Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -80,7 +80,7 @@ def fix(
 
 
 def _print_summary(repair: "Repair", out: Path | None) -> None:
-    from detsan.fixes import CHANGE_LIST
+    from detsan.datasets.fix import CHANGE_LIST
 
     terminal, summary = Terminal(sys.stderr), repair.summary
     changes = counted(len(repair.changes), "change")

@@ -77,7 +77,7 @@ def reporting(path: Path | None, inputs: Iterable[object] = ()) -> Iterator[Repo
     try:
         yield report
     except Exception as error:
-        from detsan.logs.exceptions import finding_for_machine
+        from detsan.crashlogs.exceptions import finding_for_machine
 
         if (
             finding := error.finding

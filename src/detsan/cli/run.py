@@ -10,7 +10,7 @@ from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
 from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
-from detsan.runtime.settings import CheckMode, OnError
+from detsan.sanitizer.runtime.settings import CheckMode, OnError
 
 # Everything from the script's name on belongs to the script.
 CONTEXT = {"allow_interspersed_args": False}
@@ -80,7 +80,7 @@ def run(
     Every Python process that it starts is watched too.
     """
     from detsan.api import watching
-    from detsan.launcher.process import exit_by_signal
+    from detsan.sanitizer.launcher.process import exit_by_signal
 
     with reporting(report_file, [*(command or []), html]) as report:
         result = watching.run(
@@ -107,7 +107,7 @@ def run(
 
 
 def _print_summary(report: Report) -> None:
-    from detsan.launcher.merge import coverage_line
+    from detsan.sanitizer.launcher.merge import coverage_line
 
     terminal = Terminal(sys.stderr)
     # Findings were printed as they happened, perhaps hours ago and without their counts.

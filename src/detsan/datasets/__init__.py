@@ -8,13 +8,13 @@
         labels = dataset.objects.label[rows]  # from 0, into dataset.class_names
         masks = load_masks(dataset, rows, pixels.shape[:2])  # (N, H, W) bool
 
-The table keeps invalid values too. `detsan.lint.filter_for_training` says which rows can be used
-for training, and gives their boxes in pixels. `read_pixels` and `find_images` work on images that
-are not part of a dataset.
+The table keeps invalid values too. `check.filter_for_training` says which rows can be used for
+training, and gives their boxes in pixels. `read_pixels` and `find_images` work on images that are
+not part of a dataset.
 """
 
 from detsan.datasets.folders import find_images
-from detsan.datasets.masks.layout import find_layout
+from detsan.datasets.formats.masks.layout import find_layout
 from detsan.datasets.pixels import Channels, PixelConversion, load_image, read_pixels
 from detsan.datasets.read import read_dataset
 from detsan.datasets.segmentation import load_masks, load_rles

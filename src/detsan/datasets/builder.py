@@ -20,10 +20,10 @@ from detsan.datasets.limits import MAX_JSON_BYTES, MAX_TEXT_BYTES
 from detsan.datasets.splits import UNSPLIT
 from detsan.datasets.table import NO_ID, Dataset, ImageTable, ObjectTable, Texts, Traits
 from detsan.decoding import UTF8, Encoding, encoding_of
+from detsan.detection.targets import BoxConvention
+from detsan.detection.targets.objects import Integers
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
-from detsan.targets import BoxConvention
-from detsan.targets.objects import Integers
 
 Columns = dict[str, NDArray[Any]]  # of `ObjectTable`, by name
 

@@ -7,7 +7,7 @@ all eight.
 
 import numpy as np
 
-from detsan.targets.objects import Floats, Integers
+from detsan.detection.targets.objects import Floats, Integers
 
 _WIDTH = 8
 _Word = np.uint64

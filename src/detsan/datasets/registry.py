@@ -42,6 +42,6 @@ class Reader:
 
 def readers() -> dict[Format, Reader]:
     return {
-        name: import_module(f"detsan.datasets.{name.replace('-', '_')}.reader").READER
+        name: import_module(f"detsan.datasets.formats.{name.replace('-', '_')}.reader").READER
         for name in get_args(Format)
     }

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from detsan.datasets.limits import MAX_MASK_RUNS, MAX_PIXELS
-from detsan.targets.objects import Floats, Integers
+from detsan.detection.targets.objects import Floats, Integers
 
 
 class Rle(msgspec.Struct, gc=False):

@@ -12,8 +12,8 @@ from pycocotools import mask as coco_mask
 from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.run_lengths import Rle, extents_of, union_of
 from detsan.datasets.table import Dataset
+from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.errors import DetsanError
-from detsan.targets.objects import Flags, Floats, Integers
 
 Polygon = list[float]  # x, y, x, y, ...
 CocoRle = dict[str, Any]  # as pycocotools takes it: "size", and "counts" as bytes

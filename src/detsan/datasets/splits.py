@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from detsan.datasets.table import Dataset
+from detsan.detection.targets.objects import Flags, Integers
 from detsan.errors import DetsanError
 from detsan.findings import counted
-from detsan.targets.objects import Flags, Integers
 
 UNSPLIT = "unsplit"  # the images that are in no split
 

@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.detection.targets.objects import BoxConvention, Flags, Floats, Integers
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
-from detsan.targets.objects import BoxConvention, Flags, Floats, Integers
 
 MaskReading = Literal["instances", "classes", "components"]
 

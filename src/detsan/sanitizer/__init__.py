@@ -1,5 +1,5 @@
-"""Watching a live process.
+"""Everything that runs or watches the user's code. This file imports nothing.
 
-The sanitizer is a guest there: it imports only torch, NumPy and the standard library, and leaves a
-healthy run exactly as it was.
+In the user's process the sanitizer is a guest: it imports only torch, NumPy and the standard
+library, and leaves a valid run exactly as it was.
 """

@@ -8,16 +8,16 @@ from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any
 
+from detsan.crashlogs import exceptions
 from detsan.errors import DetsanError, SanitizerError
-from detsan.logs import exceptions
-from detsan.runtime.exits import PendingExit
-from detsan.runtime.journal import Entry, Journal
-from detsan.runtime.ownership import owner_of
-from detsan.runtime.patches import Function, Patches
-from detsan.runtime.settings import Settings
 from detsan.sanitizer import internals
-from detsan.sanitizer.engine.rehearsal import is_caused_by_cut, note_failed_cut
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.rehearsal.loops import is_caused_by_cut, note_failed_cut
+from detsan.sanitizer.runtime.exits import PendingExit
+from detsan.sanitizer.runtime.journal import Entry, Journal
+from detsan.sanitizer.runtime.ownership import owner_of
+from detsan.sanitizer.runtime.patches import Function, Patches
+from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.session import Session
 
 _OUR_FAILURE = 2  # the exit status when the fault is not the script's

@@ -8,12 +8,9 @@ from types import FrameType
 from typing import ClassVar
 
 from detsan import plugins
+from detsan.crashlogs import exceptions
 from detsan.errors import DetsanError, SanitizerError, mark_reported
 from detsan.findings import Policy, Report
-from detsan.logs import exceptions
-from detsan.runtime.journal import Journal
-from detsan.runtime.settings import Settings
-from detsan.runtime.versions import watch_imports
 from detsan.sanitizer import internals
 from detsan.sanitizer.bundles.saving import BundleSaver
 from detsan.sanitizer.checks import CHECKS
@@ -22,12 +19,15 @@ from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.loaders import LoaderEvents
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.progress import write_progress
-from detsan.sanitizer.engine.rehearsal import Rehearsal
 from detsan.sanitizer.engine.reporter import Reporter, TrainerReporter
 from detsan.sanitizer.engine.stopping import Stopper
 from detsan.sanitizer.engine.training import TrainingEvents
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo
+from detsan.sanitizer.rehearsal.loops import Rehearsal
+from detsan.sanitizer.runtime.journal import Journal
+from detsan.sanitizer.runtime.settings import Settings
+from detsan.sanitizer.runtime.versions import watch_imports
 
 _EXTENSIONS = (
     "mmcv._ext",

@@ -10,10 +10,9 @@ import numpy as np
 import torch.distributed as dist
 
 from detsan.datasets import Dataset, Split
+from detsan.datasets.check import filter_for_training
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report, counted
-from detsan.lint import filter_for_training
-from detsan.models import find_model
 from detsan.training.data.ignore_masks import match_ignore_masks
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.counts import Matches
@@ -26,6 +25,7 @@ from detsan.training.evaluation.metrics import (
 from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.loop.module import StepModule
 from detsan.training.loop.runner import LoopRunner
+from detsan.training.models import find_model
 from detsan.training.options import Options
 from detsan.training.splits.earlier import EarlierRun
 from detsan.training.splits.keeping import evaluated_images

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from detsan.errors import DetsanError
 from detsan.findings import counted
-from detsan.models import Detector, DetectorConfig
-from detsan.models.darknet.cfg import parse, render
-from detsan.models.darknet.network import DarknetNetwork
-from detsan.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
+from detsan.training.models import Detector, DetectorConfig
+from detsan.training.models.darknet.cfg import parse, render
+from detsan.training.models.darknet.network import DarknetNetwork
+from detsan.training.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
 from detsan.training.splits.earlier import EarlierRun
 from detsan.training.storage.run_folder import find_checkpoint
 from detsan.training.storage.weight_files import State, read_weights

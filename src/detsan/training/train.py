@@ -14,12 +14,10 @@ import torch
 import torch.distributed as dist
 
 from detsan.datasets import Dataset
+from detsan.datasets.check import TrainableSubset, filter_for_training
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.terminal import Terminal
-from detsan.lint import TrainableSubset, filter_for_training
-from detsan.models import Detector
-from detsan.models.darknet.cfg import DarknetFileError
 from detsan.sanitizer.session import sanitize_trainer
 from detsan.training import summary
 from detsan.training.data.selection import Selection, select
@@ -27,6 +25,8 @@ from detsan.training.finetuning import start_from
 from detsan.training.loop.logs import describe_scores
 from detsan.training.loop.runner import LoopRunner
 from detsan.training.loop.supervisor import OUT_OF_TIME, RunContext, StopReason
+from detsan.training.models import Detector
+from detsan.training.models.darknet.cfg import DarknetFileError
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import RunSettings

@@ -13,9 +13,9 @@ from detsan.datasets.folders import as_posix, stem_of
 from detsan.datasets.prediction_files.table import Layout, PredictedImage, PredictionFile
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.segmentation import Polygon, extent_of
+from detsan.detection.scoring.evaluation import MAX_ID
+from detsan.detection.targets.objects import BoxConvention, Floats, from_xyxy
 from detsan.errors import DetsanError
-from detsan.predictions.evaluation import MAX_ID
-from detsan.targets.objects import BoxConvention, Floats, from_xyxy
 
 _ClassId = Annotated[int, msgspec.Meta(ge=-MAX_ID, le=MAX_ID)]
 

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from detsan.datasets.prediction_files.table import Layout
-from detsan.targets.objects import Flags, Floats, Integers, from_xyxy
+from detsan.detection.targets.objects import Flags, Floats, Integers, from_xyxy
 
 _BOX = 4  # values
 _MAX_CORNER_ROW = 10  # values: four corners, a score and a track's id

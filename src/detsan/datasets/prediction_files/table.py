@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detsan.targets.objects import BoxConvention, Floats, Integers
+from detsan.detection.targets.objects import BoxConvention, Floats, Integers
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import numpy as np
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, name_of
+from detsan.datasets.formats.yolo.config import NAME_FILES, find_names
+from detsan.datasets.formats.yolo.rows import read_numbers
 from detsan.datasets.prediction_files.layouts import Numbers, possible_layouts
 from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile
-from detsan.datasets.yolo.config import NAME_FILES, find_names
-from detsan.datasets.yolo.rows import read_numbers
+from detsan.detection.targets.objects import BoxConvention, Integers
 from detsan.errors import DetsanError
 from detsan.findings import counted
-from detsan.targets.objects import BoxConvention, Integers
 
 
 def read_yolo(folder: Path) -> PredictionFile:

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from detsan.adapters.search import find_images
+from detsan.detection.adapters.search import find_images
 from detsan.findings import Sample
-from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.attribution.batches import RecentBatches, ServedBatch, shares_content
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.mosaics import mixes_images
@@ -21,6 +20,7 @@ from detsan.sanitizer.recording.rerun import NotRepeatableError, undisturbed
 from detsan.sanitizer.recording.snapshot import Snapshot
 from detsan.sanitizer.recording.timeline import Timeline
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.signals import suppress_own
 
 _MAX_RERUNS = 64
 _MIXED = (

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detsan.adapters import DetectionBatch, parse_batch
-from detsan.adapters.detectron2 import is_record
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters.detectron2 import is_record
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children, rebuild, tensors_in
 

@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from detsan.findings import Sample
-from detsan.runtime.patches import Function, Patches
-from detsan.runtime.signals import suppress_own
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.patches import Function, Patches
+from detsan.sanitizer.runtime.signals import suppress_own
 
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jp2", ".gif", ".pgm", ".ppm"),

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from detsan.adapters.search import parse_sample
-from detsan.runtime.signals import suppress_own
+from detsan.detection.adapters.search import parse_sample
 from detsan.sanitizer.recording.rerun import undisturbed
+from detsan.sanitizer.runtime.signals import suppress_own
 
 _OTHERS = 6
 _MAX_BATCH = 64

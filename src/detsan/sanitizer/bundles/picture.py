@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from detsan.adapters import parse_batch
-from detsan.adapters.search import find_images
-from detsan.drawing import draw_objects
-from detsan.drawing.arrays import viewable
-from detsan.targets import Objects, check_objects
-from detsan.targets.conversion import target_to_numpy, to_numpy
-from detsan.targets.inference import ConventionInference
+from detsan.detection.adapters import parse_batch
+from detsan.detection.adapters.search import find_images
+from detsan.detection.targets import Objects, check_objects
+from detsan.detection.targets.conversion import target_to_numpy, to_numpy
+from detsan.detection.targets.inference import ConventionInference
+from detsan.pages.drawing import draw_objects
+from detsan.pages.drawing.arrays import viewable
 
 _MIN_SIDE_PX = 512
 

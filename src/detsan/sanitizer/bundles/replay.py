@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from detsan.detection.targets import BoxConvention, Classes
+from detsan.detection.targets.batch import check_batch
+from detsan.detection.targets.contract import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding
 from detsan.sanitizer import internals
@@ -24,9 +27,6 @@ from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.op_call import OpCall, Sink, Violation
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.targets import BoxConvention, Classes
-from detsan.targets.batch import check_batch
-from detsan.targets.contract import Contract
 
 # Safe to run, in addition to the operators that torch tags as pointwise.
 _ARITHMETIC = """_to_copy sum mean prod std var std_mean var_mean linalg_vector_norm cumsum mm bmm

@@ -16,11 +16,11 @@ import torch
 import detsan
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
-from detsan.runtime.journal import Journal
-from detsan.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, Packer
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.runtime.journal import Journal
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
 
 CAP_BYTES = 64 * 2**20
 _MAX_BUNDLES = 8  # per process

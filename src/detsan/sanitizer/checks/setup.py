@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
-from detsan.runtime.own_imports import own_imports
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
@@ -17,6 +16,7 @@ from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Forward
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.own_imports import own_imports
 
 _SHARED_MEMORY = "/dev/shm"
 _MB = 2**20

@@ -10,13 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from detsan.crashlogs.exceptions import finding_for_exception
 from detsan.errors import SanitizerError
 from detsan.findings import Finding
-from detsan.logs.exceptions import finding_for_exception
-from detsan.runtime.journal import Journal
-from detsan.runtime.patches import Patches
-from detsan.runtime.settings import Settings
-from detsan.runtime.signals import is_from_signal_handler
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
@@ -27,6 +23,10 @@ from detsan.sanitizer.engine.state import States, StepState
 from detsan.sanitizer.engine.stopping import Stopper
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.runtime.journal import Journal
+from detsan.sanitizer.runtime.patches import Patches
+from detsan.sanitizer.runtime.settings import Settings
+from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
 _HOOKS = [
     name for name in vars(Check) if name[0] != "_" and name not in ("covers", "report", "read")

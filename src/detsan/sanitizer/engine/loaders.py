@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from detsan.adapters.detectron2 import is_record
+from detsan.crashlogs.exceptions import kinds_of
+from detsan.detection.adapters.detectron2 import is_record
 from detsan.errors import SanitizerError
-from detsan.logs.exceptions import kinds_of
-from detsan.runtime.signals import is_from_signal_handler
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import LoadFailure
 from detsan.sanitizer.engine.progress import write_progress
-from detsan.sanitizer.engine.rehearsal import Rehearsal
 from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass
+from detsan.sanitizer.rehearsal.loops import Rehearsal
+from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
 _UNFORKED = "DataLoader workers that are not forked, which only `detsan run` can watch"
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from detsan.findings import Finding, Policy, Report
 from detsan.findings.finding import MAX_SAMPLES, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.runtime.journal import HELD, Entry, Journal
-from detsan.runtime.ownership import choose_location
-from detsan.runtime.suppression import is_suppressed
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo, Timeline
+from detsan.sanitizer.runtime.journal import HELD, Entry, Journal
+from detsan.sanitizer.runtime.ownership import choose_location
+from detsan.sanitizer.runtime.suppression import is_suppressed
 
 _MAX_ATTRIBUTIONS = 2 * MAX_SAMPLES  # per finding: each may run the model again
 

@@ -6,12 +6,12 @@ from types import FrameType
 
 from detsan.errors import SanitizerError
 from detsan.findings import Finding
-from detsan.runtime.journal import wait_for_cause
-from detsan.runtime.own_imports import own_imports
-from detsan.runtime.settings import OnError
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.journal import wait_for_cause
+from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.settings import OnError
 
 _TRIES = 3  # with each kind of exception, before the process is killed
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Backward, Forward
 from detsan.sanitizer.engine.progress import write_progress
-from detsan.sanitizer.engine.rehearsal import Rehearsal
 from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.engine.state import StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.rehearsal.loops import Rehearsal
+from detsan.sanitizer.runtime.patches import Function
 
 _WARMUP_STEPS = 3
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detsan.runtime.patches import Patches
 from detsan.sanitizer.internals.common import Unavailable
+from detsan.sanitizer.runtime.patches import Patches
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # gloo's recorder, and NCCL's
 _TRUE = ("1", "y", "yes", "t", "true")  # as torch reads its environment variables

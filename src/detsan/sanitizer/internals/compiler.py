@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from detsan.runtime.patches import Function
+from detsan.sanitizer.runtime.patches import Function
 
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function, Patches
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function, Patches
 
 _StreamKey = tuple[int, int, int]  # a `Stream` object takes much longer to get
 

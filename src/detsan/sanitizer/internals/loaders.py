@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler, dataloader
 
-from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
+from detsan.sanitizer.runtime.patches import Function, Patches
 
 
 class LoaderListener(Protocol):

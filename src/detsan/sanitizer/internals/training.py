@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer.internals.common import need
+from detsan.sanitizer.runtime.patches import Function, Patches
 
 _AUTOCAST_DEVICES = ["cpu", "cuda"]
 if torch.backends.mps.is_built() and torch.__version__ >= "2.5":

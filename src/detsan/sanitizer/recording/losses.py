@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from detsan.adapters.parts import plain
+from detsan.detection.adapters.parts import plain
 
 Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone
 

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from detsan.detection.targets.batch import NumpyArrays
+from detsan.detection.targets.masks import IdMap
 from detsan.sanitizer import internals
-from detsan.targets.batch import NumpyArrays
-from detsan.targets.masks import IdMap
 
 
 def plain(tensor: Tensor) -> Tensor:

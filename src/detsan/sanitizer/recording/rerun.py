@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detsan.runtime.patches import Function, Patches
 from detsan.sanitizer import internals
 from detsan.sanitizer.internals import Arguments, Operator, OperatorMode
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.snapshot import random_state_kept
 from detsan.sanitizer.recording.trees import SMALL, blank_instance, tensors_in
+from detsan.sanitizer.runtime.patches import Function, Patches
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
 

@@ -9,7 +9,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from detsan.findings import Location
-from detsan.runtime.ownership import Owner, choose_location, owner_of
+from detsan.sanitizer.runtime.ownership import Owner, choose_location, owner_of
 
 Stack = list[tuple[CodeType, int]]  # code and instruction offset, innermost first
 

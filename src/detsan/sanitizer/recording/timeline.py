@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from detsan.runtime.ranks import launched_rank
 from detsan.sanitizer.recording.jobs import TrainedWeights
+from detsan.sanitizer.runtime.ranks import launched_rank
 
 
 class StepInfo(TypedDict, total=False):

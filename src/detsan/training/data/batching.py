@@ -9,17 +9,17 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from detsan.crashlogs.exceptions import finding_for_exception, kinds_of
 from detsan.datasets.pixels import UnreadableImageError
+from detsan.detection.targets import Classes
+from detsan.detection.targets.batch import check_batch
+from detsan.detection.targets.contract import Contract
 from detsan.findings import Finding
-from detsan.logs.exceptions import finding_for_exception, kinds_of
-from detsan.models import Target
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.recording.readback import TorchArrays
-from detsan.targets import Classes
-from detsan.targets.batch import check_batch
-from detsan.targets.contract import Contract
 from detsan.training.data.ordering import BatchKeys, BatchOrder, BatchSampler
 from detsan.training.data.samples import Samples
+from detsan.training.models import Target
 from detsan.training.system.workers import Loader, start_method
 
 _SKIPPED = "The sample was skipped, and training continued."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detsan.targets.objects import Flags, Floats
+from detsan.detection.targets.objects import Flags, Floats
 
 # The other crops lie anywhere, since most tiles of an image may show only background.
 _SHARE_AROUND_OBJECTS = 2 / 3

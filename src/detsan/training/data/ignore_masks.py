@@ -8,8 +8,8 @@ from PIL import Image
 
 from detsan.datasets import Dataset, find_images
 from detsan.datasets.images.files import opened_mask
+from detsan.detection.targets.objects import Flags, Integers
 from detsan.errors import DetsanError
-from detsan.targets.objects import Flags, Integers
 
 _ASPECT_TOLERANCE = 0.02  # a mask may be smaller than its image, but must have its aspect ratio
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from detsan.datasets import Dataset, Split, load_masks
+from detsan.datasets.check import TrainableSubset
+from detsan.detection.targets.objects import Flags, Integers
 from detsan.errors import DetsanError
-from detsan.lint import TrainableSubset
-from detsan.models import ObjectSizes
-from detsan.targets.objects import Flags, Integers
 from detsan.training.data.ignore_masks import match_ignore_masks, read_ignore_mask, resize_region
+from detsan.training.models import ObjectSizes
 
 
 @dataclass(frozen=True)

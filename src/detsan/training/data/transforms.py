@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
-from detsan.models import Target
+from detsan.training.models import Target
 from detsan.training.settings import Augmentation, ImageSize, scaled
 
 _COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)

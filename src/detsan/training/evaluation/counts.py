@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from hotcoco import COCOeval
 
-from detsan.targets.objects import Flags, Floats, Integers
+from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.training.evaluation.records import SCORE_DIGITS
 
 DEFAULT_MIN_SCORE = 0.5

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from pycocotools import mask as rle
 
-from detsan.predictions.matching import MATCH_IOU
-from detsan.targets.objects import Floats, to_xyxy
-from detsan.targets.overlaps import overlapping_pairs
+from detsan.detection.scoring.matching import MATCH_IOU
+from detsan.detection.targets.objects import Floats, to_xyxy
+from detsan.detection.targets.overlaps import overlapping_pairs
 from detsan.training.evaluation.records import Record, is_crowd
 
 _MAX_PAIRS = 2**18  # up to here, comparing all pairs is faster than a search

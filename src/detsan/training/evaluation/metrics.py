@@ -11,10 +11,8 @@ import torch
 from hotcoco import COCO, COCOeval
 
 from detsan.datasets import load_rles
-from detsan.models import Detections, Target
-from detsan.models.ignore_regions import covered_fraction
-from detsan.predictions.limits import scored_detections
-from detsan.targets.objects import Floats
+from detsan.detection.scoring.limits import scored_detections
+from detsan.detection.targets.objects import Floats
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.crowding import independent_parts, is_crowded, possible_matches
 from detsan.training.evaluation.records import (
@@ -24,6 +22,8 @@ from detsan.training.evaluation.records import (
     numbered,
     to_records,
 )
+from detsan.training.models import Detections, Target
+from detsan.training.models.ignore_regions import covered_fraction
 
 _MIN_IGNORED_FRACTION = 0.5  # of a detection's box that must lie in an ignore mask
 # COCO ignores ground truth whose area is outside this range, and unmatched detections too.

@@ -9,7 +9,7 @@ from pycocotools import mask as rle
 from torch import Tensor
 
 from detsan.datasets.segmentation import compress
-from detsan.models import Detections, MaskPatch
+from detsan.training.models import Detections, MaskPatch
 
 Record = dict[str, Any]
 

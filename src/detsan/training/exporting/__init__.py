@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from detsan.errors import DetsanError
-from detsan.models.darknet.export import write_darknet_files
 from detsan.overwriting import require_replaceable
 from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.exporting.destinations import destinations
+from detsan.training.models.darknet.export import write_darknet_files
 from detsan.training.storage.checkpoints import build_detector, read_checkpoint
 from detsan.training.storage.weight_files import write_state_dict
 

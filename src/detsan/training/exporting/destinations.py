@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from detsan.errors import DetsanError
-from detsan.models.darknet.cfg import parse, render
-from detsan.models.darknet.weights import SAVED_HEADER
 from detsan.overwriting import Output, starts_like
+from detsan.training.models.darknet.cfg import parse, render
+from detsan.training.models.darknet.weights import SAVED_HEADER
 from detsan.training.storage.weight_files import settings_file
 
 _ONNX_METADATA_BYTES = 2**24  # they come last, and hold the class names

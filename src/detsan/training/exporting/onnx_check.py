@@ -16,8 +16,8 @@ from detsan.datasets import PixelConversion
 from detsan.datasets.folders import IMAGE_SUFFIXES
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.errors import DetsanError
-from detsan.models import Detections, Detector
 from detsan.training.data.transforms import resized_input, to_input
+from detsan.training.models import Detections, Detector
 from detsan.training.settings import RunSettings
 from detsan.training.tiling.merging import cut_into_tiles
 

@@ -15,9 +15,9 @@ from detsan.datasets import PixelConversion
 from detsan.datasets.normalization import PERCENTILES
 from detsan.errors import DetsanError
 from detsan.files import replacing
-from detsan.models import Detector
 from detsan.training.exporting.onnx_check import check_model, find_test_image
 from detsan.training.exporting.onnx_graphs import build_graph
+from detsan.training.models import Detector
 from detsan.training.settings import RunSettings
 
 _OPSET = 17

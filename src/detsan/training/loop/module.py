@@ -14,9 +14,9 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from detsan.findings import Finding
-from detsan.models import Detections, Detector, Target
 from detsan.training.data.batching import LoadedBatch
 from detsan.training.evaluation.metrics import ImageResult, class_scores, mean_scores
+from detsan.training.models import Detections, Detector, Target
 from detsan.training.settings import Schedule
 
 _SGD_MOMENTUM = 0.9

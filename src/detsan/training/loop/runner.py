@@ -14,7 +14,6 @@ from lightning import Callback
 
 from detsan.datasets import load_image
 from detsan.findings import Finding
-from detsan.models import Detector
 from detsan.training.data.batching import BatchDataModule
 from detsan.training.data.ordering import BatchOrder
 from detsan.training.data.samples import Samples
@@ -31,6 +30,7 @@ from detsan.training.loop.supervisor import (
     StopTraining,
     Supervisor,
 )
+from detsan.training.models import Detector
 from detsan.training.options import Options
 from detsan.training.progress import progress_bar
 from detsan.training.settings import RunSettings

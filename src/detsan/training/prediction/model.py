@@ -8,8 +8,8 @@ import torch
 
 from detsan.datasets.pixels import Pixels
 from detsan.findings.terminal import Terminal
-from detsan.models import find_model
 from detsan.training.evaluation.thresholds import Thresholds
+from detsan.training.models import find_model
 from detsan.training.options import Options
 from detsan.training.storage.checkpoints import read_checkpoint
 from detsan.training.system.devices import choose_device

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detsan.errors import DetsanError
-from detsan.models import Detections
+from detsan.training.models import Detections
 
 _MAX_MASK_BYTES = 4 * 2**30
 

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from detsan.datasets.pixels import Pixels
-from detsan.drawing import draw_objects
-from detsan.drawing.objects import mask_layer
 from detsan.files import replacing, write_atomically
-from detsan.models import Detections
+from detsan.pages.drawing import draw_objects
+from detsan.pages.drawing.objects import mask_layer
 from detsan.training.evaluation.records import Record, numbered, to_records, with_score
 from detsan.training.evaluation.thresholds import Thresholds
+from detsan.training.models import Detections
 from detsan.training.prediction.folder import (
     CLASSES,
     CSV,

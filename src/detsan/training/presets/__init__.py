@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from detsan.datasets import PixelConversion
-from detsan.models import COCO_MAX_DETECTIONS
 from detsan.training.data.selection import Selection
 from detsan.training.finetuning import for_classes
+from detsan.training.models import COCO_MAX_DETECTIONS
 from detsan.training.presets import rcnn, yolo
 from detsan.training.presets.choices import Choices
 from detsan.training.presets.framing import describe_images

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from detsan.datasets import PixelConversion
 from detsan.errors import DetsanError
-from detsan.models import (
+from detsan.training.finetuning import read_earlier_run
+from detsan.training.models import (
     HUB,
     MODELS,
     BackboneChoice,
@@ -17,7 +18,6 @@ from detsan.models import (
     find_model,
     find_weights,
 )
-from detsan.training.finetuning import read_earlier_run
 from detsan.training.options import Options, Precision
 from detsan.training.presets.framing import Framing
 from detsan.training.settings import Augmentation, RunSettings, Schedule

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detsan.models import ObjectSizes
 from detsan.training.data.selection import Selection
+from detsan.training.models import ObjectSizes
 from detsan.training.options import Options
 from detsan.training.settings import ImageSize, Tiling, UsualImage
 

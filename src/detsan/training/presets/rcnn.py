@@ -2,8 +2,8 @@
 
 import math
 
-from detsan.models.rcnn.detector import RCNNConfig, small_rcnn
 from detsan.training.data.selection import Selection
+from detsan.training.models.rcnn.detector import RCNNConfig, small_rcnn
 from detsan.training.presets.choices import SMALL_BACKBONE, Choices, Recipe, small_schedule
 from detsan.training.presets.framing import choose_framing
 from detsan.training.settings import Augmentation, ImageSize, Schedule

@@ -4,15 +4,15 @@ import math
 from pathlib import Path
 
 from detsan.datasets.text import read_text
-from detsan.models import ObjectSizes
-from detsan.models.darknet.cfg import parse
-from detsan.models.darknet.layouts import LAYOUTS
-from detsan.models.darknet.network import DARKNET_NORM_EPS, OPENCV_NORM_EPS
-from detsan.models.yolo.anchors import fit_anchors
-from detsan.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
-from detsan.models.yolo.grid import Scale
-from detsan.models.yolo.loss import LossConfig
 from detsan.training.data.selection import Selection
+from detsan.training.models import ObjectSizes
+from detsan.training.models.darknet.cfg import parse
+from detsan.training.models.darknet.layouts import LAYOUTS
+from detsan.training.models.darknet.network import DARKNET_NORM_EPS, OPENCV_NORM_EPS
+from detsan.training.models.yolo.anchors import fit_anchors
+from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
+from detsan.training.models.yolo.grid import Scale
+from detsan.training.models.yolo.loss import LossConfig
 from detsan.training.presets.choices import SMALL_BACKBONE, Choices, Recipe, small_schedule
 from detsan.training.presets.framing import Framing, choose_framing
 from detsan.training.settings import Augmentation, ImageSize, Schedule

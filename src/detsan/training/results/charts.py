@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detsan.targets.objects import Floats
+from detsan.detection.targets.objects import Floats
 
 _MAX_POINTS = 200
 _MAX_DOTS = 30

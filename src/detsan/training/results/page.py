@@ -9,7 +9,7 @@ import numpy as np
 
 from detsan.datasets import PixelConversion
 from detsan.findings import counted
-from detsan.pages import write_template
+from detsan.pages.html import write_template
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.counts import Matches

@@ -7,9 +7,9 @@ from pycocotools import mask as rle
 
 from detsan.datasets import PixelConversion, load_image
 from detsan.datasets.pixels import Pixels
-from detsan.drawing import Canvas
+from detsan.detection.targets.objects import Flags
 from detsan.errors import DetsanError
-from detsan.targets.objects import Flags
+from detsan.pages.drawing import Canvas
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.records import Record

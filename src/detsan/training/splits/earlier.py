@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from detsan.datasets import Dataset, Split, split_for_training
+from detsan.datasets.check import TrainableSubset
+from detsan.detection.targets.objects import Flags
 from detsan.errors import DetsanError
 from detsan.findings import Report, counted
-from detsan.lint import TrainableSubset
-from detsan.targets.objects import Flags
 from detsan.training.settings import RunSettings
 from detsan.training.splits.stored import Entry, RunImages, decode_split, locate
 from detsan.training.storage.run_folder import RunFolder

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from detsan.datasets import Dataset, Split, split_for_training
+from detsan.datasets.check import TrainableSubset
+from detsan.detection.targets.objects import Integers
 from detsan.errors import DetsanError
 from detsan.findings import counted
-from detsan.lint import TrainableSubset
-from detsan.targets.objects import Integers
 from detsan.training.splits.earlier import EarlierRun, SplitUnknownError, is_held_out
 from detsan.training.splits.stored import RunImages
 

@@ -14,10 +14,10 @@ import msgspec
 import numpy as np
 
 from detsan.datasets import Dataset, Split
+from detsan.datasets.check.cache import FileCache
 from detsan.datasets.images.threads import in_threads
+from detsan.detection.targets.objects import Integers
 from detsan.errors import DetsanError
-from detsan.lint.cache import FileCache
-from detsan.targets.objects import Integers
 
 FORMAT = 1
 _BLOCK_BYTES = 2**20

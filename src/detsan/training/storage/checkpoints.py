@@ -9,7 +9,7 @@ import torch
 
 from detsan.errors import DetsanError
 from detsan.files import replacing
-from detsan.models import Detector
+from detsan.training.models import Detector
 from detsan.training.settings import RunSettings
 
 FORMAT = 1

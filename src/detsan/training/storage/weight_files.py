@@ -16,7 +16,7 @@ from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from detsan.errors import DetsanError
 from detsan.files import replacing, write_atomically
-from detsan.models import Detector
+from detsan.training.models import Detector
 from detsan.training.settings import RunSettings
 from detsan.training.storage.checkpoints import HEADER_KEY, load_detector, make_header, read_header
 from detsan.training.storage.run_folder import find_checkpoint

@@ -7,7 +7,7 @@ import zlib
 from dataclasses import dataclass, replace
 
 from detsan.errors import DetsanError
-from detsan.runtime.ranks import PMI, TORCH, RankVariables, mpi_variables
+from detsan.sanitizer.runtime.ranks import PMI, TORCH, RankVariables, mpi_variables
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM gives these ids to salloc's shell and to batch scripts
 _PORTS = range(15000, 25000)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from detsan.datasets.pixels import Pixels
-from detsan.models import Detections, Detector
 from detsan.training.data.transforms import resized_input
+from detsan.training.models import Detections, Detector
 from detsan.training.settings import ImageSize, RunSettings, Tiling
 from detsan.training.storage.checkpoints import load_weights
 from detsan.training.tiling.merging import cut_into_tiles, merge

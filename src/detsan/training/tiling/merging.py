@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from detsan.models import Detections
+from detsan.training.models import Detections
 
 _SAME_OBJECT_IOU = 0.5
 # Two tiles place an object's centre a little differently, and one of them must keep it.

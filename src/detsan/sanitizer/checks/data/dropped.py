@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from detsan.adapters import DetectionBatch, parse_sample
-from detsan.adapters.search import find_any_images
+from detsan.detection.adapters import DetectionBatch, parse_sample
+from detsan.detection.adapters.search import find_any_images
 from detsan.files import write_atomically
 from detsan.findings import Finding
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.data.mailbox import Mailbox
@@ -20,6 +19,7 @@ from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
+from detsan.sanitizer.runtime.patches import Function
 
 _BATCHES = 32  # that are counted, of each dataset
 _MAX_DATASETS = 16

@@ -9,7 +9,6 @@ from torch.utils.data import get_worker_info
 
 from detsan.findings import Finding, Location
 from detsan.findings.wording import numbers
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.result import Attribution
@@ -18,6 +17,7 @@ from detsan.sanitizer.checks.data.stored import Stored, stored_boxes
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.patches import Function
 
 _FOLLOWED = 16  # samples of each dataset
 _LOADS = 4  # of each of them: a random flip does not change the boxes every time

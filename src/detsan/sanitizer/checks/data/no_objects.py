@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from detsan.adapters import parse_batch
+from detsan.detection.adapters import parse_batch
+from detsan.detection.targets.inference import is_placeholder
 from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
@@ -14,7 +15,6 @@ from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.snapshot import Snapshot
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
-from detsan.targets.inference import is_placeholder
 
 _MIN_IMAGES = 8
 _MIN_WITHOUT_EPOCH = 32  # for a run that has ended, and whose epochs cannot be told

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.patches import Function
 
 _BATCHES = 32  # a collate function that keeps the order of so many is not looked at again
 _MAX_LOADERS = 64

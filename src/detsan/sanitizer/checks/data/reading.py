@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from detsan.adapters import DetectionBatch
+from detsan.detection.adapters import DetectionBatch
+from detsan.detection.targets.conversion import to_numpy
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
-from detsan.targets.conversion import to_numpy
 
 
 def read_boxes(

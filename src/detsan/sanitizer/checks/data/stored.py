@@ -12,9 +12,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from detsan.detection.targets.objects import Floats
 from detsan.sanitizer.attribution.naming import layers_of
 from detsan.sanitizer.recording.readback import read_arrays
-from detsan.targets.objects import Floats
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 32  # of one container

@@ -8,13 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from detsan.adapters.inputs import input_sizes
-from detsan.adapters.limits import ModelLimits, query_limit
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function
-from detsan.runtime.scoring import COCO_MODULES
-from detsan.runtime.scoring.coco import CocoWatcher
-from detsan.runtime.scoring.review import Reviewer
+from detsan.detection.adapters.inputs import input_sizes
+from detsan.detection.adapters.limits import ModelLimits, query_limit
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.evaluation import ultralytics
 from detsan.sanitizer.checks.evaluation.crowding import Crowding
@@ -22,6 +17,11 @@ from detsan.sanitizer.checks.evaluation.outputs import OutputSample
 from detsan.sanitizer.checks.evaluation.run import LiveRun
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Forward
+from detsan.sanitizer.evaluators import COCO_MODULES
+from detsan.sanitizer.evaluators.coco import CocoWatcher
+from detsan.sanitizer.evaluators.review import Reviewer
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function
 
 # Transformers and Ultralytics load weights in their own ways, and then note where they came from.
 _WEIGHT_SOURCES = ("name_or_path", "pt_path")

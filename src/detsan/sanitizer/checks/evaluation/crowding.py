@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from detsan.adapters import DetectionBatch, parse_batch
-from detsan.adapters.limits import Limit, ModelLimits
-from detsan.runtime.scoring.review import Reviewer
-from detsan.runtime.scoring.scoring import MAX_COUNTED, Site, current_site
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters.limits import Limit, ModelLimits
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.mosaics import mixes_images
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
+from detsan.sanitizer.evaluators.review import Reviewer
+from detsan.sanitizer.evaluators.scoring import MAX_COUNTED, Site, current_site
 
 _MIN_IMAGES = 64  # before which a few crowded ones may have come together by chance
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from detsan.adapters import DetectionBatch, parse_batch
-from detsan.adapters.adapter import Target
-from detsan.adapters.inputs import sizes_of
-from detsan.adapters.outputs import parse_output
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters.adapter import Target
+from detsan.detection.adapters.inputs import sizes_of
+from detsan.detection.adapters.outputs import parse_output
+from detsan.detection.scoring import Boxes, Evaluation, ScoredImage
+from detsan.detection.targets.objects import to_xyxy
 from detsan.findings import Finding
-from detsan.predictions import Boxes, Evaluation, ScoredImage
-from detsan.runtime.scoring.review import Reviewer
-from detsan.runtime.scoring.scoring import Scoring, Site, current_site
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.evaluation.crowding import is_readable
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.evaluators.review import Reviewer
+from detsan.sanitizer.evaluators.scoring import Scoring, Site, current_site
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.targets.objects import to_xyxy
 
 _MAX_BATCHES = 16
 _MAX_IMAGES = 64

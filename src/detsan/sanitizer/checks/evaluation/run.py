@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 
 from torch.utils.data import Subset
 
-from detsan.adapters.limits import Limit
+from detsan.detection.adapters.limits import Limit
 from detsan.findings import Finding
-from detsan.runtime.scoring.run import Predicted
-from detsan.runtime.scoring.scoring import current_site
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.evaluators.run import Predicted
+from detsan.sanitizer.evaluators.scoring import current_site
 
 _MAX_SIZES = 8
 _MAX_INDICES = 200_000

@@ -4,12 +4,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from detsan.adapters.limits import Limit
-from detsan.predictions import MAX_IMAGES, Boxes, Evaluation, ScoredImage
-from detsan.runtime.scoring.review import Reviewer
-from detsan.runtime.scoring.run import followed_by
-from detsan.runtime.scoring.scoring import MAX_COUNTED, Scoring, current_site
+from detsan.detection.adapters.limits import Limit
+from detsan.detection.scoring import MAX_IMAGES, Boxes, Evaluation, ScoredImage
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.evaluators.review import Reviewer
+from detsan.sanitizer.evaluators.run import followed_by
+from detsan.sanitizer.evaluators.scoring import MAX_COUNTED, Scoring, current_site
 from detsan.sanitizer.recording.readback import plain
 
 MODULE = "ultralytics.models.yolo.detect.val"

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from detsan.crashlogs.exceptions import with_likely_cause
 from detsan.findings import Finding
-from detsan.logs.exceptions import with_likely_cause
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from detsan.crashlogs.exceptions import finding_for_exception, with_likely_cause
+from detsan.crashlogs.signatures.images import CHANNELS
 from detsan.findings import Finding, Sample
-from detsan.logs.exceptions import finding_for_exception, with_likely_cause
-from detsan.logs.signatures.images import CHANNELS
 from detsan.sanitizer.attribution.reloading import all_fail_with, odd_images
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.engine import Engine

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning.weights import is_plain
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function
 
 Shapes = dict[str, tuple[int, ...]]
 

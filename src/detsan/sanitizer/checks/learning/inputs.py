@@ -7,15 +7,15 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from detsan.adapters.search import find_any_images
+from detsan.detection.adapters.search import find_any_images
+from detsan.detection.targets.images import check_standardized
+from detsan.detection.targets.objects import Floats
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning.weights import Origins, is_plain
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.recording.readback import plain, sample_pixels
 from detsan.sanitizer.recording.stacks import Stack
-from detsan.targets.images import check_standardized
-from detsan.targets.objects import Floats
 
 _IMAGES = 4  # one image may really be black
 _MAX_CALLS = 16

@@ -14,8 +14,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning import checkpoints, pretrained
 from detsan.sanitizer.checks.learning.checkpoints import Checkpoint, Probe, Shapes, Table
@@ -30,6 +28,8 @@ from detsan.sanitizer.checks.learning.weights import (
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure, Forward
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function
 
 _MAX_OPEN = 16
 _LOADS_WATCHED = 8  # of each module: a mean teacher is loaded at every step

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
-from detsan.runtime.ownership import owner_of
 from detsan.sanitizer.checks.learning.weights import Origins, is_plain
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure, Forward
@@ -18,6 +17,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.losses import losses_in
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.ownership import owner_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _MIN_CALLS = 3  # without a loader, to tell an evaluation from a teacher's call or a probe

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function
 from detsan.sanitizer.checks.learning.checkpoints import Shapes
 from detsan.sanitizer.checks.learning.weights import weights_of
 from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function
 
 _REPORTER = "log_state_dict_report"  # version 5 calls it after each load, with what did not fit
 _LOADER = "_load_pretrained_model"  # version 4 returns the same from this class method

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from detsan.findings import Finding
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning import checkpoints, variables
 from detsan.sanitizer.checks.learning.checkpoints import (
@@ -28,6 +27,7 @@ from detsan.sanitizer.checks.learning.checkpoints import (
 from detsan.sanitizer.checks.learning.weights import is_plain, listed
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward
+from detsan.sanitizer.runtime.patches import Function
 
 _MAX_FILES = 4
 _MAX_CANDIDATES = 64  # tensors that may be the averaged copy of one weight

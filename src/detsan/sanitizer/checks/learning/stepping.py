@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from detsan.findings import Finding
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.learning.weights import checksums, is_plain, parameters_of
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.patches import Function
 
 _WEIGHTS_COMPARED = 4
 _MIN_PASSES = 4  # backward passes

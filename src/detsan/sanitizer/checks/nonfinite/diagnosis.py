@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from detsan.findings import Finding
-from detsan.runtime.signals import suppress_own
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution import heuristics
 from detsan.sanitizer.attribution.layout import Layout
@@ -27,6 +26,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.rerun import NotRepeatableError, as_first_run, rerun, undisturbed
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.signals import suppress_own
 
 _DATA_RULES = ("box", "label", "mask", "target", "image")
 _FRAMES_SEARCHED = 4

@@ -9,8 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from detsan.findings import Finding
-from detsan.runtime.ownership import Owner, owner_of
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.heuristics import without_objects
 from detsan.sanitizer.attribution.result import Attribution
@@ -19,6 +17,8 @@ from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.internals import Arguments, Operator
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo
+from detsan.sanitizer.runtime.ownership import Owner, owner_of
+from detsan.sanitizer.runtime.patches import Function
 
 _MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward
     binary_cross_entropy""".split()  # the other losses call `mean`

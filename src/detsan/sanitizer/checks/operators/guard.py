@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from detsan.errors import SanitizerError
-from detsan.runtime.import_hooks import when_imported
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.deferred import CAPACITY, DeferredChecks
@@ -26,6 +25,7 @@ from detsan.sanitizer.engine.state import Read, StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.runtime.import_hooks import when_imported
 
 _READ, _WRITE = "aten::index.Tensor", "aten::_index_put_impl_"
 _ROI_ALIGN = "torchvision::roi_align"

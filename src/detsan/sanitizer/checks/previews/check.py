@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from detsan.runtime.previews import Preview
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.previews.recorder import ModuleCall, Recorder
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Forward
+from detsan.sanitizer.runtime.previews import Preview
 
 # A script may validate after every step. Such passes are left out once they would slow it down.
 _FREE_SECONDS = 5.0

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detsan.adapters.frames import SizeHW
+from detsan.detection.adapters.frames import SizeHW
+from detsan.detection.targets.conversion import to_numpy
+from detsan.detection.targets.layout import dtype_name
+from detsan.detection.targets.masks import IdMap
 from detsan.findings import Sample
-from detsan.runtime.previews import Annotations, PreviewImage
 from detsan.sanitizer.recording.readback import read_values
-from detsan.targets.conversion import to_numpy
-from detsan.targets.layout import dtype_name
-from detsan.targets.masks import IdMap
+from detsan.sanitizer.runtime.previews import Annotations, PreviewImage
 
 _MAX_SIDE = 800
 _MAX_MASK_SIDE = 512

@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from detsan.adapters import DetectionBatch, adapter_for, parse_batch
-from detsan.adapters.frames import SizeHW, images_in, original_frames, unpadded_sizes
-from detsan.adapters.outputs import parse_output
-from detsan.adapters.parts import is_list_of
-from detsan.adapters.raw_outputs import decode_output
+from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
+from detsan.detection.adapters.frames import SizeHW, images_in, original_frames, unpadded_sizes
+from detsan.detection.adapters.outputs import parse_output
+from detsan.detection.adapters.parts import is_list_of
+from detsan.detection.adapters.raw_outputs import decode_output
 from detsan.findings import Sample
-from detsan.runtime.previews import Preview, PreviewImage
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.previews.copies import copy_annotations, copy_image, is_padded
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.runtime.previews import Preview, PreviewImage
 
 _MAX_IMAGES = 8
 _LOADER = "the loader"

@@ -16,7 +16,6 @@ from typing import Any
 
 from detsan.files import write_atomically
 from detsan.findings import Finding, Severity
-from detsan.runtime.ownership import choose_location
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.ranks.state import (
@@ -31,6 +30,7 @@ from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo
+from detsan.sanitizer.runtime.ownership import choose_location
 
 _POLL_S = 1.0
 _STALLED_S = 3.0

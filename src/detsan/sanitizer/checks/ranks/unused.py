@@ -11,10 +11,10 @@ from pathlib import Path
 
 from torch.nn.parallel import DistributedDataParallel
 
+from detsan.crashlogs.signatures.processes import UNEQUAL_USE
+from detsan.crashlogs.unused import PHRASE, listed_in
 from detsan.files import write_atomically
 from detsan.findings import Finding
-from detsan.logs.signatures.processes import UNEQUAL_USE
-from detsan.logs.unused import PHRASE, listed_in
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.ranks.state import read_states

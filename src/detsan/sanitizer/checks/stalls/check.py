@@ -25,13 +25,13 @@ from torch.utils.data import DataLoader
 from detsan.files import write_atomically
 from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
-from detsan.runtime.ownership import choose_location
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.stalls.position import Observer, Position
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.runtime.ownership import choose_location
+from detsan.sanitizer.runtime.patches import Function
 
 _POLL_S = 1.0
 # These are counted in polls, so that the time for which a process is suspended does not count.

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detsan.adapters import DetectionBatch
+from detsan.detection.adapters import DetectionBatch
+from detsan.detection.targets.batch import BatchCheck, NumpyArrays
+from detsan.detection.targets.contract import Contract
 from detsan.sanitizer.recording.readback import plain
-from detsan.targets.batch import BatchCheck, NumpyArrays
-from detsan.targets.contract import Contract
 
 
 class _WithoutMasks(NumpyArrays):

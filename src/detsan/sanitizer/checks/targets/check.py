@@ -11,8 +11,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detsan.adapters import DetectionBatch, parse_batch
-from detsan.adapters.search import find_images
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters.search import find_images
+from detsan.detection.targets.batch import BatchCheck, BatchFindings
+from detsan.detection.targets.contract import Contract
+from detsan.detection.targets.images import check_image
+from detsan.detection.targets.inference import MAX_RELATIVE
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.result import Attribution
@@ -39,10 +43,6 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.readback import TorchArrays, plain, read_values
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.targets.batch import BatchCheck, BatchFindings
-from detsan.targets.contract import Contract
-from detsan.targets.images import check_image
-from detsan.targets.inference import MAX_RELATIVE
 
 _MAX_SERVED = 4  # batches that a script may fetch ahead
 _MAX_LOADERS = 64

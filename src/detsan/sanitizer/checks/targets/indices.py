@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detsan.adapters.classes import stated_class_count
+from detsan.detection.adapters.classes import stated_class_count
+from detsan.detection.targets.conventions import are_pixels
+from detsan.detection.targets.conversion import to_numpy
+from detsan.detection.targets.inference import MAX_RELATIVE, ConventionInference
+from detsan.detection.targets.labels import describe_unknown_class
+from detsan.detection.targets.objects import Objects, to_xyxy
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.readback import plain
-from detsan.targets.conventions import are_pixels
-from detsan.targets.conversion import to_numpy
-from detsan.targets.inference import MAX_RELATIVE, ConventionInference
-from detsan.targets.labels import describe_unknown_class
-from detsan.targets.objects import Objects, to_xyxy
 
 _CLASS_OFFSETS = (4, 5)  # YOLO's class scores come after the box and the objectness
 

@@ -11,16 +11,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from detsan.adapters import DetectionBatch
+from detsan.detection.adapters import DetectionBatch
+from detsan.detection.targets import BoxConvention, BoxFormat, Defect, Objects, check_objects
+from detsan.detection.targets.batch import BatchFindings
+from detsan.detection.targets.boxes import name_box
+from detsan.detection.targets.conventions import FORMAT_NAMES, describe_convention
+from detsan.detection.targets.inference import ConventionInference, is_placeholder
+from detsan.detection.targets.labels import describe_unknown_class
+from detsan.detection.targets.objects import Flags, Integers
 from detsan.findings import Finding, Severity, counted
-from detsan.runtime.settings import Settings
-from detsan.targets import BoxConvention, BoxFormat, Defect, Objects, check_objects
-from detsan.targets.batch import BatchFindings
-from detsan.targets.boxes import name_box
-from detsan.targets.conventions import FORMAT_NAMES, describe_convention
-from detsan.targets.inference import ConventionInference, is_placeholder
-from detsan.targets.labels import describe_unknown_class
-from detsan.targets.objects import Flags, Integers
+from detsan.sanitizer.runtime.settings import Settings
 
 _SETTLED_BOXES = 32
 _SETTLED_SAMPLES = 16

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from detsan.adapters import Adapter, DetectionBatch, adapter_for
-from detsan.adapters.classes import class_head_width, stated_class_count
-from detsan.adapters.parts import library_of
-from detsan.adapters.torchvision import TorchvisionAdapter
+from detsan.detection.adapters import Adapter, DetectionBatch, adapter_for
+from detsan.detection.adapters.classes import class_head_width, stated_class_count
+from detsan.detection.adapters.parts import library_of
+from detsan.detection.adapters.torchvision import TorchvisionAdapter
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.targets.inferred import InferredTargets
 from detsan.sanitizer.engine.engine import Engine

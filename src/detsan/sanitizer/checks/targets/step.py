@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from detsan.adapters.adapter import Overrides
+from detsan.detection.adapters.adapter import Overrides
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.engine import Engine

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from detsan.adapters.torchvision import (
+from detsan.detection.adapters.torchvision import (
     TorchvisionAdapter,
     anchor_sizes,
     contract_of,
     resize_factors,
 )
+from detsan.detection.targets import Objects
+from detsan.detection.targets.anchors import POOR_OVERLAP, best_overlap
+from detsan.detection.targets.batch import BatchFindings, check_batch
 from detsan.findings import Finding
-from detsan.runtime.import_hooks import when_imported
-from detsan.runtime.patches import Function
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.targets.step import Located, TargetStep, submit_all
@@ -30,9 +31,8 @@ from detsan.sanitizer.engine.pending import Repro
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.targets import Objects
-from detsan.targets.anchors import POOR_OVERLAP, best_overlap
-from detsan.targets.batch import BatchFindings, check_batch
+from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.patches import Function
 
 
 class TorchvisionCheck(Check):

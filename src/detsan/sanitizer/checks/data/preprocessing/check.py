@@ -13,9 +13,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detsan.adapters import DetectionBatch, parse_batch
-from detsan.adapters.search import find_any_images
-from detsan.runtime.ownership import owner_of
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters.search import find_any_images
+from detsan.detection.targets import BoxConvention
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.data.preprocessing import models
 from detsan.sanitizer.checks.data.preprocessing.colours import compare_colours
@@ -30,7 +30,7 @@ from detsan.sanitizer.recording.readback import sample_pixels
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.targets import BoxConvention
+from detsan.sanitizer.runtime.ownership import owner_of
 
 _IMAGES_PER_CALL = 8
 _ENOUGH_IMAGES = 64  # of each side. After these, training is sampled only now and then.

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from detsan.detection.targets.images import IMAGENET_MEAN, IMAGENET_STD
+from detsan.detection.targets.objects import Floats
 from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
-from detsan.targets.images import IMAGENET_MEAN, IMAGENET_STD
-from detsan.targets.objects import Floats
 
 _MIN_IMAGES = 4
 _HARMONICS = np.arange(1, 4)[:, None]

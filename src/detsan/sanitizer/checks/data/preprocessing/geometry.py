@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detsan.detection.targets import Objects
+from detsan.detection.targets.inference import ConventionInference, is_placeholder
+from detsan.detection.targets.objects import Flags, Floats
 from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture
-from detsan.targets import Objects
-from detsan.targets.inference import ConventionInference, is_placeholder
-from detsan.targets.objects import Flags, Floats
 
 _MIN_IMAGES = 4
 _MIN_STRETCH = np.log(1.2)

@@ -4,11 +4,11 @@ import numpy as np
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from detsan.adapters import adapter_for
-from detsan.adapters.parts import library_of
-from detsan.adapters.torchvision import TorchvisionAdapter, resize_factors
+from detsan.detection.adapters import adapter_for
+from detsan.detection.adapters.parts import library_of
+from detsan.detection.adapters.torchvision import TorchvisionAdapter, resize_factors
+from detsan.detection.targets.objects import Floats
 from detsan.sanitizer import internals
-from detsan.targets.objects import Floats
 
 Kind = tuple[type, tuple[tuple[int, ...], ...]]  # a class, and shapes of weights
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from detsan.targets import BoxConvention
-from detsan.targets.objects import Flags, Floats
+from detsan.detection.targets import BoxConvention
+from detsan.detection.targets.objects import Flags, Floats
 
 _MAX_VALUE = 1e6  # more than any image has, and usual in uninitialized memory
 _MIN_SPREAD = 1e-7

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detsan.detection.targets.images import IMAGENET_MEAN, IMAGENET_STD
+from detsan.detection.targets.objects import Floats
 from detsan.findings import Finding, counted
 from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
-from detsan.targets.images import IMAGENET_MEAN, IMAGENET_STD
-from detsan.targets.objects import Floats
 
 _QUANTILES = np.linspace(0.002, 0.998, 51)
 _OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped

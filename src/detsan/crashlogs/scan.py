@@ -1,0 +1,239 @@
+"""One pass over a log, which keeps a bounded record of what failed."""
+
+import re
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+
+from detsan.crashlogs import signatures, tracebacks, unused
+from detsan.crashlogs.failure import Failure
+from detsan.crashlogs.lines import Line
+from detsan.crashlogs.losses import Losses
+from detsan.crashlogs.prefilter import PhraseFilter
+from detsan.crashlogs.signatures import WRAPPER, Role, Signature, recognise
+
+_MAX_UNKNOWN = 50
+_MAX_PROCESSES = 1024
+_MAX_TRACE_LINES = 300
+_MAX_TRACE_WIDTH = 600
+_MAX_IDLE_LINES = 30  # the most that a notebook shows of one frame
+_MAX_MESSAGE_LINES = 3
+_NUMBERS = re.compile(r"\d+")
+_SOURCE = re.compile(r"#|(?:raise|assert|except|if|elif) |(?:print|[\w.]{1,40}\.\w{1,20})\(")
+_HARMLESS = re.compile(r"warn|\b(?:info|hint|note|tip|(?-i:no))\b|retry|skip|ignor", re.IGNORECASE)
+_ADVICE = re.compile(r"\W*(?:if|when|to|in case)\b|.{0,40}?(?:warn|info\b|hint|note\b|tip\b)", re.I)
+_MAX_PASTED_LINES = 4
+# Some wordings start with one of these, which people leave out when they paste a message.
+_USUAL_NAMES = ("", "RuntimeError: ", "OSError: ", "ImportError: ", "IndexError: ", "Exception: ")
+_PREFILTER = PhraseFilter(
+    [*tracebacks.PHRASES, *signatures.PHRASES, unused.PHRASE], tracebacks.ENDINGS
+)
+
+
+@dataclass
+class _ProcessState:
+    """The traceback or message that one process is in the middle of printing."""
+
+    trace: deque[Line] = field(default_factory=lambda: deque(maxlen=_MAX_TRACE_LINES))
+    has_listing: bool = False
+    is_ignored: bool = False
+    is_chaining: bool = False
+    last: Failure | None = None
+    idle: int = 0  # lines since its last frame or failure
+
+    def add_to_trace(self, line: Line) -> None:
+        self.trace.append(line._replace(text=line.text[:_MAX_TRACE_WIDTH]))
+
+
+class Scan:
+    """The failures, losses and clues in the logs of one run."""
+
+    def __init__(self) -> None:
+        self.lines = 0
+        self.losses = Losses()
+        self.unused = unused.UnusedParameters()
+        self.clues: dict[str, Line] = {}  # the first line with each wording that a cause asks for
+        self._failures: dict[Signature | str, Failure] = {}
+        self._processes: dict[int | None, _ProcessState] = {}
+        self._steps_counted = 0
+
+    @property
+    def failures(self) -> list[Failure]:
+        """One of each kind, in the log's order."""
+        return list(self._failures.values())
+
+    def read(self, lines: Iterable[Line]) -> None:
+        """Read one whole log."""
+        self._processes.clear()
+        line, lines = None, iter(lines)
+        start = list(islice(lines, _MAX_PASTED_LINES + 1))
+        for line in chain(start, lines):
+            if line.rank in self._processes or _PREFILTER.may_match(line.text):
+                self._read_line(line)
+            else:
+                self.losses.read(line)
+        if line:
+            self.lines += line.number
+            self._count_steps(line.source)
+        if 0 < len(start) <= _MAX_PASTED_LINES and not (self._failures or self.losses.steps):
+            self._read_pasted(start[0]._replace(text=" ".join(line.text for line in start)))
+
+    def _read_pasted(self, line: Line) -> None:
+        """Read a message that is the whole log, and has no traceback or exception name."""
+        if _ADVICE.match(line.text) or _SOURCE.match(line.text):
+            return
+        for name in _USUAL_NAMES:
+            signature, numbers = recognise(name + line.text)
+            if signature and signature.causes:
+                if not any(f"no {w.longest_literal}" in line.text for w in signature.wordings):
+                    self._record(Failure(line, signature, numbers), _ProcessState())
+                return
+
+    def _read_line(self, line: Line) -> None:
+        process = self._processes.pop(line.rank, None) or _ProcessState(idle=_MAX_IDLE_LINES)
+        process.idle += 1
+        self.unused.read(line)
+        for clue in signatures.clues_in(line.text):
+            self.clues.setdefault(clue, line)
+        if not self._read_traceback_part(line, process):
+            self._read_text(line, process)
+        if process.idle <= _MAX_IDLE_LINES:  # a printed stack ends in no exception
+            self._processes[line.rank] = process
+        if len(self._processes) > _MAX_PROCESSES:  # numbered output, which only looks like ranks
+            del self._processes[next(iter(self._processes))]
+
+    def _read_traceback_part(self, line: Line, process: _ProcessState) -> bool:
+        """Read the line if it is a traceback's header, frame or listing. Return whether it is."""
+        text = line.text
+        if tracebacks.START in text:
+            # A loader's worker, TorchScript and MXNet give a second traceback as the message.
+            if not any(words in text for words in ("Original", "TorchScript", "Error: ")):
+                process.trace.clear()
+            process.add_to_trace(line)
+            process.has_listing = False
+        elif any(words in text for words in tracebacks.CHAINED):
+            process.is_chaining = True
+        elif any(words in text for words in tracebacks.IGNORED):
+            process.is_ignored = True
+        elif process.trace and process.has_listing and tracebacks.is_context_line(text):
+            return True
+        elif not tracebacks.frame_in(text):
+            return False
+        elif tracebacks.is_faulthandler_frame(text) and process.last and not process.last.is_raised:
+            process.last.trace = (line, *process.last.trace)[-_MAX_IDLE_LINES:]
+        else:  # people paste tracebacks without their headers, so a frame opens one too
+            process.add_to_trace(line)
+            process.has_listing = tracebacks.has_listing(text)
+        process.idle = 0
+        return True
+
+    def _read_text(self, line: Line, process: _ProcessState) -> None:
+        in_traceback = bool(process.trace)
+        is_source = in_traceback and process.idle == 1
+        if exception := tracebacks.exception_in(line.text, in_traceback, is_source):
+            self._read_exception(line._replace(text=exception), process)
+            return
+        if in_traceback or line.text.startswith("assert "):
+            process.add_to_trace(line)
+            process.idle = process.idle if in_traceback else 1
+        if not is_source:
+            self.losses.read(line)
+        self._read_printed(line, process)
+
+    def _read_printed(self, line: Line, process: _ProcessState) -> None:
+        signature, numbers = recognise(line.text)
+        if not (signature and signature.is_printed):
+            if process.trace or self._continues_message(line, process):
+                return  # a traceback's source code may quote any message
+            if _HARMLESS.search(line.text):
+                return
+        if signature and not _SOURCE.match(line.text):
+            self._record(Failure(line, signature, numbers), process)
+
+    def _read_exception(self, line: Line, process: _ProcessState) -> None:
+        trace = tuple(process.trace)
+        signature, numbers = recognise(line.text)
+        if not signature and line.text.startswith("AssertionError"):
+            source = _failed_assert(trace) or line
+            signature, numbers = recognise(source.text)
+            line = source if signature else line
+        if signature is not WRAPPER:
+            process.trace.clear()
+        failure = Failure(line, signature, numbers, trace, is_raised=True)
+        failure.is_before_training = not self.losses.steps
+        if process.is_ignored or tracebacks.is_background(failure.stack):
+            process.is_ignored = process.is_ignored and not trace
+        elif failure.role is not Role.NOISE:
+            previous = process.last
+            self._record(failure, process)
+            if process.is_chaining and previous and self._failures.get(_kind(failure)) is failure:
+                previous.raised_next = failure
+        process.is_chaining = False
+
+    def _continues_message(self, line: Line, process: _ProcessState) -> bool:
+        """Join the line to an unknown exception just before it, if that gives a known message.
+
+        A message may have several lines, and a console breaks a long one anywhere.
+        """
+        last = process.last
+        if not last or last.signature or process.idle > _MAX_MESSAGE_LINES:
+            return False
+        for joint in (" ", ""):
+            whole = last.line._replace(text=last.line.text + joint + line.text)
+            signature, numbers = recognise(whole.text)
+            if signature and signature.role in (Role.CAUSE, Role.ASYNC):
+                self._failures.pop(_kind(last), None)
+                self._record(
+                    replace(last, line=whole, signature=signature, numbers=numbers), process
+                )
+                return True
+        return False
+
+    def _record(self, failure: Failure, process: _ProcessState) -> None:
+        """Record a failure, unless it repeats an earlier one and adds nothing."""
+        self._count_steps(failure.line.source)
+        kind = _kind(failure)
+        earlier = self._failures.get(kind)
+        if earlier and earlier.survived:
+            del self._failures[kind]  # it now belongs later in the order
+        elif earlier and _strength(earlier) >= _strength(failure):
+            earlier.steps_after, failure = 0, earlier
+        if earlier or failure.signature or self._make_room():
+            self._failures[kind] = failure
+        process.last = failure
+        if failure.is_raised or not process.trace:
+            process.idle = 0
+
+    def _count_steps(self, source: str) -> None:
+        """Add the new steps to this log's failures. Ranks step together, so any rank's count."""
+        steps, self._steps_counted = self.losses.steps - self._steps_counted, self.losses.steps
+        for failure in self._failures.values() if steps else ():
+            if failure.line.source == source:
+                failure.steps_after += steps
+
+    def _make_room(self) -> bool:
+        """Make room for another unknown failure, if possible. Only these can grow without limit."""
+        unknown = {kind: f for kind, f in self._failures.items() if not f.signature}
+        if len(unknown) < _MAX_UNKNOWN:
+            return True
+        weak = next((kind for kind, f in unknown.items() if f.is_mention or f.survived), "")
+        return self._failures.pop(weak, None) is not None
+
+
+def _kind(failure: Failure) -> Signature | str:
+    return failure.signature or _NUMBERS.sub("0", failure.line.text[:_MAX_TRACE_WIDTH])
+
+
+def _strength(failure: Failure) -> tuple[bool, bool]:
+    return not failure.is_mention, bool(failure.trace)
+
+
+def _failed_assert(trace: tuple[Line, ...]) -> Line | None:
+    """The source line of the failed assert, which is the only message that a bare one has."""
+    for line in reversed(trace):
+        if "assert " in line.text:
+            return line
+        if tracebacks.frame_in(line.text):
+            break
+    return None

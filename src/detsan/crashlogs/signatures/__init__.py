@@ -1,0 +1,87 @@
+"""The table of known error messages, which `detsan explain` and the live sanitizer share."""
+
+from collections.abc import Iterator
+
+from detsan.crashlogs.signatures import (
+    checkpoints,
+    data,
+    devices,
+    frameworks,
+    images,
+    indices,
+    libraries,
+    numerics,
+    processes,
+    setup,
+)
+from detsan.crashlogs.signatures.indices import index_evidence
+from detsan.crashlogs.signatures.numerics import NON_FINITE_LOSS
+from detsan.crashlogs.signatures.processes import WRAPPER
+from detsan.crashlogs.signatures.signature import Cause, Role, Signature, Wording, contains_any
+
+__all__ = [
+    "NON_FINITE_LOSS",
+    "PHRASES",
+    "SIGNATURES",
+    "WRAPPER",
+    "Cause",
+    "Role",
+    "Signature",
+    "clues_in",
+    "contains_any",
+    "index_evidence",
+    "matches_in",
+    "recognise",
+]
+
+# The first match counts, so a group with exact wordings comes before one with general wordings.
+_GROUPS = (
+    checkpoints,
+    devices,
+    libraries,
+    images,
+    frameworks,
+    setup,
+    numerics,
+    indices,
+    data,
+    processes,
+)
+SIGNATURES = [
+    WRAPPER,  # first, since it takes the name of the exception that it wraps
+    *(s for group in _GROUPS for s in group.SIGNATURES),
+]
+_WORDINGS = [(w.longest_literal, w, s) for s in SIGNATURES for w in s.wordings]
+_CLUES = {
+    template: Wording(template)
+    for signature in SIGNATURES
+    for cause in signature.causes
+    for template in (cause.in_log, cause.not_in_log)
+    if template
+}
+# Every line that matches a signature or a clue contains one of these.
+PHRASES = [
+    "Error" if "Error" in wording.template else wording.longest_literal
+    for wording in (*(w for s in SIGNATURES for w in s.wordings), *_CLUES.values())
+]
+
+
+def recognise(text: str) -> tuple[Signature | None, dict[str, float]]:
+    """Return the first signature in the table that matches the line, and its named numbers."""
+    return next(matches_in(text), (None, {}))
+
+
+def matches_in(text: str) -> Iterator[tuple[Signature, dict[str, float]]]:
+    """Yield the signature and the named numbers of every wording that the line contains."""
+    text = text.replace("`", "")
+    if not text.isascii():  # forums replace straight quotes with curly ones
+        text = text.replace("\u2018", "'").replace("\u2019", "'")
+        text = text.replace("\u201c", '"').replace("\u201d", '"')
+    for literal, wording, signature in _WORDINGS:
+        if literal in text and (numbers := wording.numbers_in(text)) is not None:
+            yield signature, numbers
+
+
+def clues_in(text: str) -> list[str]:
+    """The causes' `in_log` and `not_in_log` wordings that the line contains."""
+    return [template for template, clue in _CLUES.items() if clue.numbers_in(text) is not None]

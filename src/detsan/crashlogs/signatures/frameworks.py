@@ -1,0 +1,196 @@
+"""Error messages about how a detection framework is configured or called."""
+
+from dataclasses import replace
+
+from detsan.crashlogs.signatures.signature import Cause, Role, Signature
+
+_BEFORE_TRAINING = "The framework cannot build the run from this configuration."
+OTHER_CATEGORIES = Cause(
+    "class-missing-from-split",
+    "the validation annotations have fewer categories than the config has classes",
+    in_dataset=True,
+    help="Give every split the same categories list, with the class names of the config.",
+)
+EVALUATION_SIZE = Cause(
+    "model-config",
+    "the position embedding was computed for another image size",
+    in_traceback=("pos_embed",),
+    why="The model caches its embedding for the one size that it expects in evaluation.",
+    help="Resize validation images to eval_spatial_size, which is [height, width].",
+)
+
+
+def _config(message: str, fix: str, *wordings: str) -> Signature:
+    return Signature(list(wordings), Cause("model-config", message, why=_BEFORE_TRAINING, help=fix))
+
+
+def _data(rule: str, message: str, fix: str, *wordings: str) -> Signature:
+    return Signature(list(wordings), Cause(rule, message, help=fix))
+
+
+_SINGLE_PROCESS = Cause(
+    "model-config",
+    "the code uses torch.distributed, but was started as a single process",
+    why="Collectives need a process group, even with one GPU.",
+    help="Start it with torchrun --nproc-per-node 1, or test dist.is_initialized() first.",
+)
+_IMAGE_ONLY = Cause(
+    "target-malformed",
+    "a transform is called with other arguments than it takes",
+    in_traceback=("transform",),
+    why="Classification transforms take an image, and detection transforms a target too.",
+    help="Use torchvision.transforms.v2, and call transforms(image, target).",
+)
+
+SIGNATURES = [
+    # torchvision
+    _data(
+        "target-malformed",
+        "the model is in training mode, and got no targets",
+        "Call model.eval() to predict, or model(images, targets) to train.",
+        "targets should not be none when in training mode",
+        "In training mode, targets should be passed",
+    ),
+    Signature(
+        [
+            "__call__() takes 2 positional arguments but 3 were given",
+            "__call__() missing {} required positional argument",
+        ],
+        _IMAGE_ONLY,
+    ),
+    Signature(
+        [f"'list' object has no attribute '{name}'" for name in ("values", "items")],
+        Cause(
+            "model-config",
+            "the model is in evaluation mode, so it returned detections and not losses",
+            in_traceback=("loss_dict.|losses.values|losses.items|loss.values|targets).values",),
+            why="torchvision's detectors compute their losses only in training mode.",
+            help="Call model.train() at the start of each epoch. For a validation loss, use "
+            "training mode under torch.no_grad(), with the BatchNorm layers in eval mode.",
+        ),
+    ),
+    Signature(
+        ["num_samples should be a positive integer value, but got num_samples=0"],
+        Cause(
+            "image-missing",
+            "the dataset is empty",
+            why="Its path or its file pattern matches nothing, or a filter removed every image.",
+            help="Print len(dataset), and check its folder and the images' extension.",
+        ),
+    ),
+    # Ultralytics
+    _data(
+        "image-missing",
+        "the image folders in the data file do not exist",
+        "Set path in the data file to an absolute path. A relative one may be resolved from "
+        "Ultralytics' datasets folder.",
+        "images not found...missing path",
+        "Dataset not found...missing path",
+        "Exception: Dataset not found",
+        "No images found in ",
+    ),
+    _data(
+        "annotation-missing",
+        "the data file does not exist",
+        "Pass the absolute path of the data file.",
+        ".yaml' does not exist",
+    ),
+    Signature(
+        ["labels require {} columns"],
+        Cause(
+            "annotation-syntax",
+            "label rows have the wrong number of columns for this task, so they were skipped",
+            help="A box row has 5 numbers. A pose row adds the keypoints of kpt_shape.",
+        ),
+        role=Role.WARNING,
+    ),
+    _data(
+        "annotation-mixed",
+        "a segmentation or oriented-box model was given plain boxes",
+        "Export polygons for every object, or train a detection model.",
+        "dataset incorrectly formatted or not a",
+    ),
+    # MMDetection
+    _config(
+        "the config names a class that is not registered",
+        "Check its spelling, and import its module through custom_imports. A fork of "
+        "MMDetection must be installed in place of the released package.",
+        " is not in the ... registry",
+    ),
+    Signature(
+        ["The testing results of the whole dataset is empty"],
+        Cause(
+            "box-unmatched",
+            "the model detected nothing in the whole validation set",
+            help="Early in training this can be normal. If the box loss is 0, the class names in "
+            "the config are not those of the annotations. If it is NaN, lower the learning rate.",
+        ),
+        role=Role.WARNING,
+    ),
+    _data(
+        "annotation-missing",
+        "the pipeline returned no sample, as it does for an image without usable objects",
+        "Set metainfo's classes to the names in the annotations, and check that no crop or "
+        "filter removes every box.",
+        "Cannot find valid image after",
+    ),
+    # Detectron2
+    _config(
+        "the config names a dataset that is not registered",
+        'Register it in the same process before training. One name needs a comma: ("name",).',
+        "Dataset '...' is not registered",
+    ),
+    _config(
+        "a dataset is registered twice, as when a notebook's cell runs again",
+        "Call DatasetCatalog.remove and MetadataCatalog.remove first, or use a new name.",
+        "Dataset '...' is already registered",
+    ),
+    _config(
+        "the config file has a key that this code does not define",
+        "Call the project's add_..._config(cfg) before merge_from_file, and use the version of "
+        "Detectron2 that wrote the file.",
+        "Non-existent config key",
+    ),
+    _data(
+        "class-name-variant",
+        "the annotations have other class names than those registered for this dataset",
+        "Register your dataset under a new name, and let it take its classes from the file.",
+        "Attribute 'thing_...' in the metadata of '...' cannot be set",
+    ),
+    _data(
+        "annotation-missing",
+        "the model has a mask or keypoint head, and the annotations have only boxes",
+        "Add the missing annotations, or turn off MODEL.MASK_ON or MODEL.KEYPOINT_ON.",
+        "Cannot find field 'gt_masks'",
+        "Cannot find field 'gt_keypoints'",
+    ),
+    Signature(["len(class_names) == precisions.shape[2]"], OTHER_CATEGORIES),
+    Signature(
+        ["Default process group has not been initialized", "process group is not initialized"],
+        replace(
+            _SINGLE_PROCESS,
+            message="the model has SyncBatchNorm, but runs as a single process",
+            in_traceback=("batchnorm|batch_norm",),
+            help="Set the config's norm to BN in place of SyncBN.",
+        ),
+        _SINGLE_PROCESS,
+    ),
+    # The DETR family
+    Signature(
+        ["selected index k out of range"],
+        Cause(
+            "model-config",
+            "topk asks for more candidates than there are",
+            why="The number of candidates falls with the image size and the number of classes.",
+            help="Use larger images or fewer queries, or pass min(k, scores.shape[dim]).",
+        ),
+    ),
+    Signature(
+        ["weight tensor should be defined either for all"],
+        Cause(
+            "model-config",
+            "the loss has class weights for another number of classes than the head",
+            help="Build the head and the loss from one num_classes. DETR adds one for no object.",
+        ),
+    ),
+]

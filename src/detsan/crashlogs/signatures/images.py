@@ -1,0 +1,139 @@
+"""Error messages about an image's dtype and channels, or about a reader that returned None."""
+
+from dataclasses import replace
+
+from detsan.crashlogs.signatures.signature import Cause, Signature
+
+_NAMES_AN_IMAGE = ("img|image|imread|pixel|frame|im.|im[|im0",)
+_NOT_FLOAT32 = Cause(
+    "image-range",
+    "the images do not have the dtype of the model's weights",
+    why="A convolution needs its input and its weights in the same dtype.",
+    help="Convert the images with .float(), or with .half() for a model in half precision.",
+)
+_DOUBLE = replace(
+    _NOT_FLOAT32,
+    message="the images are float64, and the model's weights are not",
+    help="Convert the images with .float(). Arithmetic with a NumPy array gives float64.",
+)
+_INTEGER = replace(
+    _NOT_FLOAT32,
+    message="the images are uint8, and the model needs floats",
+    help="Convert the images with .float() / 255, or with ToDtype(torch.float32, scale=True).",
+)
+CHANNELS = Cause(
+    "image-range",
+    "an image does not have the number of channels that the model takes",
+    why="A gray image has one channel and a PNG may have four, where most models take three.",
+    help='Read images with Image.open(path).convert("RGB"), or decode_image(path, mode="RGB").',
+)
+_NONE = Cause(
+    "image-missing",
+    "an image reader returned None, as cv2.imread does for a missing or corrupt file",
+    in_dataset=True,
+    why="The reader raises nothing, so the first use of its result fails instead.",
+    help="Check the path, its extension and its case. Raise an error where the reader gives None.",
+)
+_NONE_USED = (
+    replace(_NONE, in_traceback=_NAMES_AN_IMAGE),
+    replace(_NONE, while_loading=True, in_message="'shape'|'astype'", if_pasted=True),
+)
+
+SIGNATURES = [
+    Signature(
+        [
+            "Input type (torch.cuda.DoubleTensor) and",
+            "Input type (torch.DoubleTensor) and",
+            "Input type (double) and",
+        ],
+        _DOUBLE,
+    ),
+    Signature(
+        [
+            "Input type (torch.cuda.ByteTensor) and",
+            "Input type (torch.ByteTensor) and",
+            "Input type (unsigned char) and",
+            "expected scalar type Byte but found Float",
+        ],
+        _INTEGER,
+    ),
+    Signature(["Input type (...) and ... type (...) should be the same"], _NOT_FLOAT32),
+    Signature(
+        [
+            "expected scalar type Double but found Float",
+            "expected scalar type Float but found Double",
+            "Expected object of scalar type Double but got scalar type Float",
+            "Expected object of scalar type Float but got scalar type Double",
+            "must have the same dtype, but got Double and Float",
+            "Found dtype Double but expected Float",
+        ],
+        replace(_DOUBLE, in_traceback=("conv|batch_norm",), if_pasted=True, is_final=True),
+        Cause(
+            "target-malformed",
+            "boxes or other targets are float64",
+            in_traceback=("loss|box|target",),
+            help="Build the targets with dtype=torch.float32. NumPy's default is float64.",
+        ),
+    ),
+    Signature(
+        ["to have {wanted} channels, but got {got} channels instead"],
+        replace(CHANNELS, when=lambda wanted, got: max(wanted, got) <= 4, is_final=True),
+        replace(
+            CHANNELS,
+            message="the images have their channels last, and the model takes them first",
+            when=lambda wanted, got: wanted <= 4,
+            why="NumPy, Pillow and OpenCV give (H, W, C), and torch's layers take (C, H, W).",
+            help="Convert each image with .permute(2, 0, 1), or with ToImage().",
+            is_final=True,
+        ),
+        Cause("model-config", "a layer takes another number of channels than the one before gives"),
+    ),
+    Signature(
+        [
+            "output with shape [1, {}, {}] doesn't match the broadcast shape [3, ",
+            "list of 3d tensors of shape [C, H, W], got torch.Size([{}, {}])",
+            "could not be broadcast together with shapes ({},{},4) (3,)",
+            "could not be broadcast together with shapes ({},{}) (3,)",
+            "could not broadcast input array from shape ({},{},4) into shape ({},{},3)",
+            "could not broadcast input array from shape ({},{}) into shape ({},{},3)",
+            "Invalid number of channels in input image",
+        ],
+        CHANNELS,
+    ),
+    Signature(
+        [
+            "input.dim() = 2 is not equal to len(dims) = 3",
+            "number of dims don't match in permute",
+            "axes don't match array",
+            "not enough values to unpack (expected 3, got 2)",
+        ],
+        replace(
+            CHANNELS,
+            message="an image is gray, and so has no channel axis",
+            while_loading=True,
+            in_traceback=("2, 0, 1|2,0,1|.shape",),
+        ),
+    ),
+    Signature(
+        [
+            f"'NoneType' object has no attribute '{name}'"
+            for name in "shape astype copy transpose ndim dtype convert".split()
+        ],
+        *_NONE_USED,
+    ),
+    Signature(
+        [
+            "'NoneType' object is not subscriptable",
+            "unsupported operand type(s) for /: 'NoneType' and",
+        ],
+        replace(_NONE, in_traceback=("imread|::-1]|img[:|image[:|img[...|image[...|/ 255|/255",)),
+    ),
+    Signature(
+        [
+            "should be PIL Image or ndarray. Got <class 'NoneType'>",
+            "should be Tensor or ndarray. Got <class 'NoneType'>",
+            "expected np.ndarray (got NoneType)",
+        ],
+        _NONE,
+    ),
+]

@@ -1,0 +1,148 @@
+"""Applies the rules in `targets` to a dataset's objects, and sets their severity."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from detsan.datasets import Dataset
+from detsan.datasets.check.clipping import clip_boxes
+from detsan.datasets.check.faults import Fault, Purpose, kept_rows
+from detsan.datasets.check.rounded_twins import find_rounded_twins
+from detsan.datasets.check.segmentations import MaskScan, mixed_kinds
+from detsan.datasets.table import NO_ID
+from detsan.detection.targets import Classes, Defect, MaskSummaries, Objects, check_objects
+from detsan.detection.targets.objects import Floats, Integers
+from detsan.findings import counted
+
+_BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
+# Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
+_NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
+# Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
+_MAX_OBJECTS_PER_IMAGE = 2_000
+
+
+def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
+    """Check the boxes, labels and masks against these image sizes."""
+    count, faults, extent_xyxy = len(dataset.objects), list[Fault](), None
+    # With mask files, boxes are computed from the masks, so the two cannot disagree.
+    has_separate_masks = dataset.has_masks and not dataset.traits.mask_files
+    if has_separate_masks and purpose != "boxes":
+        scan = MaskScan(dataset, size_hw)
+        faults, extent_xyxy = list(scan.faults()), scan.extent_xyxy
+    # Most boxes are computed from masks, so do not also report the box of an invalid mask.
+    to_check = kept_rows(faults, "objects", count)
+    for rows in _sources_of_one_convention(dataset):
+        faults += _check_rows(dataset, rows[to_check[rows]], size_hw, extent_xyxy)
+    faults.append(find_rounded_twins(dataset, size_hw, kept_rows(faults, "objects", count)))
+    if has_separate_masks:
+        faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
+    return [*faults, _crowded(dataset)]
+
+
+def _check_rows(
+    dataset: Dataset, rows: Integers, size_hw: Floats, extent_xyxy: Floats | None
+) -> Iterator[Fault]:
+    objects = Objects(
+        boxes=_by_column(dataset.objects.boxes, rows),
+        image=dataset.objects.image[rows],
+        image_size_hw=size_hw,
+        convention=dataset.convention,
+        labels=dataset.objects.label[rows],
+        masks=None if extent_xyxy is None else MaskSummaries(_by_column(extent_xyxy, rows)),
+    )
+    for defect in check_objects(objects, _classes(dataset)):
+        defect = _in_table(defect, rows)
+        if defect.rule == "box-outside-image":
+            yield from _outside(dataset, defect, size_hw)
+        elif defect.rule == "label-out-of-range":
+            yield Fault(_undeclared_class(dataset, defect), "objects")
+        elif defect.rule == "box-duplicate" and extent_xyxy is not None:
+            yield Fault(replace(defect, rows=_with_same_mask(dataset, defect.rows)), "objects")
+        else:
+            certain = defect.certainty == "proven" and defect.rule not in _NEVER_ERRORS
+            fault = Fault(defect, "objects")
+            yield fault.as_error_if_left_out() if certain else fault
+
+
+def _by_column(values: Floats, rows: Integers) -> Floats:
+    """Copy rows in column-major order, which is much faster for rules that work by column."""
+    return np.asfortranarray(values.take(rows, axis=0))
+
+
+def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
+    """Yield groups of rows that share a box convention.
+
+    A file of many images is a separate export. With one file per image, a file has too few boxes to
+    detect a wrong format, so all rows are one group.
+    """
+    if dataset.traits.file_per_image:
+        yield np.arange(len(dataset.objects))
+        return
+    for source in range(len(dataset.sources)):
+        yield np.flatnonzero(dataset.objects.source == source)
+
+
+def _classes(dataset: Dataset) -> Classes:
+    # YOLO has no background label, so its class 0 is a class under any name.
+    first_is_zero = dataset.format == "coco" and dataset.category_ids[:1] == (0,)
+    background = first_is_zero and bool(_BACKGROUND.fullmatch(dataset.class_names[0]))
+    return Classes(len(dataset.class_names), background)
+
+
+def _in_table(defect: Defect, rows: Integers) -> Defect:
+    """Convert a defect's rows from positions in `rows` to rows of the whole table."""
+    return replace(
+        defect,
+        rows=rows[defect.rows],
+        describe=lambda row: defect.describe(int(np.searchsorted(rows, row))),
+    )
+
+
+def _outside(dataset: Dataset, defect: Defect, size_hw: Floats) -> Iterator[Fault]:
+    """Split boxes that cross the image edge into those to clip and those to leave out."""
+    usable = clip_boxes(dataset, size_hw, defect.rows).are_usable(defect)
+    kept, lost = (replace(defect, rows=defect.rows[which]) for which in (usable, ~usable))
+    if defect.severity == "note":
+        # A tiny box within the rounding tolerance may have nothing left after clipping.
+        message = "a box is just outside its image, and none of it is visible"
+        yield Fault(kept, "objects", left_out=False)
+        yield Fault(Defect(defect.rule, lost.rows, lambda _: message), "objects")
+    else:
+        yield Fault(lost, "objects").as_error_if_left_out()
+        yield Fault(kept, "objects", left_out=False, handling="detsan clips it")
+
+
+def _with_same_mask(dataset: Dataset, rows: Integers) -> Integers:
+    """Keep the duplicates whose masks are equal too. Two crossing objects may share a box."""
+    objects, firsts = dataset.objects, dict[tuple[int, int, bytes, bytes], int]()
+    for row in np.flatnonzero(np.isin(objects.image, objects.image[rows])).tolist():
+        shape = objects.boxes[row].tobytes(), objects.segmentation.raw(row)
+        firsts.setdefault((objects.image[row], objects.label[row], *shape), row)
+    return np.setdiff1d(rows, list(firsts.values()))
+
+
+def _crowded(dataset: Dataset) -> Fault:
+    counts = np.bincount(dataset.objects.image[~dataset.objects.crowd])
+    rows = np.flatnonzero(counts > _MAX_OBJECTS_PER_IMAGE)
+    defect = Defect(
+        "image-crowded", rows, lambda row: f"an image has {counted(counts[row], 'object')}"
+    )
+    return Fault(defect, "images")
+
+
+def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
+    """Describe the defect with the file's category ids, not the model's labels."""
+    ids = dataset.category_ids
+    consecutive = bool(ids) and ids[-1] - ids[0] + 1 == len(ids)
+    known = f"the classes are {ids[0]} to {ids[-1]}" if consecutive else "no class has that id"
+
+    def describe(row: int) -> str:
+        category = dataset.objects.category_id[row]
+        if category == NO_ID and dataset.format == "coco":
+            return "an annotation's category_id is missing, or not among the categories"
+        return f"an object has class {category}, but {known}"
+
+    advice = "Declare the class, or correct the object's class."
+    return replace(defect, describe=describe, help=advice)

@@ -1,0 +1,114 @@
+"""Builds the page's content from an inspection of a dataset's files."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+
+from detsan.datasets import Dataset, PixelConversion, load_image, load_masks
+from detsan.datasets.check.classes import count_objects
+from detsan.datasets.check.inspection import Inspection
+from detsan.datasets.check.page.content import MAX_CARDS, Card, Content, sides_of, take_turns
+from detsan.datasets.images.threads import in_threads
+from detsan.detection.targets.objects import Flags, Floats
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Policy
+from detsan.pages.drawing import Canvas
+
+_MAX_IMAGES_PER_NOTE = 12
+_MAX_PER_CARD = 5  # findings of one rule
+_MAX_MASKS = 300
+_SAMPLES = 12
+
+
+def content_of(
+    inspection: Inspection, policy: Policy, conversion: PixelConversion, with_pictures: bool
+) -> Content:
+    dataset = inspection.dataset
+    faults = [fault for fault in inspection.faults if policy.wants(fault.defect.rule)]
+    others: dict[int, list[Finding]] = defaultdict(list)
+    for finding in policy.apply(inspection.others):
+        for sample in finding.samples[
+            : _MAX_IMAGES_PER_NOTE if finding.severity == "note" else None
+        ]:
+            if sample.index is not None:
+                others[sample.index].append(finding)
+    owners = [fault.images(dataset) for fault in faults]
+    by_rule = [
+        np.unique(images).tolist()[
+            : _MAX_IMAGES_PER_NOTE if fault.defect.severity == "note" else None
+        ]
+        for fault, images in zip(faults, owners, strict=True)
+    ]
+    flagged = take_turns([*by_rule, list(others)])
+    with np.errstate(all="ignore"):
+        boxes_xyxy = inspection.objects().pixels_xyxy
+
+    def card(image: int) -> Card:
+        own = [
+            (f, f.defect.rows[images == image]) for f, images in zip(faults, owners, strict=True)
+        ]
+        shown = (f.finding(dataset, row) for f, rows in own for row in rows[:_MAX_PER_CARD])
+        findings = [*others.get(image, ()), *policy.apply(shown)]
+        highlighted = [row for fault, rows in own if fault.table == "objects" for row in rows]
+        picture = (
+            _picture(dataset, image, conversion, boxes_xyxy, highlighted) if with_pictures else None
+        )
+        return Card(dataset.images.file[image], findings, picture)
+
+    cards = list(in_threads(card, flagged[:MAX_CARDS]))
+    samples = list(in_threads(card, _sample_images(dataset, flagged))) if with_pictures else []
+    left_out, counts = len(flagged) - len(cards), _class_counts(dataset)
+    return Content(dataset.name, cards, left_out, counts, sides_of(boxes_xyxy), samples)
+
+
+def _picture(
+    dataset: Dataset,
+    image: int,
+    conversion: PixelConversion,
+    boxes_xyxy: Floats,
+    highlighted: list[int],
+) -> str | None:
+    try:
+        pixels = load_image(dataset, image, conversion)
+    except DetsanError:
+        return None
+    rows = dataset.objects_of(image)
+    names = [
+        dataset.class_names[label] if label >= 0 else f"class {category}"
+        for label, category in zip(
+            dataset.objects.label[rows], dataset.objects.category_id[rows], strict=True
+        )
+    ]
+    masks = (_mask(dataset, row, pixels.shape[:2]) for row in rows[:_MAX_MASKS])
+    faulty = np.flatnonzero(np.isin(rows, highlighted))
+    return Canvas(pixels).draw(boxes_xyxy[rows], names, masks, faulty)
+
+
+def _mask(dataset: Dataset, row: int, size_hw: tuple[int, ...]) -> Flags:
+    with suppress(DetsanError):  # the card already reports the problem
+        if dataset.objects.segmentation.lengths[row]:
+            mask: Flags = load_masks(dataset, [row], size_hw)[0]
+            return mask
+    return np.zeros((0, 0), bool)
+
+
+def _class_counts(dataset: Dataset) -> dict[str, dict[str, int]]:
+    by_split = {split: count_objects(dataset, images) for split, images in dataset.splits.items()}
+    return {
+        name: {split: counts[name] for split, counts in by_split.items()}
+        for name in dataset.class_names
+    }
+
+
+def _sample_images(dataset: Dataset, flagged: list[int]) -> list[int]:
+    """Choose images without findings: one per common class, then some from all over the dataset."""
+    objects, clean = dataset.objects, np.setdiff1d(np.arange(len(dataset.images)), flagged)
+    rows = np.flatnonzero(np.isin(objects.image, clean))
+    _, firsts, counts = np.unique(objects.label[rows], return_index=True, return_counts=True)
+    by_class = objects.image[rows[firsts[np.argsort(-counts)]]][: _SAMPLES // 2]
+    pool = np.unique(objects.image[rows]) if len(rows) >= _SAMPLES else clean
+    pool = np.setdiff1d(pool, by_class)
+    count = min(len(pool), _SAMPLES - len(set(by_class)))
+    spread = pool[np.linspace(0, len(pool) - 1, count).astype(int)]
+    return sorted({*by_class.tolist(), *spread.tolist()})

@@ -1,0 +1,105 @@
+"""Reads the images and shapes of CVAT's XML."""
+
+import re
+
+import numpy as np
+
+from detsan.datasets import text
+from detsan.datasets.builder import Builder
+from detsan.datasets.folders import Listing, joined
+from detsan.datasets.formats.drawn import Place, Sheet, build_dataset, parse_files, shapes
+from detsan.datasets.registry import Rank, Reader, Source
+from detsan.datasets.sniffing import find_by_head
+from detsan.datasets.table import Dataset, Traits
+from detsan.datasets.text import InvalidRecordError
+from detsan.datasets.xml_tree import Element, InvalidXmlError, parse_xml
+
+_ROOT_TAG = re.compile(r"<annotations[\s>].*<(version|meta|image|track)[\s>]", re.DOTALL)
+
+
+def find_annotations(listing: Listing) -> list[str]:
+    return find_by_head(listing, (".xml",), _ROOT_TAG.search)
+
+
+def read_cvat(source: Source) -> Dataset:
+    builder = Builder(source.listing.root, source.every_version)
+    sheets = parse_files(builder, "cvat", source.files, lambda f: _read_sheets(builder, f))
+    if not source.listing.images:
+        for of_file in sheets.values():
+            _move_into_subsets(of_file)
+    return build_dataset(builder, source.listing, "cvat", Traits(), sheets)
+
+
+def _read_sheets(builder: Builder, file: str) -> list[Sheet]:
+    path = builder.root / file
+    try:
+        root = parse_xml(builder.read_text(file))
+    except InvalidXmlError as error:
+        problem = f"cannot be read: {error.message}"
+        raise text.InvalidSyntaxError(path, problem, error.line, error.cause) from error
+    if track := root.find("track"):
+        problem = 'is "CVAT for video", which is not read. Export it as "CVAT for images".'
+        raise text.UnreadableFileError(path, problem, track.line)
+    return [_read_sheet(image) for image in root.children if image.tag == "image"]
+
+
+def _move_into_subsets(sheets: list[Sheet]) -> None:
+    """Tell images apart by their folders: a name is unique only within its subset."""
+    if len({sheet.image for sheet in sheets}) < len(sheets):
+        for sheet in sheets:
+            sheet.image = sheet.image and joined(sheet.subset, sheet.image)
+
+
+def _read_sheet(image: Element) -> Sheet:
+    about = image.attributes
+    sheet = Sheet(about.get("name", ""), subset=about.get("subset", ""))
+    sheet.declare_size(about.get("height"), about.get("width"))
+    with sheet.reading(Place(0, image.line)):
+        if not sheet.image:
+            raise InvalidRecordError("missing-file_name", "an <image> has no name")
+    for position, element in enumerate(image.children):
+        with sheet.reading(place := Place(position, element.line)):
+            if shape := _read_shape(element, sheet.size_hw):
+                # The parts of a hidden object are grouped. Boxes are grouped to relate objects.
+                group = element.attributes.get("group_id", "0")
+                is_part = group != "0" and element.tag in ("polygon", "mask")
+                sheet.add(element.attributes.get("label"), shape, place, group if is_part else None)
+            elif element.tag != "tag":  # it describes the whole image
+                sheet.skip(element.tag, place)
+    sheet.join_groups()
+    return sheet
+
+
+def _read_shape(element: Element, size_hw: shapes.Size) -> shapes.Shape | None:
+    def numbers(*names: str) -> list[float]:
+        return [shapes.number(element.attributes.get(name), name) for name in names]
+
+    degrees = shapes.number(element.attributes.get("rotation") or 0, "rotation")
+    if element.tag == "box":
+        left, top, right, bottom = box = numbers("xtl", "ytl", "xbr", "ybr")
+        return shapes.rectangle(box, degrees, ((left + right) / 2, (top + bottom) / 2))
+    if element.tag == "ellipse":
+        return shapes.ellipse(*[*numbers("cx", "cy", "rx", "ry"), degrees])
+    if element.tag == "polygon":
+        pairs = element.attributes.get("points", "").split(";")
+        return shapes.polygon(shapes.points_of([p.split(",") for p in pairs if p.strip()]))
+    if element.tag == "mask":
+        box = numbers("left", "top", "width", "height")
+        return _painted(element.attributes.get("rle", ""), box, size_hw)
+    return None
+
+
+def _painted(rle: str, box_xywh: list[float], size_hw: shapes.Size) -> shapes.Shape:
+    """Read a mask, whose runs cover its box row by row, starting with background."""
+    shapes.require_fit((box_xywh[3], box_xywh[2]), size_hw)
+    try:
+        left, top, width, height = (int(np.int32(int(value))) for value in box_xywh)
+        runs = [int(run) for run in rle.split(",")]
+        if min(runs) < 0 or not width or sum(runs) != height * width:
+            raise ValueError
+    except (ValueError, OverflowError):
+        raise InvalidRecordError("invalid-mask", "a mask's rle does not fit its box") from None
+    return shapes.painted(np.cumsum(runs)[: len(runs) // 2 * 2], (left, top, width), size_hw)
+
+
+READER = Reader("CVAT XML", Rank.ORIGINAL, find_annotations, read_cvat, (".xml",))

@@ -1,0 +1,274 @@
+"""Finds a YOLO dataset's images and label files, and reads them into the table."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from detsan.datasets import text
+from detsan.datasets.builder import Builder
+from detsan.datasets.folders import (
+    IMAGE_SUFFIXES,
+    OTHER_IMAGE_SUFFIXES,
+    Listing,
+    as_posix,
+    folder_of,
+    joined,
+    name_of,
+    stem_of,
+    walk,
+)
+from detsan.datasets.formats.yolo.config import (
+    NAME_FILES,
+    NO_DATASET,
+    SUFFIXES,
+    Config,
+    find_configs,
+    find_names,
+    find_names_file,
+    read_config,
+)
+from detsan.datasets.formats.yolo.config_rules import check_config
+from detsan.datasets.formats.yolo.labels import add_labels
+from detsan.datasets.formats.yolo.layout_rules import check_layout
+from detsan.datasets.formats.yolo.rows import looks_like_labels
+from detsan.datasets.formats.yolo.ultralytics import label_path
+from detsan.datasets.images.failures import MAY_BE_VALID
+from detsan.datasets.matching import (
+    ANNOTATION_FOLDER,
+    folder_key,
+    in_same_folders,
+    locate,
+    pair,
+    split_of,
+    split_of_source,
+)
+from detsan.datasets.registry import Rank, Reader, Source
+from detsan.datasets.split_lists import assign_splits
+from detsan.datasets.table import Dataset, Traits
+from detsan.detection.targets import BoxConvention
+from detsan.errors import DetsanError
+from detsan.findings import Finding
+
+_FILES_TO_SNIFF = 20
+_TRAITS = Traits(class_ids=True, file_per_image=True, optional_files=True)
+
+
+def find_files(listing: Listing) -> list[str]:
+    """Find the configs, or else the label files."""
+    return find_configs(listing) or _find_labels(listing)
+
+
+def read_folder(source: Source) -> Dataset:
+    folder = source.listing.root
+    configs = [file for file in source.files if file.lower().endswith(SUFFIXES)]
+    if len(configs) > 1:
+        raise DetsanError(
+            f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
+        )
+    return _read(source.listing, read_config(folder / configs[0]) if configs else Config())
+
+
+def read_from_config(path: Path) -> Dataset:
+    config = read_config(path)
+    if not (config.splits or config.names or config.error):
+        raise DetsanError(f"{path} {NO_DATASET}")
+    base = path.parent / config.base
+    return _read(Listing(base if os.path.isdir(base) else path.parent), config)
+
+
+def _find_labels(listing: Listing) -> list[str]:
+    """Find the text files named after an image, in the folders where some hold YOLO rows.
+
+    If there are no images at all, any text file counts.
+    """
+    stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
+    for file in listing.with_suffix(".txt"):
+        if not stems or stem_of(file) in stems or stem_of(stem_of(file)) in stems:
+            folders[folder_of(file)].append(file)
+    labels = []
+    for files in folders.values():
+        heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
+        if any(map(looks_like_labels, islice(heads, _FILES_TO_SNIFF))):
+            labels += files
+    return labels
+
+
+def _read(listing: Listing, config: Config) -> Dataset:
+    builder = Builder(listing.root)
+    _report_config(builder, listing, config)
+    places = list(_find_splits(builder, listing, config))
+    listing = _with_outside_files(listing, [place for _, place in places])
+    for split, place in places:
+        for image_file in _images_of(builder, listing, place):
+            builder.add_image(image_file, split)
+    listed = [image.file for image in builder.images]
+    label_files = [f for f in listing.with_suffix(".txt") if name_of(f).lower() not in NAME_FILES]
+    pairs = pair(label_files, sorted({*listed, *listing.images}))
+    if config.for_ultralytics:  # of two files with an image's name, read the one that it reads
+        texts = set(listing.with_suffix(".txt"))
+        pairs |= {image: file for image in listed if (file := label_path(image)) in texts}
+    if not (listed or listing.images):
+        pairs = {_image_for(file): file for file in label_files if _holds_labels(builder, file)}
+        _add_unlisted_images(builder, listing, list(pairs))
+    elif not places:
+        _add_unlisted_images(builder, listing, in_same_folders(pairs, listing.images))
+    if config.error and not builder.images:
+        raise config.error
+
+    refused: list[Finding] = []
+    for image, entry in enumerate(builder.images):
+        if label_file := pairs.get(entry.file):
+            refused += add_labels(builder, image, label_file, config)
+    if config.for_ultralytics:
+        named = [(split, listing.relative(place)) for split, place in places]
+        refused += check_config(config, {split for split, _ in places})
+        refused += check_layout(builder, config, named, pairs)
+    folders = {folder_of(pairs.get(image.file, image.file)) for image in builder.images}
+    folders |= {listing.relative(place) for _, place in places}
+    if not places:
+        folders |= set(filter(_is_label_folder, set(map(folder_of, label_files))))
+    _report_orphans(builder, listing, sorted(set(label_files) - set(pairs.values())), folders)
+    used = {record.category_id for record in builder.records if record.category_id >= 0}
+    names = config.names or find_names(listing) or {number: str(number) for number in used}
+    _report_names(builder, listing, config)
+    traits = replace(_TRAITS, for_ultralytics=config.for_ultralytics)
+    dataset = builder.finish("yolo", traits, BoxConvention("cxcywh", relative=True), names)
+    return replace(dataset, compatibility=(*dataset.compatibility, *refused))
+
+
+def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
+    if not config.path:
+        return
+    file = listing.relative(config.path)
+    if config.error:
+        builder.report_unreadable(file, config.error)
+        return
+    builder.read_text(file)  # to report its encoding
+    paths = [config.base, *(path for entries in config.splits.values() for path in entries)]
+    builder.check_paths(file, paths, paths)
+
+
+def _report_names(builder: Builder, listing: Listing, config: Config) -> None:
+    """Report a file of class names that is empty, or is not plain UTF-8."""
+    if path := config.names_file or (None if config.names else find_names_file(listing)):
+        file = listing.relative(path)
+        if not builder.read_text(file).strip():
+            message = f"{name_of(file)} is empty, so classes are known only by their ids"
+            builder.report("annotation-missing", message, file, help="Write one name per line.")
+
+
+def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
+    """Yield the folders and lists in the config. If one is missing, search by split name."""
+    for split, entries in config.splits.items():
+        assert config.path is not None
+        for written in entries:
+            if place := config.resolve(written):
+                yield split, place
+            elif folders := {folder_of(f) for f in listing.images if split_of(f) == split}:
+                yield from ((split, listing.root / folder) for folder in sorted(folders))
+            elif listing.images:  # with no images at all, each is reported separately
+                # Roboflow names a test folder whether or not it exports one.
+                builder.report(
+                    "image-missing",
+                    f"the {split} images should be in {written}, which does not exist",
+                    listing.relative(config.path),
+                    severity="note" if split == "test" else "error",
+                )
+
+
+def _with_outside_files(listing: Listing, places: list[Path]) -> Listing:
+    """Add the images that a config lists outside the dataset's folder, and their labels."""
+    folders = set()
+    for place in places:
+        if os.path.isdir(place):
+            folders.add(listing.relative(place))
+        else:
+            with suppress(text.UnreadableFileError):  # it is reported when its images are read
+                listed = {folder_of(as_posix(entry)) for entry in _entries(text.read_text(place))}
+                folders |= {listing.relative(place.parent / folder) for folder in listed}
+    outside = [folder for folder in folders if os.path.isabs(folder)]
+    label_folders = [folder_of(label_path(f"{folder}/any.jpg")) for folder in outside]
+    files = [
+        joined(folder, file)
+        for folder in {*outside, *label_folders}
+        if folder != "/" and os.path.isdir(folder)
+        for file in walk(Path(folder))
+    ]
+    return Listing(listing.root, [*{*listing.files, *files}]) if files else listing
+
+
+def _entries(content: str) -> list[str]:
+    return [line for _, line in text.numbered_lines(content)]
+
+
+def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
+    file = listing.relative(place)
+    if os.path.isdir(place):
+        prefix = "" if file == "." else f"{file}/"
+        return [image for image in listing.images if image.startswith(prefix)]
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return [file]
+    try:
+        written = _entries(builder.read_text(file))
+    except text.UnreadableFileError as error:
+        builder.report_unreadable(file, error)
+        return []
+    builder.lists.append(file)
+    if not written and split_of_source(file) != "test":
+        message = f"{name_of(file)} lists no images"
+        builder.report("annotation-missing", message, file, help="Write the list again.")
+    images = locate(listing, list(map(as_posix, written)), file)
+    builder.check_paths(file, written, images)
+    return images
+
+
+def _image_for(label_file: str) -> str:
+    """Return the expected image path. Annotation tools export labels without images by default."""
+    folders = ["images" if part == "labels" else part for part in label_file.split("/")[:-1]]
+    return "/".join([*folders, f"{stem_of(label_file)}.jpg"])
+
+
+def _add_unlisted_images(builder: Builder, listing: Listing, images: list[str]) -> None:
+    for image_file in images:
+        builder.add_image(image_file)
+    assign_splits(builder, listing)
+
+
+def _report_orphans(
+    builder: Builder, listing: Listing, unpaired: list[str], folders: set[str]
+) -> None:
+    """Report label files with no image, in the dataset's folders or the matching label folders."""
+    keys = set(map(folder_key, folders))
+    # A second file for one image is passed over, and reported as that.
+    images = {_place_of(image.file) for image in builder.images}
+    unread = {_place_of(file): file for file in listing.with_suffix(*OTHER_IMAGE_SUFFIXES)}
+    for file in unpaired:
+        place = _place_of(file)
+        if place[0] not in keys or place in images or not _holds_labels(builder, file):
+            continue
+        if image := unread.get(place):
+            message = f"{name_of(image)} has labels, but detsan does not read its format"
+            builder.report("image-unreadable", message, file, **MAY_BE_VALID)
+        else:
+            builder.report("image-missing", f"{name_of(file)} has labels, but no image", file)
+
+
+def _place_of(file: str) -> tuple[Hashable, str]:
+    """Return what an image and its label file have in common."""
+    return folder_key(folder_of(file)), stem_of(file)
+
+
+def _is_label_folder(folder: str) -> bool:
+    return any(map(ANNOTATION_FOLDER.fullmatch, folder.split("/")))
+
+
+def _holds_labels(builder: Builder, file: str) -> bool:
+    """Return whether a text file holds labels, and is not a README or a list of images."""
+    return looks_like_labels(text.read_head(builder.root / file))
+
+
+READER = Reader("YOLO labels", Rank.EXPORT, find_files, read_folder, SUFFIXES, read_from_config)

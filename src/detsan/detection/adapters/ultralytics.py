@@ -1,0 +1,96 @@
+"""Ultralytics: one dict per batch, with flat columns and each row's image in `batch_idx`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from detsan.detection.adapters.adapter import Adapter, DetectionBatch
+from detsan.detection.adapters.parts import is_array, is_list_of, library_of, target_of
+from detsan.detection.adapters.rotated import without_angles
+from detsan.detection.targets import BoxConvention
+from detsan.detection.targets.masks import IdMap
+
+_CONVENTION = BoxConvention("cxcywh", relative=True)
+_METHODS = ("forward", "loss", "init_criterion")  # a subclass with its own may take other targets
+
+
+class UltralyticsAdapter(Adapter):
+    def parse(self, part: Any) -> DetectionBatch | None:
+        if is_list_of(part, Mapping) and all(map(_is_sample, part)):
+            targets = [_fields(sample, masks=None) for sample in part]
+            unpack = without_angles if _is_rotated(part[0]["bboxes"]) else None
+            return DetectionBatch((), targets, habit=_CONVENTION, unpack=unpack)
+        if not (isinstance(part, Mapping) and _has_columns(part) and is_array(part.get("img"), 4)):
+            return None
+        positions = part.get("batch_idx")
+        if not (is_array(positions, 1, 2) and len(part["batch_idx"]) == len(part["bboxes"])):
+            return None
+        columns = _fields(part, part.get("masks")) | {"image": part["batch_idx"].reshape(-1)}
+        return DetectionBatch(part["img"], [columns], habit=_CONVENTION, unpack=_by_image)
+
+    def knows(self, module: Any) -> bool:
+        kind: type = type(module)
+        return library_of(kind, *_METHODS) == "ultralytics" and hasattr(module, "loss")
+
+    def parse_call(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> DetectionBatch | None:
+        batch = self.parse(args[0]) if args and isinstance(args[0], Mapping) else None
+        criterion: type = type(getattr(module, "criterion", None) or module)
+        if batch is None or library_of(criterion, "__init__") != "ultralytics":
+            return batch
+        return batch.declare("cxcywh", relative=True, num_classes=getattr(module, "nc", None))
+
+
+def _has_columns(fields: Mapping[Any, Any]) -> bool:
+    boxes, labels = fields.get("bboxes"), fields.get("cls")
+    if not (is_array(boxes, 2) and is_array(labels, 1, 2)):
+        return False
+    return fields["bboxes"].shape[1] in (4, 5) and len(fields["cls"]) == len(fields["bboxes"])
+
+
+def _is_sample(fields: Mapping[Any, Any]) -> bool:
+    """Whether it is one image, which has not been collated yet."""
+    return _has_columns(fields) and not is_array(fields.get("img"), 4)
+
+
+def _fields(fields: Mapping[Any, Any], masks: Any) -> dict[str, Any]:
+    keypoints = fields.get("keypoints")
+    return target_of(
+        boxes=fields["bboxes"],
+        labels=fields["cls"].reshape(-1),
+        masks=masks if is_array(masks, 3) else None,
+        keypoints=keypoints if is_array(keypoints, 3) else None,
+    )
+
+
+def _is_rotated(boxes: Any) -> bool:
+    return bool(boxes.shape[1] == 5)
+
+
+def _by_image(batch: DetectionBatch) -> DetectionBatch:
+    columns = dict(batch.targets[0])
+    positions, masks = columns.pop("image"), columns.pop("masks", None)
+    columns = {key: value for key, value in columns.items() if len(value) == len(positions)}
+    targets = []
+    for position in range(len(batch.images)):
+        rows = np.flatnonzero(positions == position)
+        target = {key: value[rows] for key, value in columns.items()}
+        if masks is not None and len(rows):
+            target |= _masks_of(masks, position, rows, len(batch.images), len(positions))
+        targets.append(target)
+    # Masks are a quarter of the image's size, and in an id map one object hides another.
+    overrides = {**batch.severity_overrides, "mask-empty": None}
+    batch = replace(batch, targets=targets, severity_overrides=overrides)
+    return without_angles(batch) if _is_rotated(columns["boxes"]) else batch
+
+
+def _masks_of(masks: Any, position: int, rows: Any, images: int, objects: int) -> dict[str, Any]:
+    """With `overlap_mask` there is one id map per image, and otherwise one plane per object."""
+    if len(masks) == images != objects:
+        return {"masks": IdMap(masks[position], len(rows))}
+    if len(masks) == objects != images:
+        return {"masks": masks[rows[0] : rows[-1] + 1]}
+    return {}  # the shapes fit both readings

@@ -1,5 +1,0 @@
-"""Scores a file of predictions against a dataset, and applies the evaluation rules."""
-
-from detsan.lint.scoring.score import Scoring, score_predictions
-
-__all__ = ["Scoring", "score_predictions"]

@@ -1,0 +1,144 @@
+"""Running one command under the sanitizer, and building its report."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from detsan.errors import DetsanError
+from detsan.findings import Finding, Report
+from detsan.findings.terminal import Terminal
+from detsan.sanitizer.launcher.annotations.background import AnnotationChecker
+from detsan.sanitizer.launcher.annotations.results import CAUSE, add_to_report, warnings_of
+from detsan.sanitizer.launcher.command import resolve_command, watched_environment
+from detsan.sanitizer.launcher.failures import STOPPED_BY_USER, explain_failure, put_first
+from detsan.sanitizer.launcher.merge import merge_entries, summarize
+from detsan.sanitizer.launcher.old_pythons import read_old_pythons
+from detsan.sanitizer.launcher.page.writer import RunPage
+from detsan.sanitizer.launcher.process import run_child
+from detsan.sanitizer.launcher.stderr import follow_stderr
+from detsan.sanitizer.rehearsal.scratch import rehearsal_files
+from detsan.sanitizer.runtime.journal import Entry, read_journals
+from detsan.sanitizer.runtime.settings import Settings
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
+
+
+def launch(
+    words: Sequence[str],
+    settings: Settings,
+    rehearse: bool,
+    on_change: Callable[[Report], None],
+    html: Path | None = None,
+) -> Report:
+    """Run the command. `on_change` gets the report so far whenever it may have changed."""
+    command = resolve_command(words)
+    settings = replace(settings, previews=html is not None)
+    folder = SharedFolder.create()
+    try:
+        with RunPage(html, words, folder, settings) if html else nullcontext() as page:
+            report = _watch(command, folder, settings, rehearse, on_change, page)
+            if page:
+                page.finish(report)
+    finally:
+        folder.clean_up()
+    return report
+
+
+def _watch(
+    command: list[str],
+    folder: SharedFolder,
+    settings: Settings,
+    rehearse: bool,
+    on_change: Callable[[Report], None],
+    page: RunPage | None,
+) -> Report:
+    annotations = AnnotationChecker(folder)
+    last_state: object = None
+
+    def so_far() -> Report:
+        report = _collect(folder, settings)[0]
+        report.findings += warnings_of(annotations.results, settings.policy)
+        return report
+
+    def poll() -> None:
+        nonlocal last_state
+        annotations.start()  # not earlier: `run_child` forks before its first poll
+        with suppress(OSError, DetsanError):  # the final report will say what is wrong
+            folder.mark_alive()
+            for process in read_old_pythons(folder, settings.policy):  # they print nothing
+                _print_new(process.entries.values(), folder)
+            warnings = warnings_of(annotations.results, settings.policy)
+            _print_once(warnings, folder)
+            size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
+            if (size, warnings) != last_state:
+                last_state = size, warnings
+                on_change(so_far())
+            if page:
+                page.update(so_far)
+
+    try:
+        scratch = rehearsal_files(command, folder, settings.sandbox) if rehearse else nullcontext()
+        with scratch as files, closing(follow_stderr()) as stderr:
+            settings = replace(settings, scratch=files.scratch if files else None)
+            folder.settings.write_text(settings.to_json())
+            environment = watched_environment(folder, settings.scratch)
+            enter_sandbox = files.enter_sandbox if files else None
+            status = run_child(command, environment, stderr, poll, enter_sandbox)
+            report, entries = _collect(folder, settings, status)
+            if files:
+                report.summary["changed_files"] = files.watch.changed(page.path if page else None)
+        if files:
+            report.summary["not_seen"] += files.not_seen(stderr.tail()[0])
+        causes = explain_failure(status, stderr, report, read_journals(folder))
+        for finding in put_first(list(settings.policy.apply(causes)), report):
+            Terminal(sys.stderr).finding(finding)
+        _print_new(entries, folder)  # their processes died, or left it to us to print them
+        annotations.finish(wait=status not in STOPPED_BY_USER)
+        _report_annotations(annotations, report, settings, folder)
+    finally:
+        annotations.close()
+    report.summary |= {"exit_status": status, "rehearsal": rehearse}
+    return report
+
+
+def _collect(
+    folder: SharedFolder, settings: Settings, status: int | None = None
+) -> tuple[Report, list[Entry]]:
+    processes = read_journals(folder) + read_old_pythons(folder, settings.policy)
+    entries = [e for e in merge_entries(processes, status) if settings.policy.wants(e.finding.rule)]
+    findings = [_with_relative_paths(entry.finding) for entry in entries]
+    return Report(findings, summarize(processes, bool(settings.scratch))), entries
+
+
+def _print_new(entries: Iterable[Entry], folder: SharedFolder) -> None:
+    for entry in entries:
+        if folder.claim(entry.key):
+            Terminal(sys.stderr).finding(entry.finding)
+
+
+def _report_annotations(
+    checker: AnnotationChecker, report: Report, settings: Settings, folder: SharedFolder
+) -> None:
+    """Add the checker's results to the report, and print what has not been printed yet."""
+    report.summary["not_seen"] += checker.not_seen()
+    count = len(report.findings)
+    add_to_report(report, checker.results, settings.policy)
+    _print_once(report.findings[count:], folder)
+    for finding in report.findings:
+        if cause := finding.evidence.get(CAUSE):
+            Terminal(sys.stderr).status(f"the likely cause of {finding.rule} is at {cause}")
+
+
+def _print_once(findings: Iterable[Finding], folder: SharedFolder) -> None:
+    for finding in findings:
+        if folder.claim(str(finding)):
+            Terminal(sys.stderr).finding(finding)
+
+
+def _with_relative_paths(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        location=finding.location and finding.location.nearby(),
+        origin=finding.origin and finding.origin.nearby(),
+    )

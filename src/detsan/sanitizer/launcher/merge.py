@@ -1,0 +1,96 @@
+"""Merging the journals of many processes into one report."""
+
+from dataclasses import replace
+from typing import Any
+
+from detsan.findings import counted, merge_repeat
+from detsan.sanitizer.launcher.annotations.results import name_sources
+from detsan.sanitizer.launcher.children import as_handled, is_handled
+from detsan.sanitizer.launcher.crashes import crash_entry
+from detsan.sanitizer.runtime.journal import FAILED_REHEARSAL, Entry, ProcessRecord
+
+_MAX_NAMED_FILES = 5
+
+
+def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> list[Entry]:
+    """All entries in time order, with repeats merged. `status` is None while the command runs.
+
+    Secondary errors are dropped if their cause is known. Otherwise only the first one is kept.
+    """
+    secondary = [e.finding for p in processes for e in p.entries.values() if e.is_secondary]
+    found = [
+        (entry, process)
+        for process in processes
+        for entry in filter(
+            None, [*process.entries.values(), crash_entry(process, secondary, status)]
+        )
+    ]
+    entries = [as_handled(e, p) if is_handled(p, status) else e for e, p in found]
+    if status and secondary and not _has_cause(entries):  # the parent noticed the failure late
+        entries = [entry for entry, _ in found]
+    entries.sort(key=lambda entry: entry.time)
+    if _has_cause(entries):
+        entries = [entry for entry in entries if not entry.is_secondary]
+    else:
+        later = [entry for entry in entries if entry.is_secondary][1:]
+        entries = [entry for entry in entries if entry not in later]
+    merged: dict[str, Entry] = {}
+    for entry in entries:
+        if first := merged.get(entry.key):
+            entry = replace(first, finding=merge_repeat(first.finding, entry.finding))
+        merged[entry.key] = entry
+    return list(merged.values())
+
+
+def _has_cause(entries: list[Entry]) -> bool:
+    return any(
+        entry.key == FAILED_REHEARSAL
+        or (entry.finding.severity == "error" and not entry.is_secondary)
+        for entry in entries
+    )
+
+
+def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]:
+    blind_spots = [spot for process in processes for spot in process.blind_spots]
+    watched = [process for process in processes if process.is_watched]
+    if watched and not any(process.progress for process in watched):
+        blind_spots.append("no process imported torch")
+    totals = {
+        key: sum(process.progress.get(key, 0) for process in processes)
+        for key in ("steps", "batches", "samples", "validated", "optimizer_steps")
+    }
+    if not totals.pop("optimizer_steps") and rehearsal:
+        blind_spots.append("the rehearsal saw no optimizer step")
+    if not totals.pop("validated") and rehearsal:
+        blind_spots.append("the rehearsal reached no validation")
+    assumed = [text for process in processes for text in process.assumptions.values()]
+    return {
+        "processes": len(watched),
+        **totals,
+        "assumed": list(dict.fromkeys(assumed)),
+        "not_seen": list(dict.fromkeys(blind_spots)),
+    }
+
+
+def coverage_line(summary: dict[str, Any]) -> str:
+    """The last line of a run: what was checked, what was assumed, and what was not checked."""
+    if not summary["processes"]:
+        return (
+            "watched no process: the command started no Python 3.10 or later that reads "
+            "PYTHONPATH (python -I, -E and -S ignore it, and a container does not inherit it)"
+        )
+    watched = (
+        f"watched {counted(summary['processes'], 'process')}, "
+        f"{counted(summary['steps'], 'training step')} and {counted(summary['samples'], 'sample')}"
+    )
+    if changed := summary.get("changed_files"):
+        names, others = changed[:_MAX_NAMED_FILES], len(changed) - _MAX_NAMED_FILES
+        watched += f" in a rehearsal, during which {counted(len(changed), 'real file')} changed: "
+        watched += ", ".join(names) + (f" and {others:,} more" if others > 0 else "")
+    elif summary.get("rehearsal"):
+        watched += " in a rehearsal, and kept none of its files"
+    lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
+    sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]
+    if summary.get("annotations"):
+        sentences.insert(0, f"Checked the annotations in {name_sources(summary['annotations'])}")
+    return ". ".join([watched, *sentences])

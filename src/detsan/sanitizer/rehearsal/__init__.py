@@ -1,0 +1,1 @@
+"""`run --rehearse`: short loops, and no change to a real file."""

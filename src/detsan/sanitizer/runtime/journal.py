@@ -1,0 +1,196 @@
+"""The findings and progress of one process, written at once so that they survive a crash."""
+
+import faulthandler
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from detsan.findings import Finding
+from detsan.sanitizer.runtime.descriptors import CrashFile, OpenFile
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.runtime.signals import suppress_own
+
+HELD = "held"  # the key of an error that its process is still investigating
+FAILED_REHEARSAL = "the rehearsal failed, since the script cannot run with a shortened DataLoader"
+_PARENT_VARIABLE = "DETSAN_PARENT"
+_PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str  # findings with one key are repeats of each other
+    finding: Finding
+    time: float
+    is_secondary: bool = False  # probably the result of another process's failure
+
+
+class Journal:
+    """Writes one process's journal. Write errors, such as a full disk, are ignored."""
+
+    def __init__(self, folder: SharedFolder) -> None:
+        self.folder = folder
+        self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
+        self.opened_file = Path(f"{self.stem}.opened")
+        self.parent = os.environ.get(_PARENT_VARIABLE)  # the name of its parent's journal
+        self._has_trained = False
+        self._progress: OpenFile | None = None
+        self._crash_file: CrashFile | None = None
+
+    def begin(self) -> None:
+        """Create the journal, so that the launcher counts this process."""
+        self._append({"parent": self.parent})
+
+    def adopt_children(self) -> None:
+        """Make the processes that this one starts name it as their parent."""
+        os.environ[_PARENT_VARIABLE] = self.stem.name
+
+    def record_crashes(self) -> None:
+        """Save the stack at a fatal signal, unless the script uses faulthandler itself."""
+        if not faulthandler.is_enabled():
+            with suppress_own(OSError):
+                self._crash_file = CrashFile(f"{self.stem}.crash")
+
+    def record(self, entry: Entry) -> None:
+        """Add an entry, or replace the earlier one with its key."""
+        finding = entry.finding.to_dict()
+        self._append(
+            {
+                "key": entry.key,
+                "finding": finding,
+                "time": entry.time,
+                "secondary": entry.is_secondary,
+                "parent": self.parent,  # a forked child has not called `begin`
+            }
+        )
+
+    def withdraw(self, key: str) -> None:
+        """Remove the entry with this key."""
+        self._append({"key": key, "finding": None})
+
+    def blind_spot(self, text: str) -> None:
+        """Record something that could not be checked, for the last line of the run."""
+        self._append({"blind_spot": text})
+
+    def assumption(self, text: str, key: str) -> None:
+        """Record what a check assumed, for the last line of the run.
+
+        A later call with the same key replaces the text.
+        """
+        self._append({"assumption": text, "key": key})
+
+    def raised(self) -> None:
+        """Record that an uncaught exception is ending the process."""
+        self._append({"raised": True})
+
+    def opened(self, path: str) -> None:
+        """Record a file that the script reads. Forked workers share their parent's list."""
+        with suppress_own(OSError), open(self.opened_file, "a", encoding="ascii") as file:
+            file.write(json.dumps({"path": path}) + "\n")
+
+    def progress(self, state: dict[str, Any]) -> None:
+        """Overwrite the last known position. This runs at every batch."""
+        data = json.dumps(state).encode().ljust(_PROGRESS_BYTES)
+        with suppress_own(OSError):
+            if self._progress is None:
+                self.begin()
+                self._progress = OpenFile(f"{self.stem}.progress")
+            if state.get("steps") and not self._has_trained:
+                self._has_trained = True
+                self._append({"first_step_time": time.time()})
+            if self._crash_file:
+                self._crash_file.reopen_if_closed()
+            descriptor = self._progress.fileno()
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            os.write(descriptor, data)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        with suppress_own(OSError), open(f"{self.stem}.journal", "a", encoding="ascii") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+@dataclass
+class ProcessRecord:
+    """The latest state of one process, as read from its journal."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    blind_spots: list[str] = field(default_factory=list)
+    assumptions: dict[str, str] = field(default_factory=dict)  # by key
+    progress: dict[str, Any] = field(default_factory=dict)
+    crash: str = ""  # what faulthandler wrote
+    crash_time: float = field(default_factory=time.time)
+    has_raised: bool = False
+    is_watched: bool = True
+    parent_name: str | None = None
+    parent: "ProcessRecord | None" = None  # the watched process that started it
+    first_step_time: float | None = None
+
+    @property
+    def ended_before_training(self) -> bool:
+        """Whether its parent began to train after this process had failed."""
+        times = [entry.time for entry in self.entries.values()]
+        times += [self.crash_time] if self.crash else []
+        began = self.parent.first_step_time if self.parent else None
+        return began is not None and bool(times) and max(times) < began
+
+
+def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
+    processes = {path.stem: _read_journal(path) for path in sorted(folder.live.glob("*.journal"))}
+    for process in processes.values():
+        process.parent = processes.get(process.parent_name or "")
+    return list(processes.values())
+
+
+def read_opened(file: Path) -> list[str]:
+    """The paths that `Journal.opened` has recorded in this file."""
+    return [record["path"] for record in _records(file)]
+
+
+def wait_for_cause(folder: SharedFolder, seconds: float) -> None:
+    """Wait for another process to report an error: torchrun kills all ranks when one exits."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        processes = (p for p in read_journals(folder) if not p.ended_before_training)
+        entries = (entry for process in processes for entry in process.entries.values())
+        if any(
+            e.finding.severity == "error" and not e.is_secondary and e.key != HELD for e in entries
+        ):
+            return
+        time.sleep(0.2)
+
+
+def _read_journal(path: Path) -> ProcessRecord:
+    process = ProcessRecord()
+    for record in _records(path):
+        process.parent_name = record.get("parent", process.parent_name)
+        if "first_step_time" in record:
+            process.first_step_time = record["first_step_time"]
+        elif "blind_spot" in record:
+            process.blind_spots.append(record["blind_spot"])
+        elif "assumption" in record:
+            process.assumptions[record["key"]] = record["assumption"]
+        elif "raised" in record:
+            process.has_raised = True
+        elif record.get("finding"):
+            finding = Finding.from_dict(record["finding"])
+            process.entries[record["key"]] = Entry(
+                record["key"], finding, record["time"], record["secondary"]
+            )
+        elif "key" in record:
+            process.entries.pop(record["key"], None)
+    process.progress = next(iter(_records(path.with_suffix(".progress"))), {})
+    with suppress_own(OSError):
+        process.crash = path.with_suffix(".crash").read_text(errors="replace")
+        process.crash_time = path.with_suffix(".crash").stat().st_mtime
+    return process
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    records = []
+    with suppress_own(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress_own(ValueError):  # a kill may cut the last line short
+                records.append(json.loads(line))
+    return records

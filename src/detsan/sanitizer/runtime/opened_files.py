@@ -1,0 +1,71 @@
+"""Noting the files that the script reads, so that the launcher can check their annotations."""
+
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from detsan.sanitizer.runtime.journal import Journal, read_opened
+from detsan.sanitizer.runtime.ownership import INSTALL_FOLDERS
+from detsan.sanitizer.runtime.signals import is_from_signal_handler
+
+# A few label files are enough to find their folder, and the launcher then reads all of it.
+_MAX_PER_FOLDER = {".json": 32, ".yaml": 32, ".yml": 32, ".data": 8, ".txt": 8}
+_MAX_PER_SUFFIX = 256
+_SUFFIXES = tuple(_MAX_PER_FOLDER)
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class Candidates:
+    """A set of files, with a limit per folder and a limit per suffix."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._counts: Counter[str | tuple[str, str]] = Counter()
+
+    def add(self, path: str) -> bool:
+        """Add an absolute path. Returns False if it is known already, or is over a limit."""
+        folder, suffix = os.path.dirname(path), os.path.splitext(path)[1]
+        if (
+            path in self._paths
+            or self._counts[suffix] >= _MAX_PER_SUFFIX
+            or self._counts[folder, suffix] >= _MAX_PER_FOLDER.get(suffix, 0)
+            or not INSTALL_FOLDERS.isdisjoint(folder.split(os.sep))
+        ):
+            return False
+        self._paths.add(path)
+        self._counts.update([suffix, (folder, suffix)])
+        return True
+
+
+def note_opened_files(journal: Journal) -> None:
+    """Install an audit hook that notes the files in the journal. Forked workers inherit it."""
+    candidates, pid = Candidates(), os.getpid()
+    is_finalizing = sys.is_finalizing  # at shutdown, the module's globals may be gone
+
+    def note(file: Any, _mode: str | None, flags: int) -> None:
+        nonlocal pid
+        if flags & _WRITING or isinstance(file, int):
+            return
+        path = os.fsdecode(file)
+        if not path.endswith(_SUFFIXES):
+            return
+        if pid != os.getpid():  # the workers of earlier epochs count towards the limits
+            pid = os.getpid()
+            for known in read_opened(journal.opened_file):
+                candidates.add(known)
+        if candidates.add(path := os.path.abspath(path)):
+            journal.opened(path)
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        # This runs for every audit event, even each id(), so it must return at once.
+        if event == "open":
+            try:
+                note(*arguments)
+            except Exception as error:  # it would be raised from the script's own open()
+                if not is_finalizing() and is_from_signal_handler(error):
+                    raise
+
+    with suppress(Exception):  # an earlier hook may forbid new ones
+        sys.addaudithook(hook)
