@@ -208,7 +208,7 @@ def _read_progress(position: tuple[int, int], is_moving: bool) -> tuple[Any, boo
 def _brief(state: RankState) -> dict[str, Any]:
     return {
         "rank": state.rank,
-        "location": state.place and asdict(state.place.nearby()),
+        "location": state.place and state.place.nearby().to_dict(),
         "step": state.step,
         "backward_passes": state.backward_passes,
     }
