@@ -2,22 +2,16 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Integers = NDArray[np.integer[Any]]
-Flags = NDArray[np.bool_]
-
-BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
-
-
-@dataclass(frozen=True)
-class BoxConvention:
-    format: BoxFormat = "xyxy"
-    relative: bool = False  # 0..1 of the image, not pixels
+from detsan.detection.arrays import Flags as Flags
+from detsan.detection.arrays import Floats as Floats
+from detsan.detection.arrays import Integers as Integers
+from detsan.detection.boxes import BoxConvention as BoxConvention
+from detsan.detection.boxes import BoxFormat as BoxFormat
+from detsan.detection.boxes import from_xyxy as from_xyxy
+from detsan.detection.boxes import to_xyxy as to_xyxy
 
 
 @dataclass(frozen=True)
@@ -65,21 +59,6 @@ class Objects:
 
     def in_pixels(self, corners: Floats) -> Floats:
         return corners * self.canvas_xyxy if self.convention.relative else corners
-
-
-def to_xyxy(boxes: Floats, box_format: BoxFormat) -> Floats:
-    if box_format == "xyxy":
-        return boxes
-    point, size = boxes[:, :2], boxes[:, 2:]
-    near = point if box_format == "xywh" else point - size / 2
-    return np.concatenate([near, near + size], axis=1)
-
-
-def from_xyxy(corners: Floats, box_format: BoxFormat) -> Floats:
-    if box_format == "xyxy":
-        return corners
-    near, size = corners[:, :2], corners[:, 2:] - corners[:, :2]
-    return np.concatenate([near if box_format == "xywh" else near + size / 2, size], axis=1)
 
 
 def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
