@@ -114,6 +114,7 @@ class Session:
         engine, states = self.engine, self.engine.states
         with states.acting_for(states.latest), engine.shield():
             self._settle()
+            engine.end_passes(even_open=True)
             engine.emit("finish")
             self._note_blind_spots()
             if states.totals.batches or states.totals.steps:
@@ -196,9 +197,11 @@ def sanitize_trainer(policy: Policy, position: Callable[[], StepInfo]) -> Iterat
     outer = Session.active
     session = outer or Session(Settings(bundles=False))
     engine = session.engine
-    before = engine.reporter, engine.stopper, engine.checks_targets
+    before = engine.reporter, engine.stopper
+    was_under_trainer = engine.is_under_trainer
     engine.reporter = TrainerReporter(policy, position, engine.reporter if outer else None)
-    engine.stopper, engine.checks_targets = Stopper("report", engine.reporter), False
+    engine.stopper = Stopper("report", engine.reporter)
+    engine.hooks.set_under_trainer(True)
     try:
         if outer is None:
             session.start()
@@ -212,7 +215,8 @@ def sanitize_trainer(policy: Policy, position: Callable[[], StepInfo]) -> Iterat
     finally:
         if outer:
             session.summarize()
-            engine.reporter, engine.stopper, engine.checks_targets = before
+            engine.reporter, engine.stopper = before
+            engine.hooks.set_under_trainer(was_under_trainer)
         else:
             session.finish()
             session.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -13,9 +13,24 @@ if TYPE_CHECKING:
     from detsan.findings import Finding
     from detsan.sanitizer.attribution.batches import ServedBatch
     from detsan.sanitizer.engine.engine import Engine
-    from detsan.sanitizer.engine.events import Backward, Failure, Forward, LoadFailure
+    from detsan.sanitizer.engine.events import (
+        Backward,
+        Failure,
+        Fetch,
+        Forward,
+        LoadFailure,
+        Served,
+    )
     from detsan.sanitizer.engine.pending import PendingFinding
     from detsan.sanitizer.recording.timeline import LoaderPass
+
+_Hook = TypeVar("_Hook", bound=Callable[..., None])
+
+
+def sampled(hook: _Hook) -> _Hook:
+    """Call this hook only in sampled steps: the first of each pass, and then ever fewer."""
+    vars(hook)["is_sampled"] = True
+    return hook
 
 
 class Check:
@@ -26,6 +41,7 @@ class Check:
     """
 
     covers = ""  # for the last line of a run, in case this torch lacks what `start` needs
+    runs_under_trainer = True  # false for what `detsan train` checks itself, or rules out
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -43,6 +59,19 @@ class Check:
         state = self.engine.state
         state.streams.note(tensors)
         state.reads.append((tensors, then))
+
+    def keep_sampling(self, steps: int) -> None:
+        """Make this step and the next `steps` sampled ones, as to follow up a suspicion."""
+        state = self.engine.state
+        state.is_sampled = True
+        state.sampled_until = max(state.sampled_until, state.timeline.steps + steps + 1)
+
+    def pause_hooks(self, *hooks: Callable[..., None]) -> None:
+        """Stop the calls of these hooks, in all threads. By default, of all hooks of a step."""
+        self.engine.hooks.set_paused(self, hooks, True)
+
+    def resume_hooks(self, *hooks: Callable[..., None]) -> None:
+        self.engine.hooks.set_paused(self, hooks, False)
 
     # The hooks that docs/extending.md promises to plugins
 
@@ -72,11 +101,32 @@ class Check:
 
     # The hooks of detsan's own checks
 
+    def init_state(self) -> None:
+        """Set up what the check remembers: before `start`, and again in a forked child.
+
+        The child keeps the old values alive, since freeing a CUDA tensor there may abort.
+        """
+
+    def before_fetch(self, fetch: Fetch) -> None:
+        """A map-style dataset is about to load a batch's samples, perhaps in a worker."""
+
+    def after_fetch(self, fetch: Fetch) -> None:
+        """Those samples are loaded and collated."""
+
     def before_batch(self, loader_pass: LoaderPass) -> None:
         """The script asks a loader for a batch, and so has finished with the previous one."""
 
     def on_batch(self, batch: ServedBatch, data: Any) -> None:
         """A loader has served `data`."""
+
+    def on_served(self, served: Served) -> None:
+        """A loader has served a batch."""
+
+    def on_pass_end(self, loader_pass: LoaderPass) -> None:
+        """A pass has run out, or the script has left it, or the run ends. It comes once per pass.
+
+        A script that fetches ahead may still work on the last batch.
+        """
 
     def on_load_error(self, failure: LoadFailure, loader_pass: LoaderPass) -> None:
         """A loader has raised. The script may still catch the exception."""
@@ -108,3 +158,11 @@ class Check:
 
     def on_fork(self) -> None:
         """This is now a forked child. The engine has already dropped the step's state."""
+
+
+HOOKS = tuple(name for name in vars(Check) if name.startswith(("on_", "before_", "after_", "fin")))
+STEP_HOOKS = (
+    *("before_fetch", "after_fetch", "before_batch", "on_batch", "on_served", "on_pass_end"),
+    *("on_forward", "on_inner_forward", "on_output", "before_backward", "after_backward"),
+    *("before_step", "after_step", "before_read"),
+)

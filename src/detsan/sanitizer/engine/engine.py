@@ -3,6 +3,7 @@
 import threading
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
@@ -17,6 +18,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure
+from detsan.sanitizer.engine.hooks import Hooks
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.engine.state import States, StepState
@@ -28,10 +30,6 @@ from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
-_HOOKS = [
-    name for name in vars(Check) if name[0] != "_" and name not in ("covers", "report", "read")
-]
-
 
 class Engine:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
@@ -40,13 +38,13 @@ class Engine:
         self.reporter, self.stopper = reporter, Stopper(settings.on_error, reporter)
         self.main_reporter = reporter
         self.states = States()
+        self.hooks = Hooks()
         self.patches = Patches()
         self.kernels = internals.Kernels(self.own_failure)
         self.inner_modules: set[int] = set()  # by id, since every module call looks here
+        self._inner_watchers: Counter[int] = Counter()
         self.error_count = 0  # before the user's policy
-        self.checks_targets = True  # false under a trainer that checks each sample as it loads it
         self.is_closed = self.is_device_dead = False
-        self._hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in _HOOKS}
         self._lock = threading.RLock()
         self._shield = _Shield(self.own_failure)
 
@@ -55,6 +53,15 @@ class Engine:
         """The way to the launcher, under `detsan run`."""
         return self.main_reporter.journal
 
+    @property
+    def is_under_trainer(self) -> bool:
+        """Whether `detsan train` is running, which checks each sample as it loads it."""
+        return self.hooks.is_under_trainer
+
+    @property
+    def checks_targets(self) -> bool:
+        return not self.hooks.is_under_trainer
+
     # Checks and their hooks
 
     def add(self, kinds: Iterable[type[Check]]) -> None:
@@ -62,14 +69,16 @@ class Engine:
         for kind in kinds:
             with self.shield(), self.if_available(kind.covers or kind.__name__):
                 check = kind(self)
+                check.init_state()
                 check.start()
-                for name, hooks in self._hooks.items():
-                    if getattr(kind, name) is not getattr(Check, name):
-                        hooks.append(getattr(check, name))
+                self.hooks.add(check)
 
     def emit(self, name: str, *args: Any) -> None:
+        table = self.hooks.in_sampled_step if self.state.is_sampled else self.hooks.in_steady_step
+        if not (hooks := table[name]):
+            return
         with internals.unobserved():
-            for hook in self._hooks[name]:
+            for hook in hooks:
                 try:
                     hook(*args)
                 except SanitizerError:
@@ -77,10 +86,28 @@ class Engine:
                 except Exception as error:
                     self.own_failure(error)
 
-    def watch_inner(self, module: nn.Module) -> None:
-        """Emit `on_inner_forward` for the calls of this submodule."""
-        self.inner_modules.add(id(module))
-        weakref.finalize(module, self.inner_modules.discard, id(module))
+    def watch_inner(self, *modules: nn.Module) -> Callable[[], None]:
+        """Emit `on_inner_forward` for these submodules, until the returned function is called."""
+        self._inner_watchers.update(map(id, modules))
+        self.inner_modules.update(map(id, modules))
+        endings = [weakref.finalize(module, self._unwatch, id(module)) for module in modules]
+
+        def stop() -> None:
+            for end in endings:
+                end()
+
+        return stop
+
+    def _unwatch(self, module_id: int) -> None:
+        self._inner_watchers[module_id] -= 1
+        if not self._inner_watchers[module_id]:
+            del self._inner_watchers[module_id]
+            self.inner_modules.discard(module_id)
+
+    def end_passes(self, even_open: bool = False) -> None:
+        """Emit `on_pass_end` for the passes that have ended since the last time."""
+        for loader_pass in self.state.timeline.take_ended_passes(even_open):
+            self.emit("on_pass_end", loader_pass)
 
     # The state of the step
 
@@ -190,7 +217,7 @@ class Engine:
 
     def submit_cause(self, symptom: PendingFinding) -> None:
         """Submit the cause of this finding if a check knows it, and otherwise the finding."""
-        for hook in self._hooks["find_cause"]:
+        for hook in self.hooks.in_sampled_step["find_cause"]:
             with self.shield():
                 cause = hook(symptom)
                 if cause and self.reporter.place(cause.finding, cause.stack):
@@ -262,6 +289,12 @@ class Engine:
         for reporter in {self.reporter, self.main_reporter}:
             reporter.forked()
         self.stopper.cause = None
+        for check in self.hooks.checks:
+            self.states.keep_alive(dict(vars(check)))
+            if type(check).init_state is not Check.init_state:
+                check.resume_hooks()
+                with self.shield():
+                    check.init_state()
         self.emit("on_fork")
 
     def close(self) -> None:

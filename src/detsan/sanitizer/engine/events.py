@@ -1,27 +1,88 @@
 """What the engine passes to the hooks of checks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
+from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
+from detsan.detection.adapters.search import find_any_images
 from detsan.findings import Finding, Location, Sample
+from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.internals import Arguments, Node
 from detsan.sanitizer.recording import graph
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.stacks import Stack
+from detsan.sanitizer.recording.timeline import LoaderPass, Phase
 
 
-@dataclass(slots=True)
-class Forward:
+class _Parsed:
+    """An event whose data is searched at most once, however many checks ask."""
+
+    @cached_property
+    def batch(self) -> DetectionBatch | None:
+        """The images and the targets, as the script's own arrays. None if it has no targets."""
+        return self._parse()
+
+    @cached_property
+    def images(self) -> Sequence[Any]:
+        """The images, with or without targets."""
+        return self.batch.images if self.batch else find_any_images(self._data())
+
+    def _parse(self) -> DetectionBatch | None:
+        return parse_batch(self._data())
+
+    def _data(self) -> Any:
+        raise NotImplementedError
+
+
+@dataclass
+class Served(_Parsed):
+    """A loader's batch, with the script's own objects. Only `record` may be kept."""
+
+    record: ServedBatch
+    data: Any
+
+    @property
+    def loader_pass(self) -> LoaderPass:
+        return self.record.loader_pass
+
+    def _data(self) -> Any:
+        return self.data if self.loader_pass.batched else [self.data]
+
+
+@dataclass
+class Forward(_Parsed):
     """A module call, with the script's own objects. Only `call` may be kept."""
 
     module: nn.Module
     args: Arguments
     kwargs: dict[str, Any]
     call: Call
+    phase: Phase
+    loader_pass: LoaderPass | None  # None outside a loop over a loader
+
+    def _parse(self) -> DetectionBatch | None:
+        if adapter := adapter_for(self.module):
+            return adapter.parse_call(self.module, self.args, self.kwargs)
+        return parse_batch(self._data())
+
+    def _data(self) -> Any:
+        return self.args, self.kwargs
+
+
+@dataclass
+class Fetch:
+    """The loading of one batch from a map-style dataset."""
+
+    dataset: Any
+    keys: Any  # the sampler's: a list if there is a collate function, and otherwise one key
+    collate: Callable[[Any], Any] | None
+    samples: list[Any] = field(default_factory=list)  # what the collate function was given
+    data: Any = None  # and what it made of them
 
 
 @dataclass

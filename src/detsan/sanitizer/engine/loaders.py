@@ -11,7 +11,7 @@ from detsan.errors import SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
-from detsan.sanitizer.engine.events import LoadFailure
+from detsan.sanitizer.engine.events import LoadFailure, Served
 from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.recording import stacks
@@ -38,7 +38,7 @@ class LoaderEvents:
             if self._rehearsal:
                 self._rehearsal.pass_began(self._passes[iterator], loader)
             self._names.watch_image_readers(self._engine.patches)
-            is_alone = self._engine.journal is None and self._engine.checks_targets
+            is_alone = self._engine.journal is None and not self._engine.is_under_trainer
             if is_alone and internals.has_unforked_workers(iterator):
                 self._engine.reporter.cannot_see(_UNFORKED)
 
@@ -61,6 +61,7 @@ class LoaderEvents:
             data = fetch()
         except StopIteration:
             loader_pass.exhausted = True
+            self._engine.end_passes()
             release(self._engine, self._engine.state)
             raise
         except Exception as error:
@@ -117,6 +118,8 @@ class LoaderEvents:
 
     def _served(self, data: Any, keys: Sequence[Any], loader_pass: LoaderPass) -> None:
         engine, state = self._engine, self._engine.state
+        if not loader_pass.served:
+            engine.end_passes()
         is_one_of_a_stream = len(keys) == 1 and keys[0] is None
         if is_one_of_a_stream and is_record(data):
             loader_pass.batched, loader_pass.is_regrouped = False, True
@@ -129,7 +132,9 @@ class LoaderEvents:
         if engine.states.thread.state is None:
             engine.states.thread.first_batch = batch
         state.timeline.batch_served(loader_pass, len(keys))
+        state.begin_step()
         engine.emit("on_batch", batch, data)
+        engine.emit("on_served", Served(batch, data))
         write_progress(engine)
 
     def _failed(self, error: Exception, iterator: object, loader_pass: LoaderPass) -> None:

@@ -14,11 +14,10 @@ from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.calls import CallLog
 from detsan.sanitizer.recording.timeline import Timeline, Totals
+from detsan.sanitizer.runtime.schedule import is_due
 
 T = TypeVar("T")
 Read = tuple[Sequence[Any], Callable[[list[Any]], None]]
-
-_ALWAYS_SAMPLED = 16
 
 
 class StepState:
@@ -28,6 +27,8 @@ class StepState:
         self.timeline = Timeline(totals)
         self.calls = CallLog()
         self.finder = SampleFinder(self.timeline, names)
+        self.is_sampled = True
+        self.sampled_until = 0  # a check wants every step before this one
         self.in_backward = False
         self.failed = False  # an error was found in this step, whether or not the user ignores it
         self.rules: set[str] = set()  # of this step's findings, ignored ones too
@@ -46,15 +47,10 @@ class StepState:
         """Whether a module call is part of something that has already begun."""
         return self.calls.running is not None or self.in_backward or self.rerun_findings is not None
 
-    @property
-    def is_sampled(self) -> bool:
-        """Whether checks that need not see every step should run in this one.
-
-        That is true for the first batches of each pass, and then four times per doubling.
-        """
-        current = self.timeline.current
-        number = current.served if current else self.timeline.steps
-        return number <= _ALWAYS_SAMPLED or number % (1 << (number.bit_length() - 3)) == 0
+    def begin_step(self) -> None:
+        """Decide whether the checks that need not see every step run in this one."""
+        timeline = self.timeline
+        self.is_sampled = timeline.steps < self.sampled_until or is_due(timeline.position)
 
     def scratch(self, kind: type[T]) -> T:
         """A check's own record of this loop's step, which is made as `kind()` on first use."""
@@ -95,7 +91,12 @@ class States:
 
     def keep_forever(self) -> None:
         """Never free these states. After a CUDA error, torch aborts if a pinned batch is freed."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(self.by_thread.values())))
+        self.keep_alive(list(self.by_thread.values()))
+
+    @staticmethod
+    def keep_alive(value: object) -> None:
+        """Never free this value, not even as Python exits."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
     def current(self) -> StepState:
         return self.thread.state or self._busy() or self.latest
@@ -124,5 +125,6 @@ class States:
         self.by_thread[threading.current_thread()] = state
         if batch := self.thread.first_batch:
             state.timeline.current, self.thread.first_batch = batch.loader_pass, None
+            state.timeline.follow(batch.loader_pass)
             state.finder.batches.keep(batch)
         return state

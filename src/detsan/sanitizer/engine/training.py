@@ -140,17 +140,19 @@ class TrainingEvents:
         if len(engine.states.by_thread) > 1:
             engine.drain_other_threads(only_ended=True)
         engine.run_later()
-        forward, begins_step = None, state.calls.is_expired
+        forward, begins_step, timeline = None, state.calls.is_expired, state.timeline
         with engine.shield():
             if call := state.calls.begin(module, args, kwargs, self._on_deletion):
-                forward = Forward(module, args, kwargs, call)
+                phase = timeline.phase_of(call.is_training, call.grad_enabled)
+                forward = Forward(module, args, kwargs, call, phase, timeline.running_pass)
         if forward is None:
             return None
         engine.stopper.stop_if_due()
         if begins_step:
             state.failed = False
             state.rules.clear()
-        state.timeline.model_called(module, forward.call.grad_enabled and module.training)
+            state.begin_step()
+        timeline.model_called(module, forward.call.grad_enabled and module.training)
         state.streams.note_step()
         engine.emit("on_forward", forward)
         engine.safe_point()
@@ -190,6 +192,8 @@ class TrainingEvents:
             return None
         state = engine.states.for_backward()
         backward = _describe_backward(tensors, state)
+        if state.calls.is_expired or not state.calls.latest:  # no module call has begun the step
+            state.begin_step()
         state.timeline.backward_began()
         engine.emit("before_backward", backward)
         engine.safe_point(flush=True)

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from torch.utils.data import default_collate
 
 from detsan.sanitizer.recording.jobs import TrainedWeights
 from detsan.sanitizer.runtime.ranks import launched_rank
+
+# What a module call is for. "teacher" is any call without gradients inside a training step.
+Phase = Literal["train", "teacher", "evaluation"]
 
 
 class StepInfo(TypedDict, total=False):
@@ -34,6 +37,8 @@ class LoaderPass:
     served: int = 0
     in_flight: dict[int, Any] = field(default_factory=dict)  # the sampler's indices, by task
     stepped_at: int = -1  # the value of `served` at the latest optimizer step
+    trained_at: int = -1  # and at the latest backward pass
+    has_ended: bool = False  # checks have been told so
     is_used: bool = False  # a model was called while it was open
     exhausted: bool = False
     is_regrouped: bool = False  # it streams single samples, from which the script makes batches
@@ -60,6 +65,11 @@ class LoaderPass:
     @property
     def is_open(self) -> bool:
         return not self.exhausted and self.iterator() is not None
+
+    @property
+    def is_training(self) -> bool:
+        """Whether it is an epoch, which shows only at its first backward pass."""
+        return self.epoch is not None
 
     def release_dataset(self) -> None:
         """Hold the dataset only while the script does. An empty object then gives its name."""
@@ -112,11 +122,53 @@ class Timeline:
         self._learning: bool | None = None
         self._rank: int | None = None
         self._with_dataset: list[weakref.ref[LoaderPass]] = []  # the passes that hold theirs
+        self._unended: list[LoaderPass] = []
+        self._steps_at_batch = self._steps_at_optimizer = 0
 
     @property
     def has_begun(self) -> bool:
         """Whether the script has loaded a batch, called a model or run a backward pass."""
         return self.current is not None or self.steps > 0 or self._learning is not None
+
+    @property
+    def running_pass(self) -> LoaderPass | None:
+        """The pass that served the latest batch, unless it has run out."""
+        return None if self.current is None or self.current.exhausted else self.current
+
+    @property
+    def position(self) -> int:
+        """The number of this step in its pass, or among the steps since the last pass.
+
+        In training, it also starts again with each new optimizer.
+        """
+        if (running := self.running_pass) is None:
+            return self.steps - max(self._steps_at_batch, self._steps_at_optimizer) + 1
+        if running.is_training:
+            return min(running.served, self.steps - self._steps_at_optimizer + 1)
+        return running.served
+
+    def phase_of(self, is_training: bool, grad_enabled: bool) -> Phase:
+        """The phase of a module call that begins now.
+
+        On the first batch of a pass, a teacher's call cannot yet be told from an evaluation.
+        """
+        running = self.running_pass
+        if running and running.is_training and running.trained_at < running.served:
+            return "train" if grad_enabled else "teacher"
+        return "train" if is_training and grad_enabled else "evaluation"
+
+    def follow(self, loader_pass: LoaderPass) -> None:
+        """Let `take_ended_passes` give this pass once it has ended."""
+        if loader_pass not in self._unended:
+            self._unended.append(loader_pass)
+
+    def take_ended_passes(self, even_open: bool) -> list[LoaderPass]:
+        ended = [each for each in self._unended if even_open or not each.is_open]
+        self._unended = [each for each in self._unended if each not in ended]
+        ended = [each for each in ended if not each.has_ended]
+        for each in ended:
+            each.has_ended = True
+        return ended
 
     @property
     def is_between_steps(self) -> bool:
@@ -138,11 +190,14 @@ class Timeline:
             self.current, self._learning = loader_pass, None
         if not loader_pass.served:
             self._with_dataset.append(weakref.ref(loader_pass))
+            self.follow(loader_pass)
+        self._steps_at_batch = self.steps
         loader_pass.served += 1
         self._totals.batches += 1
         self._totals.samples += size
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
+        self._steps_at_optimizer = self.steps
         if self._job.weights.has_stepped and not self._job.weights.overlaps(optimizer):
             jobs = [*self._earlier_jobs, self._job]
             self._earlier_jobs = [job for job in jobs if job.weights.is_alive]
@@ -169,8 +224,10 @@ class Timeline:
 
     def backward_began(self) -> None:
         self._learning = True
-        if self.current and self.current.epoch is None and not self.current.exhausted:
-            self._begin_epoch(self.current)
+        if running := self.running_pass:
+            running.trained_at = running.served
+            if not running.is_training:
+                self._begin_epoch(running)
 
     def backward_ended(self) -> None:
         self.steps += 1
