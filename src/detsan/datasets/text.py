@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -130,6 +130,15 @@ def normalise_class_name(name: str) -> str:
     """Normalize a class name: ignore case, invisible characters, a final period, and spaces."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\0-\x1f\u200b\ufeff]+|(?<=\w)-(?=\w)|(?<=\w)[.,;]\s*$", "", folded)
+
+
+def match_class_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Return the index in `known` of each name, or None. An exact match wins over a loose one."""
+    if list(names) == list(known):  # even if a name is repeated
+        return list(range(len(names)))
+    exact = {name: index for index, name in enumerate(known)}
+    loose = {normalise_class_name(name): index for name, index in exact.items()}
+    return [exact.get(name, loose.get(normalise_class_name(name))) for name in names]
 
 
 def quoted(text: str, limit: int = 60) -> str:
