@@ -26,15 +26,6 @@ WIDTH, HEIGHT = 640, 480
 
 PYCOCOTOOLS = "import sys; from pycocotools.coco import COCO; COCO(sys.argv[1])"
 HOTCOCO = "import sys; from hotcoco import COCO; COCO(sys.argv[1]).healthcheck()"
-WITHOUT = {  # code that turns off one of check's fast paths
-    "the decimal parser": (
-        "import detsan.datasets.check.polygons as m; m.Polygons.from_json = lambda _: None"
-    ),
-    "the JSON splitter": (
-        "import detsan.datasets.formats.coco.document as m;"
-        "m.take_pieces = lambda f, *_: m.Rest(f.read())"
-    ),
-}
 HEADER_LOOP = """
 import sys
 from pathlib import Path
@@ -152,9 +143,6 @@ def coco(share, options):
         "pycocotools, loading only": [sys.executable, "-c", PYCOCOTOOLS, file],
         "detsan check --no-images": check("--no-images", file),
     }
-    for name, patch in WITHOUT.items() if options.ablations else ():
-        code = f"{patch}; import detsan.cli; detsan.cli.main()"
-        commands[f"  without {name}"] = [sys.executable, "-c", code, "check", "--no-images", file]
     if options.hotcoco:
         commands["hotcoco, loading and healthcheck"] = [options.hotcoco, "-c", HOTCOCO, file]
     title = f"{COCO_ANNOTATIONS * share:,.0f} annotations, {file.stat().st_size / 1e6:.0f} MB"
@@ -178,7 +166,6 @@ if __name__ == "__main__":
     parser.add_argument("benchmark", choices=["coco", "yolo"])
     parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 1], help="of full size")
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--ablations", action="store_true", help="turn off each fast path of coco")
     parser.add_argument("--hotcoco", metavar="PYTHON")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "check-speed"))
     options = parser.parse_args()

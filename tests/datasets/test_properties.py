@@ -27,9 +27,6 @@ seeded = settings(max_examples=60, derandomize=True, database=None, deadline=Non
 finite = st.floats(allow_nan=False, allow_infinity=False)
 boxes = st.lists(st.lists(finite, min_size=4, max_size=4), min_size=1, max_size=4)
 names = st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=6)
-decimals = st.integers(0, 99_999_999) | st.from_regex(
-    r"[1-9][0-9]{0,3}\.[0-9]{1,3}|0\.[1-9][0-9]{0,5}", fullmatch=True
-).map(float)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 endings = st.sampled_from(["\n", "\r\n", "\r"])
 json_values = st.recursive(
@@ -112,22 +109,6 @@ def test_run_lengths_agree_with_pycocotools(masks):
 
 
 @settings(seeded, max_examples=200)
-@given(st.lists(st.lists(st.lists(decimals), min_size=1, max_size=2), min_size=1, max_size=3))
-def test_polygons_are_parsed_exactly_as_json_does(shapes):
-    for indent in (None, 1):
-        quick = Polygons.from_json(json.dumps(shapes, indent=indent)[1:-1].encode())
-        np.testing.assert_equal(vars(quick), vars(Polygons.of(shapes)))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [b"[[-1]]", b"[[1e3]]", b"[[1.2345678]]", b'[["1"]]', b"[[null]]", b"[[[1]]]", b"[[1]],[2]"],
-)
-def test_any_other_polygon_is_left_to_the_decoder(text):
-    assert Polygons.from_json(text) is None
-
-
-@settings(seeded, max_examples=200)
 @given(st.data())
 def test_any_value_in_any_coco_field(data):
     document = coco_document([annotation(area=1, iscrowd=0), annotation()])
@@ -143,3 +124,10 @@ def test_any_bytes_in_any_file(file, start, length, patch):
     valid = VALID[file].encode()
     start %= len(valid)
     check_or_refuse(file, valid[:start] + patch + valid[start + length :])
+
+
+@seeded
+@given(st.lists(st.lists(st.lists(st.floats(), max_size=20), max_size=2), max_size=3))
+def test_polygons_keep_every_number_exactly(shapes):
+    numbers = [number for shape in shapes for polygon in shape for number in polygon]
+    np.testing.assert_array_equal(Polygons.of(shapes).numbers, numbers)

@@ -87,7 +87,9 @@ class Texts:
         return self.raw(row).decode(errors="surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        return (self[row] for row in range(len(self)))
+        view = self.buffer.data
+        spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
+        return (str(view[start : start + n], "utf-8", "surrogatepass") for start, n in spans)
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -1,19 +1,19 @@
 """Measures many polygons at once. A dataset the size of COCO has 25 million vertices."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import iadd
 
+import msgspec
 import numpy as np
 
-from detsan.datasets.decimals import parse_decimals
 from detsan.datasets.segmentation import Polygon
 from detsan.detection.targets.objects import Flags, Floats, Integers
 
 _FLAT_SHARE = 1e-9  # of the area of the polygon's box; less counts as no area
+_PACKED_FLOAT = np.dtype([("tag", "u1"), ("value", ">f8")])
 
 
 @dataclass(frozen=True)
@@ -27,34 +27,11 @@ class Polygons:
     @classmethod
     def of(cls, shapes: Sequence[list[Polygon]]) -> "Polygons":
         parts = list(chain.from_iterable(shapes))
-        numbers: list[float] = reduce(iadd, parts, [])
         return cls(
-            # This converts Python floats faster than NumPy's constructors.
-            np.frombuffer(struct.Struct(f"{len(numbers)}d").pack(*numbers)),
+            _as_array(reduce(iadd, parts, [])),
             np.fromiter(map(len, parts), np.int64, len(parts)),
             np.repeat(np.arange(len(shapes)), np.fromiter(map(len, shapes), np.int64)),
         )
-
-    @classmethod
-    def from_json(cls, text: bytes) -> "Polygons | None":
-        """Parse comma-separated JSON values, or return None unless all are simple polygons.
-
-        Simple means a list of lists of short decimals. The JSON must be valid.
-        """
-        if not (decimals := parse_decimals(text)):
-            return None
-        numbers, ends = decimals
-        characters = np.frombuffer(text, np.uint8)
-        brackets = np.flatnonzero(characters >= ord("["))  # also finds letters and braces
-        opens, closes = (characters[brackets] == ord(bracket) for bracket in "[]")
-        depth = opens.cumsum() - closes.cumsum()
-        if not (opens | closes).all() or depth.max(initial=0) != 2:
-            return None
-        starts = np.flatnonzero(depth == 2)
-        before = np.searchsorted(ends, brackets, side="right")
-        sizes = before[starts + 1] - before[starts]
-        owner = (depth == 0).cumsum()[starts]
-        return cls(numbers, sizes, owner) if sizes.sum() == len(numbers) else None
 
     def only(self, kept: Flags) -> "Polygons":
         return Polygons(self.numbers[kept.repeat(self.sizes)], self.sizes[kept], self.owner[kept])
@@ -80,3 +57,10 @@ class Polygons:
 def _triangles(x: Floats, y: Floats, a: Integers, b: Integers, c: Integers) -> Floats:
     """Return twice the area of each triangle."""
     return np.abs((x[b] - x[a]) * (y[c] - y[a]) - (y[b] - y[a]) * (x[c] - x[a]))
+
+
+def _as_array(numbers: list[float]) -> Floats:
+    """Convert floats through MessagePack, which is several times faster than `np.array`."""
+    packed = msgspec.msgpack.encode(numbers)
+    offset = len(packed) - len(numbers) * _PACKED_FLOAT.itemsize
+    return np.frombuffer(packed, _PACKED_FLOAT, offset=offset)["value"].astype(float)

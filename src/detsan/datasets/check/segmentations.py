@@ -12,12 +12,12 @@ from detsan.datasets.check.polygons import Polygons
 from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.read import gc_paused
 from detsan.datasets.run_lengths import Rle, extents_of
-from detsan.datasets.segmentation import parse, parse_many, require_short_outline
+from detsan.datasets.segmentation import Polygon, parse, parse_many, require_short_outline
 from detsan.detection.targets import Defect
 from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import counted
 
-_BYTES_AT_ONCE = 1 << 17  # of JSON; small enough to stay in the CPU cache
+_BYTES_AT_ONCE = 1 << 19  # of JSON; smaller batches spend their time in calls to NumPy
 
 
 class MaskScan:
@@ -33,7 +33,7 @@ class MaskScan:
         is_rle = column.buffer[column.starts[rows]] == ord("{")
         with gc_paused():
             for batch in self._batches(rows[~is_rle]):
-                self._measure_polygons(*self._polygons(batch))
+                self._measure_polygons(*self._parsed(batch))
             for batch in self._batches(rows[is_rle]):
                 self._measure_rles(*self._parsed(batch))
         self._check_outlines()
@@ -48,12 +48,6 @@ class MaskScan:
     def _batches(self, rows: Integers) -> list[Integers]:
         batch = self._dataset.objects.segmentation.lengths[rows].cumsum() // _BYTES_AT_ONCE
         return np.split(rows, np.flatnonzero(np.diff(batch)) + 1)
-
-    def _polygons(self, rows: Integers) -> tuple[Integers, Polygons]:
-        if polygons := Polygons.from_json(self._dataset.objects.segmentation.with_commas(rows)):
-            return rows, polygons
-        rows, shapes = self._parsed(rows)
-        return rows, Polygons.of(shapes)
 
     def _parsed(self, rows: Integers) -> tuple[Integers, list[Any]]:
         """Return the rows that can be parsed, and their shapes."""
@@ -93,7 +87,8 @@ class MaskScan:
                 f"a mask is {own_width} x {own_height}, but its image is {width:g} x {height:g}"
             )
 
-    def _measure_polygons(self, rows: Integers, polygons: Polygons) -> None:
+    def _measure_polygons(self, rows: Integers, shapes: list[list[Polygon]]) -> None:
+        polygons = Polygons.of(shapes)
         owner, sizes = rows[polygons.owner], polygons.sizes
         drawable = (sizes >= 6) & (sizes % 2 == 0)
         if not drawable.all():

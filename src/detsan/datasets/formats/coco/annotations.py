@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import chain, repeat
-from operator import attrgetter, is_
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -144,7 +144,9 @@ def _is_mask(written: msgspec.Raw) -> bool:
 
 
 def _are_none(values: list[Any]) -> Flags:
-    return np.fromiter(map(is_, values, repeat(None)), bool, len(values))
+    if None not in values:
+        return np.zeros(len(values), bool)
+    return np.array([value is None for value in values])
 
 
 def _with_box(annotation: Annotation | Broken) -> Annotation | Broken:
