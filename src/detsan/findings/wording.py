@@ -1,6 +1,6 @@
 """Small phrases that messages share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 from detsan.errors import DetsanError
@@ -15,6 +15,12 @@ def counted(count: int, noun: str) -> str:
 def numbers(values: Iterable[float]) -> str:
     """A short list of numbers: '[12, 7.5, nan]'."""
     return "[" + ", ".join(f"{value:.6g}" for value in values) + "]"
+
+
+def listed(names: Sequence[str], limit: int = 3) -> str:
+    """The first names, as in a sentence: 'a and b', 'a, b, c and 4 more'."""
+    shown = [*names[:limit], f"{len(names) - limit} more"] if len(names) > limit else names
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

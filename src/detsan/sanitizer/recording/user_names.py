@@ -1,0 +1,80 @@
+"""Every guess that detsan makes from a name in the user's code.
+
+Two scripts that compute the same must get the same findings. So a guess from here may change how
+certain a finding is, or tell a check where to look first. It must never hide a finding.
+"""
+
+import re
+from collections.abc import Iterable
+from types import CodeType
+from typing import Literal
+
+Unit = Literal["epoch", "step"]
+
+_COUNTER = re.compile(
+    r"_?((?P<bound>start|first|begin|last|next|resume)_|(cur|curr|current|global|n|i)_)?"
+    r"(?:(?P<epoch>epoch|ep|e)|step|iter|iteration|itr|it)(_(idx|index|id|i|num|no|number))?"
+)
+_AVERAGE = re.compile(r"(^|[_.])(ema|swa|averaged?|avg)($|[_.])", re.IGNORECASE)
+_FROZEN = re.compile(r"teacher|frozen|pretrained|\bema", re.IGNORECASE)
+_LOSS = re.compile(r"loss|classification|regression|ctrness", re.IGNORECASE)
+_CRITERION = re.compile("Criterion|Loss")
+_MIXING = re.compile(r"mosaic|mix_?up|cut_?mix|copy_?paste", re.IGNORECASE)
+_TRANSFORMS = re.compile(r"transform|pipeline|aug|^_?dataset", re.IGNORECASE)
+_SLOW_WORK = re.compile(
+    r"(?:^|_)(?:save|saving|dump|checkpoint|upload|export|compile|val|validate|validation|eval"
+    r"|evaluate|evaluation|test|compute_metrics|plot|show)(?:_|$)"
+)
+_UNINITIALIZED = {"empty", "empty_like", "new_empty", "FloatTensor"}
+
+
+def unit_of(name: str) -> Unit | None:
+    """Whether a number of this name is an epoch or a step: `epoch`, `start_iter`."""
+    match = _COUNTER.fullmatch(name)
+    return None if match is None else "epoch" if match["epoch"] else "step"
+
+
+def current_unit_of(name: str) -> Unit | None:
+    """Whether a variable of this name is the current epoch or step, unlike `start_epoch`."""
+    match = _COUNTER.fullmatch(name)
+    return None if match is None or match["bound"] else unit_of(name)
+
+
+def suggests_average(name: str) -> bool:
+    """Whether a variable or a checkpoint's entry seems to hold averaged weights: `model_ema`."""
+    return bool(_AVERAGE.search(name))
+
+
+def suggests_frozen(name: str) -> bool:
+    """Whether a layer or a class seems not to be meant for training: `teacher`."""
+    return bool(_FROZEN.search(name))
+
+
+def suggests_loss(key: str) -> bool:
+    """Whether an entry of a model's output seems to be a loss, and not a metric."""
+    return bool(_LOSS.search(key))
+
+
+def suggests_criterion(class_name: str) -> bool:
+    """Whether a submodule seems to compute the loss, and so gets the targets."""
+    return bool(_CRITERION.search(class_name))
+
+
+def suggests_mixing(name: str) -> bool:
+    """Whether a flag or a transform seems to combine several images: `mosaic`, `MixUp`."""
+    return bool(_MIXING.search(name))
+
+
+def suggests_transforms(name: str) -> bool:
+    """Whether a dataset's attribute seems to hold its transforms, or an inner dataset."""
+    return bool(_TRANSFORMS.search(name))
+
+
+def suggests_slow_work(function: str) -> bool:
+    """Whether a function seems to save, score or plot, which may take minutes."""
+    return bool(_SLOW_WORK.search(function))
+
+
+def mentions_uninitialized_memory(functions: Iterable[CodeType]) -> bool:
+    """Whether any of them may call `torch.empty` or the like. `queue.empty()` looks the same."""
+    return any(not _UNINITIALIZED.isdisjoint(code.co_names) for code in functions)
