@@ -483,6 +483,50 @@ def test_graphs_in_garbage_are_not_retained():
         gc.set_threshold(*thresholds)
 
 
+# Faults that begin late, and valid runs that are only sampled
+
+
+def long_run(fault=None, begins=45, steps=120, every=1, schedule=None):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1).requires_grad_(False), nn.Conv2d(3, 1, 1))
+    optimizer, kept = sgd(model[1].parameters(), 1e-3), []
+    scheduler = schedule and schedule(optimizer)
+    for step, (images,) in enumerate(batches(steps), 1):
+        now = fault if step >= begins else None
+        (loss := loss_of(model, images)).backward()
+        if step % every == 0 and now != "optimizer-not-stepped":
+            optimizer.step()
+        if step % every == 0 and now != "gradients-not-cleared":
+            optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+        if now == "graph-retained":
+            kept.append(loss)
+        elif now == "parameter-not-optimized":
+            model.requires_grad_()
+        elif now == "learning-rate-stalled":
+            optimizer.param_groups[0]["lr"] = 1e-9
+
+
+@pytest.mark.parametrize(
+    "rule",
+    ["gradients-not-cleared", "graph-retained", "parameter-not-optimized", "learning-rate-stalled"],
+)
+def test_a_fault_that_begins_late_is_found(rule):
+    only(watch(lambda: long_run(rule)), rule, "warning")
+
+
+def test_an_endless_pass_that_stops_stepping():
+    rule = "optimizer-not-stepped"
+    only(watch(lambda: long_run(rule, steps=2560)), rule, "warning")
+
+
+def test_a_cyclic_schedule_that_is_low_at_every_sampled_step():
+    def dips(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda n: 1e-6 if n > 16 and n % 4 == 3 else 1)
+
+    assert watch(lambda: long_run(schedule=dips)) == []
+
+
 @pytest.mark.gpu
 def test_the_same_rules_on_a_gpu():
     only(watch(lambda: head_replaced("cuda")), "parameter-not-optimized")

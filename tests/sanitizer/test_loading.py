@@ -216,16 +216,29 @@ def test_lightning_resumes_fine_tunes_and_checks_its_sanity():
     assert 'Strip the prefix "net."' in only(findings_of(load_leniently, state, predict), RULE).help
 
 
-def test_loading_keeps_nothing_alive_and_torch_load_can_be_pickled():
+def test_loading_keeps_nothing_alive():
     def script():
         state, model = through_file(Net(5).state_dict()), Net()
         load_what_fits(model, state)
         references = weakref.ref(state["head.weight"]), weakref.ref(model)
         del state, model
         assert [reference() for reference in references] == [None, None]
-        assert pickle.loads(pickle.dumps(torch.load)) is torch.load
 
     assert watch(script) == []
+
+
+def test_what_is_patched_can_be_pickled_even_if_it_was_imported_before():
+    def script():
+        methods = nn.Module.load_state_dict, torch.optim.Optimizer.load_state_dict
+        others = torch.load, torch.amp.GradScaler.step, lr_scheduler.LRScheduler.__init__
+        for function in *imported, *methods, *others:
+            assert pickle.loads(pickle.dumps(function)) is function
+        torch.save(prefixed(Net(), "module."), "last.pt")
+        load_what_fits(model := Net(), imported[0]("last.pt"))
+        predict(model)
+
+    imported = torch.load, safetensors.torch.load_file
+    assert 'Strip the prefix "module."' in only(watch(script), RULE).help
 
 
 def run(first, last, restore=None, make=sgd, device="cpu"):

@@ -23,7 +23,6 @@ class Location:
     line: int | None = None
     function: str | None = None
     record: str | None = None  # such as "annotation 17", where a line number would not help
-    row: int | None = field(default=None, compare=False)  # in its Dataset's table; never stored
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
@@ -37,9 +36,6 @@ class Location:
             return replace(self, file=str(Path(self.file).relative_to(Path.cwd())))
         except (ValueError, OSError):
             return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_stored_fields)
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         """The finding as strict JSON values."""
-        return cast(dict[str, Any], json_safe(asdict(self, dict_factory=_stored_fields)))
+        return cast(dict[str, Any], json_safe(asdict(self)))
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Finding":
@@ -117,10 +113,6 @@ def merge_repeat(first: Finding, again: Finding) -> Finding:
 
 def _identity(sample: Sample) -> Sample:
     return sample if sample.index is None else replace(sample, position=None)
-
-
-def _stored_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in pairs if name != "row"}
 
 
 def _known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:

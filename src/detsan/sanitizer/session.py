@@ -17,6 +17,7 @@ from detsan.sanitizer.checks import CHECKS
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.loaders import LoaderEvents
+from detsan.sanitizer.engine.loads import LoadEvents
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.reporter import Reporter, TrainerReporter
@@ -62,6 +63,7 @@ class Session:
             "module calls, and so where a NaN comes from": training.watch_modules,
             "losses and gradients": training.watch_backward,
             "optimizer steps": training.watch_optimizers,
+            "loads of weights": LoadEvents(engine).watch_loads,
         }
         for what, install in sources.items():
             with engine.if_available(what):

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward, Forward
-from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.engine.check import Check, sampled
+from detsan.sanitizer.engine.events import Backward, Forward, Served
+from detsan.sanitizer.recording import stacks, user_names
 from detsan.sanitizer.recording.trees import tensors_in
 from detsan.sanitizer.runtime.own_imports import own_imports
 
@@ -23,10 +22,13 @@ _MB = 2**20
 
 
 class SetupCheck(Check):
+    """Checks DataParallel's inputs, frozen normalization layers and the workers' resources."""
+
     def start(self) -> None:
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
+    @sampled
     def on_forward(self, forward: Forward) -> None:
         module = forward.module
         if isinstance(module, nn.DataParallel) and module not in self._called:
@@ -34,6 +36,7 @@ class SetupCheck(Check):
             for finding in _scatter(module, forward.call.inputs.tree):
                 self.report(finding)
 
+    @sampled
     def before_backward(self, backward: Backward) -> None:
         for call in self.engine.state.calls.learning:
             module = call.module()
@@ -41,9 +44,10 @@ class SetupCheck(Check):
                 self._trained.add(module)
                 self._check_frozen_norms(module, call.stack)
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        if batch.number == 0 and (in_flight := batch.loader_pass.prefetched):
-            tensors = list(tensors_in(data))
+    @sampled
+    def on_served(self, served: Served) -> None:
+        if served.record.number == 0 and (in_flight := served.loader_pass.prefetched):
+            tensors = list(tensors_in(served.data))
             for finding in (*_shared_memory(tensors, in_flight), *_descriptors(tensors, in_flight)):
                 self.report(finding)
 
@@ -76,17 +80,18 @@ def _scatter(wrapper: "nn.DataParallel[Any]", inputs: Any) -> Iterator[Finding]:
         what = "a flat target table evenly, ignoring which image each row belongs to"
     else:
         return
-    if devices:
-        yield Finding("data-parallel-scatter", f"DataParallel splits {what}")
-    else:
-        yield Finding("data-parallel-scatter", f"on two GPUs or more, DataParallel splits {what}")
+    condition = "" if devices else "on two GPUs or more, "
+    yield Finding("data-parallel-scatter", f"{condition}DataParallel splits {what}")
 
 
 def _is_frozen(module: nn.Module) -> bool:
+    """Whether it is a normalization layer that does not update its statistics."""
     statistics = getattr(module, "running_var", None)
     if not isinstance(statistics, Tensor) or not internals.has_values(statistics):
         return False
-    return "Frozen" in type(module).__name__ or not module.training
+    is_custom = not str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
+    is_fixed = is_custom and not any(weight.requires_grad for weight in module.parameters())
+    return is_fixed or not module.training or user_names.suggests_frozen(type(module).__name__)
 
 
 def _has_initial_values(norm: Any) -> Tensor:

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
         LoadFailure,
         Served,
     )
+    from detsan.sanitizer.engine.loads import Load
     from detsan.sanitizer.engine.pending import PendingFinding
+    from detsan.sanitizer.recording.checkpoints import Checkpoint
     from detsan.sanitizer.recording.timeline import LoaderPass
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
@@ -133,6 +135,12 @@ class Check:
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """A module that was given to `engine.watch_inner` is called from inside another."""
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """The script has read a file that holds weights or optimizer state."""
+
+    def on_load(self, load: Load) -> None:
+        """A state dict has been loaded into a module, and `engine.origins` knows of it."""
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer has been built."""

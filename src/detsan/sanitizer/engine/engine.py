@@ -25,6 +25,7 @@ from detsan.sanitizer.engine.state import States, StepState
 from detsan.sanitizer.engine.stopping import Stopper
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.recording.weights import Origins
 from detsan.sanitizer.runtime.journal import Journal
 from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.settings import Settings
@@ -39,6 +40,7 @@ class Engine:
         self.main_reporter = reporter
         self.states = States()
         self.hooks = Hooks()
+        self.origins = Origins()
         self.patches = Patches()
         self.kernels = internals.Kernels(self.own_failure)
         self.inner_modules: set[int] = set()  # by id, since every module call looks here

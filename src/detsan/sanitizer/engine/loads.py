@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.recording.checkpoints import Probe, Shapes, Table, shapes_in, summarize
-from detsan.sanitizer.recording.weights import Origins, Weight, is_plain, weights_of
+from detsan.sanitizer.recording.weights import Weight, is_plain, weights_of
 from detsan.sanitizer.runtime.import_hooks import when_imported
 from detsan.sanitizer.runtime.patches import Function
 
@@ -42,8 +42,8 @@ class Load:
 class LoadEvents:
     """Emits `on_checkpoint` and `on_load`, and records in `origins` which weights are loaded."""
 
-    def __init__(self, engine: Engine, origins: Origins) -> None:
-        self._engine, self._origins = engine, origins
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._origins = engine, engine.origins
         self._latest_file: tuple[int, list[Table]] = (0, [])  # with the step at which it was read
         self._is_in_transformers = False
 
@@ -52,19 +52,17 @@ class LoadEvents:
         patches.wrap_public(torch, "load", self._watching_file)
         patches.wrap(nn.Module, "load_state_dict", self._watching_load)
         patches.wrap(Optimizer, "load_state_dict", self._counting)
-        for library, watch in {
-            "safetensors.torch": partial(self._wrap, "load_file", self._watching_file),
-            # MMEngine has its own function, which does not call torch's.
-            "mmengine.runner.checkpoint": partial(
-                self._wrap, "load_state_dict", self._watching_load
-            ),
-            "transformers.modeling_utils": self._watch_transformers,
-        }.items():
-            patches.callback(when_imported(library, watch))
+        self._wrap_later("safetensors.torch", "load_file", self._watching_file)
+        # MMEngine has its own function, which does not call torch's.
+        self._wrap_later("mmengine.runner.checkpoint", "load_state_dict", self._watching_load)
+        patches.callback(when_imported("transformers.modeling_utils", self._watch_transformers))
 
-    def _wrap(self, name: str, make_wrapper: Function, module: ModuleType) -> None:
-        if hasattr(module, name):  # not yet, if this module is what imports torch
-            self._engine.patches.wrap_public(module, name, make_wrapper)
+    def _wrap_later(self, library: str, name: str, make_wrapper: Function) -> None:
+        def wrap(module: ModuleType) -> None:
+            if hasattr(module, name):  # not yet, if this module is what imports torch
+                self._engine.patches.wrap_public(module, name, make_wrapper)
+
+        self._engine.patches.callback(when_imported(library, wrap))
 
     # Files
 
@@ -184,7 +182,7 @@ class LoadEvents:
     def _watch_transformers(self, module: ModuleType) -> None:
         base = getattr(module, "PreTrainedModel", object)
         if hasattr(module, _REPORTER):
-            self._wrap(_REPORTER, self._watching_report, module)
+            self._engine.patches.wrap_public(module, _REPORTER, self._watching_report)
         elif isinstance(method := vars(base).get(_LOADER), classmethod):
             setattr(base, _LOADER, classmethod(self._watching_loader(method.__func__)))
             self._engine.patches.callback(setattr, base, _LOADER, method)
@@ -234,6 +232,6 @@ def _stamp(tensor: Tensor) -> _Stamp:
 
 
 def _was_skipped(weight: Weight, tensor: Tensor, stamp: _Stamp, missing: set[str] | None) -> bool:
-    """Whether the load left it alone. A missing key is written if it is tied, or renamed by a hook."""
+    """Whether the load left it alone. A missing key may be tied, or renamed by a hook."""
     is_missing = not tensor.is_inference() if missing is None else weight.key in missing
     return is_missing and _stamp(tensor) == stamp

@@ -209,6 +209,9 @@ class TrainingEvents:
     def _after_backward(self, state: StepState, backward: Backward) -> None:
         engine = self._engine
         engine.run_later()
+        if state.is_sampled:
+            with engine.shield():
+                engine.origins.note_training(state.calls.learning_modules())
         engine.emit("after_backward", backward)
         engine.flush()
         engine.run_later()

@@ -49,7 +49,7 @@ def loop_counters(since: stacks.Stack) -> Iterator[tuple[str, int]]:
 
 
 def is_result_unused(stack: stacks.Stack) -> bool:
-    """Whether the call at this stack drops its result, or puts it in a variable that is never read."""
+    """Whether this call's result is dropped, or put in a variable that is never read."""
     for code, offset in stack:
         owner = owner_of(code.co_filename)
         if owner == "sanitizer":

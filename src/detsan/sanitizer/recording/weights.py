@@ -99,6 +99,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def owners_of(weights: Iterable[Weight]) -> list[nn.Module]:
+    return [owner for weight in weights if (owner := weight.owner()) is not None]
+
+
 def total_size(weights: Iterable[Weight]) -> int:
     return sum(weight.size for weight in weights)
 

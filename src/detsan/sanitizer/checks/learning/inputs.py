@@ -7,21 +7,24 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from detsan.detection.adapters.search import find_any_images
 from detsan.detection.targets.images import check_standardized
 from detsan.detection.targets.objects import Floats
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning.weights import Origins, is_plain
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.recording.readback import plain, sample_pixels
 from detsan.sanitizer.recording.stacks import Stack
+from detsan.sanitizer.recording.weights import is_plain
 
 _IMAGES = 4  # one image may really be black
 _MAX_CALLS = 16
 
 
 class PretrainedInputCheck(Check):
+    """Reports images that were standardized wrongly for a model with loaded weights."""
+
+    runs_under_trainer = False
+
     def start(self) -> None:
         self._pixels: list[Floats] = []
         self._wanted, self._calls_left = _IMAGES, _MAX_CALLS
@@ -31,14 +34,15 @@ class PretrainedInputCheck(Check):
         self._trains = True
 
     def on_forward(self, forward: Forward) -> None:
-        if not (self._wanted and self._calls_left and self.engine.checks_targets):
+        if not (self._wanted and self._calls_left):
+            self.pause_hooks()
             return
         if self._trains and not forward.call.grad_enabled:
             return  # `preprocessing-mismatch` compares these images with those of training
         self._calls_left -= 1
-        if self.engine.state.scratch(Origins).loaded.isdisjoint(forward.module.modules()):
+        if not any(layer in self.engine.origins.loaded for layer in forward.module.modules()):
             return
-        images = find_any_images((forward.args, forward.kwargs))
+        images = forward.images
         if _is_readable(images if isinstance(images, Tensor) else next(iter(images), None)):
             grids = [sample_pixels(image) for image in images[: self._wanted] if len(image) == 3]
             self._wanted -= len(grids)

@@ -1,268 +1,132 @@
-"""Loads that leave weights untouched.
-
-A load is judged when its model is first called, since later loads and copies may complete it. A
-part that stays random is reported only when the run ends, since training may still follow.
-"""
+"""Loads that leave weights untouched."""
 
 import weakref
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
+from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning import checkpoints, pretrained
-from detsan.sanitizer.checks.learning.checkpoints import Checkpoint, Probe, Shapes, Table
-from detsan.sanitizer.checks.learning.load_record import Load
-from detsan.sanitizer.checks.learning.weights import (
-    Origins,
-    Weight,
-    is_plain,
-    total_size,
-    weights_of,
-)
 from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward, Failure, Forward
+from detsan.sanitizer.engine.events import Failure, Forward
+from detsan.sanitizer.engine.loads import Load
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.runtime.import_hooks import when_imported
-from detsan.sanitizer.runtime.patches import Function
+from detsan.sanitizer.recording.checkpoints import Checkpoint, Probe, Shapes, Table
+from detsan.sanitizer.recording.weights import Weight, name_modules, owners_of, total_size
 
+_RULE = "weights-not-loaded"
 _MAX_OPEN = 16
-_LOADS_WATCHED = 8  # of each module: a mean teacher is loaded at every step
 _CALLS_WATCHED = 16  # to see whether a random part is used
-
-_Stamp = tuple[int, int, int]
+_MAX_PREFIX_PARTS = 3
+_NEXT_TO_NOTHING = 0.05
+_SAME_MODEL = "Build the model with the settings that it was trained with"
 
 
 class LoadCheck(Check):
-    def start(self) -> None:
-        self._waiting: deque[Load] = deque(maxlen=_MAX_OPEN)  # for their model's first call
-        self._partial: deque[Load] = deque(maxlen=_MAX_OPEN)  # they left a part random
+    """Reports a load that missed most of a model, or left a part random that then predicts.
+
+    A load is judged when its model is first called, since later loads and copies may complete it.
+    A random part is reported only when the run ends, since training may still follow.
+    """
+
+    def init_state(self) -> None:
+        self._waiting: deque[_PartialLoad] = deque(maxlen=_MAX_OPEN)  # for their model's first call
+        self._random: deque[_PartialLoad] = deque(maxlen=_MAX_OPEN)  # they left a part random
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the latest load
-        self._counts: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
-        # The round in which each weight was last loaded, by its owner and its name.
-        self._rounds: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._round = self._file_round = self._calls_left = 0
-        self._passes = 0  # backward, since the latest optimizer was built
-        self._tables: list[Table] = []  # of the latest file
-        self._watched: set[int] = set()
-        self._of_parent: list[Load] = []
-        checkpoints.watch_files(self.engine, self._file_read)
-        self._pretrained = pretrained.PretrainedLoads(self.engine, self._loaded_pretrained)
-        self.engine.patches.wrap(nn.Module, "load_state_dict", self._watching)
-        self.engine.patches.callback(when_imported("mmengine.runner.checkpoint", self._watch_mm))
+        # The loads of one round may complete each other. A file or a model call begins a round.
+        self._round_start = self._file_start = 1  # numbers of loads, as in `Origins`
+        self._calls_left = 0
+        self._stop_watching: Callable[[], None] = lambda: None
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._round_start = self._file_start = self.engine.origins.loads + 1
+
+    def on_load(self, load: Load) -> None:
+        origins = self.engine.origins
+        if load.is_pretrained:
+            self._round_start = origins.loads
+        for earlier in self._random:
+            if not earlier.ran:
+                earlier.random = [w for w in earlier.random if not origins.latest_load(w)]
+        self._called.clear()
+        if self._needs_judging(load):
+            self._waiting.append(_PartialLoad(load, self._round_start))
+            self.resume_hooks()
 
     def on_forward(self, forward: Forward) -> None:
-        if not (self._waiting or self._partial):
-            return
         module = forward.module
+        self._stop_watching()
+        self._forget_trained()
+        if not (self._waiting or self._random):
+            self.pause_hooks()
+            return
         if module not in self._called:
             self._called.add(module)
-            self._round += 1
+            self._round_start = self.engine.origins.loads + 1
             for load in [load for load in self._waiting if _are_related(load.module(), module)]:
                 self._judge(load)
-        if self._calls_left and not (forward.call.grad_enabled and forward.call.is_training):
+        if self._calls_left and forward.phase != "train":
             self._calls_left -= 1
             self._watch_random_parts(module)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._watched:
-            self._note_use(module)
+        self._note_use(module)
 
     def on_output(self, forward: Forward, output: Any) -> None:
-        if self._watched:
-            self.engine.inner_modules -= self._watched
-            self._watched.clear()
-
-    def on_optimizer(self, optimizer: Optimizer) -> None:
-        self._passes = 0
-
-    def after_backward(self, backward: Backward) -> None:
-        if self._partial or self._tables:
-            self._partial.clear()
-            self._tables = []
-        self._passes += 1
-        if self._passes & (self._passes - 1) == 0:  # at each doubling
-            state = self.engine.state
-            trained = state.scratch(Origins).trained
-            for module in state.calls.learning_modules():
-                if module not in trained:
-                    trained.update(module.modules())
+        self._stop_watching()
 
     def on_failure(self, failure: Failure) -> None:
-        self._forget()  # training may have been about to begin
-
-    def on_fork(self) -> None:
-        self._of_parent += [*self._waiting, *self._partial]  # freeing CUDA tensors here may abort
-        self._forget()
+        self.init_state()  # training may have been about to begin
 
     def finish(self) -> None:
         if self.engine.stopper.cause:
             return
+        self._forget_trained()
         for load in list(self._waiting):
             self._judge(load)
         self.engine.flush()
-        for load in self._partial:
+        while self._random:
+            load = self._random.popleft()
             if not load.ran.isdisjoint(load.random):
                 self.engine.report(load.random_part(), load.stack)
-        self._forget()
 
-    # Recording loads
+    def _needs_judging(self, load: Load) -> bool:
+        origins, untouched = self.engine.origins, load.untouched
+        if load.is_pretrained:
+            # Many checkpoints lack a small part whose output nobody uses, such as BERT's pooler.
+            is_reshaped = any(weight.key in load.given for weight in untouched)
+            return is_reshaped or 2 * total_size(untouched) > total_size(load.weights)
+        if not load.is_empty:
+            return bool(untouched)
+        # Some trainers load nothing when they average their norm statistics over a single rank.
+        if load.tables:
+            return any(origins.latest_load(weight) < self._file_start for weight in untouched)
+        return any(map(origins.is_random, untouched))
 
-    def _file_read(self, checkpoint: Checkpoint) -> None:
-        self._tables, self._round = checkpoint.tables, self._round + 1
-        self._file_round = self._round
-
-    def _watch_mm(self, module: ModuleType) -> None:
-        """MMEngine has its own function, which does not call torch's."""
-        if hasattr(module, "load_state_dict"):
-            self.engine.patches.wrap(module, "load_state_dict", self._watching)
-
-    def _watching(self, original: Function) -> Function:
-        def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-            record = None if internals.is_compiling() else self._before_load(args, kwargs)
-            result = None
-            try:
-                result = original(*args, **kwargs)
-            finally:  # a load that raises has still copied what fits, and the script may go on
-                if record:
-                    with self.engine.shield():
-                        record(getattr(result, "missing_keys", None))
-            return result
-
-        return internals.hide_from_compiler(load_state_dict, with_callees=False)
-
-    @internals.hide_from_compiler
-    def _before_load(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function | None:
-        module = args[0] if args else None
-        given = args[1] if len(args) > 1 else kwargs.get("state_dict")
-        if not (isinstance(module, nn.Module) and isinstance(given, dict)):
-            return None
-        if self._pretrained.is_running:  # it is judged as a whole
-            return None
-        with self.engine.shield():
-            self._counts[module] = self._counts.get(module, 0) + 1
-            if self.engine.is_watching and self._counts[module] <= _LOADS_WATCHED:
-                entries = dict(dict.items(given))
-                stamps = {weight: _stamp(tensor) for weight, tensor in weights_of(module)}
-                return partial(self._loaded, module, entries, stamps)
-        return None
-
-    @internals.hide_from_compiler
-    def _loaded(
-        self,
-        module: nn.Module,
-        entries: dict[Any, Any],
-        stamps: dict[Weight, _Stamp],
-        missing: list[str] | None,
-    ) -> None:
-        if not entries and not any(map(self._awaits_values, stamps)):
-            return  # as when a trainer averages its norm statistics over a single rank
-        own = self._own_tensors(entries, stamps)
-        skipped = None if missing is None else set(missing)
-        untouched = {
-            weight: tensor
-            for weight, stamp in stamps.items()
-            if (tensor := weight.tensor) is not None
-            and (weight.key in own or _was_skipped(weight, tensor, stamp, skipped))
-        }
-        known = {weight.key for weight in stamps}  # the others were on the meta device
-        weights = [*stamps, *(w for w, _ in weights_of(module) if w.key not in known)]
-        self._mark_loaded(weight for weight in weights if weight not in untouched)
-        if untouched:
-            given = {
-                k: shape for k, shape in checkpoints.shapes_in(entries).items() if k not in own
-            }
-            nested = [] if given or own else checkpoints.summarize(entries).tables
-            self._open(module, weights, untouched, given, nested or self._tables, bool(nested))
-
-    def _awaits_values(self, weight: Weight) -> bool:
-        """Whether a file has been read and not loaded into it, or it is still random."""
-        if self._tables:
-            return self._round_of(weight) < self._file_round
-        trained = self.engine.state.scratch(Origins).trained
-        return self._round_of(weight) < 0 and weight.owner() not in trained
-
-    def _loaded_pretrained(self, module: nn.Module, given: Shapes) -> None:
-        self._round += 1
-        weights = dict(weights_of(module))
-        untouched = {w: tensor for w, tensor in weights.items() if given.get(w.key) != w.shape}
-        self._mark_loaded(weight for weight in weights if weight not in untouched)
-        # Many checkpoints lack a small part whose output nobody uses, such as BERT's pooler.
-        is_reshaped = any(weight.key in given for weight in untouched)
-        if is_reshaped or 2 * total_size(untouched) > total_size(weights):
-            self._open(module, list(weights), untouched, given, [], is_nested=False)
-
-    def _mark_loaded(self, weights: Iterable[Weight]) -> None:
-        origins = self.engine.state.scratch(Origins)
-        for weight in weights:
-            if (owner := weight.owner()) is not None:
-                self._rounds.setdefault(owner, {})[weight.name] = self._round
-                origins.loaded.add(owner)
-        for load in self._partial:
-            if not load.ran:
-                load.random = [weight for weight in load.random if self._round_of(weight) < 0]
-        self._called.clear()
-
-    def _open(
-        self,
-        module: nn.Module,
-        weights: list[Weight],
-        untouched: dict[Weight, Tensor],
-        given: Shapes,
-        tables: list[Table],
-        is_nested: bool,
-    ) -> None:
-        samples = {weight: Probe.sample(tensor) for weight, tensor in untouched.items()}
-        held, stack = weakref.ref(module), stacks.capture()
-        load = Load(held, stack, weights, samples, given, tables, is_nested, self._round)
-        self._waiting.append(load)
-
-    def _own_tensors(self, entries: dict[Any, Any], stamps: dict[Weight, _Stamp]) -> set[str]:
-        """The keys at which the script passed the model its own weights, from `state_dict()`."""
-        own = {
-            weight.key: value
-            for weight, (_, _, address) in stamps.items()
-            if isinstance(value := entries.get(weight.key), Tensor)
-            and is_plain(value)
-            and value.data_ptr() == address != 0
-        }
-        if len(own) == len(stamps) and not self._tables:
-            return set()  # filled in place from a source that we do not see
-        for probe in filter(None, (table.probe for table in self._tables)):
-            for value in own.values():
-                if value.shape == probe.shape and Probe.are_close(
-                    probe.values, Probe.sample(value).tolist()
-                ):
-                    return set()  # filled in place from the file
-        return set(own)
-
-    # Judging them
-
-    def _judge(self, load: Load) -> None:
+    def _judge(self, load: "_PartialLoad") -> None:
+        origins = self.engine.origins
         self._waiting.remove(load)
         if load.module() is None:
             return
         kept = {
             weight: Probe.sample(tensor)
             for weight in load.untouched
-            if (tensor := weight.tensor) is not None and self._round_of(weight) < load.round
+            if (tensor := weight.tensor) is not None
+            and origins.latest_load(weight) < load.round_start
         }
-        trained = self.engine.state.scratch(Origins).trained
-        load.random = [w for w in kept if self._round_of(w) < 0 and w.owner() not in trained]
+        load.random = list(filter(origins.is_random, kept))
+        load.judged_at = self.engine.states.totals.steps
         pairs = [sample for weight, now in kept.items() for sample in (load.untouched[weight], now)]
         if kept:
-            self._partial.append(load)
+            self._random.append(load)
             self._calls_left = _CALLS_WATCHED
             self.read(pairs, partial(self._compared, load, list(kept)))
 
-    def _compared(self, load: Load, kept: list[Weight], samples: list[Any]) -> None:
+    def _compared(self, load: "_PartialLoad", kept: list[Weight], samples: list[Any]) -> None:
         """Leave out the layers that the script has written to by hand, and judge the rest."""
         pairs = zip(kept, samples[::2], samples[1::2], strict=True)
         written = {
@@ -274,41 +138,208 @@ class LoadCheck(Check):
         if finding:
             self.engine.report(finding, load.stack)
         is_settled = finding is not None and finding.severity == "warning"
-        if load in self._partial and (is_settled or not load.may_predict_at_random()):
-            self._partial.remove(load)
+        if load in self._random and (is_settled or not load.may_predict_at_random()):
+            self._random.remove(load)
 
-    def _round_of(self, weight: Weight) -> int:
-        owner = weight.owner()
-        return -1 if owner is None else self._rounds.get(owner, {}).get(weight.name, -1)
+    def _forget_trained(self) -> None:
+        while self._random and self._random[0].judged_at != self.engine.states.totals.steps:
+            self._random.popleft()
 
     def _watch_random_parts(self, called: nn.Module) -> None:
         """Find out whether they run: an auxiliary head does not, outside training."""
-        owners = [o for load in self._partial for w in load.random if (o := w.owner()) is not None]
         for module in called.modules() if internals.is_compiled(called) else [called]:
             self._note_use(module)  # a compiled model hides its inner calls
-        self._watched |= set(map(id, owners)) - self.engine.inner_modules
-        self.engine.inner_modules |= self._watched
+        owners = owners_of(weight for load in self._random for weight in load.random)
+        self._stop_watching = self.engine.watch_inner(*owners)
 
     def _note_use(self, module: nn.Module) -> None:
-        for load in self._partial:
+        for load in self._random:
             load.ran.update(weight for weight in load.random if weight.owner() is module)
-
-    def _forget(self) -> None:
-        self._waiting.clear()
-        self._partial.clear()
-
-
-def _stamp(tensor: Tensor) -> _Stamp:
-    return id(tensor), internals.version_of(tensor), tensor.data_ptr()
-
-
-def _was_skipped(weight: Weight, tensor: Tensor, stamp: _Stamp, missing: set[str] | None) -> bool:
-    """A key may be missing and its weight still be written: a hook renamed it, or it is tied."""
-    is_missing = not tensor.is_inference() if missing is None else weight.key in missing
-    return is_missing and _stamp(tensor) == stamp
 
 
 def _are_related(loaded: nn.Module | None, called: nn.Module) -> bool:
     if loaded is None:
         return True  # to be dropped
     return any(m is loaded for m in called.modules()) or any(m is called for m in loaded.modules())
+
+
+class _PartialLoad:
+    """A load that left weights untouched. It holds none of the script's objects."""
+
+    def __init__(self, load: Load, round_start: int) -> None:
+        self.module, self.stack = weakref.ref(load.module), stacks.capture()
+        self.weights, self.given = load.weights, load.given
+        self.tables, self.is_nested = load.tables, load.is_nested
+        self.untouched = {weight: Probe.sample(tensor) for weight, tensor in load.untouched.items()}
+        self.round_start, self.judged_at = round_start, 0
+        self.random: list[Weight] = []  # untouched, and never loaded or trained
+        self.ran: set[Weight] = set()  # those of them whose layer has predicted
+        self._keys = {weight.key for weight in load.weights}
+
+    def failure(self) -> Finding | None:
+        """The finding if the load missed most of the weights that it was meant to give."""
+        wanted = {weight.key: weight.shape for weight in self.untouched}
+        if not wanted:
+            return None
+        unused = {k: shape for k, shape in self.given.items() if k in wanted or k not in self._keys}
+        if finding := self._misnamed(unused, wanted):
+            return finding
+        share = total_size(self.untouched) / max(total_size(self.weights), 1)
+        if share <= 0.5:
+            return None
+        reshaped, saved = self._reshaped(wanted)
+        if 2 * len(reshaped) > len(self._keys):
+            return self._finding(self._other_shape(reshaped[0], saved), f"{_SAME_MODEL}.")
+        if 2 * len(unused) > len(self.given) or len(wanted) == len(self.weights):
+            return self._unmatched(unused, wanted, share)
+        if filtered := self._filtered_out():
+            return self._unmatched(filtered, wanted, share)
+        return None
+
+    def may_predict_at_random(self) -> bool:
+        """Whether a part is random. LoRA's checkpoints only add to weights from elsewhere."""
+        is_addition = (
+            self.given.keys() <= self._keys
+            and self.weights[0] in self.untouched
+            and 2 * total_size(self.untouched) > total_size(self.weights)
+        )
+        return bool(self.random) and not is_addition
+
+    def random_part(self) -> Finding:
+        wanted = {weight.key: weight.shape for weight in self.random}
+        part = name_modules(wanted, self._keys)
+        message = f"the load left {part} with initial values, and the model predicts with them"
+        reshaped, saved = self._reshaped(wanted)
+        note = f"The checkpoint has no key {next(iter(wanted))}."
+        remedy = "Load a checkpoint that holds this part, or train it before predicting."
+        if reshaped:
+            note = self._other_shape(reshaped[0], saved)
+            remedy = f"{_SAME_MODEL}, such as its number of classes. Or train this part first."
+        elif any(wanted.keys() & table.shapes.keys() for table in self.tables):
+            note = "The checkpoint has this part, but it was not passed to load_state_dict."
+            remedy = "Do not filter out its keys, or train it before predicting."
+        elif renaming := _best_renaming(self._foreign(), wanted):
+            remedy = f"{renaming.action} in the keys of this part."
+        return Finding(_RULE, message, help=remedy, notes=(note,), evidence={"keys": list(wanted)})
+
+    def _foreign(self) -> Shapes:
+        return {key: shape for key, shape in self.given.items() if key not in self._keys}
+
+    def _filtered_out(self) -> Shapes:
+        """The file's keys that the model lacks, if the script kept what fits and that is little."""
+        if total_size(self.random) < (1 - _NEXT_TO_NOTHING) * total_size(self.weights):
+            return {}
+        for table in self.tables:
+            foreign = {key: shape for key, shape in table.shapes.items() if key not in self._keys}
+            fitting = table.shapes.items() & {(w.key, w.shape) for w in self.weights}
+            is_all_that_fits = fitting <= self.given.items() <= table.shapes.items()
+            if is_all_that_fits and 2 * len(fitting) < len(table.shapes):
+                return foreign
+        return {}
+
+    def _misnamed(self, unused: Shapes, wanted: Shapes) -> Finding | None:
+        if unused:
+            # A backbone may have most of the values in fewer tensors than the rest of the model.
+            is_mostly_random = 2 * total_size(self.random) > total_size(self.weights)
+            offered = min(len(self.given), len(wanted)) if is_mostly_random else len(self.given)
+            return self._renamed(Table("", unused, None), wanted, offered)
+        for table in self.tables:
+            # A script that renames keys, or filters out keys that fit, does so on purpose.
+            if self.given.keys() <= table.shapes.keys():
+                absent = {
+                    k: v for k, v in wanted.items() if self.is_nested or k not in table.shapes
+                }
+                if finding := self._renamed(table, absent, len(table.shapes)):
+                    return finding
+        return None
+
+    def _renamed(self, table: Table, wanted: Shapes, offered: int) -> Finding | None:
+        def is_most(matches: int) -> bool:
+            return 2 * matches > min(offered, len(self.weights))
+
+        entry = f"Load checkpoint{table.path}, and not the whole checkpoint."
+        if self.is_nested and is_most(len(wanted.items() & table.shapes.items())):
+            return self._finding(f"The weights are in its entry {table.path}.", entry)
+        renaming = _best_renaming(table.shapes, wanted)
+        if renaming is None or not is_most(renaming.matches):
+            return None
+        example = next(key for key in table.shapes if key.startswith(renaming.old))
+        note = (
+            f"The checkpoint has keys such as {example}. With the right prefix, "
+            f"{renaming.matches:,} more would match by name and shape."
+        )
+        return self._finding(note, f"{entry} {renaming.help}" if self.is_nested else renaming.help)
+
+    def _unmatched(self, unused: Shapes, wanted: Shapes, share: float) -> Finding:
+        saved = unused or next((table.shapes for table in self.tables), {})
+        if not saved:
+            return self._finding("The state dict holds no weights.", is_certain=False)
+        note = (
+            f"The checkpoint has keys such as {next(iter(saved))}, "
+            f"and the model expects {next(iter(wanted))}."
+        )
+        return self._finding(note, is_certain=share >= 1 - _NEXT_TO_NOTHING)
+
+    def _reshaped(self, wanted: Shapes) -> tuple[list[str], Shapes]:
+        """The keys that the checkpoint has in another shape, and all of its shapes."""
+        sources = [self.given, *(table.shapes for table in self.tables)]
+        pairs = (([k for k, v in wanted.items() if s.get(k, v) != v], s) for s in sources)
+        return max(pairs, key=lambda pair: len(pair[0]))
+
+    def _other_shape(self, key: str, saved: Shapes) -> str:
+        shape = next(weight.shape for weight in self.weights if weight.key == key)
+        return f"{key} has shape {saved[key]} in the checkpoint, and {shape} in the model."
+
+    def _finding(self, note: str, remedy: str = "", is_certain: bool = True) -> Finding:
+        keys, total = [weight.key for weight in self.untouched], len(self.weights)
+        message = f"the load set none of the model's {counted(total, 'weight tensor')}"
+        if len(keys) < total:
+            part = name_modules(keys, self._keys)
+            message = f"the load missed {len(keys):,} of {counted(total, 'weight tensor')}: {part}"
+        return Finding(
+            _RULE, message, "warning" if is_certain else "note", help=remedy, notes=(note,)
+        )
+
+
+@dataclass(frozen=True)
+class _Renaming:
+    """A change of prefix that makes a checkpoint's keys fit."""
+
+    old: str  # the prefix in the checkpoint
+    new: str  # the prefix in the model
+    matches: int
+
+    @property
+    def action(self) -> str:
+        if self.old and self.new:
+            return f'Replace the prefix "{self.old}" with "{self.new}"'
+        return f'Strip the prefix "{self.old}"' if self.old else f'Add the prefix "{self.new}"'
+
+    @property
+    def help(self) -> str:
+        key = f'k.removeprefix("{self.old}")' if self.old else "k"
+        key = f'"{self.new}" + {key}' if self.new else key
+        return f"{self.action} before loading: {{{key}: v for k, v in state.items()}}."
+
+
+def _best_renaming(saved: Shapes, wanted: Shapes) -> _Renaming | None:
+    """The change of prefix under which most saved weights have a wanted name and shape."""
+    prefixes = defaultdict(list)
+    for key, shape in wanted.items():
+        for prefix, rest in _splits(key):
+            prefixes[rest, shape].append(prefix)
+    votes: Counter[tuple[str, str]] = Counter()
+    for key, shape in saved.items():
+        for old, rest in _splits(key):
+            votes.update((old, new) for new in prefixes.get((rest, shape), ()) if new != old)
+    if not votes:
+        return None
+    old, new = max(votes, key=lambda pair: (votes[pair], -len("".join(pair))))
+    return _Renaming(old, new, votes[old, new])
+
+
+def _splits(key: str) -> list[tuple[str, str]]:
+    """Each way to cut the key into a prefix and the rest."""
+    parts = key.split(".")
+    cuts = range(min(len(parts), _MAX_PREFIX_PARTS + 1))
+    return [("".join(f"{part}." for part in parts[:n]), ".".join(parts[n:])) for n in cuts]

@@ -1,6 +1,5 @@
 """Validation and prediction with batch norm or dropout still in training mode."""
 
-import dis
 import weakref
 from dataclasses import dataclass
 from functools import partial
@@ -9,29 +8,30 @@ from typing import Any
 from torch import Tensor, nn
 
 from detsan.findings import Finding, counted
-from detsan.sanitizer.checks.learning.weights import Origins, is_plain
-from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Failure, Forward
+from detsan.sanitizer.engine.check import Check, sampled
+from detsan.sanitizer.engine.events import Failure, Forward, Served
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording import stacks, variables
 from detsan.sanitizer.recording.losses import losses_in
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.sanitizer.runtime.ownership import owner_of
+from detsan.sanitizer.recording.weights import is_plain
+from detsan.sanitizer.runtime.schedule import is_due
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _MIN_CALLS = 3  # without a loader, to tell an evaluation from a teacher's call or a probe
-_MAX_LOOSE_CALLS = 64  # outside any loader's pass, that we look at
+_FIRST_LOOSE_CALLS = 64  # outside any loader's pass, which are all looked at
 _REPEATS = 3  # calls per batch that make it Monte Carlo dropout
 
 _FOR_LOSSES = (
     "To get losses in training mode, first call eval() on each batch norm layer. Or call "
     "model.eval(), and compute the losses from its outputs."
 )
+_UNUSED_RESULT = "whether calls in training mode with unused results evaluate, or recalibrate"
 
 
 @dataclass
-class _Evaluation:
+class _SuspectCalls:
     """Calls of one model in training mode, with no backward pass between them."""
 
     module: weakref.ref[nn.Module]
@@ -52,14 +52,22 @@ class _Evaluation:
 
 
 class ModeCheck(Check):
-    def start(self) -> None:
-        self._open: _Evaluation | None = None
+    """Reports calls in training mode that no backward pass follows. It rests during an epoch."""
+
+    def init_state(self) -> None:
+        self._open: _SuspectCalls | None = None
         self._is_done, self._loose_calls = False, 0
 
+    @sampled
+    def on_served(self, served: Served) -> None:
+        if not served.loader_pass.is_training:
+            self.resume_hooks(self.on_forward)
+
+    def on_pass_end(self, loader_pass: LoaderPass) -> None:
+        self.resume_hooks(self.on_forward)
+
     def on_forward(self, forward: Forward) -> None:
-        call, current = forward.call, self.engine.state.timeline.current
-        if current and current.exhausted:
-            current = None
+        current = forward.loader_pass
         if evaluation := self._open:
             if self._continues(evaluation, forward, current):
                 if evaluation.module() is forward.module:
@@ -69,15 +77,16 @@ class ModeCheck(Check):
                     )
                 return
             self._close(evaluation, current, is_last=False)
-        # A training pass has an epoch. With gradients and no loader, a backward pass may follow.
-        is_training = current.epoch is not None if current else call.grad_enabled
-        if call.is_training and not (is_training or self._is_done):
+        if self._is_done or (current and current.is_training):
+            self.pause_hooks(self.on_forward, self.on_output, self.before_batch)
+        elif forward.call.is_training and (current or forward.phase != "train"):
             self._open = self._begin(forward, current)
+            self.resume_hooks(self.on_output, self.before_batch)
 
     def on_output(self, forward: Forward, output: Any) -> None:
         if (evaluation := self._open) is None:
-            return
-        if evaluation.module() is forward.module:
+            self.pause_hooks(self.on_output, self.before_batch)
+        elif evaluation.module() is forward.module:
             evaluation.gives_losses = bool(losses_in(output))
         elif losses_in(output) and next(forward.module.parameters(), None) is not None:
             evaluation.gives_losses = True  # a head that is called by itself, and no criterion
@@ -89,29 +98,25 @@ class ModeCheck(Check):
     def on_failure(self, failure: Failure) -> None:
         self._open = None
 
-    def on_fork(self) -> None:
-        self._is_done = True  # `_open` stays, since freeing a CUDA tensor here may abort
-
     def finish(self) -> None:
         if self._open and not (self._is_done or self.engine.stopper.cause):
             self._close(self._open, None, is_last=True)
             self.engine.flush()
 
-    def _begin(self, forward: Forward, current: LoaderPass | None) -> _Evaluation | None:
-        state, model = self.engine.state, forward.module
-        origins = state.scratch(Origins)
+    def _begin(self, forward: Forward, current: LoaderPass | None) -> _SuspectCalls | None:
+        state, origins, model = self.engine.state, self.engine.origins, forward.module
         if not (state.timeline.steps or (origins.loaded and not forward.call.grad_enabled)):
             return None  # a probe of a model that has learned nothing yet
         if current is None:  # a teacher may be called in this way at every step
             self._loose_calls += 1
-            if self._loose_calls > _MAX_LOOSE_CALLS or not _holds_images(forward):
+            if not (is_due(self._loose_calls, _FIRST_LOOSE_CALLS) and _holds_images(forward)):
                 return None
         norms = {name: layer for name, layer in model.named_modules() if _is_learning(layer)}
         dropouts = _dropping_layers(model)
-        if not (norms or dropouts) or _discards_output(forward.call.stack):
+        if not (norms or dropouts):
             return None
         mean: Any = next((layer.running_mean for layer in norms.values()), None)
-        return _Evaluation(
+        return _SuspectCalls(
             weakref.ref(model),
             forward.call.stack,
             state.timeline.step_info() | {"phase": "validation"},
@@ -126,16 +131,16 @@ class ModeCheck(Check):
         )
 
     def _continues(
-        self, evaluation: _Evaluation, forward: Forward, current: LoaderPass | None
+        self, evaluation: _SuspectCalls, forward: Forward, current: LoaderPass | None
     ) -> bool:
-        own_pass = evaluation.loader_pass() if evaluation.loader_pass else None
+        its_pass = evaluation.loader_pass() if evaluation.loader_pass else None
         return (
-            own_pass is current
+            its_pass is current
             and evaluation.grad_enabled == forward.call.grad_enabled
             and evaluation.progress == self._progress()
         )
 
-    def _close(self, evaluation: _Evaluation, current: LoaderPass | None, is_last: bool) -> None:
+    def _close(self, evaluation: _SuspectCalls, current: LoaderPass | None, is_last: bool) -> None:
         self._open = None
         if evaluation.progress != self._progress():
             return
@@ -152,11 +157,11 @@ class ModeCheck(Check):
             now, before = evaluation.statistics
             self.read([(now != before).any()], partial(self._compared, evaluation))
 
-    def _compared(self, evaluation: _Evaluation, has_changed: list[Any]) -> None:
+    def _compared(self, evaluation: _SuspectCalls, has_changed: list[Any]) -> None:
         if has_changed[0]:
             self._report(evaluation)
 
-    def _report(self, evaluation: _Evaluation) -> None:
+    def _report(self, evaluation: _SuspectCalls) -> None:
         if names := evaluation.norms:
             what = f"updates the statistics of {counted(len(names), 'batch norm layer')}"
         elif evaluation.calls >= _REPEATS * evaluation.batches and evaluation.loader_pass:
@@ -164,6 +169,9 @@ class ModeCheck(Check):
         else:
             names = evaluation.dropouts
             what = f"applies {counted(len(names), 'dropout layer')}"
+        if variables.is_result_unused(evaluation.stack):
+            self.engine.reporter.cannot_see(_UNUSED_RESULT)
+            return
         is_certain = bool(evaluation.norms or evaluation.loader_pass)
         finding = Finding(
             "train-mode-in-evaluation",
@@ -183,14 +191,14 @@ class ModeCheck(Check):
 
 
 def _is_learning(layer: nn.Module) -> bool:
-    """A momentum of None is a plain average, which `update_bn` uses to recompute statistics."""
+    """Whether it updates running statistics. `update_bn` recomputes them with no momentum."""
     mean = getattr(layer, "running_mean", None) if layer.training else None
     is_tracking = getattr(layer, "track_running_stats", False) and getattr(layer, "momentum", None)
     return bool(is_tracking) and isinstance(mean, Tensor) and is_plain(mean)
 
 
 def _dropping_layers(model: nn.Module) -> list[str]:
-    """A model with no dropout layers may keep the rates, and call F.dropout with them."""
+    """The active dropout layers, or else the layers that keep a rate for F.dropout."""
     layers = dict(model.named_modules())
     rates = {name: layer.p for name, layer in layers.items() if isinstance(layer, _DROPOUTS)}
     rates = rates or {name: vars(layer).get("dropout", 0) for name, layer in layers.items()}
@@ -199,22 +207,6 @@ def _dropping_layers(model: nn.Module) -> list[str]:
 
 
 def _holds_images(forward: Forward) -> bool:
-    """Unlike the noise that a generator is sampled from."""
+    """Whether the call's inputs look like images, and not like a generator's noise."""
     inputs = tensors_in((forward.args, forward.kwargs))
     return any(tensor.dim() >= 3 and tensor.shape[-1] > 1 for tensor in inputs)
-
-
-def _discards_output(stack: stacks.Stack) -> bool:
-    """Whether the call is made only for its effect, as when statistics are recalibrated."""
-    for code, offset in stack:
-        owner = owner_of(code.co_filename)
-        if owner == "sanitizer":
-            continue
-        after = next((each for each in dis.get_instructions(code) if each.offset > offset), None)
-        if after and (
-            after.opname == "POP_TOP" or ("STORE" in after.opname and after.argval == "_")
-        ):
-            return True
-        if owner != "runtime":  # torch's own frames only pass the output on
-            break
-    return False

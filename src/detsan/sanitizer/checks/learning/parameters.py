@@ -1,6 +1,5 @@
 """Parameters that get gradients, and that no optimizer holds."""
 
-import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,25 +12,25 @@ from torch.optim import Optimizer
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning.weights import (
-    Origins,
+from detsan.sanitizer.engine.check import Check, sampled
+from detsan.sanitizer.engine.events import Backward
+from detsan.sanitizer.recording import stacks, user_names
+from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.recording.weights import (
     Weight,
     checksums,
     name_modules,
+    owners_of,
     parameters_of,
     total_size,
     weights_of,
 )
-from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward
-from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.trees import tensors_in
 
 _STEPS_IN_A_ROW = 3
 _MAX_IDLE = 16  # optimizer steps that bring these weights no gradient
 _NEARLY_ALL = 0.98  # of a model's weights, as under prompt tuning
 _MAX_LAYERS = 256  # that are looked for in one list
-_FIXED_PART = re.compile(r"teacher|frozen|pretrained|\bema", re.IGNORECASE)
+_LAYER_WEIGHTS = 2  # a weight and a bias
 
 _HELP = {
     "unregistered": (
@@ -67,69 +66,80 @@ class _Loop:
     judged: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
     optimized: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)  # at any time
     suspects: _Suspects | None = None
-    epoch: int | None = None
-    steps: int = 0  # of optimizers, in this epoch
+    # For each model in which nothing was left out: the epoch, and what was outside the optimizers.
+    cleared: weakref.WeakKeyDictionary[nn.Module, object] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
 
 class ParameterCheck(Check):
-    def start(self) -> None:
-        self._is_following = False
+    """Looks for such weights in sampled steps, and follows them until they prove not to change."""
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         loop = self.engine.state.scratch(_Loop)
         loop.optimizers.add(optimizer)
-        loop.steps, loop.suspects = 0, None
+        loop.suspects = None
 
+    @sampled
     def before_backward(self, backward: Backward) -> None:
-        if self._is_following and (suspects := self.engine.state.scratch(_Loop).suspects):
+        if suspects := self.engine.state.scratch(_Loop).suspects:
             suspects.stamps = _gradient_stamps(suspects.weights)
 
+    @sampled
     def after_backward(self, backward: Backward) -> None:
-        if self._is_following and (suspects := self.engine.state.scratch(_Loop).suspects):
+        if suspects := self.engine.state.scratch(_Loop).suspects:
             suspects.has_new_gradients |= suspects.stamps != _gradient_stamps(suspects.weights)
+            self.keep_sampling(1)
 
+    @sampled
     def before_step(self, optimizer: Optimizer) -> None:
         state = self.engine.state
-        loop, current = state.scratch(_Loop), state.timeline.current
-        if current and current.epoch is not None and current.epoch != loop.epoch:
-            loop.epoch, loop.steps = current.epoch, 0
-        loop.steps += 1
-        if loop.suspects:
-            self._follow(loop, loop.suspects, optimizer)
-        elif loop.steps & (loop.steps - 1) == 0:  # at each doubling: layers get unfrozen later
-            loop.optimizers.add(optimizer)
-            loop.suspects = self._look(loop, optimizer)
-            self._is_following |= loop.suspects is not None
-
-    def _look(self, loop: _Loop, optimizer: Optimizer) -> _Suspects | None:
-        state = self.engine.state
+        loop = state.scratch(_Loop)
+        loop.optimizers.add(optimizer)
         held = {id(weight) for each in loop.optimizers for weight in parameters_of(each)}
-        models = list({id(model): model for model in state.calls.learning_modules()}.values())
-        for model in models:
-            hidden = list(_unregistered(model))
-            # Most models have nothing outside the optimizer, and this is the fast way to tell.
-            if not hidden and all(id(weight) in held for weight in model.parameters()):
-                loop.optimized.update(model.modules())
-                continue
-            own = [pair for pair in weights_of(model) if isinstance(pair[1], nn.Parameter)]
-            left = _left_out([*own, *hidden], held, loop)
-            if not left:
-                continue
-            known = {id(weight) for each in models for weight in each.parameters()}
-            others = [weight for weight in parameters_of(optimizer) if id(weight) not in known]
-            stepped = {weight.shape for weight in others if weight.grad is not None}
-            if not hidden and any(weight.shape in stepped for weight in left):
-                loop.judged.update(_owners(left))  # the optimizer steps master copies
-                continue
-            is_flattened = bool(stepped) and held.isdisjoint(id(tensor) for _, tensor in own)
-            has_orphans = any(weight.grad is None and weight.requires_grad for weight in others)
-            is_replaced = has_orphans and not is_flattened
-            kind, left = self._classify(left, hidden, is_replaced, loop)
-            if kind == "forgotten" and self._may_be_frozen(model, own, left):
-                kind = "frozen"
-            finding = _finding(kind, left, [weight for weight, _ in (*own, *hidden)], model)
-            return _Suspects(left, finding, stacks.capture())
-        return None
+        if loop.suspects:
+            self._follow(loop, loop.suspects, held)
+            return
+        for model in {id(model): model for model in state.calls.learning_modules()}.values():
+            if suspects := self._look(loop, model, optimizer, held):
+                loop.suspects = suspects
+                self.keep_sampling(1)
+                return
+
+    def _look(
+        self, loop: _Loop, model: nn.Module, optimizer: Optimizer, held: set[int]
+    ) -> _Suspects | None:
+        state = self.engine.state
+        weights = (weight for weight in model.parameters() if id(weight) not in held)
+        outside = [(id(weight), weight.requires_grad, weight.grad is None) for weight in weights]
+        seen = getattr(state.timeline.running_pass, "epoch", None), outside
+        if loop.cleared.get(model) == seen:  # the rest takes milliseconds
+            return None
+        hidden = list(_unregistered(model))
+        if not (hidden or outside):
+            loop.optimized.update(model.modules())
+        registered = [pair for pair in weights_of(model) if isinstance(pair[1], nn.Parameter)]
+        left = _left_out([*registered, *hidden], held, loop)
+        if not left:
+            if not hidden:
+                loop.cleared[model] = seen
+            return None
+        known = {id(w) for each in state.calls.learning_modules() for w in each.parameters()}
+        others = [weight for weight in parameters_of(optimizer) if id(weight) not in known]
+        stepped = {weight.shape for weight in others if weight.grad is not None}
+        if not hidden and any(weight.shape in stepped for weight in left):
+            loop.judged.update(owners_of(left))  # the optimizer steps master copies
+            return None
+        is_flattened = bool(stepped) and held.isdisjoint(id(tensor) for _, tensor in registered)
+        has_orphans = any(weight.grad is None and weight.requires_grad for weight in others)
+        kind, left = self._classify(left, hidden, has_orphans and not is_flattened, loop)
+        optimized = [weight for weight, tensor in registered if id(tensor) in held]
+        if (kind == "forgotten" and self._may_be_frozen(model, registered, left)) or (
+            kind in ("forgotten", "unregistered") and _is_second_network(left, optimized)
+        ):
+            kind = "frozen"
+        finding = _finding(kind, left, [weight for weight, _ in (*registered, *hidden)], model)
+        return _Suspects(left, finding, stacks.capture())
 
     def _classify(
         self,
@@ -139,13 +149,12 @@ class ParameterCheck(Check):
         loop: _Loop,
     ) -> tuple[str, list[Weight]]:
         """The cause, and the weights that it explains. "frozen" is what may be on purpose."""
-        loaded = self.engine.state.scratch(Origins).loaded
+        loaded = self.engine.origins.loaded
         active = [weight for weight in left if getattr(weight.owner(), "training", False)]
         random = [
             weight
             for weight in active
             if not (weight.owner() in loaded or weight.owner() in loop.optimized)
-            and not _FIXED_PART.search(weight.key)
         ]
         unregistered = {weight for weight, _ in hidden}
         if found := [weight for weight in random if weight in unregistered]:
@@ -159,28 +168,26 @@ class ParameterCheck(Check):
         return "frozen", left
 
     def _may_be_frozen(
-        self, model: nn.Module, own: list[tuple[Weight, Tensor]], left: list[Weight]
+        self, model: nn.Module, weights: list[tuple[Weight, Tensor]], left: list[Weight]
     ) -> bool:
-        """Freezing on purpose begins at the input, or spares only a few added weights."""
+        """Whether it looks intended: it begins at the input, or spares only a few added weights."""
         calls = self.engine.state.calls.learning
         inputs = [call.inputs.tree for call in calls if call.module() is model]
         if len(inputs) < len(calls) and any(t.requires_grad for t in tensors_in(inputs)):
             return False  # it takes another module's output, as a head does
-        first = next((weight for weight, tensor in own if tensor.grad is not None), None)
-        return first in left or total_size(left) > _NEARLY_ALL * total_size(w for w, _ in own)
+        first = next((weight for weight, tensor in weights if tensor.grad is not None), None)
+        return first in left or total_size(left) > _NEARLY_ALL * total_size(w for w, _ in weights)
 
-    def _follow(self, loop: _Loop, suspects: _Suspects, optimizer: Optimizer) -> None:
+    def _follow(self, loop: _Loop, suspects: _Suspects, held: set[int]) -> None:
         """Go on while gradients arrive, no optimizer takes the weights, and they do not change."""
-        loop.optimizers.add(optimizer)
         if not suspects.has_new_gradients:
             suspects.idle += 1
             if suspects.idle > _MAX_IDLE:  # their gradients are left over from an earlier stage
                 self._close(loop, suspects)
             return
-        held = {id(weight) for each in loop.optimizers for weight in parameters_of(each)}
         tensors = [weight.tensor for weight in suspects.weights]
         if any(tensor is None or id(tensor) in held for tensor in tensors):
-            loop.suspects, self._is_following = None, False
+            loop.suspects = None
             return
         suspects.has_new_gradients = False
         present = [tensor for tensor in tensors if tensor is not None]
@@ -198,13 +205,13 @@ class ParameterCheck(Check):
             self._close(loop, suspects)
 
     def _close(self, loop: _Loop, suspects: _Suspects) -> None:
-        loop.judged.update(_owners(suspects.weights))
-        loop.suspects, self._is_following = None, False
+        loop.judged.update(owners_of(suspects.weights))
+        loop.suspects = None
 
 
 def _left_out(pairs: list[tuple[Weight, Tensor]], held: set[int], loop: _Loop) -> list[Weight]:
     outside = [(weight, tensor) for weight, tensor in pairs if id(tensor) not in held]
-    loop.frozen.update(_owners([weight for weight, tensor in outside if not tensor.requires_grad]))
+    loop.frozen.update(owners_of(weight for weight, tensor in outside if not tensor.requires_grad))
     return [
         weight
         for weight, tensor in outside
@@ -235,8 +242,10 @@ def _layers_in(container: Any, path: str, depth: int) -> Iterator[tuple[str, nn.
             yield from _layers_in(item, f"{path}.{key}", 1)
 
 
-def _owners(weights: list[Weight]) -> list[nn.Module]:
-    return [owner for weight in weights if (owner := weight.owner()) is not None]
+def _is_second_network(left: list[Weight], optimized: list[Weight]) -> bool:
+    """Whether they repeat the optimized layers from the input on, as a teacher's do."""
+    shapes = [weight.shape for weight in left]
+    return len(left) > _LAYER_WEIGHTS and shapes == [w.shape for w in optimized[: len(left)]]
 
 
 def _gradient_stamps(weights: list[Weight]) -> list[tuple[int, int] | None]:
@@ -253,6 +262,7 @@ def _finding(kind: str, left: list[Weight], weights: list[Weight], model: nn.Mod
         "parameter-not-optimized",
         f"{total_size(left):,} weights in {part} get gradients, and no optimizer holds them",
         "note" if kind == "frozen" else "warning",
+        "likely" if all(map(user_names.suggests_frozen, keys)) else "proven",
         help=_HELP[kind],
         evidence={"parameters": keys},
     )

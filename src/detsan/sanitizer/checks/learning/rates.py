@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from detsan.findings import Finding
-from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.check import Check, sampled
 from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.recording import stacks
 
@@ -34,25 +34,26 @@ _SHORT_RUN = "Shorten the warm-up, or train for longer."
 class _History:
     """The largest learning rate of one optimizer."""
 
+    first_epoch: int | None
+    seen_at: int  # the loop's step at which the rate was last read
     steps: int = 0
     rate: float = 0.0
     peak: float = 0.0
     lead: int = 0  # the group that had the largest rate when we last compared them
     floor: float = math.inf  # a rate that falls, but not to this, needs no closer look
-    base: float = 0.0  # the rate that its scheduler starts from
+    base: float = 0.0  # the learning rate that its scheduler starts from
     is_rising: bool = False
     has_risen: bool = False
-    first_epoch: int | None = None
     low_since: int = 0  # a step, or 0 if the rate is not low
     fell_in_first_epoch: bool = False
     tiny_since: int = 0
     is_reported: bool = False
-    stack: stacks.Stack = field(default_factory=list)
+    is_steady: bool = False
+    stack: stacks.Stack = field(default_factory=stacks.capture)
 
     def add(self, rate: float) -> None:
         if self.is_rising and rate < self.rate / 2:  # a search for the best rate has ended
-            self.steps, self.peak = 0, 0.0
-        self.steps += 1
+            self.steps, self.peak = 1, 0.0
         self.is_rising = self.steps > 1 and rate > self.rate
         self.has_risen |= self.is_rising
         self.rate, self.peak = rate, max(self.peak, rate)
@@ -71,30 +72,37 @@ class _History:
 
 
 class LearningRateCheck(Check):
-    def start(self) -> None:
+    """Reads the learning rate in sampled steps, and at every step while it rises or is low.
+
+    Sampled steps alone could all fall on the low points of a cyclic schedule.
+    """
+
+    def init_state(self) -> None:
         self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = (
             weakref.WeakKeyDictionary()
         )
         self._latest: _History | None = None
 
+    @sampled
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.resume_hooks(self.after_step)
+
     def after_step(self, optimizer: Optimizer) -> None:
-        history, groups = self._histories.get(optimizer), optimizer.param_groups
+        state, groups = self.engine.state, optimizer.param_groups
+        history, step = self._histories.get(optimizer), state.timeline.steps
         if history is None:
-            history = self._latest = self._histories[optimizer] = _History(stack=stacks.capture())
-            history.first_epoch = self._epoch()
-        elif history.lead < len(groups):
-            rate = groups[history.lead].get("lr")
-            if isinstance(rate, float) and history.floor < rate <= history.rate:
-                history.steps += 1
-                history.rate, history.is_rising = rate, False
-                return  # nearly every step leaves here
-        if not history.is_reported:
+            history = self._latest = self._histories[optimizer] = _History(self._epoch(), step)
+        history.steps, history.seen_at = history.steps + max(step - history.seen_at, 1), step
+        rate = groups[history.lead].get("lr") if history.lead < len(groups) else None
+        if isinstance(rate, float) and history.floor < rate <= history.rate:
+            history.rate, history.is_rising, history.is_steady = rate, False, True
+        elif not history.is_reported:
+            history.is_steady = False
             self._examine(history, groups)
+        if all(each.is_steady or each.is_reported for each in self._histories.values()):
+            self.pause_hooks(self.after_step)
 
     def on_failure(self, failure: Failure) -> None:
-        self._latest = None
-
-    def on_fork(self) -> None:
         self._latest = None
 
     def finish(self) -> None:

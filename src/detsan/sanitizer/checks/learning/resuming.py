@@ -1,12 +1,8 @@
-"""Runs that go on from a checkpoint, and leave a part of it behind.
-
-Fine-tuning reads the same files. What tells a resumed run from it is the loop's own epoch or step
-counter, which stands where the checkpoint ended.
-"""
+"""Runs that resume from a checkpoint, and leave a part of it behind."""
 
 import math
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,18 +11,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from detsan.findings import Finding
+from detsan.findings import Certainty, Finding
+from detsan.findings.wording import listed
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning import checkpoints, variables
-from detsan.sanitizer.checks.learning.checkpoints import (
+from detsan.sanitizer.engine.check import Check, sampled
+from detsan.sanitizer.engine.events import Backward
+from detsan.sanitizer.recording import user_names, variables
+from detsan.sanitizer.recording.checkpoints import (
     Checkpoint,
     Probe,
     SavedOptimizer,
     SavedScheduler,
+    Table,
+    last_key,
 )
-from detsan.sanitizer.checks.learning.weights import is_plain, listed
-from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward
+from detsan.sanitizer.recording.weights import is_plain
 from detsan.sanitizer.runtime.patches import Function
 
 _MAX_FILES = 4
@@ -39,59 +38,59 @@ _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur"
 @dataclass
 class _Resume:
     checkpoint: Checkpoint
-    position: str  # such as "epoch 12"
-    lost_averages: list[str] = field(default_factory=list)  # their paths in the file
+    position: str | None  # such as "epoch 12"; None if the run may as well be fine-tuning
+    certainty: Certainty = "proven"
+    # The copies of the weights that the loop lacks, and whether names call each an average.
+    lost_copies: dict[str, bool] = field(default_factory=dict)
 
 
 class ResumeCheck(Check):
+    """Compares a new optimizer, its scheduler and averaged weights with the file just read.
+
+    Fine-tuning reads the same files. A resumed run differs from it in that its loop begins to
+    count where the checkpoint ended.
+    """
+
     def start(self) -> None:
         self._files: deque[Checkpoint] = deque(maxlen=_MAX_FILES)  # read since the last step
-        self._resumes: list[_Resume] = []
-        self._restored = 0  # optimizers, since the first of those files
+        self._resumes: deque[_Resume] = deque(maxlen=_MAX_FILES)
+        self._earlier_loads = 0  # of optimizers, before the first of those files
         self._fresh: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # built, and not yet stepped
         self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
-        patches = self.engine.patches
-        checkpoints.watch_files(self.engine, self._file_read)
-        patches.wrap(Optimizer, "load_state_dict", self._counting)
         for kind in lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau:
-            patches.wrap(kind, "__init__", self._listing)
+            self.engine.patches.wrap(kind, "__init__", self._listing)
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if not self._files:
+            self._earlier_loads = self.engine.origins.optimizer_loads
+        self._files.append(checkpoint)
+        self.keep_sampling(1)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._fresh.add(optimizer)
 
+    @sampled
     def before_backward(self, backward: Backward) -> None:
         while self._files:
             checkpoint = self._files.popleft()
-            if self._fresh and (position := _shared_position(checkpoint)):
-                resume = _Resume(checkpoint, position)
-                self._resumes = [*self._resumes[-_MAX_FILES:], resume]
-                self._look_for_averages(resume)
+            if self._fresh and (resume := _as_resume(checkpoint)):
+                self._resumes.append(resume)
+                self._look_for_copies(resume)
 
+    @sampled
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self._resumes:
-            if self._fresh:
-                self._fresh.discard(optimizer)
-            return
-        resumes, self._resumes = self._resumes, []
-        if optimizer in self._fresh:
-            self._fresh.discard(optimizer)
-            for resume in resumes:
-                if finding := self._judge(resume, optimizer):
-                    self.engine.report(finding, resume.checkpoint.stack)
-                    return
-
-    def _file_read(self, checkpoint: Checkpoint) -> None:
-        if not self._files:
-            self._restored = 0
-        self._files.append(checkpoint)
-
-    def _counting(self, original: Function) -> Function:
-        def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self._restored += 1
-            return result
-
-        return internals.hide_from_compiler(load_state_dict, with_callees=False)
+        resumes = list(self._resumes) if optimizer in self._fresh else []
+        self._resumes.clear()
+        self._fresh.discard(optimizer)
+        for resume in resumes:
+            finding, checkpoint = self._judge(resume, optimizer), resume.checkpoint
+            if finding and resume.position:
+                self.engine.report(finding, checkpoint.stack)
+                return
+            if finding:
+                self.engine.reporter.cannot_see(
+                    f"whether the run resumes from {checkpoint.name}, or only fine-tunes it"
+                )
 
     def _listing(self, original: Function) -> Function:
         def build(scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -101,14 +100,20 @@ class ResumeCheck(Check):
 
         return internals.hide_from_compiler(build, with_callees=False)
 
-    def _look_for_averages(self, resume: _Resume) -> None:
+    def _look_for_copies(self, resume: _Resume) -> None:
         """Compare the file's averaged weights with the loop's, by value: any code may copy them."""
-        for table in resume.checkpoint.tables:
-            if table.is_averaged and (probe := table.probe):
-                tensors = [t for t in _averaged_tensors() if is_plain(t) and t.shape == probe.shape]
-                if 0 < len(tensors) <= _MAX_CANDIDATES:
-                    then = partial(_compare_averages, resume, table.path, probe)
-                    self.read(list(map(Probe.sample, tensors)), then)
+        tables = resume.checkpoint.tables
+        for table in tables:
+            if (probe := table.probe) is None:
+                continue
+            named = _averaged_tensors() if _is_average(table) else ()
+            tensors = [t for t in named if is_plain(t) and t.shape == probe.shape]
+            others = None
+            if not tensors and (others := _other_copies(table, tables)):
+                tensors = _first_weights(probe.shape)
+            if len(others or ()) < len(tensors) <= _MAX_CANDIDATES:
+                then = partial(_compare_copies, resume, table.path, probe, others)
+                self.read(list(map(Probe.sample, tensors)), then)
 
     def _judge(self, resume: _Resume, optimizer: Optimizer) -> Finding | None:
         checkpoint, lost, notes = resume.checkpoint, {}, []
@@ -117,25 +122,30 @@ class ResumeCheck(Check):
             return None  # another stage of training, with other parameters or another algorithm
         rate = optimizer.param_groups[0].get("lr")
         has_same_rate = saved is not None and _are_equal(saved.settings.get("lr"), rate)
-        is_restored = bool(optimizer.state) or self._restored >= len(checkpoint.optimizers)
+        loads = self.engine.origins.optimizer_loads - self._earlier_loads
+        is_restored = bool(optimizer.state) or loads >= len(checkpoint.optimizers)
         if saved and saved.has_state and not is_restored:
             lost["optimizer"] = saved.path
         if scheduler := self._lost_scheduler(checkpoint, optimizer, has_same_rate):
             lost["scheduler"] = scheduler.path
-        if resume.lost_averages:
-            lost["ema"] = resume.lost_averages[0]
+        is_harmful = bool(lost) or any(resume.lost_copies.values())
+        is_harmful &= not (saved and _has_new_base_rate(saved, optimizer))
+        if copies := resume.lost_copies:
+            lost["ema"] = max(copies, key=copies.__getitem__)
         if not lost:
             return None
         if saved and not has_same_rate and isinstance(rate, float) and saved.settings.get("lr"):
             notes.append(
                 f"The learning rate was {saved.settings['lr']:.3g}, and is now {rate:.3g}."
             )
-        parts = listed([{"ema": "averaged weights"}.get(part, f"{part} state") for part in lost])
+        weights = "averaged weights" if any(copies.values()) else "second copy of the weights"
+        parts = listed([weights if part == "ema" else f"{part} state" for part in lost])
         calls = (f"{part}.load_state_dict(checkpoint{path})" for part, path in lost.items())
         return Finding(
             "resume-incomplete",
-            f"the run goes on from {checkpoint.name} at {resume.position}, without its {parts}",
-            "note" if saved and _has_new_base_rate(saved, optimizer) else "warning",
+            f"the run resumes from {checkpoint.name} at {resume.position}, without its {parts}",
+            "warning" if is_harmful else "note",
+            resume.certainty,
             help=f"Before the first step, call {listed(list(calls))}.",
             notes=tuple(notes),
         )
@@ -161,45 +171,72 @@ class ResumeCheck(Check):
         return None
 
 
-def _shared_position(checkpoint: Checkpoint) -> str | None:
-    """The epoch or the step at which the checkpoint ended, if the loop is there now."""
-    has_averages = any(table.is_averaged for table in checkpoint.tables)
-    if not (checkpoint.optimizers or checkpoint.schedulers or has_averages):
+def _as_resume(checkpoint: Checkpoint) -> _Resume | None:
+    """Find where the loop resumes from this file. Return None if it clearly does not."""
+    tables = checkpoint.tables
+    has_copies = any(_is_average(table) or _other_copies(table, tables) for table in tables)
+    if not (checkpoint.optimizers or checkpoint.schedulers or has_copies):
         return None
     scheduled = {int(each.numbers.get("last_epoch", 0)) for each in checkpoint.schedulers}
+    by_unit: defaultdict[str | None, set[int]] = defaultdict(set)
+    for path, number in checkpoint.integers.items():
+        by_unit[user_names.unit_of(last_key(path))].add(number)
+    disagreeing = None  # the unit whose named counter is not where the checkpoint ended
     for unit in "epoch", "step":
-        saved, live = checkpoint.counters.get(unit, scheduled), _counters(unit)
-        if not (saved and live):
-            continue
-        # A loop over epochs from 0 is a new run. A step of 0 may be just the number of the batch.
-        now = min(live) if unit == "epoch" else max(live)
-        if now >= _FIRST_CERTAIN and not saved.isdisjoint({now, now - 1}):
-            return f"{unit} {now}"
-        if unit in checkpoint.counters:
-            return None
-    return None
+        if live := _named_counters(unit):
+            # A loop over epochs from 0 is a new run. A step of 0 may be the number of the batch.
+            now = min(live) if unit == "epoch" else max(live)
+            if _continues(now, by_unit[unit] or scheduled):
+                return _Resume(checkpoint, f"{unit} {now}")
+            if by_unit[unit]:
+                disagreeing = unit
+                break
+    saved = {*checkpoint.integers.values(), *scheduled}
+    for name, now in variables.loop_counters(since=checkpoint.stack):
+        if _continues(now, saved):
+            position = f"{user_names.current_unit_of(name) or name + ' ='} {now}"
+            return _Resume(checkpoint, None if disagreeing == "epoch" else position, "likely")
+    # The loop may count in a way that we cannot follow, as with `now = first + offset`.
+    saved = by_unit["epoch"] | by_unit["step"] or saved
+    integers = (n for scope in variables.scopes() for n in scope.values() if type(n) is int)
+    is_unclear = not disagreeing and any(_continues(number, saved) for number in integers)
+    return _Resume(checkpoint, None) if is_unclear else None
 
 
-def _counters(unit: str) -> list[int]:
-    """The values of the innermost variables that count this unit."""
+def _continues(now: int, saved: set[int]) -> bool:
+    return now >= _FIRST_CERTAIN and not saved.isdisjoint({now, now - 1})
+
+
+def _named_counters(unit: str) -> list[int]:
+    """The values of the innermost variables whose names say that they count this unit."""
     for scope in variables.scopes():
         found = {
             name: value
             for name, value in scope.items()
-            if type(value) is int
-            and checkpoints.unit_of(name.rpartition(".")[2]) == unit
-            and "last_" not in name  # a scheduler's own count, or where the run will end
+            if type(value) is int and user_names.current_unit_of(name.rpartition(".")[2]) == unit
         }
         if values := [v for name, v in found.items() if "." not in name] or list(found.values()):
             return values
     return []
 
 
+def _is_average(table: Table) -> bool:
+    return any(map(user_names.suggests_average, table.path.split('"')[1::2]))
+
+
+def _other_copies(table: Table, tables: list[Table]) -> list[Probe]:
+    """The probes of the file's other state dicts of the same network."""
+    shapes = list(table.shapes.values())
+    copies = (each for each in tables if each is not table and list(each.shapes.values()) == shapes)
+    return [each.probe for each in copies if each.probe]
+
+
 def _averaged_tensors() -> Iterator[Tensor]:
+    """The tensors in the variables whose names say that they hold averaged weights."""
     seen: set[int] = set()
     for scope in variables.scopes():
         for name, value in scope.items():
-            if checkpoints.AVERAGED.search(name):
+            if user_names.suggests_average(name):
                 yield from _tensors_in(value, seen, 0)
 
 
@@ -218,10 +255,23 @@ def _tensors_in(value: Any, seen: set[int], depth: int) -> Iterator[Tensor]:
             yield from _tensors_in(item, seen, depth + 1)
 
 
-def _compare_averages(resume: _Resume, path: str, probe: Probe, samples: list[Any]) -> None:
+def _first_weights(shape: tuple[int, ...]) -> list[Tensor]:
+    """The first matrix or kernel of each of the script's networks that begins with this shape."""
+    values = (value for scope in variables.scopes() for value in scope.values())
+    models = [value for value in values if issubclass(type(value), nn.Module)]
+    kernels = ((w for w in model.parameters() if is_plain(w) and w.dim() > 1) for model in models)
+    firsts = (next(each, None) for each in kernels)
+    return list({id(w): w for w in firsts if w is not None and w.shape == shape}.values())
+
+
+def _compare_copies(
+    resume: _Resume, path: str, probe: Probe, others: list[Probe] | None, samples: list[Any]
+) -> None:
+    """Note a copy that no sample has. If given, one of the file's `others` must be among them."""
     # Averaged and plain weights may be close, so a restored copy must be exact.
-    if not any(sample.tolist() == probe.values for sample in samples):
-        resume.lost_averages.append(path)
+    live = [sample.tolist() for sample in samples]
+    if probe.values not in live and (others is None or any(each.values in live for each in others)):
+        resume.lost_copies[path] = others is None
 
 
 def _fits(saved: SavedOptimizer, optimizer: Optimizer) -> bool:

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.learning.weights import checksums, is_plain, parameters_of
-from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.check import Check, sampled
 from detsan.sanitizer.engine.events import Backward, Failure
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.weights import checksums, is_plain, parameters_of
 from detsan.sanitizer.runtime.patches import Function
 
 _WEIGHTS_COMPARED = 4
@@ -28,9 +28,9 @@ _EPOCHS = 2  # one pass without steps may be for gradient statistics, as in prun
 class _Idle:
     """The backward passes since an optimizer last stepped."""
 
+    first_pass: int
     passes: int = 0
-    epoch: int | None = None
-    epochs_ended: int = 0
+    epochs: set[int | None] = field(default_factory=set)  # in which they ran
     was_cleared: bool = False  # gradients were thrown away, and so are not being accumulated
     sums: list[int] | None = None
     unchanged: int = 0  # passes, since the first checksums
@@ -38,68 +38,76 @@ class _Idle:
     stack: stacks.Stack = field(default_factory=list)
     is_over: bool = False
 
+    @property
+    def epochs_ended(self) -> int:
+        return max(len(self.epochs) - 1, 0)
+
 
 class SteppingCheck(Check):
-    def start(self) -> None:
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    """Compares checksums of the weights while no optimizer steps between two sampled steps."""
+
+    def init_state(self) -> None:
         self._idle: _Idle | None = None
         self._has_stepped = False  # since the latest optimizer was built
-        self._follows_step = False  # no backward pass has come since the latest step
+        self._scaler_steps = self._steps_seen = 0
+
+    def start(self) -> None:
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-        self.engine.patches.wrap(scaler, "step", self._noting)
+        self.engine.patches.wrap(scaler, "step", self._counting)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
+        self._note_steps()
         self._idle, self._has_stepped = None, False
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._idle, self._has_stepped, self._follows_step = None, True, True
-
+    @sampled
     def before_backward(self, backward: Backward) -> None:
-        if self._follows_step:  # nearly every pass leaves here
-            self._follows_step = False
+        state, passes = self.engine.state, self.engine.states.totals.steps
+        if self._note_steps() or not any(call.is_training for call in state.calls.learning):
             return
-        state = self.engine.state
-        idle = self._idle = self._idle or _Idle()
-        if idle.is_over or not any(call.is_training for call in state.calls.learning):
-            return
-        idle.passes += 1
-        epoch = state.timeline.current.epoch if state.timeline.current else None
-        is_new_epoch = epoch is not None and idle.epoch not in (None, epoch)
-        idle.epochs_ended += is_new_epoch
-        idle.epoch = idle.epoch if epoch is None else epoch
+        idle = self._idle = self._idle or _Idle(passes)
+        idle.passes = passes - idle.first_pass + 1
+        if running := state.timeline.running_pass:
+            idle.epochs.add(running.epoch)
         # Once an optimizer has stepped, a few passes without a step are accumulation.
-        if self._has_stepped and not idle.epochs_ended and idle.passes < _MAX_ACCUMULATED:
-            return
-        if is_new_epoch or idle.passes & (idle.passes - 1) == 0:
+        is_usual = self._has_stepped and not idle.epochs_ended and idle.passes < _MAX_ACCUMULATED
+        if not (is_usual or idle.is_over):
             self._compare_weights(idle, backward.stack)
 
     def on_failure(self, failure: Failure) -> None:
         self._idle = None
 
-    def on_fork(self) -> None:
-        self._idle = None
-
     def finish(self) -> None:
-        idle, current = self._idle, self.engine.state.timeline.current
+        self._note_steps()
+        idle, timeline = self._idle, self.engine.state.timeline
         is_cut_short = self.engine.settings.scratch or self.engine.stopper.cause
         if idle is None or idle.is_over or self._has_stepped or is_cut_short:
             return
-        has_ended_epoch = idle.epochs_ended or (current is not None and current.exhausted)
-        if idle.unchanged >= _MIN_PASSES and (has_ended_epoch or self._is_discarding(idle)):
+        has_ended_epoch = idle.epochs_ended or timeline.current is not timeline.running_pass
+        is_discarding = idle.was_cleared and idle.passes >= 2 * _MIN_PASSES
+        if idle.unchanged >= _MIN_PASSES and (has_ended_epoch or is_discarding):
             self._report(idle)
 
-    def _noting(self, original: Function) -> Function:
-        """A step that GradScaler skips is no forgotten step."""
+    def _counting(self, original: Function) -> Function:
+        """Count GradScaler's steps: one that it skips is not forgotten."""
 
         def step(*args: Any, **kwargs: Any) -> Any:
-            self._idle, self._has_stepped, self._follows_step = None, True, True
+            self._scaler_steps += 1
             return original(*args, **kwargs)
 
         return internals.hide_from_compiler(step, with_callees=False)
 
+    def _note_steps(self) -> bool:
+        """Return whether an optimizer has stepped since the last call, and if so start again."""
+        steps = self.engine.states.totals.optimizer_steps + self._scaler_steps
+        if steps == self._steps_seen:
+            return False
+        self._idle, self._has_stepped, self._steps_seen = None, True, steps
+        return True
+
     def _compare_weights(self, idle: _Idle, stack: stacks.Stack) -> None:
-        """The weights may change all the same: by hand, or in a compiled step."""
+        """Read their checksums, since they may change by hand or in a compiled step."""
         weights = self._trainable()
         if not weights:
             return
@@ -118,9 +126,6 @@ class SteppingCheck(Check):
         is_accumulating = not idle.was_cleared and idle.passes < _MAX_ACCUMULATED
         if is_long and idle.unchanged >= _MIN_PASSES and not (is_accumulating or idle.is_over):
             self._report(idle)
-
-    def _is_discarding(self, idle: _Idle) -> bool:
-        return idle.was_cleared and idle.passes >= 2 * _MIN_PASSES
 
     def _trainable(self) -> list[Tensor]:
         """The optimizers' weights in the models of this step."""

@@ -17,7 +17,6 @@ from typing import Any
 from detsan.files import write_atomically
 from detsan.findings import Finding, Severity
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.ranks.state import (
     Collective,
     RankState,
@@ -25,8 +24,8 @@ from detsan.sanitizer.checks.ranks.state import (
     latest,
     read_states,
 )
-from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward, Failure
+from detsan.sanitizer.engine.check import Check, sampled
+from detsan.sanitizer.engine.events import Backward, Failure, Served
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo
@@ -40,21 +39,22 @@ _RANKS_SHOWN = 8
 
 
 class RankCheck(Check):
-    def start(self) -> None:
+    """Reports ranks that run different collectives, and so hang."""
+
+    def init_state(self) -> None:
         self._folder: Path | None = None
         self._groups: dict[str, list[int]] = {}
         self._done = threading.Event()
         self._published: tuple[Any, float] = (None, 0.0)
         self._started = time.time()
-        self._batches = 0
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        self._batches += 1
+    @sampled
+    def on_served(self, served: Served) -> None:
         self._start_if_distributed()
 
+    @sampled
     def before_backward(self, backward: Backward) -> None:
-        if not self.engine.state.timeline.steps:
-            self._start_if_distributed()
+        self._start_if_distributed()
 
     def _start_if_distributed(self) -> None:
         if self._folder or internals.world_size() == 1:
@@ -94,16 +94,14 @@ class RankCheck(Check):
                     f"whether the ranks run the same collectives ({reason})"
                 )
 
-    def on_fork(self) -> None:
-        self.start()
-
     def _watch(self, captures: internals.Captures) -> None:
         last_progress, last_position, since = None, None, time.monotonic()
         while not self._done.wait(_POLL_S):
             with self.engine.shield(), captures.postponed() as is_safe:
                 if not is_safe:
                     continue
-                position = self._batches, self.engine.states.latest.timeline.steps
+                states = self.engine.states
+                position = states.totals.batches, states.latest.timeline.steps
                 progress, waiting = _read_progress(position, is_moving=position != last_position)
                 last_position = position
                 if progress != last_progress:
@@ -140,10 +138,10 @@ class RankCheck(Check):
         return mismatch is not None
 
     def _note_wait(self, states: list[RankState]) -> None:
-        own = next((state for state in states if state.rank == self._rank), None)
-        if own and own.waiting_in:
-            message = f"rank {own.rank} has waited {_LONG_WAIT_S:.0f} s in {own.waiting_in.name}"
-            self._report(message, "note", own, states)
+        this = next((state for state in states if state.rank == self._rank), None)
+        if this and this.waiting_in:
+            message = f"rank {this.rank} has waited {_LONG_WAIT_S:.0f} s in {this.waiting_in.name}"
+            self._report(message, "note", this, states)
 
     def _report(
         self, message: str, severity: Severity, first: RankState, states: list[RankState]
@@ -208,7 +206,7 @@ def _read_progress(position: tuple[int, int], is_moving: bool) -> tuple[Any, boo
 def _brief(state: RankState) -> dict[str, Any]:
     return {
         "rank": state.rank,
-        "location": state.place and state.place.nearby().to_dict(),
+        "location": state.place and asdict(state.place.nearby()),
         "step": state.step,
         "backward_passes": state.backward_passes,
     }

@@ -106,29 +106,29 @@ def find_mismatch(states: Sequence[RankState]) -> Mismatch | None:
 
 def _different(one: RankState, other: RankState) -> Iterator[str]:
     theirs = {(each.channel, each.number): each for each in other.collectives}
-    for own in one.collectives:
-        counterpart = theirs.get((own.channel, own.number))
+    for call in one.collectives:
+        counterpart = theirs.get((call.channel, call.number))
         if (
             counterpart
-            and other.rank in one.groups.get(own.group, ())
-            and str(own) != str(counterpart)
+            and other.rank in one.groups.get(call.group, ())
+            and str(call) != str(counterpart)
         ):
-            yield f"rank {one.rank} calls {own} where rank {other.rank} calls {counterpart}"
+            yield f"rank {one.rank} calls {call} where rank {other.rank} calls {counterpart}"
 
 
 def _ended_early(one: RankState, other: RankState) -> Iterator[str]:
     if other.has_left:
-        for own in _lacking_in(other, one, one.collectives):
-            yield f"rank {one.rank} calls {own}, but rank {other.rank} has finished without it"
+        for call in _lacking_in(other, one, one.collectives):
+            yield f"rank {one.rank} calls {call}, but rank {other.rank} has finished without it"
 
 
 def _deadlocked(one: RankState, other: RankState) -> Iterator[str]:
     """Deadlocks in which each rank waits in a group that the other has not reached."""
     if one.waiting_in and other.waiting_in and one.waiting_in.channel != other.waiting_in.channel:
-        for own in _lacking_in(other, one, [one.waiting_in]):
+        for call in _lacking_in(other, one, [one.waiting_in]):
             for theirs in _lacking_in(one, other, [other.waiting_in]):
                 yield (
-                    f"rank {one.rank} waits in {own} and rank {other.rank} in {theirs}, "
+                    f"rank {one.rank} waits in {call} and rank {other.rank} in {theirs}, "
                     "in different groups and each for the other"
                 )
 
@@ -138,8 +138,8 @@ def _lacking_in(
 ) -> Iterator[Collective]:
     """Those of `collectives` that the other rank takes part in, and is known not to have called."""
     reached = {each.channel: each.number for each in other.collectives}
-    for own in collectives:
-        is_known = own.channel in reached or own.backend not in other.truncated
-        is_member = other.rank in one.groups.get(own.group, ())
-        if is_known and is_member and own.number > reached.get(own.channel, 0):
-            yield own
+    for call in collectives:
+        is_known = call.channel in reached or call.backend not in other.truncated
+        is_member = other.rank in one.groups.get(call.group, ())
+        if is_known and is_member and call.number > reached.get(call.channel, 0):
+            yield call

@@ -15,6 +15,7 @@ from detsan.crashlogs.signatures.processes import UNEQUAL_USE
 from detsan.crashlogs.unused import PHRASE, listed_in
 from detsan.files import write_atomically
 from detsan.findings import Finding
+from detsan.findings.wording import listed
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.ranks.state import read_states
@@ -28,6 +29,8 @@ _NAMES_SHOWN = 6
 
 
 class UnusedParameterCheck(Check):
+    """Replaces DDP's error about an unfinished reduction with its cause."""
+
     def start(self) -> None:
         self._unused: list[str] = []
         self._started = time.time()
@@ -41,35 +44,35 @@ class UnusedParameterCheck(Check):
             return None
         return replace(symptom, finding=self._compare(unused), attribute=Attribution)
 
-    def _compare(self, own: list[str]) -> Finding:
-        timeline = self.engine.state.timeline
-        peers = self._ask_peers(own)
-        shared = [name for name in own if all(name in unused for unused in peers.values())]
+    def _compare(self, here: list[str]) -> Finding:
+        timeline, names = self.engine.state.timeline, listed(here, _NAMES_SHOWN)
+        peers = self._ask_peers(here)
+        shared = [name for name in here if all(name in unused for unused in peers.values())]
         is_known = not shared or len(peers) == internals.world_size() - 1
         # With no answer, parameters that had gradients in earlier steps depend on the batch.
         if shared and (is_known or timeline.steps <= 1):
             finding = Finding(
                 "parameter-unused",
-                f"no rank's loss uses {_listed(shared)}, so DDP waits for a gradient",
+                f"no rank's loss uses {listed(shared, _NAMES_SHOWN)}, so DDP waits for a gradient",
                 evidence={"parameters": shared},
             )
         else:
             finding = Finding(
                 "rank-divergence",
-                f"rank {timeline.rank()} got no gradient for {_listed(own)}, but another rank did",
+                f"rank {timeline.rank()} got no gradient for {names}, but another rank did",
                 help=UNEQUAL_USE.help,
-                evidence={"parameters": own},
+                evidence={"parameters": here},
             )
         return finding if is_known else replace(finding, certainty="likely")
 
-    def _ask_peers(self, own: list[str]) -> dict[int, list[str]]:
+    def _ask_peers(self, here: list[str]) -> dict[int, list[str]]:
         """The unused parameters of each other rank that answers in time."""
         if self.engine.journal is None:
             return {}
         folder = self.engine.journal.folder.live / "ranks" / internals.job_name()
         rank, world = self.engine.state.timeline.rank(), internals.world_size()
         with suppress(OSError):
-            write_atomically(folder / f"{rank}.unused", json.dumps(own))
+            write_atomically(folder / f"{rank}.unused", json.dumps(here))
         deadline = time.monotonic() + _WAIT_FOR_PEERS_S
         while True:
             peers = self._answers(folder, world)
@@ -99,13 +102,8 @@ def _unused_in(error: BaseException) -> list[str]:
     if ddp is None:
         return []
     # Lightning replaces the message with one that has no list.
-    listed = listed_in(str(error)) or listed_in(internals.unfinished_reduction(ddp))
-    if listed is None:
+    found = listed_in(str(error)) or listed_in(internals.unfinished_reduction(ddp))
+    if found is None:
         return []
     names = dict(enumerate(internals.reduced_parameters(ddp)))
-    return [names.get(int(e), f"parameter {e}") if e.isdigit() else e for e in listed[1]]
-
-
-def _listed(names: list[str]) -> str:
-    others = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {others} more" if others > 0 else "")
+    return [names.get(int(e), f"parameter {e}") if e.isdigit() else e for e in found[1]]

@@ -1,4 +1,4 @@
-"""A thread that notices when batches stop coming, and says where the run stands.
+"""A thread that notices when batches stop coming, and says where the run is stuck.
 
 It reads the counters that the engine keeps anyway, so a step pays nothing. A DataLoader worker
 has such a thread too, which leaves its position in a file while one sample takes long.
@@ -40,6 +40,7 @@ _STALLED_AFTER = 30
 _FIRST_BATCH_AFTER = 120  # workers have to start, and a dataset may fill a cache
 _RECENT = 10  # workers may take this long to shut down after Ctrl-C
 _TIMES_USUAL = 20
+_TIMES_FOR_SLOW_WORK = 20
 _IN_ONE_SAMPLE = (
     "Look in __getitem__ for a loop that cannot end for this sample, or a read that blocks. "
     "A retry needs a limit, or another index."
@@ -58,16 +59,17 @@ class _Stall(NamedTuple):
 
 
 class StallCheck(Check):
+    """Reports a run that waits much longer than usual for a batch."""
+
     covers = "whether the run stalls"
 
     def start(self) -> None:
-        self.on_fork()
         if self.engine.journal:  # a notebook is idle between its cells
             self._folder = self.engine.journal.folder.live / "workers"
             self.engine.patches.wrap(DataLoader, "__iter__", self._noting_passes)
             internals.on_worker_start(self.engine.patches, partial(self._begin, self._poll_worker))
 
-    def on_fork(self) -> None:
+    def init_state(self) -> None:
         self._observer = Observer(self.engine.states.names)
         self._is_running = self._is_reported = False
         self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -161,6 +163,8 @@ class StallCheck(Check):
         begins_pass = position.is_in_loader and batches == self._pass_at
         stall = self._stall = _Stall(position, first, self._idle, begins_pass)
         patience, is_first = max(_STALLED_AFTER, _TIMES_USUAL * self._usual_gap()), False
+        if position.may_be_slow:
+            patience *= _TIMES_FOR_SLOW_WORK
         if begins_pass:
             is_first = batches == self._new_loader_at
             patience = max(patience, 2 * self._longest_start, _FIRST_BATCH_AFTER * is_first)
@@ -171,21 +175,20 @@ class StallCheck(Check):
         return median(list(self._gaps)[1:] or [0])  # the first is the start of the run
 
     def _stalled_at(self) -> Position | None:
-        """Where the run stands, or None if no batch is due."""
+        """Where the run is stuck, or None if no batch is due."""
         self._observer.advance(_POLL_S)
-        own = self._observer.position()
-        if own.is_paused or own.is_slow_by_nature or self.engine.stopper.cause:
+        here = self._observer.position()
+        if here.is_paused or here.is_slow_by_nature or self.engine.stopper.cause:
             return None
-        if own.is_in_loader:
+        if here.is_in_loader:
             worker = max(self._workers(), key=lambda each: each.sample_s, default=None)
-            if own.sample or worker is None:
-                return own
-            return None if worker.is_paused else replace(worker, stack=own.stack + worker.stack)
+            if here.sample or worker is None:
+                return here
+            return None if worker.is_paused else replace(worker, stack=here.stack + worker.stack)
         if internals.world_size() > 1:  # a rank that waits for another is the rank check's
             return None
-        current = self.engine.states.latest.timeline.current
-        is_open = current and current.loader_id in list(self._iterators.values())
-        return own if is_open and current and not current.exhausted else None
+        running = self.engine.states.latest.timeline.running_pass
+        return here if running and running.loader_id in list(self._iterators.values()) else None
 
     def _workers(self) -> list[Position]:
         positions = []

@@ -1,4 +1,4 @@
-"""Where a process stands, as another of its threads sees it."""
+"""Where a process is, as another of its threads sees it."""
 
 import json
 import re
@@ -10,15 +10,11 @@ from types import FrameType
 
 from detsan.findings import Location, Sample
 from detsan.sanitizer.attribution.naming import SampleNames, fetch_among
-from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording import stacks, user_names
 
 _LOADER = re.compile(r"utils[/\\]data[/\\](?:dataloader|_utils[/\\]fetch)\.py$")
 _DEBUGGER = re.compile(r"[/\\](?:bdb|pdb|pydevd\w*|code)\.py$|[/\\](?:debugpy|IPython|pudb)[/\\]")
 _SLOW_PACKAGE = re.compile(r"[/\\](?:_dynamo|_inductor|triton|onnx|pycocotools|faster_coco_eval)")
-_SLOW_FUNCTION = re.compile(
-    r"(?:^|_)(?:save|saving|dump|checkpoint|upload|export|compile|val|validate|validation|eval"
-    r"|evaluate|evaluation|test|compute_metrics|plot|show)(?:_|$)"
-)
 
 
 @dataclass(frozen=True)
@@ -37,11 +33,14 @@ class Position:
 
     @property
     def is_slow_by_nature(self) -> bool:
-        """Whether it is compiling, or saving or scoring between two batches."""
-        return not self.is_in_loader and any(
-            _SLOW_PACKAGE.search(frame.file) or _SLOW_FUNCTION.search(frame.function or "")
-            for frame in self.stack
-        )
+        """Whether a library is compiling or scoring between two batches."""
+        return not self.is_in_loader and any(_SLOW_PACKAGE.search(f.file) for f in self.stack)
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether the script seems to be saving or scoring between two batches."""
+        names = (frame.function or "" for frame in self.stack)
+        return not self.is_in_loader and any(map(user_names.suggests_slow_work, names))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
