@@ -98,9 +98,10 @@ for epoch in range(2):
         for images, targets in val:
             for target, found in zip(targets, model(images, targets)):
                 boxes = box_convert(found["boxes"], "xyxy", "xywh").tolist()
+                labels, scores = found["labels"].tolist(), found["scores"].tolist()
                 results += [
                     {"image_id": target["image_id"], "category_id": n, "bbox": box, "score": score}
-                    for box, n, score in zip(boxes, found["labels"].tolist(), found["scores"].tolist())
+                    for box, n, score in zip(boxes, labels, scores)
                 ]
     evaluation = COCOeval(val.dataset.coco, val.dataset.coco.loadRes(results), "bbox")
     evaluation.evaluate()

@@ -9,7 +9,7 @@ from PIL import Image
 from scripts import only, run_script, write_script
 
 import detsan
-from detsan.sanitizer.launcher.annotations import background
+from detsan.sanitizer.launcher import annotations as background
 from detsan.sanitizer.launcher.merge import coverage_line
 
 READ_ALL = """

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import os
 import re
 import shlex
 import signal
@@ -28,8 +29,9 @@ from torch.utils.data import DataLoader
 
 import detsan
 from detsan.findings import Finding
-from detsan.sanitizer.launcher.page import writer
-from detsan.sanitizer.launcher.page.secrets import without_secrets
+from detsan.sanitizer.launcher.merge import coverage_line
+from detsan.sanitizer.previews import page as writer
+from detsan.sanitizer.previews.page import without_secrets
 from detsan.sanitizer.runtime.journal import Journal
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.shared_folder import SharedFolder
@@ -40,14 +42,15 @@ ORANGE = torch.tensor([0.9, 0.5, 0.1])[:, None, None]
 MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 CORNERS = torch.tensor([[16.0, 8, 48, 24]])  # in an image of 64 x 32
-CENTRES = torch.tensor([[0.5, 0.5, 0.5, 0.5]])
+CENTERS = torch.tensor([[0.5, 0.5, 0.5, 0.5]])
 PLACE = [25, 25, 50, 50]  # of both, in percent
 LABELS = torch.tensor([1])
 
 
 @pytest.fixture(autouse=True)
-def _apart(tmp_path, monkeypatch):
+def _apart(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 class Page:
@@ -62,7 +65,7 @@ class Page:
         styles = re.findall(rf'class="{classes}"[^>]*style="([^"]*)"', self.side(name))
         return [[round(float(n)) for n in re.findall(r"-?[\d.]+", style)] for style in styles]
 
-    def colours(self, name):
+    def colors(self, name):
         """The middle pixel of each picture."""
         urls = re.findall(r'class="input" src="[^,]*,([^"]*)"', self.side(name))
         pictures = [Image.open(io.BytesIO(base64.b64decode(url))) for url in urls]
@@ -72,7 +75,9 @@ class Page:
 def watched(action, processes=1):
     settings, folder = Settings(previews=True), SharedFolder.create()
     Path(MARKUP).touch()  # the title shows only the arguments that are files
-    with writer.RunPage(Path("run.html"), ["train.py", MARKUP], folder, settings) as page:
+    with writer.RunPage(
+        Path("run.html"), ["train.py", MARKUP], folder, settings, coverage_line
+    ) as page:
         for _ in range(processes):
             session = Session(settings, Journal(folder))
             try:
@@ -114,9 +119,9 @@ def validate(model, batches, call=lambda model, batch: model(batch[0])):
         call(model.eval(), batch)
 
 
-def pictures(colour=ORANGE):
-    """Two images of one colour, with a black and a white corner."""
-    images = colour.expand(2, -1, 32, 64).clone()
+def pictures(color=ORANGE):
+    """Two images of one color, with a black and a white corner."""
+    images = color.expand(2, -1, 32, 64).clone()
     images[..., :4, :4], images[..., :4, -4:] = 0, 1
     return images
 
@@ -194,8 +199,8 @@ def test_normalization_is_undone_and_bgr_is_not(normalize, said):
 
     page = watched(run)
     assert said in page.text
-    assert page.colours("training")[0] == pytest.approx([0.9, 0.5, 0.1], abs=0.02)
-    assert page.colours("validation")[0] == pytest.approx([0.1, 0.5, 0.9], abs=0.02)
+    assert page.colors("training")[0] == pytest.approx([0.9, 0.5, 0.1], abs=0.02)
+    assert page.colors("validation")[0] == pytest.approx([0.1, 0.5, 0.9], abs=0.02)
     assert "Clipped" not in page.text
 
 
@@ -205,7 +210,7 @@ def test_validation_in_another_range_looks_wrong():
         validate(Model(), served(((255 * pictures()).byte(), dicts())))
 
     page = watched(run)
-    assert page.colours("validation").min() > 0.98
+    assert page.colors("validation").min() > 0.98
     assert "Dtype float32 uint8 Values 0 to 1 0 to 255" in page.text
     assert "of the values lie past black or white" in page.text
 
@@ -223,7 +228,7 @@ def test_validation_in_another_range_looks_wrong():
 def test_unusual_images(images, said):
     page = watched(lambda: train(Model(), served((images, dicts()))))
     assert said in page.text
-    assert page.colours("training") == pytest.approx(np.full((2, 3), 0.5), abs=0.02)
+    assert page.colors("training") == pytest.approx(np.full((2, 3), 0.5), abs=0.02)
     assert page.places("training") == [PLACE] * 2
 
 
@@ -237,7 +242,7 @@ LAYOUTS = {
     "padded": (pictures(), _PADDED),
     "parallel lists": (list(pictures()), [CORNERS] * 2, [LABELS] * 2),
     "coco records": (pictures(), [[{"bbox": [16, 8, 32, 16], "category_id": 1}]] * 2),
-    "detr": (pictures(), dicts(boxes=CENTRES, orig_size=torch.tensor([9, 9]))),
+    "detr": (pictures(), dicts(boxes=CENTERS, orig_size=torch.tensor([9, 9]))),
     "ultralytics": ({"img": pictures(), **_FLAT}, "more"),
     "mmdetection": (pictures(), _SAMPLES),
     "detectron2": ([{"image": image, "instances": _INSTANCES} for image in pictures()],),
@@ -272,10 +277,10 @@ def test_the_loaders_boxes_follow_what_the_script_does_to_its_images(prepare, pl
 def test_detr_measures_its_boxes_without_the_padding():
     is_image = torch.ones(2, 32, 64)
     is_image[1, :, 32:] = 0
-    labels = [{"boxes": CENTRES, "class_labels": LABELS}] * 2
+    labels = [{"boxes": CENTERS, "class_labels": LABELS}] * 2
     batch = {"pixel_values": pictures(), "pixel_mask": is_image, "labels": labels}
     logits = torch.tensor([[[0.0, 9, 0], [0, 0, 9], [0, 0, 9]]] * 2)
-    model = Model({"logits": logits, "pred_boxes": CENTRES.expand(2, 3, 4)})
+    model = Model({"logits": logits, "pred_boxes": CENTERS.expand(2, 3, 4)})
     page = watched(lambda: validate(model, served(batch), lambda m, batch: m(**batch)))
     assert page.places("validation") == [PLACE, [12, 25, 25, 50]]
     assert page.places("validation", "box prediction")[::3] == page.places("validation")
@@ -286,7 +291,7 @@ def test_detr_measures_its_boxes_without_the_padding():
 def test_transformers_labels_say_whether_the_padding_counts(width, place):
     is_image = torch.ones(2, 32, 64)
     is_image[:, :, 32:] = 0
-    label = {"boxes": CENTRES, "class_labels": LABELS, "size": torch.tensor([32, width])}
+    label = {"boxes": CENTERS, "class_labels": LABELS, "size": torch.tensor([32, width])}
     batch = {"pixel_values": pictures(), "pixel_mask": is_image, "labels": [label] * 2}
     page = watched(lambda: train(Model(), served(batch), lambda m, batch: m(**batch)))
     assert page.places("training") == [place] * 2
@@ -314,7 +319,7 @@ def test_predictions_in_the_original_images_pixels():
     assert page.places("validation", "box prediction") == [PLACE] * 2
 
 
-def test_the_first_training_and_the_latest_validation_are_shaction():
+def test_the_first_training_and_the_latest_validation_are_shown():
     def with_teacher(model, batch):
         with torch.no_grad():
             Model(detections(0.99)).eval()(batch[0])
@@ -330,10 +335,10 @@ def test_the_first_training_and_the_latest_validation_are_shaction():
         validate(Model(detections(0.2)), [(torch.zeros(2, 3, 32, 32),)])  # as for an export
 
     page = watched(run)
-    assert page.colours("training")[:, 0] == pytest.approx([0.9] * 8, abs=0.02)
+    assert page.colors("training")[:, 0] == pytest.approx([0.9] * 8, abs=0.02)
     assert re.findall(r'data-score="(.*?)"', page.html) == ["0.7000"] * 8
     assert "after 19 training steps" in page.text
-    assert len(list(Path(".detsan").glob("*/live/*.preview"))) <= 4
+    assert len(list(Path(os.environ["XDG_CACHE_HOME"]).rglob("*.preview"))) <= 4
 
 
 def test_without_a_loader_and_training_in_evaluation_mode():
@@ -342,11 +347,11 @@ def test_without_a_loader_and_training_in_evaluation_mode():
         validate(Model(detections(0.9)), [(pictures(),)] * 3)
 
     page = watched(run)
-    assert [len(page.colours(side)) for side in ("training", "validation")] == [4, 6]
+    assert [len(page.colors(side)) for side in ("training", "validation")] == [4, 6]
 
     batches = served((pictures(), dicts()), 2)
     page = watched(lambda: train(Model(), batches, lambda m, batch: m.eval()(*batch)))
-    assert [len(page.colours(side)) for side in ("training", "validation")] == [4, 0]
+    assert [len(page.colors(side)) for side in ("training", "validation")] == [4, 0]
 
 
 def test_a_dummy_input_is_no_batch():
@@ -385,7 +390,7 @@ def test_an_error_keeps_its_batch_and_its_samples_picture(boxes, said):
         return image, {"boxes": torch.tensor(boxes), "labels": LABELS[: len(boxes)]}
 
     page = watched(lambda: kit.fit(kit.faster_rcnn(), kit.loader(kit.Spoiled(spoil, 1), 2, False)))
-    assert len(page.colours("training")) == 2
+    assert len(page.colors("training")) == 2
     assert said in page.side("training")
     assert "The sample at fault" in page.html
 
@@ -393,7 +398,8 @@ def test_an_error_keeps_its_batch_and_its_samples_picture(boxes, said):
 def test_a_damaged_preview_does_not_cost_the_page():
     def run():
         train(Model(), served((pictures(), dicts())))
-        next(Path(".detsan").rglob("image-0.npz")).write_text("cut short")
+        for file in Path(os.environ["XDG_CACHE_HOME"]).rglob("arrays.npy"):
+            file.write_text("cut short")
 
     assert "could not be drawn" in watched(run).text
 
@@ -444,7 +450,7 @@ def test_a_kill_in_the_first_call_of_a_rehearsal(tmp_path):
     outcome = run_script(tmp_path, source, "--html", "out/run.html", "--rehearse")
     page = Page("out/run.html")
     assert outcome.status == -signal.SIGKILL
-    assert len(page.colours("training")) == 2
+    assert len(page.colors("training")) == 2
     assert "ended by SIGKILL" in page.text
     assert outcome.err.splitlines()[-1] in page.text
     assert not (tmp_path / ".detsan").exists()
@@ -527,7 +533,7 @@ def test_a_message_that_repeats_the_command_loses_only_its_secrets(arguments, sh
 
 def test_drawing_needs_no_torch_and_a_plain_run_loads_none_of_it():
     source = """import sys, detsan.sanitizer.launcher.launch
-assert not {"jinja2", "PIL", "detsan.sanitizer.runtime.previews"} & sys.modules.keys()
-import detsan.sanitizer.launcher.page.content, detsan.pages
+assert not {"jinja2", "PIL", "detsan.sanitizer.previews.saved"} & sys.modules.keys()
+import detsan.sanitizer.previews.comparison, detsan.pages
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", source], check=True)

@@ -14,8 +14,7 @@ import machines
 import pytest
 from scripts import ENVIRONMENT, run_script, write_script
 
-from detsan.sanitizer.rehearsal.overlay import layers
-from detsan.sanitizer.rehearsal.sandbox import landlock
+from detsan.sanitizer.rehearsal import layers, sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 
@@ -26,7 +25,7 @@ def has_user_namespaces():
 
 
 def on(machine):
-    lacks = not landlock.is_available() if machine is machines.container else False
+    lacks = not sandbox.has_landlock() if machine is machines.container else False
     lacks |= machine in (machines.workstation, machines.cluster) and not has_user_namespaces()
     return pytest.param(machine, marks=pytest.mark.skipif(lacks, reason="this kernel lacks it"))
 

@@ -1,7 +1,12 @@
 import os
 import time
+from pathlib import Path
 
-from detsan.sanitizer.runtime.shared_folder import SharedFolder
+import pytest
+from scripts import ENVIRONMENT, run_script
+
+import detsan
+from detsan.sanitizer.runtime.shared_folder import SharedFolder, find_bundle
 
 DAY = 24 * 3600
 
@@ -34,3 +39,83 @@ def test_a_run_without_a_bundle_displaces_none(tmp_path, monkeypatch):
         earlier_run(tmp_path / ".detsan", f"0101-1200{number:02}-abcd", 60)
     SharedFolder.create().clean_up()
     assert len(list(tmp_path.glob(".detsan/*/rank-0"))) == 10
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working folder, inside a repository."""
+    (tmp_path / "repo/.git").mkdir(parents=True)
+    (folder := tmp_path / "repo/tools").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "variable", "value", "home"),
+    [
+        ("python", "SLURM_JOB_NUM_NODES", "1", "cache/detsan-runs"),
+        ("python", "SLURM_JOB_NUM_NODES", "4", ".detsan"),
+        ("/usr/bin/srun", "SLURM_JOB_NUM_NODES", "1", ".detsan"),
+        ("srun", "DETSAN_SHARED_DIR", "..", "repo/.detsan"),
+    ],
+)
+def test_nodes_share_a_folder_next_to_the_project(
+    project, tmp_path, monkeypatch, command, variable, value, home
+):
+    monkeypatch.setenv(variable, value)
+    folder = SharedFolder.create([command])
+    assert folder.path.parent.resolve() == tmp_path / home
+    folder.clean_up()
+    assert not (tmp_path / home).exists()
+    assert os.listdir() == []
+
+
+def test_a_cache_inside_the_working_folder_is_not_used(project, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
+    folder = SharedFolder.create()
+    assert os.listdir() == []
+    folder.clean_up()
+    assert not folder.path.parent.exists()
+
+
+def test_a_chosen_folder_must_exist(project, monkeypatch):
+    monkeypatch.setenv("DETSAN_SHARED_DIR", "typo")
+    with pytest.raises(detsan.DetsanError, match="must be a writable folder"):
+        SharedFolder.create()
+
+
+def test_a_bundle_is_found_before_its_run_ends(project):
+    folder = SharedFolder.create()
+    (folder.path / "rank-0/step-2").mkdir(parents=True)
+    promised = Path(".detsan", folder.path.name, "rank-0/step-2")
+    assert find_bundle(promised) == folder.path / "rank-0/step-2"
+    folder.clean_up()
+    assert find_bundle(promised) == promised
+    assert promised.is_dir()
+
+
+def test_the_script_sees_nothing_of_ours_even_after_an_error(project):
+    (project / "train.py").write_text("""
+import os, torch
+for index in torch.utils.data.DataLoader([7]):
+    torch.zeros(3)[index]
+assert os.listdir() == ["train.py"]
+""")
+    report = detsan.run(["train.py"], on_error="report")
+    assert report.summary["exit_status"] == 0
+    assert Path(saved := report.errors[0].saved).parts[0] == ".detsan"
+    assert (project / saved / "bundle.json").is_file()
+
+    before = sorted(project.rglob("*"))
+    (project / "train.py").write_text("import os; assert len(os.listdir('.detsan')) == 2")
+    assert detsan.run(["train.py"]).summary["exit_status"] == 0
+    assert sorted(project.rglob("*")) == before
+
+
+def test_a_node_that_cannot_reach_the_folder_says_so(project):
+    node = ["--", "env", "DETSAN_HOST=login", "DETSAN_RUN=gone", "python", "train.py"]
+    outcome = run_script(project, "print('ran')", command=node, env=ENVIRONMENT)
+    assert outcome.out == "ran\n"
+    assert "is not watched" in outcome.err
+    assert "Set DETSAN_SHARED_DIR" in outcome.err

@@ -16,7 +16,7 @@ from scripts import BIN, ENVIRONMENT, indices, only, run_command, run_script, wr
 
 from detsan.findings import RULES, Finding, Report
 from detsan.findings.terminal import Terminal
-from detsan.sanitizer.launcher.failures import explain_failure
+from detsan.sanitizer.launcher.crashes import explain_failure
 
 KERNEL = "Loss.cu:240: block: [0,0,0], thread: [3,0,0] Assertion `t >= 0 && t < n_classes` failed."
 
@@ -176,7 +176,7 @@ def test_what_we_printed_is_not_read_as_the_crash(rule):
 def test_the_tail_of_a_log_file_is_the_same_each_time(tmp_path):
     source = """
 import os
-from detsan.sanitizer.launcher.stderr import follow_stderr
+from detsan.sanitizer.launcher.process import follow_stderr
 stderr = follow_stderr()
 os.write(2, b"this run\\n")
 stderr.close()

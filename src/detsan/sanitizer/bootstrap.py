@@ -22,7 +22,12 @@ from detsan.sanitizer.runtime.opened_files import note_opened_files
 from detsan.sanitizer.runtime.own_imports import own_imports
 from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.settings import Settings
-from detsan.sanitizer.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
+from detsan.sanitizer.runtime.shared_folder import (
+    CHOICE_VARIABLE,
+    ENVIRONMENT_VARIABLE,
+    HOST_VARIABLE,
+    SharedFolder,
+)
 from detsan.sanitizer.runtime.signals import is_from_signal_handler
 from detsan.sanitizer.runtime.versions import watch_imports
 
@@ -33,7 +38,10 @@ def start_process(sanitizer_module: str) -> None:
     try:
         settings = Settings.from_json(folder.settings.read_text())
     except OSError:
-        return  # the run is over, or this machine cannot see its folder
+        settings = None
+    if settings is None or not os.access(folder.live, os.W_OK):
+        _say_if_unreachable(folder)
+        return
     journal = Journal(folder)
     journal.begin()
     journal.adopt_children()
@@ -43,35 +51,46 @@ def start_process(sanitizer_module: str) -> None:
     if settings.check_annotations:
         note_opened_files(journal)
 
-    def own_journal() -> Journal:
+    def current_journal() -> Journal:
         return journal if os.getpid() == pid else Journal(folder)
 
     def warn(found: Finding) -> None:
         for finding in settings.policy.apply([found]):
-            own_journal().record(Entry(finding.message, finding, time.time()))
+            current_journal().record(Entry(finding.message, finding, time.time()))
             if folder.claim(finding.message):
                 Terminal(sys.stderr).finding(finding)
 
     def start_sanitizer(_torch: object) -> None:
-        own = own_journal()
-        own.begin()
-        own.record_crashes()
+        recording = current_journal()
+        recording.begin()
+        recording.record_crashes()
         try:
             with own_imports():
-                import_module(sanitizer_module).watch_process(settings, own)
+                import_module(sanitizer_module).watch_process(settings, recording)
         except Exception as error:
-            own.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
+            recording.blind_spot(f"a process in which the sanitizer could not start ({error!r})")
             if is_from_signal_handler(error):
                 raise
 
     def record_exception() -> None:
         if hasattr(sys, "last_value"):  # where Python keeps an uncaught exception
-            own_journal().raised()
+            current_journal().raised()
 
     when_imported("torch", start_sanitizer)
     watch_imports(warn, Patches())
     _watch_evaluators_without_torch(warn, is_rehearsal=settings.scratch is not None)
     atexit.register(record_exception)
+
+
+def _say_if_unreachable(folder: SharedFolder) -> None:
+    """Say that another machine cannot use the folder. On the launcher's, the run is just over."""
+    import platform
+
+    if os.environ.get(HOST_VARIABLE, host := platform.node()) != host:
+        Terminal(sys.stderr).status(
+            f"this process is not watched, because {host} cannot write to {folder.path}. "
+            f"Set {CHOICE_VARIABLE} to a folder that all nodes share"
+        )
 
 
 def _watch_evaluators_without_torch(warn: Callable[[Finding], None], is_rehearsal: bool) -> None:
@@ -93,7 +112,7 @@ def _watch_evaluators_without_torch(warn: Callable[[Finding], None], is_rehearsa
 def _protect_files(scratch: str, is_sandboxed: bool, folder: SharedFolder) -> None:
     try:
         from detsan.sanitizer.rehearsal.overlay import Overlay
-        from detsan.sanitizer.rehearsal.overlay.caches import move_caches
+        from detsan.sanitizer.rehearsal.paths import move_caches
         from detsan.sanitizer.rehearsal.sandbox import Sandbox
 
         os.makedirs(os.path.join(scratch, "tmp"), exist_ok=True)

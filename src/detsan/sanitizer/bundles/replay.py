@@ -20,13 +20,13 @@ from detsan.detection.targets.contract import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, unpack
-from detsan.sanitizer.bundles.saving import CAP_BYTES
+from detsan.sanitizer.bundles.saving import CAP_BYTES, MANIFEST, PICTURE, TENSORS, VERSION, unpack
 from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.op_call import OpCall, Sink, Violation
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.runtime.shared_folder import find_bundle
 
 # Safe to run, in addition to the operators that torch tags as pointwise.
 _ARITHMETIC = """_to_copy sum mean prod std var std_mean var_mean linalg_vector_norm cumsum mm bmm
@@ -48,7 +48,7 @@ class Replay:
 
 
 def replay_bundle(folder: Path) -> Replay:
-    folder = folder.parent if folder.name == MANIFEST else folder
+    folder = find_bundle(folder.parent if folder.name == MANIFEST else folder)
     if not (folder / MANIFEST).is_file():
         inside = sorted(folder.glob(f"**/{MANIFEST}")) if folder.is_dir() else []
         hint = f"; did you mean {inside[-1].parent}?" if inside else ""

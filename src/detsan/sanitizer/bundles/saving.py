@@ -1,10 +1,15 @@
-"""Writing a bundle: the finding, what reproduces it, its batch, and a picture of its sample."""
+"""Writes a bundle: the finding, what reproduces it, its batch, and a picture of its sample.
+
+Nested tensors are stored as JSON and NumPy arrays, so that reading a bundle runs no code.
+"""
 
 import json
+import math
 import os
 import platform
 import shutil
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,23 +17,40 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 import detsan
+from detsan.detection.adapters import parse_batch
+from detsan.detection.images import channels_first, find_images, image_sizes
+from detsan.detection.targets import Objects, check_objects
+from detsan.detection.targets.conversion import target_to_numpy, to_numpy
+from detsan.detection.targets.inference import ConventionInference
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
+from detsan.pages.picture import Picture
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.bundles.format import MANIFEST, PICTURE, TENSORS, VERSION, Packer
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.recording.trees import children
 from detsan.sanitizer.runtime.journal import Journal
-from detsan.sanitizer.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.runtime.shared_folder import SharedFolder, new_bundle_folder
 
+VERSION = 1
+MANIFEST, TENSORS, PICTURE = "bundle.json", "tensors.npz", "sample.png"
 CAP_BYTES = 64 * 2**20
+
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_MAX_DEPTH = 8
 _MAX_BUNDLES = 8  # per process
+_MIN_SIDE_PX = 512
 
 
 class BundleSaver:
+    """Saves in the run's shared folder, and gives the path that the bundle has after the run."""
+
     def __init__(self, journal: Journal | None) -> None:
-        self._home = journal.folder.path if journal else None
+        self._folder = journal.folder if journal else None
         self._saved = 0
 
     def save(self, finding: Finding, pending: PendingFinding, blame: Attribution) -> str | None:
@@ -36,12 +58,8 @@ class BundleSaver:
         if self._saved >= _MAX_BUNDLES or not (pending.repro or blame.batch):
             return None
         self._saved += 1
-        if self._home is None:
-            folder = SharedFolder.create()
-            folder.live.rmdir()
-            folder.remove_old_runs()
-            self._home = folder.path
-        parent = self._home / f"rank-{finding.rank or 0}"
+        folder = self._folder = self._folder or SharedFolder(new_bundle_folder())
+        parent = folder.path / f"rank-{finding.rank or 0}"
         names = (f"step-{finding.step or 0}" + (f"-{n}" if n > 1 else "") for n in count(1))
         path = next(parent / name for name in names if not (parent / name).exists())
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -53,7 +71,7 @@ class BundleSaver:
             return None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return Location(str(path)).nearby().file
+        return Location(str(folder.destination / parent.name / path.name)).nearby().file
 
 
 def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attribution) -> None:
@@ -72,12 +90,11 @@ def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attri
     manifest["tensors_left_out"] = packer.left_out
     np.savez_compressed(folder / TENSORS, **packer.arrays)  # type: ignore[arg-type]
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
-    if blame.shown:
+    if blame.shown and (picture := _picture_of(*blame.shown)):
         with suppress(ImportError):  # the script's interpreter may lack Pillow
-            from detsan.sanitizer.bundles.picture import draw_sample
+            from detsan.pages.raster import draw
 
-            if picture := draw_sample(*blame.shown):
-                picture.save(folder / PICTURE)
+            draw(picture, _MIN_SIDE_PX).save(folder / PICTURE)
 
 
 def _versions() -> dict[str, str | None]:
@@ -90,3 +107,108 @@ def _versions() -> dict[str, str | None]:
         **{name: str(getattr(sys.modules[name], "__version__", "")) for name in libraries},
         "cuda": torch.version.cuda,
     }
+
+
+class Packer:
+    """Packs nested tensors. Once the size limit is reached, only shapes and dtypes are kept."""
+
+    def __init__(self, cap_bytes: int) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self.left_out = 0
+        self._room = cap_bytes
+        self._names: dict[tuple[Any, ...], str] = {}
+        self._alive: list[Tensor] = []  # kept so that no memory address is reused
+
+    def pack(self, node: Any, depth: int = 0) -> Any:
+        if isinstance(node, np.ndarray) and node.dtype.kind in "biuf":
+            return self._pack_tensor(torch.from_numpy(node.copy())) | {"numpy": True}
+        if isinstance(node, Tensor):
+            return self._pack_tensor(node)
+        if isinstance(node, float) and not math.isfinite(node):
+            return {"float": str(node)}
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        if isinstance(node, _CONSTANTS):
+            return {"torch": str(node).removeprefix("torch.")}
+        if isinstance(node, torch.device):
+            return {"device": str(node)}
+        if depth < _MAX_DEPTH and isinstance(node, list | tuple):
+            return [self.pack(item, depth + 1) for item in node]
+        if depth < _MAX_DEPTH and (isinstance(node, Mapping) or children(node)):
+            return {"dict": {str(k): self.pack(v, depth + 1) for k, v in children(node).items()}}
+        return {"unsaved": type(node).__name__}
+
+    def _pack_tensor(self, tensor: Tensor) -> dict[str, Any]:
+        record = {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+        return record | {"tensor": self._store(plain(tensor))}
+
+    def _store(self, tensor: Tensor) -> str | None:
+        readable = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        identity = (
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if readable else ()
+        )
+        if identity not in self._names:
+            values = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+            size = values.numel() * values.element_size()
+            if not readable or size > self._room:
+                self.left_out += 1
+                return None
+            self._room -= size
+            self._alive.append(tensor)
+            self._names[identity] = str(len(self.arrays))
+            self.arrays[self._names[identity]] = values.cpu().numpy()
+        return self._names[identity]
+
+
+def unpack(node: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    """Rebuild packed data on the CPU. A tensor that was left out becomes zeros, using no memory."""
+    if isinstance(node, list):
+        return [unpack(item, arrays) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "dict" in node:
+        return {key: unpack(value, arrays) for key, value in node["dict"].items()}
+    if "tensor" in node:
+        dtype = _constant(node["dtype"])
+        if node["tensor"] is None:
+            return torch.zeros((), dtype=dtype).expand(node["shape"])
+        array = arrays[node["tensor"]]
+        return array if node.get("numpy") else torch.from_numpy(array).to(dtype)
+    if "float" in node:
+        return float(node["float"])
+    if "torch" in node:
+        return _constant(node["torch"])
+    return torch.device("cpu") if "device" in node else None
+
+
+def _constant(name: str) -> Any:
+    value = vars(torch).get(name)
+    if not isinstance(value, _CONSTANTS):
+        raise ValueError(f"{name!r} is not a dtype, layout or memory format")
+    return value
+
+
+def _picture_of(data: Any, position: int) -> Picture | None:
+    """Return the picture of the sample at `position`, or None if the batch has no image there."""
+    found = parse_batch(data)
+    batch = found and found.on_host()
+    images = batch.images if batch else find_images(data)
+    if position >= len(images) or getattr(images[position], "is_meta", False):
+        return None
+    image = to_numpy(images[position])
+    target = (
+        target_to_numpy(batch.targets[position]) if batch and position < len(batch.targets) else {}
+    )
+    boxes = target.get("boxes")
+    if not (isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)):
+        boxes = np.zeros((0, 4))
+    objects = Objects(
+        boxes.astype(float),
+        np.zeros(len(boxes), int),
+        np.array(image_sizes([channels_first(image)])),
+    )
+    inference = ConventionInference(batch.habit if batch else None)
+    inference.add(objects)
+    objects = inference.applied_to(objects)
+    defects = (defect for defect in check_objects(objects) if defect.severity != "note")
+    return Picture.of_sample(image, target, objects, [row for d in defects for row in d.rows])

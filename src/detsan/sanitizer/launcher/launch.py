@@ -1,27 +1,39 @@
-"""Running one command under the sanitizer, and building its report."""
+"""Runs one command under the sanitizer, and builds its report."""
 
+import os
+import platform
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal
-from detsan.sanitizer.launcher.annotations.background import AnnotationChecker
-from detsan.sanitizer.launcher.annotations.results import CAUSE, add_to_report, warnings_of
-from detsan.sanitizer.launcher.command import resolve_command, watched_environment
-from detsan.sanitizer.launcher.failures import STOPPED_BY_USER, explain_failure, put_first
-from detsan.sanitizer.launcher.merge import merge_entries, summarize
-from detsan.sanitizer.launcher.old_pythons import read_old_pythons
-from detsan.sanitizer.launcher.page.writer import RunPage
-from detsan.sanitizer.launcher.process import run_child
-from detsan.sanitizer.launcher.stderr import follow_stderr
+from detsan.sanitizer.launcher.annotations import (
+    CAUSE,
+    AnnotationChecker,
+    add_to_report,
+    warnings_of,
+)
+from detsan.sanitizer.launcher.crashes import STOPPED_BY_USER, explain_failure, put_first
+from detsan.sanitizer.launcher.merge import (
+    coverage_line,
+    merge_entries,
+    read_old_pythons,
+    summarize,
+)
+from detsan.sanitizer.launcher.process import follow_stderr, run_child
+from detsan.sanitizer.previews.page import RunPage
 from detsan.sanitizer.rehearsal.scratch import rehearsal_files
 from detsan.sanitizer.runtime.journal import Entry, read_journals
 from detsan.sanitizer.runtime.settings import Settings
-from detsan.sanitizer.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.runtime.shared_folder import ENVIRONMENT_VARIABLE, HOST_VARIABLE, SharedFolder
+
+_SITECUSTOMIZE_FOLDER = Path(__file__).parent.with_name("inject")
 
 
 def launch(
@@ -32,11 +44,13 @@ def launch(
     html: Path | None = None,
 ) -> Report:
     """Run the command. `on_change` gets the report so far whenever it may have changed."""
-    command = resolve_command(words)
+    command = _resolve_command(words)
     settings = replace(settings, previews=html is not None)
-    folder = SharedFolder.create()
+    folder = SharedFolder.create(command)
     try:
-        with RunPage(html, words, folder, settings) if html else nullcontext() as page:
+        with (
+            RunPage(html, words, folder, settings, coverage_line) if html else nullcontext() as page
+        ):
             report = _watch(command, folder, settings, rehearse, on_change, page)
             if page:
                 page.finish(report)
@@ -82,7 +96,7 @@ def _watch(
         with scratch as files, closing(follow_stderr()) as stderr:
             settings = replace(settings, scratch=files.scratch if files else None)
             folder.settings.write_text(settings.to_json())
-            environment = watched_environment(folder, settings.scratch)
+            environment = _watched_environment(folder, settings.scratch)
             enter_sandbox = files.enter_sandbox if files else None
             status = run_child(command, environment, stderr, poll, enter_sandbox)
             report, entries = _collect(folder, settings, status)
@@ -142,3 +156,39 @@ def _with_relative_paths(finding: Finding) -> Finding:
         location=finding.location and finding.location.nearby(),
         origin=finding.origin and finding.origin.nearby(),
     )
+
+
+def _resolve_command(words: Sequence[str]) -> list[str]:
+    """Put an interpreter before a script or `-m module`; leave any other command as it is."""
+    if not words or list(words) == ["-m"]:
+        raise DetsanError("nothing to run: give a script, -m MODULE, or -- and a command")
+    first = words[0]
+    if first == "-m" or (first.endswith(".py") and os.path.isfile(first)):
+        return [_interpreter(), *words]
+    if shutil.which(first):
+        return list(words)
+    if os.path.exists(first):
+        raise DetsanError(f"{first} is neither a Python script nor an executable")
+    raise DetsanError(f"no such script or command: {first}")
+
+
+def _interpreter() -> str:
+    """Return our own Python, or the one on PATH if ours has no torch, as after a pipx install."""
+    if find_spec("torch"):
+        return sys.executable
+    return shutil.which("python") or shutil.which("python3") or sys.executable
+
+
+def _watched_environment(folder: SharedFolder, scratch: str | None) -> dict[str, str]:
+    """Return an environment in which every Python process loads detsan as it starts."""
+    paths = filter(None, [str(_SITECUSTOMIZE_FOLDER), os.environ.get("PYTHONPATH")])
+    return {
+        # Ranks are compared by their flight recorders, which torch 2.9 leaves off for gloo.
+        "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"),
+        **os.environ,
+        # Temporary files are often passed to native code, which cannot see the overlay.
+        **({"TMPDIR": os.path.join(scratch, "tmp")} if scratch else {}),
+        "PYTHONPATH": os.pathsep.join(paths),
+        ENVIRONMENT_VARIABLE: str(folder.path),
+        HOST_VARIABLE: platform.node(),
+    }

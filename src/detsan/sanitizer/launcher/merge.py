@@ -1,19 +1,23 @@
-"""Merging the journals of many processes into one report."""
+"""Merges the journals of many processes into one report."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from detsan.findings import counted, merge_repeat
-from detsan.sanitizer.launcher.annotations.results import name_sources
-from detsan.sanitizer.launcher.children import as_handled, is_handled
-from detsan.sanitizer.launcher.crashes import crash_entry
+from detsan.findings import Finding, Policy, counted, merge_repeat
+from detsan.sanitizer.launcher.annotations import name_sources
+from detsan.sanitizer.launcher.crashes import as_handled, crash_entry, is_handled
 from detsan.sanitizer.runtime.journal import FAILED_REHEARSAL, Entry, ProcessRecord
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
+from detsan.sanitizer.runtime.versions import bugs_installed
 
 _MAX_NAMED_FILES = 5
 
 
 def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> list[Entry]:
-    """All entries in time order, with repeats merged. `status` is None while the command runs.
+    """Return all entries in time order, with repeats merged. `status` is None during the run.
 
     Secondary errors are dropped if their cause is known. Otherwise only the first one is kept.
     """
@@ -94,3 +98,25 @@ def coverage_line(summary: dict[str, Any]) -> str:
     if summary.get("annotations"):
         sentences.insert(0, f"Checked the annotations in {name_sources(summary['annotations'])}")
     return ". ".join([watched, *sentences])
+
+
+def read_old_pythons(folder: SharedFolder, policy: Policy) -> list[ProcessRecord]:
+    """Return the known library bugs of each interpreter that is too old for the sanitizer.
+
+    `inject/sitecustomize.py` has written its version and its search path.
+    """
+    processes = []
+    for path in sorted(folder.live.glob("*.old")):
+        with suppress(OSError, ValueError):  # it may be half written
+            version, search_path = json.loads(path.read_bytes())
+            time = path.stat().st_mtime
+            bugs = policy.apply(_bugs(tuple(search_path)))
+            entries = {bug.message: Entry(bug.message, bug, time) for bug in bugs}
+            unseen = f"anything inside Python {version}, because the checks need 3.10"
+            processes.append(ProcessRecord(entries, [unseen], is_watched=False))
+    return processes
+
+
+@cache
+def _bugs(search_path: tuple[str, ...]) -> list[Finding]:
+    return list(bugs_installed(list(search_path)))

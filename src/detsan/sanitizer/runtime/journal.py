@@ -4,12 +4,13 @@ import faulthandler
 import json
 import os
 import time
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from detsan.findings import Finding
-from detsan.sanitizer.runtime.descriptors import CrashFile, OpenFile
 from detsan.sanitizer.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.runtime.signals import suppress_own
 
@@ -17,6 +18,8 @@ HELD = "held"  # the key of an error that its process is still investigating
 FAILED_REHEARSAL = "the rehearsal failed, since the script cannot run with a shortened DataLoader"
 _PARENT_VARIABLE = "DETSAN_PARENT"
 _PROGRESS_BYTES = 4096  # one page, so that a single write replaces it whole
+_USUAL_LIMIT = 1024
+_RESERVED = 24  # descriptors just below the limit
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class Journal:
         self.opened_file = Path(f"{self.stem}.opened")
         self.parent = os.environ.get(_PARENT_VARIABLE)  # the name of its parent's journal
         self._has_trained = False
-        self._progress: OpenFile | None = None
-        self._crash_file: CrashFile | None = None
+        self._progress: _OpenFile | None = None
+        self._crash_file: _CrashFile | None = None
 
     def begin(self) -> None:
         """Create the journal, so that the launcher counts this process."""
@@ -51,7 +54,7 @@ class Journal:
         """Save the stack at a fatal signal, unless the script uses faulthandler itself."""
         if not faulthandler.is_enabled():
             with suppress_own(OSError):
-                self._crash_file = CrashFile(f"{self.stem}.crash")
+                self._crash_file = _CrashFile(f"{self.stem}.crash")
 
     def record(self, entry: Entry) -> None:
         """Add an entry, or replace the earlier one with its key."""
@@ -96,7 +99,7 @@ class Journal:
         with suppress_own(OSError):
             if self._progress is None:
                 self.begin()
-                self._progress = OpenFile(f"{self.stem}.progress")
+                self._progress = _OpenFile(f"{self.stem}.progress")
             if state.get("steps") and not self._has_trained:
                 self._has_trained = True
                 self._append({"first_step_time": time.time()})
@@ -194,3 +197,63 @@ def _records(path: Path) -> list[dict[str, Any]]:
             with suppress_own(ValueError):  # a kill may cut the last line short
                 records.append(json.loads(line))
     return records
+
+
+class _OpenFile:
+    """A file that stays open for writing, even in a script that closes every descriptor.
+
+    It never closes its descriptor, because that number may belong to the script by then.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._open()
+
+    def is_open(self) -> bool:
+        """Whether the descriptor still refers to this file."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._identity)
+        except OSError:
+            return False
+
+    def fileno(self) -> int:
+        """A descriptor of this file. The file is opened again if the script has closed it."""
+        if not self.is_open():
+            self._open()
+        return self._descriptor
+
+    def _open(self) -> None:
+        self._descriptor = _move_up(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666))
+        self._identity = os.fstat(self._descriptor)
+
+
+class _CrashFile:
+    """Makes faulthandler write the stack to a file when a fatal signal kills the process."""
+
+    def __init__(self, path: str) -> None:
+        file = _OpenFile(path)
+        faulthandler.enable(file)
+        # Only faulthandler holds the file, so it is gone if the script enables its own handler.
+        self._file = weakref.ref(file)
+
+    def reopen_if_closed(self) -> None:
+        file = self._file()
+        if file and not file.is_open():
+            faulthandler.disable()  # so that it is off if the file cannot be opened
+            faulthandler.enable(file)
+
+
+def _move_up(descriptor: int) -> int:
+    """Give a descriptor a high number, which the script's own files are unlikely to get.
+
+    New files get the lowest free number, and faulthandler cannot check its file during a crash.
+    """
+    with suppress(ImportError, OSError, ValueError):
+        import fcntl
+        import resource
+
+        limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _USUAL_LIMIT)
+        high = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, limit - _RESERVED)
+        os.close(descriptor)
+        return high
+    return descriptor

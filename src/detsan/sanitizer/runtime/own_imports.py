@@ -60,5 +60,7 @@ class _StandardFirst:
 
 def _take_modules(packages: Collection[str]) -> dict[str, ModuleType]:
     """Remove these modules and their submodules from `sys.modules`, and return them."""
+    if not packages:
+        return {}
     names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,10 @@ import numpy as np
 from PIL import Image
 
 from detsan.datasets.pixels import Pixels
+from detsan.detection.boxes import from_xyxy
 from detsan.files import replacing, write_atomically
-from detsan.pages.drawing import draw_objects
-from detsan.pages.drawing.objects import mask_layer
+from detsan.pages.picture import Picture, PlacedMask, Shapes
+from detsan.pages.raster import draw
 from detsan.training.evaluation.records import Record, numbered, to_records, with_score
 from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.models import Detections
@@ -102,23 +102,17 @@ class Outputs:
 
 
 def _picture(pixels: Pixels, detections: Detections, names: Sequence[str]) -> Image.Image:
-    picture = Image.fromarray(pixels)
-    for row, (rows, columns, inside) in enumerate(detections.mask_patches(pixels.shape[:2])):
-        if inside.any():
-            layer = mask_layer(inside.numpy(), row)
-            picture.paste(layer, (columns.start, rows.start), layer)
-    min_side, max_side = _PICTURE_SIDES_PX
-    factor = math.ceil(max(picture.size) / max_side)
-    boxes, scores = detections.boxes_xyxy.numpy() / factor, detections.scores.numpy()
-    tinted = np.asarray(picture.reduce(factor))
-    return draw_objects(tinted, boxes, names, scores=scores, min_side=min_side)
+    masks = (
+        PlacedMask(inside.numpy(), (columns.start, rows.start, columns.stop, rows.stop))
+        for rows, columns, inside in detections.mask_patches(pixels.shape[:2])
+    )
+    shapes = Shapes(detections.boxes_xyxy.numpy(), names, masks, scores=detections.scores.tolist())
+    return draw(Picture(pixels, predictions=shapes), *_PICTURE_SIDES_PX)
 
 
 def _yolo_text(detections: Detections, size_hw: tuple[int, int]) -> str:
-    corners = detections.boxes_xyxy.double().numpy().reshape(-1, 2, 2) / size_hw[::-1]
-    values = np.column_stack(
-        [corners.mean(1), corners[:, 1] - corners[:, 0], detections.scores.numpy()]
-    )
+    corners = detections.boxes_xyxy.double().numpy() / np.tile(size_hw[::-1], 2)
+    values = np.column_stack([from_xyxy(corners, "cxcywh"), detections.scores.numpy()])
     return "".join(
         f"{label} {' '.join(f'{value:.6f}' for value in row)}\n"
         for label, row in zip(detections.labels.tolist(), values, strict=True)

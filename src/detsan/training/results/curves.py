@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detsan.training.results.charts import Chart, Series, chart
+from detsan.pages.charts import Chart, Series, chart
 
 _SPLITS = {"train": "training", "val": "validation"}
 _SCORES = {

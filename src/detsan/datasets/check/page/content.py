@@ -7,31 +7,28 @@ from typing import TypeVar
 
 import numpy as np
 
-from detsan.detection.targets.objects import Floats
+from detsan.detection.arrays import Floats
+from detsan.detection.boxes import box_sizes
 from detsan.findings import Finding
+from detsan.pages import html
 
 MAX_CARDS = 500  # at about 40 kB each
 
 Key = TypeVar("Key")
 
 
-@dataclass
-class Card:
-    """One image, with its findings."""
-
-    name: str
-    findings: list[Finding] = field(default_factory=list)
-    picture: str | None = None  # a data URL
+def Card(name: str, findings: list[Finding], picture: str | None) -> html.Card:  # noqa: N802
+    return html.Card(name, [picture], findings=findings)
 
 
 @dataclass
 class Content:
     title: str
-    cards: list[Card] = field(default_factory=list)
+    cards: list[html.Card] = field(default_factory=list)
     cards_left_out: int = 0
     class_counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by class, split
     sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # square root of each box's area
-    samples: list[Card] = field(default_factory=list)  # images that show how the data was read
+    samples: list[html.Card] = field(default_factory=list)  # images that show how the data was read
 
 
 def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
@@ -41,6 +38,7 @@ def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
 
 
 def sides_of(boxes_xyxy: Floats) -> Floats:
+    """Return the square root of the area of each box that has one."""
     with np.errstate(all="ignore"):
-        sides = np.sqrt((boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]).clip(0).prod(1))
+        sides = np.sqrt(box_sizes(boxes_xyxy).clip(0).prod(1))
     return np.asarray(sides[np.isfinite(sides) & (sides > 0)])

@@ -8,12 +8,14 @@ import numpy as np
 from detsan.datasets import Dataset, PixelConversion, load_image, load_masks
 from detsan.datasets.check.classes import count_objects
 from detsan.datasets.check.inspection import Inspection
-from detsan.datasets.check.page.content import MAX_CARDS, Card, Content, sides_of, take_turns
+from detsan.datasets.check.page.content import MAX_CARDS, Content, sides_of, take_turns
 from detsan.datasets.images.threads import in_threads
-from detsan.detection.targets.objects import Flags, Floats
+from detsan.detection.arrays import Flags, Floats
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy
-from detsan.pages.drawing import Canvas
+from detsan.pages.html import Card
+from detsan.pages.picture import Picture, Shapes
+from detsan.pages.raster import thumbnail
 
 _MAX_IMAGES_PER_NOTE = 12
 _MAX_PER_CARD = 5  # findings of one rule
@@ -45,16 +47,16 @@ def content_of(
         boxes_xyxy = inspection.objects().pixels_xyxy
 
     def card(image: int) -> Card:
-        own = [
+        broken = [
             (f, f.defect.rows[images == image]) for f, images in zip(faults, owners, strict=True)
         ]
-        shown = (f.finding(dataset, row) for f, rows in own for row in rows[:_MAX_PER_CARD])
+        shown = (f.finding(dataset, row) for f, rows in broken for row in rows[:_MAX_PER_CARD])
         findings = [*others.get(image, ()), *policy.apply(shown)]
-        highlighted = [row for fault, rows in own if fault.table == "objects" for row in rows]
+        highlighted = [row for fault, rows in broken if fault.table == "objects" for row in rows]
         picture = (
             _picture(dataset, image, conversion, boxes_xyxy, highlighted) if with_pictures else None
         )
-        return Card(dataset.images.file[image], findings, picture)
+        return Card(dataset.images.file[image], [picture], findings=findings)
 
     cards = list(in_threads(card, flagged[:MAX_CARDS]))
     samples = list(in_threads(card, _sample_images(dataset, flagged))) if with_pictures else []
@@ -81,8 +83,8 @@ def _picture(
         )
     ]
     masks = (_mask(dataset, row, pixels.shape[:2]) for row in rows[:_MAX_MASKS])
-    faulty = np.flatnonzero(np.isin(rows, highlighted))
-    return Canvas(pixels).draw(boxes_xyxy[rows], names, masks, faulty)
+    faulty = np.flatnonzero(np.isin(rows, highlighted)).tolist()
+    return thumbnail(Picture(pixels, Shapes(boxes_xyxy[rows], names, masks, highlights=faulty)))
 
 
 def _mask(dataset: Dataset, row: int, size_hw: tuple[int, ...]) -> Flags:

@@ -1,4 +1,4 @@
-"""Deciding which batches to save: the first of training, and the first of each validation pass.
+"""Decides which batches to save: the first of training, and the first of each validation pass.
 
 Unlike other checks, this one waits for the device, and writes before the model runs: the page
 matters most if that very call kills the process. Steady training steps save nothing.
@@ -15,11 +15,10 @@ from typing import Any
 
 from torch import nn
 
-from detsan.sanitizer.attribution.batches import ServedBatch
-from detsan.sanitizer.checks.previews.recorder import ModuleCall, Recorder
 from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Backward, Forward
-from detsan.sanitizer.runtime.previews import Preview
+from detsan.sanitizer.engine.events import Backward, Forward, Served
+from detsan.sanitizer.previews.recorder import ModuleCall, Recorder
+from detsan.sanitizer.previews.saved import Preview
 
 # A script may validate after every step. Such passes are left out once they would slow it down.
 _FREE_SECONDS = 5.0
@@ -28,7 +27,9 @@ _LOADERLESS_STEPS = 8
 
 
 class PreviewCheck(Check):
-    def start(self) -> None:
+    """Saves the first batches of training and of each validation pass, for the page."""
+
+    def init_state(self) -> None:
         # Both are by `is_training`: the newest preview, and the best of those before it.
         self._recorders: dict[bool, Recorder] = {}
         self._best: dict[bool, tuple[tuple[float, ...], Path]] = {}
@@ -39,20 +40,23 @@ class PreviewCheck(Check):
         self._numbers = count()
         self._began, self._spent = time.monotonic(), 0.0
 
-    def on_fork(self) -> None:
-        self.start()
-
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
+    def on_served(self, served: Served) -> None:
         """Save the very first batch as it is served, in case it never reaches a model."""
         if not (self._has_been_served or self.engine.is_loading):
             self._has_been_served = True
-            call = ModuleCall(None, [data if batch.loader_pass.batched else [data]], {})
+            call = ModuleCall(
+                None, [served.data if served.loader_pass.batched else [served.data]], {}
+            )
             if len(call.images) and (recorder := self._begin(is_training=True, key=None)):
                 recorder.add_batch(call, self.engine.state.finder)
 
     def on_forward(self, forward: Forward) -> None:
+        if forward.phase == "teacher":
+            return
         timeline = self.engine.state.timeline
-        is_training = timeline.step_info()["phase"] == "train"
+        # Predicting on a batch of an epoch is no validation.
+        is_in_epoch = forward.loader_pass is not None and forward.loader_pass.is_training
+        is_training = forward.phase == "train" or is_in_epoch
         key = self._key(is_training)
         batch = key, timeline.current and timeline.current.served, timeline.steps
         # With no loader to count them, a batch begins when the same model is called again.
@@ -80,9 +84,9 @@ class PreviewCheck(Check):
                 self._open.add_predictions(forward.module, output)
 
     def before_backward(self, backward: Backward) -> None:
-        """Only now is it certain that a pass trains."""
+        """Mark the pass as one that trains, which is certain only now."""
         recorder = self._recorder_of(is_training=True)
-        # That was a teacher's call, or the model trains in evaluation mode.
+        # That was a teacher's call on the first batch, or the model trains in evaluation mode.
         if self._is_in_loader and (mistaken := self._recorder_of(is_training=False)):
             del self._recorders[False]
             if recorder or self._has_trained_on_loader:
@@ -99,17 +103,16 @@ class PreviewCheck(Check):
 
     @property
     def _is_in_loader(self) -> bool:
-        current = self.engine.state.timeline.current
-        return current is not None and not current.exhausted
+        return self.engine.state.timeline.running_pass is not None
 
     def _key(self, is_training: bool) -> object:
-        """What tells passes apart. Without a loader, a training step ends a validation pass."""
+        """Return what identifies this pass. A training step ends a validation pass."""
         timeline = self.engine.state.timeline
         loader_pass = timeline.current and weakref.ref(timeline.current)
         return loader_pass, None if is_training else timeline.steps
 
     def _recorder_of(self, is_training: bool) -> Recorder | None:
-        """That of the current pass, if it has one."""
+        """Return the recorder of the current pass, if it has one."""
         recorder = self._recorders.get(is_training)
         return recorder if recorder and recorder.key == self._key(is_training) else None
 
@@ -132,8 +135,8 @@ class PreviewCheck(Check):
     def _retire(self, is_training: bool) -> None:
         """Of the finished previews of a phase, keep only the one that the page would show."""
         if recorder := self._recorders.pop(is_training, None):
-            own = recorder.preview.merit, recorder.folder
-            worse, self._best[is_training] = sorted([own, self._best.get(is_training, own)])
+            new = recorder.preview.priority, recorder.folder
+            worse, self._best[is_training] = sorted([new, self._best.get(is_training, new)])
             if worse != self._best[is_training]:
                 shutil.rmtree(worse[1], ignore_errors=True)
 

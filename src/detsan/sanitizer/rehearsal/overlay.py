@@ -1,4 +1,9 @@
-"""Replacements for Python's file functions, which go through the overlay."""
+"""Python's file overlay in a rehearsal: the script's changes go to a scratch folder.
+
+It serves the folders where the sandbox has no overlay mount, and so only refuses writes. The script
+sees what it wrote, renamed and deleted, in all its Python processes. New folders are really created
+where that is allowed, so that the script can enter them; the launcher removes them again.
+"""
 
 import builtins
 import errno
@@ -7,11 +12,11 @@ import io
 import os
 import pathlib
 import shutil
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from detsan.sanitizer.rehearsal.overlay.imports import redirect_imports
-from detsan.sanitizer.rehearsal.overlay.layers import (
+from detsan.sanitizer.rehearsal.layers import (
     REPLACED,
     Layers,
     exists,
@@ -19,8 +24,7 @@ from detsan.sanitizer.rehearsal.overlay.layers import (
     os_error,
     real_os,
 )
-from detsan.sanitizer.rehearsal.overlay.native import redirect_native_code
-from detsan.sanitizer.rehearsal.overlay.scandir import DirEntry, ScandirIterator
+from detsan.sanitizer.rehearsal.native import redirect_imports, redirect_native_code
 from detsan.sanitizer.runtime.patches import Function, Patches
 
 _READING = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "chdir")
@@ -29,6 +33,8 @@ _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Overlay:
+    """Replaces Python's file functions with ones that go through the layers."""
+
     def __init__(self, scratch: str, untouched: list[str]) -> None:
         self._layers = Layers(scratch, untouched)
 
@@ -42,16 +48,16 @@ class Overlay:
             patches.wrap(
                 os, name, partial(self._redirected, partial(self._layers.to_write, keep=True))
             )
-        own: dict[str, Function] = {
+        replacements: dict[str, Function] = {
             "open": self._os_open,
             "mkdir": self._mkdir,
             "rmdir": self._rmdir,
         }
-        own |= dict.fromkeys(("remove", "unlink"), self._remove)
-        own |= dict.fromkeys(("rename", "replace"), self._rename)
-        own |= {"listdir": self._listdir, "scandir": self._scandir}
-        own |= {"symlink": self._symlink, "link": self._link}
-        for name, function in own.items():
+        replacements |= dict.fromkeys(("remove", "unlink"), self._remove)
+        replacements |= dict.fromkeys(("rename", "replace"), self._rename)
+        replacements |= {"listdir": self._listdir, "scandir": self._scandir}
+        replacements |= {"symlink": self._symlink, "link": self._link}
+        for name, function in replacements.items():
             patches.set(os, name, function)
         patches.set(shutil, "rmtree", self._rmtree)
         for known in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
@@ -193,7 +199,7 @@ class Overlay:
         # Entries must have the path as the script wrote it.
         if not self._layers.has_changed(path) and self._layers.to_read(path) is path:
             return real_os.scandir(path)
-        return ScandirIterator(DirEntry(os.path.join(path, name)) for name in self._listdir(path))
+        return _ScandirIterator(_DirEntry(os.path.join(path, name)) for name in self._listdir(path))
 
     def _exists(self, path: Any) -> bool:
         return exists(self._layers.to_read(path, follow=False))
@@ -229,3 +235,51 @@ def _file_io_with(opener: Function) -> type:
             super().__init__(file, *args, **kwargs)
 
     return FileIO
+
+
+class _DirEntry:
+    """An `os.DirEntry`, for a folder that has files in both layers."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.name = path, os.path.basename(path)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self) and (follow_symlinks or not self.is_symlink())
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+
+class _ScandirIterator:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
+        self._entries = iter(list(entries))
+
+    def __iter__(self) -> "_ScandirIterator":
+        return self
+
+    def __next__(self) -> _DirEntry:
+        return next(self._entries)
+
+    def __enter__(self) -> "_ScandirIterator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())

@@ -1,13 +1,16 @@
-"""Redirecting the paths that libraries pass to native code, which does not see the overlay."""
+"""Redirects the paths that reach native code and the import system, which miss the overlay."""
 
 import os
+import sys
 from contextlib import suppress
 from functools import partial, reduce
-from types import ModuleType
+from importlib import _bootstrap_external as file_imports
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
-from detsan.sanitizer.rehearsal.overlay.layers import Layers, exists
+from detsan.sanitizer.rehearsal.layers import Layers, exists, real_os
 from detsan.sanitizer.runtime.import_hooks import when_imported
 from detsan.sanitizer.runtime.patches import Function, Patches
 
@@ -42,6 +45,8 @@ _NATIVE: dict[str, list[tuple[str, int, Access]]] = {
     ],
 }
 _KEYWORDS = ("f", "filename", "path", "path_or_bytes", "onnxFile")
+# Importing torch makes thousands of calls, which should not wait for the overlay.
+_INSTALLED = tuple(os.path.join(prefix, "lib", "") for prefix in (sys.prefix, sys.base_prefix))
 
 
 def redirect_native_code(layers: Layers, patches: Patches) -> None:
@@ -81,7 +86,7 @@ def redirect_native_code(layers: Layers, patches: Patches) -> None:
 
 
 def _external_data(layers: Layers, original: Function) -> Function:
-    """ONNX opens the file with a model's weights by its folder and its name."""
+    """Redirect the file of a model's weights, which ONNX opens by its folder and its name."""
 
     def call(folder: str, name: str, tensor_name: str, read_only: bool) -> Any:
         path = os.path.join(folder, name)
@@ -137,3 +142,22 @@ def _redirected(redirect: Function, position: int, original: Function) -> Functi
         return original(*moved, **{k: move(v) if k in _KEYWORDS else v for k, v in kwargs.items()})
 
     return call
+
+
+def redirect_imports(layers: Layers, patches: Patches) -> None:
+    """Let the script import modules that it has written, as `torch.hub.load` does.
+
+    The import system has its own `os`, which the overlay's functions do not replace.
+    """
+
+    def overlaid(name: str) -> Function:
+        return lambda path: getattr(real_os if path.startswith(_INSTALLED) else os, name)(path)
+
+    def reading(get_data: Function) -> Function:
+        return lambda loader, path: get_data(
+            loader, path if str(path).startswith(_INSTALLED) else layers.to_read(path)
+        )
+
+    functions = vars(vars(file_imports)["_os"]) | {n: overlaid(n) for n in ("stat", "listdir")}
+    patches.set(file_imports, "_os", SimpleNamespace(**functions))
+    patches.wrap(SourceFileLoader, "get_data", reading)

@@ -1,4 +1,4 @@
-"""Filling one preview from the batches, the module calls and the outputs of one pass."""
+"""Fills one preview with small NumPy copies of a pass's images, targets and predictions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,23 +6,32 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
-from detsan.detection.adapters.frames import SizeHW, images_in, original_frames, unpadded_sizes
+from detsan.detection.adapters.frames import SizeHW, original_frames, unpadded_sizes
 from detsan.detection.adapters.outputs import parse_output
 from detsan.detection.adapters.parts import is_list_of
 from detsan.detection.adapters.raw_outputs import decode_output
+from detsan.detection.images import find_images, image_sizes
+from detsan.detection.targets.conversion import to_numpy
+from detsan.detection.targets.layout import dtype_name
+from detsan.detection.targets.masks import IdMap
 from detsan.findings import Sample
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.checks.previews.copies import copy_annotations, copy_image, is_padded
+from detsan.sanitizer.previews.saved import Preview, PreviewImage, PreviewObjects, PreviewWriter
 from detsan.sanitizer.recording.readback import read_values
-from detsan.sanitizer.runtime.previews import Preview, PreviewImage
 
 _MAX_IMAGES = 8
+_MAX_SIDE = 800
+_MAX_MASK_SIDE = 512
+_MAX_TARGETS = 400
+_MAX_PREDICTIONS = 100
 _LOADER = "the loader"
 
 
@@ -30,17 +39,17 @@ class ModuleCall:
     """A call's arguments, and what the adapters find in them. It must not outlive its hook."""
 
     def __init__(self, module: nn.Module | None, args: Sequence[Any], kwargs: Any) -> None:
-        """Without a module, the one argument is a loader's batch."""
+        """Wrap a call. Without a module, the one argument is a loader's batch."""
         module = None if module is None else _unwrapped(module)
         self.name = None if module is None else type(module).__name__
         self.inputs = [*args, kwargs]
         adapter = None if module is None else adapter_for(module)
         self._known = adapter.parse_call(module, tuple(args), kwargs) if adapter else None
         self.is_known = self._known is not None
-        self.images = _readable(images_in(self.inputs))
+        self.images = _readable(find_images(self.inputs, any_channels=True))
 
     def targets(self, images: Sequence[Any]) -> DetectionBatch | None:
-        """With their values, if the call has one target for each of the batch's images."""
+        """Return the targets with their values, if the call has one for each of these images."""
         found = self._known or parse_batch(self.inputs, images)
         if found is None or not is_list_of(found.targets, Mapping):
             return None
@@ -49,8 +58,11 @@ class ModuleCall:
 
 
 class Recorder:
+    """Copies the batches of one pass, and saves them at once. Copying waits for the device."""
+
     def __init__(self, preview: Preview, folder: Path, key: object) -> None:
         self.preview, self.folder, self.key = preview, folder, key
+        self._writer = PreviewWriter(folder)
         self._batch: list[PreviewImage] = []  # those of the latest batch that there was room for
         self._size = 0  # of that whole batch
         self._output_frames: Sequence[SizeHW] = ()
@@ -73,13 +85,13 @@ class Recorder:
         if sizes := unpadded_sizes(call.inputs):
             heights, widths = read_values(sizes, deferred=False)
             unpadded = list(zip(heights.tolist(), widths.tolist(), strict=True))
-        self._batch = [copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
+        self._batch = [_copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
         self._size, self._has_given_targets = len(images), False
         preview.images += self._batch
         preview.model = preview.model or call.name
         preview.is_from_loader |= any(origin.batch for origin in origins)
 
-        sizes_hw = [tuple(image.shape[1:]) for image in images]
+        sizes_hw = image_sizes(images)
         self._output_frames = original_frames(call.inputs, sizes_hw) or sizes_hw
         if not self.add_targets(call):
             self._add_served_targets(origins)
@@ -98,7 +110,7 @@ class Recorder:
         for image, target, frame in zip(
             self._batch, found.targets, self._output_frames, strict=False
         ):
-            image.targets = copy_annotations(target, frame if is_original else image.shape[1:])
+            image.targets = _copy_objects(target, frame if is_original else image.shape[1:])
         self._has_given_targets = True
         self._describe_targets(found, call.name or _LOADER)
         self.save()
@@ -113,12 +125,12 @@ class Recorder:
             found = decode_output(_unwrapped(module), output, sizes_hw)
             frames = [image.shape[1:] for image in self._batch]
         if found:
-            for image, own, frame in zip(self._batch, found, frames, strict=False):
-                image.predictions = copy_annotations(own, frame)
+            for image, fields, frame in zip(self._batch, found, frames, strict=False):
+                image.predictions = _copy_objects(fields, frame)
             self.save()
 
     def save(self) -> None:
-        self.preview.save(self.folder, len(self.preview.images) - len(self._batch))
+        self._writer.save(self.preview)
 
     def _add_served_targets(self, origins: list[Attribution]) -> None:
         if (served := origins[0].batch) is None:
@@ -136,13 +148,14 @@ class Recorder:
                 frame = image.shape[1:]
                 if place < len(loaded.images):  # the script may have resized the images since
                     size_hw = tuple(loaded.images[place].shape[1:])
-                    frame = frame if is_padded(image, size_hw) else size_hw
-                image.targets = copy_annotations(found.targets[place], frame)
+                    frame = frame if _is_padded(image, size_hw) else size_hw
+                image.targets = _copy_objects(found.targets[place], frame)
         self._describe_targets(replace(found, contract=None), _LOADER)
 
     def _describe_targets(self, found: DetectionBatch, source: str) -> None:
         preview = self.preview
-        preview.targets_from, preview.habit = source, found.habit or preview.habit
+        preview.targets_from = source
+        preview.default_convention = found.habit or preview.default_convention
         preview.convention = found.contract.convention if found.contract else None
         preview.is_rotated = found.is_rotated
 
@@ -152,7 +165,9 @@ def _origin(finder: SampleFinder, layout: Layout, position: int) -> Attribution:
     origin = finder.holding({position: layout.tensors_of(position)}, layout.size)
     served = origin.batch or finder.batches.newest
     # If the collate function has dropped samples, the sampler's indices name the wrong ones.
-    if served and len(images_in([served.layout().tree])) == layout.size < len(served.keys):
+    if served and len(find_images([served.layout().tree], any_channels=True)) == layout.size < len(
+        served.keys
+    ):
         return Attribution(samples=(Sample(position=position),), batch=served)
     return origin
 
@@ -168,3 +183,94 @@ def _readable(images: Sequence[Any]) -> Sequence[Any]:
         return is_real and 0 not in image.shape and "complex" not in str(image.dtype)
 
     return images if all(map(has_values, images)) else ()
+
+
+def _copy_image(image: Any, sample: Sample, unpadded_hw: SizeHW | None) -> PreviewImage:
+    """Copy a (C, H, W) image."""
+    (values,) = read_values([image], deferred=False)
+    channels, height, width = values.shape
+    finite, (lowest, highest) = values, _range_of(values)
+    if not np.isfinite([lowest, highest]).all():
+        finite = values[np.isfinite(values)]
+        lowest, highest = _range_of(finite)
+    return PreviewImage(
+        sample,
+        _shrunk(values[: 3 if channels >= 3 else 1]),
+        (channels, height, width),
+        dtype_name(image),
+        (lowest, highest),
+        values.size - finite.size,
+        unpadded_hw or (height, width),
+    )
+
+
+def _copy_objects(fields: Any, frame_hw: SizeHW) -> PreviewObjects | None:
+    """Copy a target, or a prediction's best detections. None if it has no table of boxes."""
+    boxes = _numbers(fields.get("boxes")) if isinstance(fields, Mapping) else None
+    if boxes is None or (boxes.size and boxes.shape[1:] != (4,)):
+        return None
+    boxes = boxes.reshape(-1, 4)
+    labels, scores = (_column(fields.get(key), len(boxes)) for key in ("labels", "scores"))
+    if scores is None:
+        rows = np.arange(min(len(boxes), _MAX_TARGETS))
+    else:
+        rows = np.argsort(-scores, kind="stable")[:_MAX_PREDICTIONS]
+        scores = scores[rows]
+    labels = None if labels is None else labels[rows]
+    copy = PreviewObjects(boxes[rows], labels, scores, len(boxes), frame_hw)
+    shape = tuple(getattr(fields.get("masks"), "shape", ()))
+    if (len(shape) == 3 or shape[1:-2] == (1,)) and 0 not in shape:
+        copy.mask_hw, copy.mask_step = shape[-2:], -(-max(shape[-2:]) // _MAX_MASK_SIDE)
+        # A target may have more masks than boxes, or fewer, which is worth seeing.
+        rows = np.arange(min(shape[0], _MAX_TARGETS)) if scores is None else rows[rows < shape[0]]
+        planes = _planes(fields["masks"], rows, copy.mask_step, 0 if scores is None else 0.5)
+        copy.masks = np.packbits(planes, axis=-1)
+    return copy
+
+
+def _is_padded(image: PreviewImage, size_hw: SizeHW) -> bool:
+    """Whether it is an image of this size with a plain margin, rather than a resized one."""
+    shares = np.divide(size_hw, image.shape[1:])
+    if (shares > 1).any():
+        return False
+    rows, columns = np.ceil(shares * image.values.shape[:2]).astype(int) + 1
+    margins = image.values[rows:], image.values[:, columns:]
+    return all((margin == margin[:1, :1]).all() for margin in margins)
+
+
+def _range_of(values: NDArray[Any]) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.size else (np.nan, np.nan)
+
+
+def _shrunk(values: NDArray[Any]) -> NDArray[np.float32]:
+    """Return a small copy of (C, H, W) values, in which each pixel is the mean of a block."""
+    if (step := -(-max(values.shape[1:]) // _MAX_SIDE)) == 1:
+        return values.astype(np.float32, order="C")
+    rows, columns = (min(step, side) for side in values.shape[1:])
+    height, width = values.shape[1] // rows, values.shape[2] // columns
+    total = np.zeros((len(values), height, width), np.float32)
+    with np.errstate(all="ignore"):
+        for row, column in np.ndindex(rows, columns):
+            total += values[:, row::rows, column::columns][:, :height, :width]
+    total /= rows * columns
+    return total
+
+
+def _planes(masks: Any, rows: NDArray[Any], step: int, threshold: float) -> NDArray[np.bool_]:
+    if isinstance(masks, IdMap):
+        return np.asarray(to_numpy(masks.ids[::step, ::step]) == rows[:, None, None] + 1)
+    small = masks[: int(rows.max(initial=0)) + 1, ..., ::step, ::step]
+    planes = to_numpy(small > threshold)[rows]
+    return np.asarray(planes.reshape(len(rows), *planes.shape[-2:]))
+
+
+def _numbers(value: Any) -> NDArray[np.float64] | None:
+    if isinstance(value, list | tuple):  # of tensors, perhaps on a device
+        value = [to_numpy(item) if isinstance(item, Tensor) else item for item in value]
+    array = to_numpy(value)
+    return array.astype(np.float64) if isinstance(array, np.ndarray) else None
+
+
+def _column(value: Any, length: int) -> NDArray[np.float64] | None:
+    column = _numbers(value)
+    return column.ravel() if column is not None and column.size == length else None

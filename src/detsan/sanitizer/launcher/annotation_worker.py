@@ -1,5 +1,6 @@
-"""The process that applies the dataset rules to one source. It opens no image."""
+"""The process that applies the dataset rules to annotation files. It opens no image."""
 
+import json
 import os
 import sys
 from collections import Counter
@@ -7,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from detsan.datasets import Dataset, read_dataset
 from detsan.datasets.check import Fault, inspect
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, counted
-from detsan.sanitizer.launcher.annotations.results import BadRecord, Result
-from detsan.sanitizer.launcher.annotations.sources import was_written
+from detsan.findings.finding import json_safe
+from detsan.sanitizer.launcher.annotations import AnnotationResult, BadRecord, was_written
 
 # The rules for records that training reads. `detsan check` also has rules for images and splits.
 _RECORD_RULES = (
@@ -35,13 +37,15 @@ _MIN_SHIFTED_SHARE = 0.1  # of the size of an average class
 _MAX_RECORDS_PER_RULE = 2000
 
 
-def main(source: str, run_start: str) -> None:
-    """Print the result as JSON. Print nothing if the source is not a detection dataset."""
-    if result := check(Path(source), float(run_start)):
-        sys.stdout.write(result.to_json())
+def main(run_start: float) -> None:
+    """Answer each path on stdin with a line of JSON, or null if it is no detection dataset."""
+    answers, sys.stdout = sys.stdout, sys.stderr  # in case a library prints
+    for line in sys.stdin:
+        result = check(Path(json.loads(line)), run_start)
+        print(json.dumps(msgspec.to_builtins(result, enc_hook=json_safe)), file=answers, flush=True)
 
 
-def check(source: Path, run_start: float) -> Result | None:
+def check(source: Path, run_start: float) -> AnnotationResult | None:
     try:
         dataset = read_dataset(source, "coco" if source.suffix == ".json" else "yolo")
     except DetsanError:
@@ -69,7 +73,9 @@ def check(source: Path, run_start: float) -> Result | None:
             records.append(finding)
     folders = {file.parent for file in files} if dataset.format == "yolo" else set()
     real_folders = sorted(map(os.path.realpath, folders))
-    return Result(str(source), real_folders, warnings, list(_records(dataset, records)), counts)
+    return AnnotationResult(
+        str(source), real_folders, warnings, list(_records(dataset, records)), dict(counts)
+    )
 
 
 def _finding(dataset: Dataset, fault: Fault, row: int) -> Finding:

@@ -1,0 +1,356 @@
+"""Checks the annotation files that the watched script opens, while it trains.
+
+The watched processes note the files that they read (`runtime/opened_files.py`). A thread of the
+launcher picks out the annotations, and gives them to a process of low priority
+(`annotation_worker.py`), so that neither the script nor its stderr waits.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+
+from detsan.decoding import decode
+from detsan.findings import Finding, Location, Policy, Report, counted
+from detsan.sanitizer.runtime.journal import read_opened
+from detsan.sanitizer.runtime.opened_files import Candidates
+from detsan.sanitizer.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
+
+CAUSE = "annotation"  # the key of a finding's evidence that names the record behind it
+
+_EXAMPLES = 3
+_IMAGES_OR_LABELS = re.compile(r"(jpeg|png)?(images?|imgs?)|labels?", re.IGNORECASE)
+_BAD_INDEX = ("label-out-of-range", "box-center-on-edge", "box-outside-image")
+_BAD_NUMBER = ("box-degenerate", "box-not-finite")
+# For a rule of the run, the other rules whose records can cause it.
+_CAUSES = {
+    "index-out-of-bounds": _BAD_INDEX,
+    "index-negative": _BAD_INDEX,
+    "non-finite-value": _BAD_NUMBER,
+    "non-finite-gradient": _BAD_NUMBER,
+    "box-degenerate": ("box-outside-image", "polygon-degenerate", "mask-empty"),
+    "box-center-on-edge": ("box-outside-image",),
+    "box-outside-image": ("box-center-on-edge", "box-units"),
+    "mask-empty": ("polygon-degenerate",),
+    "uncaught-exception": ("annotation-syntax", "polygon-degenerate", *_BAD_INDEX, *_BAD_NUMBER),
+}
+_POLL_S = 0.25
+_FINISH_S = 2.0  # the longest wait after the command has ended
+_IDLE_S = 10.0  # starting a worker costs more than most checks, so it waits for the next file
+_MAX_DATASETS = 32  # in one run
+_NICENESS = 10
+# With -m, a file such as yaml.py in the user's folder would replace the library.
+_WORKER = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from detsan.sanitizer.launcher.annotation_worker import main; main(float(sys.argv[1]))"
+)
+_HEAD_BYTES = 2**20  # a long list of class names may come before the splits
+_COCO_SECTION = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_CLASSES_KEY = re.compile(r"^(names|nc)[ \t]*:|^classes[ \t]*=", re.MULTILINE)
+# A training config has such a key too, but with more keys under it, or with true or false.
+_SPLIT_KEY = re.compile(r"^(train|val|valid)[ \t]*[:=]([ \t]*[^\s#{]|[^\n]*\n\s*- )", re.MULTILINE)
+_LABEL_ROW = re.compile(r"\d+(\.0*(e\+0+)?)?(\s+[-+]?[\d.]+(e[-+]?\d+)?){4}", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"labels?", re.IGNORECASE)
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".JPG", ".PNG")
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    """One faulty annotation, or one line of a label file."""
+
+    rule: str
+    message: str
+    location: Location
+    image: str  # its path, or only its name if the folder is unknown; "" if it has no image
+
+    def __str__(self) -> str:
+        return f"{self.location.nearby()}: {self.message}"
+
+
+@dataclass(frozen=True)
+class AnnotationResult:
+    """What the worker has found in one dataset."""
+
+    source: str  # the file or folder that was checked
+    label_folders: list[str]  # the real paths of the folders whose label files were read
+    warnings: list[Finding]  # about the whole dataset
+    records: list[BadRecord]  # only the first ones of each rule
+    counts: dict[str, int]  # of all the bad records, by rule
+
+
+def add_to_report(report: Report, results: Sequence[AnnotationResult], policy: Policy) -> None:
+    """Give the run's findings their causes, then add the warnings and the note."""
+    records = [record for result in results for record in result.records]
+    causes = set()
+    for position, finding in enumerate(report.findings):
+        if cause := _find_cause(finding, records):
+            causes.add(cause)
+            report.findings[position] = _with_cause(finding, cause)
+    report.findings += warnings_of(results, policy)
+    if note := _note(results, causes, policy):
+        report.findings.append(note)
+    report.summary["annotations"] = [_nearby(result.source) for result in results]
+
+
+def warnings_of(results: Sequence[AnnotationResult], policy: Policy) -> list[Finding]:
+    warnings = policy.apply(warning for result in results for warning in result.warnings)
+    return [replace(w, location=w.location and w.location.nearby()) for w in warnings]
+
+
+def name_sources(paths: Sequence[str | PurePath]) -> str:
+    names = ", ".join(map(_nearby, paths[:_EXAMPLES]))
+    return f"{names} and {len(paths) - _EXAMPLES:,} more" if len(paths) > _EXAMPLES else names
+
+
+def _nearby(path: str | PurePath) -> str:
+    return Location(str(path)).nearby().file
+
+
+def _find_cause(finding: Finding, records: Sequence[BadRecord]) -> BadRecord | None:
+    """The record that probably caused a finding of the run.
+
+    It must be in the finding's image, and of a kind that can cause the finding. If the image is
+    unknown, it must be the only record that breaks the finding's own rule.
+    """
+    same_rule = [record for record in records if record.rule == finding.rule]
+    images = [_image_key(sample.file) for sample in finding.samples if sample.file]
+    if not images:
+        return same_rule[0] if len(same_rule) == 1 and finding.samples else None
+    related = [record for record in records if record.rule in _CAUSES.get(finding.rule, ())]
+    for record in same_rule + related:
+        key = _image_key(record.image)
+        if key and any(all(a == b for a, b in zip(key, image, strict=False)) for image in images):
+            return record
+    return None
+
+
+def _with_cause(finding: Finding, record: BadRecord) -> Finding:
+    return replace(
+        finding,
+        notes=(*finding.notes, f"The likely cause is in the annotations, at {record}."),
+        evidence={**finding.evidence, CAUSE: str(record)},
+    )
+
+
+def _note(
+    results: Sequence[AnnotationResult], causes: set[BadRecord], policy: Policy
+) -> Finding | None:
+    """One note for all the bad records, except the `causes` of other findings."""
+    counts = sum((Counter(result.counts) for result in results), Counter[str]())
+    counts -= Counter(record.rule for record in causes)
+    ranked = {rule: count for rule, count in counts.most_common() if policy.wants(rule)}
+    records = [r for result in results for r in result.records if r not in causes]
+    by_rule = [[record for record in records if record.rule == rule] for rule in ranked]
+    # One example of each rule comes before a second example of any.
+    examples = [group[n] for n in range(_EXAMPLES) for group in by_rule if n < len(group)]
+    if not examples:
+        return None
+    first = examples[0]
+    source = next(result.source for result in results if first in result.records)
+    kinds = ", ".join(f"{count:,} {rule}" for rule, count in ranked.items())
+    return Finding(
+        first.rule,
+        f"the annotations have {counted(sum(ranked.values()), 'fault')} in single records: {kinds}",
+        severity="note",
+        location=first.location.nearby(),
+        notes=tuple(map(str, examples[:_EXAMPLES])),
+        why="Your loader may skip these records. No finding of this run was traced to them.",
+        help=f"To list them, run `detsan check {_nearby(source)}`.",
+        evidence={"records": ranked},
+    )
+
+
+def _image_key(path: str) -> tuple[str, ...]:
+    """An image's stem, then its nearest folder that is not just called images or labels."""
+    if not path:
+        return ()
+    folders = [part for part in PurePath(path).parent.parts if part != ".."]
+    named = [folder for folder in folders if not _IMAGES_OR_LABELS.fullmatch(folder)]
+    return (PurePath(path).stem, *named[-1:])
+
+
+class AnnotationChecker:
+    """Checks each dataset that the watched processes open, once. Create it before they start."""
+
+    def __init__(self, folder: SharedFolder) -> None:
+        self.results: list[
+            AnnotationResult
+        ] = []  # replaced and never changed, so any thread may read it
+        self._folder = folder
+        self._run_start = folder.live.stat().st_mtime  # by the file system's clock
+        self._candidates = Candidates()
+        self._sizes: dict[Path, int] = {}
+        self._sources: set[str] = set()
+        self._waiting: list[Path] = []  # the first one is being checked
+        self._failed: list[Path] = []
+        self._checks_left = _MAX_DATASETS
+        self._idle_since = 0.0
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker_lock = threading.Lock()
+        self._command_ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self) -> None:
+        """Start the thread, unless it has started. The launcher must not fork after this."""
+        if self._thread.ident is None:
+            with suppress(RuntimeError):  # the user's limit of threads is reached
+                self._thread.start()
+
+    def finish(self, wait: bool) -> None:
+        """Check the last files, for a moment at most."""
+        self._command_ended.set()
+        self.start()
+        if self._thread.is_alive():
+            self._thread.join(_FINISH_S if wait else _POLL_S)
+
+    def close(self) -> None:
+        self._command_ended.set()
+        with self._worker_lock:
+            self._checks_left = 0
+        self._stop_worker()
+
+    def not_seen(self) -> list[str]:
+        """Return what was not checked, for the last line of the run."""
+        lists = {"had not finished": list(self._waiting), "failed": list(self._failed)}
+        return [
+            f"the annotations in {name_sources(paths)}, because their check {outcome}"
+            for outcome, paths in lists.items()
+            if paths
+        ]
+
+    def _run(self) -> None:
+        while True:
+            has_ended = self._command_ended.is_set()
+            self._find_sources()
+            if self._waiting and self._checks_left:
+                self._check_next()
+            elif has_ended:
+                return
+            else:
+                if time.monotonic() - self._idle_since > _IDLE_S:
+                    self._stop_worker()
+                self._command_ended.wait(_POLL_S)
+
+    def _find_sources(self) -> None:
+        for file in self._new_files():
+            source = _source_of(Path(file), self._run_start)
+            if source and (real := os.path.realpath(source)) not in self._sources:
+                self._sources.add(real)
+                self._waiting = [*self._waiting, source]
+        # A config comes before label folders: it includes them, and it declares the classes.
+        checked = {folder for result in self.results for folder in result.label_folders}
+        waiting = [path for path in self._waiting if os.path.realpath(path) not in checked]
+        self._waiting = sorted(waiting, key=os.path.isdir)
+
+    def _new_files(self) -> Iterator[str]:
+        with suppress(OSError):
+            for path in sorted(self._folder.live.glob("*.opened")):
+                if (size := path.stat().st_size) != self._sizes.get(path):
+                    self._sizes[path] = size
+                    yield from filter(self._candidates.add, read_opened(path))
+
+    def _check_next(self) -> None:
+        source = self._waiting[0]
+        try:
+            with self._worker_lock:
+                if not self._checks_left:
+                    return
+                self._checks_left -= 1
+                self._worker = worker = self._worker or _start_worker(self._run_start)
+            if result := _ask(worker, source):
+                self._add(result)
+        except (OSError, ValueError):
+            self._failed.append(source)
+            self._stop_worker()
+        self._waiting, self._idle_since = self._waiting[1:], time.monotonic()
+
+    def _stop_worker(self) -> None:
+        with self._worker_lock:
+            worker, self._worker = self._worker, None
+        if worker:
+            with suppress(OSError), worker:  # which closes its pipes and waits for it
+                worker.kill()
+
+    def _add(self, new: AnnotationResult) -> None:
+        """Add a result. It replaces the earlier results for the same label folders."""
+        folders = set(new.label_folders)
+        kept = [r for r in self.results if not (r.label_folders and folders >= {*r.label_folders})]
+        self.results = [*kept, new]
+
+
+def _ask(worker: "subprocess.Popen[bytes]", source: Path) -> AnnotationResult | None:
+    """Have the worker check one source. Raises ValueError or OSError if it has died."""
+    import msgspec
+
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    worker.stdin.write(json.dumps(str(source)).encode() + b"\n")
+    worker.stdin.flush()
+    answer = json.loads(worker.stdout.readline())  # msgspec's parser refuses undecodable file names
+    return answer and msgspec.convert(answer, AnnotationResult)
+
+
+def _start_worker(run_start: float) -> "subprocess.Popen[bytes]":
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment.pop(ENVIRONMENT_VARIABLE, None)  # an outer run must not watch the worker
+    worker = subprocess.Popen(
+        [sys.executable, "-c", _WORKER, repr(run_start), *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        creationflags=getattr(subprocess, "BELOW_NORMAL_PRIORITY_CLASS", 0),
+    )
+    with suppress(OSError, AttributeError):
+        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+        os.setpriority(os.PRIO_PROCESS, worker.pid, niceness)
+    with suppress(OSError):  # if memory runs out, Linux kills the worker and not the script
+        Path(f"/proc/{worker.pid}/oom_score_adj").write_text("1000")
+    return worker
+
+
+def _source_of(file: Path, run_start: float) -> Path | None:
+    """Return what to check for an opened file: a COCO file, a YOLO config, or a label folder."""
+    with suppress(OSError, ValueError):
+        # Reading from a named pipe would take the script's data.
+        if not file.is_file() or was_written(file, run_start):
+            return None
+        if file.suffix == ".txt":
+            return file.parent if _is_label_file(file) else None
+        head = _read_head(file)
+        if file.suffix == ".json":  # a file of COCO results is a list
+            return file if head.startswith("{") and _COCO_SECTION.search(head) else None
+        return file if _CLASSES_KEY.search(head) and _SPLIT_KEY.search(head) else None
+    return None
+
+
+def was_written(file: Path, run_start: float) -> bool:
+    """Whether the file was written, copied or renamed during the run, by any program."""
+    status = os.stat(file)
+    # An unpacked archive may have modification times in the future.
+    return status.st_ctime > run_start or run_start < status.st_mtime <= time.time()
+
+
+def _is_label_file(file: Path) -> bool:
+    """Whether it has rows of five numbers, and is in a `labels` folder or next to its image.
+
+    Longer rows may be polygons, keypoints, tracks or predictions. Only a config can tell which.
+    """
+    in_labels = any(map(_LABEL_FOLDER.fullmatch, file.parent.parts[-2:]))
+    if not (in_labels or any(file.with_suffix(suffix).exists() for suffix in _IMAGE_SUFFIXES)):
+        return False
+    first_row = _read_head(file).partition("\n")[0].strip()
+    return bool(_LABEL_ROW.fullmatch(first_row)) if first_row else in_labels
+
+
+def _read_head(file: Path) -> str:
+    with open(file, "rb") as stream:
+        return decode(stream.read(_HEAD_BYTES)).replace("\r", "\n").lstrip()

@@ -1,0 +1,139 @@
+"""The first images of a pass, as a watched process saves them and the launcher reads them.
+
+A preview is a JSON file, in which each array is its offset in a second file. Others may write to
+the shared folder, so there is no pickle.
+"""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detsan.detection.boxes import BoxConvention
+from detsan.files import write_atomically
+from detsan.findings import Sample
+from detsan.sanitizer.runtime.signals import suppress_own
+
+Array = np.ndarray[Any, Any]
+
+_HEADER, _ARRAYS = "preview.json", "arrays.npy"
+
+
+@dataclass
+class PreviewObjects:
+    """The targets or the predictions of one image, with bad values left as they are."""
+
+    boxes: Array  # (N, 4)
+    labels: Array | None
+    scores: Array | None
+    count: int  # with those that were left out
+    frame_hw: tuple[float, float]  # the whole image's size, in the boxes' pixels
+    masks: Array | None = None  # shrunk, with their rows packed by `np.packbits`
+    mask_hw: tuple[int, int] = (0, 0)  # before they were shrunk
+    mask_step: int = 1
+
+
+@dataclass
+class PreviewImage:
+    sample: Sample
+    planes: Array  # (1 or 3, h, w): shrunk, and still normalized
+    shape: tuple[int, int, int]  # (C, H, W)
+    dtype: str
+    value_range: tuple[float, float]  # of the finite values
+    not_finite: int
+    unpadded_hw: tuple[float, float]  # what relative boxes are measured against
+    targets: PreviewObjects | None = None
+    predictions: PreviewObjects | None = None
+
+    @property
+    def values(self) -> Array:
+        """The planes as (h, w, 1 or 3)."""
+        return np.moveaxis(self.planes, 0, -1)
+
+
+@dataclass
+class Preview:
+    is_training: bool
+    steps: int  # the training steps before it
+    rank: int | None
+    model: str | None = None  # None while no model has got the images
+    images: list[PreviewImage] = field(default_factory=list)
+    targets_from: str | None = None  # a module's class, or "the loader"
+    convention: BoxConvention | None = None  # if the model is known to expect one
+    default_convention: BoxConvention | None = None
+    is_rotated: bool = False
+    is_from_loader: bool = False
+    has_backward: bool = False
+    began: float = field(default_factory=time.time)
+
+    @property
+    def is_dummy(self) -> bool:
+        """Whether the model was only probed, as to find its strides or to export it."""
+        if self.is_from_loader or self.targets_from:
+            return False
+        is_blank = all(image.value_range[0] == image.value_range[1] for image in self.images)
+        predicts = any(image.predictions for image in self.images)
+        return is_blank or not (self.is_training or self.steps or predicts)
+
+    @property
+    def priority(self) -> tuple[float, ...]:
+        """What decides which preview of a phase is shown. The highest wins.
+
+        That is the first of training and the latest of validation. Real data beats a dummy input,
+        and a trained model beats a sanity check.
+        """
+        first_rank = -(self.rank or 0)
+        if self.is_dummy:
+            return ()
+        if self.is_training:
+            is_real = bool(self.model) and (self.is_from_loader or self.has_backward)
+            return is_real, self.is_from_loader, self.has_backward, first_rank, -self.began
+        predicts = any(image.predictions for image in self.images)
+        has_targets = bool(self.targets_from)
+        return self.is_from_loader, self.steps > 0, predicts, has_targets, first_rank, self.began
+
+
+class PreviewWriter:
+    """Saves a preview each time that it grows. Each array is written only once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._written: dict[int, tuple[int, Array]] = {}  # by id, which holding the array reserves
+
+    def save(self, preview: Preview) -> None:
+        """Write the preview. Errors, such as a full disk, are ignored."""
+        with suppress_own(OSError):
+            self.folder.mkdir(exist_ok=True)
+            write_atomically(self.folder / _HEADER, json.dumps(preview, default=self._encode))
+
+    def _encode(self, value: Any) -> Any:
+        if is_dataclass(value):
+            return vars(value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if id(value) not in self._written:
+            with open(self.folder / _ARRAYS, "ab") as file:
+                offset = file.tell()
+                np.save(file, value, allow_pickle=False)
+            self._written[id(value)] = offset, value
+        return self._written[id(value)][0]
+
+
+def load_preview(folder: Path, with_arrays: bool = True) -> Preview | None:
+    """Read a preview. Returns None if its process has not written it yet, or has removed it."""
+    import msgspec  # the watched process may lack it
+
+    def read_array(_kind: object, offset: int) -> Any:
+        arrays.seek(offset)
+        return np.load(arrays) if with_arrays else np.zeros(0)
+
+    with suppress(OSError):
+        header = json.loads((folder / _HEADER).read_bytes())  # msgspec's parser refuses NaN
+        with open(folder / _ARRAYS, "rb") as arrays:
+            preview = msgspec.convert(header, Preview, dec_hook=read_array)
+        return preview if preview.images else None
+    return None
