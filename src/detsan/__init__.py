@@ -8,84 +8,53 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from detsan.api.callback import SanitizerCallback
-    from detsan.api.check import check
-    from detsan.api.check_targets import check_targets
-    from detsan.api.demo import demo
-    from detsan.api.evaluate import evaluate
-    from detsan.api.explain import explain
-    from detsan.api.export import export
-    from detsan.api.fix import fix
-    from detsan.api.modules import DetectionData, DetectionModule
-    from detsan.api.predict import predict
-    from detsan.api.predictor import Predictor
-    from detsan.api.replay import replay
-    from detsan.api.train import train
-    from detsan.api.watching import run, sanitize
-    from detsan.datasets.fix import Repair
-    from detsan.detection.adapters import Adapter, DetectionBatch
-    from detsan.errors import DetsanError, SanitizerError
-    from detsan.findings import Finding, Report
-    from detsan.findings.rules import Rule
-    from detsan.sanitizer.engine.check import Check
+    from detsan.api.callback import SanitizerCallback as SanitizerCallback
+    from detsan.api.check_targets import check_targets as check_targets
+    from detsan.api.datasets import check as check
+    from detsan.api.datasets import fix as fix
+    from detsan.api.demo import demo as demo
+    from detsan.api.export import export as export
+    from detsan.api.modules import DetectionData as DetectionData
+    from detsan.api.modules import DetectionModule as DetectionModule
+    from detsan.api.prediction import Predictor as Predictor
+    from detsan.api.prediction import predict as predict
+    from detsan.api.training import evaluate as evaluate
+    from detsan.api.training import train as train
+    from detsan.api.watching import explain as explain
+    from detsan.api.watching import replay as replay
+    from detsan.api.watching import run as run
+    from detsan.api.watching import sanitize as sanitize
+    from detsan.datasets.fix import Repair as Repair
+    from detsan.detection.adapters import Adapter as Adapter
+    from detsan.detection.adapters import DetectionBatch as DetectionBatch
+    from detsan.errors import DetsanError as DetsanError
+    from detsan.errors import SanitizerError as SanitizerError
+    from detsan.findings import Finding as Finding
+    from detsan.findings import Report as Report
+    from detsan.findings import Rule as Rule
+    from detsan.sanitizer.engine.check import Check as Check
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Adapter",
-    "Check",
-    "DetectionBatch",
-    "DetectionData",
-    "DetectionModule",
-    "DetsanError",
-    "Finding",
-    "Predictor",
-    "Repair",
-    "Report",
-    "Rule",
-    "SanitizerCallback",
-    "SanitizerError",
-    "check",
-    "check_targets",
-    "demo",
-    "evaluate",
-    "explain",
-    "export",
-    "fix",
-    "predict",
-    "replay",
-    "run",
-    "sanitize",
-    "train",
-]
-
-_HOMES = {
-    "Adapter": "detection.adapters",
-    "Check": "sanitizer.engine.check",
-    "DetectionBatch": "detection.adapters",
-    "DetectionData": "api.modules",
-    "DetectionModule": "api.modules",
-    "DetsanError": "errors",
-    "Finding": "findings",
-    "Predictor": "api.predictor",
-    "Repair": "datasets.fix",
-    "Report": "findings",
-    "Rule": "findings.rules",
-    "SanitizerCallback": "api.callback",
-    "SanitizerError": "errors",
-    "check": "api.check",
-    "check_targets": "api.check_targets",
-    "demo": "api.demo",
-    "evaluate": "api.evaluate",
-    "explain": "api.explain",
-    "export": "api.export",
-    "fix": "api.fix",
-    "predict": "api.predict",
-    "replay": "api.replay",
-    "run": "api.watching",
-    "sanitize": "api.watching",
-    "train": "api.train",
+_EXPORTS = {
+    "api.callback": ["SanitizerCallback"],
+    "api.check_targets": ["check_targets"],
+    "api.datasets": ["check", "fix"],
+    "api.demo": ["demo"],
+    "api.export": ["export"],
+    "api.modules": ["DetectionData", "DetectionModule"],
+    "api.prediction": ["Predictor", "predict"],
+    "api.training": ["evaluate", "train"],
+    "api.watching": ["explain", "replay", "run", "sanitize"],
+    "datasets.fix": ["Repair"],
+    "detection.adapters": ["Adapter", "DetectionBatch"],
+    "errors": ["DetsanError", "SanitizerError"],
+    "findings": ["Finding", "Report", "Rule"],
+    "sanitizer.engine.check": ["Check"],
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

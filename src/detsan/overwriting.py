@@ -25,7 +25,7 @@ def require_replaceable(path: str | Path, output: Output, inputs: Iterable[objec
 
     The path may be missing or empty, be a stream such as /dev/stdout, or hold an earlier `output`
     of any version of detsan. It is never one of the command's `inputs`, of which all that are not
-    paths are passed over. Nothing is written. Call it first thing, as in
+    paths are skipped. Nothing is written. Call it first thing, as in
 
         require_replaceable(report, REPORT, inputs=command)
         require_replaceable(html, PAGE, inputs=[*command, report])

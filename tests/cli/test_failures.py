@@ -9,15 +9,15 @@ import torch
 import typer.core
 
 from detsan import DetsanError, Report, cli
-from detsan.api import evaluate, export, predict, watching
+from detsan.api import export, prediction, training, watching
 from detsan.sanitizer.launcher.crashes import crash_entry
 from detsan.sanitizer.launcher.merge import merge_entries
 from detsan.sanitizer.runtime.journal import ProcessRecord
 from detsan.sanitizer.runtime.ownership import owner_of
 
 COMMANDS = {
-    "evaluate run data --report report.json": (evaluate, "evaluate"),
-    "predict run images --out found": (predict, "predict"),
+    "evaluate run data --report report.json": (training, "evaluate"),
+    "predict run images --out found": (prediction, "predict"),
     "export run": (export, "export"),
 }
 NO_MEMORY = RuntimeError(

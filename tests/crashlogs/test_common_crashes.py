@@ -1,4 +1,4 @@
-"""The commonest crashes, in a traceback and as a pasted line."""
+"""The most common crashes, in a traceback and as a pasted line."""
 
 import pytest
 

@@ -191,7 +191,7 @@ def test_mxnets_native_frames_are_not_the_users(native):
 
 
 @pytest.mark.parametrize(("index", "rule"), [(299, "model-config"), (130, "index-out-of-bounds")])
-def test_the_gluon_mask_head_bug_is_recognised_from_the_numbers_alone(index, rule):
+def test_the_gluon_mask_head_bug_is_recognized_from_the_numbers_alone(index, rule):
     native = 'IndexError: Traceback (most recent call last):\n  File "indexing_op.cc", line 4\n'
     message = f"IndexError: index {index} is out of bounds for axis 1 with size 100"
     assert explain(traceback(native + message, "asnumpy"))[0].rule == rule

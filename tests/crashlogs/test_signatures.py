@@ -6,8 +6,8 @@ import time
 import pytest
 
 import detsan
-from detsan.crashlogs.prefilter import PhraseFilter
-from detsan.crashlogs.signatures import PHRASES, SIGNATURES, recognise
+from detsan.crashlogs.lines import PhraseFilter
+from detsan.crashlogs.signatures import PHRASES, SIGNATURES, recognize
 from detsan.findings import RULES
 
 KERNEL = '/src/cuda/IndexKernel.cu:{}: block: [0,0,0] Assertion `0 <= i && "index out of bounds"`'
@@ -143,11 +143,11 @@ def test_every_cause_names_a_rule():
 def test_no_wording_is_hidden_by_another_or_filtered_out(signature):
     for wording in signature.wordings:
         text = re.sub(r"\{\w*\}", "5", wording.template).removeprefix("^").removesuffix("$")
-        assert recognise(text)[0] is signature, text
+        assert recognize(text)[0] is signature, text
         assert PhraseFilter(PHRASES, ["Error"]).may_match(text), text
         for cause in signature.causes:
             if cause.when:  # it must take the numbers that each wording names
-                cause.when(**recognise(text)[1])
+                cause.when(**recognize(text)[1])
 
 
 def test_a_line_of_near_matches_is_fast():

@@ -11,9 +11,9 @@ import pytest
 from scripts import BIN
 
 from detsan import DetsanError, Finding, Report
-from detsan.findings import RULES, Location, Rule, Sample, github
+from detsan.findings import RULES, Location, Rule, Sample
 from detsan.findings.reference import rule_reference
-from detsan.findings.terminal import Terminal
+from detsan.findings.terminal import Terminal, without_markers
 
 HERE = Path(__file__).parent
 FINDING = Finding(
@@ -151,7 +151,7 @@ def test_a_name_starts_no_workflow_command(name):
         terminal.line(text)
         terminal.failure(f"first\n{text}")
     assert not re.search(r"^\s*::|##\w*\[", "\n".join(stream.getvalue().splitlines()), re.MULTILINE)
-    assert json.loads(github.without_markers(json.dumps(name))) == name
+    assert json.loads(without_markers(json.dumps(name))) == name
 
 
 def test_other_colons_are_printed_as_they_are():

@@ -7,9 +7,9 @@ from scripts import indices, is_blamed, run_script
 PRELUDE = """
     import bdb, glob, os, signal, threading, time, torch
     from torch.utils.data import DataLoader, Dataset
-    from detsan.sanitizer.checks.stalls import check
+    from detsan.sanitizer.checks import stalls
 
-    check._POLL_S = 0.02
+    stalls._POLL_S = 0.02
     LONG = 1.1
 
     class Data(Dataset):
@@ -39,8 +39,13 @@ def test_a_stall_gets_its_line_and_its_sample_and_ctrl_c_repeats_them(tmp_path):
         time.sleep(60)  # blame
 
     list(DataLoader(Data(hang), 2, num_workers=2))
-    for batch in DataLoader(Data(), 2):
+    stalls._TIMES_FOR_SLOW_WORK = 1.5  # a function's name only makes detsan wait longer
+
+    def evaluate(batch):
         while 2 in batch and len(glob.glob(SHOWN)) < 2: time.sleep(0.05)  # blame
+
+    for batch in DataLoader(Data(), 2):
+        evaluate(batch)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     list(DataLoader(Data(hang_until_ctrl_c, at=6), 2))
     """

@@ -1,12 +1,17 @@
-"""Watching a command, or a block of code."""
+"""Watching a command or a block of code, and looking into a failure afterwards."""
 
 import os
+import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from detsan.api.extras import require_train_extra
+from detsan.crashlogs import Scan, diagnose, read_lines
+from detsan.errors import DetsanError
 from detsan.files import is_stream
 from detsan.findings import Report
 from detsan.findings.config import load_config
@@ -14,6 +19,9 @@ from detsan.overwriting import PAGE, REPORT, require_replaceable
 from detsan.sanitizer.launcher.launch import launch
 from detsan.sanitizer.runtime.own_imports import own_imports
 from detsan.sanitizer.runtime.settings import CheckMode, OnError, Settings
+
+if TYPE_CHECKING:
+    from detsan.sanitizer.bundles.replay import Replay
 
 
 def run(
@@ -103,3 +111,37 @@ def choose_settings(
         num_classes=config.values.get("num-classes"),
         check_annotations=config.choose("check-annotations", check_annotations, True),
     )
+
+
+def replay(bundle: str | Path) -> "Replay":
+    """Read a bundle, and reproduce its finding on the CPU. No pickle is executed.
+
+    The result has the `finding`, whether it was `reproduced`, the `batch`, and the `inputs` of
+    the operator or the model.
+    """
+    require_train_extra("detsan replay", ("torch",))
+    from detsan.sanitizer.bundles.replay import replay_bundle
+
+    return replay_bundle(Path(bundle))
+
+
+def explain(
+    *logs: str | Path, select: Iterable[str] | None = None, ignore: Iterable[str] | None = None
+) -> Report:
+    """Find the first real failure in the logs of one run, and list its most likely cause first.
+
+    Args:
+        logs: Files, plain or gzipped. "-" is standard input.
+    """
+    if not logs:
+        raise DetsanError("pass at least one log to explain")
+    policy = load_config().policy(select, ignore)
+    scan = Scan()
+    for log in logs:
+        try:
+            with sys.stdin.buffer if log == "-" else open(log, "rb") as file:
+                scan.read(read_lines(file, "stdin" if log == "-" else str(log)))
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise DetsanError(f"cannot read {log}: {reason}") from error
+    return Report(policy.apply(diagnose(scan)), {"logs": len(logs), "lines": scan.lines})

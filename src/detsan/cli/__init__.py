@@ -1,15 +1,18 @@
-"""The command line. It parses, calls `detsan.api` and renders; each command has its own file.
+"""The command line. It parses, calls `detsan.api` and renders.
 
 Commands import the API inside their functions, which keeps `detsan --help` quick.
 """
 
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from detsan import __version__
-from detsan.cli import check, demo, evaluate, explain, export, fix, predict, replay, run, train
+from detsan.cli import datasets, training, watching
+from detsan.errors import DetsanError, SanitizerError, was_reported
+from detsan.findings.terminal import Terminal
 
 app = typer.Typer(
     add_completion=False,
@@ -18,16 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(context_settings=run.CONTEXT)(run.run)
-app.command()(replay.replay)
-app.command()(check.check)
-app.command()(fix.fix)
-app.command()(train.train)
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
-app.command()(export.export)
-app.command()(explain.explain)
-app.command()(demo.demo)
+app.command(context_settings=watching.RUN_CONTEXT)(watching.run)
+app.command()(watching.replay)
+app.command()(datasets.check)
+app.command()(datasets.fix)
+app.command()(training.train)
+app.command()(training.evaluate)
+app.command()(training.predict)
+app.command()(training.export)
+app.command()(watching.explain)
+app.command()(training.demo)
 
 
 def _show_version(asked: bool) -> None:
@@ -50,6 +53,30 @@ def main() -> None:
         # On Windows, Typer would expand *, ~ and variables, also in the arguments of a script.
         app(prog_name="detsan", windows_expand_args=False)
     except Exception as error:
-        from detsan.cli.failures import report_failure
+        sys.exit(_report_failure(error))
 
-        sys.exit(report_failure(error))
+
+def _report_failure(error: Exception) -> int:
+    """Print the cause, and return the exit status: 2 for misuse or our own bug, else 1."""
+    from detsan.crashlogs.exceptions import finding_for_machine, is_secondary, kinds_of
+    from detsan.training.system.local_ranks import tell_parent
+
+    terminal = Terminal(sys.stderr)
+    if isinstance(error, SanitizerError):  # a rank has printed its finding
+        return 1
+    if finding := finding_for_machine(error):
+        tell_parent(finding)
+        if not was_reported(error):
+            terminal.finding(finding)
+        terminal.status(f"stopped by {finding.rule}")
+        return 1
+    if isinstance(error, DetsanError):
+        terminal.failure(str(error))
+        return 2
+    if is_secondary(kinds_of(error), str(error)):
+        reason = str(error).strip().partition("\n")[0]
+        terminal.failure(f"another process of this job has ended; see its output. {reason}")
+        return 1
+    traceback.print_exception(error)
+    terminal.failure("this is a bug in detsan; please report the traceback above")
+    return 2

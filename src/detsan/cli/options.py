@@ -39,7 +39,7 @@ Channels = Annotated[
     str | None,
     typer.Option(
         metavar="N[,N,N]",
-        help="The image channels to read, counted from 0: one as grey, or up to three as RGB.",
+        help="The image channels to read, counted from 0: one as gray, or up to three as RGB.",
     ),
 ]
 ImageSize = Annotated[

@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from detsan.crashlogs.causes import CauseMatch, causes_of
+from detsan.crashlogs.diagnosis import CauseMatch, causes_of
 from detsan.crashlogs.lines import split_lines
 from detsan.crashlogs.scan import Scan
 from detsan.crashlogs.signatures import Cause, Signature, contains_any, index_evidence, matches_in
@@ -69,10 +69,10 @@ def with_likely_cause(finding: Finding, text: str, stack: Sequence[Location]) ->
     """
     matches = _causes_in_traceback(finding.evidence["exception"], text, stack)
     if finding.rule != "uncaught-exception":
-        own = [match for match in matches if match.cause.rule == finding.rule]
-        if not (own and own[0].cause.in_log):
+        same = [match for match in matches if match.cause.rule == finding.rule]
+        if not (same and same[0].cause.in_log):
             return finding
-        cause, clues = own[0]
+        cause, clues = same[0]
         notes = (f"Likely, {cause.message}.", *(line.text[:_MAX_MESSAGE] for line in clues))
         return replace(finding, why=cause.why, help=cause.help, notes=notes)
     causes = [match.cause for match in matches if match.cause.rule != finding.rule]

@@ -1,11 +1,12 @@
-"""Decoding a log into lines, without colors and the prefixes that launchers add."""
+"""Decoding a log into clean lines, and skipping those that cannot matter."""
 
 import gzip
 import html
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 from detsan.decoding import encoding_of
@@ -33,27 +34,29 @@ _PREFIX = re.compile(
 )
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
+    """A line of a log, without colors or a launcher's prefix."""
+
     source: str
     number: int
     text: str
     rank: int | None = None
 
 
-def read_lines(stream: IO[bytes], source: str) -> Iterator[Line]:
+def read_lines(stream: IO[bytes], source: str) -> Iterator[LogLine]:
     """Yield each non-empty line of a log, which may be gzipped."""
     with _as_text(stream) as text:
         yield from split_lines(text, source)
 
 
-def split_lines(text: IO[str], source: str) -> Iterator[Line]:
+def split_lines(text: IO[str], source: str) -> Iterator[LogLine]:
     """Yield each non-empty line. Redraws of a progress bar are lines that share one number."""
     number = 1
     while raw := text.readline(_MAX_LENGTH):
         for piece in _pieces(raw.strip()):
             content, rank = _unwrapped(piece)
             if content:
-                yield Line(source, number, content, rank)
+                yield LogLine(source, number, content, rank)
         number += raw[-1] == "\n"
 
 
@@ -100,3 +103,40 @@ def _unwrapped(piece: str) -> tuple[str, int | None]:
             rank = int(prefix[prefix.lastgroup])
         text, depth = text[prefix.end() :].lstrip(), depth + 1
     return text, rank
+
+
+_LETTERS = bytes(byte if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
+
+
+class PhraseFilter:
+    """Accepts every line that contains a phrase, and a few that do not.
+
+    Each phrase is indexed by one of its words, so a line costs one lookup per word, however many
+    phrases there are. An `ending`, such as the Error of KeyError, is searched for in every line.
+    """
+
+    def __init__(self, phrases: Iterable[str], endings: Iterable[str]) -> None:
+        self._endings = tuple(endings)
+        self._phrases: dict[bytes, set[bytes]] = defaultdict(set)
+        for phrase in phrases:
+            if any(ending in phrase for ending in self._endings):
+                continue
+            words = _words(phrase)
+            # The first and last words may be parts of longer ones, or touch a progress bar.
+            whole = words[1:-1] if len(words) > 2 else words[-1:]
+            self._phrases[max(whole, key=len)].add(b" ".join(words))
+        self._keys = frozenset(self._phrases)
+
+    def may_match(self, text: str) -> bool:
+        for ending in self._endings:
+            if ending in text:
+                return True
+        words = _words(text)
+        if keys := self._keys.intersection(words):
+            spaced = b" ".join(words)
+            return any(phrase in spaced for key in keys for phrase in self._phrases[key])
+        return False
+
+
+def _words(text: str) -> list[bytes]:
+    return text.encode("ascii", "replace").translate(_LETTERS).split()

@@ -2,9 +2,10 @@
 
 import math
 import re
+from functools import cache
 from typing import Literal, NamedTuple
 
-from detsan.crashlogs.lines import Line
+from detsan.crashlogs.lines import LogLine
 from detsan.divergence import LossTrend
 
 Trend = Literal["rising", "huge from the start", "non-finite", "non-finite in box terms only"]
@@ -21,12 +22,12 @@ _AFTER_LOSS = (
 )
 _YOLO_ROW = r"^\d{1,6}/\d{1,6} {1,20}[\d.]{1,8}G" + rf" {{1,20}}{_VALUE}" * 3
 _STYLES = [
-    ("oss", re.compile("oss" + _AFTER_LOSS)),
-    ("OSS", re.compile("OSS" + _AFTER_LOSS)),
-    ("G ", re.compile(_YOLO_ROW)),
-    ("samples/sec", re.compile(rf"samples/sec, \w{{1,40}}={_VALUE}")),  # gluon-cv
+    ("oss", "oss" + _AFTER_LOSS),
+    ("OSS", "OSS" + _AFTER_LOSS),
+    ("G ", _YOLO_ROW),
+    ("samples/sec", rf"samples/sec, \w{{1,40}}={_VALUE}"),  # gluon-cv
 ]
-_TERM = re.compile(rf"""\b(\w{{0,30}}loss\w{{1,30}}|\w{{1,30}}(?:_loss|ion))['"]?[=:] ?{_VALUE}""")
+_TERM = rf"""\b(\w{{0,30}}loss\w{{1,30}}|\w{{1,30}}(?:_loss|ion))['"]?[=:] ?{_VALUE}"""
 _BOX_TERM = re.compile("box|_loc")
 _RCNN_TERM = re.compile("loss_classifier|loss_rpn")
 
@@ -35,10 +36,12 @@ _HUGE_FOR_AN_RCNN = 50  # an R-CNN's loss starts below 10, but YOLOv3's starts i
 _MIN_NON_FINITE = 2  # mixed precision prints a single NaN at times, and recovers
 _MAX_RANKS = 4_096
 
+_compiled = cache(re.compile)  # on first use, since every watched process imports this module
 
-class Reading(NamedTuple):
+
+class _PrintedLoss(NamedTuple):
     value: float
-    line: Line
+    line: LogLine
 
 
 class Losses:
@@ -47,20 +50,20 @@ class Losses:
     def __init__(self) -> None:
         self.steps = 0
         self._ranks_in_step: set[int | None] = set()
-        self._first: Reading | None = None
+        self._first: _PrintedLoss | None = None
         self._lowest = math.inf
         self._trend = LossTrend()  # of the finite losses: how the loss moved before any NaN
-        self._last_finite: Reading | None = None
-        self._non_finite: list[Line] = []
-        self._non_finite_terms: tuple[list[str], Line] | None = None
+        self._last_finite: _PrintedLoss | None = None
+        self._non_finite: list[LogLine] = []
+        self._non_finite_terms: tuple[list[str], LogLine] | None = None
 
-    def read(self, line: Line) -> None:
+    def read(self, line: LogLine) -> None:
         text = line.text
         loss = _loss_in(text)
         # A bar shows 0 or NaN until the first step ends, and pasted code sets a loss to 0.
         if loss and math.isfinite(loss):
             self._count_step(line.rank)
-            self._read_finite(Reading(loss, line))
+            self._read_finite(_PrintedLoss(loss, line))
             self._non_finite.clear()
             self._non_finite_terms = None
             return
@@ -78,24 +81,24 @@ class Losses:
             self._ranks_in_step.clear()
         self._ranks_in_step.add(rank)
 
-    def _read_finite(self, reading: Reading) -> None:
+    def _read_finite(self, reading: _PrintedLoss) -> None:
         self._first = self._first or reading
         self._last_finite = reading
         self._trend.add(reading.value)
         if reading.value < self._lowest:
             self._lowest = reading.value
 
-    def _read_terms(self, line: Line) -> None:
+    def _read_terms(self, line: LogLine) -> None:
         """Record which terms of the loss were the first to be NaN or infinite."""
-        terms = {name: float(value) for name, value in _TERM.findall(line.text)}
+        terms = {name: float(value) for name, value in _compiled(_TERM).findall(line.text)}
         terms.pop("total_loss", None)
         finite = [value for value in terms.values() if math.isfinite(value)]
         if 0 < len(finite) < len(terms):
             self._non_finite_terms = [n for n in terms if not math.isfinite(terms[n])], line
             if sum(finite) > _HUGE:
-                self._read_finite(Reading(sum(finite), line))
+                self._read_finite(_PrintedLoss(sum(finite), line))
 
-    def lines_showing(self, trend: Trend) -> list[Line]:
+    def lines_showing(self, trend: Trend) -> list[LogLine]:
         """The lines that show the trend, if it holds."""
         if trend == "non-finite":
             return self._non_finite[:1] if len(self._non_finite) == _MIN_NON_FINITE else []
@@ -116,6 +119,6 @@ class Losses:
 
 def _loss_in(text: str) -> float | None:
     for words, pattern in _STYLES:
-        if words in text and (found := pattern.search(text)):
+        if words in text and (found := _compiled(pattern).search(text)):
             return sum(map(float, found.groups()))
     return None

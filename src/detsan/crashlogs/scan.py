@@ -4,14 +4,66 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 
-from detsan.crashlogs import signatures, tracebacks, unused
-from detsan.crashlogs.failure import Failure
-from detsan.crashlogs.lines import Line
+from detsan.crashlogs import signatures, tracebacks
+from detsan.crashlogs.lines import LogLine, PhraseFilter
 from detsan.crashlogs.losses import Losses
-from detsan.crashlogs.prefilter import PhraseFilter
-from detsan.crashlogs.signatures import WRAPPER, Role, Signature, recognise
+from detsan.crashlogs.signatures import WRAPPER, Role, Signature, recognize
+from detsan.crashlogs.signatures.processes import NO_GRADIENT, unused_parameters_in
+from detsan.findings import Location
+
+_KERNEL_ASSERT = re.compile(r"Assertion |` failed\.")
+
+
+@dataclass
+class LoggedFailure:
+    """One error message in a log, with its traceback and what happened after it."""
+
+    line: LogLine
+    signature: Signature | None
+    numbers: dict[str, float]
+    trace: tuple[LogLine, ...] = ()
+    is_raised: bool = False  # an exception's own line, and not any line with the same words
+    is_before_training: bool = False
+    steps_after: int = 0  # losses that the same log printed later
+    raised_next: "LoggedFailure | None" = None  # the following exception of a chain
+
+    @cached_property
+    def stack(self) -> tuple[Location, ...]:
+        return tracebacks.stack_of(self.trace)
+
+    @property
+    def role(self) -> Role:
+        if not self.signature or (self.signature.role is Role.WARNING and self.trace):
+            return Role.CAUSE
+        return self.signature.role
+
+    @property
+    def is_mention(self) -> bool:
+        """Whether it may be only advice, a setting or a handled error with a crash's words."""
+        if not self.signature:
+            return not self.trace
+        return not (self.is_raised or self.signature.is_printed)
+
+    @property
+    def is_kernel_assert(self) -> bool:
+        return (
+            not self.is_raised
+            and not self.is_mention
+            and bool(_KERNEL_ASSERT.search(self.line.text))
+        )
+
+    @property
+    def survived(self) -> bool:
+        """Whether training continued after it, going by the losses printed later."""
+        if self.is_mention:
+            return self.steps_after >= (3 if "Error: " in self.line.text else 1)
+        # Buffered output can put a few losses after the error that ended them.
+        may_be_caught = self.is_before_training or not tracebacks.starts_at_entry_point(self.stack)
+        return self.steps_after >= (3 if self.is_raised and may_be_caught else 10)
+
 
 _MAX_UNKNOWN = 50
 _MAX_PROCESSES = 1024
@@ -27,7 +79,7 @@ _MAX_PASTED_LINES = 4
 # Some wordings start with one of these, which people leave out when they paste a message.
 _USUAL_NAMES = ("", "RuntimeError: ", "OSError: ", "ImportError: ", "IndexError: ", "Exception: ")
 _PREFILTER = PhraseFilter(
-    [*tracebacks.PHRASES, *signatures.PHRASES, unused.PHRASE], tracebacks.ENDINGS
+    [*tracebacks.PHRASES, *signatures.PHRASES, NO_GRADIENT], tracebacks.ENDINGS
 )
 
 
@@ -35,14 +87,14 @@ _PREFILTER = PhraseFilter(
 class _ProcessState:
     """The traceback or message that one process is in the middle of printing."""
 
-    trace: deque[Line] = field(default_factory=lambda: deque(maxlen=_MAX_TRACE_LINES))
+    trace: deque[LogLine] = field(default_factory=lambda: deque(maxlen=_MAX_TRACE_LINES))
     has_listing: bool = False
     is_ignored: bool = False
     is_chaining: bool = False
-    last: Failure | None = None
+    last: LoggedFailure | None = None
     idle: int = 0  # lines since its last frame or failure
 
-    def add_to_trace(self, line: Line) -> None:
+    def add_to_trace(self, line: LogLine) -> None:
         self.trace.append(line._replace(text=line.text[:_MAX_TRACE_WIDTH]))
 
 
@@ -52,18 +104,20 @@ class Scan:
     def __init__(self) -> None:
         self.lines = 0
         self.losses = Losses()
-        self.unused = unused.UnusedParameters()
-        self.clues: dict[str, Line] = {}  # the first line with each wording that a cause asks for
-        self._failures: dict[Signature | str, Failure] = {}
+        self.unused: dict[int, set[str]] = {}  # by rank: the parameters that DDP waits for
+        self.clues: dict[
+            str, LogLine
+        ] = {}  # the first line with each wording that a cause asks for
+        self._failures: dict[Signature | str, LoggedFailure] = {}
         self._processes: dict[int | None, _ProcessState] = {}
         self._steps_counted = 0
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[LoggedFailure]:
         """One of each kind, in the log's order."""
         return list(self._failures.values())
 
-    def read(self, lines: Iterable[Line]) -> None:
+    def read(self, lines: Iterable[LogLine]) -> None:
         """Read one whole log."""
         self._processes.clear()
         line, lines = None, iter(lines)
@@ -79,21 +133,22 @@ class Scan:
         if 0 < len(start) <= _MAX_PASTED_LINES and not (self._failures or self.losses.steps):
             self._read_pasted(start[0]._replace(text=" ".join(line.text for line in start)))
 
-    def _read_pasted(self, line: Line) -> None:
+    def _read_pasted(self, line: LogLine) -> None:
         """Read a message that is the whole log, and has no traceback or exception name."""
         if _ADVICE.match(line.text) or _SOURCE.match(line.text):
             return
         for name in _USUAL_NAMES:
-            signature, numbers = recognise(name + line.text)
+            signature, numbers = recognize(name + line.text)
             if signature and signature.causes:
                 if not any(f"no {w.longest_literal}" in line.text for w in signature.wordings):
-                    self._record(Failure(line, signature, numbers), _ProcessState())
+                    self._record(LoggedFailure(line, signature, numbers), _ProcessState())
                 return
 
-    def _read_line(self, line: Line) -> None:
+    def _read_line(self, line: LogLine) -> None:
         process = self._processes.pop(line.rank, None) or _ProcessState(idle=_MAX_IDLE_LINES)
         process.idle += 1
-        self.unused.read(line)
+        if (unused := unused_parameters_in(line.text)) and len(self.unused) < _MAX_PROCESSES:
+            self.unused.setdefault(unused[0], set()).update(unused[1])
         for clue in signatures.clues_in(line.text):
             self.clues.setdefault(clue, line)
         if not self._read_traceback_part(line, process):
@@ -103,7 +158,7 @@ class Scan:
         if len(self._processes) > _MAX_PROCESSES:  # numbered output, which only looks like ranks
             del self._processes[next(iter(self._processes))]
 
-    def _read_traceback_part(self, line: Line, process: _ProcessState) -> bool:
+    def _read_traceback_part(self, line: LogLine, process: _ProcessState) -> bool:
         """Read the line if it is a traceback's header, frame or listing. Return whether it is."""
         text = line.text
         if tracebacks.START in text:
@@ -128,7 +183,7 @@ class Scan:
         process.idle = 0
         return True
 
-    def _read_text(self, line: Line, process: _ProcessState) -> None:
+    def _read_text(self, line: LogLine, process: _ProcessState) -> None:
         in_traceback = bool(process.trace)
         is_source = in_traceback and process.idle == 1
         if exception := tracebacks.exception_in(line.text, in_traceback, is_source):
@@ -141,26 +196,26 @@ class Scan:
             self.losses.read(line)
         self._read_printed(line, process)
 
-    def _read_printed(self, line: Line, process: _ProcessState) -> None:
-        signature, numbers = recognise(line.text)
+    def _read_printed(self, line: LogLine, process: _ProcessState) -> None:
+        signature, numbers = recognize(line.text)
         if not (signature and signature.is_printed):
             if process.trace or self._continues_message(line, process):
                 return  # a traceback's source code may quote any message
             if _HARMLESS.search(line.text):
                 return
         if signature and not _SOURCE.match(line.text):
-            self._record(Failure(line, signature, numbers), process)
+            self._record(LoggedFailure(line, signature, numbers), process)
 
-    def _read_exception(self, line: Line, process: _ProcessState) -> None:
+    def _read_exception(self, line: LogLine, process: _ProcessState) -> None:
         trace = tuple(process.trace)
-        signature, numbers = recognise(line.text)
+        signature, numbers = recognize(line.text)
         if not signature and line.text.startswith("AssertionError"):
             source = _failed_assert(trace) or line
-            signature, numbers = recognise(source.text)
+            signature, numbers = recognize(source.text)
             line = source if signature else line
         if signature is not WRAPPER:
             process.trace.clear()
-        failure = Failure(line, signature, numbers, trace, is_raised=True)
+        failure = LoggedFailure(line, signature, numbers, trace, is_raised=True)
         failure.is_before_training = not self.losses.steps
         if process.is_ignored or tracebacks.is_background(failure.stack):
             process.is_ignored = process.is_ignored and not trace
@@ -171,7 +226,7 @@ class Scan:
                 previous.raised_next = failure
         process.is_chaining = False
 
-    def _continues_message(self, line: Line, process: _ProcessState) -> bool:
+    def _continues_message(self, line: LogLine, process: _ProcessState) -> bool:
         """Join the line to an unknown exception just before it, if that gives a known message.
 
         A message may have several lines, and a console breaks a long one anywhere.
@@ -181,7 +236,7 @@ class Scan:
             return False
         for joint in (" ", ""):
             whole = last.line._replace(text=last.line.text + joint + line.text)
-            signature, numbers = recognise(whole.text)
+            signature, numbers = recognize(whole.text)
             if signature and signature.role in (Role.CAUSE, Role.ASYNC):
                 self._failures.pop(_kind(last), None)
                 self._record(
@@ -190,7 +245,7 @@ class Scan:
                 return True
         return False
 
-    def _record(self, failure: Failure, process: _ProcessState) -> None:
+    def _record(self, failure: LoggedFailure, process: _ProcessState) -> None:
         """Record a failure, unless it repeats an earlier one and adds nothing."""
         self._count_steps(failure.line.source)
         kind = _kind(failure)
@@ -221,15 +276,15 @@ class Scan:
         return self._failures.pop(weak, None) is not None
 
 
-def _kind(failure: Failure) -> Signature | str:
+def _kind(failure: LoggedFailure) -> Signature | str:
     return failure.signature or _NUMBERS.sub("0", failure.line.text[:_MAX_TRACE_WIDTH])
 
 
-def _strength(failure: Failure) -> tuple[bool, bool]:
+def _strength(failure: LoggedFailure) -> tuple[bool, bool]:
     return not failure.is_mention, bool(failure.trace)
 
 
-def _failed_assert(trace: tuple[Line, ...]) -> Line | None:
+def _failed_assert(trace: tuple[LogLine, ...]) -> LogLine | None:
     """The source line of the failed assert, which is the only message that a bare one has."""
     for line in reversed(trace):
         if "assert " in line.text:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from detsan.crashlogs.lines import Line
+from detsan.crashlogs.lines import LogLine
 from detsan.findings import Location
 
 START = "(most recent call last)"
@@ -89,7 +89,7 @@ def exception_in(text: str, in_traceback: bool, may_be_source: bool) -> str:
     return text[found.start() :] if found else ""
 
 
-def stack_of(trace: Iterable[Line]) -> tuple[Location, ...]:
+def stack_of(trace: Iterable[LogLine]) -> tuple[Location, ...]:
     stack: list[Location] = []
     for line in trace:
         if frame := frame_in(line.text):

@@ -3,9 +3,8 @@
 This package imports only the standard library, since the sanitizer loads it in users' processes.
 """
 
-from detsan.findings.finding import Certainty, Finding, Location, Sample, merge_repeat
+from detsan.findings.finding import Certainty, Finding, Location, Report, Sample, merge_repeat
 from detsan.findings.policy import Policy
-from detsan.findings.report import Report
 from detsan.findings.rules import RULES, Rule, Severity, find_rule
 from detsan.findings.wording import counted
 

@@ -26,7 +26,7 @@ _KEYS: dict[str, tuple[type, str]] = {
 
 
 @dataclass(frozen=True)
-class Config:
+class ProjectConfig:
     values: dict[str, Any] = field(default_factory=dict)
 
     def choose(self, key: str, given: Any, default: Any) -> Any:
@@ -46,15 +46,15 @@ class Config:
         )
 
 
-def load_config(start: Path | None = None) -> Config:
+def load_config(start: Path | None = None) -> ProjectConfig:
     """Read the first table found in `start` (default: the working folder) or a folder above it."""
     folder = (start or Path.cwd()).resolve()
     for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
         table = _read_table(path) if path.is_file() else None
         if table is not None:
             _validate(table, path)
-            return Config(table)
-    return Config()
+            return ProjectConfig(table)
+    return ProjectConfig()
 
 
 def _read_table(path: Path) -> dict[str, Any] | None:

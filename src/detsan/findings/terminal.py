@@ -1,4 +1,4 @@
-"""Printing findings and rules to a terminal."""
+"""Printing findings and rules to a terminal, or as annotations for CI."""
 
 import linecache
 import os
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from detsan.findings import github
 from detsan.findings.finding import Finding, Location
 from detsan.findings.rules import Rule
 from detsan.findings.wording import counted
@@ -54,7 +53,7 @@ class Terminal:
 
     def annotation(self, finding: Finding) -> None:
         """Print a finding as a GitHub Actions annotation."""
-        self._emit(github.without_markers(_escaped(github.annotation(finding))) + "\n")
+        self._emit(without_markers(_escaped(_annotation(finding))) + "\n")
 
     def status(self, text: str) -> None:
         self._write([f"{self._styled('detsan:', 'strong')} {_escaped(text)}"])
@@ -68,8 +67,8 @@ class Terminal:
         lines = [
             f"{name}: {rule.summary}",
             "",
-            *self._labelled("why", rule.why),
-            *self._labelled("help", rule.help),
+            *self._labeled("why", rule.why),
+            *self._labeled("help", rule.help),
         ]
         if rule.example:
             lines += ["", self._styled("Example", "strong"), textwrap.indent(rule.example, "    ")]
@@ -102,19 +101,19 @@ class Terminal:
         if finding.origin:
             source = source_line(finding.origin)
             place = str(finding.origin.nearby()).rpartition(f"site-packages{os.sep}")[2]
-            yield from self._labelled("origin", f"{place}{source and ': '}{source}")
+            yield from self._labeled("origin", f"{place}{source and ': '}{source}")
         for sample in finding.samples[:_SAMPLES_SHOWN]:
-            yield from self._labelled("sample", str(sample))
+            yield from self._labeled("sample", str(sample))
         if len(finding.samples) > _SAMPLES_SHOWN:
-            yield from self._labelled("", f"and {len(finding.samples) - _SAMPLES_SHOWN:,} more")
+            yield from self._labeled("", f"and {len(finding.samples) - _SAMPLES_SHOWN:,} more")
         for note in finding.notes:
-            yield from self._labelled("note", note)
-        yield from self._labelled("why", finding.why)
-        yield from self._labelled("help", finding.help)
+            yield from self._labeled("note", note)
+        yield from self._labeled("why", finding.why)
+        yield from self._labeled("help", finding.help)
         if finding.saved:
-            yield from self._labelled("saved", f"{finding.saved} (for `detsan replay`)")
+            yield from self._labeled("saved", f"{finding.saved} (for `detsan replay`)")
 
-    def _labelled(self, label: str, text: str) -> Iterator[str]:
+    def _labeled(self, label: str, text: str) -> Iterator[str]:
         indent = _LABEL_WIDTH + 2
         # A command stays on one line, so that it can be copied.
         joined = _COMMAND.sub(lambda found: found[0].replace(" ", "\0"), _escaped(text))
@@ -131,7 +130,7 @@ class Terminal:
 
     def _write(self, lines: list[str]) -> None:
         # One write, so that the findings of several processes do not interleave.
-        self._emit(github.without_commands("\n".join(lines) + "\n"))
+        self._emit(_without_commands("\n".join(lines) + "\n"))
 
     def _emit(self, text: str) -> None:
         if self._stream is None:  # sys.stderr is None if the process started with it closed
@@ -166,3 +165,36 @@ def source_line(location: Location) -> str:
         return ""
     source = linecache.getline(location.file, location.line).strip()
     return _escaped(source if len(source) <= 2 * _WIDTH else source[: 2 * _WIDTH] + " ...")
+
+
+_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+_IN_TEXT = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_IN_PROPERTIES = _IN_TEXT | str.maketrans({":": "%3A", ",": "%2C"})
+_COMMAND_AT_START = re.compile(r"^([^\S\n]*):(?=:)", re.MULTILINE)
+# GitHub's ##[, Azure's ##vso[ and TeamCity's ##teamcity[ work anywhere in a line.
+_MARKER = re.compile(r"#(?=(?:vso|teamcity)?\[)(?<=##)", re.IGNORECASE)
+
+
+def _without_commands(text: str) -> str:
+    """Escape whatever a CI runner would take for a command, since names come from users' files."""
+    return _COMMAND_AT_START.sub(r"\1\\u003a", without_markers(text))
+
+
+def without_markers(text: str) -> str:
+    """Escape the commands that work inside a line. JSON keeps its meaning."""
+    return _MARKER.sub(r"\\u0023", text)
+
+
+def _annotation(finding: Finding) -> str:
+    place = finding.location.nearby() if finding.location else None
+    properties = {"title": finding.rule, "file": place and place.file, "line": place and place.line}
+    listed = ",".join(
+        f"{key}={str(value).translate(_IN_PROPERTIES)}"
+        for key, value in properties.items()
+        if value
+    )
+    details = [place and place.record, *finding.samples[:1]]
+    details += [f"{finding.count:,} times"] * (finding.count > 1)
+    about = "; ".join(str(detail) for detail in details if detail)
+    text = f"{finding.message} ({about})" if about else finding.message
+    return f"::{_LEVELS[finding.severity]} {listed}::{text.translate(_IN_TEXT)}"

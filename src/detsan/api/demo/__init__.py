@@ -8,8 +8,8 @@ from pathlib import Path
 
 from detsan.api.demo.cells import write_cells
 from detsan.api.extras import require_train_extra
-from detsan.api.predict import predict
-from detsan.api.train import train
+from detsan.api.prediction import predict
+from detsan.api.training import train
 from detsan.errors import DetsanError
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal

@@ -39,7 +39,7 @@ def _field_of_view(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
 
 
 def _ellipse(rng: np.random.Generator) -> NDArray[np.float64]:
-    """Each pixel's distance from the centre of a random ellipse, whose edge is at 1."""
+    """Each pixel's distance from the center of a random ellipse, whose edge is at 1."""
     y, x = np.mgrid[:_SIDE_PX, :_SIDE_PX] - rng.uniform(6, _SIDE_PX - 6, (2, 1, 1))
     angle, radius, stretch = rng.uniform(0, np.pi), rng.uniform(6, 11), rng.uniform(1, 1.5)
     along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)

@@ -28,8 +28,8 @@ def load(file: Path) -> tuple[Tensor, dict[str, Tensor]]:
 def loss_of(cells: Tensor, boxes: Tensor) -> Tensor:
     """Each point near a cell's center predicts a score, and its distances to the box's sides."""
     distances, nearest = torch.cdist(POINTS, (boxes[:, :2] + boxes[:, 2:]) / 2).min(1)
-    is_center, own = distances < STRIDE, boxes[nearest]
-    sides = torch.cat([POINTS - own[:, :2], own[:, 2:] - POINTS], 1) / 8
+    is_center, target = distances < STRIDE, boxes[nearest]
+    sides = torch.cat([POINTS - target[:, :2], target[:, 2:] - POINTS], 1) / 8
     loss = binary_cross_entropy_with_logits(cells[:, 0], is_center.float())
     return 4 * loss + l1_loss(cells[is_center, 1:], sides[is_center])
 

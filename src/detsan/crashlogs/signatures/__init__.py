@@ -5,17 +5,13 @@ from collections.abc import Iterator
 from detsan.crashlogs.signatures import (
     checkpoints,
     data,
-    devices,
+    environment,
     frameworks,
     images,
-    indices,
-    libraries,
-    numerics,
+    operators,
     processes,
-    setup,
 )
-from detsan.crashlogs.signatures.indices import index_evidence
-from detsan.crashlogs.signatures.numerics import NON_FINITE_LOSS
+from detsan.crashlogs.signatures.operators import NON_FINITE_LOSS, index_evidence
 from detsan.crashlogs.signatures.processes import WRAPPER
 from detsan.crashlogs.signatures.signature import Cause, Role, Signature, Wording, contains_any
 
@@ -31,25 +27,22 @@ __all__ = [
     "contains_any",
     "index_evidence",
     "matches_in",
-    "recognise",
+    "recognize",
 ]
 
 # The first match counts, so a group with exact wordings comes before one with general wordings.
-_GROUPS = (
-    checkpoints,
-    devices,
-    libraries,
-    images,
-    frameworks,
-    setup,
-    numerics,
-    indices,
-    data,
-    processes,
-)
 SIGNATURES = [
     WRAPPER,  # first, since it takes the name of the exception that it wraps
-    *(s for group in _GROUPS for s in group.SIGNATURES),
+    *checkpoints.SIGNATURES,
+    *environment.DEVICES,
+    *environment.LIBRARIES,
+    *images.SIGNATURES,
+    *frameworks.FRAMEWORKS,
+    *frameworks.SETUP,
+    *operators.NUMERICS,
+    *operators.INDICES,
+    *data.SIGNATURES,
+    *processes.SIGNATURES,
 ]
 _WORDINGS = [(w.longest_literal, w, s) for s in SIGNATURES for w in s.wordings]
 _CLUES = {
@@ -66,7 +59,7 @@ PHRASES = [
 ]
 
 
-def recognise(text: str) -> tuple[Signature | None, dict[str, float]]:
+def recognize(text: str) -> tuple[Signature | None, dict[str, float]]:
     """Return the first signature in the table that matches the line, and its named numbers."""
     return next(matches_in(text), (None, {}))
 

@@ -1,8 +1,11 @@
-"""Error messages about how a detection framework is configured or called."""
+"""Error messages about how a model or a detection framework is configured, called or built."""
 
 from dataclasses import replace
+from functools import partial
 
-from detsan.crashlogs.signatures.signature import Cause, Role, Signature
+from detsan.crashlogs.signatures.checkpoints import STALE_OPTIMIZER
+from detsan.crashlogs.signatures.images import CHANNELS
+from detsan.crashlogs.signatures.signature import Cause, Role, Signature, with_one_cause
 
 _BEFORE_TRAINING = "The framework cannot build the run from this configuration."
 OTHER_CATEGORIES = Cause(
@@ -11,7 +14,7 @@ OTHER_CATEGORIES = Cause(
     in_dataset=True,
     help="Give every split the same categories list, with the class names of the config.",
 )
-EVALUATION_SIZE = Cause(
+_EVALUATION_SIZE = Cause(
     "model-config",
     "the position embedding was computed for another image size",
     in_traceback=("pos_embed",),
@@ -19,14 +22,7 @@ EVALUATION_SIZE = Cause(
     help="Resize validation images to eval_spatial_size, which is [height, width].",
 )
 
-
-def _config(message: str, fix: str, *wordings: str) -> Signature:
-    return Signature(list(wordings), Cause("model-config", message, why=_BEFORE_TRAINING, help=fix))
-
-
-def _data(rule: str, message: str, fix: str, *wordings: str) -> Signature:
-    return Signature(list(wordings), Cause(rule, message, help=fix))
-
+_config = partial(with_one_cause, "model-config", why=_BEFORE_TRAINING)
 
 _SINGLE_PROCESS = Cause(
     "model-config",
@@ -42,9 +38,9 @@ _IMAGE_ONLY = Cause(
     help="Use torchvision.transforms.v2, and call transforms(image, target).",
 )
 
-SIGNATURES = [
+FRAMEWORKS = [
     # torchvision
-    _data(
+    with_one_cause(
         "target-malformed",
         "the model is in training mode, and got no targets",
         "Call model.eval() to predict, or model(images, targets) to train.",
@@ -79,7 +75,7 @@ SIGNATURES = [
         ),
     ),
     # Ultralytics
-    _data(
+    with_one_cause(
         "image-missing",
         "the image folders in the data file do not exist",
         "Set path in the data file to an absolute path. A relative one may be resolved from "
@@ -89,7 +85,7 @@ SIGNATURES = [
         "Exception: Dataset not found",
         "No images found in ",
     ),
-    _data(
+    with_one_cause(
         "annotation-missing",
         "the data file does not exist",
         "Pass the absolute path of the data file.",
@@ -104,7 +100,7 @@ SIGNATURES = [
         ),
         role=Role.WARNING,
     ),
-    _data(
+    with_one_cause(
         "annotation-mixed",
         "a segmentation or oriented-box model was given plain boxes",
         "Export polygons for every object, or train a detection model.",
@@ -127,7 +123,7 @@ SIGNATURES = [
         ),
         role=Role.WARNING,
     ),
-    _data(
+    with_one_cause(
         "annotation-missing",
         "the pipeline returned no sample, as it does for an image without usable objects",
         "Set metainfo's classes to the names in the annotations, and check that no crop or "
@@ -151,13 +147,13 @@ SIGNATURES = [
         "Detectron2 that wrote the file.",
         "Non-existent config key",
     ),
-    _data(
+    with_one_cause(
         "class-name-variant",
         "the annotations have other class names than those registered for this dataset",
         "Register your dataset under a new name, and let it take its classes from the file.",
         "Attribute 'thing_...' in the metadata of '...' cannot be set",
     ),
-    _data(
+    with_one_cause(
         "annotation-missing",
         "the model has a mask or keypoint head, and the annotations have only boxes",
         "Add the missing annotations, or turn off MODEL.MASK_ON or MODEL.KEYPOINT_ON.",
@@ -191,6 +187,124 @@ SIGNATURES = [
             "model-config",
             "the loss has class weights for another number of classes than the head",
             help="Build the head and the loss from one num_classes. DETR adds one for no object.",
+        ),
+    ),
+]
+
+
+_ANCHORS = Cause(
+    "model-config",
+    "the anchor sizes do not match the feature levels",
+    help="Give AnchorGenerator one tuple of sizes and one of ratios for each feature level.",
+)
+_TORCHVISION_BUILD = Cause(
+    "library-bug",
+    "torchvision was built for a different torch version, or without CUDA",
+    help="Reinstall torch and torchvision with one command, so that they match.",
+)
+
+SETUP = [
+    with_one_cause(
+        "library-bug",
+        "torch 1.8.0 with CUDA 11.1 has a broken randperm",
+        "Upgrade to torch 1.8.2 or later.",
+        "radix_sort: failed on 1st step: cudaErrorInvalidDevice",
+    ),
+    Signature(
+        [
+            "operator torchvision::... does not exist",
+            "No such operator torchvision::",
+            "Couldn't load custom C++ ops",
+        ],
+        replace(_TORCHVISION_BUILD, proves=True),
+    ),
+    # A correct build says this too, on a device that the operator does not support.
+    Signature(["Could not run 'torchvision::"], _TORCHVISION_BUILD),
+    with_one_cause(
+        "library-bug",
+        "a compiled extension was built for a different torch version or GPU",
+        "Install a build for your torch and CUDA versions, or compile it again.",
+        "ImportError: ...undefined symbol: _ZN",
+        "no kernel image is available for execution on the device",
+        "RuntimeError: Not compiled with GPU support",
+        "_impl: implementation for device cuda:{} not found",
+        "PyTorch and torchvision were compiled with different CUDA",
+    ),
+    Signature(
+        [
+            "result type Float can't be cast to the desired output type long",
+            "result type Float can't be cast to the desired output type __int64",
+        ],
+        Cause(
+            "library-bug",
+            "old YOLO loss code clamps an index by a float, which fails in torch 1.12 and later",
+            in_traceback=("clamp_|build_targets|_positive|loss.py",),
+            help="Update the YOLO code, or call .long() on the bounds that it passes to clamp_.",
+        ),
+    ),
+    Signature(
+        ["KeyError: 'info'"],
+        Cause(
+            "library-bug",
+            "pycocotools 2.0.9 and 2.0.10 need an 'info' field",
+            in_traceback=("pycocotools|loadRes",),
+            help="Upgrade to pycocotools 2.0.11.",
+        ),
+    ),
+    Signature(
+        ["The num_classes ({}) in ... does not matches the length of"],
+        Cause(
+            "model-config",
+            "a head's num_classes differs from the number of classes in the dataset",
+            help="Set num_classes in every head, and the class names in every dataset.",
+        ),
+    ),
+    Signature(
+        ["Anchors should be Tuple[Tuple[int]]", "match between the number of feature maps"],
+        replace(_ANCHORS, proves=True),
+    ),
+    Signature(
+        ["shape '[{}, 3, {}, {}, {}]' is invalid for input of size"],
+        Cause("model-config", "the number of filters before a YOLO layer is not 3 * (classes + 5)"),
+    ),
+    Signature(
+        ["shape '[{}, -1]' is invalid for input of size"],
+        replace(_ANCHORS, in_traceback=("rpn.py|in decode",)),
+    ),
+    Signature(
+        ["size of tensor a ({a}) must match the size of tensor b (3) at non-singleton dimension 0"],
+        Cause(
+            "data-parallel-scatter",
+            "DataParallel split each image by its channels",
+            in_traceback=("parallel_apply|data_parallel",),
+            is_final=True,
+        ),
+        STALE_OPTIMIZER,
+        replace(CHANNELS, in_traceback=("normalize|mean",), if_pasted=True),
+    ),
+    Signature(
+        ["size of tensor a ({a}) must match the size of tensor b ({b}) at non-singleton"],
+        STALE_OPTIMIZER,
+        _EVALUATION_SIZE,
+        replace(CHANNELS, in_traceback=("normalize|mean",), when=lambda a, b: {a, b} == {3, 4}),
+    ),
+    Signature(
+        ["Expected more than 1 value per channel when training"],
+        Cause(
+            "model-config",
+            "BatchNorm got a batch of one, with a 1x1 feature map",
+            proves=True,
+            why="BatchNorm cannot compute a variance from one value.",
+            help="Pass drop_last=True to the training DataLoader.",
+        ),
+    ),
+    Signature(
+        ["could not be broadcast together with shapes ({},) (17,)"],
+        Cause(
+            "model-config",
+            "evaluation expects COCO's 17 keypoints, but the data has a different number",
+            why="Each keypoint is scored with its own tolerance.",
+            help="Set params.kpt_oks_sigmas to one value per keypoint.",
         ),
     ),
 ]

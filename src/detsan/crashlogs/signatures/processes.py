@@ -1,8 +1,12 @@
 """Error messages about ranks, DataLoader workers, memory and launchers."""
 
+import re
 from dataclasses import replace
 
 from detsan.crashlogs.signatures.signature import Cause, Role, Signature
+
+NO_GRADIENT = "which did not receive grad for rank"  # in DDP's message
+_UNUSED = re.compile(rf"{NO_GRADIENT} (\d{{1,6}}): (.*)")
 
 _OTHER_PROCESS = Cause(
     "uncaught-exception",
@@ -240,3 +244,9 @@ SIGNATURES = [
     Signature(["*** JOB ... CANCELLED AT"], role=Role.STOP, is_printed=True),
     Signature(["can only test a child process", "^SystemExit: 0"], role=Role.NOISE),
 ]
+
+
+def unused_parameters_in(text: str) -> tuple[int, list[str]] | None:
+    """The rank in DDP's message, and the indices or names of its parameters with no gradient."""
+    found = _UNUSED.search(text) if NO_GRADIENT in text else None
+    return (int(found[1]), re.findall(r"\w[\w.]*", found[2])) if found else None

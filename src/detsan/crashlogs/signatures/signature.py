@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
+from typing import Any
 
 from detsan.crashlogs.losses import Trend
 
@@ -64,10 +66,13 @@ class Wording:
     """
 
     def __init__(self, template: str) -> None:
-        parts = _PLACEHOLDER.split(template)
         self.template = template
-        self.longest_literal = max(parts[::2], key=len)
-        self._pattern = re.compile("".join(map(_as_pattern, parts)))
+        self.longest_literal = max(_PLACEHOLDER.split(template)[::2], key=len)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        """The regular expression, which is made late: compiling them all takes 50 ms."""
+        return re.compile("".join(map(_as_pattern, _PLACEHOLDER.split(self.template))))
 
     def numbers_in(self, text: str) -> dict[str, float] | None:
         found = self.longest_literal in text and self._pattern.search(text)
@@ -97,6 +102,10 @@ class Signature:
         self.is_printed = is_printed or role is Role.WARNING
         self.follows_peer = follows_peer
         self.ends_context = ends_context
+
+
+def with_one_cause(rule: str, message: str, help: str, *wordings: str, **fields: Any) -> Signature:
+    return Signature(list(wordings), Cause(rule, message, help=help, **fields))
 
 
 def contains_any(text: str, choices: str) -> bool:

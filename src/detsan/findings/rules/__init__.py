@@ -4,20 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from detsan.errors import DetsanError
-from detsan.findings.rules import (
-    boxes,
-    data,
-    evaluation,
-    images,
-    keypoints,
-    labels,
-    learning,
-    masks,
-    numerics,
-    operators,
-    setup,
-    yolo,
-)
+from detsan.findings.rules import files, operators, setup, targets, training
 from detsan.findings.rules.rule import Rule, Severity
 from detsan.findings.wording import suggestion
 from detsan.plugins import load_plugins
@@ -25,35 +12,35 @@ from detsan.plugins import load_plugins
 __all__ = ["GROUPS", "RULES", "Rule", "Severity", "find_rule"]
 
 GROUPS: dict[str, tuple[Rule, ...]] = {
-    "Boxes": boxes.RULES,
-    "Labels": labels.RULES,
-    "Targets and masks": masks.RULES,
-    "Keypoints": keypoints.RULES,
-    "Images and files": images.RULES,
-    "YOLO datasets": yolo.RULES,
-    "Operators": operators.RULES,
-    "Numerics": numerics.RULES,
-    "Learning": learning.RULES,
-    "Data loading": data.RULES,
-    "Evaluation": evaluation.RULES,
-    "Set-up": setup.RULES,
+    "Boxes": targets.BOXES,
+    "Labels": targets.LABELS,
+    "Targets and masks": targets.MASKS,
+    "Keypoints": targets.KEYPOINTS,
+    "Images and files": files.IMAGES,
+    "YOLO datasets": files.YOLO,
+    "Operators": operators.OPERATORS,
+    "Numerics": operators.NUMERICS,
+    "Learning": training.LEARNING,
+    "Data loading": training.LOADING,
+    "Evaluation": training.EVALUATION,
+    "Setup": setup.SETUP,
 }
 
-_OWN = {rule.name: rule for group in GROUPS.values() for rule in group}
+_BUILT_IN = {rule.name: rule for group in GROUPS.values() for rule in group}
 
 
 class _Registry(Mapping[str, Rule]):
     """Rules by name. Finding plugins is slow, so they load only once our own rules run out."""
 
     def __getitem__(self, name: str) -> Rule:
-        return _OWN.get(name) or _added()[name]
+        return _BUILT_IN.get(name) or _added()[name]
 
     def __iter__(self) -> Iterator[str]:
-        yield from _OWN
+        yield from _BUILT_IN
         yield from _added()
 
     def __len__(self) -> int:
-        return len(_OWN) + len(_added())
+        return len(_BUILT_IN) + len(_added())
 
 
 RULES: Mapping[str, Rule] = _Registry()
@@ -67,4 +54,4 @@ def find_rule(name: str) -> Rule:
 
 @cache
 def _added() -> dict[str, Rule]:
-    return {rule.name: rule for rule in load_plugins("rules") if rule.name not in _OWN}
+    return {rule.name: rule for rule in load_plugins("rules") if rule.name not in _BUILT_IN}

@@ -2,7 +2,7 @@
 
 from detsan.findings.rules.rule import Rule
 
-RULES = (
+SETUP = (
     Rule(
         "rank-divergence",
         "error",
@@ -82,7 +82,7 @@ RULES = (
         "warning",
         summary="A frozen BatchNorm has no trained statistics.",
         why=(
-            "With mean 0 and variance 1 it normalises nothing, so activations grow from layer "
+            "With mean 0 and variance 1 it normalizes nothing, so activations grow from layer "
             "to layer and training is unstable."
         ),
         help=(

@@ -22,10 +22,10 @@ from detsan.sanitizer.checks.losses.clamp import LossClampCheck
 from detsan.sanitizer.checks.losses.terms import LossTermCheck
 from detsan.sanitizer.checks.nonfinite.check import NonFiniteCheck
 from detsan.sanitizer.checks.operators.check import OperatorCheck
-from detsan.sanitizer.checks.ranks.check import RankCheck
+from detsan.sanitizer.checks.ranks.divergence import RankCheck
 from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
 from detsan.sanitizer.checks.setup import SetupCheck
-from detsan.sanitizer.checks.stalls.check import StallCheck
+from detsan.sanitizer.checks.stalls import StallCheck
 from detsan.sanitizer.checks.targets.check import TargetCheck
 from detsan.sanitizer.checks.targets.indices import IndexCauseCheck
 from detsan.sanitizer.checks.targets.torchvision import TorchvisionCheck

@@ -12,7 +12,13 @@ from torch.optim import Optimizer
 
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.engine import Engine
-from detsan.sanitizer.recording.checkpoints import Probe, Shapes, Table, shapes_in, summarize
+from detsan.sanitizer.recording.checkpoints import (
+    SavedWeights,
+    Shapes,
+    WeightProbe,
+    shapes_in,
+    summarize,
+)
 from detsan.sanitizer.recording.weights import Weight, is_plain, weights_of
 from detsan.sanitizer.runtime.import_hooks import when_imported
 from detsan.sanitizer.runtime.patches import Function
@@ -33,7 +39,7 @@ class Load:
     weights: list[Weight]  # all of the module's
     untouched: dict[Weight, Tensor]
     given: Shapes  # what the script passed, without the model's own tensors
-    tables: list[Table]  # what that was taken from: the latest file, or the dicts inside it
+    tables: list[SavedWeights]  # what that was taken from: the latest file, or the dicts inside it
     is_nested: bool = False  # the script passed a whole checkpoint
     is_empty: bool = False  # the script passed an empty dict
     is_pretrained: bool = False  # by Transformers' `from_pretrained`
@@ -44,7 +50,10 @@ class LoadEvents:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._origins = engine, engine.origins
-        self._latest_file: tuple[int, list[Table]] = (0, [])  # with the step at which it was read
+        self._latest_file: tuple[int, list[SavedWeights]] = (
+            0,
+            [],
+        )  # with the step at which it was read
         self._is_in_transformers = False
 
     def watch_loads(self) -> None:
@@ -67,7 +76,7 @@ class LoadEvents:
     # Files
 
     @property
-    def _tables(self) -> list[Table]:
+    def _tables(self) -> list[SavedWeights]:
         """The state dicts of the latest file, unless the script has trained since."""
         steps, tables = self._latest_file
         return tables if steps == self._engine.states.totals.steps else []
@@ -168,8 +177,10 @@ class LoadEvents:
         if len(tensors) == len(stamps) and not self._tables:
             return set()  # filled in place from a source that we do not see
         for probe in filter(None, (table.probe for table in self._tables)):
-            samples = (Probe.sample(each) for each in tensors.values() if each.shape == probe.shape)
-            if any(Probe.are_close(probe.values, sample.tolist()) for sample in samples):
+            samples = (
+                WeightProbe.sample(each) for each in tensors.values() if each.shape == probe.shape
+            )
+            if any(WeightProbe.are_close(probe.values, sample.tolist()) for sample in samples):
                 return set()  # filled in place from the file
         return set(tensors)
 

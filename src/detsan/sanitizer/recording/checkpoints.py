@@ -20,7 +20,7 @@ _PROBE_SIZE = 8
 
 
 @dataclass(frozen=True)
-class Probe:
+class WeightProbe:
     """A few values of one weight, by which to tell whether it has been copied somewhere."""
 
     shape: tuple[int, ...]
@@ -39,12 +39,12 @@ class Probe:
 
 
 @dataclass
-class Table:
-    """A state dict."""
+class SavedWeights:
+    """The keys and shapes of a state dict."""
 
     path: str  # within the file, such as '["model"]'
     shapes: Shapes
-    probe: Probe | None
+    probe: WeightProbe | None
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Checkpoint:
 
     name: str
     stack: stacks.Stack
-    tables: list[Table] = field(default_factory=list)
+    tables: list[SavedWeights] = field(default_factory=list)
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     schedulers: list[SavedScheduler] = field(default_factory=list)
     integers: dict[str, int] = field(default_factory=dict)  # by path; one may be the epoch
@@ -133,11 +133,11 @@ def _is_table(entries: dict[Any, Any]) -> bool:
     return any(key.endswith("weight") for key in shapes_in(entries))
 
 
-def _table(path: str, entries: dict[Any, Any]) -> Table:
+def _table(path: str, entries: dict[Any, Any]) -> SavedWeights:
     shapes = shapes_in(entries)
     key = next((key for key, shape in shapes.items() if len(shape) > 1), None)
-    probe = Probe(shapes[key], Probe.sample(entries[key]).tolist()) if key else None
-    return Table(path, shapes, probe)
+    probe = WeightProbe(shapes[key], WeightProbe.sample(entries[key]).tolist()) if key else None
+    return SavedWeights(path, shapes, probe)
 
 
 def _optimizer(path: str, entries: dict[Any, Any]) -> list[SavedOptimizer]:

@@ -15,7 +15,7 @@ from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure, Forward
 from detsan.sanitizer.engine.loads import Load
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.checkpoints import Checkpoint, Probe, Shapes, Table
+from detsan.sanitizer.recording.checkpoints import Checkpoint, SavedWeights, Shapes, WeightProbe
 from detsan.sanitizer.recording.weights import Weight, name_modules, owners_of, total_size
 
 _RULE = "weights-not-loaded"
@@ -113,7 +113,7 @@ class LoadCheck(Check):
         if load.module() is None:
             return
         kept = {
-            weight: Probe.sample(tensor)
+            weight: WeightProbe.sample(tensor)
             for weight in load.untouched
             if (tensor := weight.tensor) is not None
             and origins.latest_load(weight) < load.round_start
@@ -130,7 +130,7 @@ class LoadCheck(Check):
         """Leave out the layers that the script has written to by hand, and judge the rest."""
         pairs = zip(kept, samples[::2], samples[1::2], strict=True)
         written = {
-            id(weight.owner()) for weight, old, new in pairs if not Probe.are_close(old, new)
+            id(weight.owner()) for weight, old, new in pairs if not WeightProbe.are_close(old, new)
         }
         load.untouched = {w: load.untouched[w] for w in kept if id(w.owner()) not in written}
         load.random = [weight for weight in load.random if weight in load.untouched]
@@ -170,7 +170,9 @@ class _PartialLoad:
         self.module, self.stack = weakref.ref(load.module), stacks.capture()
         self.weights, self.given = load.weights, load.given
         self.tables, self.is_nested = load.tables, load.is_nested
-        self.untouched = {weight: Probe.sample(tensor) for weight, tensor in load.untouched.items()}
+        self.untouched = {
+            weight: WeightProbe.sample(tensor) for weight, tensor in load.untouched.items()
+        }
         self.round_start, self.judged_at = round_start, 0
         self.random: list[Weight] = []  # untouched, and never loaded or trained
         self.ran: set[Weight] = set()  # those of them whose layer has predicted
@@ -242,7 +244,7 @@ class _PartialLoad:
             # A backbone may have most of the values in fewer tensors than the rest of the model.
             is_mostly_random = 2 * total_size(self.random) > total_size(self.weights)
             offered = min(len(self.given), len(wanted)) if is_mostly_random else len(self.given)
-            return self._renamed(Table("", unused, None), wanted, offered)
+            return self._renamed(SavedWeights("", unused, None), wanted, offered)
         for table in self.tables:
             # A script that renames keys, or filters out keys that fit, does so on purpose.
             if self.given.keys() <= table.shapes.keys():
@@ -253,7 +255,7 @@ class _PartialLoad:
                     return finding
         return None
 
-    def _renamed(self, table: Table, wanted: Shapes, offered: int) -> Finding | None:
+    def _renamed(self, table: SavedWeights, wanted: Shapes, offered: int) -> Finding | None:
         def is_most(matches: int) -> bool:
             return 2 * matches > min(offered, len(self.weights))
 

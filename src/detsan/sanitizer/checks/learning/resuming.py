@@ -19,10 +19,10 @@ from detsan.sanitizer.engine.events import Backward
 from detsan.sanitizer.recording import user_names, variables
 from detsan.sanitizer.recording.checkpoints import (
     Checkpoint,
-    Probe,
     SavedOptimizer,
     SavedScheduler,
-    Table,
+    SavedWeights,
+    WeightProbe,
     last_key,
 )
 from detsan.sanitizer.recording.weights import is_plain
@@ -113,7 +113,7 @@ class ResumeCheck(Check):
                 tensors = _first_weights(probe.shape)
             if len(others or ()) < len(tensors) <= _MAX_CANDIDATES:
                 then = partial(_compare_copies, resume, table.path, probe, others)
-                self.read(list(map(Probe.sample, tensors)), then)
+                self.read(list(map(WeightProbe.sample, tensors)), then)
 
     def _judge(self, resume: _Resume, optimizer: Optimizer) -> Finding | None:
         checkpoint, lost, notes = resume.checkpoint, {}, []
@@ -220,11 +220,11 @@ def _named_counters(unit: str) -> list[int]:
     return []
 
 
-def _is_average(table: Table) -> bool:
+def _is_average(table: SavedWeights) -> bool:
     return any(map(user_names.suggests_average, table.path.split('"')[1::2]))
 
 
-def _other_copies(table: Table, tables: list[Table]) -> list[Probe]:
+def _other_copies(table: SavedWeights, tables: list[SavedWeights]) -> list[WeightProbe]:
     """The probes of the file's other state dicts of the same network."""
     shapes = list(table.shapes.values())
     copies = (each for each in tables if each is not table and list(each.shapes.values()) == shapes)
@@ -265,7 +265,11 @@ def _first_weights(shape: tuple[int, ...]) -> list[Tensor]:
 
 
 def _compare_copies(
-    resume: _Resume, path: str, probe: Probe, others: list[Probe] | None, samples: list[Any]
+    resume: _Resume,
+    path: str,
+    probe: WeightProbe,
+    others: list[WeightProbe] | None,
+    samples: list[Any],
 ) -> None:
     """Note a copy that no sample has. If given, one of the file's `others` must be among them."""
     # Averaged and plain weights may be close, so a restored copy must be exact.

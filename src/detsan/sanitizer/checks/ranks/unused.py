@@ -11,8 +11,7 @@ from pathlib import Path
 
 from torch.nn.parallel import DistributedDataParallel
 
-from detsan.crashlogs.signatures.processes import UNEQUAL_USE
-from detsan.crashlogs.unused import PHRASE, listed_in
+from detsan.crashlogs.signatures.processes import NO_GRADIENT, UNEQUAL_USE, unused_parameters_in
 from detsan.files import write_atomically
 from detsan.findings import Finding
 from detsan.findings.wording import listed
@@ -94,15 +93,16 @@ class UnusedParameterCheck(Check):
 
 
 def _unused_in(error: BaseException) -> list[str]:
-    """DDP lists the parameters by index, or by name under TORCH_DISTRIBUTED_DEBUG."""
-    if "parameters that were not used in producing" not in str(error) and PHRASE not in str(error):
+    """The names of the parameters in DDP's error, which gives indices unless it is debugged."""
+    text = str(error)
+    if "parameters that were not used in producing" not in text and NO_GRADIENT not in text:
         return []
     owners = (frame.f_locals.get("self") for frame in stacks.frames_of(error.__traceback__))
     ddp = next((owner for owner in owners if isinstance(owner, DistributedDataParallel)), None)
     if ddp is None:
         return []
     # Lightning replaces the message with one that has no list.
-    found = listed_in(str(error)) or listed_in(internals.unfinished_reduction(ddp))
+    found = unused_parameters_in(text) or unused_parameters_in(internals.unfinished_reduction(ddp))
     if found is None:
         return []
     names = dict(enumerate(internals.reduced_parameters(ddp)))

@@ -5,33 +5,116 @@ has such a thread too, which leaves its position in a file while one sample take
 """
 
 import _thread
+import json
 import os
+import re
 import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from multiprocessing import parent_process
 from pathlib import Path
 from statistics import median
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from detsan.files import write_atomically
-from detsan.findings import Finding
+from detsan.findings import Finding, Location, Sample
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.naming import SampleNames, fetch_among
 from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.checks.stalls.position import Observer, Position
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.recording import stacks, user_names
 from detsan.sanitizer.runtime.ownership import choose_location
 from detsan.sanitizer.runtime.patches import Function
+
+_LOADER = re.compile(r"utils[/\\]data[/\\](?:dataloader|_utils[/\\]fetch)\.py$")
+_DEBUGGER = re.compile(r"[/\\](?:bdb|pdb|pydevd\w*|code)\.py$|[/\\](?:debugpy|IPython|pudb)[/\\]")
+_SLOW_PACKAGE = re.compile(r"[/\\](?:_dynamo|_inductor|triton|onnx|pycocotools|faster_coco_eval)")
+
+
+@dataclass(frozen=True)
+class _Position:
+    """Where a process is, as another of its threads sees it."""
+
+    stack: tuple[Location, ...]
+    sample: Sample | None  # whose `__getitem__` is running
+    sample_s: float  # for how long that has been the same sample
+
+    @property
+    def is_in_loader(self) -> bool:
+        return any(_LOADER.search(frame.file) for frame in self.stack)
+
+    @property
+    def is_paused(self) -> bool:
+        return any(_DEBUGGER.search(frame.file) for frame in self.stack)
+
+    @property
+    def is_slow_by_nature(self) -> bool:
+        """Whether a library is compiling or scoring between two batches."""
+        return not self.is_in_loader and any(_SLOW_PACKAGE.search(f.file) for f in self.stack)
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether the script seems to be saving or scoring between two batches."""
+        names = (frame.function or "" for frame in self.stack)
+        return not self.is_in_loader and any(map(user_names.suggests_slow_work, names))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "_Position":
+        record = json.loads(text)
+        stack = tuple(Location(**frame) for frame in record["stack"])
+        return cls(stack, record["sample"] and Sample(**record["sample"]), record["sample_s"])
+
+
+class _Observer:
+    """Looks at the thread that loads a sample, or else at the main one. It keeps no frame."""
+
+    def __init__(self, names: SampleNames) -> None:
+        self._names = names
+        self._fetch: tuple[int, str] | None = None
+        self.fetch_s = 0.0  # for how long one sample, or one stream's batch, has been loading
+
+    def advance(self, seconds: float) -> None:
+        frames, fetch = _frames(), None
+        if found := fetch_among(frames):
+            fetch = id(found[0]), str(found[1])
+        elif any(frame.f_code.co_name == "fetch" for frame in frames):
+            fetch = 0, ""
+        self.fetch_s = self.fetch_s + seconds if fetch and fetch == self._fetch else 0.0
+        self._fetch = fetch
+
+    def position(self) -> _Position:
+        frames = _frames()
+        stack = stacks.resolve(stacks.of_frame(next(iter(frames), None)))
+        sample = self._names.being_loaded(frames)
+        return _Position(stack, sample, self.fetch_s if sample else 0.0)
+
+
+def _frames() -> list[FrameType]:
+    threads = {ident: list(_outward(frame)) for ident, frame in sys._current_frames().items()}
+    main = threads.pop(threading.main_thread().ident or 0, [])
+    threads.pop(threading.get_ident(), None)
+    return next(filter(fetch_among, [main, *threads.values()]), main)
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
 
 _POLL_S = 1.0
 # These are counted in polls, so that the time for which a process is suspended does not count.
@@ -48,7 +131,7 @@ _IN_ONE_SAMPLE = (
 
 
 class _Stall(NamedTuple):
-    position: Position
+    position: _Position
     first: int  # the first and the latest of the idle polls at which it was seen
     last: int
     begins_pass: bool
@@ -70,7 +153,7 @@ class StallCheck(Check):
             internals.on_worker_start(self.engine.patches, partial(self._begin, self._poll_worker))
 
     def init_state(self) -> None:
-        self._observer = Observer(self.engine.states.names)
+        self._observer = _Observer(self.engine.states.names)
         self._is_running = self._is_reported = False
         self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakSet[object] = weakref.WeakSet()
@@ -153,7 +236,7 @@ class StallCheck(Check):
         if self._idle >= _LOOK_AFTER and (position := self._stalled_at()):
             self._on_stall(position)
 
-    def _on_stall(self, position: Position) -> None:
+    def _on_stall(self, position: _Position) -> None:
         # Time spent on something else, such as saving, does not count against the next load.
         first, earlier = self._idle, self._stall
         if earlier and earlier.last == first - 1:
@@ -174,7 +257,7 @@ class StallCheck(Check):
     def _usual_gap(self) -> float:
         return median(list(self._gaps)[1:] or [0])  # the first is the start of the run
 
-    def _stalled_at(self) -> Position | None:
+    def _stalled_at(self) -> _Position | None:
         """Where the run is stuck, or None if no batch is due."""
         self._observer.advance(_POLL_S)
         here = self._observer.position()
@@ -190,12 +273,12 @@ class StallCheck(Check):
         running = self.engine.states.latest.timeline.running_pass
         return here if running and running.loader_id in list(self._iterators.values()) else None
 
-    def _workers(self) -> list[Position]:
+    def _workers(self) -> list[_Position]:
         positions = []
         for file in self._folder.glob(f"{_name_of(os.getpid())}-*.json"):
             with suppress(OSError, ValueError):
                 if time.time() - file.stat().st_mtime < _RECENT * _POLL_S:
-                    positions.append(Position.from_json(file.read_text()))
+                    positions.append(_Position.from_json(file.read_text()))
         return positions
 
     def _report(self, stall: _Stall, is_certain: bool) -> None:

@@ -1,6 +1,10 @@
-"""`detsan run`."""
+"""The commands for the user's own script: `run`, `replay` and `explain`."""
 
+import os
+import re
+import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,12 +12,13 @@ import typer
 
 from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
 from detsan.files import is_stream
-from detsan.findings import Report
+from detsan.findings import Report, counted, find_rule
+from detsan.findings.rules import GROUPS
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.runtime.settings import CheckMode, OnError
 
 # Everything from the script's name on belongs to the script.
-CONTEXT = {"allow_interspersed_args": False}
+RUN_CONTEXT = {"allow_interspersed_args": False}
 
 
 def run(
@@ -79,11 +84,11 @@ def run(
 
     Every Python process that it starts is watched too.
     """
-    from detsan.api import watching
+    from detsan.api import watching as api
     from detsan.sanitizer.launcher.process import exit_by_signal
 
     with reporting(report_file, [*(command or []), html]) as report:
-        result = watching.run(
+        result = api.run(
             ["-m"] * module + (command or []),
             select=select,
             ignore=ignore,
@@ -97,7 +102,7 @@ def run(
             html=html,
         )
         report.findings, report.summary = result.findings, result.summary
-    _print_summary(report)
+    _print_findings(report)
     status = report.summary["exit_status"]
     if status < 0:
         exit_by_signal(-status)
@@ -106,7 +111,7 @@ def run(
     raise typer.Exit(status or int(bool(report.errors) and not exit_zero))
 
 
-def _print_summary(report: Report) -> None:
+def _print_findings(report: Report) -> None:
     from detsan.sanitizer.launcher.merge import coverage_line
 
     terminal = Terminal(sys.stderr)
@@ -115,3 +120,80 @@ def _print_summary(report: Report) -> None:
         terminal.concise(finding)
     terminal.tally(report.findings)
     terminal.status(coverage_line(report.summary))
+
+
+def replay(
+    bundle: Annotated[Path, typer.Argument(help="The folder shown after `saved:` in an error.")],
+) -> None:
+    """Show a saved error, and reproduce it on the CPU."""
+    from detsan.api import watching as api
+
+    result = api.replay(bundle)
+    terminal = Terminal(sys.stdout)
+    terminal.finding(replace(result.finding, saved=None))
+    versions = ", ".join(
+        f"{name} {version}" for name, version in result.versions.items() if version
+    )
+    terminal.status(f"saved with {versions}")
+    if result.picture:
+        terminal.status(f"the sample is drawn in {result.picture}")
+    verb = "reproduced on the CPU" if result.reproduced else "not reproduced"
+    terminal.status(f"{verb}: {result.outcome}")
+    raise typer.Exit(1)
+
+
+def explain(
+    subjects: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LOG... | RULE]",
+            help="Log files (- for standard input), or a rule name. Omit it to list the rules.",
+            show_default=False,
+        ),
+    ] = None,
+    select: Select = None,
+    ignore: Ignore = None,
+    report_file: ReportFile = None,
+    exit_zero: ExitZero = False,
+) -> None:
+    """Find the cause in a crash log, or describe a rule."""
+    subjects = subjects or (["-"] if _has_input() else [])
+    if not subjects:
+        _list_rules()
+        return
+    if len(subjects) == 1 and _is_rule(subjects[0]):
+        Terminal(sys.stdout).rule(find_rule(subjects[0]))
+        return
+
+    from detsan.api import watching as api
+
+    with reporting(report_file, subjects) as report:
+        result = api.explain(*subjects, select=select, ignore=ignore)
+        report.findings, report.summary = result.findings, result.summary
+    # The source files in the log may have changed since, or be on another machine.
+    terminal = Terminal(sys.stdout, quotes_source=False)
+    for finding in report.findings:
+        terminal.finding(finding)
+    outcome = "the most likely cause is first" if report.errors else "found no crash"
+    Terminal(sys.stderr).status(f"read {counted(report.summary['lines'], 'line')}; {outcome}")
+    raise typer.Exit(int(bool(report.errors) and not exit_zero))
+
+
+def _is_rule(subject: str) -> bool:
+    return bool(re.fullmatch(r"[a-z]+(-[a-z]+)*", subject)) and not os.path.isfile(subject)
+
+
+def _has_input() -> bool:
+    """Whether standard input is a pipe or a file that is not empty."""
+    if sys.stdin is None:
+        return False
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    is_redirected = stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return is_redirected and bool(sys.stdin.buffer.peek(1))  # type: ignore[union-attr]
+
+
+def _list_rules() -> None:
+    for group, rules in GROUPS.items():
+        print(group)
+        for rule in rules:
+            print(f"  {rule.name:<26}{rule.summary}")

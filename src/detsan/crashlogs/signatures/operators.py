@@ -1,10 +1,118 @@
-"""Indices out of bounds, and the GPU errors that they turn into."""
+"""Error messages about NaN, infinity and bad indices, and the GPU errors that they turn into."""
 
 import re
 from dataclasses import replace
 
 from detsan.crashlogs.signatures.frameworks import OTHER_CATEGORIES
 from detsan.crashlogs.signatures.signature import Cause, Role, Signature
+
+_RISING = Cause("loss-diverged", "the loss grew until it overflowed", loss="rising")
+_DIVERGED = Cause("loss-diverged", "the learning rate is too high for these weights")
+_NAN = Cause("non-finite-value", "an operator produced a NaN, which spread")
+_HALF = Cause("half-overflow", "a value overflowed in half precision, if the run used it")
+_UNTRAINED = Cause(
+    "frozen-norm-untrained",
+    "a frozen BatchNorm has no trained statistics, so the first loss was already huge",
+    loss="huge from the start",
+)
+_DEGENERATE_BOX = Cause(
+    "box-degenerate",
+    "a box of zero width or height gave an infinite regression target",
+    in_dataset=True,
+)
+
+_GTX_16 = replace(
+    _HALF,
+    message="a GTX 16xx card gives NaN losses in mixed precision",
+    in_log="GeForce GTX 16",
+    help="Turn mixed precision off.",
+)
+
+NON_FINITE_LOSS = Signature(
+    [
+        "Loss is nan, stopping training",
+        "Loss is inf, stopping training",
+        "Loss is -inf, stopping training",
+        "Loss became infinite or NaN",
+        "loss become infinite or NaN",
+        "non-finite loss, ending training",
+        "The loss returned in training_step is ",
+    ],
+    _UNTRAINED,
+    _RISING,
+    replace(_DEGENERATE_BOX, loss="non-finite in box terms only"),
+    _GTX_16,
+    _NAN,
+    _DEGENERATE_BOX,
+    _DIVERGED,
+    is_printed=True,
+)
+
+NUMERICS = [
+    NON_FINITE_LOSS,
+    Signature(
+        [
+            f"Error: ...{words}"
+            for nan in ("nan", "NaN")
+            for words in (f"oss is {nan}", f"{nan} loss", f"{nan} in loss", f"oss became {nan}")
+        ],
+        *NON_FINITE_LOSS.causes,
+    ),
+    Signature(["contain Inf/NaN. Training has diverged"], _UNTRAINED, _RISING, _DIVERGED, _HALF),
+    Signature(
+        [
+            "all elements of input should be between 0 and 1",
+            "input >= 0. && ",
+            "input_val >= zero && input_val <= one",
+        ],
+        _RISING,
+        Cause("non-finite-value", "a NaN from an earlier operator reached a binary cross-entropy"),
+        Cause("probability-out-of-range", "a binary cross-entropy got logits, not probabilities"),
+        is_printed=True,
+    ),
+    Signature(
+        ["all elements of target should be between 0 and 1", "target_val >= zero"],
+        Cause("probability-out-of-range", "a binary cross-entropy got targets outside 0 to 1"),
+        is_printed=True,
+    ),
+    Signature(
+        ["probability tensor contains either", "invalid multinomial distribution"],
+        Cause("probability-out-of-range", "a sampler got NaN or negative probabilities"),
+        _NAN,
+    ),
+    Signature(
+        [
+            "assert (boxes1[:, 2:] >= boxes1[:, :2]).all()",
+            "boxes1 must be in [x0, y0, x1, y1]",
+            "matrix contains invalid numeric entries",
+            "cost matrix is infeasible",
+        ],
+        _RISING,
+        Cause("non-finite-value", "the model predicted NaN, which its matcher rejected"),
+        _HALF,
+        _DIVERGED,
+    ),
+    Signature(
+        ["assert (boxes2[:, 2:] >= boxes2[:, :2]).all()", "boxes2 must be in [x0, y0, x1, y1]"],
+        Cause("box-format", "target boxes are not in the format that the loss expects"),
+        Cause("box-degenerate", "a target box has a negative size", in_dataset=True),
+    ),
+    Signature(
+        ["cannot be converted to type ...Half without overflow"],
+        Cause("half-overflow", "a constant is too large for half precision"),
+    ),
+    Signature(
+        ["returned nan values in its"],
+        _RISING,
+        Cause("non-finite-gradient", "an operator's gradient is NaN"),
+    ),
+    Signature(
+        ["UserWarning: Using a target size"],
+        Cause("loss-broadcast", "a loss compared tensors of different shapes"),
+        role=Role.WARNING,
+    ),
+]
+
 
 _YOLO = "build_targets|yolo"
 _SAMPLER = "fg_bg_sampler|randperm|label_and_sample_anchors|subsample_labels"
@@ -24,7 +132,7 @@ _CLASS_LOSS = replace(
 )
 _EDGE = Cause(
     "box-center-on-edge",
-    "a box's centre is on the image's edge, one past the last grid cell",
+    "a box's center is on the image's edge, one past the last grid cell",
     in_traceback=(_YOLO,),
     in_dataset=True,
 )
@@ -66,7 +174,7 @@ _GLUON_BATCH = Cause(
     help="Upgrade gluon-cv to 0.9.2 or later, or train with one image per device.",
 )
 
-SIGNATURES = [
+INDICES = [
     Signature(
         [
             "_target < n_classes failed",
@@ -120,7 +228,7 @@ SIGNATURES = [
         replace(_PIXELS, when=lambda index, axis, size: index > 4 * size and size > 4),
         replace(
             _EDGE,
-            message="a box's centre is outside the image, past the last grid cell",
+            message="a box's center is outside the image, past the last grid cell",
             in_traceback=(_YOLO, "gj, gi|gj[|, j, i]|grid_y|grid_x"),
             when=lambda index, axis, size: size > 4 and index <= 4 * size,
         ),

@@ -138,10 +138,12 @@ class RankCheck(Check):
         return mismatch is not None
 
     def _note_wait(self, states: list[RankState]) -> None:
-        this = next((state for state in states if state.rank == self._rank), None)
-        if this and this.waiting_in:
-            message = f"rank {this.rank} has waited {_LONG_WAIT_S:.0f} s in {this.waiting_in.name}"
-            self._report(message, "note", this, states)
+        waiter = next((state for state in states if state.rank == self._rank), None)
+        if waiter and waiter.waiting_in:
+            message = (
+                f"rank {waiter.rank} has waited {_LONG_WAIT_S:.0f} s in {waiter.waiting_in.name}"
+            )
+            self._report(message, "note", waiter, states)
 
     def _report(
         self, message: str, severity: Severity, first: RankState, states: list[RankState]

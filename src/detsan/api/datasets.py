@@ -1,4 +1,4 @@
-"""`detsan.check`: checks a dataset's files, or the samples of a torch Dataset."""
+"""`detsan.check` and `detsan.fix`: finding and repairing the problems in a dataset."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from detsan.api.extras import require_train_extra
-from detsan.api.progress import progress_bar
 from detsan.datasets import Channels, Format, MaskReading, PixelConversion, read_dataset
 from detsan.datasets.check import ImageDepth, inspect
 from detsan.datasets.check.classes import count_objects
@@ -18,16 +17,20 @@ from detsan.datasets.check.scoring import score_predictions
 from detsan.datasets.check.suppressions import Suppressions
 from detsan.datasets.prediction_files import read_predictions
 from detsan.datasets.text import InvalidSyntaxError
-from detsan.detection.targets import BoxFormat
+from detsan.detection.boxes import BOX_FORMATS, BoxFormat
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.config import load_config
 from detsan.findings.wording import require_choice
+from detsan.formats import WritableFormat
 from detsan.overwriting import PAGE, Output, require_replaceable
+from detsan.progress import counting
 
 if TYPE_CHECKING:
     from detsan.datasets.check.page.content import Content
+    from detsan.datasets.fix import Repair
     from detsan.sanitizer.dataset_scan.scan import DatasetScan
+
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _NOT_SEEN: dict[ImageDepth, list[str]] = {
@@ -82,7 +85,7 @@ def check(
     """
     require_choice("images", images, get_args(ImageDepth))
     if box_format is not None:
-        require_choice("box_format", box_format, get_args(BoxFormat))
+        require_choice("box_format", box_format, BOX_FORMATS)
     if html:
         require_replaceable(html, PAGE, [dataset, predictions, suppressions])
     policy = load_config().policy(select, ignore)
@@ -162,7 +165,7 @@ def _check_files(
         dataset = read_dataset(path, format, masks, every_version=True)
     except InvalidSyntaxError as error:
         return _unreadable_outcome(error, policy)
-    with progress_bar("images") as progress:
+    with counting("images") as progress:
         inspection = accepted.filter_inspection(
             inspect(dataset, images, progress, conversion=conversion)
         )
@@ -204,12 +207,63 @@ def _unreadable_outcome(error: InvalidSyntaxError, policy: Policy) -> _Outcome:
     return _Outcome(findings, summary, error.path.parent, content, is_full_check=False)
 
 
-def _check_samples(survey: "DatasetScan", policy: Policy, accepted: Suppressions) -> _Outcome:
-    with progress_bar("draws") as progress:
-        findings = policy.apply(accepted.filter_findings(survey.run(progress), Path()))
-    content = partial(survey.content, findings)
-    return _Outcome(list(condense(findings)), survey.summary(), Path.cwd(), content)
+def _check_samples(scan: "DatasetScan", policy: Policy, accepted: Suppressions) -> _Outcome:
+    with counting("draws") as progress:
+        findings = policy.apply(accepted.filter_findings(scan.run(progress), Path()))
+    content = partial(scan.content, findings)
+    return _Outcome(list(condense(findings)), scan.summary(), Path.cwd(), content)
 
 
 def _is_reference(name: Any) -> bool:
     return isinstance(name, str) and bool(_REFERENCE.fullmatch(name)) and not os.path.exists(name)
+
+
+def fix(
+    dataset: str | Path,
+    *,
+    out: str | Path | None = None,
+    to: WritableFormat | None = None,
+    diff: bool = False,
+    unsafe_fixes: bool = False,
+    format: Format | None = None,
+    masks: MaskReading | None = None,
+    select: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+) -> "Repair":
+    """Write a repaired copy of a dataset. The source is never written.
+
+    Args:
+        dataset: A folder, which is copied whole; or a COCO file, a data.yaml or a .data file,
+            which is copied with the files that it uses.
+        out: A new or empty folder for the copy, and its list of changes, detsan-changes.json.
+        to: Write the copy as "coco" or "yolo". By default it keeps its format and layout.
+        diff: Only find out what would change. Then `out` is not needed, and not written.
+        unsafe_fixes: Also apply the fixes that guess, such as converting the box format.
+        format, masks: How to read the files, if that cannot be detected.
+        select, ignore: The rules to repair and to report.
+
+    Returns the `changes`, and the `findings` that remain. Only a progress bar is printed.
+    """
+    from detsan.datasets.fix import EDITORS, RepairJob, convert, preview, write_copy
+
+    if not isinstance(dataset, str | os.PathLike):
+        raise DetsanError(
+            f"only files can be repaired: give a path, not a {type(dataset).__name__}"
+        )
+    if not (diff or out):
+        raise DetsanError("say where the copy goes with --out DIR, or preview it with --diff")
+    if to is not None:
+        require_choice("to", to, get_args(WritableFormat))
+    policy = load_config().policy(select, ignore)
+    path = Path(os.path.expanduser(dataset))
+    source = read_dataset(path, format, masks, every_version=True)
+    if to is None and source.format not in EDITORS:
+        raise DetsanError(
+            f"detsan does not write the format {source.format}. Add --to coco or --to yolo."
+        )
+    folder = None if diff or not out else Path(os.path.expanduser(out))
+    with counting("images") as progress:
+        job = RepairJob(path, source, masks, policy, unsafe_fixes, progress, to)
+        if to is not None and to != source.format:
+            return convert(job, to, folder)
+        return write_copy(job, folder) if folder else preview(job)

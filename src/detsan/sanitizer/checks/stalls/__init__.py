@@ -1,1 +1,0 @@
-"""A run that stops getting batches."""
