@@ -90,8 +90,8 @@ def write_yolo(folder, share):
         patches = Image.fromarray(rng.integers(0, 256, (48, 64, 3), np.uint8))
         picture = patches.resize((WIDTH, HEIGHT), Image.Resampling.NEAREST)
         picture.save(folder / f"images/{split}/{number:06}.jpg")
-        centres, sizes = rng.uniform(0.2, 0.8, (7, 2)), rng.uniform(0.02, 0.4, (7, 2))
-        rows = np.c_[rng.integers(0, 3, 7), centres, sizes]
+        centers, sizes = rng.uniform(0.2, 0.8, (7, 2)), rng.uniform(0.02, 0.4, (7, 2))
+        rows = np.c_[rng.integers(0, 3, 7), centers, sizes]
         np.savetxt(folder / f"labels/{split}/{number:06}.txt", rows, "%d %.6f %.6f %.6f %.6f")
     (folder / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [a, b, c]\n")
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-# A name registers the `READER` in datasets/formats/NAME/reader.py, with "_" for "-".
+# Each has a reader in datasets/read.py.
 Format = Literal["coco", "yolo", "voc", "masks", "labelme", "cvat", "label-studio", "csv", "via"]
 
 WritableFormat = Literal["coco", "yolo"]

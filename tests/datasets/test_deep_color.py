@@ -12,7 +12,7 @@ from dataset_files import ROW, errors_and_warnings, rules, write
 from PIL import ExifTags, Image
 
 from detsan.datasets import PixelConversion, read_pixels
-from detsan.datasets.fix.images import resized_mask, without_orientation
+from detsan.datasets.formats.editing.image_files import resized_mask, without_orientation
 from detsan.datasets.formats.masks.id_maps import name_value, read_id_map, thresholded
 from detsan.datasets.images.failures import MachineError
 

@@ -11,10 +11,9 @@ import tifffile
 from dataset_files import errors_and_warnings, photo, save, write
 from PIL import Image
 
-from detsan.datasets import read_dataset, read_pixels
-from detsan.datasets.formats.masks import regions
+from detsan.datasets import limits, read_dataset, read_pixels
+from detsan.datasets.formats.masks import id_maps
 from detsan.datasets.formats.masks.id_maps import read_id_map
-from detsan.datasets.images import limits
 from detsan.datasets.pixels import UnreadableImageError
 
 SIDE = 30_000
@@ -116,7 +115,7 @@ def test_too_many_pages_that_are_not_one_stack(tmp_path, monkeypatch, metadata):
     ],
 )
 def test_a_mask_with_too_much_in_it(tmp_path, monkeypatch, limit, reading, ids):
-    monkeypatch.setattr(regions, limit, 700)
+    monkeypatch.setattr(id_maps, limit, 700)
     photo(tmp_path / "images/a.jpg")
     save(tmp_path / "masks/a.png", ids)
     (finding,) = read_dataset(tmp_path, masks=reading).findings
@@ -126,9 +125,9 @@ def test_a_mask_with_too_much_in_it(tmp_path, monkeypatch, limit, reading, ids):
 def test_a_large_mask_is_searched_in_blocks(monkeypatch):
     ids = np.zeros((1000, 1000), np.uint8)
     ids[5], ids[100:900, 400:600] = 1, 2
-    monkeypatch.setattr(regions, "_PIXELS_AT_ONCE", 10_000)
+    monkeypatch.setattr(id_maps, "_PIXELS_AT_ONCE", 10_000)
     tracemalloc.start()
-    boxes = regions.Regions.of(ids).boxes_xyxy()
+    boxes = id_maps.Regions.of(ids).boxes_xyxy()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert boxes.tolist() == [[0, 5, 1000, 6], [400, 100, 600, 900]]

@@ -20,8 +20,8 @@ from dataset_files import (
 from PIL import Image
 
 from detsan.datasets import limits, load_rles, read_dataset
-from detsan.datasets.formats.label_studio.brush import decode_brush
-from detsan.datasets.xml_tree import parse_xml
+from detsan.datasets.formats.label_studio import decode_brush
+from detsan.datasets.formats.reading.xml_tree import parse_xml
 from detsan.errors import DetsanError
 
 CONFIG = "train: images/train\nnames: [cat]\n"

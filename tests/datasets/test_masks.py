@@ -4,7 +4,7 @@ from dataset_files import HEIGHT, WIDTH, id_map, photo, rules, save, split_files
 from PIL import Image, ImageFilter
 
 from detsan.datasets import load_masks, read_dataset
-from detsan.datasets.formats.masks.regions import Regions
+from detsan.datasets.formats.masks.id_maps import Regions
 from detsan.errors import DetsanError
 
 TWO = id_map((1, 0, 0), (2, 56, 40))
@@ -18,8 +18,8 @@ def with_palette(ids, void=False):
     return image
 
 
-def coloured(*colours):
-    return np.array(colours, np.uint8)[TWO]
+def colored(*colors):
+    return np.array(colors, np.uint8)[TWO]
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,12 @@ def coloured(*colours):
         TWO.astype(np.uint16) * 256,
         with_palette(TWO),
         with_palette(TWO, void=True),
-        coloured((0, 0, 0), (0, 0, 200), (200, 0, 0)),
-        coloured((255, 255, 255), (0, 0, 200), (200, 0, 0)),
-        coloured((9, 9, 9, 0), (0, 0, 0, 255), (200, 0, 0, 255)),
-        coloured((0, 0, 0, 255), (1, 1, 1, 255), (2, 2, 2, 255)),
+        colored((0, 0, 0), (0, 0, 200), (200, 0, 0)),
+        colored((255, 255, 255), (0, 0, 200), (200, 0, 0)),
+        colored((9, 9, 9, 0), (0, 0, 0, 255), (200, 0, 0, 255)),
+        colored((0, 0, 0, 255), (1, 1, 1, 255), (2, 2, 2, 255)),
     ],
-    ids=["grey", "16-bit", "palette", "void", "rgb", "on-white", "cut-out", "grey-rgba"],
+    ids=["gray", "16-bit", "palette", "void", "rgb", "on-white", "cut-out", "gray-rgba"],
 )
 def test_kinds_of_id_map(tmp_path, mask):
     write_masks(tmp_path, a=mask)
@@ -153,7 +153,7 @@ def test_regions_agree_with_scipy(seed):
     blobs = Regions.of(ids).blobs
     expected = set()
     for value in range(1, ids.max() + 1):
-        labelled, count = ndimage.label(ids == value, np.ones((3, 3)))
-        expected |= {(labelled == n).tobytes("F") for n in range(1, count + 1)}
+        labeled, count = ndimage.label(ids == value, np.ones((3, 3)))
+        expected |= {(labeled == n).tobytes("F") for n in range(1, count + 1)}
     runs = [blobs.run_lengths(n) for n in range(len(blobs))]
     assert {np.repeat(np.arange(len(r)) % 2 == 1, r).tobytes() for r in runs} == expected

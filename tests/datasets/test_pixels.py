@@ -6,20 +6,20 @@ from PIL import Image
 from detsan.datasets import find_images, load_image, read_dataset, read_pixels
 from detsan.errors import DetsanError
 
-GREY = np.array([[0, 51, 255]], np.uint8)
+GRAY = np.array([[0, 51, 255]], np.uint8)
 
 
 @pytest.mark.parametrize(
     ("name", "image"),
     [
         *(
-            (f"{mode}.png", Image.fromarray(GREY).convert(mode))
+            (f"{mode}.png", Image.fromarray(GRAY).convert(mode))
             for mode in ("L", "LA", "RGBA", "P")
         ),
-        ("cmyk.tif", Image.fromarray(GREY).convert("CMYK")),
-        ("12-bit.png", GREY.astype(np.uint16) * 16),
-        ("float.tif", GREY.astype(np.float32) / 255),
-        ("signed.tif", GREY.astype(np.float32) - 100),
+        ("cmyk.tif", Image.fromarray(GRAY).convert("CMYK")),
+        ("12-bit.png", GRAY.astype(np.uint16) * 16),
+        ("float.tif", GRAY.astype(np.float32) / 255),
+        ("signed.tif", GRAY.astype(np.float32) - 100),
     ],
 )
 def test_every_kind_of_image_becomes_rgb_bytes(tmp_path, name, image):

@@ -14,7 +14,7 @@ from detsan.datasets.images.failures import MachineError
 from detsan.datasets.pixels import UnreadableImageError, parse_channels
 from detsan.errors import DetsanError
 
-# Every grey level, often enough that the percentiles are 0 and 255.
+# Every gray level, often enough that the percentiles are 0 and 255.
 LEVELS = np.random.default_rng(0).permutation(48 * 64).reshape(48, 64) % 256
 COUNTS = (200 + 10 * LEVELS).astype(np.uint16)
 OTHER = COUNTS[::-1]
@@ -82,7 +82,7 @@ def test_eight_bit_values_are_never_stretched(tiff):
         (np.dstack([OTHER, COUNTS, OTHER, OTHER, OTHER]), {}),
     ],
 )
-def test_a_chosen_channel_is_grey(tiff, values, options):
+def test_a_chosen_channel_is_gray(tiff, values, options):
     path, second = tiff(values, **options), PixelConversion(channels=(1,))
     assert (second.read(path) == LEVELS[..., None]).all()
     assert (second.convert(values) == LEVELS[..., None]).all()

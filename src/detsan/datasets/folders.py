@@ -101,13 +101,13 @@ def find_images(path: str | Path) -> list[Path]:
 
 
 def as_posix(written: str) -> str:
-    """Normalise a path from an annotation file: forward slashes, no quotes and no "./"."""
+    """Normalize a path from an annotation file: forward slashes, no quotes and no "./"."""
     path = written.strip().strip('"').replace("\\", "/")
     return re.sub(r"(?<![^/])\./+|(?<=/)/+", "", path) if "./" in path or "//" in path else path
 
 
 def folded(name: str) -> str:
-    """Normalise case and Unicode form, as Windows and macOS do when they compare names."""
+    """Normalize case and Unicode form, as Windows and macOS do when they compare names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 

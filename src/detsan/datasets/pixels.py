@@ -27,7 +27,7 @@ from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
-__all__ = ["UnreadableImageError", "opened"]
+__all__ = ["UnreadableImageError"]
 
 Pixels = NDArray[np.uint8]
 Channels = int | str | Sequence[int]
@@ -45,12 +45,16 @@ class Header(Struct, frozen=True, array_like=True, gc=False):
     has_alpha: bool = False  # as the last of them
     planes: int = 1
 
+    def size_hw(self, declared_hw: tuple[float, ...] | None = None) -> tuple[int, int]:
+        """Return the size that `PixelConversion.read` gives."""
+        return annotated_size(self.stored_hw, self.orientation, declared_hw)[0]
+
 
 class PixelConversion(Struct, frozen=True):
     """How stored values become (H, W, 3) bytes. A run stores it, so field names must not change.
 
     Channels with more than 8 bits are stretched one by one, since cameras rarely use the full
-    range. One channel gives grey, two give red and green, and three give RGB.
+    range. One channel gives gray, two give red and green, and three give RGB.
     """
 
     normalization: Normalization = "percentile"
@@ -81,7 +85,7 @@ class PixelConversion(Struct, frozen=True):
     def convert(self, image: Values | Image.Image) -> Pixels:
         """Convert a PIL image, or an array of numbers: (H, W), (H, W, C) or (C, H, W)."""
         if isinstance(image, Image.Image):
-            mode = _colour_mode(image)
+            mode = _color_mode(image)
             return self.convert_stored(np.atleast_3d(np.array(_in_mode(image, mode))), mode == "LA")
         if image.ndim not in (2, 3) or not image.size or image.dtype.kind not in "buif":
             raise DetsanError(
@@ -103,8 +107,8 @@ class PixelConversion(Struct, frozen=True):
             return np.ascontiguousarray(values)
         pixels = np.zeros((height, width, 3), np.uint8)
         for position, channel in enumerate(channels):
-            colours = slice(3) if len(channels) == 1 else slice(position, position + 1)
-            pixels[..., colours] = to_bytes(values[..., channel], self.normalization)[..., None]
+            colors = slice(3) if len(channels) == 1 else slice(position, position + 1)
+            pixels[..., colors] = to_bytes(values[..., channel], self.normalization)[..., None]
         return pixels
 
     @contextmanager
@@ -139,7 +143,7 @@ class PixelConversion(Struct, frozen=True):
         with opened_header(path) as image:
             if count := self._deep_channels(image):
                 return Header(size_of(image), orientation_of(image), True, count, count in (2, 4))
-            mode = _colour_mode(image)
+            mode = _color_mode(image)
             bands, planes = Image.getmodebands(mode), file.planes if file else 1
             is_deep = is_deep_gray(image)
             return Header(
@@ -234,8 +238,8 @@ def in_eight_bits(image: Image.Image, mode: str) -> Image.Image:
     return _in_mode(image, mode)
 
 
-def _colour_mode(image: Image.Image) -> str:
-    """Return the mode whose bands are the image's channels: grey or RGB, perhaps with alpha."""
+def _color_mode(image: Image.Image) -> str:
+    """Return the mode whose bands are the image's channels: gray or RGB, perhaps with alpha."""
     if is_deep_gray(image) or image.mode in ("L", "LA", "RGBA"):
         return image.mode
     return "L" if image.mode == "1" else "RGB"

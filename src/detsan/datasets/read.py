@@ -1,25 +1,61 @@
-"""Detects the format at a path, and calls its reader."""
+"""Detects the format at a path, calls its reader, and names the files that are not read."""
 
 import gc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from detsan.datasets.folders import IMAGE_SUFFIXES, Listing
-from detsan.datasets.matching import ANNOTATION_FOLDER
-from detsan.datasets.registry import Rank, Source, readers
+from detsan.datasets import text
+from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix
+from detsan.datasets.formats import csv, cvat, label_studio, labelme, via
+from detsan.datasets.formats.coco import reader as coco
+from detsan.datasets.formats.masks import reader as mask_files
+from detsan.datasets.formats.reading.builder import Rank, Reader, Source
+from detsan.datasets.formats.reading.pairing import (
+    ANNOTATION_FOLDER,
+    FILES_TO_SNIFF,
+    by_folder,
+)
+from detsan.datasets.formats.voc import reader as voc
+from detsan.datasets.formats.yolo import reader as yolo
 from detsan.datasets.table import Dataset, MaskReading
-from detsan.datasets.unread import first_json_error, reject_unsupported, with_unread_files
 from detsan.errors import DetsanError
-from detsan.findings import counted
+from detsan.findings import Finding, Location, counted
 from detsan.findings.wording import require_choice
 from detsan.formats import Format
 
+_READERS: dict[Format, Reader] = {
+    "coco": coco.READER,
+    "yolo": yolo.READER,
+    "voc": voc.READER,
+    "masks": mask_files.READER,
+    "labelme": labelme.READER,
+    "cvat": cvat.READER,
+    "label-studio": label_studio.READER,
+    "csv": csv.READER,
+    "via": via.READER,
+}
 _IMAGE_FOLDERS = ("images", "Images", "JPEGImages", "train", "val", "valid")
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv", ".tfrecord", ".record")
+_NUMBER = r"-?[\d.]+(?:e[-+]?\d+)?"
+_UNSUPPORTED = {
+    "DOTA's oriented boxes": rf"(?m)^(?:{_NUMBER} +){{8}}[^\W\d][\w-]*(?: +\d)? *$",
+    "KITTI's labels": rf"(?m)^[^\W\d][\w-]*(?: +{_NUMBER}){{14,15}} *$",
+    "CreateML JSON": r'"coordinates"\s*:\s*\{',
+    "Supervisely JSON": r'"classTitle"\s*:',
+    "a VIA 3 project": r'"vid_list"\s*:',
+    "Labelbox JSON": r'"data_row"\s*:',
+    "boxes with scores or in unknown columns": (
+        r"(?i)\A[^\n{<]*[,;\t]\W*(bbox\w*|x_?min|x_?cent(er|re)|x\W+y)\b"
+    ),
+}
+_CONVERT = "Convert it to COCO, YOLO or Pascal VOC."
 
 
 def read_dataset(
@@ -54,7 +90,7 @@ def read_dataset(
         else:
             dataset = _read_file(path, format)
     if not len(dataset.images):
-        title = readers()[dataset.format].title
+        title = _READERS[dataset.format].title
         cause = f": {dataset.findings[0].message}" if dataset.findings else ""
         raise DetsanError(f"found no images with {title} in {path}{cause}")
     return dataset
@@ -77,43 +113,42 @@ def _read_folder(
 ) -> Dataset:
     listing = Listing(folder)
     if format:
-        files = readers()[format].find(listing)
+        files = _READERS[format].find(listing)
     else:
         format, files = _detect(listing, prefer_masks=masks is not None)
     source = Source(listing, files, masks, every_version)
-    return with_unread_files(readers()[format].read(source), listing)
+    return _with_unread_files(_READERS[format].read(source), listing)
 
 
 def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:
-    known = readers()
     for rank in [Rank.MASKS, *Rank] if prefer_masks else Rank:
-        searched = {name: r.find(listing) for name, r in known.items() if r.rank == rank}
+        searched = {name: r.find(listing) for name, r in _READERS.items() if r.rank == rank}
         found = {name: files for name, files in searched.items() if files}
         if len(found) > 1:
             raise DetsanError(
-                f"{listing.root} holds {' and '.join(known[name].title for name in found)}. "
+                f"{listing.root} holds {' and '.join(_READERS[name].title for name in found)}. "
                 f"Choose with --format {'|'.join(found)}."
             )
         if found:
             return found.popitem()
-    reject_unsupported(listing)
-    broken = first_json_error(listing)
+    _reject_unsupported(listing)
+    broken = _first_json_error(listing)
     raise DetsanError(
         f"{listing.root} is not a dataset that detsan reads: it has "
         f"{counted(len(listing.images), 'image')}, but no annotations for them in a known format "
-        f"({', '.join(reader.title for reader in known.values())})"
+        f"({', '.join(reader.title for reader in _READERS.values())})"
         + (f". {broken}" if broken else "")
     )
 
 
 def _read_file(path: Path, format: Format | None) -> Dataset:
     suffix, alone = path.suffix.lower(), Listing(path.parent, [path.name])
-    candidates = [reader for name, reader in readers().items() if format in (None, name)]
+    candidates = [reader for name, reader in _READERS.items() if format in (None, name)]
     fitting = [reader for reader in candidates if suffix in reader.suffixes]
     reader = next((reader for reader in fitting if reader.find(alone)), None)
     if not reader:
         if format is None:
-            reject_unsupported(alone)
+            _reject_unsupported(alone)
         of_one_image = any(other.find(alone) for other in candidates)
         if of_one_image or suffix in (".xml", ".txt", *IMAGE_SUFFIXES):
             raise DetsanError(f"{path} is one file of a dataset. Give the dataset's folder.")
@@ -138,3 +173,91 @@ def _root_of(annotation_file: Path) -> Path:
         return above
     images_are_above = any(os.path.isdir(above / name) for name in _IMAGE_FOLDERS)
     return above if images_are_above and not Listing(folder).images else folder
+
+
+def _reject_unsupported(listing: Listing) -> None:
+    """Raise if a file is in a format that is known but not read, or is broken JSON."""
+    for files in by_folder(listing.with_suffix(*_SUFFIXES)).values():
+        for file in files[:FILES_TO_SNIFF]:
+            if kind := _unsupported_kind(listing.root / file):
+                raise DetsanError(
+                    f"{listing.root / file} holds {kind}, which detsan does not read. {_CONVERT}"
+                )
+
+
+def _first_json_error(listing: Listing) -> str:
+    """Describe a broken JSON file, which may be why no format was recognized."""
+    for file in listing.with_suffix(".json")[:FILES_TO_SNIFF]:
+        try:
+            text.read_json(listing.root / file)
+        except text.UnreadableFileError as error:
+            return str(error)
+    return ""
+
+
+def _with_unread_files(dataset: Dataset, listing: Listing) -> Dataset:
+    """Add a note for each kind of annotation file in the folder that the dataset does not use."""
+    reported = {os.path.normpath(f.location.file) for f in dataset.findings if f.location}
+    used = {*dataset.sources, *dataset.lists}
+    files = [
+        file
+        for file in listing.with_suffix(*_SUFFIXES)
+        if file not in used and os.path.normpath(listing.root / file) not in reported
+    ]
+    notes = [
+        Finding(
+            "annotation-unread",
+            f"passed over {_first_few(found)} ({kind})",
+            location=Location(str(listing.root / found[0])),
+            help=advice,
+            evidence={"cause": kind},
+        )
+        for kind, found, advice in _classify(dataset, listing, files)
+        if found
+    ]
+    return replace(dataset, findings=(*dataset.findings, *notes))
+
+
+def _classify(
+    dataset: Dataset, listing: Listing, files: list[str]
+) -> Iterator[tuple[str, list[str], str]]:
+    """Yield each kind of file, the files of that kind, and what to do about them."""
+    if not files:
+        return
+    left = set(files)
+    for name, reader in _READERS.items():
+        if reader.rank != Rank.MASKS:
+            found = reader.find(Listing(listing.root, [*left, *listing.images]))
+            left -= set(found)
+            advice = f"To read it instead, pass --format {name}."
+            yield reader.title, found, "Give its path." if name == dataset.format else advice
+    kinds: dict[str, list[str]] = {}
+    for of_folder in by_folder(sorted(left)).values():
+        for file in of_folder[:FILES_TO_SNIFF]:
+            if kind := _unsupported_kind(listing.root / file):
+                kinds.setdefault(kind, []).append(file)
+            elif _is_list(listing, file):
+                kinds.setdefault("", []).append(file)
+    advice = "To use a list as a split, name it train.txt, val.txt or test.txt, or in data.yaml."
+    yield "a list of images", kinds.pop("", []), advice
+    yield from ((kind, found, _CONVERT) for kind, found in kinds.items())
+
+
+def _unsupported_kind(path: Path) -> str | None:
+    if path.suffix.lower() in (".tfrecord", ".record"):
+        return "TFRecords"
+    head = text.read_head(path)
+    return next((kind for kind, pattern in _UNSUPPORTED.items() if re.search(pattern, head)), None)
+
+
+def _is_list(listing: Listing, file: str) -> bool:
+    """Whether most of a file's first lines name images. VOC's lists per class do not count."""
+    if not file.lower().endswith(".txt") or listing.is_named_after_image(file):
+        return False
+    lines = [line for _, line in text.numbered_lines(text.read_head(listing.root / file))[:20]]
+    named = [line for line in lines if listing.is_named_after_image(as_posix(line))]
+    return 2 * len(named) > len(lines)
+
+
+def _first_few(files: list[str]) -> str:
+    return ", ".join(files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")

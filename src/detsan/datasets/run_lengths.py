@@ -9,6 +9,7 @@ from itertools import chain
 import msgspec
 import numpy as np
 
+from detsan.datasets.groups import positions_within, sums_within
 from detsan.datasets.limits import MAX_MASK_RUNS, MAX_PIXELS
 from detsan.detection.targets.objects import Floats, Integers
 
@@ -46,7 +47,7 @@ def runs_from_rows(
     # A column's run starts or ends at each pixel that differs from the one above it.
     starts, ends = _unpaired(np.r_[edges, edges + patch_width]).reshape(-1, 2).T
     _require_few(int((lengths := ends - starts).sum()))
-    ys, xs = np.divmod(np.repeat(starts, lengths) + _positions(lengths), patch_width)
+    ys, xs = np.divmod(np.repeat(starts, lengths) + positions_within(lengths), patch_width)
     xs, ys = xs + left, (ys + top).clip(0, height)
     return _runs_between(_unpaired((xs * height + ys)[(xs >= 0) & (xs < width)]), height * width)
 
@@ -77,10 +78,10 @@ def _runs_between(edges: Integers, pixels: int) -> Integers:
 
 def _extents(masks: Sequence[Rle]) -> Floats:
     runs, counts = _runs_of(masks)
-    drawn = (_positions(counts) & 1 == 1) & (runs > 0)
+    drawn = (positions_within(counts) & 1 == 1) & (runs > 0)
     owner = np.repeat(np.arange(len(masks)), counts)[drawn]
     height = np.array([mask.size[0] for mask in masks])[owner]
-    end = _sums_within(runs, counts)[drawn]
+    end = sums_within(runs, counts)[drawn]
     (left, top), (right, bottom) = np.divmod(end - runs[drawn], height), np.divmod(end - 1, height)
     # A run that continues into the next column touches both the bottom and the top.
     top, bottom = np.where(right > left, 0, top), np.where(right > left, height - 1, bottom)
@@ -125,22 +126,13 @@ def _decompress(texts: Sequence[str]) -> tuple[Integers, Integers]:
         raise ValueError("its counts are not a compressed RLE")
     lasts = np.flatnonzero(codes & 32 == 0)
     widths = np.diff(lasts, prepend=-1)
-    runs: Integers = np.add.reduceat((codes & 31) << 5 * _positions(widths), lasts - widths + 1)
+    runs: Integers = np.add.reduceat(
+        (codes & 31) << 5 * positions_within(widths), lasts - widths + 1
+    )
     runs -= (codes[lasts] >> 4 & 1) << 5 * widths
     counts = np.diff(np.searchsorted(lasts, text_ends), prepend=-1)
-    place = _positions(counts)
+    place = positions_within(counts)
     odd = place & 1 == 1
     for series in (odd, ~odd & (place > 0)):
-        runs = np.where(series, _sums_within(runs * series, counts), runs)
+        runs = np.where(series, sums_within(runs * series, counts), runs)
     return runs, counts
-
-
-def _positions(counts: Integers) -> Integers:
-    """Return 0, 1, 2, ... within each of several consecutive groups."""
-    return np.asarray(np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts))
-
-
-def _sums_within(values: Integers, counts: Integers) -> Integers:
-    """Return cumulative sums that restart in each group. No group may be empty."""
-    sums, firsts = values.cumsum(), counts.cumsum() - counts
-    return np.asarray(sums - np.repeat(sums[firsts] - values[firsts], counts))

@@ -63,6 +63,19 @@ def extent_of(shape: list[Polygon] | Rle) -> tuple[float, float, float, float]:
     return (min(xs), min(ys), max(xs), max(ys)) if ys else (0, 0, 0, 0)
 
 
+def area_of(shape: list[Polygon] | Rle) -> float:
+    """Return the area of a mask, without drawing it. Raises ValueError like `Rle.runs`."""
+    if isinstance(shape, Rle):
+        return int(shape.runs()[1::2].sum())
+    outlines = (np.reshape(polygon, (-1, 2)).T for polygon in filter(is_drawable, shape))
+    return sum(float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2) for x, y in outlines)
+
+
+def box_outline(box_xyxy: Iterable[float]) -> Polygon:
+    left, top, right, bottom = box_xyxy
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
 def load_rles(dataset: Dataset, rows: Iterable[int], size_hw: Iterable[int]) -> list[CocoRle]:
     """Return these objects' masks as compressed RLE at image size; empty if an object has none."""
     height, width = map(int, size_hw)

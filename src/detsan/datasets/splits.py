@@ -1,4 +1,4 @@
-"""Recognises split names, and chooses the train and validation splits."""
+"""Recognizes split names, and chooses the train and validation splits."""
 
 import re
 from collections.abc import Iterable

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.detection.targets import Objects
 from detsan.detection.targets.objects import BoxConvention, Flags, Floats, Integers
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
@@ -179,6 +180,11 @@ class Dataset:
     def objects_of(self, image: int) -> Integers:
         """Return the object rows of one image, in ascending order. There may be none."""
         return np.arange(self._first_object[image], self._first_object[image + 1])
+
+    def boxes_in(self, image_size_hw: Floats, rows: Integers | slice = slice(None)) -> Objects:
+        """Return these objects' boxes with the (M, 2) image sizes that place them in pixels."""
+        table = self.objects
+        return Objects(table.boxes[rows], table.image[rows], image_size_hw, self.convention)
 
     def sample(self, image: int) -> Sample:
         """Return the `Sample` that identifies an image in a finding."""

@@ -9,7 +9,8 @@ from dataset_files import ROW, errors_and_warnings, photo, save, write
 from PIL import Image, ImageDraw, ImageOps
 
 from detsan.datasets import PixelConversion, read_dataset
-from detsan.datasets.check import inspect, near_duplicates
+from detsan.datasets.check import inspect
+from detsan.datasets.check.duplicates import comparison
 from detsan.pages.drawing import captions, draw_objects
 
 FRAMES = 60
@@ -43,11 +44,11 @@ def calls(monkeypatch):
 
     def count(name, real):
         monkeypatch.setattr(
-            near_duplicates, name, lambda *args, **more: names.append(name) or real(*args, **more)
+            comparison, name, lambda *args, **more: names.append(name) or real(*args, **more)
         )
 
     for name in ("thumbnail", "blurred"):
-        count(name, getattr(near_duplicates, name))
+        count(name, getattr(comparison, name))
     return names
 
 

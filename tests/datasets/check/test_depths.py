@@ -4,7 +4,8 @@ import pytest
 from dataset_files import errors_and_warnings, rules, voc_object, write, write_voc
 
 from detsan.datasets import read_dataset
-from detsan.datasets.check import inspect, near_duplicates
+from detsan.datasets.check import inspect
+from detsan.datasets.check.duplicates import comparison
 
 
 @pytest.fixture
@@ -23,10 +24,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """The images that are decoded from here on."""
-    images, real = [], near_duplicates.thumbnail
-    monkeypatch.setattr(
-        near_duplicates, "thumbnail", lambda *args: images.append(args) or real(*args)
-    )
+    images, real = [], comparison.thumbnail
+    monkeypatch.setattr(comparison, "thumbnail", lambda *args: images.append(args) or real(*args))
     return images
 
 

@@ -66,7 +66,7 @@ def test_the_next_frame_is_another_picture(tmp_path, files, size, view):
 @pytest.mark.parametrize("depth", ["decode", "headers"])
 def test_blank_images_and_copies_within_a_split_are_not_leaks(tmp_path, files, depth):
     for file in files:
-        save(file, Image.new("RGB", (64, 48), "grey"))
+        save(file, Image.new("RGB", (64, 48), "gray"))
     shutil.copyfile(tmp_path / "images/train/other.jpg", tmp_path / "images/train/again.jpg")
     assert rules(errors_and_warnings(tmp_path, depth)) == ["image-duplicate"]
 

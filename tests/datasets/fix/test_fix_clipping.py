@@ -37,6 +37,6 @@ def test_fix_writes_the_boxes_that_training_uses(source, repaired, bbox, is_kept
     assert written == pytest.approx(subset.boxes_xyxy[subset.usable_objects])
 
 
-def test_a_box_centred_on_a_corner_has_a_quarter_visible(source, repaired):
+def test_a_box_centered_on_a_corner_has_a_quarter_visible(source, repaired):
     write_yolo(source, {"train/a": f"{ROW}\n0 1 1 0.2 0.2"})
     assert repaired(source).actions == ["clip an object to its image"]

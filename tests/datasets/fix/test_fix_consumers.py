@@ -25,10 +25,9 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import detsan
-from detsan.datasets import read_pixels
-from detsan.datasets.fix.skeleton import Skeleton
-from detsan.datasets.formats.masks import regions
-from detsan.datasets.images import limits
+from detsan.datasets import limits, read_pixels
+from detsan.datasets.formats.masks import id_maps
+from detsan.datasets.keypoints import Skeleton
 
 NAMES = ["nose", "left_ear", "right_ear"]
 POINTS = [16, 12, 2, 24, 18, 1, 0, 0, 0]
@@ -187,7 +186,7 @@ def test_an_image_past_a_limit_is_kept(source, tmp_path, monkeypatch, limit, to)
 
 
 def test_a_mask_past_a_limit_is_kept(source, repaired, monkeypatch):
-    monkeypatch.setattr(regions, "MAX_OBJECTS", 1)
+    monkeypatch.setattr(id_maps, "MAX_OBJECTS", 1)
     write_masks(source, a=id_map((1, 0, 0)), b=id_map((1, 0, 0), (2, 20, 20)))
     copy = repaired(source)
     assert (copy.touched, copy.left) == ([], ["image-unreadable"])

@@ -116,7 +116,7 @@ def test_what_yolo_cannot_hold_is_listed(source, out):
 def test_images_that_are_not_background_are_left_out(source, out):
     write_voc(source, "a", voc_object(extra="<difficult>1</difficult>"))
     write_voc(source, "resized", voc_object(), width=2 * WIDTH)
-    photo(source / "JPEGImages/unlabelled.jpg")
+    photo(source / "JPEGImages/unlabeled.jpg")
     repair = detsan.fix(source, out=out, to="yolo")
     assert actions(repair) == ["drop the flag difficult", *["leave out an image"] * 2]
     assert list(read_dataset(out).images.file) == ["images/train/a.jpg"]

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detsan.datasets import read_dataset
-from detsan.datasets.fix.edits import Fix
-from detsan.datasets.fix.formats.coco.json_text import JsonText
-from detsan.datasets.fix.working_copy import WorkingCopy
+from detsan.datasets.formats.coco.file_editor import JsonText
+from detsan.datasets.formats.editing.edits import Fix
+from detsan.datasets.formats.editing.working_copy import WorkingCopy
 from detsan.findings import Location
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)

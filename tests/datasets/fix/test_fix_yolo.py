@@ -8,8 +8,8 @@ from dataset_files import ROW, photo, real_data, save, write, write_yolo
 from PIL import Image
 
 import detsan
-from detsan.datasets.fix.formats.yolo.rows import corrected_row
-from detsan.datasets.fix.geometry import polygon_area
+from detsan.datasets.formats.yolo.editor import corrected_row
+from detsan.datasets.segmentation import area_of
 
 LABELS = "labels/train/a.txt"
 FLAT = "0 0.5 0.5 0 0.2"
@@ -51,7 +51,7 @@ def test_a_row_is_corrected_only_if_its_meaning_is_clear(row, meaning):
     assert (found and found[1]) == meaning
 
 
-def test_a_centre_on_the_edge_is_moved_in_unless_the_box_is_mostly_outside(source, repaired):
+def test_a_center_on_the_edge_is_moved_in_unless_the_box_is_mostly_outside(source, repaired):
     write_yolo(source, {"train/a": "0 1 0.5 0.4 0.2\n0 1.18 0.5 0.4 0.2\n"})
     assert repaired(source).text(LABELS) == "0 0.900000 0.5 0.200000 0.2\n"
 
@@ -60,7 +60,7 @@ def test_a_polygon_is_cut_along_the_edge(source, repaired):
     write_yolo(source, {"train/a": "0 0.6 0.2 1.4 0.2 0.6 0.6\n"})
     points = np.array(repaired(source).text(LABELS).split()[1:], float).reshape(-1, 2)
     assert points.max(0).tolist() == [1, 0.6]
-    assert polygon_area(points) == pytest.approx(0.12)
+    assert area_of([points.ravel().tolist()]) == pytest.approx(0.12)
 
 
 def test_an_emptied_image_is_left_out_and_a_true_background_stays(source, repaired):

@@ -12,9 +12,13 @@ Each finding names its annotation file, its line or record, and its image.
 """
 
 from detsan.datasets.check.faults import Fault
-from detsan.datasets.check.inspection import Inspection, inspect
+from detsan.datasets.check.inspection import (
+    Inspection,
+    TrainableSubset,
+    filter_for_training,
+    inspect,
+)
 from detsan.datasets.check.probes import ImageDepth, Progress
-from detsan.datasets.check.trainable import TrainableSubset, filter_for_training
 
 __all__ = [
     "Fault",

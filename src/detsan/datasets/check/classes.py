@@ -33,7 +33,7 @@ def count_objects(dataset: Dataset, images: Integers | None = None) -> dict[str,
     """Count the objects of each declared class, in these images or in all."""
     labels = dataset.objects.label
     labels = labels if images is None else labels[np.isin(dataset.objects.image, images)]
-    tally = np.bincount(labels[labels >= 0], minlength=len(dataset.class_names))
+    tally = _counts(dataset, labels)
     counts = dict.fromkeys(dataset.class_names, 0)
     for name, count in zip(dataset.class_names, tally.tolist(), strict=True):
         counts[name] += count  # two classes can have one name

@@ -1,4 +1,4 @@
-"""Applies every rule that can be checked from a dataset's files."""
+"""Applies the rules to a dataset's files, and selects the rows that training can use."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -7,17 +7,14 @@ import numpy as np
 
 from detsan.datasets import Dataset, PixelConversion
 from detsan.datasets.check import classes, coco_eval
-from detsan.datasets.check.duplicates import find_twins
-from detsan.datasets.check.faults import Fault, Purpose, condense
-from detsan.datasets.check.images import annotated_sizes, check_images
-from detsan.datasets.check.leaks import find_leaks
-from detsan.datasets.check.objects import check_annotations
+from detsan.datasets.check.duplicates.rules import find_duplicates, find_leaks
+from detsan.datasets.check.duplicates.search import DuplicateSearch
+from detsan.datasets.check.faults import Fault, Purpose, condense, kept_rows
+from detsan.datasets.check.images import annotated_sizes, check_images, skipped_images
+from detsan.datasets.check.objects import check_annotations, clip_boxes
 from detsan.datasets.check.probes import ImageDepth, Progress, probe_images
-from detsan.datasets.check.similar import SimilarImages
-from detsan.datasets.check.twin_search import TwinSearch
-from detsan.datasets.check.ultralytics import skipped_images
 from detsan.datasets.pixels import DEFAULT_CONVERSION
-from detsan.detection.targets.objects import Floats, Integers, Objects
+from detsan.detection.targets.objects import Flags, Floats, Integers, Objects
 from detsan.findings import Finding
 
 
@@ -39,8 +36,7 @@ class Inspection:
 
     def objects(self) -> Objects:
         """Return every box with its image size, which gives its corners in pixels."""
-        table, convention = self.dataset.objects, self.dataset.convention
-        return Objects(table.boxes, table.image, self.image_size_hw, convention)
+        return self.dataset.boxes_in(self.image_size_hw)
 
 
 def inspect(
@@ -53,15 +49,14 @@ def inspect(
 ) -> Inspection:
     """Check a dataset. If `purpose` is "boxes" or "masks", run only the rules for training."""
     probes = probe_images(dataset, images, conversion, progress)
-    with np.errstate(all="ignore"), SimilarImages(dataset, probes) as similar:
-        search = TwinSearch(dataset, probes, similar)
+    with np.errstate(all="ignore"), DuplicateSearch(dataset, probes) as search:
         size_hw = annotated_sizes(dataset, probes.size_hw)
-        twins = find_twins(dataset, search, size_hw)
+        duplicates, groups = find_duplicates(dataset, search, size_hw)
         faults = [
             *check_images(dataset, probes),
             *check_annotations(dataset, size_hw, purpose),
             *find_leaks(dataset, search, purpose),
-            *twins.faults,
+            *duplicates,
         ]
     variants = classes.find_variants(dataset)
     faults += classes.misspelled(dataset, variants)
@@ -71,4 +66,46 @@ def inspect(
         faults += skipped_images(dataset, probes.size_hw)
         others += dataset.compatibility
     found = tuple(fault for fault in faults if len(fault.defect.rows))
-    return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw, twins.groups)
+    return Inspection(dataset, found, tuple(others), size_hw, probes.size_hw, groups)
+
+
+@dataclass(frozen=True)
+class TrainableSubset:
+    """A dataset's findings, and the rows of its tables that can be used for training."""
+
+    findings: tuple[Finding, ...]  # errors first
+    usable_images: Flags  # (M,)
+    usable_objects: Flags  # (N,) also False in an unusable image; crowds are usable as crowds
+    image_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where it cannot be read
+    boxes_xyxy: Floats  # (N, 4) in those pixels, clipped to the image; usable ones have an area
+    twin_groups: Integers  # (M,) equal for the images of a split that show one picture
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        """The errors and warnings. A strict run refuses to start if there are any."""
+        return tuple(finding for finding in self.findings if finding.severity != "note")
+
+
+def filter_for_training(
+    dataset: Dataset, *, masks: bool = True, conversion: PixelConversion = DEFAULT_CONVERSION
+) -> TrainableSubset:
+    """Find the images and objects that can be used for training. This decodes every image.
+
+    With `masks=False`, polygons and RLE are not checked, so a valid box is kept even if its mask is
+    invalid. An image that loses all its objects is left out too, since it is not really background.
+    """
+    inspection = inspect(dataset, purpose="masks" if masks else "boxes", conversion=conversion)
+    image_of = dataset.objects.image
+    valid = kept_rows(inspection.faults, "objects", len(image_of))
+    usable = kept_rows(inspection.faults, "images", len(dataset.images)) & ~dataset.images.damaged
+    usable[np.setdiff1d(image_of[~valid], image_of[valid])] = False
+    with np.errstate(all="ignore"):
+        clipped = clip_boxes(dataset, inspection.image_size_hw).pixels_xyxy
+    return TrainableSubset(
+        findings=inspection.findings(),
+        usable_images=usable,
+        usable_objects=valid & usable[image_of],
+        image_size_hw=inspection.loaded_size_hw,
+        boxes_xyxy=clipped,
+        twin_groups=inspection.twin_groups,
+    )

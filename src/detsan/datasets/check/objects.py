@@ -1,26 +1,35 @@
-"""Applies the rules in `targets` to a dataset's objects, and sets their severity."""
+"""Applies the rules in `targets` to a dataset's objects, and clips boxes to their images."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from detsan.datasets import Dataset
-from detsan.datasets.check.clipping import clip_boxes
 from detsan.datasets.check.faults import Fault, Purpose, kept_rows
-from detsan.datasets.check.rounded_twins import find_rounded_twins
 from detsan.datasets.check.segmentations import MaskScan, mixed_kinds
+from detsan.datasets.segmentation import parse
 from detsan.datasets.table import NO_ID
+from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Classes, Defect, MaskSummaries, Objects, check_objects
-from detsan.detection.targets.objects import Floats, Integers
+from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import counted
+from detsan.findings.wording import numbers
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 # Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
 _NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
 _MAX_OBJECTS_PER_IMAGE = 2_000
+_MAX_PX = 0.5
+_MAX_SHARE = 0.02  # of the box's shorter side, so that tiny neighbors are not duplicates
+_UNKNOWN_SIDE = 1000.0  # for relative boxes in an image whose size was not read
+_MAX_LAG = 16  # how far apart in sorted order duplicates are looked for
+# A box often covers a whole object that is partly outside the image. If less than this share of
+# the box is inside, the box is probably in the wrong place.
+_MIN_VISIBLE_SHARE = 0.25
+_SHARE_DECIMALS = 9  # so that floating-point noise cannot put an exact quarter under the limit
 
 
 def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> list[Fault]:
@@ -35,7 +44,7 @@ def check_annotations(dataset: Dataset, size_hw: Floats, purpose: Purpose) -> li
     to_check = kept_rows(faults, "objects", count)
     for rows in _sources_of_one_convention(dataset):
         faults += _check_rows(dataset, rows[to_check[rows]], size_hw, extent_xyxy)
-    faults.append(find_rounded_twins(dataset, size_hw, kept_rows(faults, "objects", count)))
+    faults.append(_rounded_duplicates(dataset, size_hw, kept_rows(faults, "objects", count)))
     if has_separate_masks:
         faults += mixed_kinds(dataset, kept_rows(faults, "objects", count), purpose)
     return [*faults, _crowded(dataset)]
@@ -146,3 +155,78 @@ def _undeclared_class(dataset: Dataset, defect: Defect) -> Defect:
 
     advice = "Declare the class, or correct the object's class."
     return replace(defect, describe=describe, help=advice)
+
+
+def _rounded_duplicates(dataset: Dataset, size_hw: Floats, valid: Flags) -> Fault:
+    """Report the later of two valid objects with one class and nearly the same box and mask."""
+    table, duplicates = dataset.objects, set[int]()
+    sides_hw = np.nan_to_num(size_hw, nan=_UNKNOWN_SIDE)
+    corners = dataset.boxes_in(sides_hw).pixels_xyxy
+    # Duplicates are then neighbors, but for the rare box whose edges have the same weighted sum.
+    key = table.image * 1e6 + corners @ (0.1, 0.2, 0.3, 0.4)
+    order = np.flatnonzero(valid)
+    order = order[np.argsort(key[order], kind="stable")]
+    key = key[order]
+    close = np.flatnonzero(np.diff(key) <= _MAX_PX)
+    for lag in range(1, _MAX_LAG):
+        close = close[close + lag < len(key)]
+        close = close[key[close + lag] - key[close] <= _MAX_PX]
+        ones, others = order[close], order[close + lag]
+        shorter = box_sizes(corners[ones]).min(1)
+        tolerance = np.minimum(_MAX_PX, _MAX_SHARE * shorter)
+        same = np.abs(corners[ones] - corners[others]).max(1) <= tolerance
+        for column in (table.image, table.label, table.crowd):
+            same &= column[ones] == column[others]
+        pairs = zip(ones[same].tolist(), others[same].tolist(), strict=True)
+        duplicates |= {max(pair) for pair in pairs if _masks_agree(dataset, sides_hw, *pair)}
+
+    def describe(row: int) -> str:
+        return f"box {numbers(table.boxes[row])} appears twice, but for rounding"
+
+    return Fault(
+        Defect("box-duplicate", np.array(sorted(duplicates), np.int64), describe), "objects"
+    )
+
+
+def _masks_agree(dataset: Dataset, sides_hw: Floats, one: int, other: int) -> bool:
+    """Two crossing objects may share a box, so their polygons must match point by point."""
+    first, second = map(dataset.objects.segmentation.raw, (one, other))
+    if first == second:
+        return True
+    scale = sides_hw[dataset.objects.image[one]].max() if dataset.convention.relative else 1
+    try:
+        a, b = (np.array(parse(mask), float) for mask in (first, second))
+    except (TypeError, ValueError):  # RLE, no mask, or several polygons of different lengths
+        return False
+    return a.shape == b.shape and bool((np.abs(a - b) * scale <= _MAX_PX).all())
+
+
+@dataclass(frozen=True)
+class ClippedBoxes:
+    """Boxes clipped to their images. `check`, training and `fix` all use these, so they agree."""
+
+    original: Objects
+    corners: Floats  # (N, 4) xyxy after clipping, in the dataset's own units
+
+    @property
+    def pixels_xyxy(self) -> Floats:
+        return self.original.in_pixels(self.corners)
+
+    def are_usable(self, defect: Defect) -> Flags:
+        """Flag the boxes that are still usable after clipping. `defect` is why they are clipped.
+
+        If it is a note, they are outside only by a rounding error, so any visible part is enough.
+        """
+        share = (box_sizes(self.corners) / box_sizes(self.original.corners)).prod(1)
+        if defect.severity == "note":
+            return np.asarray(share > 0)
+        return np.asarray(share.round(_SHARE_DECIMALS) >= _MIN_VISIBLE_SHARE)
+
+
+def clip_boxes(
+    dataset: Dataset, image_size_hw: Floats, rows: Integers | slice = slice(None)
+) -> ClippedBoxes:
+    """Clip these objects' boxes to (M, 2) image sizes. A size of NaN sets no upper limit."""
+    objects = dataset.boxes_in(image_size_hw, rows)
+    limit = 1 if dataset.convention.relative else objects.canvas_xyxy
+    return ClippedBoxes(objects, np.fmin(objects.corners.clip(0), limit))

@@ -11,12 +11,11 @@ import numpy as np
 from PIL import Image
 
 from detsan.datasets import Dataset
-from detsan.datasets.check import near_duplicates
 from detsan.datasets.check.cache import FileCache
+from detsan.datasets.check.duplicates import comparison
 from detsan.datasets.folders import name_of
 from detsan.datasets.images.failures import machine_failures
 from detsan.datasets.images.files import UnreadableImageError
-from detsan.datasets.images.orientation import annotated_size
 from detsan.datasets.images.threads import in_threads
 from detsan.datasets.normalization import Values
 from detsan.datasets.pixels import Header, PixelConversion
@@ -28,7 +27,7 @@ Progress = Callable[[int, int], None]  # images done, and the total
 _CACHE_VERSION = 3  # increase it whenever a cached result of decoding would change
 
 
-class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class ImageProbe(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The result of opening one image."""
 
     header: Header = Header()
@@ -41,10 +40,12 @@ class Probe(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 @dataclass(frozen=True)
-class Probes:
+class ImageProbes:
+    """The results of opening all of a dataset's images."""
+
     depth: ImageDepth
     conversion: PixelConversion
-    of_image: Sequence[Probe]  # empty at the depth "none"
+    of_image: Sequence[ImageProbe]  # empty at the depth "none"
     size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where the file was not read
 
     @property
@@ -54,12 +55,12 @@ class Probes:
 
 def probe_images(
     dataset: Dataset, depth: ImageDepth, conversion: PixelConversion, progress: Progress | None
-) -> Probes:
+) -> ImageProbes:
     if depth == "none":
-        return Probes(depth, conversion, (), np.zeros((len(dataset.images), 2), np.int64))
+        return ImageProbes(depth, conversion, (), np.zeros((len(dataset.images), 2), np.int64))
     paths = [os.path.join(dataset.root, file) for file in dataset.images.file]
     probes = []
-    cache = FileCache(cache_name("images", conversion), dataset.root, Probe)
+    cache = FileCache(cache_name("images", conversion), dataset.root, ImageProbe)
     with warnings.catch_warnings(), cache:
         warnings.simplefilter("ignore")  # Pillow's warnings do not say which file they are about
         if depth == "decode":
@@ -71,10 +72,10 @@ def probe_images(
             if progress:
                 progress(len(probes), len(paths))
     sizes = [
-        annotated_size(probe.header.stored_hw, probe.header.orientation, tuple(declared))[0]
+        probe.header.size_hw(tuple(declared))
         for probe, declared in zip(probes, dataset.images.declared_size_hw.tolist(), strict=True)
     ]
-    return Probes(depth, conversion, probes, np.array(sizes, np.int64).reshape(-1, 2))
+    return ImageProbes(depth, conversion, probes, np.array(sizes, np.int64).reshape(-1, 2))
 
 
 def cache_name(kind: str, conversion: PixelConversion) -> str:
@@ -83,7 +84,9 @@ def cache_name(kind: str, conversion: PixelConversion) -> str:
     return "-".join(map(str, [kind, _CACHE_VERSION, *method]))
 
 
-def _probe(path: str, conversion: PixelConversion, cache: FileCache[Probe] | None) -> Probe:
+def _probe(
+    path: str, conversion: PixelConversion, cache: FileCache[ImageProbe] | None
+) -> ImageProbe:
     """Decode one image, or read only its header if there is no cache.
 
     Failures are not cached, because they may be temporary. Those of the machine are raised.
@@ -92,32 +95,32 @@ def _probe(path: str, conversion: PixelConversion, cache: FileCache[Probe] | Non
         with machine_failures(path):
             status = os.stat(path)
     except (OSError, ValueError):
-        return Probe(rule="image-missing", message=f"{name_of(path)} does not exist")
+        return ImageProbe(rule="image-missing", message=f"{name_of(path)} does not exist")
     try:
         if cache is None:
-            return Probe(conversion.header(path), status.st_size)
+            return ImageProbe(conversion.header(path), status.st_size)
         if not (probe := cache.get(path, status)):
             probe = _decoded(path, conversion, status.st_size)
             cache.put(path, status, probe)
     except UnreadableImageError as error:
         message = f"{name_of(path)} cannot be read: {error.reason}"
-        return Probe(rule="image-unreadable", message=message, may_be_valid=error.may_be_valid)
+        return ImageProbe(rule="image-unreadable", message=message, may_be_valid=error.may_be_valid)
     return probe
 
 
-def _decoded(path: str, conversion: PixelConversion, file_bytes: int) -> Probe:
+def _decoded(path: str, conversion: PixelConversion, file_bytes: int) -> ImageProbe:
     """Decode an image, the only way to find truncation. A JPEG is decoded at 1/8 size."""
     header = conversion.header(path)
     if conversion.missing_channel(header.channels):
-        return Probe(header, file_bytes)
+        return ImageProbe(header, file_bytes)
     with conversion.open(path) as image:
-        thumbnail = near_duplicates.thumbnail(image, conversion)
+        thumbnail = comparison.thumbnail(image, conversion)
         not_finite = _count_not_finite(image, conversion) if header.is_deep else 0
         is_jpeg = getattr(image, "format", None) in ("JPEG", "MPO")
     if not_finite:
         message = f"an image has NaN or infinite pixels: {not_finite:,} of them"
-        return Probe(header, rule="image-range", message=message)
-    return Probe(header, file_bytes, thumbnail, is_jpeg)
+        return ImageProbe(header, rule="image-range", message=message)
+    return ImageProbe(header, file_bytes, thumbnail, is_jpeg)
 
 
 def _count_not_finite(image: Values | Image.Image, conversion: PixelConversion) -> int:

@@ -1,23 +1,30 @@
 """Rules for polygons and RLE masks. Also measures the mask extents that object rules need."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from operator import iadd
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.datasets.check.faults import Fault, Purpose
-from detsan.datasets.check.polygons import Polygons
 from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.read import gc_paused
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.segmentation import Polygon, parse, parse_many, require_short_outline
+from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Defect
 from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import counted
 
 _BYTES_AT_ONCE = 1 << 19  # of JSON; smaller batches spend their time in calls to NumPy
+_FLAT_SHARE = 1e-9  # of the area of the polygon's box; less counts as no area
+_PACKED_FLOAT = np.dtype([("tag", "u1"), ("value", ">f8")])
 
 
 class MaskScan:
@@ -82,9 +89,9 @@ class MaskScan:
         ).any(1)
         self.extent_xyxy[rows[~wrong_size]] = extents[~wrong_size]
         for n in np.flatnonzero(wrong_size):
-            (own_height, own_width), (height, width) = masks[n].size, sizes_hw[n]
+            (mask_height, mask_width), (height, width) = masks[n].size, sizes_hw[n]
             self._messages["mask-size-mismatch", True][rows[n]] = (
-                f"a mask is {own_width} x {own_height}, but its image is {width:g} x {height:g}"
+                f"a mask is {mask_width} x {mask_height}, but its image is {width:g} x {height:g}"
             )
 
     def _measure_polygons(self, rows: Integers, shapes: list[list[Polygon]]) -> None:
@@ -120,7 +127,7 @@ class MaskScan:
 
     def _check_outlines(self) -> None:
         """Measure the outlines that may be too long to draw. A point takes four bytes or more."""
-        dataset, sides_xy = self._dataset, self.extent_xyxy[:, 2:] - self.extent_xyxy[:, :2]
+        dataset, sides_xy = self._dataset, box_sizes(self.extent_xyxy)
         sizes_hw = self._size_hw[dataset.objects.image]
         if dataset.convention.relative:
             sides_xy *= sizes_hw[:, ::-1]
@@ -167,3 +174,53 @@ def mixed_kinds(dataset: Dataset, valid: Flags, purpose: Purpose) -> Iterator[Fa
             help="Draw its mask, or train a model of boxes only.",
         )
         yield Fault(defect, "objects")
+
+
+@dataclass(frozen=True)
+class Polygons:
+    """The polygons of several objects, concatenated. COCO has 25 million vertices to measure."""
+
+    numbers: Floats  # x, y, x, y, ...
+    sizes: Integers  # (P,) how many numbers each polygon has
+    owner: Integers  # (P,) its object, from 0
+
+    @classmethod
+    def of(cls, shapes: Sequence[list[Polygon]]) -> "Polygons":
+        parts = list(chain.from_iterable(shapes))
+        return cls(
+            _as_array(reduce(iadd, parts, [])),
+            np.fromiter(map(len, parts), np.int64, len(parts)),
+            np.repeat(np.arange(len(shapes)), np.fromiter(map(len, shapes), np.int64)),
+        )
+
+    def only(self, kept: Flags) -> "Polygons":
+        return Polygons(self.numbers[kept.repeat(self.sizes)], self.sizes[kept], self.owner[kept])
+
+    def measure(self) -> tuple[Floats, Flags]:
+        """Return each polygon's xyxy box, and whether it has an area. Each needs three points."""
+        x, y, sizes = self.numbers[0::2], self.numbers[1::2], self.sizes // 2
+        firsts = sizes.cumsum() - sizes
+        edges = [end.reduceat(axis, firsts) for end in (np.minimum, np.maximum) for axis in (x, y)]
+        least_area = _FLAT_SHARE * (edges[2] - edges[0]) * (edges[3] - edges[1])
+
+        # Three vertices that are far apart nearly always decide it.
+        has_area = (
+            _triangles(x, y, firsts, firsts + sizes // 3, firsts + 2 * sizes // 3) > least_area
+        )
+        for n in np.flatnonzero(~has_area):
+            # Unsigned, so that a figure of eight has an area too.
+            fan = np.arange(firsts[n] + 1, firsts[n] + sizes[n])
+            has_area[n] = _triangles(x, y, firsts[n], fan[:-1], fan[1:]).sum() > least_area[n]
+        return np.column_stack(edges), has_area
+
+
+def _triangles(x: Floats, y: Floats, a: Integers, b: Integers, c: Integers) -> Floats:
+    """Return twice the area of each triangle."""
+    return np.abs((x[b] - x[a]) * (y[c] - y[a]) - (y[b] - y[a]) * (x[c] - x[a]))
+
+
+def _as_array(numbers: list[float]) -> Floats:
+    """Convert floats through MessagePack, which is several times faster than `np.array`."""
+    packed = msgspec.msgpack.encode(numbers)
+    offset = len(packed) - len(numbers) * _PACKED_FLOAT.itemsize
+    return np.frombuffer(packed, _PACKED_FLOAT, offset=offset)["value"].astype(float)

@@ -7,11 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from detsan.datasets.check.faults import Fault
-from detsan.datasets.fix.context import FixContext
-from detsan.datasets.fix.edits import Fix
-from detsan.datasets.fix.formats.editor import image_of
-from detsan.datasets.fix.safe import SAFE_FIXERS
-from detsan.datasets.fix.unsafe import UNSAFE_FIXERS
+from detsan.datasets.fix.fixers import SAFE_FIXERS, UNSAFE_FIXERS, FixContext
+from detsan.datasets.formats.editing.edits import Fix, image_of
 from detsan.datasets.images.failures import may_be_valid
 from detsan.findings import Finding, Policy, counted
 
@@ -73,8 +70,8 @@ def _record_fixes(context: FixContext, policy: Policy) -> Iterator[Iterable[Fix]
         if finding.rule == "image-unreadable" and image is not None:
             if not may_be_valid(finding.why):
                 yield [context.leave_out(finding.rule, finding.message, image)]
-        else:
-            yield context.editor.fix_record(finding)
+        elif finding.location:
+            yield context.editor.fix_record(finding, context.editor.copy.relative(finding.location))
 
 
 def _file_fixes(context: FixContext, policy: Policy) -> Iterator[Iterator[Fix]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from textwrap import dedent
 
-from detsan.datasets.fix.changes import CHANGE_LIST, Change, Difference
+from detsan.datasets.formats.editing.edits import CHANGE_LIST, Change, Difference
 from detsan.findings import Location
 
 _MAX_LISTED = 10

@@ -11,7 +11,8 @@ import numpy as np
 import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from detsan.datasets.images import deep_color, limits, tiff
+from detsan.datasets import limits
+from detsan.datasets.images import deep_color, tiff
 from detsan.datasets.images.failures import MachineError, machine_failures
 from detsan.datasets.images.orientation import QUARTER_TURNS
 from detsan.datasets.normalization import Values

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from detsan.datasets.images import limits
+from detsan.datasets import limits
 from detsan.datasets.images.orientation import QUARTER_TURNS, upright
 from detsan.datasets.normalization import Values
 
@@ -23,8 +23,8 @@ _MAX_TRAILING_CHANNELS = 16
 _ORIENTATION_TAG, _NO_DATA_TAG = 274, 42113  # the second is GDAL's
 _WHITE_IS_ZERO, _PALETTE = 0, 3  # of Photometric
 _ALPHA = (1, 2)  # of ExtraSamples
-_COLOUR_SAMPLES = {2: 3, 5: 4, 6: 3, 8: 3}  # by Photometric: RGB, CMYK, YCbCr and Lab
-_PILLOW_GREYS = ("<b1", ">b1", "<u1", ">u1", "<u2", ">u2", "<i2", "<i4", "<f4")
+_COLOR_SAMPLES = {2: 3, 5: 4, 6: 3, 8: 3}  # by Photometric: RGB, CMYK, YCbCr and Lab
+_PILLOW_GRAYS = ("<b1", ">b1", "<u1", ">u1", "<u2", ">u2", "<i2", "<i4", "<f4")
 _PILLOW_INVERTS = ("<b1", ">b1", "<u1", ">u1")
 _PILLOW_WHITE_IS_ZERO = (*_PILLOW_INVERTS, "<u2", "<f4")
 _FLOAT32_EXTREME = 3.4e38  # writers round this no-data value in many ways
@@ -64,7 +64,7 @@ class Tiff:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether Pillow reads every value. It needs no extra codecs, and knows colour spaces."""
+        """Whether Pillow reads every value. It needs no extra codecs, and knows color spaces."""
         page = self._page
         if page.compression not in _PILLOW_COMPRESSIONS or self.channels != page.samplesperpixel:
             return False
@@ -74,9 +74,9 @@ class Tiff:
         if self.is_white_at_zero:
             return self.channels == 1 and self._type in _PILLOW_WHITE_IS_ZERO
         if self.channels == 1:
-            return self._type in _PILLOW_GREYS
-        colours = _COLOUR_SAMPLES.get(page.photometric, 1)
-        return self._series.dtype == np.uint8 and self.channels == colours + self._declares_alpha
+            return self._type in _PILLOW_GRAYS
+        colors = _COLOR_SAMPLES.get(page.photometric, 1)
+        return self._series.dtype == np.uint8 and self.channels == colors + self._declares_alpha
 
     @property
     def pages(self) -> int:

@@ -1,17 +1,20 @@
 """Decodes one COCO file into its images, categories and annotations."""
 
+import codecs
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from detsan.datasets import text
-from detsan.datasets.formats.coco.annotations import NO_BOX_OR_MASK, Annotations
-from detsan.datasets.formats.coco.json_pieces import Rest, take_pieces
 from detsan.datasets.formats.coco.records import (
+    NO_BOX_OR_MASK,
     Annotation,
+    Annotations,
     Broken,
     Buffer,
     Category,
@@ -32,6 +35,10 @@ _NOT_FINITE = [
 ]
 
 UNANNOTATED = "images without annotations"
+_BLOCK_BYTES = 1 << 18  # small enough to stay in the CPU cache
+_MAX_PIECE_BYTES = 1 << 24
+_MAX_GUESSES = 3  # for the start of the list; nested objects may use the same key
+_OVERLAP_BYTES = 256
 
 
 class _Sections(msgspec.Struct):
@@ -41,7 +48,16 @@ class _Sections(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Document:
+class _Rest:
+    """The file without the records that were removed. It is valid JSON if the file is."""
+
+    data: bytearray
+    gap_bytes: int = 0  # the size of the removed records
+    gap_lines: int = 0
+
+
+@dataclass(frozen=True)
+class CocoDocument:
     images: list[Image | Broken]
     annotations: Annotations
     categories: list[Category | Broken]
@@ -49,12 +65,12 @@ class Document:
     encoding: Encoding
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path) -> CocoDocument:
     """Decode a file. Raises `UnreadableFileError` if it is not JSON or not structured like COCO."""
     annotations = Annotations()
     try:
         with text.opened(path, MAX_JSON_BYTES) as file:
-            rest = take_pieces(file, "annotations", partial(_add_piece, annotations))
+            rest = _take_pieces(file, "annotations", partial(_add_piece, annotations))
         encoding = encoding_of(rest.data)
         sections = _sections(path, rest, _as_utf8(rest.data, encoding))
         records = sections.annotations or []
@@ -65,7 +81,7 @@ def read_document(path: Path) -> Document:
     except RecursionError as error:
         raise text.UnreadableFileError(path, "cannot be read: it is nested too deeply") from error
     other_task = _other_task(annotations, records) if images else "no list of images"
-    return Document(images, annotations, categories, other_task, encoding)
+    return CocoDocument(images, annotations, categories, other_task, encoding)
 
 
 def _add_piece(annotations: Annotations, piece: bytes) -> bool:
@@ -81,7 +97,7 @@ def _add_piece(annotations: Annotations, piece: bytes) -> bool:
     return True
 
 
-def _sections(path: Path, rest: Rest, data: Buffer) -> _Sections:
+def _sections(path: Path, rest: _Rest, data: Buffer) -> _Sections:
     try:
         try:
             return msgspec.json.decode(data, type=_Sections)
@@ -118,3 +134,56 @@ def _other_task(annotations: Annotations, last_records: list[msgspec.Raw]) -> st
         return None
     tasks = (task for key, task in _OTHER_TASKS.items() if key in bytes(last_records[0]))
     return next(tasks, "labels of whole images")
+
+
+def _take_pieces(file: BinaryIO, key: str, accept: Callable[[bytes], bool]) -> _Rest:
+    """Pass the list under a top-level key to `accept` in pieces, and return what is left.
+
+    The whole file is then never in memory, and is scanned once and not twice. Nothing here parses
+    JSON: the boundary between two records is guessed, and `accept` confirms it by returning whether
+    the piece was a valid list. When a guess fails, as it does at the end of the list, the remaining
+    records are returned with the rest of the file.
+    """
+    head, start = _read_to_list(file, key)
+    if not start:
+        return _Rest(head)
+    cut = re.compile(rb"\}(\s*,\s*)\{\s*" + re.escape(start["first_key"]))
+    gap, gap_bytes, gap_lines = start.start("record"), 0, 0
+    head, pending = head[:gap], bytes(head[gap:])
+    while block := file.read(_BLOCK_BYTES):
+        pending += block
+        match = cut.search(pending, max(0, len(pending) - _BLOCK_BYTES // 2))
+        if not match and len(pending) < _MAX_PIECE_BYTES:
+            continue
+        if not (match and accept(b"[%b]" % pending[: match.start(1)])):
+            break
+        gap_bytes += match.end(1)
+        gap_lines += pending.count(b"\n", 0, match.end(1)) if b"\n" in pending else 0
+        pending = pending[match.end(1) :]
+    head += pending
+    while block := file.read(_BLOCK_BYTES):
+        head += block
+    return _Rest(head, gap_bytes, gap_lines)
+
+
+def _read_to_list(file: BinaryIO, key: str) -> tuple[bytearray, re.Match[bytes] | None]:
+    """Read at least up to the list's first record, or the whole file if there is none."""
+    opening = re.compile(rb'"%b"\s*:\s*\[\s*(?P<record>\{)\s*(?P<first_key>"\w+")' % key.encode())
+    head, guesses = bytearray(), 0
+    while block := file.read(_BLOCK_BYTES):
+        head += block
+        if guesses < _MAX_GUESSES:
+            for match in opening.finditer(head, max(0, len(head) - len(block) - _OVERLAP_BYTES)):
+                if _is_json(head[: match.start("record")].removeprefix(codecs.BOM_UTF8) + b"]}"):
+                    return head, match
+                if (guesses := guesses + 1) == _MAX_GUESSES:
+                    break
+    return head, None
+
+
+def _is_json(data: bytearray) -> bool:
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    return True

@@ -1,18 +1,16 @@
 """Adds one COCO file's images and annotations to the builder."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detsan.datasets.builder import Builder, Columns
 from detsan.datasets.folders import Listing, as_posix
-from detsan.datasets.formats.coco.annotations import Ids
-from detsan.datasets.formats.coco.categories import spellings
-from detsan.datasets.formats.coco.document import Document
-from detsan.datasets.formats.coco.records import Broken, Category, Id, Image
-from detsan.datasets.formats.coco.versions import versions_of
-from detsan.datasets.matching import locate, split_of, split_of_source
+from detsan.datasets.formats.coco.document import CocoDocument
+from detsan.datasets.formats.coco.records import Broken, Category, Id, Ids, Image, spellings
+from detsan.datasets.formats.reading.builder import Builder, Columns
+from detsan.datasets.formats.reading.pairing import locate, split_of, split_of_source
 from detsan.datasets.table import NO_ID, Field, Texts, name_annotation
 from detsan.detection.targets.objects import Integers
 from detsan.findings import counted
@@ -24,7 +22,7 @@ _NO_FILE_NAME = Broken("missing-file_name", "an image has no file_name")
 class FileReader:
     """Reads one file. Call `add_images` first, then `add_annotations`."""
 
-    def __init__(self, builder: Builder, file: str, document: Document) -> None:
+    def __init__(self, builder: Builder, file: str, document: CocoDocument) -> None:
         self._builder, self._file, self._document = builder, file, document
         self._source, self._split = builder.add_source(file), split_of_source(file)
         self._image_of: dict[Id, int] = {}
@@ -82,9 +80,12 @@ class FileReader:
     def _add_repeated(self, columns: Columns, masks: Texts) -> dict[int, int]:
         """Add the images that an earlier file lists. Return the new rows of those that need one."""
         builder, images, rows = self._builder, list(self._repeated), {}
-        earlier, own = versions_of(images, builder.blocks), versions_of(images, [(columns, masks)])
+        earlier, later = (
+            _versions_of(images, builder.blocks),
+            _versions_of(images, [(columns, masks)]),
+        )
         broken = {self._image_of_broken(b) for b in self._document.annotations.broken.values()}
-        different = [image for image in images if own[image].objects != earlier[image].objects]
+        different = [image for image in images if later[image].objects != earlier[image].objects]
         for image in different:
             builder.report_versions(image, self._file)
         if self._split == "val" and not builder.every_version:  # they are used only for validation
@@ -95,7 +96,7 @@ class FileReader:
                 new == old or not (new or old > 0)
                 for new, old in zip((entry.height, entry.width), first.size_hw, strict=True)
             )
-            is_same = own[image] == earlier[image] and has_same_size and image not in broken
+            is_same = later[image] == earlier[image] and has_same_size and image not in broken
             if is_same or not builder.every_version:
                 builder.add_image(first.file, split)
             else:
@@ -173,7 +174,7 @@ class FileReader:
                     record=name_annotation(columns["id"][row], columns["position"][row]),
                     samples=(self._builder.sample(int(images[row])),),
                     why="Keypoints are told apart by position, and a loader cannot stack these.",
-                    help="Write 0, 0, 0 for a keypoint that is not labelled.",
+                    help="Write 0, 0, 0 for a keypoint that is not labeled.",
                 )
 
     def _report_broken(self, record: Broken, position: int) -> int | None:
@@ -201,3 +202,30 @@ def _categories(written: Ids, category_of: Mapping[Id | None, int]) -> Integers:
     return written.mapped(
         lambda i: category_of.get(i, i if isinstance(i, int) and i not in taken else NO_ID)
     )
+
+
+class _Version(NamedTuple):
+    """One file's annotations of one image, in no order."""
+
+    objects: Counter[int]  # hashes of their classes, boxes and masks
+    flaws: Counter[int]  # hashes of their boxes, missing fields and bad ids
+
+
+def _versions_of(
+    images: Sequence[int], blocks: Iterable[tuple[Columns, Texts]]
+) -> defaultdict[int, _Version]:
+    """Summarize the objects of these images. Each block holds those of one file."""
+    versions = defaultdict[int, _Version](lambda: _Version(Counter(), Counter()))
+    for columns, masks in blocks:
+        rows = np.flatnonzero(np.isin(columns["image"], images))
+        ids, uses = np.unique(columns["id"], return_counts=True)
+        has_bad_id = np.isin(columns["id"][rows], ids[(ids == 0) | (uses > 1) & (ids != NO_ID)])
+        fields = (columns[n][rows].tolist() for n in ("image", "category_id", "crowd", "lacks"))
+        for row, is_bad, image, category, crowd, lacks in zip(
+            rows.tolist(), has_bad_id.tolist(), *fields, strict=True
+        ):
+            box, mask = columns["boxes"][row].tobytes(), masks.raw(row).translate(None, b" \t\r\n")
+            versions[image].objects[hash((category, crowd, box, mask))] += 1
+            if lacks or is_bad:
+                versions[image].flaws[hash((box, lacks, is_bad))] += 1
+    return versions

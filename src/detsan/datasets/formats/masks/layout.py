@@ -5,7 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from detsan.datasets.folders import Listing, folder_of, name_of, stem_of
-from detsan.datasets.matching import IMAGE_FOLDER, folder_key, in_same_folders, pair, split_of
+from detsan.datasets.formats.reading.pairing import (
+    IMAGE_FOLDER,
+    folder_key,
+    in_same_folders,
+    pair,
+    split_of,
+)
 from detsan.datasets.splits import SPLIT_OF_WORD
 from detsan.errors import DetsanError
 
@@ -102,12 +108,12 @@ def _owned_folders(masks: list[str], images: list[str]) -> dict[str, list[str]]:
     owned: dict[str, list[str]] = {}
     for folder, files in folders.items():
         key = folder_key(folder)
-        neighbours = by_key.get(key, [])
+        neighbors = by_key.get(key, [])
         # In a per-sample folder, mask_0.png next to image_0.png is only the first object.
-        of_one_sample = len(neighbours) == 1 < len(files) and not _names_a_split(key)
-        if not of_one_sample and _pair_id_maps(files, neighbours):
+        of_one_sample = len(neighbors) == 1 < len(files) and not _names_a_split(key)
+        if not of_one_sample and _pair_id_maps(files, neighbors):
             continue
-        owners = neighbours or by_stem.get((split_of(folder), name_of(folder)), [])
+        owners = neighbors or by_stem.get((split_of(folder), name_of(folder)), [])
         if len(owners) == 1:
             owned.setdefault(owners[0], []).extend(files)
     return owned

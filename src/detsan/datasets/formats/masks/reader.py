@@ -12,19 +12,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from detsan.datasets.builder import Builder, Record
 from detsan.datasets.folders import Listing
 from detsan.datasets.formats.masks import id_maps
+from detsan.datasets.formats.masks.id_maps import Regions
 from detsan.datasets.formats.masks.layout import find_layout
-from detsan.datasets.formats.masks.regions import Regions
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Record, Source
+from detsan.datasets.formats.reading.split_lists import assign_splits
 from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.images.files import UnreadableImageError
-from detsan.datasets.images.limits import LimitError
 from detsan.datasets.images.threads import in_threads
-from detsan.datasets.registry import Rank, Reader, Source
+from detsan.datasets.limits import LimitError
 from detsan.datasets.run_lengths import Rle
 from detsan.datasets.segmentation import compress
-from detsan.datasets.split_lists import assign_splits
 from detsan.datasets.table import NO_ID, Dataset, MaskReading, Traits
 from detsan.detection.targets import BoxConvention
 from detsan.findings import Severity

@@ -20,6 +20,7 @@ from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 SUFFIXES = (".yaml", ".yml", ".data")
 NAME_FILES = ("classes.txt", "_classes.txt", "labels.txt", "predefined_classes.txt")
 
+_NAME_SUFFIXES = (".names", ".labels")
 _CLASSES_KEY = re.compile(r"""^[ \t{]*["']?(names|nc|classes)["']?\s*[:=]""", re.I | re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""^[ \t{]*["']?(train|val|valid|test)["']?\s*[:=]""", re.I | re.MULTILINE)
 _USUAL_STEMS = ("data", "dataset", "obj")
@@ -29,7 +30,7 @@ NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 
 @dataclass(frozen=True)
-class Config:
+class YoloConfig:
     path: Path | None = None
     base: str = ""  # data.yaml's `path`
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written
@@ -93,15 +94,15 @@ def _is_config(file: str, head: str) -> bool:
     return bool(_CLASSES_KEY.search(head) and (full or _SPLIT_KEY.search(head)))
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> YoloConfig:
     """Read a config. An unreadable one is returned empty: labels can be found without it."""
     try:
         return _read_config(path)
     except text.UnreadableFileError as error:
-        return Config(error.path, error=error)
+        return YoloConfig(error.path, error=error)
 
 
-def _read_config(path: Path) -> Config:
+def _read_config(path: Path) -> YoloConfig:
     written = _darknet_settings(path) if path.suffix.lower() == ".data" else _yaml_settings(path)
     settings = {key.lower(): value for key, value in written.items()}
     if not settings:
@@ -112,14 +113,19 @@ def _read_config(path: Path) -> Config:
         if split := split_of_key(key):
             splits.setdefault(split, []).extend(as_posix(e) for e in entries if is_given(e))
     base = as_posix(settings["path"]) if is_given(settings.get("path")) else ""
-    names_file = _named_file(Config(path, base), settings.get("names"))
+    names_file = _named_file(YoloConfig(path, base), settings.get("names"))
     names = (names_file and _read_names(names_file)) or _names(path, settings)
-    return Config(path, base, splits, names, names_file, tuple(written), settings)
+    return YoloConfig(path, base, splits, names, names_file, tuple(written), settings)
+
+
+def is_class_file(file: str) -> bool:
+    name = name_of(file).lower()
+    return name in NAME_FILES or name.endswith(_NAME_SUFFIXES)
 
 
 def find_names_file(listing: Listing) -> Path | None:
     """Find obj.names, classes.txt or a similar file."""
-    files = listing.with_suffix(".names", ".labels")
+    files = listing.with_suffix(*_NAME_SUFFIXES)
     files += [file for file in listing.with_suffix(".txt") if name_of(file).lower() in NAME_FILES]
     return listing.root / min(files, key=lambda file: file.count("/")) if files else None
 
@@ -197,7 +203,7 @@ def _darknet_settings(path: Path) -> dict[str, Any]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
-def _named_file(config: Config, written: Any) -> Path | None:
+def _named_file(config: YoloConfig, written: Any) -> Path | None:
     file = config.resolve(as_posix(written)) if is_given(written) else None
     return file if file and os.path.isfile(file) else None
 

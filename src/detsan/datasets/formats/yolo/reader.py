@@ -1,7 +1,6 @@
 """Finds a YOLO dataset's images and label files, and reads them into the table."""
 
 import os
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 from detsan.datasets import text
-from detsan.datasets.builder import Builder
 from detsan.datasets.folders import (
     IMAGE_SUFFIXES,
     OTHER_IMAGE_SUFFIXES,
@@ -21,39 +19,36 @@ from detsan.datasets.folders import (
     stem_of,
     walk,
 )
-from detsan.datasets.formats.yolo.config import (
-    NAME_FILES,
-    NO_DATASET,
-    SUFFIXES,
-    Config,
-    find_configs,
-    find_names,
-    find_names_file,
-    read_config,
-)
-from detsan.datasets.formats.yolo.config_rules import check_config
-from detsan.datasets.formats.yolo.labels import add_labels
-from detsan.datasets.formats.yolo.layout_rules import check_layout
-from detsan.datasets.formats.yolo.rows import looks_like_labels
-from detsan.datasets.formats.yolo.ultralytics import label_path
-from detsan.datasets.images.failures import MAY_BE_VALID
-from detsan.datasets.matching import (
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Record, Source
+from detsan.datasets.formats.reading.pairing import (
     ANNOTATION_FOLDER,
+    FILES_TO_SNIFF,
+    by_folder,
     folder_key,
     in_same_folders,
     locate,
     pair,
     split_of,
-    split_of_source,
 )
-from detsan.datasets.registry import Rank, Reader, Source
-from detsan.datasets.split_lists import assign_splits
+from detsan.datasets.formats.reading.split_lists import assign_splits
+from detsan.datasets.formats.yolo.config import (
+    NAME_FILES,
+    NO_DATASET,
+    SUFFIXES,
+    YoloConfig,
+    find_configs,
+    find_names,
+    find_names_file,
+    read_config,
+)
+from detsan.datasets.formats.yolo.rows import check_keypoints, looks_like_labels, parse_row
+from detsan.datasets.formats.yolo.ultralytics import check_config, check_layout, label_path
+from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.table import Dataset, Traits
 from detsan.detection.targets import BoxConvention
 from detsan.errors import DetsanError
-from detsan.findings import Finding
+from detsan.findings import Finding, Location
 
-_FILES_TO_SNIFF = 20
 _TRAITS = Traits(class_ids=True, file_per_image=True, optional_files=True)
 
 
@@ -69,7 +64,7 @@ def read_folder(source: Source) -> Dataset:
         raise DetsanError(
             f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
         )
-    return _read(source.listing, read_config(folder / configs[0]) if configs else Config())
+    return _read(source.listing, read_config(folder / configs[0]) if configs else YoloConfig())
 
 
 def read_from_config(path: Path) -> Dataset:
@@ -85,19 +80,17 @@ def _find_labels(listing: Listing) -> list[str]:
 
     If there are no images at all, any text file counts.
     """
-    stems, folders = set(map(stem_of, listing.images)), defaultdict(list)
-    for file in listing.with_suffix(".txt"):
-        if not stems or stem_of(file) in stems or stem_of(stem_of(file)) in stems:
-            folders[folder_of(file)].append(file)
-    labels = []
-    for files in folders.values():
+    stems, labels = set(map(stem_of, listing.images)), []
+    texts = listing.with_suffix(".txt")
+    named = (f for f in texts if not stems or stem_of(f) in stems or stem_of(stem_of(f)) in stems)
+    for files in by_folder(named).values():
         heads = filter(str.strip, (text.read_head(listing.root / file) for file in files))
-        if any(map(looks_like_labels, islice(heads, _FILES_TO_SNIFF))):
+        if any(map(looks_like_labels, islice(heads, FILES_TO_SNIFF))):
             labels += files
     return labels
 
 
-def _read(listing: Listing, config: Config) -> Dataset:
+def _read(listing: Listing, config: YoloConfig) -> Dataset:
     builder = Builder(listing.root)
     _report_config(builder, listing, config)
     places = list(_find_splits(builder, listing, config))
@@ -122,7 +115,7 @@ def _read(listing: Listing, config: Config) -> Dataset:
     refused: list[Finding] = []
     for image, entry in enumerate(builder.images):
         if label_file := pairs.get(entry.file):
-            refused += add_labels(builder, image, label_file, config)
+            refused += _add_labels(builder, image, label_file, config)
     if config.for_ultralytics:
         named = [(split, listing.relative(place)) for split, place in places]
         refused += check_config(config, {split for split, _ in places})
@@ -140,7 +133,7 @@ def _read(listing: Listing, config: Config) -> Dataset:
     return replace(dataset, compatibility=(*dataset.compatibility, *refused))
 
 
-def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
+def _report_config(builder: Builder, listing: Listing, config: YoloConfig) -> None:
     if not config.path:
         return
     file = listing.relative(config.path)
@@ -152,7 +145,7 @@ def _report_config(builder: Builder, listing: Listing, config: Config) -> None:
     builder.check_paths(file, paths, paths)
 
 
-def _report_names(builder: Builder, listing: Listing, config: Config) -> None:
+def _report_names(builder: Builder, listing: Listing, config: YoloConfig) -> None:
     """Report a file of class names that is empty, or is not plain UTF-8."""
     if path := config.names_file or (None if config.names else find_names_file(listing)):
         file = listing.relative(path)
@@ -161,7 +154,9 @@ def _report_names(builder: Builder, listing: Listing, config: Config) -> None:
             builder.report("annotation-missing", message, file, help="Write one name per line.")
 
 
-def _find_splits(builder: Builder, listing: Listing, config: Config) -> Iterator[tuple[str, Path]]:
+def _find_splits(
+    builder: Builder, listing: Listing, config: YoloConfig
+) -> Iterator[tuple[str, Path]]:
     """Yield the folders and lists in the config. If one is missing, search by split name."""
     for split, entries in config.splits.items():
         assert config.path is not None
@@ -218,9 +213,7 @@ def _images_of(builder: Builder, listing: Listing, place: Path) -> list[str]:
         builder.report_unreadable(file, error)
         return []
     builder.lists.append(file)
-    if not written and split_of_source(file) != "test":
-        message = f"{name_of(file)} lists no images"
-        builder.report("annotation-missing", message, file, help="Write the list again.")
+    builder.check_not_empty(file, written)
     images = locate(listing, list(map(as_posix, written)), file)
     builder.check_paths(file, written, images)
     return images
@@ -269,6 +262,46 @@ def _is_label_folder(folder: str) -> bool:
 def _holds_labels(builder: Builder, file: str) -> bool:
     """Return whether a text file holds labels, and is not a README or a list of images."""
     return looks_like_labels(text.read_head(builder.root / file))
+
+
+def _add_labels(builder: Builder, image: int, file: str, config: YoloConfig) -> list[Finding]:
+    """Add an image's objects. Return what Ultralytics refuses in the file, once for each rule."""
+    entry, before = builder.images[image], len(builder.records)
+    source = entry.source = builder.add_source(file)
+    try:
+        content = builder.read_text(file)
+    except text.UnreadableFileError as error:
+        builder.report_syntax(error.cause, f"{name_of(file)} {error.problem}", file, image=image)
+        entry.damaged = True
+        return []
+    lines, shape = text.numbered_lines(content), config.keypoint_shape
+    refused = list(_comments(content)) if config.for_ultralytics else []
+    for position, (line, written) in enumerate(lines):
+        try:
+            category, box, polygon, keypoints = parse_row(written, config.keypoints)
+        except text.InvalidRecordError as error:
+            builder.report_syntax(error.cause, error.message, file, line=line, image=image)
+            continue
+        record = Record(image, box, category, source, position, line, segmentation=polygon)
+        builder.records.append(record)
+        if shape and (finding := check_keypoints(keypoints, shape)):
+            refused.append((line, finding))
+    entry.damaged = bool(lines) and len(builder.records) == before
+    firsts = {finding.rule: (line, finding) for line, finding in reversed(refused)}
+    return [
+        replace(f, location=Location(str(builder.root / file), n), samples=(builder.sample(image),))
+        for n, f in firsts.values()
+    ]
+
+
+def _comments(content: str) -> Iterator[tuple[int, Finding]]:
+    before, mark, after = content.partition("#")
+    if mark:
+        comment = text.quoted(mark + after.partition("\n")[0])
+        yield (
+            before.count("\n") + 1,
+            Finding("annotation-comment", f"a file has the comment {comment}"),
+        )
 
 
 READER = Reader("YOLO labels", Rank.EXPORT, find_files, read_folder, SUFFIXES, read_from_config)

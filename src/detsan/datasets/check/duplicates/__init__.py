@@ -1,0 +1,1 @@
+"""Finds the files that show one picture: within a split, and across splits."""

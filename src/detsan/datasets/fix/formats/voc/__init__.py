@@ -1,1 +1,0 @@
-"""Edits Pascal VOC's XML files."""

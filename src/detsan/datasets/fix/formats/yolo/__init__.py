@@ -1,1 +1,0 @@
-"""Edits YOLO label files and configs."""

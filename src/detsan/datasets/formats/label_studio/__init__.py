@@ -1,1 +1,0 @@
-"""Reads Label Studio's JSON and JSON-MIN exports: a list of tasks, each with its images."""

@@ -1,1 +1,0 @@
-"""Reads LabelMe: one JSON file per image. AnyLabeling and X-AnyLabeling save the same."""

@@ -1,0 +1,67 @@
+"""Reads VOC-style split lists: train.txt and val.txt, with one image name per line."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from detsan.datasets import text
+from detsan.datasets.folders import Listing, as_posix, folded, folder_of, name_of, stem_of
+from detsan.datasets.formats.reading.builder import Builder
+from detsan.datasets.formats.reading.pairing import split_of
+from detsan.datasets.splits import SPLIT_OF_WORD
+
+_FOLDERS = ("main", "segmentation", "imagesets", "splits")  # best first
+
+
+class ImageNames:
+    """Finds the images that a list entry refers to."""
+
+    def __init__(self, images: Iterable[str]) -> None:
+        self._named: dict[str, list[str]] = defaultdict(list)
+        for image in images:
+            for name in {stem_of(image), name_of(image)}:
+                self._named[folded(name)].append(image)
+
+    def matching(self, entry: str, list_file: str) -> list[str]:
+        # A name may hold spaces, or be followed by a flag or by the path of its annotation.
+        for written in (as_posix(entry), as_posix(entry.split()[0])):
+            name = folded(name_of(written))
+            if files := self._named.get(name) or self._named.get(stem_of(name)):
+                # VOC2007 and VOC2012 may be in the same folder, each with its own lists.
+                base = list_file.lower().partition("imagesets/")[0]
+                files = [file for file in files if file.lower().startswith(base)] or files
+                return [f for f in files if folder_of(f).endswith(folder_of(written))] or files
+        return []
+
+
+def assign_splits(
+    builder: Builder, listing: Listing, fallback: Callable[[str], str | None] = split_of
+) -> None:
+    """Assign the builder's images to splits, from the lists or else from their folder names."""
+    names = ImageNames(image.file for image in builder.images)
+    listed = False
+    for file in _find_lists(listing):
+        lines = text.numbered_lines(builder.read_text(file))
+        found = [names.matching(entry, file) for _, entry in lines]
+        builder.check_not_empty(file, lines)
+        if not any(found):
+            continue
+        listed = True
+        builder.lists.append(file)
+        for (line, entry), images in zip(lines, found, strict=True):
+            for image_file in images:
+                builder.add_image(image_file, SPLIT_OF_WORD[stem_of(file).lower()])
+            if not images:
+                message = f"{text.quoted(entry)} is listed, but no annotated image has that name"
+                builder.report("image-missing", message, file, line=line)
+    if not listed:
+        for image in builder.images:
+            builder.add_image(image.file, fallback(image.file))
+
+
+def _find_lists(listing: Listing) -> list[str]:
+    """Choose one set of lists. VOC has lists per task, and per class (cat_train.txt)."""
+    lists = [f for f in listing.with_suffix(".txt") if stem_of(f).lower() in SPLIT_OF_WORD]
+    for wanted in _FOLDERS:
+        if chosen := [file for file in lists if name_of(folder_of(file)).lower() == wanted]:
+            return chosen
+    return [file for file in lists if not folder_of(file)]
