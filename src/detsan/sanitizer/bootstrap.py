@@ -16,6 +16,7 @@ from typing import Any
 from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.evaluators import COCO_MODULES
+from detsan.sanitizer.runtime.exits import uncaught_exception
 from detsan.sanitizer.runtime.import_hooks import when_imported
 from detsan.sanitizer.runtime.journal import Entry, Journal
 from detsan.sanitizer.runtime.opened_files import note_opened_files
@@ -73,7 +74,7 @@ def start_process(sanitizer_module: str) -> None:
                 raise
 
     def record_exception() -> None:
-        if hasattr(sys, "last_value"):  # where Python keeps an uncaught exception
+        if uncaught_exception() is not None:
             current_journal().raised()
 
     when_imported("torch", start_sanitizer)

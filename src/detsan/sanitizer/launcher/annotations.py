@@ -20,6 +20,7 @@ from pathlib import Path, PurePath
 
 from detsan.decoding import decode
 from detsan.findings import Finding, Location, Policy, Report, counted
+from detsan.findings.wording import listed
 from detsan.sanitizer.runtime.journal import read_opened
 from detsan.sanitizer.runtime.opened_files import Candidates
 from detsan.sanitizer.runtime.shared_folder import ENVIRONMENT_VARIABLE, SharedFolder
@@ -106,8 +107,7 @@ def warnings_of(results: Sequence[AnnotationResult], policy: Policy) -> list[Fin
 
 
 def name_sources(paths: Sequence[str | PurePath]) -> str:
-    names = ", ".join(map(_nearby, paths[:_EXAMPLES]))
-    return f"{names} and {len(paths) - _EXAMPLES:,} more" if len(paths) > _EXAMPLES else names
+    return listed([_nearby(path) for path in paths], _EXAMPLES)
 
 
 def _nearby(path: str | PurePath) -> str:

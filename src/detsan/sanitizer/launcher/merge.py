@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from detsan.findings import Finding, Policy, counted, merge_repeat
+from detsan.findings.wording import listed
 from detsan.sanitizer.launcher.annotations import name_sources
 from detsan.sanitizer.launcher.crashes import as_handled, crash_entry, is_handled
 from detsan.sanitizer.runtime.journal import FAILED_REHEARSAL, Entry, ProcessRecord
@@ -88,9 +89,8 @@ def coverage_line(summary: dict[str, Any]) -> str:
         f"{counted(summary['steps'], 'training step')} and {counted(summary['samples'], 'sample')}"
     )
     if changed := summary.get("changed_files"):
-        names, others = changed[:_MAX_NAMED_FILES], len(changed) - _MAX_NAMED_FILES
         watched += f" in a rehearsal, during which {counted(len(changed), 'real file')} changed: "
-        watched += ", ".join(names) + (f" and {others:,} more" if others > 0 else "")
+        watched += listed(changed, _MAX_NAMED_FILES)
     elif summary.get("rehearsal"):
         watched += " in a rehearsal, and kept none of its files"
     lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}

@@ -39,11 +39,13 @@ class Comparison:
     is_rgb: bool
     has_masks: bool
     threshold: float | None  # the lowest score that is shown at first; None without predictions
+    sources: list[object]  # what each side was drawn from
 
 
 def compare(
-    paths: Iterable[Path], findings: list[Finding], settings: Settings
+    paths: Iterable[Path], findings: list[Finding], settings: Settings, earlier: Comparison | None
 ) -> Comparison | None:
+    """Draw the best previews. A side that has not changed is taken from the `earlier` result."""
     previews = _best_of_each_phase(paths)
     if (first := previews[0] or previews[1]) is None:
         return None
@@ -51,15 +53,21 @@ def compare(
     normalization = guess_normalization([image.values for image in first.images])
     sides: list[list[Card]] = [[], []]
     facts: dict[str, list[str]] = {}
+    sources: list[object] = [None, None]
     convention = None
     for side, preview in enumerate(previews):
-        if preview:
-            convention = _convention_of(preview, settings, convention)
-            sides[side] = [
-                _card(each, normalization, convention, findings) for each in preview.images
-            ]
-            for name, text in _facts_of(preview, convention, normalization).items():
-                facts.setdefault(name, ["", ""])[side] = text
+        if preview is None:
+            continue
+        convention = _convention_of(preview, settings, convention)
+        sources[side] = preview.began, preview.version, normalization, convention
+        if earlier and earlier.sources[side] == sources[side]:
+            cards = earlier.sides[side]
+        else:
+            cards = [_card(image, normalization, convention) for image in preview.images]
+        for card, image in zip(cards, preview.images, strict=True):
+            sides[side].append(replace(card, findings=_findings_about(image.sample, findings)))
+        for name, text in _facts_of(preview, convention, normalization).items():
+            facts.setdefault(name, ["", ""])[side] = text
     images = [image for preview in previews if preview for image in preview.images]
     objects = [each for image in images for each in (image.targets, image.predictions) if each]
     return Comparison(
@@ -69,6 +77,7 @@ def compare(
         is_rgb=first.images[0].shape[0] >= 3,
         has_masks=any(each.masks is not None and each.masks.any() for each in objects),
         threshold=_threshold(images),
+        sources=sources,
     )
 
 
@@ -115,12 +124,7 @@ def _objects(boxes: Floats, size_hw: Sequence[float], convention: BoxConvention)
     return Objects(boxes, np.zeros(len(boxes), int), np.array([size_hw], float), convention)
 
 
-def _card(
-    image: PreviewImage,
-    normalization: Normalization,
-    convention: BoxConvention,
-    findings: list[Finding],
-) -> Card:
+def _card(image: PreviewImage, normalization: Normalization, convention: BoxConvention) -> Card:
     sample, targets, found = image.sample, image.targets, image.predictions
     with np.errstate(all="ignore"):
         truth, faults = _ground_truth(image, targets, convention) if targets else (Shapes(), [])
@@ -138,8 +142,7 @@ def _card(
         names[0] if names else str(sample),
         [as_elements(Picture(normalization.pixels(image.values), truth, predictions))],
         " · ".join(parts),
-        [f for f in findings if any(_is_same(sample, other) for other in f.samples)],
-        remarks,
+        remarks=remarks,
         tooltip=str(sample),
     )
 
@@ -197,9 +200,11 @@ def _count(objects: PreviewObjects, noun: str) -> str:
     return counted(objects.count, noun) + drawn
 
 
-def _is_same(one: Sample, other: Sample) -> bool:
-    """Compare two samples by their files, since two datasets of one class share their indices."""
-    return bool(one.file) and replace(one, position=None) == replace(other, position=None)
+def _findings_about(sample: Sample, findings: list[Finding]) -> list[Finding]:
+    if not sample.file:  # two datasets of one class share their indices
+        return []
+    sample = replace(sample, position=None)
+    return [f for f in findings if sample in (replace(each, position=None) for each in f.samples)]
 
 
 def _threshold(images: list[PreviewImage]) -> float | None:

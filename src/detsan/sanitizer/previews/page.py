@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from detsan.errors import DetsanError
 from detsan.files import is_stream
@@ -23,6 +23,9 @@ from detsan.findings import Finding, Report
 from detsan.findings.terminal import Terminal, describe_step, source_line
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.shared_folder import SharedFolder, find_bundle
+
+if TYPE_CHECKING:
+    from detsan.sanitizer.previews.comparison import Comparison
 
 _UPDATE_SECONDS = 15
 _SEVERITIES = "error", "warning", "note"
@@ -56,6 +59,7 @@ class RunPage:
         self._describe_coverage = describe_coverage
         self._report = Report()
         self._shown: object = None
+        self._comparison: Comparison | None = None
         self._updated = time.monotonic()
 
     def __enter__(self) -> "RunPage":
@@ -97,7 +101,7 @@ class RunPage:
 
         if ending == _UNFINISHED and is_stream(self.path):
             return
-        report, comparison, failure = self._report, None, None
+        report, failure = self._report, None
         findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
         pictures: list[str | None] = [None] * len(findings)
         # Not for the first page: NumPy starts threads, and the launcher has yet to fork.
@@ -105,13 +109,13 @@ class RunPage:
             from detsan.sanitizer.previews.comparison import bundle_picture, compare
 
             try:
-                comparison = compare(previews, findings, self._settings)
+                self._comparison = compare(previews, findings, self._settings, self._comparison)
                 home = self._folder.path.parent
                 pictures = [
                     f.saved and bundle_picture(find_bundle(Path(f.saved), home)) for f in findings
                 ]
             except Exception as error:  # a bug of ours must not cost the findings or the status
-                failure = repr(error)
+                self._comparison, failure = None, repr(error)
         findings = [without_secrets(finding, self._words) for finding in findings]
         write_template(
             self.path,
@@ -120,7 +124,7 @@ class RunPage:
             ending=ending,
             coverage=self._describe_coverage(report.summary) if report.summary else "",
             findings=list(map(_shown, findings, pictures)),
-            comparison=comparison,
+            comparison=self._comparison,
             failure=failure,
         )
 

@@ -85,7 +85,7 @@ class Recorder:
         if sizes := unpadded_sizes(call.inputs):
             heights, widths = read_values(sizes, deferred=False)
             unpadded = list(zip(heights.tolist(), widths.tolist(), strict=True))
-        self._batch = [_copy_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
+        self._batch = [_read_image(images[n], origins[n].samples[0], unpadded[n]) for n in shown]
         self._size, self._has_given_targets = len(images), False
         preview.images += self._batch
         preview.model = preview.model or call.name
@@ -93,9 +93,12 @@ class Recorder:
 
         sizes_hw = image_sizes(images)
         self._output_frames = original_frames(call.inputs, sizes_hw) or sizes_hw
-        if not self.add_targets(call):
-            self._add_served_targets(origins)
-            self.save()
+        try:
+            if not self.add_targets(call):
+                self._add_served_targets(origins)
+                self.save()
+        finally:
+            self._writer.release_pixels(preview)
 
     def add_targets(self, call: ModuleCall, is_final: bool = False) -> bool:
         """Take the first targets that a module gets, unless a known model inside gets others."""
@@ -185,8 +188,8 @@ def _readable(images: Sequence[Any]) -> Sequence[Any]:
     return images if all(map(has_values, images)) else ()
 
 
-def _copy_image(image: Any, sample: Sample, unpadded_hw: SizeHW | None) -> PreviewImage:
-    """Copy a (C, H, W) image."""
+def _read_image(image: Any, sample: Sample, unpadded_hw: SizeHW | None) -> PreviewImage:
+    """Read a (C, H, W) image. The result may share its memory."""
     (values,) = read_values([image], deferred=False)
     channels, height, width = values.shape
     finite, (lowest, highest) = values, _range_of(values)
@@ -242,10 +245,10 @@ def _range_of(values: NDArray[Any]) -> tuple[float, float]:
     return (float(values.min()), float(values.max())) if values.size else (np.nan, np.nan)
 
 
-def _shrunk(values: NDArray[Any]) -> NDArray[np.float32]:
-    """Return a small copy of (C, H, W) values, in which each pixel is the mean of a block."""
+def _shrunk(values: NDArray[Any]) -> NDArray[Any]:
+    """Return (C, H, W) values in a size to show, in which each pixel is the mean of a block."""
     if (step := -(-max(values.shape[1:]) // _MAX_SIDE)) == 1:
-        return values.astype(np.float32, order="C")
+        return np.ascontiguousarray(values, np.uint8 if values.dtype == np.uint8 else np.float32)
     rows, columns = (min(step, side) for side in values.shape[1:])
     height, width = values.shape[1] // rows, values.shape[2] // columns
     total = np.zeros((len(values), height, width), np.float32)

@@ -69,6 +69,7 @@ class Preview:
     is_from_loader: bool = False
     has_backward: bool = False
     began: float = field(default_factory=time.time)
+    version: int = 0  # how often it has been saved
 
     @property
     def is_dummy(self) -> bool:
@@ -106,9 +107,18 @@ class PreviewWriter:
 
     def save(self, preview: Preview) -> None:
         """Write the preview. Errors, such as a full disk, are ignored."""
+        preview.version += 1
         with suppress_own(OSError):
             self.folder.mkdir(exist_ok=True)
             write_atomically(self.folder / _HEADER, json.dumps(preview, default=self._encode))
+
+    def release_pixels(self, preview: Preview) -> None:
+        """Drop the pixels, which may be the script's memory, and any image that is not saved."""
+        preview.images = [image for image in preview.images if id(image.planes) in self._written]
+        for image in preview.images:
+            offset, _ = self._written.pop(id(image.planes))
+            image.planes = np.zeros(0)
+            self._written[id(image.planes)] = offset, image.planes
 
     def _encode(self, value: Any) -> Any:
         if is_dataclass(value):

@@ -1,9 +1,21 @@
-"""Telling a `sys.exit` that ends the process from one that the script catches."""
+"""Tells an exception or a `sys.exit` that ends the process from one that the script catches."""
 
 import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
+
+
+def uncaught_exception() -> BaseException | None:
+    """Return the exception that is ending the process, if any. Call it at exit.
+
+    Python keeps it in `sys.last_value`, where pytest and shells also put those that they catch.
+    """
+    if traceback := getattr(sys, "last_traceback", None):  # a syntax error in the script has none
+        frame = traceback.tb_frame
+        if frame.f_back or frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+            return None
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 class PendingExit:
