@@ -476,5 +476,5 @@ def test_without_the_sandbox_real_files_that_changed_are_named(tmp_path):
     changed = [str(elsewhere / "changed"), "a/b/new", "changed", "deleted"]
     assert outcome.report.summary["changed_files"] == changed
     last_line = (work / "log.txt").read_text().splitlines()[-1]
-    assert f"4 real files changed: {', '.join(changed)}" in last_line
+    assert f"4 real files changed: {', '.join(changed[:3])} and {changed[3]}" in last_line
     assert "kept none" not in last_line

@@ -90,7 +90,7 @@ def font_for(text: str, size: int) -> tuple[str, Font]:
 
 
 def _needs_shaping(text: str) -> bool:
-    """Without Raqm, Pillow would draw such text backwards, or with its marks out of place."""
+    """Whether Pillow needs Raqm so as not to draw the text backwards or misplace its marks."""
     return any(
         unicodedata.bidirectional(letter) in ("R", "AL") or unicodedata.category(letter)[0] == "M"
         for letter in text

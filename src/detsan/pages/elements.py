@@ -13,7 +13,7 @@ _MARGIN = 2.5  # percent: a box that leaves the picture is drawn this far past i
 
 
 @dataclass(frozen=True)
-class Element:
+class _Element:
     """A box, a mask or a keypoint."""
 
     classes: str  # of base.html
@@ -30,8 +30,8 @@ class Elements:
 
     url: str
     aspect: float
-    masks: list[Element] = field(default_factory=list)
-    outlines: list[Element] = field(default_factory=list)  # boxes and keypoints
+    masks: list[_Element] = field(default_factory=list)
+    outlines: list[_Element] = field(default_factory=list)  # boxes and keypoints
 
 
 def as_elements(picture: Picture) -> Elements:
@@ -50,11 +50,13 @@ def as_elements(picture: Picture) -> Elements:
 
 
 def _add(elements: Elements, shapes: Shapes, kind: str, percent_xy: Floats) -> None:
-    def element(classes: str, row: int, corners: Floats, **more: str) -> Element:
+    def element(classes: str, row: int, corners: Floats, **more: str) -> _Element:
         near, far = corners
         score = shapes.score(row)
         score = None if score is None else float(np.nan_to_num(score))
-        return Element(f"{classes} {kind}", [*near.tolist(), *(far - near).tolist()], score, **more)
+        return _Element(
+            f"{classes} {kind}", [*near.tolist(), *(far - near).tolist()], score, **more
+        )
 
     def clipped(corners: Floats) -> Floats:
         return (corners * percent_xy).clip(-_MARGIN, 100 + _MARGIN)

@@ -79,7 +79,7 @@ def check(source: Path, run_start: float) -> AnnotationResult | None:
 
 
 def _finding(dataset: Dataset, fault: Fault, row: int) -> Finding:
-    """The finding for one row, without the words on what `detsan train` would do with it."""
+    """Return the finding for one row, without the words on what `detsan train` would do with it."""
     return replace(fault.finding(dataset, row), message=fault.defect.describe(row))
 
 
@@ -88,7 +88,7 @@ def _is_about_records(finding: Finding) -> bool:
 
 
 def _shifted_classes(dataset: Dataset, fault: Fault) -> Finding | None:
-    """A finding if every object's class is declared once its id is moved by one."""
+    """Return a finding if every object's class is declared once its id is moved by one."""
     ids, rows = dataset.category_ids, fault.defect.rows
     if fault.defect.rule != "label-out-of-range" or not ids:
         return None

@@ -115,7 +115,7 @@ def _nearby(path: str | PurePath) -> str:
 
 
 def _find_cause(finding: Finding, records: Sequence[BadRecord]) -> BadRecord | None:
-    """The record that probably caused a finding of the run.
+    """Return the record that probably caused a finding of the run.
 
     It must be in the finding's image, and of a kind that can cause the finding. If the image is
     unknown, it must be the only record that breaks the finding's own rule.
@@ -143,7 +143,7 @@ def _with_cause(finding: Finding, record: BadRecord) -> Finding:
 def _note(
     results: Sequence[AnnotationResult], causes: set[BadRecord], policy: Policy
 ) -> Finding | None:
-    """One note for all the bad records, except the `causes` of other findings."""
+    """Return one note for all the bad records, except the `causes` of other findings."""
     counts = sum((Counter(result.counts) for result in results), Counter[str]())
     counts -= Counter(record.rule for record in causes)
     ranked = {rule: count for rule, count in counts.most_common() if policy.wants(rule)}
@@ -169,7 +169,7 @@ def _note(
 
 
 def _image_key(path: str) -> tuple[str, ...]:
-    """An image's stem, then its nearest folder that is not just called images or labels."""
+    """Return an image's stem, then its nearest folder that is not just called images or labels."""
     if not path:
         return ()
     folders = [part for part in PurePath(path).parent.parts if part != ".."]

@@ -76,7 +76,7 @@ def _native_crash(cause: str, batch: list[int] | None) -> Finding:
 
 
 def _mismatched_sizes(collective: Location, rank: int | None, secondary: list[Finding]) -> Finding:
-    """The finding for an abort in gloo, which comes before the ranks can compare collectives."""
+    """Return the finding for an abort in gloo, which precedes any comparison of the ranks."""
     return Finding(
         "rank-divergence",
         f"rank {rank} aborted in {collective.function}, as gloo does when tensor sizes differ",

@@ -78,7 +78,7 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
 
 
 def coverage_line(summary: dict[str, Any]) -> str:
-    """The last line of a run: what was checked, what was assumed, and what was not checked."""
+    """Return the last line of a run: what was checked, assumed, and not checked."""
     if not summary["processes"]:
         return (
             "watched no process: the command started no Python 3.10 or later that reads "

@@ -55,7 +55,7 @@ class Stderr:
         """Close the read end. Our forks must do so, or the command never gets a broken pipe."""
 
     def tail(self) -> tuple[bytes, int]:
-        """The end of the text, and the number of lines before it."""
+        """Return the end of the text, and the number of lines before it."""
         return bytes(self._tail), self._lines_dropped
 
     def _keep(self, chunk: bytes) -> None:

@@ -31,7 +31,7 @@ _DRAWN_IN_RED = ("box-not-finite", "box-units", "box-format", "box-degenerate", 
 
 @dataclass
 class Comparison:
-    """Each list has two items, for training and for validation. One may be empty."""
+    """What the page shows of the batches. Each list has an item for training and validation."""
 
     facts: dict[str, list[str]]
     sides: list[list[Card]]

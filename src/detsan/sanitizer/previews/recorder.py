@@ -164,7 +164,7 @@ class Recorder:
 
 
 def _origin(finder: SampleFinder, layout: Layout, position: int) -> Attribution:
-    """The sample at this position of a call, and the batch that served it."""
+    """Return the sample at this position of a call, and the batch that served it."""
     origin = finder.holding({position: layout.tensors_of(position)}, layout.size)
     served = origin.batch or finder.batches.newest
     # If the collate function has dropped samples, the sampler's indices name the wrong ones.

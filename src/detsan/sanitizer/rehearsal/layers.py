@@ -24,13 +24,15 @@ _MAX_LINKS = 16
 
 
 class Layers:
+    """Decides where a path is read and written. Its state is in files, shared by all processes."""
+
     def __init__(self, scratch: str, untouched: list[str]) -> None:
         self._scratch = scratch
         self._untouched = [os.path.realpath(path) for path in (scratch, *untouched)]
         self._opened_folders: dict[tuple[int, int], str] = {}  # by device and inode
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
-        """The path to read from. With `follow`, a final symbolic link is resolved."""
+        """Return the path to read from. With `follow`, a final symbolic link is resolved."""
         real = self.real(path, dir_fd, follow)
         if real is None:
             return self._untouched_path(path, dir_fd, follow)
@@ -42,7 +44,7 @@ class Layers:
     def to_write(
         self, path: Any, dir_fd: int | None = None, keep: bool = False, follow: bool = True
     ) -> Any:
-        """The path to write to. With `keep`, the scratch copy starts with the real content."""
+        """Return the path to write to. With `keep`, the copy starts with the real content."""
         real = self.real(path, dir_fd, follow)
         if real is None:
             return self._untouched_path(path, dir_fd, follow)
@@ -64,7 +66,7 @@ class Layers:
         return upper
 
     def real(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> str | None:
-        """The absolute path, or None for a path that the overlay does not cover."""
+        """Return the absolute path, or None for a path that the overlay does not cover."""
         real = self._absolute(path, dir_fd, follow)
         return None if real is None or self._is_untouched(real) else real
 
@@ -155,13 +157,13 @@ def upper_folder(scratch: str) -> str:
 
 
 def mirrored(real: str, upper: str) -> str:
-    """The place of an absolute path under `upper`. A drive, such as C:, becomes a folder."""
+    """Return the place of an absolute path under `upper`. A drive, such as C:, becomes a folder."""
     drive, path = os.path.splitdrive(real)
     return os.path.join(upper, "".join(filter(str.isalnum, drive)), path.lstrip(os.sep))
 
 
 def written_folders(scratch: str) -> list[str]:
-    """The real folders that the script created, or in which it wrote a file."""
+    """Return the real folders that the script created, or in which it wrote a file."""
     upper = upper_folder(scratch)
     written = [folder.removeprefix(upper) or os.sep for folder, _, files in os.walk(upper) if files]
     return [*_created_folders(scratch), *written]

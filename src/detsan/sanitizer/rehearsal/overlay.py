@@ -221,7 +221,7 @@ _renamed = partial(_unless, errno.EXDEV, real_os.replace)
 
 
 def _file_io_with(opener: Function) -> type:
-    """A replacement for `io.FileIO`, of which the files that `open` makes are instances too."""
+    """Return a replacement for `io.FileIO`, of which the files from `open` are instances too."""
     original = io.FileIO
 
     class StandIn(type(original)):  # type: ignore[misc]

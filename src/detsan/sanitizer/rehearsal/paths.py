@@ -14,7 +14,7 @@ def is_inside(path: str, folders: Iterable[str]) -> bool:
 
 
 def shared_memory_folders() -> list[str]:
-    """The folders in /dev/shm, which hold users' data. Shared memory is the files beside them."""
+    """Return the folders in /dev/shm, which hold users' data and no shared memory."""
     try:
         return [entry.path for entry in os.scandir(SHARED_MEMORY) if entry.is_dir()]
     except OSError:
@@ -30,7 +30,7 @@ def cache_folders() -> list[str]:
 
 
 def download_patterns() -> list[tuple[str, str]]:
-    """The folders of downloaded weights, each with a glob pattern of its files."""
+    """Return the folders of downloaded weights, each with a glob pattern of its files."""
     torch = _folder("TORCH_HOME", _user_cache(), "torch")
     hub = _hugging_face_cache()
     return [(torch, "hub/checkpoints/*"), (hub, "models--*/**/*"), (hub, "datasets--*/**/*")]
@@ -46,7 +46,7 @@ def move_caches(scratch: str, mounted: list[str]) -> None:
 
 
 def _build_caches() -> dict[str, str]:
-    """The folders that compilers write and native code loads from, by the variable that sets it."""
+    """Return the folders of compiled code, by the variable that sets each."""
     defaults = {
         "TRITON_CACHE_DIR": (_folder("TRITON_HOME", "~"), ".triton"),
         "TORCH_EXTENSIONS_DIR": (_user_cache(), "torch_extensions"),

@@ -159,7 +159,7 @@ def _overlay(folder: str, lower: str, home: str, upper: str) -> None:
 
 
 def _pinned(folder: str, handles: ExitStack) -> str:
-    """A path to the folder that no later mount can hide, and that needs no escaping."""
+    """Return a path to the folder that no later mount can hide, and that needs no escaping."""
     handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     handles.callback(os.close, handle)
     return f"/proc/self/fd/{handle}"
@@ -172,7 +172,7 @@ def _set_read_only(point: str, is_on: bool) -> None:
 
 
 def _mounts() -> list[tuple[str, str]]:
-    """The source and the mount point of each mount."""
+    """Return the source and the mount point of each mount."""
     rows = (line.split(b" ") for line in Path("/proc/self/mounts").read_bytes().splitlines())
     return [(_unescaped(row[0]), _unescaped(row[1])) for row in rows]
 

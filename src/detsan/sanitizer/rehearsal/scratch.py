@@ -122,7 +122,7 @@ class FileWatch:
         ]
 
     def changed(self, page: Path | None = None) -> list[str]:
-        """The files that were created, changed or deleted. Our own output is left out."""
+        """Return the files that were created, changed or deleted. Our own output is left out."""
         changed: list[str] = []
         new_folders: list[str] = []
         for folder, before in self._before.items():
@@ -141,7 +141,7 @@ class FileWatch:
         return sorted({_short(path) for path in others if not _is_our_output(path)})
 
     def _recent(self, folder: str) -> tuple[list[str], list[str]]:
-        """For a folder that was not listed before: its new or changed files, and its subfolders."""
+        """Return the new or changed files and the subfolders of a folder not listed before."""
         real = os.path.realpath(folder)
         if real in self._seen:
             return [], []

@@ -147,7 +147,7 @@ def read_journals(folder: SharedFolder) -> list[ProcessRecord]:
 
 
 def read_opened(file: Path) -> list[str]:
-    """The paths that `Journal.opened` has recorded in this file."""
+    """Return the paths that `Journal.opened` has recorded in this file."""
     return [record["path"] for record in _records(file)]
 
 
@@ -217,7 +217,7 @@ class _OpenFile:
             return False
 
     def fileno(self) -> int:
-        """A descriptor of this file. The file is opened again if the script has closed it."""
+        """Return a descriptor. The file is opened again if the script has closed it."""
         if not self.is_open():
             self._open()
         return self._descriptor

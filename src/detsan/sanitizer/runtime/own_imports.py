@@ -14,7 +14,7 @@ _STANDARD_NAMES = sys.stdlib_module_names - set(sys.builtin_module_names)
 
 @contextmanager
 def own_imports() -> Iterator[None]:
-    """In this block, a standard module's name means that module, whatever the script's folder has.
+    """Make a standard module's name mean that module, whatever the script's folder has.
 
     Afterwards the name means the script's file again, whether or not it has imported that yet.
     """
@@ -51,7 +51,7 @@ class _StandardFirst:
         return spec
 
     def _shadowed_spec(self, name: str) -> ModuleSpec | None:
-        """The standard module, if the script's search path would find another file first."""
+        """Return the standard module, if the script's search path would find another file first."""
         standard, usual = PathFinder.find_spec(name, self._path), PathFinder.find_spec(name)
         if not (standard and standard.origin and usual and usual.origin):
             return None

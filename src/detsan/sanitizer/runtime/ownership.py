@@ -19,7 +19,7 @@ INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 @cache
 def owner_of(file: str) -> Owner:
-    """The owner of a file. Python and torch are the "runtime", which is on every stack."""
+    """Return the owner of a file. Python and torch are the "runtime", which is on every stack."""
     if file.startswith(_SANITIZER):
         return "sanitizer"
     for folder, package in pairwise(Path(file).parts):
@@ -45,7 +45,7 @@ def _is_console_script(file: Path) -> bool:
 
 
 def choose_location(stack: Sequence[Location]) -> tuple[Location | None, Location | None]:
-    """The user's innermost frame, and the innermost library frame that it called, if any.
+    """Return the user's innermost frame, and the innermost library frame that it called, if any.
 
     With no user frame, as under a framework's own command, the library frame is the location.
     """

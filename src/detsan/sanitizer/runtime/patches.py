@@ -13,6 +13,8 @@ Function = Callable[..., Any]
 
 
 class Patches(ExitStack):
+    """Replaces attributes, and restores them when it is closed."""
+
     def set(self, owner: object, name: str, value: object) -> None:
         original = getattr(owner, name)
         inherited = name not in vars(owner)

@@ -61,7 +61,7 @@ class SharedFolder:
         return self.path
 
     def claim(self, key: str) -> bool:
-        """True only for the first process that claims this key, which then prints the finding."""
+        """Return True to the first process that claims this key, which then prints the finding."""
         name = sha256(key.encode(errors="replace")).hexdigest()[:16]
         try:
             (self.live / f"{name}.shown").touch(exist_ok=False)

@@ -23,7 +23,7 @@ def is_from_signal_handler(error: BaseException) -> bool:
 
 
 class suppress_own(suppress):  # noqa: N801
-    """As `contextlib.suppress`, but what a signal handler raises goes on to the script."""
+    """Suppresses exceptions, except those that the script's signal handlers raise."""
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if error is None or not super().__exit__(kind, error, traceback):

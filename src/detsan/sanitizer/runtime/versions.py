@@ -92,7 +92,7 @@ def watch_imports(found: Callable[[Finding], object], undo: ExitStack) -> None:
 
 
 def bugs_installed(search_path: list[str]) -> Iterator[Finding]:
-    """The known bugs of the installed libraries, for an interpreter too old to be watched."""
+    """Yield the known bugs of the installed libraries, for a Python too old to be watched."""
     for library in _LIBRARIES:
         yield from _findings(library, _installed_version(library, search_path))
 
