@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import sys
 from collections import deque
+from pathlib import Path
 
 import pytest
 import torch
@@ -518,6 +520,28 @@ def test_a_fault_that_begins_late_is_found(rule):
 def test_an_endless_pass_that_stops_stepping():
     rule = "optimizer-not-stepped"
     only(watch(lambda: long_run(rule, steps=2560)), rule, "warning")
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_steady_step_calls_none_of_these_checks(has_loader):
+    def script():
+        model = Net()
+        model.load_state_dict(Net().state_dict())
+        optimizer = sgd(model.parameters())
+        for step, (images,) in enumerate(batches(48) if has_loader else [data] * 48, 1):
+            if step == 45:  # the schedule has the steps 40 and 48
+                sys.setprofile(lambda frame, *_: called.add(frame.f_code))
+            optimizer.zero_grad()
+            loss_of(model, images).backward()
+            optimizer.step()
+            sys.setprofile(None)
+
+    called, data = set(), [torch.rand(2, 3, 4, 4)]
+    assert watch(script) == []
+    files = {Path(code.co_filename) for code in called}
+    names = {file.stem for file in files if file.parent.parts[-2:] == ("checks", "learning")}
+    # Without a loader, only the calls themselves show that an evaluation begins.
+    assert names == (set() if has_loader else {"modes"})
 
 
 def test_a_cyclic_schedule_that_is_low_at_every_sampled_step():

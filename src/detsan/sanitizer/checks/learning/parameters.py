@@ -66,8 +66,8 @@ class _Loop:
     judged: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
     optimized: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)  # at any time
     suspects: _Suspects | None = None
-    # For each model in which nothing was left out: the epoch, and what was outside the optimizers.
-    cleared: weakref.WeakKeyDictionary[nn.Module, object] = field(
+    # For each model that had nothing left out: what was outside the optimizers, and at which step.
+    cleared: weakref.WeakKeyDictionary[nn.Module, tuple[object, int]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
 
@@ -112,9 +112,11 @@ class ParameterCheck(Check):
         state = self.engine.state
         weights = (weight for weight in model.parameters() if id(weight) not in held)
         outside = [(id(weight), weight.requires_grad, weight.grad is None) for weight in weights]
+        step = state.timeline.steps
         seen = getattr(state.timeline.running_pass, "epoch", None), outside
-        if loop.cleared.get(model) == seen:  # the rest takes milliseconds
-            return None
+        if loop.cleared.get(model) in ((seen, step), (seen, step - 1)):
+            loop.cleared[model] = seen, step
+            return None  # the rest takes milliseconds, and so is not repeated step after step
         hidden = list(_unregistered(model))
         if not (hidden or outside):
             loop.optimized.update(model.modules())
@@ -122,7 +124,7 @@ class ParameterCheck(Check):
         left = _left_out([*registered, *hidden], held, loop)
         if not left:
             if not hidden:
-                loop.cleared[model] = seen
+                loop.cleared[model] = seen, step
             return None
         known = {id(w) for each in state.calls.learning_modules() for w in each.parameters()}
         others = [weight for weight in parameters_of(optimizer) if id(weight) not in known]

@@ -109,7 +109,8 @@ class ResumeCheck(Check):
             named = _averaged_tensors() if _is_average(table) else ()
             tensors = [t for t in named if is_plain(t) and t.shape == probe.shape]
             others = None
-            if not tensors and (others := _other_copies(table, tables)):
+            may_be_average = _is_average(table) or not any(map(_is_average, tables))
+            if may_be_average and not tensors and (others := _other_copies(table, tables)):
                 tensors = _first_weights(probe.shape)
             if len(others or ()) < len(tensors) <= _MAX_CANDIDATES:
                 then = partial(_compare_copies, resume, table.path, probe, others)
