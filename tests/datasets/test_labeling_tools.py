@@ -458,9 +458,9 @@ def test_an_export_is_preferred_and_the_rest_is_named(tmp_path):
     dataset = read_dataset(tmp_path)
     assert dataset.format == "voc"
     assert [(f.severity, f.message) for f in dataset.findings] == [
-        ("note", "passed over boxes.csv (CSV)"),
-        ("note", "passed over fold1.txt (a list of images)"),
-        ("note", "passed over found.csv (boxes with scores or in unknown columns)"),
+        ("note", "did not read boxes.csv (CSV)"),
+        ("note", "did not read fold1.txt (a list of images)"),
+        ("note", "did not read found.csv (boxes with scores or in unknown columns)"),
     ]
     assert read_dataset(tmp_path, "csv").class_names == ("fût",)
 

@@ -18,7 +18,7 @@ from detsan.datasets import read_dataset
 from detsan.datasets.check import inspect
 from detsan.datasets.check.segmentations import Polygons
 from detsan.datasets.formats.masks.id_maps import Regions
-from detsan.datasets.run_lengths import Rle, extents_of
+from detsan.datasets.segmentation import Rle, extents_of
 from detsan.detection.targets.objects import extents_from_projections
 from detsan.errors import DetsanError
 

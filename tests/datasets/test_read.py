@@ -20,6 +20,7 @@ from dataset_files import (
 
 from detsan.datasets import load_image, load_masks, read_dataset
 from detsan.datasets.check import filter_for_training
+from detsan.datasets.text import match_class_names
 from detsan.errors import DetsanError
 
 WRITERS = {
@@ -127,3 +128,9 @@ def test_other_tools_layouts(name, images, objects):
     dataset = read_dataset(real_data(f"format_samples/{name}"))
     assert (len(dataset.images), len(dataset.objects)) == (images, objects)
     assert all(dataset.image_path(image).is_file() for image in range(images))
+
+
+def test_class_names_match_exactly_before_loosely():
+    known = ["Red_Cell", "red cell", "K", "K"]
+    assert match_class_names(["Red_Cell", "RED CELL", "platelet"], known) == [0, 1, None]
+    assert match_class_names(known, known) == [0, 1, 2, 3]

@@ -244,7 +244,7 @@ def test_old_runs_keep_their_conversion(tiff, tmp_path):
 
 
 def test_a_large_image_is_not_copied_as_floats(monkeypatch):
-    monkeypatch.setattr("detsan.datasets.normalization._BLOCK_PIXELS", 10_000)
+    monkeypatch.setattr("detsan.datasets.images.arrays._BLOCK_PIXELS", 10_000)
     values = np.tile(COUNTS, (20, 20))
     tracemalloc.start()
     PixelConversion().convert(values)

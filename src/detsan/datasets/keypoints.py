@@ -1,4 +1,4 @@
-"""The keypoints of an object, and what a dataset declares about those of a class."""
+"""Keypoints, as COCO and YOLO both hold them."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 @dataclass(frozen=True)
 class Skeleton:
+    """What a dataset declares about the keypoints of one class."""
+
     count: int
     names: tuple[str, ...] = ()  # empty if the keypoints have none
     edges: Any = None  # COCO's `skeleton`, as written

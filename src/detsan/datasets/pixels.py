@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from detsan.datasets.images import deep_color, tiff
+from detsan.datasets.images.arrays import Normalization, Values, annotated_size, to_bytes, upright
 from detsan.datasets.images.files import (
     UnreadableImageError,
     is_deep_gray,
@@ -21,8 +22,6 @@ from detsan.datasets.images.files import (
     size_of,
     tiff_values,
 )
-from detsan.datasets.images.orientation import annotated_size, upright
-from detsan.datasets.normalization import Normalization, Values, to_bytes
 from detsan.datasets.table import Dataset
 from detsan.errors import DetsanError
 from detsan.findings import counted

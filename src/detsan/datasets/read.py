@@ -16,7 +16,7 @@ from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix
 from detsan.datasets.formats import csv, cvat, label_studio, labelme, via
 from detsan.datasets.formats.coco import reader as coco
 from detsan.datasets.formats.masks import reader as mask_files
-from detsan.datasets.formats.reading.builder import Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import (
     ANNOTATION_FOLDER,
     FILES_TO_SNIFF,
@@ -116,8 +116,8 @@ def _read_folder(
         files = _READERS[format].find(listing)
     else:
         format, files = _detect(listing, prefer_masks=masks is not None)
-    source = Source(listing, files, masks, every_version)
-    return _with_unread_files(_READERS[format].read(source), listing)
+    request = ReadRequest(listing, files, masks, every_version)
+    return _with_unread_files(_READERS[format].read(request), listing)
 
 
 def _detect(listing: Listing, prefer_masks: bool) -> tuple[Format, list[str]]:
@@ -157,7 +157,7 @@ def _read_file(path: Path, format: Format | None) -> Dataset:
         if reader.read_file:
             return reader.read_file(path)
         listing = Listing(_root_of(path))
-        return reader.read(Source(listing, [listing.relative(path)]))
+        return reader.read(ReadRequest(listing, [listing.relative(path)]))
     if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise DetsanError(f"{path} is an archive. Unpack it, and give the folder.")
     kind = candidates[0].title if format else "a dataset"
@@ -207,7 +207,7 @@ def _with_unread_files(dataset: Dataset, listing: Listing) -> Dataset:
     notes = [
         Finding(
             "annotation-unread",
-            f"passed over {_first_few(found)} ({kind})",
+            f"did not read {_first_few(found)} ({kind})",
             location=Location(str(listing.root / found[0])),
             help=advice,
             evidence={"cause": kind},
@@ -251,7 +251,7 @@ def _unsupported_kind(path: Path) -> str | None:
 
 
 def _is_list(listing: Listing, file: str) -> bool:
-    """Whether most of a file's first lines name images. VOC's lists per class do not count."""
+    """Return whether most of a file's first lines name images, as VOC's class lists do not."""
     if not file.lower().endswith(".txt") or listing.is_named_after_image(file):
         return False
     lines = [line for _, line in text.numbered_lines(text.read_head(listing.root / file))[:20]]

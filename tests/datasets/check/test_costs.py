@@ -11,7 +11,9 @@ from PIL import Image, ImageDraw, ImageOps
 from detsan.datasets import PixelConversion, read_dataset
 from detsan.datasets.check import inspect
 from detsan.datasets.check.duplicates import comparison
-from detsan.pages.drawing import captions, draw_objects
+from detsan.pages import captions
+from detsan.pages.picture import Picture, Shapes
+from detsan.pages.raster import draw
 
 FRAMES = 60
 
@@ -88,7 +90,7 @@ def test_a_verdict_is_forgotten_when_either_file_changes(frames):
     assert not pairs(frames)
 
 
-def test_an_older_run_finds_its_twins_as_it_did(tmp_path, calls):
+def test_an_older_run_finds_its_duplicates_as_it_did(tmp_path, calls):
     for stem, number, quality in (("a", 1, 90), ("b", 30, 90), ("c", 1, 60)):
         add(tmp_path, f"train/{stem}", frame(number), quality)
     inspection = inspect(read_dataset(tmp_path), conversion=PixelConversion(version=1))
@@ -134,5 +136,6 @@ def test_the_labels_of_crowded_copies_are_compared(tmp_path, is_pile, column, va
 def test_few_captions_are_tried_in_a_crowd(monkeypatch):
     tried = []
     monkeypatch.setattr(captions.Captions, "write", lambda *args: tried.append(args))
-    draw_objects(np.zeros((99, 99), np.uint8), [[1, 1, 9, 9]] * 20_000, ["cell"] * 20_000)
+    shapes = Shapes([[1, 1, 9, 9]] * 20_000, ["cell"] * 20_000)
+    draw(Picture(np.zeros((99, 99), np.uint8), shapes))
     assert 0 < len(tried) < 200

@@ -24,6 +24,8 @@ _MAX_NAMED = 8
 
 @dataclass(frozen=True)
 class Variant:
+    """A class whose name looks like another spelling of a more common one."""
+
     label: int
     intended: int  # the label of the more common spelling
     is_typo: bool  # whether letters differ, and not only case or spaces

@@ -102,7 +102,7 @@ def condense(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def severity_rank(finding: Finding) -> int:
-    """A key that sorts errors first, and notes last."""
+    """Return a key that sorts errors first, and notes last."""
     return get_args(Severity).index(finding.severity)
 
 

@@ -10,8 +10,8 @@ from detsan.datasets import Dataset
 from detsan.datasets.check.faults import Fault
 from detsan.datasets.check.probes import ImageProbes
 from detsan.datasets.formats.yolo.ultralytics import MIN_IMAGE_SIDE, why_skipped, why_undecodable
+from detsan.datasets.images.arrays import annotated_size
 from detsan.datasets.images.failures import MAY_BE_VALID
-from detsan.datasets.images.orientation import annotated_size
 from detsan.datasets.pixels import Header
 from detsan.detection.targets import Defect
 from detsan.detection.targets.objects import Flags, Floats, Integers, to_xyxy

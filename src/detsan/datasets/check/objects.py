@@ -162,7 +162,7 @@ def _rounded_duplicates(dataset: Dataset, size_hw: Floats, valid: Flags) -> Faul
     table, duplicates = dataset.objects, set[int]()
     sides_hw = np.nan_to_num(size_hw, nan=_UNKNOWN_SIDE)
     corners = dataset.boxes_in(sides_hw).pixels_xyxy
-    # Duplicates are then neighbors, but for the rare box whose edges have the same weighted sum.
+    # Duplicates are then neighbors, except for the rare box whose edges have the same weighted sum.
     key = table.image * 1e6 + corners @ (0.1, 0.2, 0.3, 0.4)
     order = np.flatnonzero(valid)
     order = order[np.argsort(key[order], kind="stable")]
@@ -181,7 +181,7 @@ def _rounded_duplicates(dataset: Dataset, size_hw: Floats, valid: Flags) -> Faul
         duplicates |= {max(pair) for pair in pairs if _masks_agree(dataset, sides_hw, *pair)}
 
     def describe(row: int) -> str:
-        return f"box {numbers(table.boxes[row])} appears twice, but for rounding"
+        return f"box {numbers(table.boxes[row])} appears twice, with different rounding"
 
     return Fault(
         Defect("box-duplicate", np.array(sorted(duplicates), np.int64), describe), "objects"
@@ -189,7 +189,7 @@ def _rounded_duplicates(dataset: Dataset, size_hw: Floats, valid: Flags) -> Faul
 
 
 def _masks_agree(dataset: Dataset, sides_hw: Floats, one: int, other: int) -> bool:
-    """Two crossing objects may share a box, so their polygons must match point by point."""
+    """Return whether two polygons match point by point. Crossing objects may share a box."""
     first, second = map(dataset.objects.segmentation.raw, (one, other))
     if first == second:
         return True

@@ -14,10 +14,9 @@ from detsan.datasets import Dataset
 from detsan.datasets.check.cache import FileCache
 from detsan.datasets.check.duplicates import comparison
 from detsan.datasets.folders import name_of
+from detsan.datasets.images.arrays import Values
 from detsan.datasets.images.failures import machine_failures
-from detsan.datasets.images.files import UnreadableImageError
-from detsan.datasets.images.threads import in_threads
-from detsan.datasets.normalization import Values
+from detsan.datasets.images.files import UnreadableImageError, in_threads
 from detsan.datasets.pixels import Header, PixelConversion
 from detsan.detection.targets.objects import Flags, Integers
 

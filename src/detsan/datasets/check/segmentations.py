@@ -15,8 +15,14 @@ from detsan.datasets import Dataset
 from detsan.datasets.check.faults import Fault, Purpose
 from detsan.datasets.limits import MAX_OUTLINE_PIXELS
 from detsan.datasets.read import gc_paused
-from detsan.datasets.run_lengths import Rle, extents_of
-from detsan.datasets.segmentation import Polygon, parse, parse_many, require_short_outline
+from detsan.datasets.segmentation import (
+    Polygon,
+    Rle,
+    extents_of,
+    parse,
+    parse_many,
+    require_short_outline,
+)
 from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Defect
 from detsan.detection.targets.objects import Flags, Floats, Integers

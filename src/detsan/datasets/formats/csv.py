@@ -9,7 +9,7 @@ from unicodedata import normalize
 from detsan.datasets import text
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, stem_of
 from detsan.datasets.formats.reading import shapes, spreadsheets
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import find_by_head
 from detsan.datasets.formats.reading.parsed_images import (
     UNNAMED_CLASS,
@@ -96,7 +96,7 @@ def _find_untitled(
 
 
 def _may_be_classes(key: str, distinct: set[str], count: int) -> bool:
-    """Whether a column holds names or whole numbers, and is not known to hold something else."""
+    """Return whether a column holds names or whole numbers, and has no other known meaning."""
     if _NO_CLASS.fullmatch(key) or len(distinct) == count >= _MIN_ROWS_OF_IDS:
         return False
     if not any(map(_NUMBER_OR_NOTHING.fullmatch, distinct)):
@@ -105,7 +105,7 @@ def _may_be_classes(key: str, distinct: set[str], count: int) -> bool:
 
 
 def _is_retinanet_row(cells: list[str]) -> bool:
-    """Whether these are a path, four corners and a class. The last five may be empty."""
+    """Return whether these are a path, four corners and a class. The last five may be empty."""
     return (
         len(cells) >= len(_RETINANET)
         and not any(cells[len(_RETINANET) :])
@@ -115,7 +115,7 @@ def _is_retinanet_row(cells: list[str]) -> bool:
 
 
 def _starts_table(cells: list[str]) -> bool:
-    """Whether this is the first row of ground truth. A table with scores holds predictions."""
+    """Return whether this row starts ground truth. A table with scores holds predictions."""
     columns = _from_header(cells)
     return "score" not in columns if columns else _is_retinanet_row(cells)
 
@@ -163,11 +163,11 @@ def find_annotations(listing: Listing) -> list[str]:
     )
 
 
-def read_csv(source: Source) -> Dataset:
-    listing, builder = source.listing, Builder(source.listing.root, source.every_version)
-    classes = _read_classes(builder, listing, source.files)
+def read_csv(request: ReadRequest) -> Dataset:
+    listing, builder = request.listing, Builder(request.listing.root, request.every_version)
+    classes = _read_classes(builder, listing, request.files)
     parser = _Parser(builder, listing, classes)
-    parsed_images = builder.parse_files("csv", source.files, parser.parse)
+    parsed_images = builder.parse_files("csv", request.files, parser.parse)
     _drop_total(classes, parsed_images)
     return build_dataset(
         builder, listing, "csv", Traits(class_ids=bool(classes)), parsed_images, classes

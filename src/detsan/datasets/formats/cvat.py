@@ -7,10 +7,10 @@ import numpy as np
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, joined
 from detsan.datasets.formats.reading import shapes
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import find_by_head
 from detsan.datasets.formats.reading.parsed_images import ParsedImage, Place, build_dataset
-from detsan.datasets.formats.reading.xml_tree import Element, InvalidXmlError, parse_xml
+from detsan.datasets.formats.reading.xml_tree import InvalidXmlError, XmlElement, parse_xml
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
 
@@ -21,13 +21,13 @@ def find_annotations(listing: Listing) -> list[str]:
     return find_by_head(listing, (".xml",), _ROOT_TAG.search)
 
 
-def read_cvat(source: Source) -> Dataset:
-    builder = Builder(source.listing.root, source.every_version)
-    parsed_images = builder.parse_files("cvat", source.files, lambda f: _read_images(builder, f))
-    if not source.listing.images:
+def read_cvat(request: ReadRequest) -> Dataset:
+    builder = Builder(request.listing.root, request.every_version)
+    parsed_images = builder.parse_files("cvat", request.files, lambda f: _read_images(builder, f))
+    if not request.listing.images:
         for of_file in parsed_images.values():
             _move_into_subsets(of_file)
-    return build_dataset(builder, source.listing, "cvat", Traits(), parsed_images)
+    return build_dataset(builder, request.listing, "cvat", Traits(), parsed_images)
 
 
 def _read_images(builder: Builder, file: str) -> list[ParsedImage]:
@@ -50,7 +50,7 @@ def _move_into_subsets(parsed_images: list[ParsedImage]) -> None:
             parsed.image = parsed.image and joined(parsed.subset, parsed.image)
 
 
-def _read_image(image: Element) -> ParsedImage:
+def _read_image(image: XmlElement) -> ParsedImage:
     about = image.attributes
     parsed = ParsedImage(about.get("name", ""), subset=about.get("subset", ""))
     parsed.declare_size(about.get("height"), about.get("width"))
@@ -72,7 +72,7 @@ def _read_image(image: Element) -> ParsedImage:
     return parsed
 
 
-def _read_shape(element: Element, size_hw: shapes.Size) -> shapes.Shape | None:
+def _read_shape(element: XmlElement, size_hw: shapes.Size) -> shapes.Shape | None:
     def numbers(*names: str) -> list[float]:
         return [shapes.number(element.attributes.get(name), name) for name in names]
 

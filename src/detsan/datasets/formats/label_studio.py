@@ -14,7 +14,7 @@ import numpy as np
 
 from detsan.datasets.folders import IMAGE_SUFFIXES, Listing, as_posix, folded, name_of
 from detsan.datasets.formats.reading import shapes
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import find_by_head
 from detsan.datasets.formats.reading.parsed_images import (
     UNNAMED_CLASS,
@@ -49,8 +49,8 @@ def find_annotations(listing: Listing) -> list[str]:
     return find_by_head(listing, (".json",), _KEY.search)
 
 
-def read_label_studio(source: Source) -> Dataset:
-    builder, images = Builder(source.listing.root, source.every_version), _Images(source.listing)
+def read_label_studio(request: ReadRequest) -> Dataset:
+    builder, images = Builder(request.listing.root, request.every_version), _Images(request.listing)
 
     def parse(file: str) -> list[ParsedImage]:
         content = builder.read_json(file)
@@ -59,8 +59,8 @@ def read_label_studio(source: Source) -> Dataset:
         targets = {t for task in chosen for t in map(_target_of, task.results) if t is not None}
         return [parsed for task in chosen for parsed in task.parsed_images(targets, images)]
 
-    parsed_images = builder.parse_files("label-studio", source.files, parse)
-    return build_dataset(builder, source.listing, "label-studio", _TRAITS, parsed_images)
+    parsed_images = builder.parse_files("label-studio", request.files, parse)
+    return build_dataset(builder, request.listing, "label-studio", _TRAITS, parsed_images)
 
 
 class _Images:
@@ -146,7 +146,7 @@ def _choose_results(parsed: ParsedImage, task: dict[str, Any], place: Place) -> 
 
 
 def _is_region(value: Any) -> bool:
-    """Whether a result's value is drawn on an image. The others describe the whole image."""
+    """Return whether a result's value is drawn on an image, and not about the whole image."""
     return isinstance(value, dict) and any(key in value for key in _GEOMETRY)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, folded, name_of, stem_of
 from detsan.datasets.formats.reading import shapes
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import in_fitting_folders, locate, pair
 from detsan.datasets.formats.reading.parsed_images import (
     ParsedImage,
@@ -41,9 +41,9 @@ def find_annotations(listing: Listing) -> list[str]:
     ]
 
 
-def read_labelme(source: Source) -> Dataset:
-    listing, builder = source.listing, Builder(source.listing.root)
-    parsed_images = {file: _read_image(builder, file) for file in source.files}
+def read_labelme(request: ReadRequest) -> Dataset:
+    listing, builder = request.listing, Builder(request.listing.root)
+    parsed_images = {file: _read_image(builder, file) for file in request.files}
     paired: dict[str, list[str]] = {}
     for image, file in pair(parsed_images, listing.images).items():
         paired.setdefault(file, []).append(image)

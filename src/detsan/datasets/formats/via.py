@@ -11,7 +11,7 @@ from typing import Any
 from detsan.datasets import text
 from detsan.datasets.folders import Listing
 from detsan.datasets.formats.reading import shapes, spreadsheets
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import find_by_head
 from detsan.datasets.formats.reading.parsed_images import (
     UNNAMED_CLASS,
@@ -121,9 +121,9 @@ def find_annotations(listing: Listing) -> list[str]:
     )
 
 
-def read_via(source: Source) -> Dataset:
-    builder = Builder(source.listing.root, source.every_version)
-    files = builder.parse_files("via", source.files, lambda f: _read_entries(builder, f))
+def read_via(request: ReadRequest) -> Dataset:
+    builder = Builder(request.listing.root, request.every_version)
+    files = builder.parse_files("via", request.files, lambda f: _read_entries(builder, f))
     entries = [entry for of_file in files.values() for entry in of_file]
     regions = [region for entry in entries for region in entry.regions]
     attribute = _class_attribute(builder, next(iter(files), ""), regions)
@@ -132,7 +132,7 @@ def read_via(source: Source) -> Dataset:
             with entry.parsed.reading(region.place):
                 _add_region(entry.parsed, region, attribute)
     parsed_images = {file: [entry.parsed for entry in of_file] for file, of_file in files.items()}
-    return build_dataset(builder, source.listing, "via", _TRAITS, parsed_images)
+    return build_dataset(builder, request.listing, "via", _TRAITS, parsed_images)
 
 
 def _class_attribute(builder: Builder, file: str, regions: list[_Region]) -> str | None:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from detsan.datasets.images.arrays import Values
 from detsan.datasets.images.failures import missing_codec
-from detsan.datasets.normalization import Values
 
 _PNG_CHANNELS = {"LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}  # by Pillow's raw mode
 _JPEG_2000_START = b"\xff\x4f\xff\x51"  # the markers SOC and SIZ

@@ -3,9 +3,11 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import PIL
@@ -13,9 +15,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detsan.datasets import limits
 from detsan.datasets.images import deep_color, tiff
+from detsan.datasets.images.arrays import QUARTER_TURNS, Values
 from detsan.datasets.images.failures import MachineError, machine_failures
-from detsan.datasets.images.orientation import QUARTER_TURNS
-from detsan.datasets.normalization import Values
 from detsan.errors import DetsanError
 
 _MAX_WEBP_PIXELS = 16_383**2
@@ -28,6 +29,10 @@ _OTHER_FORMATS = {
     "DICOM": rb".{128}DICM",
 }
 _IS_BEFORE_PILLOW_11_3 = tuple(map(int, PIL.__version__.split(".")[:2])) < (11, 3)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MAX_THREADS = 8
+_ITEMS_PER_TASK = 16
 
 
 class UnreadableImageError(DetsanError):
@@ -68,7 +73,7 @@ def opened(path: Path | str) -> Iterator[Image.Image]:
 
 @contextmanager
 def opened_tiff(path: Path | str, pages_are_channels: bool = False) -> Iterator[tiff.Tiff | None]:
-    """Like `opened`, with tifffile. Yield None if the file is not a TIFF."""
+    """Open a TIFF with tifffile, or yield None for another file. Errors are as in `reading`."""
     with reading(path), tiff.opened(path, pages_are_channels) as file:
         if file:
             limits.require_size(*file.size_hw)
@@ -150,7 +155,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _is_turned_ycbcr_tiff(image: Image.Image) -> bool:
-    """Older versions of Pillow let libtiff flip such a file, and then turn it again."""
+    """Return whether this is a file that older versions of Pillow would turn twice."""
     if image.format != "TIFF":
         return False
     tags = image.getexif()
@@ -189,6 +194,17 @@ def _unidentified(path: Path) -> DetsanError:
 
 
 def _can_open(format: str, head: bytes) -> bool:
-    """A plugin whose library is missing answers with a message."""
+    """Return whether Pillow has this format. Without its library, a plugin returns a message."""
     _, accepts = Image.OPEN.get(format, (None, None))
     return accepts is not None and not isinstance(accepts(head), str)
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Yield the result for each item, in order. The work runs in threads: decoders free the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    step = min(len(items) // threads + 1, _ITEMS_PER_TASK)
+    tasks = (items[start : start + step] for start in range(0, len(items), step))
+    with machine_failures("the images"), ThreadPoolExecutor(threads) as pool:
+        for results in pool.map(lambda task: list(map(work, task)), tasks):
+            yield from results

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from detsan.datasets import limits
-from detsan.datasets.images.orientation import QUARTER_TURNS, upright
-from detsan.datasets.normalization import Values
+from detsan.datasets.images.arrays import QUARTER_TURNS, Values, upright
 
 if TYPE_CHECKING:
     import tifffile

@@ -12,12 +12,10 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.datasets.check.cache import FileCache
-from detsan.datasets.check.duplicates import candidates, comparison
-from detsan.datasets.check.duplicates.candidates import SKETCH_SIDE, THUMBNAIL_SIDE, Grays
-from detsan.datasets.check.duplicates.comparison import Likeness
+from detsan.datasets.check.duplicates import comparison
+from detsan.datasets.check.duplicates.comparison import SKETCH_SIDE, THUMBNAIL_SIDE, Grays, Likeness
 from detsan.datasets.check.probes import ImageProbes, cache_name
-from detsan.datasets.images.files import UnreadableImageError, reading
-from detsan.datasets.images.threads import in_threads
+from detsan.datasets.images.files import UnreadableImageError, in_threads, reading
 from detsan.datasets.limits import MEBIBYTE
 from detsan.detection.targets.objects import Flags, Integers
 
@@ -122,7 +120,7 @@ class DuplicateSearch:
     def _by_thumbnail(self, queries: Integers, others: Integers | None) -> _Candidates:
         thumbnails = None if others is None else self._thumbnails(others)
         pool, chosen = queries if others is None else others, {}
-        for query, near in candidates.nearest_by_thumbnail(self._thumbnails(queries), thumbnails):
+        for query, near in comparison.nearest_by_thumbnail(self._thumbnails(queries), thumbnails):
             row = int(queries[query])
             if len(originals := pool[near][self._thumbnails_agree(row, pool[near])]):
                 chosen[row] = originals.tolist()
@@ -130,19 +128,19 @@ class DuplicateSearch:
 
     def _by_sketch(self, queries: Integers, others: Integers | None) -> _Candidates:
         thumbnails = None if others is None else self._thumbnails(others)
-        alike = candidates.find_alike(self._thumbnails(queries), thumbnails)
+        alike = comparison.find_alike(self._thumbnails(queries), thumbnails)
         queries, of_queries = self._sketched(queries[alike[0]])
         pool, sketches = (
             (queries, of_queries) if others is None else self._sketched(others[alike[1]])
         )
         chosen = {}
-        for query, near in candidates.nearest_by_sketch(
+        for query, near in comparison.nearest_by_sketch(
             of_queries, None if others is None else sketches
         ):
             row = int(queries[query])
             agree = self._sketches_agree(row, pool[near], of_queries[query], sketches[near])
             if agree.any() and (agree := agree & self._thumbnails_agree(row, pool[near])).any():
-                chosen[row] = pool[near[agree]][: candidates.MAX_CANDIDATES].tolist()
+                chosen[row] = pool[near[agree]][: comparison.MAX_CANDIDATES].tolist()
         return chosen
 
     def _sketches_agree(self, row: int, others: Integers, sketch: Grays, sketches: Grays) -> Flags:
@@ -154,12 +152,12 @@ class DuplicateSearch:
         # The sketch of a small image is not smoothed enough to judge a resized copy.
         is_small = is_resized & (np.minimum(sizes[1:], sizes[0]).min(1) < 2 * SKETCH_SIDE)
         return np.asarray(
-            is_small | candidates.sketches_agree(sketch, sketches, is_resized, is_aligned)
+            is_small | comparison.sketches_agree(sketch, sketches, is_resized, is_aligned)
         )
 
     def _thumbnails_agree(self, row: int, others: Integers) -> Flags:
         thumbnail = self._thumbnails(np.array([row]))[0]
-        return candidates.thumbnails_agree(thumbnail, self._thumbnails(others))
+        return comparison.thumbnails_agree(thumbnail, self._thumbnails(others))
 
     def _sketched(self, rows: Integers) -> tuple[Integers, Grays]:
         """Return the rows that can still be read, and their sketches."""

@@ -1,1 +1,1 @@
-"""Reads COCO: one JSON file per split, with boxes, polygons, RLE masks and crowds."""
+"""COCO: one JSON file per split, with boxes, polygons, RLE masks and crowds."""

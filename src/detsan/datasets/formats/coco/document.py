@@ -13,12 +13,12 @@ import msgspec
 from detsan.datasets import text
 from detsan.datasets.formats.coco.records import (
     NO_BOX_OR_MASK,
-    Annotation,
     Annotations,
     Broken,
     Buffer,
-    Category,
-    Image,
+    CocoAnnotation,
+    CocoCategory,
+    CocoImage,
     decode_list,
     decode_records,
 )
@@ -58,9 +58,9 @@ class _Rest:
 
 @dataclass(frozen=True)
 class CocoDocument:
-    images: list[Image | Broken]
+    images: list[CocoImage | Broken]
     annotations: Annotations
-    categories: list[Category | Broken]
+    categories: list[CocoCategory | Broken]
     other_task: str | None  # what the file holds, if it is not object annotations
     encoding: Encoding
 
@@ -75,9 +75,11 @@ def read_document(path: Path) -> CocoDocument:
         sections = _sections(path, rest, _as_utf8(rest.data, encoding))
         records = sections.annotations or []
         for start in range(0, len(records), _RECORDS_AT_ONCE):
-            annotations.add(decode_records(records[start : start + _RECORDS_AT_ONCE], Annotation))
-        images = decode_records(sections.images or [], Image)
-        categories = decode_records(sections.categories or [], Category)
+            annotations.add(
+                decode_records(records[start : start + _RECORDS_AT_ONCE], CocoAnnotation)
+            )
+        images = decode_records(sections.images or [], CocoImage)
+        categories = decode_records(sections.categories or [], CocoCategory)
     except RecursionError as error:
         raise text.UnreadableFileError(path, "cannot be read: it is nested too deeply") from error
     other_task = _other_task(annotations, records) if images else "no list of images"
@@ -88,9 +90,9 @@ def _add_piece(annotations: Annotations, piece: bytes) -> bool:
     data = piece if piece.isascii() else _as_utf8(piece, encoding_of(piece))
     try:
         try:
-            records = decode_list(data, Annotation)
+            records = decode_list(data, CocoAnnotation)
         except msgspec.DecodeError:
-            records = decode_list(_with_nulls(data), Annotation)
+            records = decode_list(_with_nulls(data), CocoAnnotation)
     except msgspec.DecodeError:
         return False
     annotations.add(records)

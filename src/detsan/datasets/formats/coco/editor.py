@@ -30,8 +30,7 @@ from detsan.datasets.formats.editing.edits import (
     rounded,
 )
 from detsan.datasets.keypoints import Skeleton, with_visibility
-from detsan.datasets.run_lengths import Rle
-from detsan.datasets.segmentation import area_of, extent_of, is_drawable, parse
+from detsan.datasets.segmentation import Rle, area_of, extent_of, is_drawable, parse
 from detsan.datasets.table import Field
 from detsan.detection.boxes import exceeds_relative, from_xyxy
 from detsan.detection.targets.objects import Flags, Floats, Integers

@@ -26,7 +26,7 @@ _NO_MASK = b'[]{}"nul \t\r\n'  # box-only exports write [], [[]], {}, "" or null
 _MAX_NO_MASK = 64
 
 
-class Image(msgspec.Struct, gc=False):
+class CocoImage(msgspec.Struct, gc=False):
     id: Id
     file_name: str = ""
     coco_url: str | None = None  # LVIS has only this
@@ -34,7 +34,7 @@ class Image(msgspec.Struct, gc=False):
     width: float | None = None
 
 
-class Annotation(msgspec.Struct, gc=False):
+class CocoAnnotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id | None = None
     id: Id | None = None
@@ -45,7 +45,7 @@ class Annotation(msgspec.Struct, gc=False):
     keypoints: Any = None  # they are only counted
 
 
-class Category(msgspec.Struct, gc=False):
+class CocoCategory(msgspec.Struct, gc=False):
     id: Id
     name: str | int | None = None
     keypoints: Any = None
@@ -175,16 +175,16 @@ class Annotations:
         return columns, Texts(np.frombuffer(self._masks, np.uint8), *spans)
 
     def add(self, batch: list[Any]) -> None:
-        """Add the next records of the file. Each is an `Annotation` or a `Broken`."""
+        """Add the next records of the file. Each is a `CocoAnnotation` or a `Broken`."""
         start = len(self)
         position = np.arange(start, start + len(batch), dtype=np.int32)
         unboxed = np.zeros(len(batch), bool)
         if Broken in set(map(type, batch)) or {len(a.bbox or ()) for a in batch} != {4}:
-            unboxed[:] = [isinstance(a, Annotation) and not a.bbox for a in batch]
+            unboxed[:] = [isinstance(a, CocoAnnotation) and not a.bbox for a in batch]
             batch = list(map(_with_box, batch))
-            valid = np.array([isinstance(a, Annotation) for a in batch], bool)
+            valid = np.array([isinstance(a, CocoAnnotation) for a in batch], bool)
             self.broken |= {start + n: batch[n] for n in np.flatnonzero(~valid).tolist()}
-            batch = [a for a in batch if isinstance(a, Annotation)]
+            batch = [a for a in batch if isinstance(a, CocoAnnotation)]
             position, unboxed = position[valid], unboxed[valid]
         if any(map(attrgetter("keypoints"), batch)):
             lists = enumerate((a.keypoints for a in batch), len(self.image_ids))
@@ -240,7 +240,7 @@ def _are_none(values: list[Any]) -> Flags:
     return np.array([value is None for value in values])
 
 
-def _with_box(annotation: Annotation | Broken) -> Annotation | Broken:
+def _with_box(annotation: CocoAnnotation | Broken) -> CocoAnnotation | Broken:
     """Fill in a missing box from the mask. Return `Broken` if there is no usable box."""
     if isinstance(annotation, Broken) or len(annotation.bbox or ()) == 4:
         return annotation

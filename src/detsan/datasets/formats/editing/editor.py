@@ -41,7 +41,7 @@ class Editor:
         self.lists = ImageLists(copy, dataset, inventory)
 
     def text_files(self) -> list[str]:
-        """The files that a loader reads as text."""
+        """Return the files that a loader reads as text."""
         return [*self.dataset.sources, *self.inventory.lists]
 
     def fix_paths(self) -> Iterator[Fix]:
@@ -131,7 +131,7 @@ class Editor:
         return None if source < 0 else self.dataset.sources[source]
 
     def shares_annotations(self, image: int) -> bool:
-        """Whether another image has the same annotation file, as a.jpg and a.png do."""
+        """Return whether another image has the same annotation file, as a.jpg and a.png do."""
         return self._images_of_file[self.annotation_file(image)] > 1
 
     def positions_read(self, image: int) -> set[int]:
@@ -187,7 +187,7 @@ class ImageLists:
         return iter(sorted(fixes, key=lambda fix: (fix.location.file, fix.location.line)))
 
     def _is_for_ultralytics(self, entry: _Entry) -> bool:
-        """Ultralytics resolves "./" from the list's folder; Darknet, from the working folder."""
+        """Return whether "./" starts at the list's folder. In Darknet it is the working folder."""
         return entry.file in self._inventory.named_lists and not self._inventory.is_darknet
 
     def _leads_to(self, entry: _Entry, image: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from detsan.datasets.images import deep_color
+from detsan.datasets.images.arrays import Values, annotated_size, upright
 from detsan.datasets.images.files import (
     opened,
     opened_header,
@@ -17,8 +18,6 @@ from detsan.datasets.images.files import (
     opened_tiff,
     orientation_of,
 )
-from detsan.datasets.images.orientation import annotated_size, upright
-from detsan.datasets.normalization import Values
 from detsan.datasets.pixels import DEFAULT_CONVERSION, UnreadableImageError
 
 _QUALITY = 95

@@ -11,8 +11,7 @@ from detsan.datasets.formats.editing.editor import Editor
 from detsan.datasets.formats.editing.edits import CONVERSION, Change
 from detsan.datasets.formats.editing.image_files import Replacement, holds_image
 from detsan.datasets.formats.editing.inventory import copy_file
-from detsan.datasets.run_lengths import Rle
-from detsan.datasets.segmentation import Polygon, parse
+from detsan.datasets.segmentation import Polygon, Rle, parse
 from detsan.datasets.table import Dataset
 from detsan.detection.arrays import Flags
 from detsan.detection.targets import Defect

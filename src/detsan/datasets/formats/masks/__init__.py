@@ -1,1 +1,1 @@
-"""Reads masks stored as image files: one id map per image, or one file per object."""
+"""Masks stored as image files: one id map per image, or one file per object."""

@@ -30,6 +30,8 @@ _CLASS_FOLDER = re.compile(r"class|semantic", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class MaskLayout:
+    """Which files are images, and which are their masks."""
+
     images: list[str]  # with or without masks
     id_maps: dict[str, str]  # per image: one file with all its objects
     object_files: dict[str, list[str]]  # per image: one file per object

@@ -16,17 +16,15 @@ from detsan.datasets.folders import Listing
 from detsan.datasets.formats.masks import id_maps
 from detsan.datasets.formats.masks.id_maps import Regions
 from detsan.datasets.formats.masks.layout import find_layout
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Record, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest, Record
 from detsan.datasets.formats.reading.split_lists import assign_splits
 from detsan.datasets.images.failures import MAY_BE_VALID
-from detsan.datasets.images.files import UnreadableImageError
-from detsan.datasets.images.threads import in_threads
+from detsan.datasets.images.files import UnreadableImageError, in_threads
 from detsan.datasets.limits import LimitError
-from detsan.datasets.run_lengths import Rle
-from detsan.datasets.segmentation import compress
+from detsan.datasets.segmentation import Rle, compress
 from detsan.datasets.table import NO_ID, Dataset, MaskReading, Traits
 from detsan.detection.targets import BoxConvention
-from detsan.findings import Severity
+from detsan.findings import Finding
 
 _ONE_CLASS = {1: "object"}
 
@@ -49,8 +47,7 @@ class _MaskFile:
     size_hw: tuple[int, int] | None = None
     shapes: list[_Shape] = field(default_factory=list)
     blob_counts: list[int] = field(default_factory=list)  # per shape; only without --masks
-    problem: tuple[str, str, Severity] | None = None  # rule, message and severity
-    may_be_valid: bool = False
+    problem: Finding | None = None
 
 
 def find_masks(listing: Listing) -> list[str]:
@@ -58,8 +55,8 @@ def find_masks(listing: Listing) -> list[str]:
     return [*layout.id_maps.values(), *chain.from_iterable(layout.object_files.values())]
 
 
-def read_masks(source: Source) -> Dataset:
-    listing, reading = source.listing, source.masks
+def read_masks(request: ReadRequest) -> Dataset:
+    listing, reading = request.listing, request.masks
     builder, layout = Builder(listing.root), find_layout(listing)
 
     def decode_all(image_file: str) -> list[_MaskFile]:
@@ -89,10 +86,8 @@ def _decode(root: Path, file: str, reading: MaskReading | None, one_object: bool
         reason, may_be_valid = error.reason, error.may_be_valid
     except LimitError as error:
         reason, may_be_valid = str(error), True
-    message = f"the mask cannot be read: {reason}"
-    return _MaskFile(
-        file, problem=("image-unreadable", message, "error"), may_be_valid=may_be_valid
-    )
+    message, texts = f"the mask cannot be read: {reason}", MAY_BE_VALID if may_be_valid else {}
+    return _MaskFile(file, problem=Finding("image-unreadable", message, "error", **texts))
 
 
 def _find_shapes(root: Path, file: str, reading: MaskReading | None, one_object: bool) -> _MaskFile:
@@ -101,18 +96,18 @@ def _find_shapes(root: Path, file: str, reading: MaskReading | None, one_object:
     mask = _MaskFile(file, regions.size_hw)
     if (planes := id_maps.count_planes(root / file)) > 1:
         message = f"a mask is a stack of {planes:,} planes, and only the first is read"
-        mask.problem = ("image-stack", message, "warning")
+        mask.problem = Finding("image-stack", message, "warning")
     if id_maps.is_smoothed(regions):
         message = f"a mask has smoothed or JPEG edges, which give it {len(regions):,} values"
         if reading != "components":
             hint = "--masks components would threshold it"
-            mask.problem = ("mask-not-binary", f"{message}; {hint}", "error")
+            mask.problem = Finding("mask-not-binary", f"{message}; {hint}", "error")
             return mask
-        mask.problem = ("mask-not-binary", f"{message}; it is thresholded at 50%", "note")
+        mask.problem = Finding("mask-not-binary", f"{message}; it is thresholded at 50%", "note")
         id_map = id_maps.thresholded(id_map)
         regions = Regions.of(id_map)
     if one_object and not len(regions):
-        mask.problem = ("mask-empty", "an object's mask is empty", "warning")
+        mask.problem = Finding("mask-empty", "an object's mask is empty", "warning")
     elif len(regions) > 1 and (reading == "components" or (one_object and reading != "classes")):
         regions = Regions.of(id_map != 0)
 
@@ -143,12 +138,10 @@ def _add_files(
         entry.source = source if entry.source < 0 else entry.source
         if mask.size_hw not in (None, (height, width)):
             message = f"a mask is not {width} x {height}, like the image's other masks"
-            mask.problem, mask.shapes = ("mask-size-mismatch", message, "error"), []
+            mask.problem, mask.shapes = Finding("mask-size-mismatch", message, "error"), []
         if mask.problem:
-            rule, message, severity = mask.problem
-            texts = MAY_BE_VALID if mask.may_be_valid else {}
-            builder.report(rule, message, mask.file, image=image, severity=severity, **texts)
-            has_problem |= severity != "note"
+            builder.add_finding(mask.problem, mask.file, image=image)
+            has_problem |= mask.problem.severity != "note"
         for position, shape in enumerate(mask.shapes):
             category = shape.value if reading == "classes" else 1
             value = shape.value if len(mask.shapes) > 1 else NO_ID

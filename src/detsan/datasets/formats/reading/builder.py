@@ -60,7 +60,7 @@ class Rank(IntEnum):
 
 
 @dataclass(frozen=True)
-class Source:
+class ReadRequest:
     """What to read: the files under a root, and those of them that `Reader.find` chose."""
 
     listing: Listing
@@ -71,10 +71,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Reader:
+    """How to find and read the files of one format."""
+
     title: str  # for messages
     rank: Rank
     find: Callable[[Listing], list[str]]  # the files in this format, judged by their first bytes
-    read: Callable[[Source], Dataset]
+    read: Callable[[ReadRequest], Dataset]
     suffixes: tuple[str, ...] = ()  # of a file that may be given instead of a folder
     read_file: Callable[[Path], Dataset] | None = None  # for such a file, if it says where data is
 

@@ -108,7 +108,7 @@ class ParsedImage:
 
     @contextmanager
     def reading(self, place: Place | None) -> Iterator[None]:
-        """Report an `InvalidRecordError` in the block, and go on."""
+        """Report an `InvalidRecordError` in the block, and continue."""
         try:
             yield
         except InvalidRecordError as error:
@@ -277,7 +277,7 @@ class TableFiller:
 
 
 def _locate_images(listing: Listing, parsed_images: list[ParsedImage], source: str) -> list[str]:
-    """Return each parsed's image file. Subsets may repeat a name, each in its own folder."""
+    """Return the file of each image. Subsets may repeat a name, each in its own folder."""
     written = defaultdict(list)
     for parsed in parsed_images:
         written[parsed.subset].append(as_posix(parsed.image))

@@ -10,8 +10,16 @@ import numpy as np
 
 from detsan.datasets import text
 from detsan.datasets.limits import MAX_MASK_SIDE, MAX_PIXELS
-from detsan.datasets.run_lengths import Rle, runs_from_rows, union_of
-from detsan.datasets.segmentation import Polygon, box_outline, compress, draw, extent_of
+from detsan.datasets.segmentation import (
+    Polygon,
+    Rle,
+    box_outline,
+    compress,
+    draw,
+    extent_of,
+    runs_from_rows,
+    union_of,
+)
 from detsan.datasets.text import InvalidRecordError
 from detsan.detection.targets.objects import Floats, Integers
 
@@ -22,6 +30,8 @@ _ELLIPSE_POINTS = 64  # the polygon then has 99.8% of the area
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """The box of one object, and its polygons or RLE."""
+
     box_xyxy: tuple[float, ...]
     mask: list[Polygon] | Rle | None = None  # None for an upright rectangle
 
@@ -52,7 +62,7 @@ def points_of(pairs: Any) -> Floats:
 
 
 def box_around(points: Floats) -> Shape:
-    """The rectangle between corners that are in any order."""
+    """Return the rectangle between corners that are in any order."""
     return Shape((*points.min(0).tolist(), *points.max(0).tolist()))
 
 
@@ -64,7 +74,7 @@ def polygon(points: Floats) -> Shape:
 
 
 def rectangle(box_xyxy: Sequence[float], degrees: float, pivot_xy: Sequence[float]) -> Shape:
-    """A rectangle that is turned clockwise about a point."""
+    """Return a rectangle that is turned clockwise about a point."""
     upright = Shape(tuple(box_xyxy))
     if degrees % 360 == 0 or not isinstance(outline := upright.as_mask(), list):
         return upright
@@ -72,7 +82,7 @@ def rectangle(box_xyxy: Sequence[float], degrees: float, pivot_xy: Sequence[floa
 
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Shape:
-    """An ellipse that is turned clockwise about its center."""
+    """Return an ellipse that is turned clockwise about its center."""
     if not (radius_x > 0 and radius_y > 0):
         return Shape((x - radius_x, y - radius_y, x + radius_x, y + radius_y))
     angles = np.linspace(0, math.tau, _ELLIPSE_POINTS, endpoint=False)
@@ -81,7 +91,7 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float
 
 
 def painted(edges: Integers, patch: tuple[int, int, int], size_hw: Size) -> Shape:
-    """A mask that is given row by row, as `runs_from_rows` takes it."""
+    """Return a mask that is given row by row, as `runs_from_rows` takes it."""
     whole = whole_size(size_hw)
     with _drawing():
         return _of_runs(runs_from_rows(edges, patch, whole), whole)
@@ -109,7 +119,7 @@ def whole_size(size_hw: Size) -> tuple[int, int]:
 
 
 def union(parts: Sequence[Shape], size_hw: Size) -> Shape:
-    """One object that was drawn in several parts."""
+    """Join the parts of one object."""
     corners = np.reshape([part.box_xyxy for part in parts], (-1, 2))
     masks = [part.as_mask() for part in parts]
     polygons = [outline for mask in masks if isinstance(mask, list) for outline in mask]

@@ -15,8 +15,8 @@ class InvalidXmlError(ValueError):
 
 
 @dataclass(slots=True, eq=False)
-class Element:
-    """The offsets count the bytes of the text in UTF-8. The inner ones exclude the tags."""
+class XmlElement:
+    """An element. Its offsets count bytes of UTF-8, and the inner ones exclude the tags."""
 
     tag: str
     attributes: dict[str, str] = field(default_factory=dict)
@@ -26,9 +26,9 @@ class Element:
     inner_end: int = 0
     end: int = 0
     text: str = ""  # before the first child
-    children: list["Element"] = field(default_factory=list)
+    children: list["XmlElement"] = field(default_factory=list)
 
-    def find(self, *path: str) -> "Element | None":
+    def find(self, *path: str) -> "XmlElement | None":
         if not path:
             return self
         found = (child.find(*path[1:]) for child in self.children if child.tag == path[0])
@@ -39,7 +39,7 @@ class Element:
         element = self.find(*path)
         return element.text.strip() if element else ""
 
-    def walk(self, tag: str) -> Iterator["Element"]:
+    def walk(self, tag: str) -> Iterator["XmlElement"]:
         """Yield the elements with this tag at any depth, in document order."""
         waiting = [self]
         while waiting:
@@ -49,7 +49,7 @@ class Element:
                 yield element
 
 
-def parse_xml(content: str) -> Element:
+def parse_xml(content: str) -> XmlElement:
     """Return the root element. Raises `InvalidXmlError`, also if entities are declared."""
     # The text is already decoded, and editors leave blank lines before the declaration.
     content = _DECLARATION.sub(lambda match: re.sub(r"[!-~]", " ", match[0]), content)
@@ -61,16 +61,16 @@ def parse_xml(content: str) -> Element:
 
 
 class _TreeBuilder:
-    """expat says only where each token starts, so a tag ends where the next token starts."""
+    """Builds the elements. expat gives only a token's start, so a tag ends at the next token."""
 
     def __init__(self) -> None:
         self._parser = expat.ParserCreate("utf-8")
-        self._above = [Element("")]
+        self._above = [XmlElement("")]
         self._pieces: list[str] = []  # of the open element's text
-        self._opened: Element | None = None
-        self._closed: Element | None = None
+        self._opened: XmlElement | None = None
+        self._closed: XmlElement | None = None
 
-    def parse(self, data: bytes) -> Element:
+    def parse(self, data: bytes) -> XmlElement:
         parser = self._parser
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler, parser.DefaultHandlerExpand = self._text, self._next_token
@@ -93,7 +93,7 @@ class _TreeBuilder:
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         self._end_text()
-        element = Element(tag, attributes, self._parser.CurrentLineNumber, self._next_token())
+        element = XmlElement(tag, attributes, self._parser.CurrentLineNumber, self._next_token())
         self._above[-1].children.append(element)
         self._above.append(element)
         self._opened = element

@@ -1,1 +1,1 @@
-"""Reads Pascal VOC: one XML file per image, and split lists in ImageSets."""
+"""Pascal VOC: one XML file per image, and split lists in ImageSets."""

@@ -19,7 +19,7 @@ from detsan.datasets.formats.editing.edits import (
     path_fix,
     rounded,
 )
-from detsan.datasets.formats.reading.xml_tree import Element, InvalidXmlError, parse_xml
+from detsan.datasets.formats.reading.xml_tree import InvalidXmlError, XmlElement, parse_xml
 from detsan.datasets.formats.voc.reader import CORNERS
 from detsan.detection.targets.objects import Floats, Integers
 from detsan.findings import Finding, Location
@@ -36,9 +36,9 @@ class _XmlText:
         try:
             self.root = parse_xml(text)
         except InvalidXmlError:
-            self.root = Element("")
+            self.root = XmlElement("")
 
-    def set(self, element: Element, value: object) -> Splice:
+    def set(self, element: XmlElement, value: object) -> Splice:
         """Replace an element's value, keeping the whitespace around it."""
         start, inner_start, inner_end, end = self._offsets(element)
         inner, written = self._text[inner_start:inner_end], escape(str(value))
@@ -47,7 +47,7 @@ class _XmlText:
         opening = f"<{element.tag}>" if end == inner_start else self._text[start:inner_start]
         return Splice(self.file, start, end, f"{opening}{written}</{element.tag}>")
 
-    def delete(self, element: Element) -> Splice:
+    def delete(self, element: XmlElement) -> Splice:
         """Remove an element, and its lines too if nothing else is on them."""
         start, _, _, end = self._offsets(element)
         line_start, line_end = self._text.rfind("\n", 0, start) + 1, self._text.find("\n", end) + 1
@@ -56,7 +56,7 @@ class _XmlText:
             return Splice(self.file, line_start, line_end)
         return Splice(self.file, start, end)
 
-    def _offsets(self, element: Element) -> list[int]:
+    def _offsets(self, element: XmlElement) -> list[int]:
         """Return an element's four offsets in characters."""
         in_bytes = element.start, element.inner_start, element.inner_end, element.end
         return [len(self._data[:offset].decode()) for offset in in_bytes]
@@ -122,7 +122,7 @@ class VocEditor(Editor):
     def _xml(self, file: str) -> _XmlText:
         return _XmlText(file, self.copy.text(file))
 
-    def _object(self, row: int) -> tuple[_XmlText, Element | None]:
+    def _object(self, row: int) -> tuple[_XmlText, XmlElement | None]:
         xml = self._xml(self.file_of(row))
         entries = dict(enumerate(xml.root.walk("object")))
         return xml, entries.get(int(self.dataset.objects.position[row]))
@@ -144,7 +144,7 @@ class VocEditor(Editor):
         return masks
 
 
-def _with_decimal_points(xml: _XmlText, entry: Element) -> list[Edit]:
+def _with_decimal_points(xml: _XmlText, entry: XmlElement) -> list[Edit]:
     return [
         xml.set(corner, corner.value().replace(",", "."))
         for tag in CORNERS

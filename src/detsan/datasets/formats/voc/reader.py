@@ -5,7 +5,7 @@ from os.path import splitext
 
 from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, folded, folder_of, joined, name_of, stem_of
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import (
     in_fitting_folders,
     in_same_folders,
@@ -20,7 +20,7 @@ from detsan.datasets.formats.reading.parsed_images import (
 )
 from detsan.datasets.formats.reading.shapes import Shape
 from detsan.datasets.formats.reading.split_lists import assign_splits
-from detsan.datasets.formats.reading.xml_tree import Element, InvalidXmlError, parse_xml
+from detsan.datasets.formats.reading.xml_tree import InvalidXmlError, XmlElement, parse_xml
 from detsan.datasets.limits import MAX_XML_BYTES
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
@@ -36,9 +36,9 @@ def find_annotations(listing: Listing) -> list[str]:
     return in_fitting_folders(listing, ".xml", _ROOT_TAG.search)
 
 
-def read_voc(source: Source) -> Dataset:
-    listing, builder = source.listing, Builder(source.listing.root)
-    files = {file: parsed for file in source.files if (parsed := _parse_file(builder, file))}
+def read_voc(request: ReadRequest) -> Dataset:
+    listing, builder = request.listing, Builder(request.listing.root)
+    files = {file: parsed for file in request.files if (parsed := _parse_file(builder, file))}
     pairs = _pair_with_images(listing, {file: parsed.image for file, parsed in files.items()})
     classes = number_classes(entry for parsed in files.values() for entry in parsed.objects)
     filler = TableFiller(builder, _TRAITS, classes, has_masks=False)
@@ -72,7 +72,7 @@ def _pair_with_images(listing: Listing, written: dict[str, str]) -> dict[str, st
 
 
 def _without_namesakes(pairs: dict[str, str], written: dict[str, str]) -> dict[str, str]:
-    """If a.xml names a.tif, it does not also describe the a.png next to it."""
+    """Remove the pair of a.png and a.xml, if a.xml names an a.tif that exists."""
 
     def is_named(image: str, file: str) -> bool:
         return folded(written[file]).endswith(folded(splitext(image)[1]))
@@ -102,7 +102,7 @@ def _parse_file(builder: Builder, file: str) -> ParsedImage | None:
     return parsed
 
 
-def _add_object(parsed: ParsedImage, element: Element, place: Place) -> None:
+def _add_object(parsed: ParsedImage, element: XmlElement, place: Place) -> None:
     if not (name := element.value("name")):
         raise InvalidRecordError("missing-name", "an object has no <name>")
     if element.find("bndbox") is None:
@@ -114,7 +114,7 @@ def _add_object(parsed: ParsedImage, element: Element, place: Place) -> None:
     parsed.add(name, Shape(box), place, difficult=difficult)
 
 
-def _corner(element: Element, tag: str) -> float:
+def _corner(element: XmlElement, tag: str) -> float:
     if not (written := element.value("bndbox", tag)):
         raise InvalidRecordError(f"missing-{tag}", f"a box has no <{tag}>")
     try:

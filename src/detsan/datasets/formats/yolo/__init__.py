@@ -1,1 +1,1 @@
-"""Reads YOLO and Darknet: one text file per image, with one box or polygon per line."""
+"""YOLO and Darknet: one text file per image, with one box or polygon per line."""

@@ -31,6 +31,8 @@ NO_DATASET = "does not describe a dataset: it has no train, val or names"
 
 @dataclass(frozen=True)
 class YoloConfig:
+    """The settings of a data.yaml or a .data file. It is empty for a dataset that has neither."""
+
     path: Path | None = None
     base: str = ""  # data.yaml's `path`
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders or lists, as written

@@ -41,7 +41,7 @@ def eight_bit_replacement(source: Path) -> Replacement | None:
 
 
 def _fits_png(image: Image.Image) -> bool:
-    """Pillow would save only one frame of an animation, and 8 bits of a PPM file's 16."""
+    """Return whether a PNG keeps every value. It would lose frames, floats or a PPM's 16 bits."""
     decoders = [tile[0] for tile in getattr(image, "tile", ())]  # "raw" if no value is rescaled
     is_scaled = image.mode == "RGB" and any(name.startswith("ppm") for name in decoders)
     return not (is_scaled or image.mode == "F" or getattr(image, "is_animated", False))

@@ -19,7 +19,7 @@ from detsan.datasets.folders import (
     stem_of,
     walk,
 )
-from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, Record, Source
+from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest, Record
 from detsan.datasets.formats.reading.pairing import (
     ANNOTATION_FOLDER,
     FILES_TO_SNIFF,
@@ -57,14 +57,14 @@ def find_files(listing: Listing) -> list[str]:
     return find_configs(listing) or _find_labels(listing)
 
 
-def read_folder(source: Source) -> Dataset:
-    folder = source.listing.root
-    configs = [file for file in source.files if file.lower().endswith(SUFFIXES)]
+def read_folder(request: ReadRequest) -> Dataset:
+    folder = request.listing.root
+    configs = [file for file in request.files if file.lower().endswith(SUFFIXES)]
     if len(configs) > 1:
         raise DetsanError(
             f"{folder} holds {' and '.join(configs)}. Give the path of the one to read."
         )
-    return _read(source.listing, read_config(folder / configs[0]) if configs else YoloConfig())
+    return _read(request.listing, read_config(folder / configs[0]) if configs else YoloConfig())
 
 
 def read_from_config(path: Path) -> Dataset:
@@ -236,7 +236,7 @@ def _report_orphans(
 ) -> None:
     """Report label files with no image, in the dataset's folders or the matching label folders."""
     keys = set(map(folder_key, folders))
-    # A second file for one image is passed over, and reported as that.
+    # A second file for one image is not read, and `annotation-unread` reports it.
     images = {_place_of(image.file) for image in builder.images}
     unread = {_place_of(file): file for file in listing.with_suffix(*OTHER_IMAGE_SUFFIXES)}
     for file in unpaired:

@@ -58,7 +58,7 @@ def parse_row(line: str, keypoints: bool) -> LabelRow:
 
 
 def _has_keypoints(values: list[float]) -> bool:
-    """Whether a box is followed by x, y and visibility. No polygon in 0..1 has a 2."""
+    """Return whether a box is followed by x, y and visibility. No polygon in 0..1 has a 2."""
     visibilities = set(values[6::3])
     return len(values) % 3 == 1 and 2 in visibilities and visibilities <= {0, 1, 2}
 

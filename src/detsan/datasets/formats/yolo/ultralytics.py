@@ -33,19 +33,19 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml accepts more 
 
 
 def label_path(image: str) -> str:
-    """Return the only place where it looks for an image's labels. Paths use forward slashes."""
+    """Return the only place where Ultralytics looks for an image's labels, with forward slashes."""
     moved = "/labels/".join(f"/{image}".rsplit("/images/", 1))[1:]
     return moved.rpartition(".")[0] + ".txt"
 
 
 def has_image_format(path: Path) -> bool:
-    """Return whether it accepts the format of a readable image, whatever the file's name."""
+    """Return whether Ultralytics accepts a readable image's format, whatever the file's name."""
     with open(path, "rb") as file:
         return bool(_SIGNATURES.match(file.read(8)))
 
 
 def why_skipped(path: Path) -> str:
-    """Say why it skips a readable image because of its name or format. Return "" if it does not."""
+    """Say why Ultralytics skips a readable image for its name or format, or return ""."""
     if not path.name.lower().endswith(_SUFFIXES):
         return f"Ultralytics does not list {path.name}, because of its suffix"
     if not has_image_format(path):
@@ -54,7 +54,7 @@ def why_skipped(path: Path) -> str:
 
 
 def why_undecodable(path: Path) -> str:
-    """Say why it cannot load a readable TIFF. Return "" if it can, or for any other file."""
+    """Say why Ultralytics cannot load a readable TIFF. Return "" for any other file."""
     if path.suffix.lower() not in (".tif", ".tiff"):
         return ""
     try:
@@ -101,7 +101,7 @@ def _check_spaces(content: str) -> Iterator[Finding]:
         except yaml.YAMLError:
             is_refused = True
     if is_refused:
-        message = "tabs or no-break spaces stand where YAML needs spaces"
+        message = "there are tabs or no-break spaces where YAML needs spaces"
         yield _finding("not-spaces", "", message, "Replace them with ordinary spaces.")
 
 
@@ -164,7 +164,7 @@ def _has_value(setting: Any) -> bool:
 
 
 def _check_base(file: Path, base: str) -> Iterator[Finding]:
-    """Ultralytics takes a relative `path` from its working folder, or from its `datasets_dir`."""
+    """Report a relative `path`: Ultralytics starts it at its working folder or `datasets_dir`."""
     is_its_name = name_of(base.rstrip("/")) == file.resolve().parent.name
     if not (is_its_name or os.path.isabs(base) or ":" in base):
         message = f"Ultralytics takes `path: {base}` from its working folder, not from {file.name}"
@@ -300,7 +300,7 @@ def _is_same_text(root: str, folder: str, real: str) -> bool:
 
 
 def _is_same_file(one: str, other: str) -> bool:
-    """Links and file systems that ignore case give one file several names."""
+    """Return whether two names are one file, through a link or because case is ignored."""
     try:
         return os.path.samefile(one, other)
     except OSError:

@@ -15,8 +15,7 @@ from detsan.datasets.formats.editing.output import ConvertedCopy
 from detsan.datasets.formats.yolo.images import eight_bit_replacement, exact_replacement
 from detsan.datasets.formats.yolo.rows import are_refused, clip_polygon, format_number
 from detsan.datasets.pixels import UnreadableImageError, read_pixels
-from detsan.datasets.run_lengths import Rle
-from detsan.datasets.segmentation import box_outline, is_drawable, load_masks
+from detsan.datasets.segmentation import Rle, box_outline, is_drawable, load_masks
 from detsan.datasets.splits import UNSPLIT
 from detsan.detection.boxes import from_xyxy
 from detsan.detection.targets.objects import Flags, Floats
