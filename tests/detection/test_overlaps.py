@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from detsan.detection.targets import overlaps
-from detsan.detection.targets.overlaps import iou, overlapping_pairs
+from detsan.detection.boxes import iou, overlapping_pairs
 
 ODD_BOXES = [[np.nan, 0, 9, 9], [0, 0, np.inf, 9], [9, 9, 0, 0], [-1e308, -1e308, 1e308, 1e308]]
 
@@ -17,7 +16,7 @@ def boxes_of_any_shape(rng, count):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("min_iou", [0.1, 0.5])
 def test_it_finds_every_pair(min_iou, monkeypatch):
-    monkeypatch.setattr(overlaps, "_PAIRS_AT_ONCE", 16)
+    monkeypatch.setattr("detsan.detection.boxes._PAIRS_AT_ONCE", 16)
     rng = np.random.default_rng(0)
     first, second = boxes_of_any_shape(rng, 700), boxes_of_any_shape(rng, 500)
     is_crowd = rng.random(len(second)) < 0.02
@@ -38,7 +37,7 @@ def test_few_pairs_are_compared(side, monkeypatch):
         compared.append(len(first) * len(second))
         return iou(first, second, is_crowd)
 
-    monkeypatch.setattr(overlaps, "iou", counting)
+    monkeypatch.setattr("detsan.detection.boxes.iou", counting)
     near = 10.0 * np.indices((100, 100)).reshape(2, -1).T
     pieces = overlapping_pairs(np.hstack([near, near + side]), np.hstack([near, near + 8]), 0.1)
     assert sum(len(rows) for rows, _, _ in pieces) == (10_000 if side == 8 else 0)

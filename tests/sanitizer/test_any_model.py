@@ -13,10 +13,11 @@ from scripts import indices, only, watch
 from torch import nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision.ops import box_convert
 
 import detsan
+from detsan.detection.boxes import FORMAT_NAMES
 
 pytestmark = pytest.mark.usefixtures("_both_modes")
 SIDE, CLASSES, GRID = 64, 3, 8
@@ -624,7 +625,7 @@ def assign_one_by_one(output, targets):
     ("change", "rule", "words"),
     [
         (add_class, "label-out-of-range", "class 3, and the model has 3 classes"),
-        (centre_on_edge, "box-center-on-edge", "a centre at x = {} falls in cell 8 of 8"),
+        (centre_on_edge, "box-center-on-edge", "a center at x = {} falls in cell 8 of 8"),
     ],
 )
 def test_a_bad_index_is_named_after_its_defect(name, loss, change, rule, words):
@@ -699,3 +700,56 @@ def test_a_setting_that_is_not_valid(setting):
     state(setting)
     with pytest.raises(detsan.DetsanError, match=setting.split()[0]):
         run(FORMS["dicts"])
+
+
+# `check` and `run` on the same Dataset
+
+
+class Scenes(Dataset):
+    def __init__(self, form, is_faulty):
+        self.items = samples(form, length=32)
+        if is_faulty:
+            self.items[4] = samples(form, invert, at=(4,))[4]
+            self.items[9][1][0, 1] = math.nan
+            self.items[13][2][0] = CLASSES + 2
+            self.items[19][1].mul_(SIDE if form.relative else 1 / SIDE)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("is_stated", [False, True])
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("box_format", ["xyxy", "xywh", "cxcywh"])
+def test_check_and_run_agree_in_every_convention(box_format, relative, is_stated, is_faulty):
+    form = Form(dicts, box_format, relative)
+    dataset = Scenes(form, is_faulty)
+    stated = box_format if is_stated else None
+    checked = detsan.check(dataset, box_format=stated, num_classes=CLASSES, draws=1)
+    state(f'box-format = "{box_format}"' if is_stated else "")
+    with detsan.sanitize(bundles=False) as ran:
+        train(loader(form, dataset, 4))
+
+    faults = {
+        "box-degenerate": [4],
+        "box-not-finite": [9],
+        "label-out-of-range": [13],
+        "box-units": [19],
+    }
+    for report in (checked, ran):
+        found = {finding.rule: indices(finding) for finding in report.findings}
+        assert found == (faults if is_faulty else {})
+    (assumed,) = checked.summary["assumed"]
+    assert ran.summary["assumed"] == [f"Net has {assumed} and 3 classes"]
+    assert assumed.startswith(f"boxes as {FORMAT_NAMES[box_format]}")
+    assert assumed.endswith("0..1" if relative else "pixels")
+
+
+@pytest.mark.parametrize("place", ["loader", "model", "criterion"])
+def test_a_fault_is_found_in_a_step_that_is_not_sampled(place):
+    findings = run(FORMS["dicts"], place, invert, at=(140,), length=144)
+    assert indices(only(findings, "box-degenerate", "warning")) == [140]

@@ -134,8 +134,19 @@ def test_a_wrong_format_is_one_finding():
     def as_sizes(image, target):
         return image, {"boxes": box_convert(target["boxes"], "xyxy", "xywh")}
 
-    only(detsan.check(Mapped(as_sizes, 17)).findings, "box-format")
+    only(detsan.check(Mapped(as_sizes, 17), box_format="xyxy").findings, "box-format")
     assert not detsan.check(Mapped(as_sizes, 17), box_format="xywh").findings
+
+
+def test_a_format_that_the_model_or_the_sample_states_is_not_inferred():
+    def as_sizes(image, target):
+        return image, target | {"boxes": box_convert(target["boxes"], "xyxy", "xywh")}
+
+    def mislabeled(image, target):
+        return as_tv(*as_sizes(image, target))
+
+    only(detsan.check(Mapped(as_sizes), model=kit.faster_rcnn(), draws=1).findings, "box-format")
+    only(detsan.check(Mapped(mislabeled), draws=1).findings, "box-format")
 
 
 def test_a_sample_that_raises_hides_no_other_even_in_workers():

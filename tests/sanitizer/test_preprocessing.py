@@ -1,6 +1,7 @@
-"""Evaluation images that are prepared otherwise than the training images."""
+"""Evaluation images that are prepared differently from the training images."""
 
 import copy
+import queue
 
 import kit
 import pytest
@@ -97,7 +98,7 @@ FAULTS = {
     "squashed-later": ([letterbox], [resize(128, 128)], "evaluation images are squashed"),
     "smaller": ([], [resize(48, 64)], "0.5 times the scale"),
 }
-SOUND = {
+VALID = {
     "bgr": ([bgr, jitter, standardize], [bgr, standardize]),
     "any-order": ([pixels(lambda x: x[torch.randperm(3)])], [bgr]),
     "gray": ([standardize], [gray, standardize]),
@@ -121,9 +122,9 @@ def test_the_transform_is_named(name, evaluate):
 
 
 @pytest.mark.parametrize("evaluate", [validate, predict])
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", VALID)
 def test_deliberate_differences(name, evaluate):
-    training, evaluation = SOUND[name]
+    training, evaluation = VALID[name]
     assert watch(lambda: evaluate(train(network(), *training), *evaluation)) == []
 
 
@@ -135,19 +136,39 @@ def test_the_figures_of_one_predicted_image():
 
 
 def test_made_up_inputs():
-    def warm_up(model):
-        old = Prepared(to_bytes)[0][0][None]
-        model(torch.empty(old.shape).copy_(old))  # as if it had got that image's memory
-
     def run():
         model = train(network())
         next(iter(kit.loader(kit.Blocks())))
         with torch.no_grad():
             for make in (torch.zeros, torch.ones, torch.rand, torch.randn):
                 model(make(8, 3, 256, 256) * 255)
-            warm_up(model)
 
     assert watch(run) == []
+
+
+def test_a_warm_up_on_old_memory_is_only_a_note_and_hides_no_later_fault():
+    @torch.no_grad()
+    def warm_up(model):
+        old = Prepared(to_bytes)[0][0][None]
+        model(torch.empty(old.shape).copy_(old))  # as if it had got that image's memory
+        return model
+
+    assert "torch.empty" in only(watch(lambda: warm_up(train(network()))), RULE, "note").notes[-1]
+    later = only(watch(lambda: validate(warm_up(train(network())), bgr)), RULE, "warning")
+    assert "reverse order" in later.message
+
+
+@pytest.mark.parametrize(("calls", "severity"), [(1, "note"), (4, "warning")])
+def test_another_function_called_empty_hides_nothing(calls, severity):
+    @torch.no_grad()
+    def serve(model):
+        requests = queue.Queue()
+        for index in range(16, 16 + calls):
+            requests.put(Prepared(to_bytes)[index][0][None])
+        while not requests.empty():
+            model(requests.get())
+
+    only(watch(lambda: serve(train(network()))), RULE, severity)
 
 
 class Deployed(nn.Module):

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from detsan.detection.adapters.dicts import named_fields
-from detsan.detection.targets import BoxConvention, BoxFormat, Classes
+from detsan.detection.adapters import DetectionBatch
+from detsan.detection.adapters.lists import named_fields
+from detsan.detection.arrays import to_numpy
+from detsan.detection.boxes import BOX_FORMATS, BoxConvention, BoxFormat
+from detsan.detection.targets import Classes
 from detsan.detection.targets.batch import NumpyArrays, check_batch
-from detsan.detection.targets.contract import Contract
-from detsan.detection.targets.conversion import are_mostly_relative, target_to_numpy, to_numpy
+from detsan.detection.targets.layout import target_to_numpy
+from detsan.detection.targets.objects import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
 from detsan.findings.wording import require_choice
@@ -34,13 +37,13 @@ def check_targets(
         box_format: "xyxy", "xywh" or "cxcywh".
         num_classes: Labels must be from 0 to `num_classes` - 1.
         relative: Whether boxes run from 0 to 1 and not in pixels. By default they are in pixels,
-            but for "cxcywh", which is common in both units, the majority of the values decides.
+            but for "cxcywh", which is common in both units, the majority of the boxes decides.
         background: Whether label 0 is the background, which no object may have.
         image_max: The pixel value of white in float images, or None to accept any.
 
     In a finding's `samples`, each `index` is the position of a faulty image in the batch.
     """
-    require_choice("box_format", box_format, get_args(BoxFormat))
+    require_choice("box_format", box_format, BOX_FORMATS)
     if isinstance(targets, Mapping):
         raise DetsanError("targets must be a list with one dict per image, not a single dict")
     pixels = [to_numpy(image) for image in images]
@@ -48,7 +51,7 @@ def check_targets(
         raise DetsanError("images must be a list of images, or a stack of shape (B, C, H, W)")
     arrays = [target_to_numpy(_with_our_names(target)) for target in targets]
     if relative is None:
-        relative = box_format == "cxcywh" and are_mostly_relative(arrays)
+        relative = box_format == "cxcywh" and DetectionBatch((), arrays).inference().is_relative
     contract = Contract(
         BoxConvention(box_format, relative), Classes(num_classes, background), image_max=image_max
     )

@@ -63,6 +63,13 @@ def image_sizes(images: Sequence[Any]) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
+class ImageShape:
+    """Stands in for an image of which only the shape is needed."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Normalization:
     """The model's values are (color - mean) / std, with colors in 0..1."""
 

@@ -5,6 +5,6 @@ by shapes, keys and class names, and import neither torch nor the frameworks.
 """
 
 from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.adapters.search import adapter_for, parse_batch, parse_sample
+from detsan.detection.adapters.search import adapter_for, parse_batch, parse_call, parse_sample
 
-__all__ = ["Adapter", "DetectionBatch", "adapter_for", "parse_batch", "parse_sample"]
+__all__ = ["Adapter", "DetectionBatch", "adapter_for", "parse_batch", "parse_call", "parse_sample"]

@@ -10,16 +10,16 @@ _CLASS_HEAD = re.compile(r"cls|class", re.IGNORECASE)
 
 
 def stated_class_count(model: Any) -> int | None:
-    """The model's own count, or else the largest among its heads: an RPN states only 1."""
-    if own := _count_of(model):
-        return own
+    """Return the model's count, or else the largest among its heads: an RPN states only 1."""
+    if count := _count_of(model):
+        return count
     parts = model.named_modules() if hasattr(model, "named_modules") else ()
     counts = (_count_of(part) for name, part in parts if not _OTHER_TASKS.search(name))
     return max(counts, default=0) or None
 
 
 def class_head_width(model: Any) -> int | None:
-    """The outputs of the widest head that is named after classes. Each anchor may have its own."""
+    """Return the outputs of the widest head named after classes. Each anchor may have its own."""
     last_layers = {}
     for name, part in model.named_modules():
         width = getattr(part, "out_features", None) or getattr(part, "out_channels", None)

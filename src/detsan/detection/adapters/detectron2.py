@@ -3,21 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.adapters.parts import is_list_of, library_of, target_of
-from detsan.detection.adapters.rotated import without_angles
-from detsan.detection.targets import BoxConvention
+from detsan.detection.adapters.adapter import (
+    Adapter,
+    DetectionBatch,
+    library_of,
+    rotated_batch,
+    target_of,
+)
+from detsan.detection.arrays import is_list_of
+from detsan.detection.boxes import BoxConvention
+from detsan.detection.images import is_record
 
 
 class Detectron2Adapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
-        if not (is_list_of(part, Mapping) and all(map(_is_record, part))):
+        if not (is_list_of(part, Mapping) and all(map(_has_objects, part))):
             return None
         images, targets = [r["image"] for r in part], [_target(r["instances"]) for r in part]
         if targets[0]["boxes"].shape[-1] == 5:
-            habit = BoxConvention("cxcywh")
-            return DetectionBatch(images, targets, habit=habit, unpack=without_angles)
-        return DetectionBatch(images, targets, habit=BoxConvention("xyxy"))
+            return rotated_batch(targets, images)
+        return DetectionBatch(images, targets, default_convention=BoxConvention("xyxy"))
 
     def knows(self, module: Any) -> bool:
         kind: type = type(module)
@@ -27,18 +32,13 @@ class Detectron2Adapter(Adapter):
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> DetectionBatch | None:
         batch = self.parse(args[0] if args else kwargs.get("batched_inputs"))
-        if batch is None or batch.habit is None:
+        if batch is None or batch.default_convention is None:
             return None
         count = getattr(getattr(module, "roi_heads", module), "num_classes", None)
-        return batch.declare(batch.habit.format, num_classes=count)
+        return batch.declare(batch.default_convention.format, num_classes=count)
 
 
-def is_record(item: Any) -> bool:
-    """Whether it is one image as a dict, with or without its objects."""
-    return isinstance(item, dict) and len(getattr(item.get("image"), "shape", ())) == 3
-
-
-def _is_record(item: Mapping[Any, Any]) -> bool:
+def _has_objects(item: Mapping[Any, Any]) -> bool:
     return is_record(item) and _tensor(item.get("instances"), "gt_boxes") is not None
 
 
@@ -54,3 +54,9 @@ def _target(instances: Any) -> dict[str, Any]:
 
 def _tensor(instances: Any, name: str) -> Any:
     return getattr(getattr(instances, name, None), "tensor", None)
+
+
+# TEMPORARY: old import paths
+# isort: off
+
+__all__ = ["is_record"]

@@ -1,27 +1,24 @@
 """The DETR family: Transformers' models, and a separate criterion that gets outputs and targets."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.adapters.dicts import DictListAdapter
-from detsan.detection.adapters.parts import is_array, is_list_of, library_of
-from detsan.detection.targets import BoxConvention
-
-_CONVENTION = BoxConvention("cxcywh", relative=True)
+from detsan.detection.adapters.adapter import RELATIVE_CENTERS, Adapter, DetectionBatch, library_of
+from detsan.detection.adapters.lists import DictListAdapter
+from detsan.detection.arrays import is_array, is_list_of
 
 
 class DetrAdapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
-        if not (
-            is_list_of(part, Mapping) and ("class_labels" in part[0] or "orig_size" in part[0])
-        ):
+        if not (is_list_of(part, Mapping) and part[0].keys() & {"class_labels", "orig_size"}):
             return None
         batch = DictListAdapter().parse(part)
-        return replace(batch, habit=_CONVENTION) if batch and batch.habit is None else None
+        if batch is None or batch.default_convention:
+            return None
+        return replace(batch, default_convention=RELATIVE_CENTERS)
 
     def knows(self, module: Any) -> bool:
         kind: type = type(module)
@@ -45,3 +42,24 @@ class DetrAdapter(Adapter):
 @cache
 def _parameters(kind: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+def with_predictions(batch: DetectionBatch, parts: Sequence[Any]) -> DetectionBatch:
+    """Return the batch with what the predictions among a call's `parts` say about its targets."""
+    for outputs in (part for part in parts if isinstance(part, Mapping)):
+        if "pred_boxes" in outputs and "pred_logits" in outputs:  # the DETR family
+            return replace(
+                batch,
+                default_convention=RELATIVE_CENTERS,
+                predictions=outputs["pred_boxes"],
+                num_classes=getattr(outputs["pred_logits"], "shape", (None,))[-1],
+            )
+        if any("box" in str(key) and _are_sigmoid_boxes(value) for key, value in outputs.items()):
+            return replace(batch, if_in_pixels="warning")
+    # With no name, they may be offsets within a cell, to which the criterion converts the targets.
+    return replace(batch, if_in_pixels="note") if any(map(_are_sigmoid_boxes, parts)) else batch
+
+
+def _are_sigmoid_boxes(value: Any) -> bool:
+    is_sigmoid = type(getattr(value, "grad_fn", None)).__name__.startswith("Sigmoid")
+    return is_sigmoid and len(value.shape) == 3 and value.shape[2] == 4

@@ -4,23 +4,32 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.adapters.parts import is_array, is_list_of, library_of, target_of
-from detsan.detection.adapters.rotated import without_angles
-from detsan.detection.targets import BoxConvention
+from detsan.detection.adapters.adapter import (
+    Adapter,
+    DetectionBatch,
+    library_of,
+    rotated_batch,
+    target_of,
+)
+from detsan.detection.arrays import is_array, is_list_of
+from detsan.detection.boxes import BoxConvention
 
 
 class MMDetectionAdapter(Adapter):
     def parse(self, part: Any) -> DetectionBatch | None:
-        if is_list_of(part, Mapping):  # samples, not yet collated
+        if is_list_of(part, Mapping) and "data_samples" in part[0]:  # samples, not yet collated
             part = [sample.get("data_samples") for sample in part]
         if not (is_list_of(part, object) and all(map(_is_data_sample, part))):
             return None
         targets = [_target(sample.gt_instances) for sample in part]
         widths = {target["boxes"].shape[-1] for target in targets}
         if widths == {5}:
-            return DetectionBatch((), targets, habit=BoxConvention("cxcywh"), unpack=without_angles)
-        return DetectionBatch((), targets, habit=BoxConvention("xyxy")) if widths == {4} else None
+            return rotated_batch(targets)
+        return (
+            DetectionBatch((), targets, default_convention=BoxConvention("xyxy"))
+            if widths == {4}
+            else None
+        )
 
     def knows(self, module: Any) -> bool:
         kind: type = type(module)
@@ -34,9 +43,9 @@ class MMDetectionAdapter(Adapter):
         if given.get("mode") != "loss" or not is_array(given.get("inputs"), 4):
             return None
         batch = self.parse(given.get("data_samples"))
-        if batch is None or batch.habit is None:
+        if batch is None or batch.default_convention is None:
             return None
-        box_format = batch.habit.format
+        box_format = batch.default_convention.format
         batch = replace(batch, images=list(map(_unpadded, given["inputs"], batch.targets)))
         kind: type = type(module)
         if library_of(kind, "loss") != "mmdet":  # a project's own detector
@@ -58,7 +67,7 @@ def _target(instances: Any) -> dict[str, Any]:
 
 
 def _unpadded(image: Any, target: Mapping[str, Any]) -> Any:
-    """Images are padded to one size, and their masks may not be."""
+    """Crop the image to its masks, which may not have been padded with it."""
     height, width = target["masks"].shape[1:] if "masks" in target else image.shape[1:]
     return image[:, :height, :width]
 

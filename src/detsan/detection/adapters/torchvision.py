@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from detsan.detection.adapters.adapter import Adapter, DetectionBatch
+from detsan.detection.arrays import Floats
 from detsan.detection.targets import Classes
-from detsan.detection.targets.contract import Contract
-from detsan.detection.targets.objects import Floats
+from detsan.detection.targets.objects import Contract
 
 _PIXEL_MEAN = 10  # a mean above this is in 0..255, not in 0..1
 
@@ -44,7 +44,7 @@ def contract_of(model: Any, training: bool) -> Contract:
 
 
 def anchor_sizes(model: Any) -> Floats | None:
-    """(A, 2) widths and heights, for the detectors that match objects to anchors by size."""
+    """Return (A, 2) widths and heights, for the detectors that match objects to anchors by size."""
     if hasattr(model, "center_sampling_radius"):  # FCOS matches by position
         return None
     generator: Any = getattr(getattr(model, "rpn", model), "anchor_generator", None)
@@ -62,7 +62,7 @@ def anchor_sizes(model: Any) -> Floats | None:
 
 
 def resize_factors(model: Any, image_size_hw: Floats) -> list[Floats]:
-    """(M, 2) factors for width and height, once for each size that the model may choose."""
+    """Return (M, 2) factors for width and height, for each size that the model may choose."""
     transform = model.transform
     if getattr(transform, "_skip_resize", False):
         return [np.ones_like(image_size_hw)]
@@ -73,7 +73,7 @@ def resize_factors(model: Any, image_size_hw: Floats) -> list[Floats]:
 
 
 def _classes(model: Any) -> Classes:
-    """The R-CNNs and SSD keep a column for the background; RetinaNet and FCOS do not."""
+    """Read the classes. R-CNNs and SSD have a background column; RetinaNet and FCOS do not."""
     if hasattr(model, "roi_heads"):
         scores = getattr(getattr(model.roi_heads, "box_predictor", None), "cls_score", None)
         return Classes(getattr(scores, "out_features", None), background=True)
@@ -84,14 +84,17 @@ def _classes(model: Any) -> Classes:
 
 
 def _background_label_rows(model: Any, fields: list[str]) -> int | None:
-    """Mask R-CNN and SSD use the labels of an image with no boxes, and FCOS uses their length."""
+    """Return `Contract.background_label_rows`.
+
+    Mask R-CNN and SSD use the labels of an image with no boxes, and FCOS uses their length.
+    """
     if "masks" in fields or hasattr(model, "neg_to_pos_ratio"):
         return None
     return 0 if hasattr(model, "center_sampling_radius") else 1
 
 
 def _image_max(transform: Any) -> float | None:
-    """The value of white. None if the model does not normalize, and so may be given any range."""
+    """Return the value of white. None if the model does not normalize, and so takes any range."""
     mean = [float(value) for value in getattr(transform, "image_mean", None) or ()]
     if not any(mean):
         return None

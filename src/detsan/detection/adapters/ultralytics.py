@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.adapters.parts import is_array, is_list_of, library_of, target_of
-from detsan.detection.adapters.rotated import without_angles
-from detsan.detection.targets import BoxConvention
+from detsan.detection.adapters.adapter import (
+    RELATIVE_CENTERS,
+    Adapter,
+    DetectionBatch,
+    library_of,
+    target_of,
+    without_angles,
+)
+from detsan.detection.arrays import is_array, is_list_of
 from detsan.detection.targets.masks import IdMap
 
-_CONVENTION = BoxConvention("cxcywh", relative=True)
 _METHODS = ("forward", "loss", "init_criterion")  # a subclass with its own may take other targets
 
 
@@ -21,14 +25,16 @@ class UltralyticsAdapter(Adapter):
         if is_list_of(part, Mapping) and all(map(_is_sample, part)):
             targets = [_fields(sample, masks=None) for sample in part]
             unpack = without_angles if _is_rotated(part[0]["bboxes"]) else None
-            return DetectionBatch((), targets, habit=_CONVENTION, unpack=unpack)
+            return DetectionBatch((), targets, default_convention=RELATIVE_CENTERS, unpack=unpack)
         if not (isinstance(part, Mapping) and _has_columns(part) and is_array(part.get("img"), 4)):
             return None
         positions = part.get("batch_idx")
         if not (is_array(positions, 1, 2) and len(part["batch_idx"]) == len(part["bboxes"])):
             return None
         columns = _fields(part, part.get("masks")) | {"image": part["batch_idx"].reshape(-1)}
-        return DetectionBatch(part["img"], [columns], habit=_CONVENTION, unpack=_by_image)
+        return DetectionBatch(
+            part["img"], [columns], default_convention=RELATIVE_CENTERS, unpack=_by_image
+        )
 
     def knows(self, module: Any) -> bool:
         kind: type = type(module)
@@ -88,7 +94,7 @@ def _by_image(batch: DetectionBatch) -> DetectionBatch:
 
 
 def _masks_of(masks: Any, position: int, rows: Any, images: int, objects: int) -> dict[str, Any]:
-    """With `overlap_mask` there is one id map per image, and otherwise one plane per object."""
+    """Return an image's masks: one id map with `overlap_mask`, or else one plane per object."""
     if len(masks) == images != objects:
         return {"masks": IdMap(masks[position], len(rows))}
     if len(masks) == objects != images:

@@ -4,22 +4,20 @@ The rules see only NumPy arrays and per-object summaries. Callers compute the su
 data's own device, and turn each `Defect` into findings that name the samples.
 """
 
-from detsan.detection.targets.defect import Defect
 from detsan.detection.targets.object_rules import check_objects
 from detsan.detection.targets.objects import (
-    BoxConvention,
-    BoxFormat,
     Classes,
+    Defect,
     MaskSummaries,
     Objects,
 )
 
-__all__ = [
-    "BoxConvention",
-    "BoxFormat",
-    "Classes",
-    "Defect",
-    "MaskSummaries",
-    "Objects",
-    "check_objects",
-]
+__all__ = ["Classes", "Defect", "MaskSummaries", "Objects", "check_objects"]
+
+
+# TEMPORARY: old import paths
+# isort: off
+from detsan.detection.boxes import BoxConvention
+from detsan.detection.boxes import BoxFormat
+
+__all__ += ["BoxConvention", "BoxFormat"]

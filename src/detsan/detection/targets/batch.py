@@ -1,53 +1,50 @@
 """Checking a batch of images and targets, as NumPy arrays or as tensors on any device."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detsan.detection.targets.contract import Contract
-from detsan.detection.targets.defect import Defect
+from detsan.detection.arrays import Floats, Integers, dtype_name, is_float
+from detsan.detection.images import channels_first, image_sizes
 from detsan.detection.targets.images import check_image
-from detsan.detection.targets.layout import check_layout, dtype_name, image_size_hw, is_float
+from detsan.detection.targets.layout import check_layout
 from detsan.detection.targets.masks import IdMap, summarize_projections
 from detsan.detection.targets.object_rules import check_objects
-from detsan.detection.targets.objects import Floats, Objects
+from detsan.detection.targets.objects import Contract, Defect, Objects
 from detsan.findings import Finding, counted
 
-Values = dict[str, list[NDArray[Any]]]  # the values read from one sample, by field
+_FIELDS = ("boxes", "labels", "keypoints")
 
 
-class Arrays(Protocol):
-    """The few reductions that run where the data is, so that only summaries are read."""
+class NumpyArrays:
+    """The few operations that run where the data is, so that only summaries are read."""
 
     def value_range(self, array: Any) -> Sequence[Any]:
-        """The lowest and the highest value."""
+        """Return the lowest and the highest value."""
+        return array.min(), array.max()
 
     def project(self, masks: Any) -> Sequence[Any]:
         """Reduce (N, H, W) masks to four arrays.
 
         They are the maximum of each row, the maximum of each column, each mask's minimum, and
         whether each mask has a fractional value. The last two may be left out for unsigned
-        integers. If nothing is returned, the masks' values are not checked.
+        integers.
         """
-
-    def read(self, arrays: list[Any]) -> list[NDArray[Any]]:
-        """All of them as NumPy arrays, in one transfer."""
-
-
-class NumpyArrays:
-    def value_range(self, array: Any) -> Sequence[Any]:
-        return array.min(), array.max()
-
-    def project(self, masks: Any) -> Sequence[Any]:
         if isinstance(masks, IdMap):
             masks = masks.ids == np.arange(1, masks.count + 1)[:, None, None]
         fractional = (masks % 1 != 0).any((1, 2)) if is_float(masks) else np.zeros(len(masks))
         return masks.max(2), masks.max(1), masks.min((1, 2)), fractional
 
+    def join(self, arrays: list[Any]) -> list[Any]:
+        """Return the arrays, or their concatenation if one array is cheaper to handle."""
+        return arrays
+
     def read(self, arrays: list[Any]) -> list[NDArray[Any]]:
+        """Return all of them as NumPy arrays, in one transfer."""
         return [np.asarray(array) for array in arrays]
 
 
@@ -69,75 +66,125 @@ class BatchFindings:
         """Add defects whose rows are those of `objects`."""
         for defect in defects:
             if self.objects and len(defect.rows):
-                positions = sorted(set(self.objects.image[defect.rows].tolist()))
+                positions = self.objects.images_of(defect.rows)
                 self.add(defect.finding(int(defect.rows[0])), positions)
 
 
-class BatchCheck:
-    """The target rules in two stages, so that the caller can choose when to read from a GPU.
+class BatchLayout:
+    """The shapes of a batch's targets, checked, and the arrays that hold its objects.
 
-    The constructor checks keys and shapes. `finish` gets the values of the arrays in `to_read`.
+    It reads no values, so the caller can choose when to read `to_read` from a GPU.
     """
 
     def __init__(
         self,
-        images: Sequence[Any],
-        targets: Sequence[Any] | None,
+        targets: Sequence[Any],
+        sizes_hw: Sequence[tuple[int, int] | None],
         contract: Contract,
-        arrays: Arrays,
-        sizes_hw: Sequence[tuple[int, int] | None] | None = None,
+        arrays: NumpyArrays,
     ) -> None:
-        """With `sizes_hw`, `images` may be empty. A size of None means that it is unknown."""
-        self._contract, self._result = contract, BatchFindings()
-        self._sizes = sizes_hw or [image_size_hw(image, contract) for image in images]
-        self._dtypes = [dtype_name(image) for image in images]
-        self._requests: list[dict[str, Sequence[Any]]] = []
-        if targets is not None and len(targets) != len(self._sizes):
-            self._result.add(_count_mismatch(len(self._sizes), len(targets)), [])
-            return
-        for position, size in enumerate(self._sizes):
-            request = {}
-            if len(images) and 0 not in (image := images[position]).shape:
-                request["image"] = arrays.value_range(image)
-            if targets is not None:
-                findings, fields = check_layout(targets[position], size, contract)
-                for finding in findings:
-                    self._result.add(finding, [position])
-                request |= _request_objects(fields, arrays)
-            self._requests.append(request)
-
-    @property
-    def to_read(self) -> list[Any]:
-        return [array for sample in self._requests for group in sample.values() for array in group]
+        """There is one size per target, which is None if it is not known."""
+        self._contract, self._sizes_hw, self._result = contract, sizes_hw, BatchFindings()
+        self._positions: list[int] = []  # of the samples that have objects
+        samples: list[Mapping[str, Any]] = []
+        for position, (target, size_hw) in enumerate(zip(targets, sizes_hw, strict=True)):
+            findings, fields = check_layout(target, size_hw, contract)
+            for finding in findings:
+                self._result.add(finding, [position])
+            if fields and fields["boxes"].shape[0]:
+                self._positions.append(position)
+                samples.append(fields)
+        self.counts: list[int] = [sample["boxes"].shape[0] for sample in samples]
+        self.masks: list[Any] = [sample.get("masks") for sample in samples]
+        self._has_labels = ["labels" in sample for sample in samples]
+        columns = {key: [sample[key] for sample in samples if key in sample] for key in _FIELDS}
+        if not _are_alike(columns["keypoints"], len(samples)):
+            columns["keypoints"] = []
+        groups = [arrays.join(column) if column else [] for column in columns.values()]
+        self._group_sizes = list(map(len, groups))
+        self.to_read: list[Any] = list(chain(*groups))
 
     def gather(self, read: Iterable[NDArray[Any]]) -> BatchFindings:
-        """Check shapes and images, and collect the objects without checking them yet."""
-        result, remaining = self._result, iter(read)
-        values = [
-            {key: [next(remaining) for _ in group] for key, group in sample.items()}
-            for sample in self._requests
-        ]
-        for position, sample in enumerate(values):
-            if "image" in sample:
-                lowest, highest = map(float, sample["image"])
-                if found := check_image(self._dtypes[position], lowest, highest, self._contract):
-                    result.add(found, [position])
-        result.objects = _gather_objects(values, self._sizes, self._contract)
-        return result
+        """Return the findings on shapes, with the objects, which are not checked yet."""
+        boxes, labels, keypoints = _split(read, self._group_sizes)
+        if boxes:
+            self._result.objects = Objects(
+                boxes=np.concatenate(boxes, dtype=np.float64),
+                image=np.array(self._positions).repeat(self.counts),
+                image_size_hw=size_table(self._sizes_hw),
+                convention=self._contract.convention,
+                labels=self._gather_labels(labels),
+                keypoints=np.concatenate(keypoints, dtype=np.float64) if keypoints else None,
+            )
+        return self._result
 
-    def finish(self, read: Iterable[NDArray[Any]]) -> BatchFindings:
-        result = self.gather(read)
-        if result.objects:
-            result.add_defects(check_objects(result.objects, self._contract.classes))
-        return result
+    def _gather_labels(self, read: list[NDArray[Any]]) -> Integers:
+        """Return all labels in one array. A sample without usable ones gets the first class."""
+        labels = np.concatenate(read) if read else np.zeros(0, np.int64)
+        if labels.dtype != np.int64:
+            labels = np.nan_to_num(labels, nan=-1, posinf=-1, neginf=-1).astype(np.int64)
+        if all(self._has_labels):
+            return labels
+        filled = np.full(sum(self.counts), int(self._contract.classes.background))
+        filled[np.repeat(self._has_labels, self.counts)] = labels
+        return filled
+
+
+class MaskProjections:
+    """The masks of a batch, reduced to a few small arrays that are yet to be read."""
+
+    def __init__(self, masks: list[Any], counts: list[int], arrays: NumpyArrays) -> None:
+        """There is one stack of masks, or None, for each image that has objects."""
+        if all(stack is not None for stack in masks) and len(joined := arrays.join(masks)) == 1:
+            masks, counts = joined, [sum(counts)]
+        groups = [() if stack is None else arrays.project(stack) for stack in masks]
+        self._counts, self._group_sizes = counts, list(map(len, groups))
+        self.to_read: list[Any] = list(chain(*groups))
+
+    def added_to(self, objects: Objects, read: Iterable[NDArray[Any]]) -> Objects:
+        if not self.to_read:
+            return objects
+        projections = [group or None for group in _split(read, self._group_sizes)]
+        return replace(objects, masks=summarize_projections(projections, self._counts))
 
 
 def check_batch(
-    images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: Arrays
+    images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: NumpyArrays
 ) -> BatchFindings:
     """Apply every target rule. Values are read once, through `arrays`."""
-    check = BatchCheck(images, targets, contract, arrays)
-    return check.finish(arrays.read(check.to_read))
+    if targets is not None and len(targets) != len(images):
+        return BatchFindings([(_count_mismatch(len(images), len(targets)), [])])
+    images = [image if contract.torchvision else channels_first(image) for image in images]
+    targets, sizes_hw = ((), []) if targets is None else (targets, image_sizes(images))
+    layout = BatchLayout(targets, sizes_hw, contract, arrays)
+    masks = MaskProjections(layout.masks, layout.counts, arrays)
+    ranges = [() if 0 in image.shape else arrays.value_range(image) for image in images]
+    groups = [layout.to_read, masks.to_read, *ranges]
+    fields, projections, *ranges = _split(arrays.read(list(chain(*groups))), map(len, groups))
+    result = layout.gather(fields)
+    for position, (image, ends) in enumerate(zip(images, ranges, strict=True)):
+        if ends and (finding := check_image(dtype_name(image), ends, contract)):
+            result.add(finding, [position])
+    if result.objects:
+        result.objects = masks.added_to(result.objects, projections)
+        result.add_defects(check_objects(result.objects, contract.classes))
+    return result
+
+
+def size_table(sizes_hw: Iterable[Sequence[int] | None]) -> Floats:
+    """Return the sizes as `Objects` holds them, with NaN for those that are not known."""
+    return np.array([size or (np.nan, np.nan) for size in sizes_hw], np.float64).reshape(-1, 2)
+
+
+def _split(values: Iterable[Any], sizes: Iterable[int]) -> list[Any]:
+    remaining = iter(values)
+    return [list(islice(remaining, size)) for size in sizes]
+
+
+def _are_alike(keypoints: list[Any], count: int) -> bool:
+    """Whether all `count` samples have keypoints, in one valid shape."""
+    shapes = {tuple(each.shape[1:]) for each in keypoints}
+    return len(keypoints) == count and len(shapes) == 1 and shapes.pop()[1] in (2, 3)
 
 
 def _count_mismatch(images: int, targets: int) -> Finding:
@@ -147,57 +194,3 @@ def _count_mismatch(images: int, targets: int) -> Finding:
         help="Pass one target dict per image: give the DataLoader "
         "collate_fn=lambda batch: tuple(zip(*batch)).",
     )
-
-
-def _request_objects(fields: dict[str, Any], arrays: Arrays) -> dict[str, Sequence[Any]]:
-    if "boxes" not in fields or not fields["boxes"].shape[0]:
-        return {}
-    request = {key: (value,) for key, value in fields.items() if key != "masks"}
-    masks = arrays.project(fields["masks"]) if "masks" in fields else ()
-    return {**request, "masks": masks} if masks else {**request}
-
-
-def _gather_objects(
-    values: list[Values], sizes: Sequence[tuple[int, int] | None], contract: Contract
-) -> Objects | None:
-    held = {position: sample for position, sample in enumerate(values) if "boxes" in sample}
-    if not held:
-        return None
-    samples = list(held.values())
-    counts = [len(sample["boxes"][0]) for sample in samples]
-    masks = None
-    if any("masks" in sample for sample in samples):
-        masks = summarize_projections([sample.get("masks") for sample in samples], counts)
-    return Objects(
-        boxes=np.concatenate([sample["boxes"][0] for sample in samples], dtype=np.float64),
-        image=np.repeat(list(held), counts),
-        image_size_hw=np.array([size or (np.nan, np.nan) for size in sizes], dtype=np.float64),
-        convention=contract.convention,
-        labels=_gather_labels(samples, counts, contract),
-        masks=masks,
-        keypoints=_gather_keypoints(samples),
-    )
-
-
-def _gather_labels(samples: list[Values], counts: list[int], contract: Contract) -> NDArray[Any]:
-    """All labels in one array. A sample without usable labels gets the first valid class."""
-    first = int(contract.classes.background)
-    labels: NDArray[Any] = np.concatenate(
-        [
-            sample["labels"][0] if "labels" in sample else np.full(count, first)
-            for sample, count in zip(samples, counts, strict=True)
-        ]
-    )
-    if labels.dtype != np.int64:
-        labels = np.nan_to_num(labels, nan=-1, posinf=-1, neginf=-1).astype(np.int64)
-    return labels
-
-
-def _gather_keypoints(samples: list[Values]) -> Floats | None:
-    if not all("keypoints" in sample for sample in samples):
-        return None
-    keypoints = [sample["keypoints"][0] for sample in samples]
-    shapes = {each.shape[1:] for each in keypoints}
-    if len(shapes) > 1 or shapes.pop()[1] not in (2, 3):
-        return None
-    return np.concatenate(keypoints, dtype=np.float64)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from detsan.detection.targets.defect import Defect
-from detsan.detection.targets.objects import Flags, Floats, Objects
-from detsan.findings.wording import numbers
+from detsan.detection.arrays import Flags, Floats
+from detsan.detection.boxes import box_sizes
+from detsan.detection.targets.objects import Defect, Objects
 
 # Exporters round, and VOC counts pixels from 1, so boxes often cross the edge by about a pixel.
 _ROUNDING_PX = 2.0
@@ -15,45 +15,41 @@ _FLOAT_NOISE_PX = 0.01
 _MAX_BOXES_FOR_SET = 64  # up to this many boxes, a Python set is faster than NumPy
 
 
-def name_box(objects: Objects, row: int) -> str:
-    return f"box {numbers(objects.boxes[row])}"
-
-
 def not_finite(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     finite = np.isfinite(objects.boxes)
     if not finite.all():
         rows = np.flatnonzero(unexplained & ~finite.all(1))
-        yield Defect("box-not-finite", rows, lambda row: f"{name_box(objects, row)} is not finite")
+        yield Defect("box-not-finite", rows, lambda row: f"{objects.name_box(row)} is not finite")
 
 
 def degenerate(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
-    sizes = objects.corners[:, 2:] - objects.corners[:, :2]
+    sizes = box_sizes(objects.corners)
     rows = np.flatnonzero(unexplained & ((sizes[:, 0] <= 0) | (sizes[:, 1] <= 0)))
 
     def describe(row: int) -> str:
         side = 0 if sizes[row, 0] <= 0 else 1
-        return f"{name_box(objects, row)} has a {('width', 'height')[side]} of {sizes[row, side]:g}"
+        return f"{objects.name_box(row)} has a {('width', 'height')[side]} of {sizes[row, side]:g}"
 
     if len(rows):
         yield Defect("box-degenerate", rows, describe)
 
 
-def centre_on_edge(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
+def center_on_edge(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     if not (objects.convention.relative and objects.convention.format == "cxcywh"):
         return
-    centres = objects.boxes[:, :2]
+    centers = objects.boxes[:, :2]
     touches_image = ((objects.corners[:, :2] < 1) & (objects.corners[:, 2:] > 0)).all(1)
-    rows = np.flatnonzero(unexplained & touches_image & ((centres <= 0) | (centres >= 1)).any(1))
+    rows = np.flatnonzero(unexplained & touches_image & ((centers <= 0) | (centers >= 1)).any(1))
     if len(rows):
         yield Defect(
             "box-center-on-edge",
             rows,
-            lambda row: f"{name_box(objects, row)} has its centre on or past the image's edge",
+            lambda row: f"{objects.name_box(row)} has its center on or past the image's edge",
         )
 
 
 def overshoot(objects: Objects, corners: Floats) -> tuple[Floats, Floats]:
-    """How far each box extends outside its image, and how much rounding allows, in pixels.
+    """Return how far each box extends outside its image, and how much rounding allows, in pixels.
 
     If the image size is unknown, relative boxes are measured in an image of 1,000 x 1,000 pixels.
     Pixel boxes are then checked only against the top and left edges.
@@ -76,9 +72,9 @@ def outside_image(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     def describe(row: int) -> str:
         height, width = objects.image_size_hw[objects.image[row]]
         if np.isnan(width):
-            return f"{name_box(objects, row)} reaches past its image"
+            return f"{objects.name_box(row)} reaches past its image"
         return (
-            f"{name_box(objects, row)} reaches {past[row]:.4g} px "
+            f"{objects.name_box(row)} reaches {past[row]:.4g} px "
             f"past its {width:g} x {height:g} image"
         )
 
@@ -96,7 +92,7 @@ def outside_image(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
 
 
 def duplicates(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
-    """Each later copy of an object: the same image, label and box, and the same mask extent."""
+    """Find each later copy of an object: the same image, label, box and mask extent."""
     count = len(objects.boxes)
     if count <= _MAX_BOXES_FOR_SET and len(set(map(tuple, objects.boxes.tolist()))) == count:
         return
@@ -118,4 +114,4 @@ def duplicates(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         columns.append(np.nan_to_num(objects.masks.extent_xyxy[tied_rows]))
     _, firsts = np.unique(np.column_stack(columns), axis=0, return_index=True)
     if len(rows := np.delete(tied_rows, firsts)):
-        yield Defect("box-duplicate", rows, lambda row: f"{name_box(objects, row)} appears twice")
+        yield Defect("box-duplicate", rows, lambda row: f"{objects.name_box(row)} appears twice")

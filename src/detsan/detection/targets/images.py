@@ -1,24 +1,26 @@
 """The rule for an image's pixel values."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from detsan.detection.targets.contract import Contract
-from detsan.detection.targets.objects import Floats
+from detsan.detection.arrays import Floats
+from detsan.detection.images import IMAGENET, SYMMETRIC
+from detsan.detection.targets.objects import Contract
 from detsan.findings import Finding
 
-IMAGENET_MEAN = np.array([[0.485], [0.456], [0.406]])
-IMAGENET_STD = np.array([[0.229], [0.224], [0.225]])
-
-# Noise and colour jitter push values a little out of range, and do no harm.
+# Noise and color jitter push values a little out of range, and do no harm.
 _FAR_ABOVE = 8.0
 _FAR_BELOW = -0.9
-_ONE_GREY_LEVEL = 1.001 / 255
+_ONE_GRAY_LEVEL = 1.001 / 255
 _FAR_ABOVE_A_BYTE = 300
 
 
-def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -> Finding | None:
+def check_image(dtype: str, value_range: Iterable[Any], contract: Contract) -> Finding | None:
+    """Check an image's dtype, and its lowest and highest value."""
+    lowest, highest = map(float, value_range)
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         return Finding(
             "image-range",
@@ -31,7 +33,7 @@ def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -
             return None
         return Finding("image-range", f"an image is {dtype}, and the model takes only floats")
     white = contract.image_max
-    if white is None or (lowest >= 0 and _ONE_GREY_LEVEL * white < highest <= white):
+    if white is None or (lowest >= 0 and _ONE_GRAY_LEVEL * white < highest <= white):
         return None
     span = (
         f"an image has values from {lowest:.4g} to {highest:.4g}, where 0 to {white:g} is expected"
@@ -41,22 +43,22 @@ def check_image(dtype: str, lowest: float, highest: float, contract: Contract) -
     if not contract.torchvision:
         return None
     if lowest < _FAR_BELOW * white:
-        remedy = "The model normalises images itself. Remove Normalize from the transforms."
+        remedy = "The model normalizes images itself. Remove Normalize from the transforms."
         return Finding("image-range", span, help=remedy)
-    if lowest >= 0 and 0.5 * _ONE_GREY_LEVEL < highest / white <= _ONE_GREY_LEVEL:
+    if lowest >= 0 and 0.5 * _ONE_GRAY_LEVEL < highest / white <= _ONE_GRAY_LEVEL:
         remedy = "It seems to have been divided by 255 twice. to_tensor already divides by 255."
         return Finding("image-range", span, certainty="likely", help=remedy)
     return None
 
 
 def check_standardized(pixels: Floats) -> Finding | None:
-    """Whether (3, N) values were 255 times too small or too large when they were standardized."""
+    """Report (3, N) values that were 255 times too small or too large when standardized."""
     pixels = pixels[:, pixels.any(0)]  # without the zeros that pad a batch
     if not pixels.size:
         return None
-    for mean, std in ((IMAGENET_MEAN, IMAGENET_STD), (0.5, 0.5)):
+    for mean, std in (IMAGENET.columns, SYMMETRIC.columns):
         given = pixels * std + mean
-        levels = given / _ONE_GREY_LEVEL
+        levels = given / _ONE_GRAY_LEVEL
         if levels.min() > -0.1 and levels.max() < 1.1 and np.ptp(levels, axis=1).min() > 0.25:
             fault = "divided by 255 twice before they were standardized"
             remedy = "Remove one division. ToTensor and Transformers' image processors both divide."

@@ -1,42 +1,39 @@
 """Rules for the keys, shapes and dtypes of one sample. They read no values."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
-from detsan.detection.targets.contract import Contract
+import numpy as np
+
+from detsan.detection.arrays import dtype_name, to_numpy
+from detsan.detection.targets.objects import Contract
 from detsan.findings import Finding, counted
 
 _SHAPES = {"boxes": "(N, 4)", "labels": "(N,)", "masks": "(N, H, W)", "keypoints": "(N, K, 3)"}
-_DIMENSIONS = {"boxes": 2, "labels": 1, "masks": 3, "keypoints": 3}
+_EMPTY_SHAPES = {"boxes": (0, 4), "labels": (0,), "masks": (0, 0, 0), "keypoints": (0, 0, 3)}
 _NOUNS = {"labels": "label", "masks": "mask", "keypoints": "keypoint row"}
 
 
-def dtype_name(array: Any) -> str:
-    return _name_of(array.dtype)
-
-
-@cache
-def _name_of(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def is_float(array: Any) -> bool:
-    return "float" in dtype_name(array)
-
-
-def image_size_hw(image: Any, contract: Contract) -> tuple[int, int]:
-    shape = image.shape
-    channels_last = len(shape) == 3 and shape[2] <= 4 < shape[0] and not contract.torchvision
-    return (shape[0], shape[1]) if channels_last else (shape[-2], shape[-1])
+def target_to_numpy(target: Any) -> Any:
+    """Return the target with its fields as NumPy arrays, as far as they can be converted."""
+    if not isinstance(target, Mapping):
+        return target
+    fields = dict(target)
+    for key in _EMPTY_SHAPES.keys() & fields.keys():
+        # An empty list is valid for any field, so give it that field's shape.
+        is_empty = isinstance(fields[key], list | tuple) and not fields[key]
+        fields[key] = np.zeros(_EMPTY_SHAPES[key]) if is_empty else to_numpy(fields[key])
+    return fields
 
 
 def check_layout(
     target: Any, size_hw: tuple[int, int] | None, contract: Contract
-) -> tuple[list[Finding], dict[str, Any]]:
+) -> tuple[list[Finding], Mapping[str, Any]]:
     """Return the findings, and the fields that are well formed enough to check their values."""
     if not isinstance(target, Mapping):
         return [_malformed(f"a target is a {type(target).__name__}, not a dict")], {}
+    if not contract.torchvision and _is_usual(target, size_hw, contract):
+        return [], target
     findings: list[Finding] = []
     usable: dict[str, Any] = {}
     for key in (*contract.required, *contract.optional):
@@ -44,7 +41,7 @@ def check_layout(
             if key in contract.required:
                 held = ", ".join(map(str, target)) or "nothing"
                 findings.append(_malformed(f'a target has no "{key}"; it holds {held}'))
-        elif key == "labels" and _is_placeholder(target[key], usable.get("boxes"), contract):
+        elif key == "labels" and _are_unread_labels(target[key], usable.get("boxes"), contract):
             continue
         elif problem := _form_problem(key, target[key], contract):
             findings.append(_malformed(problem))
@@ -56,7 +53,25 @@ def check_layout(
     return findings, usable
 
 
-def _is_placeholder(labels: Any, boxes: Any, contract: Contract) -> bool:
+def _is_usual(target: Mapping[str, Any], size_hw: Any, contract: Contract) -> bool:
+    """Whether it has boxes, labels and perhaps masks, in shapes that break no rule below.
+
+    Nearly every target has, and this is much faster to test than the rules.
+    """
+    try:
+        count = target["boxes"].shape[0]
+        return bool(
+            target["boxes"].shape == (count, 4)
+            and target["labels"].shape == (count,)
+            and len(target) == 2 + ("masks" in target)
+            and ("masks" not in target or target["masks"].shape == (count, *(size_hw or ())))
+            and contract.required == ("boxes",)
+        )
+    except (KeyError, AttributeError, IndexError):
+        return False
+
+
+def _are_unread_labels(labels: Any, boxes: Any, contract: Contract) -> bool:
     """Whether these are labels in a table, which the model never reads as there are no boxes."""
     rows = contract.background_label_rows
     if boxes is None or boxes.shape[0] or rows is None or len(getattr(labels, "shape", ())) != 2:
@@ -68,7 +83,7 @@ def _form_problem(key: str, value: Any, contract: Contract) -> str | None:
     if not hasattr(value, "is_cuda" if contract.torchvision else "shape"):
         return f'"{key}" is a {type(value).__name__}, not a tensor'
     shape = tuple(value.shape)
-    if len(shape) != _DIMENSIONS[key] or (key == "boxes" and shape[1] != 4):
+    if len(shape) != len(_EMPTY_SHAPES[key]) or (key == "boxes" and shape[1] != 4):
         return f'"{key}" has shape {shape}, not {_SHAPES[key]}'
     if key == "labels" and contract.torchvision and dtype_name(value) != "int64":
         return f'"labels" is {dtype_name(value)}, not int64'
@@ -112,3 +127,9 @@ def _count_mismatch(boxes: int, key: str, count: int) -> Finding:
 
 def _malformed(message: str) -> Finding:
     return Finding("target-malformed", message)
+
+
+# TEMPORARY: old import paths
+# isort: off
+
+__all__ = ["dtype_name"]

@@ -1,21 +1,15 @@
 """Summaries of each object's mask, and the rules that check them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detsan.detection.targets.boxes import name_box
-from detsan.detection.targets.defect import Defect
-from detsan.detection.targets.objects import (
-    Flags,
-    Floats,
-    MaskSummaries,
-    Objects,
-    extents_from_projections,
-)
+from detsan.detection.arrays import Flags, Floats
+from detsan.detection.boxes import box_sizes
+from detsan.detection.targets.objects import Defect, MaskSummaries, Objects
 from detsan.findings.wording import numbers
 
 # A box that was annotated separately from its mask may be slightly too small, or larger by any
@@ -36,10 +30,21 @@ class IdMap:
         return self.count, *self.ids.shape
 
 
-def summarize_projections(projections: list[Any], counts: list[int]) -> MaskSummaries:
+def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
+    """Return the box around each mask, given which rows (N, H) and columns (N, W) have pixels."""
+    extents = np.zeros((len(rows), 4))
+    if rows.size and columns.size:
+        extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)
+        extents[:, 2] = columns.shape[1] - columns[:, ::-1].argmax(1)
+        extents[:, 3] = rows.shape[1] - rows[:, ::-1].argmax(1)
+        extents *= rows.any(1, keepdims=True)
+    return extents
+
+
+def summarize_projections(projections: Sequence[Any], counts: Sequence[int]) -> MaskSummaries:
     """Build summaries from each image's `Arrays.project` result, or None if it has no masks."""
     forms = {each and tuple(part.shape[1:] for part in each) for each in projections}
-    if len(forms) == 1:  # images of one size need only one pass
+    if len(forms) == 1 and projections[0]:  # images of one size need only one pass
         joined = [np.concatenate(parts) for parts in zip(*projections, strict=True)]
         table = _summary_rows(joined, sum(counts))
     else:
@@ -65,7 +70,7 @@ def empty(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         return
     if len(rows := np.flatnonzero(unexplained & (objects.masks.extent_xyxy[:, 2] == 0))):
         yield Defect(
-            "mask-empty", rows, lambda row: f"the mask of {name_box(objects, row)} has no pixel"
+            "mask-empty", rows, lambda row: f"the mask of {objects.name_box(row)} has no pixel"
         )
 
 
@@ -75,7 +80,7 @@ def outside_box(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
     boxes, extents = objects.pixels_xyxy, objects.masks.extent_xyxy
     near = np.maximum(boxes[:, :2] - _SLACK_PX, extents[:, :2])
     far = np.minimum(boxes[:, 2:] + _SLACK_PX, extents[:, 2:])
-    inside = np.maximum(far - near, 0) / (extents[:, 2:] - extents[:, :2])
+    inside = np.maximum(far - near, 0) / box_sizes(extents)
     if len(rows := np.flatnonzero(unexplained & (inside.prod(1) < _MIN_SHARE_INSIDE))):
         yield Defect(
             "mask-box-mismatch",

@@ -1,15 +1,92 @@
-"""Applying the object rules in order, causes before symptoms."""
+"""The rules for labels and keypoints, and applying all object rules: causes before symptoms."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from detsan.detection.targets import boxes, conventions, keypoints, labels, masks
-from detsan.detection.targets.defect import Defect
-from detsan.detection.targets.objects import Classes, Flags, Objects
-from detsan.findings import RULES
+from detsan.detection.arrays import Flags
+from detsan.detection.boxes import box_sizes
+from detsan.detection.targets import boxes, conventions, masks
+from detsan.detection.targets.objects import Classes, Defect, Objects
+from detsan.findings import RULES, Finding, counted
+from detsan.findings.wording import numbers
+
+_KEYPOINT_MARGIN = 0.5  # of the box's size: limbs often reach past a box that was drawn by hand
 
 _MIN_FAST_PATH_PX = 2
+
+
+def describe_unknown_class(label: int, count: int) -> Finding:
+    return Finding(
+        "label-out-of-range",
+        f"class {label}, and the model has {counted(count, 'class')}",
+        help=f"Classes count from 0, so the last one is {count - 1}. Subtract 1 from labels that "
+        "count from 1, or give the model more classes.",
+    )
+
+
+def _check_labels(objects: Objects, classes: Classes) -> Iterator[Defect]:
+    labels = objects.labels
+    if labels is None:
+        return
+    count = classes.count
+    if not len(labels) or (labels.min() >= classes.background and labels.max() < (count or np.inf)):
+        return
+
+    def describe(row: int) -> str:
+        if count is None:
+            return f"label {labels[row]} is negative"
+        valid = f"{int(classes.background)} to {count - 1}"
+        background = ", and 0 for the background" if classes.background else ""
+        return f"label {labels[row]} is not a class: the labels are {valid}{background}"
+
+    unknown = labels < 0 if count is None else (labels < 0) | (labels >= count)
+    if unknown.any():
+        yield Defect("label-out-of-range", np.flatnonzero(unknown), describe)
+    if classes.background and len(rows := np.flatnonzero(labels == 0)):
+        yield Defect(
+            "label-is-background", rows, lambda _: "an object has label 0, which means background"
+        )
+
+
+def _keypoints_not_finite(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
+    keypoints = objects.keypoints
+    if keypoints is None:
+        return
+    bad = _visible(objects) & ~np.isfinite(keypoints).all(2)
+
+    def describe(row: int) -> str:
+        number = int(bad[row].argmax())
+        return f"keypoint {number} of {objects.name_box(row)} is {numbers(keypoints[row, number])}"
+
+    if len(rows := np.flatnonzero(unexplained & bad.any(1))):
+        yield Defect("keypoint-not-finite", rows, describe)
+
+
+def _keypoints_outside_box(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
+    if objects.keypoints is None:
+        return
+    points, visible = objects.keypoints[..., :2], _visible(objects)
+    near, far = objects.corners[:, None, :2], objects.corners[:, None, 2:]
+    margin = _KEYPOINT_MARGIN * (far - near)
+    inside = ((points >= near - margin) & (points <= far + margin)).all(2)
+    is_apart = (visible.sum(1) >= 2) & ~(visible & inside).any(1)
+
+    def describe(row: int) -> str:
+        first = numbers(points[row, visible[row].argmax()])
+        return f"every keypoint lies far outside {objects.name_box(row)}, the first at {first}"
+
+    if len(rows := np.flatnonzero(unexplained & is_apart)):
+        yield Defect("keypoint-box-mismatch", rows, describe)
+
+
+def _visible(objects: Objects) -> Flags:
+    """Return (N, K) flags. Without a visibility, NaN and values up to 0 mean a missing keypoint."""
+    assert objects.keypoints is not None
+    if objects.keypoints.shape[2] > 2:
+        return objects.keypoints[..., 2] > 0
+    return np.asarray((objects.keypoints > 0).any(2))
+
 
 # Each function takes the objects, and the rows that no earlier rule has explained.
 OBJECT_RULES: dict[str, Callable[[Objects, Flags], Iterator[Defect]]] = {
@@ -17,18 +94,19 @@ OBJECT_RULES: dict[str, Callable[[Objects, Flags], Iterator[Defect]]] = {
     "box-units": conventions.wrong_units,
     "box-format": conventions.wrong_format,
     "box-degenerate": boxes.degenerate,
-    "box-center-on-edge": boxes.centre_on_edge,
+    "box-center-on-edge": boxes.center_on_edge,
     "box-outside-image": boxes.outside_image,
     "mask-empty": masks.empty,
     "mask-box-mismatch": masks.outside_box,
     "box-duplicate": boxes.duplicates,
-    "keypoint-not-finite": keypoints.not_finite,
-    "keypoint-box-mismatch": keypoints.outside_box,
+    "keypoint-not-finite": _keypoints_not_finite,
+    "keypoint-box-mismatch": _keypoints_outside_box,
 }
+_UNSKIPPED_RULES = [rule for n, rule in OBJECT_RULES.items() if not RULES[n].fast_path_may_skip]
 
 
 def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defect]:
-    """Every defect of these objects; a defect's rows are objects.
+    """Return every defect of these objects. A defect's rows are objects.
 
     One cause gives one defect: a box in the wrong format is not also outside its image.
     Conventions are checked over all the rows, so pass one batch or one annotation file at a time.
@@ -36,15 +114,12 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     defects = []
     unexplained = np.ones(len(objects.boxes), dtype=bool)
     with np.errstate(all="ignore"):
-        use_fast_path = _fit_fast_path(objects)
-        for name, rule in OBJECT_RULES.items():
-            if use_fast_path and RULES[name].fast_path_may_skip:
-                continue
+        for rule in _UNSKIPPED_RULES if _fit_fast_path(objects) else OBJECT_RULES.values():
             for defect in list(rule(objects, unexplained)):
                 defects.append(defect)
                 if defect.severity != "note":
                     unexplained[defect.rows] = False
-        defects += labels.check_labels(objects, classes or Classes())
+        defects += _check_labels(objects, classes or Classes())
         defects += masks.not_binary(objects)
     return defects
 
@@ -57,9 +132,8 @@ def _fit_fast_path(objects: Objects) -> bool:
     corners = objects.pixels_xyxy
     if not len(corners) or not corners.min() >= 0:
         return False
-    far = corners[:, 2:]
-    if not (far - corners[:, :2]).min() > _MIN_FAST_PATH_PX:
+    if not box_sizes(corners).min() > _MIN_FAST_PATH_PX:
         return False
-    if not (objects.canvas_xyxy[:, 2:] - far).min() >= 0:
+    if not (objects.canvas_xyxy - corners).min() >= 0:
         return False
     return objects.masks is None or bool(np.abs(corners - objects.masks.extent_xyxy).max() <= 1)

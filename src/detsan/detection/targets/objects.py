@@ -1,17 +1,14 @@
-"""The columns that the rules read: one row per object, for a batch or for a whole dataset."""
+"""What the target rules read and return: objects as columns, a model's contract, and defects."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-import numpy as np
-
-from detsan.detection.arrays import Flags as Flags
-from detsan.detection.arrays import Floats as Floats
-from detsan.detection.arrays import Integers as Integers
-from detsan.detection.boxes import BoxConvention as BoxConvention
-from detsan.detection.boxes import BoxFormat as BoxFormat
-from detsan.detection.boxes import from_xyxy as from_xyxy
-from detsan.detection.boxes import to_xyxy as to_xyxy
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import BoxConvention, to_xyxy
+from detsan.findings import RULES, Certainty, Finding, Severity
+from detsan.findings.wording import numbers
 
 
 @dataclass(frozen=True)
@@ -57,16 +54,69 @@ class Objects:
     def pixels_xyxy(self) -> Floats:
         return self.in_pixels(self.corners)
 
+    def images_of(self, rows: Any) -> list[int]:
+        """Return the images of the objects that `rows` selects, each once and in order."""
+        return sorted(set(self.image[rows].tolist()))
+
+    def name_box(self, row: int) -> str:
+        return f"box {numbers(self.boxes[row])}"
+
     def in_pixels(self, corners: Floats) -> Floats:
         return corners * self.canvas_xyxy if self.convention.relative else corners
 
 
-def extents_from_projections(rows: Flags, columns: Flags) -> Floats:
-    """The box around each mask, given which of its rows (N, H) and columns (N, W) are not empty."""
-    extents = np.zeros((len(rows), 4))
-    if rows.size and columns.size:
-        extents[:, 0], extents[:, 1] = columns.argmax(1), rows.argmax(1)
-        extents[:, 2] = columns.shape[1] - columns[:, ::-1].argmax(1)
-        extents[:, 3] = rows.shape[1] - rows[:, ::-1].argmax(1)
-        extents *= rows.any(1, keepdims=True)
-    return extents
+@dataclass(frozen=True)
+class Contract:
+    """What a model expects of a batch."""
+
+    convention: BoxConvention = field(default_factory=BoxConvention)
+    classes: Classes = field(default_factory=Classes)
+    required: tuple[str, ...] = ("boxes",)  # keys that each target must have
+    optional: tuple[str, ...] = ("labels", "masks", "keypoints")  # checked where present
+    image_max: float | None = 1.0  # the pixel value of white; None if the model takes any range
+    # torchvision takes only tensors of its own dtypes, channels first, and normalizes them itself.
+    torchvision: bool = False
+    # The labels of an image with no boxes may be a table of up to this many rows, such as (0, 1).
+    # None if the model needs the shape (N,) for them too.
+    background_label_rows: int | None = 0
+
+
+@dataclass(frozen=True)
+class Defect:
+    """A rule and the rows that break it. Depending on the rule, rows are objects or images."""
+
+    rule: str
+    rows: Integers
+    describe: Callable[[int], str]  # the message for one row; lazy, as there may be a million
+    severity: Severity | None = None  # in a live run; None means the rule's default
+    certainty: Certainty = "proven"
+    why: str = ""
+    help: str = ""
+
+    def finding(self, row: int, **fields: Any) -> Finding:
+        """Return the finding for one row. The caller adds the place and the sample."""
+        defaults: dict[str, Any] = {
+            "severity": self.severity or RULES[self.rule].severity,
+            "certainty": self.certainty,
+            "why": self.why,
+            "help": self.help,
+        }
+        return Finding(self.rule, self.describe(row), **(defaults | fields))
+
+
+# TEMPORARY: old import paths
+# isort: off
+from detsan.detection.boxes import BoxFormat  # noqa: E402
+from detsan.detection.targets.masks import extents_from_projections  # noqa: E402
+from detsan.detection.boxes import from_xyxy  # noqa: E402
+
+__all__ = [
+    "BoxConvention",
+    "BoxFormat",
+    "Flags",
+    "Floats",
+    "Integers",
+    "extents_from_projections",
+    "from_xyxy",
+    "to_xyxy",
+]

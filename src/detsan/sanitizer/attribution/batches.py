@@ -12,12 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.sanitizer.recording.trees import tensors_in
+from detsan.sanitizer.recording.trees import SMALL, tensors_in
 
 _RECENT = 2
 _MAX_HELD = 1024
@@ -25,16 +27,27 @@ _MAX_HELD = 1024
 
 @dataclass(eq=False)
 class ServedBatch:
+    """A copy of a batch, as its loader served it."""
+
     loader_pass: LoaderPass
     number: int  # counted from the start of its pass over the loader
     keys: Sequence[Any]  # from the sampler, one per sample; None in an iterable dataset
     data: Snapshot
     random: RandomState = field(default_factory=RandomState.now)
     first_tensor: "weakref.ref[Tensor] | None" = None
+    inference: ConventionInference | None = None  # of its loader's boxes
+
+    @property
+    def tree(self) -> Any:
+        """The data. A loader that does not make batches has served a batch of one."""
+        return self.data.tree if self.loader_pass.batched else [self.data.tree]
+
+    def parse(self) -> DetectionBatch | None:
+        """Find the images and the targets in the copy. No values are read."""
+        return parse_batch(self.tree)
 
     def layout(self) -> Layout:
-        tree = self.data.tree
-        return Layout(tree if self.loader_pass.batched else [tree], len(self.keys))
+        return Layout(self.tree, len(self.keys), self.inference)
 
 
 class RecentBatches:
@@ -70,7 +83,7 @@ class RecentBatches:
             batch.data.release()
 
     def sharing_memory(self, tensor: Tensor) -> ServedBatch | None:
-        """The older batch whose first tensor shares memory with `tensor`, if any.
+        """Return the older batch whose first tensor shares memory with `tensor`, if any.
 
         Images are matched by memory because their values are too large to keep.
         """
@@ -83,15 +96,15 @@ class RecentBatches:
     def find(
         self, tensors: list[Tensor], position: int, size: int
     ) -> tuple[ServedBatch, int] | None:
-        """The batch and position of the sample that a model got at `position` of `size`."""
+        """Return the batch and position of the sample that a model got at `position` of `size`."""
         distinctive = [plain(tensor).cpu() for tensor in tensors if _is_distinctive(tensor)]
         best: list[tuple[ServedBatch, int]] = []
         best_score = 0
         for batch in (*reversed(self._recent), *reversed(list(self._held))):
             layout = batch.layout()
             for place in sorted(range(layout.size), key=lambda place: place != position):
-                own = layout.tensors_of(place)
-                score = sum(any(_same(wanted, tensor) for tensor in own) for wanted in distinctive)
+                held = layout.tensors_of(place)
+                score = sum(any(_same(wanted, tensor) for tensor in held) for wanted in distinctive)
                 if score and score == len(distinctive) and place == position:
                     return batch, place
                 if score > best_score:
@@ -128,5 +141,11 @@ def _is_distinctive(tensor: Tensor) -> bool:
 def _same(wanted: Tensor, tensor: Tensor) -> bool:
     if wanted.shape != tensor.shape or tensor.is_meta:
         return False
+    if wanted.numel() > SMALL:  # a few values tell most images apart
+        step = wanted.numel() // 256 | 1
+        if not _same(wanted.flatten()[::step], plain(tensor).flatten()[::step]):
+            return False
     other = plain(tensor).to(wanted)
-    return bool(((wanted == other) | ((wanted != wanted) & (other != other))).all())
+    if wanted.equal(other):
+        return True
+    return bool(((wanted == other) | (wanted.isnan() & other.isnan())).all())

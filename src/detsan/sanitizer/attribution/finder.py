@@ -2,23 +2,24 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from detsan.detection.adapters.search import find_images
+from detsan.detection.images import find_images
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Sample
 from detsan.sanitizer.attribution.batches import RecentBatches, ServedBatch, shares_content
+from detsan.sanitizer.attribution.datasets import mixes_images
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.attribution.mosaics import mixes_images
 from detsan.sanitizer.attribution.naming import SampleNames, file_in, file_in_batch
-from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.rerun import NotRepeatableError, undisturbed
 from detsan.sanitizer.recording.snapshot import Snapshot
-from detsan.sanitizer.recording.timeline import Timeline
+from detsan.sanitizer.recording.timeline import StepInfo, Timeline
 from detsan.sanitizer.recording.trees import tensors_in
 from detsan.sanitizer.runtime.signals import suppress_own
 
@@ -31,14 +32,32 @@ _MIXED = (
 Fails = Callable[[Any], bool]  # runs the call on these inputs; True if the fault happens again
 
 
+@dataclass(frozen=True)
+class Attribution:
+    """The samples at fault. With none, `notes` says whether none is, or it is not known."""
+
+    samples: tuple[Sample, ...] = ()
+    notes: tuple[str, ...] = ()
+    evidence: dict[str, Any] = field(default_factory=dict)
+    step_info: StepInfo | None = None
+    batch: ServedBatch | None = None
+    shown: tuple[Any, int] | None = None  # a batch and the first faulty position, for a picture
+    inference: ConventionInference | None = None  # of the boxes in `shown`
+    # Loads the samples again to confirm them. That may change the dataset's state, so call it only
+    # when the run is over.
+    confirmed: Callable[[], tuple[Sample, ...]] | None = None
+
+
 class SampleFinder:
     def __init__(self, timeline: Timeline, names: SampleNames) -> None:
         self.batches = RecentBatches()
         self.names = names
+        # The target check keeps one for each module that gets boxes. A loader's is on its batches.
+        self.inferences: WeakKeyDictionary[nn.Module, ConventionInference] = WeakKeyDictionary()
         self._timeline = timeline
 
     def layouts(self, call: Call | None) -> list[Layout]:
-        """The layouts of the call's inputs and of its batch, which may hold more targets."""
+        """Return the layouts of the call's inputs and of its batch, which may hold more targets."""
         layouts = [self._layout_of(call)] if call else []
         batch = self.batch_of(call)
         return [
@@ -48,10 +67,10 @@ class SampleFinder:
     def batch_of(self, call: Call | None) -> ServedBatch | None:
         layout = self._layout_of(call) if call else None
         if layout and layout.size:
-            own = layout.tensors_of(0)
-            if own and (kept := self.batches.sharing_memory(own[0])):
+            first = layout.tensors_of(0)
+            if first and (kept := self.batches.sharing_memory(first[0])):
                 return kept
-            found = self.batches.find(own, 0, layout.size)
+            found = self.batches.find(first, 0, layout.size)
             return found[0] if found else self.batches.newest
         return self.batches.newest
 
@@ -60,18 +79,23 @@ class SampleFinder:
         tensors = {position: layout.tensors_of(position) for position in sorted(positions)}
         blame = self.holding(tensors, layout.size)
         if tensors and len(find_images(layout.tree)):
-            blame = replace(blame, shown=(layout.tree, min(tensors)))
+            blame = replace(blame, shown=(layout.tree, min(tensors)), inference=layout.inference)
+        elif layout.inference and blame.batch and blame.shown:
+            # A criterion gets no images, so the loader's batch is shown. Are its boxes the same?
+            served = blame.batch.layout().tensors_of(blame.shown[1])
+            if shares_content(tensors[min(tensors)], served):
+                blame = replace(blame, inference=layout.inference)
         return replace(blame, evidence={"blamed_by": method})
 
     def holding(self, tensors: dict[int, list[Tensor]], size: int) -> Attribution:
         """Attribute the fault to the samples that hold these tensors, given by position."""
         samples, batch, shown, is_single_batch = [], None, None, True
-        for position, own in tensors.items():
-            if found := self.batches.find(own, position, size):
+        for position, held in tensors.items():
+            if found := self.batches.find(held, position, size):
                 is_single_batch &= batch in (None, found[0])
                 batch, place = found
                 samples.append(self._member(batch, place))
-                shown = shown or (batch.layout().tree, place)
+                shown = shown or (batch.tree, place)
             else:
                 samples.append(Sample(position=position))
         if not samples:
@@ -112,7 +136,7 @@ class SampleFinder:
     def in_one_batch(
         self, calls: Sequence[Call], owners: Callable[[Layout], set[int]], method: str
     ) -> Attribution | None:
-        """Like `by_evidence`, for a step with several batches. None unless exactly one matches."""
+        """Try `by_evidence` on each call of a step. Return None unless just one batch matches."""
         blames: dict[ServedBatch | None, Attribution] = {}
         latest_first: list[Call | None] = [*reversed(calls)]
         for call in latest_first or [None]:
@@ -178,15 +202,15 @@ class SampleFinder:
                 return dataset[batch.keys[place]]
             return None
 
-        def is_at(place: int, own: list[Tensor], sample: Sample) -> bool:
+        def is_at(place: int, held: list[Tensor], sample: Sample) -> bool:
             has_its_file = sample.file is not None and sample.file == file_in(load(place))
-            return has_its_file or shares_content(own, list(tensors_in(load(place))))
+            return has_its_file or shares_content(held, list(tensors_in(load(place))))
 
         samples = []
-        for own, sample in zip(tensors.values(), presumed, strict=True):
+        for held, sample in zip(tensors.values(), presumed, strict=True):
             named = sample.position if sample.index is not None else None
-            if named is None or not is_at(named, own, sample):
-                places = [n for n in range(len(batch.keys)) if is_at(n, own, sample)]
+            if named is None or not is_at(named, held, sample):
+                places = [n for n in range(len(batch.keys)) if is_at(n, held, sample)]
                 if len(places) == 1:
                     found = self.names.name(dataset, batch.keys[places[0]], sample.position)
                     sample = replace(found, file=found.file or file_in(load(places[0])))
@@ -194,18 +218,22 @@ class SampleFinder:
         return tuple(samples)
 
     def _layout_of(self, call: Call) -> Layout:
-        """The layout of a call's inputs. Without images, its size is that of the newest batch."""
-        layout, newest = Layout(call.inputs.tree), self.batches.newest
+        """Return the layout of a call's inputs. Without images, it has the newest batch's size."""
+        module, newest = call.module(), self.batches.newest
+        inference = None if module is None else self.inferences.get(module)
+        layout = Layout(call.inputs.tree, None, inference)
         if layout.size or newest is None:
             return layout
-        return Layout(call.inputs.tree, len(newest.keys))
+        return Layout(call.inputs.tree, len(newest.keys), inference)
 
     def _about(self, batch: ServedBatch | None) -> Attribution:
         if batch is None:
             return Attribution()
         members = [vars(sample) for sample in self._members(batch)]
         step_info = self._timeline.step_info(batch.loader_pass, batch.number)
-        return Attribution(evidence={"batch": members}, step_info=step_info, batch=batch)
+        return Attribution(
+            evidence={"batch": members}, step_info=step_info, batch=batch, inference=batch.inference
+        )
 
     def _members(self, batch: ServedBatch) -> list[Sample]:
         return [self._member(batch, place) for place in range(len(batch.keys))]

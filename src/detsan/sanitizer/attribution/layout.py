@@ -1,27 +1,26 @@
 """Finding which sample each part of a batch belongs to, when the batch's format is unknown.
 
-Detectors use three layouts: a list with one item per sample (torchvision, DETR), a tensor stacked
-along its first axis, and one row per object. In the last, the sample's position is in a column
-(YOLOv3 to v7) or in a separate tensor (Ultralytics).
+A batch may be a list with one item per sample, a tensor stacked along its first axis, or a table
+with one row per object. The adapters say which image each row of such a table belongs to.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from detsan.detection.adapters import DetectionBatch, parse_batch
-from detsan.detection.adapters.detectron2 import is_record
+from detsan.detection.adapters.tables import named_positions, table_positions
+from detsan.detection.images import ImageShape, images_among
+from detsan.detection.targets import Objects
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children, rebuild, tensors_in
 
-_MIN_TABLE_COLUMNS = 5  # a position and a box
-_NO_IMAGE = np.zeros((3, 0, 0))  # a placeholder, to tell an adapter the number of samples
+_NO_IMAGE = ImageShape((3, 0, 0))  # tells an adapter the number of samples
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,14 @@ class Rows:
 
 
 class Layout:
-    def __init__(self, tree: Any, size: int | None = None) -> None:
-        self.tree = tree
-        self.size = size or _count_images(tree) or 0
+    """The parts of a batch or of a call's arguments, by sample."""
+
+    def __init__(
+        self, tree: Any, size: int | None = None, inference: ConventionInference | None = None
+    ) -> None:
+        """`inference` is that of the loader or the module that the tree belongs to."""
+        self.tree, self.inference = tree, inference
+        self.size = size or _count_samples(tree)
         self.rows: list[Rows] = []
         self.has_unassigned = False  # whether some tensor belongs to no known sample
         self.lists: list[list[Any]] = []
@@ -52,12 +56,10 @@ class Layout:
         batch = found and found.on_host()
         return batch if batch and len(batch.targets) == self.size else None
 
-    def boxes(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Each sample's position with its (N, 4) boxes, if the batch has any that can be found."""
-        for position, target in enumerate(self.detections.targets if self.detections else ()):
-            boxes = np.asarray(target["boxes"], dtype=float)
-            if not boxes.size or boxes.shape[1:] == (4,):
-                yield position, boxes.reshape(-1, 4)
+    @cached_property
+    def objects(self) -> Objects | None:
+        """The boxes of `detections`, in the convention of their source."""
+        return self.detections.objects(self.inference) if self.detections else None
 
     def tensors_of(self, position: int) -> list[Tensor]:
         listed = [t for items in self.lists for t in tensors_in(items[position])]
@@ -69,7 +71,7 @@ class Layout:
         return [*listed, *selected]
 
     def object_tables(self) -> list[Rows]:
-        """The targets as tables of rows. Per-sample lists are concatenated into tables too."""
+        """Return the targets as tables of rows. Per-sample lists are concatenated."""
         tables = [rows for rows in self.rows if not rows.is_positions]
         for items in self.lists:
             for same_field in zip(*map(tensors_in, items), strict=False):
@@ -80,15 +82,15 @@ class Layout:
         return tables
 
     def filled_with(self, position: int) -> Any:
-        """The batch filled with copies of one sample. It keeps its size, which models may need."""
+        """Return the batch filled with copies of one sample. Models may need its size kept."""
 
         def repeat_item(items: Any) -> Any:
             return rebuild(items, dict.fromkeys(range(self.size), items[position]))
 
         def repeat_rows(rows: Rows) -> Tensor:
-            own = rows.tensor[rows.owners == position]
-            repeated = torch.cat([own] * self.size)
-            places = torch.arange(self.size).repeat_interleave(len(own)).to(repeated)
+            kept = rows.tensor[rows.owners == position]
+            repeated = torch.cat([kept] * self.size)
+            places = torch.arange(self.size).repeat_interleave(len(kept)).to(repeated)
             if rows.is_positions:
                 return places.view_as(repeated)
             if rows.position_column is not None:
@@ -121,12 +123,11 @@ class Layout:
         inside = children(node)
         if not inside:
             return node
-        positions = next((t for k, t in inside.items() if self._holds_positions(k, t)), None)
+        column, owners = self._position_column(inside)
         replaced = {}
         for key, child in inside.items():
-            if positions is not None and _has_row_per_position(child, positions):
-                owners = positions.flatten().long().cpu()
-                replaced[key] = on_rows(Rows(child, owners, is_positions=child is positions))
+            if column is not None and _has_row_per_position(child, column):
+                replaced[key] = on_rows(Rows(child, owners, is_positions=child is column))
             else:
                 replaced[key] = self._visit(child, on_list, on_rows)
         return rebuild(node, replaced)
@@ -143,27 +144,19 @@ class Layout:
         return not any(t.dim() >= 4 and len(t) == self.size for t in tensors_in(node))
 
     def _rows_of(self, tensor: Tensor) -> Rows | None:
-        if tensor.dim() == 2 and tensor.shape[1] >= _MIN_TABLE_COLUMNS and not tensor.is_meta:
-            column = tensor[:, 0]
-            # With one row per sample, the first column may be a class instead of a position.
-            ambiguous = len(tensor) == self.size and column.tolist() != list(range(self.size))
-            if self._are_positions(column) and not (ambiguous and tensor.shape[1] == 5):
-                return Rows(tensor, column.long().cpu(), position_column=0)
+        if not tensor.is_meta and (positions := table_positions(tensor, self.size)) is not None:
+            return Rows(tensor, torch.tensor(positions).long(), position_column=0)
         if tensor.dim() and len(tensor) == self.size:
             return Rows(tensor, torch.arange(self.size), stacked=True)
         return None
 
-    def _holds_positions(self, key: Any, value: Any) -> bool:
-        named = isinstance(key, str) and any(w in key for w in ("batch", "image_i", "img_i"))
-        if not (named and isinstance(value, Tensor) and value.dim()):
-            return False
-        return value.numel() == len(value) and self._are_positions(value.flatten())
-
-    def _are_positions(self, values: Tensor) -> bool:
-        if values.is_meta:
-            return False
-        listed = values.tolist()
-        return listed == sorted(listed) and set(listed) <= set(range(self.size))
+    def _position_column(self, fields: dict[Any, Any]) -> tuple[Tensor | None, Tensor]:
+        """Return the field that gives the sample of the other fields' rows, and its values."""
+        for key, value in fields.items():
+            is_readable = isinstance(value, Tensor) and not value.is_meta
+            if is_readable and (positions := named_positions(key, value, self.size)) is not None:
+                return value, torch.tensor(positions).long()
+        return None, torch.zeros(0)
 
 
 def _has_row_per_position(child: Any, positions: Tensor) -> bool:
@@ -178,15 +171,9 @@ def _form(item: Any) -> Any:
     return type(item)
 
 
-def _is_image(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dim() == 3
-
-
-def _count_images(node: Any) -> int | None:
+def _count_samples(node: Any) -> int:
+    """Return the number of images, or else the length of a stack of feature maps or of clips."""
     if isinstance(node, Tensor):
-        return len(node) if node.dim() >= 4 else None
-    inside = list(children(node).values())
-    is_sequence = isinstance(node, list | tuple) and inside
-    if is_sequence and all(_is_image(item) or is_record(item) for item in inside):
-        return len(inside)
-    return next(filter(None, map(_count_images, inside)), None)
+        return len(node) if node.dim() >= 4 else 0
+    counts = map(_count_samples, children(node).values())
+    return len(images_among([node])) or next(filter(None, counts), 0)

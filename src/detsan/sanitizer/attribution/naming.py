@@ -41,7 +41,7 @@ class SampleNames:
         return Sample(type(innermost).__name__, index, next(filter(None, files), None), position)
 
     def being_loaded(self, frames: Iterable[FrameType]) -> Sample | None:
-        """The sample whose `__getitem__` is among these frames, which are innermost first."""
+        """Return the sample whose `__getitem__` is among these frames, innermost first."""
         fetch = fetch_among(frames)
         return self.name(*fetch) if fetch else None
 
@@ -99,7 +99,7 @@ class _OpenedFiles:
 
 
 def fetch_among(frames: Iterable[FrameType]) -> tuple[Any, Any] | None:
-    """The dataset and the key of the outermost `__getitem__`. The frames are innermost first."""
+    """Return the dataset and key of the outermost `__getitem__`. The frames are innermost first."""
     return next(filter(None, map(_fetch_in, reversed(list(frames)))), None)
 
 
@@ -115,7 +115,7 @@ def _fetch_in(frame: FrameType) -> tuple[Any, Any] | None:
 
 
 def layers_of(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
-    """The dataset and index at each level of wrapping, outermost first."""
+    """Yield the dataset and index at each level of wrapping, outermost first."""
     for _ in range(32):
         if index < 0:
             index += len(dataset)
@@ -133,7 +133,7 @@ def layers_of(dataset: Any, index: int) -> Iterator[tuple[Any, int]]:
 
 
 def _wrapped_by(dataset: Any) -> Any:
-    """The inner dataset, if this one clearly wraps it and keeps its order. Otherwise None."""
+    """Return the inner dataset, if this one clearly wraps it and keeps its order."""
     attributes = list(getattr(dataset, "__dict__", {}).values())
     inner = [value for value in attributes if isinstance(value, Dataset)]
     with suppress_own(TypeError):
@@ -151,7 +151,7 @@ def _is_column(value: Any, length: int) -> bool:
 
 
 def _listed_file(dataset: Any, index: int) -> str | None:
-    """The sample's file, from any attribute of the dataset that lists one image file per sample."""
+    """Return the sample's file, from any attribute that lists one image file per sample."""
     with suppress_own(Exception):
         if hasattr(dataset, "coco") and hasattr(dataset, "ids"):
             return str(dataset.coco.imgs[dataset.ids[index]]["file_name"])
@@ -170,18 +170,18 @@ def _listed_file(dataset: Any, index: int) -> str | None:
 
 
 def file_in_batch(batch: Any, position: int, size: int) -> str | None:
-    """The sample's image path, if the batch holds it, as in Detectron2 and YOLO."""
+    """Return the sample's image path, if the batch holds it, as in Detectron2 and YOLO."""
     entries = [batch] * (size == 1) + list(_entries_at(batch, position, size))
     return _best_image_path(path for entry in entries for path in _paths_in(entry))
 
 
 def file_in(entry: Any) -> str | None:
-    """The image path in one sample, or in its row of a list, if there is one."""
+    """Return the image path in one sample, or in its row of a list, if there is one."""
     return _best_image_path(_paths_in(entry))
 
 
 def _entries_at(node: Any, position: int, size: int) -> Iterator[Any]:
-    """The item at `position` of each list that has one item per sample."""
+    """Yield the item at `position` of each list that has one item per sample."""
     if isinstance(node, dict):
         inside = list(node.values())
     elif not isinstance(node, list | tuple):
@@ -208,5 +208,5 @@ def _paths_in(entry: Any) -> list[str]:
 
 
 def _best_image_path(paths: Iterable[str]) -> str | None:
-    """The path that looks least like a mask or a label, which may be image files too."""
+    """Return the path that looks least like a mask or a label, which may be image files too."""
     return min(paths, key=lambda p: sum(map(p.lower().count, _NOT_THE_IMAGE)), default=None)

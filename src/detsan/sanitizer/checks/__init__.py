@@ -4,7 +4,7 @@ from detsan.sanitizer.checks.data.dropped import DroppedSamplesCheck
 from detsan.sanitizer.checks.data.mutation import MutationCheck
 from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
 from detsan.sanitizer.checks.data.order import BatchOrderCheck
-from detsan.sanitizer.checks.data.preprocessing.check import PreprocessingCheck
+from detsan.sanitizer.checks.preprocessing.sampling import PreprocessingCheck
 from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
 from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
@@ -26,7 +26,7 @@ from detsan.sanitizer.checks.ranks.divergence import RankCheck
 from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
 from detsan.sanitizer.checks.setup import SetupCheck
 from detsan.sanitizer.checks.stalls import StallCheck
-from detsan.sanitizer.checks.targets.check import TargetCheck
+from detsan.sanitizer.checks.targets.any_model import TargetCheck
 from detsan.sanitizer.checks.targets.indices import IndexCauseCheck
 from detsan.sanitizer.checks.targets.torchvision import TorchvisionCheck
 

@@ -1,38 +1,43 @@
 """Checking every sample of a Dataset, several times with different random seeds."""
 
+import importlib
+import inspect
 import os
+import re
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count, islice
+from functools import partial, reduce
+from itertools import chain, count, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from detsan.datasets.check.page.content import MAX_CARDS, Card, Content, take_turns
-from detsan.detection.targets import BoxFormat
-from detsan.detection.targets.contract import Contract
+from detsan.detection.boxes import BoxFormat
 from detsan.errors import DetsanError
-from detsan.findings import Finding, Sample
+from detsan.findings import Finding, Location, Sample
 from detsan.sanitizer.attribution.naming import SampleNames
-from detsan.sanitizer.dataset_scan import factories
-from detsan.sanitizer.dataset_scan.contract import choose_contract
-from detsan.sanitizer.dataset_scan.parsing import ParsedSample
 from detsan.sanitizer.dataset_scan.samples import (
     Draw,
+    ParsedSample,
     ScanResult,
     attempt,
     check_draws,
+    choose_contracts,
     seed_everything,
 )
 from detsan.sanitizer.recording.snapshot import random_state_kept
+from detsan.sanitizer.runtime.ownership import choose_location
 from detsan.sanitizer.runtime.patches import Patches
 
 _MAX_STREAM_SAMPLES = 10_000  # an IterableDataset may never end
 _BATCH_SIZE = 16  # samples that are checked as one batch
+_MAX_SAMPLES_TO_INFER = 256
 _MAX_PICTURES = 4 * MAX_CARDS  # which of them the page shows is known only at the end
 _MIN_DRAWS_FOR_WORKERS = 1_000
 _MAX_WORKERS = 8
@@ -41,7 +46,7 @@ _SYMPTOMS_OF_A_FORMAT = ("box-degenerate", "box-outside-image", "mask-box-mismat
 
 @dataclass(frozen=True)
 class ScanOptions:
-    model: Any  # or a reference to one, as `factories.load` takes
+    model: Any  # or a reference to one, as "module:name"
     num_classes: int | None
     box_format: BoxFormat | None
     draws: int
@@ -49,13 +54,15 @@ class ScanOptions:
 
 
 class DatasetScan:
+    """Loads and checks every sample of a Dataset, once per draw."""
+
     def __init__(self, dataset: Any, request: ScanOptions) -> None:
         if request.draws < 1:
             raise DetsanError(f"draws must be 1 or more, not {request.draws}")
         if isinstance(request.model, str):
-            request = replace(request, model=factories.load(request.model))
+            request = replace(request, model=_load_reference(request.model))
         if isinstance(dataset, str):
-            dataset = factories.load(dataset)
+            dataset = _load_reference(dataset)
         self._is_stream = isinstance(dataset, IterableDataset)
         is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if not (self._is_stream or is_indexed):
@@ -67,11 +74,14 @@ class DatasetScan:
 
     def run(self, progress: Callable[[int, int], None]) -> list[Finding]:
         """Return one finding per rule and sample, even if several draws show it."""
+        request = self._request
         with Patches() as patches, random_state_kept():
             self._names.watch_image_readers(patches)
-            self._contract = self._choose_contract()
+            self._contracts, self._assumed = choose_contracts(
+                self._first_batches(), request.model, request.num_classes, request.box_format
+            )
             size = _MAX_STREAM_SAMPLES if self._is_stream else len(self._dataset)
-            total = self._request.draws * size
+            total = request.draws * size
             for done, part in enumerate(self._results(), 1):
                 self._gather(part)
                 progress(min(done * _BATCH_SIZE, total), total)
@@ -84,7 +94,7 @@ class DatasetScan:
         if self._is_stream and result.images == _MAX_STREAM_SAMPLES:
             not_seen.append("the rest of the stream")
         counts = {"images": result.images, "objects": result.objects, "draws": request.draws}
-        return {**counts, "not_seen": not_seen}
+        return {**counts, "assumed": [self._assumed] if self._assumed else [], "not_seen": not_seen}
 
     def content(self, findings: list[Finding]) -> Content:
         by_rule: dict[str, list[Sample]] = defaultdict(list)
@@ -103,16 +113,18 @@ class DatasetScan:
         draw, start = part
         return self._check(self._load_batch(draw, start), draw)
 
-    def _choose_contract(self) -> Contract:
+    def _first_batches(self) -> Iterator[list[ParsedSample]]:
+        """Yield the samples that load, batch by batch. A stream may not restart, so gives one."""
         first = next(self._stream_batches(0), []) if self._is_stream else self._load_batch(0, 0)
         if not first:
             raise DetsanError(f"{self._name} has no samples")
-        loaded = [parsed for _, _, parsed in first if isinstance(parsed, ParsedSample)]
         failures = [parsed for _, _, parsed in first if isinstance(parsed, Finding)]
-        if not loaded and failures[0].rule == "target-malformed":
+        if len(failures) == len(first) and failures[0].rule == "target-malformed":
             raise DetsanError(failures[0].message)
-        request = self._request
-        return choose_contract(loaded, request.model, request.num_classes, request.box_format)
+        size = 0 if self._is_stream else min(len(self._dataset), _MAX_SAMPLES_TO_INFER)
+        more = (self._load_batch(0, start) for start in range(_BATCH_SIZE, size, _BATCH_SIZE))
+        for draws in chain([first], more):
+            yield [parsed for _, _, parsed in draws if isinstance(parsed, ParsedSample)]
 
     def _results(self) -> Iterator[ScanResult]:
         draws = range(self._request.draws)
@@ -149,7 +161,7 @@ class DatasetScan:
 
     def _check(self, draws: list[Draw], draw: int) -> ScanResult:
         wants_pictures = self._request.pictures and len(self._result.pictures) < _MAX_PICTURES
-        return check_draws(draws, self._contract, count=draw == 0, pictures=wants_pictures)
+        return check_draws(draws, self._contracts, count=draw == 0, pictures=wants_pictures)
 
     def _gather(self, part: ScanResult) -> None:
         whole = self._result
@@ -176,3 +188,22 @@ class DatasetScan:
             )
             findings.append(replace(group[0], notes=(note,) if len(group) < draws else ()))
         return findings
+
+
+def _load_reference(reference: str) -> Any:
+    """Import what `module:name` points to. Call it if it is a function or a class."""
+    module_name, _, name = reference.rpartition(":")
+    folder = os.getcwd()
+    if module_name.endswith(".py"):
+        folder, module_name = str(Path(module_name).parent.resolve()), Path(module_name).stem
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        found = reduce(getattr, name.split("."), importlib.import_module(module_name))
+        return found() if inspect.isroutine(found) or inspect.isclass(found) else found
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        place, _ = choose_location([Location(frame.filename, frame.lineno) for frame in frames])
+        where = f" ({place.nearby()})" if place else ""
+        cause = re.sub(r"\s+", " ", f"{type(error).__name__}: {error}")
+        raise DetsanError(f"cannot load {reference}: {cause}{where}") from error

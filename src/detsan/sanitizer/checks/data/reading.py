@@ -8,30 +8,29 @@ import numpy as np
 from torch import Tensor
 
 from detsan.detection.adapters import DetectionBatch
-from detsan.detection.targets.conversion import to_numpy
+from detsan.detection.images import ImageShape, image_sizes
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.recording.readback import plain
 
 
 def read_boxes(
     check: Check, found: DetectionBatch, then: Callable[[list[Any] | None], None]
 ) -> None:
-    """`then` gets one (N, 4) array per image, or None if the values show these to be no boxes.
-
-    The arrays of `found` must not change before the engine's next read.
-    """
-    images = [np.broadcast_to(0, image.shape) for image in found.images]  # only the shapes are kept
-    targets = [{key: t[key] for key in t if key != "masks"} for t in found.targets]
+    """Give `then` one (N, 4) array per image, or None if the values show these to be no boxes."""
+    images = [ImageShape(size) for size in image_sizes(found.images)]
+    # Only a table needs its other columns, to be split by image.
+    targets = [
+        {key: _copy(t[key]) for key in t if key == "boxes" or (found.unpack and key != "masks")}
+        for t in found.targets
+    ]
     found = replace(found, images=images, targets=targets, predictions=None)
     values = found.values_to_read()
 
     def unpack(read: list[Any]) -> None:
         batch = found.with_values(read)
-        boxes = [to_numpy(target["boxes"]) for target in batch.targets] if batch else []
-        if batch and all(map(_are_boxes, boxes)):
-            then([own.astype(float).reshape(-1, 4) for own in boxes])
-        else:
-            then(None)
+        boxes = batch.boxes() if batch else None
+        then(boxes if boxes is not None and all(each is not None for each in boxes) else None)
 
     if all(internals.has_values(value) for value in values if isinstance(value, Tensor)):
         check.read(values, unpack)
@@ -39,5 +38,8 @@ def read_boxes(
         then(None)
 
 
-def _are_boxes(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and (not values.size or values.shape[-1:] == (4,))
+def _copy(value: Any) -> Any:
+    """Copy an array, which the script may change before the engine's next read."""
+    if isinstance(value, Tensor):
+        return plain(value).clone()
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,4 +1,4 @@
-"""Naming the defect behind an index that is out of bounds: a class, or a box's centre.
+"""Naming the defect behind an index that is out of bounds: a class, or a box's center.
 
 An index is usually a column of the targets: a class as it is, or a coordinate times the size of a
 grid. A column counts only if it gives the index's valid entries too.
@@ -12,11 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detsan.detection.adapters.classes import stated_class_count
-from detsan.detection.targets.conventions import are_pixels
-from detsan.detection.targets.conversion import to_numpy
-from detsan.detection.targets.inference import MAX_RELATIVE, ConventionInference
-from detsan.detection.targets.labels import describe_unknown_class
-from detsan.detection.targets.objects import Objects, to_xyxy
+from detsan.detection.arrays import to_numpy
+from detsan.detection.boxes import are_pixels, box_centers, exceeds_relative, to_xyxy
+from detsan.detection.targets.object_rules import describe_unknown_class
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.engine.check import Check
@@ -45,6 +43,8 @@ class _Column:
 
 
 class IndexCauseCheck(Check):
+    """Replaces an index that is out of bounds with the class or the box that it came from."""
+
     def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
         if (bad := symptom.bad_index) is None:
             return None
@@ -104,11 +104,11 @@ def _finding(column: _Column, index: NDArray[Any], size: int) -> Finding | None:
         finding = describe_unknown_class(int(value), size - column.offset)
     elif column.role == "pixels" or (column.in_pixels is not None and column.in_pixels[row]):
         message = (
-            f"a centre of {value:g} pixels is used as 0..1, and falls in cell {cell} of {size}"
+            f"a center of {value:g} pixels is used as 0..1, and falls in cell {cell} of {size}"
         )
         finding = Finding("box-units", message, help="Divide the boxes by the image's size.")
     else:
-        message = f"a centre at {column.role} = {round(value, 4)} falls in cell {cell} of {size}"
+        message = f"a center at {column.role} = {round(value, 4)} falls in cell {cell} of {size}"
         remedy = (
             f"Cells count from 0. Clamp the cell with .clamp(0, {size - 1}), "
             "and clip the boxes to the image."
@@ -119,47 +119,35 @@ def _finding(column: _Column, index: NDArray[Any], size: int) -> Finding | None:
 
 
 def _columns(layout: Layout, size: int) -> Iterator[_Column]:
-    boxes = dict(layout.boxes())
-    if not (boxes and layout.detections):
+    batch, objects = layout.detections, layout.objects
+    if batch is None or objects is None or all(boxes is None for boxes in batch.boxes()):
         yield from _point_columns(layout, size)
         return
-    owners = np.repeat(list(boxes), [len(own) for own in boxes.values()])
+    owners, inference = objects.image, batch.inference(layout.inference)
     yield _Column("image", owners, owners)
-    labels = [to_numpy(layout.detections.targets[n].get("labels", ())).ravel() for n in boxes]
-    if len(classes := np.concatenate(labels)) == len(owners):
+    labels = [to_numpy(batch.targets[n].get("labels", ())).ravel() for n in sorted(set(owners))]
+    if labels and len(classes := np.concatenate(labels)) == len(owners):
         for offset in (0, *_CLASS_OFFSETS):
             yield _Column("class", classes, owners, offset=offset)
-    objects = Objects(
-        np.concatenate(list(boxes.values())), owners, np.full((layout.size, 2), np.nan)
-    )
-    inference = ConventionInference(layout.detections.habit)
-    inference.add(objects)
     for name in dict.fromkeys(["cxcywh", *inference.formats]):
         corners = to_xyxy(objects.boxes, name)
-        centres = (
-            objects.boxes[:, :2] if name == "cxcywh" else (corners[:, :2] + corners[:, 2:]) / 2
-        )
-        for role, values in zip("xy", centres.T, strict=True):
+        centers = objects.boxes[:, :2] if name == "cxcywh" else box_centers(corners)
+        for role, values in zip("xy", centers.T, strict=True):
             if inference.is_relative:
                 yield _Column(role, values, owners, size, in_pixels=are_pixels(objects.boxes))
             else:
                 yield _Column("pixels", values, owners, size)
                 axis = -1 if role == "x" else -2
-                sides = {image.shape[axis] for image in layout.detections.images} - {0}
+                sides = {image.shape[axis] for image in batch.images} - {0}
                 yield from (_Column(role, values, owners, size / side) for side in sides)
 
 
 def _point_columns(layout: Layout, size: int) -> Iterator[_Column]:
-    """Targets that are only a centre, as (x, y) in 0..1."""
+    """Yield the columns of targets that are only a center, as (x, y) in 0..1."""
     for rows in layout.object_tables():
         table = rows.tensor
-        if (
-            table.dim() == 2
-            and table.shape[1] == 2
-            and table.is_floating_point()
-            and not table.is_meta
-        ):
+        if table.shape[1:] == (2,) and table.is_floating_point() and not table.is_meta:
             points = to_numpy(table)
-            if len(points) and points.max() <= MAX_RELATIVE and (points % 1).any():
+            if len(points) and not exceeds_relative(points).any() and (points % 1).any():
                 for role, values in zip("xy", points.T, strict=True):
                     yield _Column(role, values, rows.owners.numpy(), size)

@@ -1,25 +1,31 @@
 """The target rules for a model whose conventions nobody has declared.
 
-Conventions vary between trainers, so what only breaks a habit is a note. A warning needs evidence
+Conventions vary between trainers, so what is only unusual is a note. A warning needs evidence
 from the run: the other samples, the model's own outputs, or `[tool.detsan]`. Nothing is an error.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from detsan.detection.adapters import DetectionBatch
-from detsan.detection.targets import BoxConvention, BoxFormat, Defect, Objects, check_objects
+from detsan.detection.arrays import Flags
+from detsan.detection.boxes import (
+    BOX_FORMATS,
+    FORMAT_NAMES,
+    BoxConvention,
+    box_centers,
+    is_placeholder,
+)
+from detsan.detection.targets import Defect, Objects, check_objects
 from detsan.detection.targets.batch import BatchFindings
-from detsan.detection.targets.boxes import name_box
-from detsan.detection.targets.conventions import FORMAT_NAMES, describe_convention
-from detsan.detection.targets.inference import ConventionInference, is_placeholder
-from detsan.detection.targets.labels import describe_unknown_class
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.targets.conventions import ConventionInference, describe_conventions
+from detsan.detection.targets.object_rules import describe_unknown_class
 from detsan.findings import Finding, Severity, counted
+from detsan.sanitizer.checks.targets.reading import HostTargets
 from detsan.sanitizer.runtime.settings import Settings
 
 _SETTLED_BOXES = 32
@@ -28,17 +34,17 @@ _MOSTLY = 0.5
 # A defect in a larger share of the samples may be the trainer's own convention.
 _FEW_SAMPLES = 0.25
 _FEW_OUTSIDE = 0.1  # many trainers do not clip after a crop
-_FAR_OUTSIDE = 0.15  # of the image's side, from its edge to a box's centre
+_FAR_OUTSIDE = 0.15  # of the image's side, from its edge to a box's center
 _IGNORE_LABEL = 255
 # Trainers do these on purpose, or the rule needs a convention that we cannot know.
 _NEVER = ("box-duplicate", "mask-size-mismatch", "target-malformed", "label-out-of-range")
 _ONLY_NOTES = ("box-center-on-edge", "box-format", "mask-empty")
 _NAN_IS_SILENT = "NaN fails every comparison, so a loss or a metric may silently skip that object."
-_STATE_IT = "If it is meant, set box-format and box-units in [tool.detsan]."
+_STATE_IT = "If this is intended, set box-format and box-units in [tool.detsan]."
 
 
 @dataclass
-class Suspicion:
+class TentativeFinding:
     """A finding whose truth and severity depend on batches that may be yet to come."""
 
     finding: Finding  # with the highest severity that it can get
@@ -58,6 +64,7 @@ class InferredTargets:
         """`is_given` says that a module gets them. A script may still filter a loader's targets."""
         self.name, self._settings, self._is_given = name, settings, is_given
         self.inference = ConventionInference()
+        self._set_default(None)
         self.predicts_relative: bool | None = None  # known where the call holds predicted boxes
         self.reported: Counter[Any] = Counter()
         self.votes: Counter[str] = Counter()  # the adapter's, as in `DetectionBatch`
@@ -73,70 +80,69 @@ class InferredTargets:
 
     @property
     def are_boxes(self) -> bool:
-        """False for other values in four columns, such as encoded offsets."""
+        """Whether the four columns are boxes, and not other values such as encoded offsets."""
         inference = self.inference
         if not inference.count or self._is_format_certain:
             return True
-        if inference.is_relative and not inference.habit:
+        if inference.is_relative and not inference.default:
             return inference.fit_share > _MOSTLY
         return inference.upright_share > _MOSTLY
 
-    def observe(
-        self, batch: DetectionBatch, objects: Objects | None, count: int | None, limit: int | None
-    ) -> None:
+    def observe(self, targets: HostTargets, count: int | None, limit: int | None) -> None:
         """Learn from a training batch. The model states `count` classes, or has at most `limit`."""
-        settings, habit = self._settings, batch.habit
-        self._samples += len(batch.targets)
+        settings, objects = self._settings, targets.result.objects
+        self._samples += targets.size
         self._class_count = settings.num_classes or count or limit
         self._is_count_stated = bool(settings.num_classes or count)
-        if box_format := settings.box_format or (habit and habit.format):
-            self.inference.habit = BoxConvention(box_format, bool(self._expects_relative(habit)))
+        self._set_default(targets.batch.default_convention)
         if objects:
             self.inference.add(objects)
             if not self._has_label_zero and objects.labels is not None:
                 is_real = ~is_placeholder(objects.boxes)
                 self._has_label_zero = bool((objects.labels[is_real] == 0).any())
 
-    def check(self, batch: DetectionBatch, result: BatchFindings) -> list[Suspicion]:
-        """The suspicions in a batch that has been observed. `result` has those of its shapes."""
+    def check(self, batch: DetectionBatch, result: BatchFindings) -> list[TentativeFinding]:
+        """Check a batch that has been observed. `result` has the findings on its shapes."""
         found = self.check_finite(result.objects)
         for finding, positions in result.findings:
             self._faulty[finding.rule, None] += len(positions)
-            found.append(Suspicion(replace(finding, severity="warning"), positions, set(), True))
-        found = [suspicion for suspicion in found if suspicion.finding.rule not in _NEVER]
+            found.append(
+                TentativeFinding(replace(finding, severity="warning"), positions, set(), True)
+            )
+        found = [tentative for tentative in found if tentative.finding.rule not in _NEVER]
         if objects := result.objects:
             found += self._contradiction(batch, objects)
             found += self._unknown_classes(objects)
             found += self._defects(objects, "")
         return _that_apply(found, batch)
 
-    def check_masks(self, batch: DetectionBatch, objects: Objects | None) -> list[Suspicion]:
-        """For a batch that `check` has seen without the values of its masks."""
-        return _that_apply(self._defects(objects, "mask-"), batch) if objects else []
+    def check_masks(self, batch: DetectionBatch, objects: Objects) -> list[TentativeFinding]:
+        """Check the masks of a batch whose boxes `check` has seen."""
+        return _that_apply(self._defects(objects, "mask-"), batch)
 
-    def check_finite(self, objects: Objects | None) -> list[Suspicion]:
-        """Such a box is wrong in every convention."""
+    def check_finite(self, objects: Objects | None) -> list[TentativeFinding]:
+        """Find boxes that are not finite, which are wrong in every convention."""
         if objects is None or np.isfinite(objects.boxes).all():
             return []
         rows = np.flatnonzero(~np.isfinite(objects.boxes).all(1))
         severity: Severity = "warning" if self._is_given else "note"
-        message = f"{name_box(objects, rows[0])} is not finite"
+        message = f"{objects.name_box(rows[0])} is not finite"
         finding = Finding("box-not-finite", message, severity, why=_NAN_IS_SILENT)
-        return [Suspicion(finding, _positions(objects, rows))]
+        return [TentativeFinding(finding, objects.images_of(rows))]
 
-    def severity_of(self, suspicion: Suspicion) -> Severity | None:
-        """By all the batches so far. None if they show that it is no defect."""
-        finding, inference = suspicion.finding, self.inference
-        if suspicion.is_certain:
+    def severity_of(self, tentative: TentativeFinding) -> Severity | None:
+        """Return the severity, given all the batches so far. None if it is no defect."""
+        finding, inference = tentative.finding, self.inference
+        if tentative.is_certain:
             return finding.severity
         if not self.are_boxes:
             return None
-        if suspicion.conventions and not suspicion.conventions.issuperset(inference.conventions):
+        if tentative.conventions and not tentative.conventions.issuperset(inference.conventions):
             return None
-        if finding.severity == "note" or not suspicion.must_be_rare:
+        if finding.severity == "note" or not tentative.must_be_rare:
             return finding.severity
         share = _FEW_OUTSIDE if finding.rule == "box-outside-image" else _FEW_SAMPLES
-        faulty = self._faulty[finding.rule, inference.convention if suspicion.conventions else None]
+        faulty = self._faulty[finding.rule, inference.convention if tentative.conventions else None]
         is_rare = faulty <= max(share * self._samples, self._samples > 1)
         if finding.rule == "label-out-of-range":
             return "warning" if self._is_unknown_class(finding.evidence, is_rare) else "note"
@@ -147,13 +153,12 @@ class InferredTargets:
         return "warning" if is_rare else "note"
 
     def assumption(self) -> str | None:
-        """What was inferred and not stated, for the last line of the run."""
+        """Return what was inferred and not stated, for the last line of the run."""
         settings, inference, parts = self._settings, self.inference, []
         if not (inference.count and self.are_boxes):
             return None
         if not (settings.box_format and settings.box_units):
-            formats = " or ".join(FORMAT_NAMES[name] for name in inference.formats)
-            parts.append(f"boxes as {formats} in {'0..1' if inference.is_relative else 'pixels'}")
+            parts.append(describe_conventions(inference.conventions))
         if self._class_count and not settings.num_classes:
             classes = counted(self._class_count, "class")
             parts.append(classes if self._is_count_stated else f"at most {classes}")
@@ -165,26 +170,31 @@ class InferredTargets:
         return is_shown or self._settings.box_format is not None
 
     def _is_unknown_class(self, evidence: Mapping[str, Any], is_rare: bool) -> bool:
-        """The script may count from 1, or map the dataset's ids to classes later."""
+        """Whether the label is wrong, though the script may count from 1 or map its ids later."""
         if self._has_label_zero and is_rare:
             return True
         if evidence["label"] > evidence["classes"]:  # too high even when counted from 1
             return self._is_given and is_rare
         return self._is_given and self._has_label_zero and self._is_count_stated
 
-    def _expects_relative(self, habit: BoxConvention | None) -> bool | None:
-        units = self._settings.box_units
-        return units == "relative" if units else habit.relative if habit else None
+    def _set_default(self, usual: BoxConvention | None) -> None:
+        """Start from the settings, or else from what is usual for the layout."""
+        if box_format := self._settings.box_format or (usual and usual.format):
+            self.inference.default = BoxConvention(box_format, bool(self._expects_relative(usual)))
 
-    def _defects(self, objects: Objects, prefix: str) -> list[Suspicion]:
-        """The defects of the rules with this prefix, in each convention that may turn out right."""
-        found: dict[tuple[Any, ...], Suspicion] = {}
+    def _expects_relative(self, usual: BoxConvention | None) -> bool | None:
+        units = self._settings.box_units
+        return units == "relative" if units else usual.relative if usual else None
+
+    def _defects(self, objects: Objects, prefix: str) -> list[TentativeFinding]:
+        """Apply the rules with this prefix, in each convention that may turn out right."""
+        found: dict[tuple[Any, ...], TentativeFinding] = {}
         inference = self.inference
         likely = tried = inference.conventions
         if not self.is_settled:
             likely = inference.candidates
             units = {convention.relative for convention in likely}
-            others = [BoxConvention(name, unit) for name in get_args(BoxFormat) for unit in units]
+            others = [BoxConvention(name, unit) for name in BOX_FORMATS for unit in units]
             tried = list(dict.fromkeys([*likely, *others]))
         for convention in tried:
             read = replace(objects, convention=convention)
@@ -192,30 +202,30 @@ class InferredTargets:
                 rule = defect.rule
                 if rule in (*_NEVER, "box-not-finite") or not rule.startswith(prefix):
                     continue
-                if rule == "box-format" and (defect.certainty != "proven" or not inference.habit):
+                if rule == "box-format" and (defect.certainty != "proven" or not inference.default):
                     continue  # all the batches together say more than this one
                 if rule == "box-center-on-edge" and self.predicts_relative is not None:
                     continue  # a model with DETR's outputs has no grid
                 if defect.severity != "note":
-                    self._faulty[rule, convention] += len(_positions(read, defect.rows))
-                is_grave = self._is_grave(defect, read)
-                rows = defect.rows[is_grave] if is_grave.any() else defect.rows
-                severity = "warning" if is_grave.any() else "note"
+                    self._faulty[rule, convention] += len(read.images_of(defect.rows))
+                is_severe = self._is_severe(defect, read)
+                rows = defect.rows[is_severe] if is_severe.any() else defect.rows
+                severity = "warning" if is_severe.any() else "note"
                 finding = defect.finding(int(rows[0]), severity=severity)
-                suspicion = Suspicion(finding, _positions(read, rows), must_be_rare=True)
-                key = rule, severity, *suspicion.positions
-                found.setdefault(key, suspicion).conventions.add(convention)
+                tentative = TentativeFinding(finding, read.images_of(rows), must_be_rare=True)
+                key = rule, severity, *tentative.positions
+                found.setdefault(key, tentative).conventions.add(convention)
         return [each for each in found.values() if each.conventions.intersection(likely)]
 
-    def _is_grave(self, defect: Defect, objects: Objects) -> Flags:
-        """Which of its rows are more than a crop leaves behind."""
+    def _is_severe(self, defect: Defect, objects: Objects) -> Flags:
+        """Return which of its rows are more than a crop leaves behind."""
         if defect.severity == "note" or defect.rule in _ONLY_NOTES:
             return np.zeros(len(defect.rows), bool)
         near, far = np.hsplit(objects.corners[defect.rows], 2)
         side = 1 if objects.convention.relative else objects.canvas_xyxy[defect.rows, :2]
         if defect.rule == "box-outside-image":
-            centre = (near + far) / 2 / side
-            return np.asarray((np.abs(centre - 0.5) > 0.5 + _FAR_OUTSIDE).any(1))
+            center = box_centers(objects.corners[defect.rows]) / side
+            return np.asarray((np.abs(center - 0.5) > 0.5 + _FAR_OUTSIDE).any(1))
         if defect.rule == "box-units":  # a box that is clipped to a corner may be below one pixel
             return np.asarray(objects.convention.relative | (objects.boxes[defect.rows] > 0).all(1))
         if defect.rule == "box-degenerate":
@@ -224,24 +234,24 @@ class InferredTargets:
             return np.asarray(((far < near).any(1) | self._is_given) & ~is_clipped)
         return np.ones(len(defect.rows), bool)
 
-    def _contradiction(self, batch: DetectionBatch, objects: Objects) -> Iterator[Suspicion]:
-        """Once: the boxes are not in the convention that is stated, or usual for this layout."""
+    def _contradiction(self, batch: DetectionBatch, objects: Objects) -> Iterator[TentativeFinding]:
+        """Report once that the boxes are not in the stated convention, or in the usual one."""
         settings, actual = self._settings, self.inference.convention
-        relative, habit = self._expects_relative(batch.habit), self.inference.habit
+        relative, usual = self._expects_relative(batch.default_convention), self.inference.default
         relative = relative if settings.box_units or not batch.if_in_pixels else True
         if actual in self._contradicted or not self.inference.count:
             return
-        holds_in = {BoxConvention(name, actual.relative) for name in get_args(BoxFormat)}
+        holds_in = {BoxConvention(name, actual.relative) for name in BOX_FORMATS}
         if relative is not None and relative != actual.relative:
             rule, is_stated = "box-units", settings.box_units is not None
             have, want = ("0..1", "pixels") if actual.relative else ("pixels", "0..1")
-            what, remedy = f"{name_box(objects, 0)} is in {have}", f"Convert the boxes to {want}."
-        elif habit and habit.format != actual.format:
+            what, remedy = f"{objects.name_box(0)} is in {have}", f"Convert the boxes to {want}."
+        elif usual and usual.format != actual.format:
             rule, is_stated = "box-format", settings.box_format is not None
-            want = describe_convention(replace(habit, relative=actual.relative))
+            want = str(replace(usual, relative=actual.relative))
             what = f"the boxes fit their images only as {FORMAT_NAMES[actual.format]}"
-            remedy = f'Convert them: box_convert(boxes, "{actual.format}", "{habit.format}").'
-            holds_in.remove(replace(actual, format=habit.format))
+            remedy = f'Convert them: box_convert(boxes, "{actual.format}", "{usual.format}").'
+            holds_in.remove(replace(actual, format=usual.format))
         else:
             return
         self._contradicted |= holds_in
@@ -249,7 +259,7 @@ class InferredTargets:
         if is_stated:
             message = f"{what}, but [tool.detsan] says {want}"
         elif self.predicts_relative is False:
-            return  # the model does not follow the habit either
+            return  # the model does not follow the usual convention either
         elif (self.predicts_relative or batch.if_in_pixels) and rule == "box-units":
             message = f"{what}, but the model predicts boxes in {want}"
             severity = batch.if_in_pixels or severity
@@ -258,16 +268,18 @@ class InferredTargets:
         else:
             message, severity = f"{what}, but most trainers with this layout use {want}", "note"
         remedy = remedy if is_stated else f"{remedy} {_STATE_IT}"
-        yield Suspicion(Finding(rule, message, severity, "likely", help=remedy), [], holds_in)
+        yield TentativeFinding(
+            Finding(rule, message, severity, "likely", help=remedy), [], holds_in
+        )
 
-    def _unknown_classes(self, objects: Objects) -> Iterator[Suspicion]:
+    def _unknown_classes(self, objects: Objects) -> Iterator[TentativeFinding]:
         count, labels = self._class_count, objects.labels
         if not count or labels is None or labels.max() < count:
             return
         is_real = ~is_placeholder(objects.boxes)
         if not len(rows := np.flatnonzero((labels >= count) & (labels != _IGNORE_LABEL) & is_real)):
             return
-        label, positions = int(labels[rows].max()), _positions(objects, rows)
+        label, positions = int(labels[rows].max()), objects.images_of(rows)
         finding = replace(
             describe_unknown_class(label, count),
             severity="warning",
@@ -276,12 +288,8 @@ class InferredTargets:
         )
         self._faulty[finding.rule, None] += len(positions)
         counts_from_zero = self._settings.num_classes or self.predicts_relative is not None
-        yield Suspicion(finding, positions, must_be_rare=not counts_from_zero)
+        yield TentativeFinding(finding, positions, must_be_rare=not counts_from_zero)
 
 
-def _that_apply(found: list[Suspicion], batch: DetectionBatch) -> list[Suspicion]:
+def _that_apply(found: list[TentativeFinding], batch: DetectionBatch) -> list[TentativeFinding]:
     return [s for s in found if batch.severity_overrides.get(s.finding.rule, "note")]
-
-
-def _positions(objects: Objects, rows: Integers) -> list[int]:
-    return sorted(set(objects.image[rows].tolist()))

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -19,13 +20,16 @@ from detsan.detection.adapters.torchvision import (
     contract_of,
     resize_factors,
 )
+from detsan.detection.arrays import Floats
+from detsan.detection.boxes import BoxConvention, box_sizes
 from detsan.detection.targets import Objects
-from detsan.detection.targets.anchors import POOR_OVERLAP, best_overlap
 from detsan.detection.targets.batch import BatchFindings, check_batch
+from detsan.detection.targets.conventions import ConventionInference
+from detsan.detection.targets.objects import Contract
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.checks.targets.step import Located, TargetStep, submit_all
+from detsan.sanitizer.attribution.finder import Attribution
+from detsan.sanitizer.checks.targets.reporting import Located, TargetStep, submit_all
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import Repro
 from detsan.sanitizer.recording import stacks
@@ -34,13 +38,18 @@ from detsan.sanitizer.recording.trees import tensors_in
 from detsan.sanitizer.runtime.import_hooks import when_imported
 from detsan.sanitizer.runtime.patches import Function
 
+_POOR_OVERLAP = 0.3  # below this IoU, an RPN labels an anchor as background
+
 
 class TorchvisionCheck(Check):
+    """Checks the images and the targets of every call, before torchvision reads them."""
+
     covers = "the targets of torchvision's detectors"
 
     def start(self) -> None:
         self._checked = threading.local()  # the transform of the detector that was just checked
         self._arrays = TorchArrays(self.engine.settings.checks == "deferred")
+        self._contracts: WeakKeyDictionary[Any, Contract] = WeakKeyDictionary()  # in training
         patches = self.engine.patches
 
         def patch(detection: ModuleType) -> None:
@@ -63,7 +72,7 @@ class TorchvisionCheck(Check):
     def _enter_transform(
         self, transform: Any, images: Any = None, targets: Any = None, *_: Any, **__: Any
     ) -> None:
-        """A subclass that has its own `forward` still comes through here."""
+        """Check the call of a subclass with its own `forward`, which still comes through here."""
         if vars(self._checked).pop("transform", None) == id(transform):
             return
         for frame in stacks.live_frames():
@@ -91,14 +100,28 @@ class TorchvisionCheck(Check):
                 self._check_batch(model, images, targets)
             self.engine.stopper.stop_if_due()
 
-    def _check_batch(self, model: Any, images: Sequence[Tensor], targets: Any) -> None:
-        state, contract = self.engine.state, contract_of(model, model.training)
+    def _apply_rules(self, model: Any, images: Any, targets: Any) -> tuple[Contract, BatchFindings]:
+        """Read the contract in sampled steps, and before a finding: the model may have changed."""
+        is_steady = model.training and not self.engine.state.is_sampled
+        known = self._contracts.get(model) if is_steady else None
+        contract = known or contract_of(model, model.training)
+        if model.training and not known:
+            self._contracts[model] = contract
         if isinstance(targets, Mapping):
             message = "the targets are one dict, not a list with one dict per image"
             remedy = "Give the DataLoader collate_fn=lambda batch: tuple(zip(*batch))."
-            result = BatchFindings([(Finding("target-malformed", message, help=remedy), [])])
-        else:  # this read cannot wait: torchvision is about to read the boxes itself, and assert
-            result = check_batch(images, targets, contract, self._arrays)
+            finding = Finding("target-malformed", message, help=remedy)
+            return contract, BatchFindings([(finding, [])])
+        # This read cannot wait: torchvision is about to read the boxes itself, and assert.
+        result = check_batch(images, targets, contract, self._arrays)
+        if known and result.findings and contract_of(model, training=True) != known:
+            del self._contracts[model]
+            return self._apply_rules(model, images, targets)
+        return contract, result
+
+    def _check_batch(self, model: Any, images: Sequence[Tensor], targets: Any) -> None:
+        state = self.engine.state
+        contract, result = self._apply_rules(model, images, targets)
         if targets is not None:
             step = state.scratch(TargetStep)
             step.is_checked = step.has_found_any = True
@@ -109,7 +132,7 @@ class TorchvisionCheck(Check):
             return
         findings = _with_torchvisions_severity(result, model.training)
         if targets is None and state.finder.batches.newest is None:  # most likely a dummy input
-            findings = [(replace(finding, severity="note"), own) for finding, own in findings]
+            findings = [(replace(finding, severity="note"), faulty) for finding, faulty in findings]
         repro = Repro("contract", asdict(contract), (list(images), targets))
         attribute = partial(self._attribute, images, targets)
         submit_all(self.engine, findings, stacks.capture(), attribute, repro)
@@ -120,7 +143,8 @@ class TorchvisionCheck(Check):
         tensors = {n: [images[n], *tensors_in(targets[n] if targets else None)] for n in positions}
         attribution = self.engine.state.finder.holding(tensors, len(images))
         shown = ((list(images), targets), positions[0]) if positions else None
-        return replace(attribution, shown=shown)
+        inference = ConventionInference(declared=BoxConvention())
+        return replace(attribution, shown=shown, inference=inference)
 
 
 def _preceded_by(check: Function, original: Function) -> Function:
@@ -136,7 +160,7 @@ def _preceded_by(check: Function, original: Function) -> Function:
 
 
 def _are_images(images: Any) -> bool:
-    """Anything else is a mistake that torchvision names well itself."""
+    """Whether they are 3D tensors with values. torchvision reports anything else well itself."""
     if isinstance(images, Tensor):
         return images.dim() == 4 and internals.has_values(images)
     return isinstance(images, list | tuple) and all(
@@ -152,9 +176,7 @@ def _with_torchvisions_severity(result: BatchFindings, training: bool) -> Locate
         flat = (objects.boxes[:, 2:] <= objects.boxes[:, :2]).any(1)
         if (flat & np.isfinite(objects.boxes).all(1)).any():
             message = "read as x1, y1, x2, y2, some boxes have no width or no height"
-            findings.append(
-                (Finding("box-degenerate", message), np.unique(objects.image[flat]).tolist())
-            )
+            findings.append((Finding("box-degenerate", message), objects.images_of(flat)))
     for n, (finding, positions) in enumerate(findings):
         if finding.rule == "box-degenerate":
             findings[n] = replace(finding, severity="error"), positions
@@ -167,14 +189,20 @@ def _unmatched(model: Any, objects: Objects) -> Iterator[tuple[Finding, list[int
     anchors = anchor_sizes(model)
     if anchors is None or not hasattr(model.transform, "fixed_size"):
         return
-    sizes = objects.boxes[:, 2:] - objects.boxes[:, :2]
+    sizes = box_sizes(objects.boxes)
     resized = [sizes * f[objects.image] for f in resize_factors(model, objects.image_size_hw)]
-    overlaps = np.max([best_overlap(each, anchors) for each in resized], axis=0)
-    if overlaps.min() < POOR_OVERLAP:
+    overlaps = np.max([_best_overlap(each, anchors) for each in resized], axis=0)
+    if overlaps.min() < _POOR_OVERLAP:
         width, height = resized[0][overlaps.argmin()]
         message = (
             f"no anchor fits an object of {width:.3g} x {height:.3g} px after resizing: "
             f"the best IoU is {overlaps.min():.2f}"
         )
-        faulty = np.unique(objects.image[overlaps < POOR_OVERLAP]).tolist()
-        yield Finding("box-unmatched", message), faulty
+        yield Finding("box-unmatched", message), objects.images_of(overlaps < _POOR_OVERLAP)
+
+
+def _best_overlap(sizes_wh: Floats, anchors_wh: Floats) -> Floats:
+    """Return the IoU of each object with its best anchor, when both have the same center."""
+    shared = np.minimum(sizes_wh[:, None], anchors_wh).prod(2)
+    overlap = shared / (sizes_wh.prod(1)[:, None] + anchors_wh.prod(1) - shared)
+    return np.asarray(overlap.max(1))

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detsan.detection.arrays import Flags, Floats
+from detsan.detection.boxes import box_sizes, is_placeholder
 from detsan.detection.targets import Objects
-from detsan.detection.targets.inference import ConventionInference, is_placeholder
-from detsan.detection.targets.objects import Flags, Floats
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Finding, counted
-from detsan.sanitizer.checks.data.preprocessing.pictures import Picture
+from detsan.sanitizer.checks.data.preprocessing.images import SampledImage
 
 _MIN_IMAGES = 4
 _MIN_STRETCH = np.log(1.2)
@@ -36,14 +37,14 @@ class _Side:
     is_padded: bool
 
     @classmethod
-    def of(cls, sized: Sequence[tuple[Picture, Floats]]) -> "_Side":
-        images = np.log([_content_wh(picture) for picture, _ in sized])
-        padded = [picture.content_share_hw.min() < 0.95 for picture, _ in sized]
+    def of(cls, sized: Sequence[tuple[SampledImage, Floats]]) -> "_Side":
+        images = np.log([_content_wh(image) for image, _ in sized])
+        padded = [image.content_share_hw.min() < 0.95 for image, _ in sized]
         return cls(images, np.array([size for _, size in sized]), bool(np.mean(padded) > 0.5))
 
     def describe(self, what: str) -> str:
         images, objects = (
-            "{:.0f}x{:.0f}".format(*np.exp(own.mean(0))) for own in (self.images, self.objects)
+            "{:.0f}x{:.0f}".format(*np.exp(logs.mean(0))) for logs in (self.images, self.objects)
         )
         padding = " without their padding" * self.is_padded
         count = counted(len(self.images), "image")
@@ -51,15 +52,18 @@ class _Side:
 
 
 def compare_geometry(
-    training: Sequence[Picture], evaluation: Sequence[Picture], is_final: bool
+    training: Sequence[SampledImage], evaluation: Sequence[SampledImage], is_final: bool
 ) -> Finding | None:
-    """The scale is judged only with `is_final`, since training may yet move to larger images."""
-    if any(picture.size_hw is None for picture in (*training, *evaluation)):
+    """Find another aspect ratio or scale.
+
+    The scale is judged only with `is_final`, since training may yet move to larger images.
+    """
+    if any(image.size_hw is None for image in (*training, *evaluation)):
         return None
     # A script that changes the size of a training image after loading it may be cropping it.
     whole = [p for p in training if p.boxes and p.boxes.image_hw == p.given_hw]
     boxes = _relative_corners(whole)
-    sizes, what = [_box_sizes(boxes), _box_sizes(_relative_corners(evaluation))], "boxes"
+    sizes, what = [_object_sizes(boxes), _object_sizes(_relative_corners(evaluation))], "boxes"
     if not sizes[1] and _are_never_cut(boxes):
         sizes, what = [_detail_sizes(training), _detail_sizes(evaluation)], "details"
     if min(map(len, sizes)) < _MIN_IMAGES:
@@ -87,7 +91,7 @@ def compare_geometry(
 
 
 def _stretch(trained: _Side, given: _Side, change: float) -> tuple[str, str]:
-    """The message and the help for a change of the aspect ratio."""
+    """Return the message and the help for a change of the aspect ratio."""
     names, sides = ["training", "evaluation"], [trained, given]
     # The squashed side has no padding, or else is the nearer to a square.
     ranks = [(side.is_padded, abs(side.images @ _ASPECT).mean()) for side in sides]
@@ -117,42 +121,44 @@ def _objects_follow(trained: _Side, given: _Side, weights: Floats) -> bool:
     )
 
 
-def _content_wh(picture: Picture) -> Floats:
-    assert picture.size_hw is not None
-    return np.asarray(picture.size_hw * picture.content_share_hw)[::-1]
+def _content_wh(image: SampledImage) -> Floats:
+    assert image.size_hw is not None
+    return np.asarray(image.size_hw * image.content_share_hw)[::-1]
 
 
-def _relative_corners(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats]]:
-    """Each picture that has boxes, with them as xyxy in 0..1."""
+def _relative_corners(images: Sequence[SampledImage]) -> list[tuple[SampledImage, Floats]]:
+    """Return each image that has boxes, with them as xyxy in 0..1."""
     inference, found = ConventionInference(), []
-    for picture in pictures:
-        if boxes := picture.boxes:
+    for image in images:
+        if boxes := image.boxes:
             values = boxes.values[np.isfinite(boxes.values).all(1) & ~is_placeholder(boxes.values)]
             objects = Objects(values, np.zeros(len(values), int), np.array([boxes.image_hw], float))
-            inference.habit = boxes.habit
+            inference.default = boxes.default_convention
             inference.add(objects)
-            found.append((picture, objects))
+            found.append((image, objects))
     if inference.fit_share < 0.8:  # such as boxes in the pixels of the original image
         return []
-    read = ((picture, inference.applied_to(objects)) for picture, objects in found)
-    return [(picture, objects.pixels_xyxy / objects.canvas_xyxy) for picture, objects in read]
+    read = ((image, inference.applied_to(objects)) for image, objects in found)
+    return [(image, objects.pixels_xyxy / objects.canvas_xyxy) for image, objects in read]
 
 
-def _box_sizes(boxes: Sequence[tuple[Picture, Floats]]) -> list[tuple[Picture, Floats]]:
+def _object_sizes(
+    boxes: Sequence[tuple[SampledImage, Floats]],
+) -> list[tuple[SampledImage, Floats]]:
     sized = []
-    for picture, corners in boxes:
-        frame_wh = _content_wh(picture)
-        if picture.boxes and picture.boxes.image_hw == picture.given_hw:
-            frame_wh = frame_wh / picture.content_share_hw[::-1]
-        sizes = (corners[:, 2:] - corners[:, :2]) * frame_wh
+    for image, corners in boxes:
+        frame_wh = _content_wh(image)
+        if image.boxes and image.boxes.image_hw == image.given_hw:
+            frame_wh = frame_wh / image.content_share_hw[::-1]
+        sizes = box_sizes(corners) * frame_wh
         if len(sizes := sizes[(sizes > 0).all(1) & _is_whole(corners)]):
-            sized.append((picture, np.log(sizes).mean(0)))
+            sized.append((image, np.log(sizes).mean(0)))
     return sized
 
 
-def _are_never_cut(boxes: Sequence[tuple[Picture, Floats]]) -> bool:
+def _are_never_cut(boxes: Sequence[tuple[SampledImage, Floats]]) -> bool:
     """Whether no box touches an edge, which shows that the images are no crops."""
-    corners = np.concatenate([np.zeros((0, 4)), *(own for _, own in boxes)])
+    corners = np.concatenate([np.zeros((0, 4)), *(each for _, each in boxes)])
     return len(corners) >= _MIN_WHOLE_BOXES and bool(_is_whole(corners).all())
 
 
@@ -160,20 +166,20 @@ def _is_whole(corners: Floats) -> Flags:
     return np.asarray((np.abs(corners - 0.5) < 0.5 - _EDGE).all(1))
 
 
-def _detail_sizes(pictures: Sequence[Picture]) -> list[tuple[Picture, Floats]]:
-    """For images with no boxes: how far apart two pixels must be to have nothing in common."""
+def _detail_sizes(images: Sequence[SampledImage]) -> list[tuple[SampledImage, Floats]]:
+    """Return how far apart two pixels must be to have nothing in common, in place of box sizes."""
     sized = []
-    for picture in pictures:
-        values = picture.content - picture.content.mean((1, 2), keepdims=True)
+    for image in images:
+        values = image.content - image.content.mean((1, 2), keepdims=True)
         if min(values.shape[1:]) > 2 * _LAG:
             reach = np.array([_reach(values), _reach(values.swapaxes(1, 2))])
             if (reach > 0).all():
-                sized.append((picture, np.log(reach * _content_wh(picture))))
+                sized.append((image, np.log(reach * _content_wh(image))))
     return sized
 
 
 def _reach(values: Floats) -> float:
-    """Where the covariance along the last axis would fall to 0, as a share of that axis."""
+    """Return where the covariance along the last axis would fall to 0, as a share of that axis."""
     near, far = (float((values[..., lag:] * values[..., :-lag]).mean()) for lag in (1, _LAG))
     if near <= max(far, 0):
         return 0

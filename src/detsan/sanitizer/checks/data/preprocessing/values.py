@@ -1,14 +1,14 @@
-"""A normalization step that only the training images, or only the evaluation images, have had."""
+"""Pixel values that differ between training and evaluation: in normalization, or channel order."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from detsan.detection.targets.images import IMAGENET_MEAN, IMAGENET_STD
-from detsan.detection.targets.objects import Floats
+from detsan.detection.arrays import Floats
+from detsan.detection.images import IMAGENET, SYMMETRIC, guess_normalization
 from detsan.findings import Finding, counted
-from detsan.sanitizer.checks.data.preprocessing.pictures import Picture, pooled
+from detsan.sanitizer.checks.data.preprocessing.images import SampledImage, pooled
 
 _QUANTILES = np.linspace(0.002, 0.998, 51)
 _OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped
@@ -22,6 +22,14 @@ _MIN_FILL = 0.015
 _ROUNDING = 0.02
 _FOG_FLOOR, _FOG_SPAN = 0.05, 0.4  # of the range
 _HANDICAP = 0.05
+
+_MIN_COLOR_IMAGES = 4
+_HARMONICS = np.arange(1, 4)[:, None]
+_MIN_COLOR = 0.02  # of the spread of the values: below it, an image is gray
+_MIN_Z = 4.0
+_MAX_LEFT = 0.4  # the share of the difference that may be left after reversing the channels
+_MIN_VARIED_IMAGES, _MAX_LEFT_VARIED = 16, 0.3
+_MIN_HUE_DIFFERENCE = 0.3
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,10 @@ class _Step:
     is_fitted: bool = False  # its constants come from the values, and so it fits more easily
 
     def apply(self, values: float | Floats, channels: int) -> Floats:
-        """For other than three channels, ImageNet's constants are averaged."""
+        """Apply the step. For other than three channels, ImageNet's constants are averaged."""
         scale, offset = (
-            own if np.size(own) == channels else np.mean(own) for own in (self.scale, self.offset)
+            part if np.size(part) == channels else np.mean(part)
+            for part in (self.scale, self.offset)
         )
         return np.asarray(values * scale + offset)
 
@@ -72,13 +81,16 @@ def _standardizing(name: str, mean: float | Floats, std: float | Floats) -> Iter
 _STEPS = (
     _Step("divided by 255", 0, 255, 1 / 255, 0, ("Divide by 255 in training too.", _DIVIDE)),
     _Step("divided by 255 twice", 0, 1, 1 / 255, 0, _for_each_side(_DIVIDED_TWICE)),
-    *_standardizing("about ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
-    *_standardizing("mean 0.5 and std 0.5", 0.5, 0.5),
-    _Step("centered on ImageNet's mean", 0, 255, 1, -255 * IMAGENET_MEAN, _ON_ONE_SIDE),
+    *_standardizing("about ImageNet's mean and std", *IMAGENET.columns),
+    *_standardizing("mean 0.5 and std 0.5", *SYMMETRIC.columns),
+    _Step("centered on ImageNet's mean", 0, 255, 1, -255 * IMAGENET.columns[0], _ON_ONE_SIDE),
 )
 
 
-def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -> Finding | None:
+def compare_values(
+    training: Sequence[SampledImage], evaluation: Sequence[SampledImage]
+) -> Finding | None:
+    """Find a normalization step that only one side has had."""
     sides = {"training": pooled(training), "evaluation": pooled(evaluation)}
     explanations = [
         (distance, step, having, lacking)
@@ -108,13 +120,13 @@ def compare_values(training: Sequence[Picture], evaluation: Sequence[Picture]) -
 
 
 def _steps_between(before: Floats, after: Floats) -> list[tuple[float, _Step]]:
-    """The steps that turn one side into the other, each with the distance that it leaves."""
+    """Return the steps that turn one side into the other, each with the distance that it leaves."""
     source, target = _quantiles(before), _quantiles(after)
     limit = min(_MAX_DISTANCE, _distance(source, target) / _MIN_GAIN)
     if limit < _MIN_DISTANCE:
         return []
     found = []
-    for step in (*_STEPS, *_own_standardizing(before, source)):
+    for step in (*_STEPS, *_fitted_standardizing(before, source)):
         if _may_lie_between(step, source, target, len(before)):
             distance = _distance(_quantiles(step.apply(before, len(before))), target)
             if distance < limit:
@@ -122,8 +134,8 @@ def _steps_between(before: Floats, after: Floats) -> list[tuple[float, _Step]]:
     return found
 
 
-def _own_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
-    """For a mean and a std that were measured on the dataset."""
+def _fitted_standardizing(values: Floats, quantiles: Floats) -> Iterator[_Step]:
+    """Yield the step for a mean and a std that were measured on the dataset."""
     mean, std = values.mean(1, keepdims=True), values.std(1, keepdims=True)
     if std.all():
         white = 255 if quantiles[-1] > _OTHER_MAGNITUDE else 1
@@ -163,7 +175,7 @@ def _quantiles(values: Floats) -> Floats:
 
 
 def _distance(one: Floats, other: Floats) -> float:
-    """The earth mover's distance between two sets of quantiles, in units of the narrower range."""
+    """Return the earth mover's distance between quantiles, in units of the narrower range."""
     narrower = min(np.ptp(one), np.ptp(other))
     return float(np.abs(one - other).mean() / narrower) if narrower else 0.0
 
@@ -173,3 +185,88 @@ def _describe(values: Floats) -> str:
         f"values from {values.min():.3g} to {values.max():.3g}, "
         f"mean {values.mean():.3g}, std {values.std():.3g}"
     )
+
+
+def compare_colors(
+    training: Sequence[SampledImage], evaluation: Sequence[SampledImage]
+) -> Finding | None:
+    """Find red and blue that have changed places.
+
+    Hues are compared, since brightness, contrast, saturation and gray padding do not move those.
+    """
+    if len(training[0].pixels) != 3:
+        return None
+    mean, std = guess_normalization([np.moveaxis(p.content, 0, -1) for p in training]).columns
+    trained, given = (
+        [pooled([p]) for p in side if _has_color(p)] for side in (training, evaluation)
+    )
+    if min(len(trained), len(given)) < _MIN_COLOR_IMAGES:
+        return None
+    known, as_given = (_hues([values * std + mean for values in side]) for side in (trained, given))
+    # The channels may have been reversed before the standardization, or after it.
+    reversals = (
+        [((values * std + mean)[::-1] - mean) / std for values in given],
+        [values[::-1] for values in given],
+    )
+    for restored in reversals:
+        if _is_explained(known, as_given, _hues([values * std + mean for values in restored])):
+            return Finding(
+                "preprocessing-mismatch",
+                "the evaluation images have their channels in the reverse order of the training "
+                "images (BGR against RGB)",
+                certainty="likely",
+                help="Use one order on both sides. OpenCV reads BGR, and PIL reads RGB: convert "
+                "with cv2.cvtColor(image, cv2.COLOR_BGR2RGB).",
+                notes=(
+                    f"Training: {_describe_means(trained)} ({counted(len(trained), 'image')}).",
+                    f"Evaluation: {_describe_means(given)} ({counted(len(given), 'image')}).",
+                    f"Reversed, the evaluation images would have {_describe_means(restored)}.",
+                ),
+                evidence={"difference": "channel order"},
+            )
+    return None
+
+
+def _has_color(image: SampledImage) -> bool:
+    """Whether the channels differ by more than how each of them was standardized."""
+    values = pooled([image])
+    spread = values.std(1, keepdims=True)
+    if not spread.all():
+        return True
+    scores = (values - values.mean(1, keepdims=True)) / spread
+    return bool(scores.std(0).mean() > _MIN_COLOR or spread.max() > 1.2 * spread.min())
+
+
+def _hues(images: Sequence[Floats]) -> Floats:
+    """Return the (N, 6) first Fourier terms of each image's hues, weighted by chroma."""
+    rows = []
+    for red, green, blue in images:
+        color = green - (red + blue) / 2 + 1j * (red - blue) * 3**0.5 / 2
+        chroma = np.abs(color)
+        terms = np.exp(1j * _HARMONICS * np.angle(color)) @ chroma / (chroma.sum() or 1)
+        rows.append([*terms.real, *terms.imag])
+    return np.array(rows)
+
+
+def _is_explained(known: Floats, as_given: Floats, restored: Floats) -> bool:
+    """Whether the hues differ by more than chance, and reversing removes most of that."""
+    difference = as_given.mean(0) - known.mean(0)
+    size = np.linalg.norm(difference)
+    left = np.linalg.norm(restored.mean(0) - known.mean(0))
+    if size < _MIN_HUE_DIFFERENCE or left > _MAX_LEFT * size:
+        return False
+    # Images that are more alike than the training images, such as a video's, count as fewer.
+    likeness = restored.var(0).sum() / (known.var(0).sum() or 1)
+    count = max(1, len(as_given) * min(1, 1.5 * likeness))
+    spread = max((values @ difference / size).std(ddof=1) for values in (known, as_given))
+    # Among varied photos, a few with a blue cast look like reversed ones.
+    if size < _MIN_Z * spread and (
+        len(as_given) < _MIN_VARIED_IMAGES or left > _MAX_LEFT_VARIED * size
+    ):
+        return False
+    return bool(size > _MIN_Z * spread * (1 / count + 1 / len(known)) ** 0.5)
+
+
+def _describe_means(images: Sequence[Floats]) -> str:
+    means = np.mean([values.mean(1) for values in images], axis=0)
+    return "channel means " + ", ".join(f"{mean:.3g}" for mean in means)

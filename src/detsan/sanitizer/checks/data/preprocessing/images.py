@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from detsan.detection.targets import BoxConvention
-from detsan.detection.targets.objects import Flags, Floats
+from detsan.detection.arrays import Flags, Floats
+from detsan.detection.boxes import BoxConvention
 
 _MAX_VALUE = 1e6  # more than any image has, and usual in uninitialized memory
 _MIN_SPREAD = 1e-7
@@ -17,24 +17,26 @@ _NOISE_SKEW = 0.3
 
 
 @dataclass(frozen=True)
-class Boxes:
+class GivenBoxes:
     """An image's boxes, as a call or a loader gave them."""
 
     values: Floats  # (N, 4), in a convention that is yet to be inferred
-    habit: BoxConvention | None
+    default_convention: BoxConvention | None
     image_hw: tuple[int, ...]  # of the image that came with them
 
 
 @dataclass(eq=False)
-class Picture:
+class SampledImage:
+    """What is kept of one image."""
+
     pixels: Floats  # (C, rows, columns), from `sample_pixels`
     given_hw: tuple[int, ...]
     size_hw: Floats | None  # after the model's own resizing. None if that is not known.
-    boxes: Boxes | None = None
+    boxes: GivenBoxes | None = None
 
     @property
     def is_blank(self) -> bool:
-        """Whether it is of one colour, or uninitialized memory."""
+        """Whether it is of one color, or uninitialized memory."""
         if not (np.abs(self.pixels) < _MAX_VALUE).all():
             return True
         return bool(np.ptp(self.pixels, axis=(1, 2)).max() < _MIN_SPREAD)
@@ -48,11 +50,11 @@ class Picture:
 
     @cached_property
     def content(self) -> Floats:
-        """The pixels, without the bands of one colour that pad them."""
+        """The pixels, without the bands of one color that pad them."""
         for corner in (self.pixels[:, -1:, -1:], self.pixels[:, :1, :1]):
             differs = (self.pixels != corner).any(0)
             inside = self.pixels[:, _span(differs.any(1)), _span(differs.any(0))]
-            # Objects on a plain background have that colour between them too.
+            # Objects on a plain background have that color between them too.
             if inside.size < self.pixels.size and (inside != corner).any(0).mean() > 0.9:
                 return inside if np.ptp(inside, axis=(1, 2)).any() else self.pixels
         return self.pixels
@@ -62,10 +64,10 @@ class Picture:
         return np.divide(self.content.shape[1:], self.pixels.shape[1:])
 
 
-def pooled(pictures: Sequence[Picture], limit: int = 512) -> Floats:
-    """(C, N): the pictures' pixels without padding, and about `limit` of each at most."""
-    rows: list[Any] = [picture.content.reshape(len(picture.content), -1) for picture in pictures]
-    return np.concatenate([own[:, :: own.shape[1] // limit | 1] for own in rows], axis=1)
+def pooled(images: Sequence[SampledImage], limit: int = 512) -> Floats:
+    """Return the (C, N) pixels of all images without their padding: about `limit` of each."""
+    rows: list[Any] = [image.content.reshape(len(image.content), -1) for image in images]
+    return np.concatenate([row[:, :: row.shape[1] // limit | 1] for row in rows], axis=1)
 
 
 def _span(flags: Flags) -> slice:
