@@ -88,9 +88,17 @@ class Normalization:
 
     def pixels(self, image: NDArray[Any]) -> NDArray[np.uint8]:
         """Return an (H, W, 1 or 3) image as RGB. What is not finite becomes magenta."""
-        colors = np.broadcast_to(self.undo(image), (*image.shape[:2], 3)).copy()
-        colors[~np.isfinite(colors).all(2)] = 1, 0, 1
-        return np.asarray((255 * colors.clip(0, 1)).round(), np.uint8)
+        rgb = np.empty((*image.shape[:2], 3), np.uint8)
+        is_finite = np.ones(image.shape[:2], bool)
+        with np.errstate(all="ignore"):
+            for n in range(3):  # plane by plane is several times faster
+                plane = image[..., n % image.shape[2]].astype(np.float32)
+                plane *= 255 * self.std[n % len(self.std)]
+                plane += 255 * self.mean[n % len(self.mean)] + 0.5
+                is_finite &= np.isfinite(plane)
+                rgb[..., n] = plane.clip(0, 255, out=plane)
+        rgb[~is_finite] = 255, 0, 255
+        return rgb
 
     def clipped_share(self, images: Sequence[NDArray[Any]]) -> float:
         """Return the share of the values that lie clearly past black or white."""
@@ -151,8 +159,9 @@ def viewable(image: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _sampled(images: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
-    """(N, 3): some of the finite pixels, and at least one."""
-    parts = (image[:: len(image) // 128 + 1, :: image.shape[1] // 128 + 1] for image in images)
+    """Return (N, 3) values: some of the finite pixels, and at least one."""
+    side = 128 if len(images) == 1 else 64
+    parts = (image[:: len(image) // side + 1, :: image.shape[1] // side + 1] for image in images)
     rows = [np.broadcast_to(part, (*part.shape[:2], 3)).reshape(-1, 3) for part in parts]
     values = np.concatenate(rows, dtype=np.float64)
     values = values[np.isfinite(values).all(1)]

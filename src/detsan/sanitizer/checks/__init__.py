@@ -4,7 +4,6 @@ from detsan.sanitizer.checks.data.dropped import DroppedSamplesCheck
 from detsan.sanitizer.checks.data.mutation import MutationCheck
 from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
 from detsan.sanitizer.checks.data.order import BatchOrderCheck
-from detsan.sanitizer.checks.preprocessing.sampling import PreprocessingCheck
 from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
 from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
@@ -22,6 +21,7 @@ from detsan.sanitizer.checks.losses.clamp import LossClampCheck
 from detsan.sanitizer.checks.losses.terms import LossTermCheck
 from detsan.sanitizer.checks.nonfinite.check import NonFiniteCheck
 from detsan.sanitizer.checks.operators.check import OperatorCheck
+from detsan.sanitizer.checks.preprocessing.sampling import PreprocessingCheck
 from detsan.sanitizer.checks.ranks.divergence import RankCheck
 from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
 from detsan.sanitizer.checks.setup import SetupCheck

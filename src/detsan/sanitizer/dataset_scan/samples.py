@@ -3,6 +3,8 @@
 A draw is one load of a sample with one random seed. Random transforms make draws differ.
 """
 
+from detsan.pages.picture import Picture
+from detsan.pages.raster import thumbnail
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -240,11 +242,7 @@ def _one_by_one(
 
 
 def _picture(parsed: ParsedSample, contract: Contract) -> str:
-    image, target = parsed.as_numpy()
-    canvas = Canvas(viewable(image))
-    objects: Objects | None = _check([parsed], contract).objects
-    if objects is None:
-        return canvas.draw()
-    faulty = [row for defect in check_objects(objects, contract.classes) for row in defect.rows]
-    labels = None if objects.labels is None else objects.labels.tolist()
-    return canvas.draw(objects.pixels_xyxy, labels, target.get("masks", ()), faulty)
+    objects = _check([parsed], contract).objects
+    defects = check_objects(objects, contract.classes) if objects else []
+    faulty = [row for defect in defects for row in defect.rows]
+    return thumbnail(Picture.of_sample(*parsed.as_numpy(), objects, faulty))

@@ -14,7 +14,7 @@ from detsan.detection.boxes import box_sizes, is_placeholder
 from detsan.detection.targets import Objects
 from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Finding, counted
-from detsan.sanitizer.checks.data.preprocessing.images import SampledImage
+from detsan.sanitizer.checks.preprocessing.images import SampledImage
 
 _MIN_IMAGES = 4
 _MIN_STRETCH = np.log(1.2)

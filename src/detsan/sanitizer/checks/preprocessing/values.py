@@ -8,7 +8,7 @@ import numpy as np
 from detsan.detection.arrays import Floats
 from detsan.detection.images import IMAGENET, SYMMETRIC, guess_normalization
 from detsan.findings import Finding, counted
-from detsan.sanitizer.checks.data.preprocessing.images import SampledImage, pooled
+from detsan.sanitizer.checks.preprocessing.images import SampledImage, pooled
 
 _QUANTILES = np.linspace(0.002, 0.998, 51)
 _OVERSHOOT = 0.15  # of a range, and twice that upwards: noise and jitter may not be clamped

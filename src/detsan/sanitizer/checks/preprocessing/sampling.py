@@ -21,13 +21,13 @@ from detsan.detection.arrays import Floats, is_list_of
 from detsan.detection.boxes import BoxConvention
 from detsan.detection.images import find_images, image_sizes
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.data.preprocessing.geometry import compare_geometry
-from detsan.sanitizer.checks.data.preprocessing.images import GivenBoxes, SampledImage
-from detsan.sanitizer.checks.data.preprocessing.values import compare_colors, compare_values
-from detsan.sanitizer.checks.data.reading import read_boxes
+from detsan.sanitizer.checks.preprocessing.geometry import compare_geometry
+from detsan.sanitizer.checks.preprocessing.images import GivenBoxes, SampledImage
+from detsan.sanitizer.checks.preprocessing.values import compare_colors, compare_values
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.reading import read_boxes
 from detsan.sanitizer.recording.readback import sample_pixels
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
