@@ -15,6 +15,8 @@ Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 
+SEQUENCES = (list, tuple)  # faster to test for than `list | tuple`, which is built at each use
+
 _MAX_DEPTH = 4
 _MAX_PARTS = 16  # a longer list has one item per image, and is not searched item by item
 _MAX_CHANNELS = 16
@@ -67,10 +69,11 @@ def has_image_shape(value: Any, ndim: int) -> bool:
 
 def is_list_of(part: Any, kind: Any) -> bool:
     """Whether it is a list or a tuple of one or more items, all of this kind."""
-    if not (isinstance(part, list | tuple) and part):
+    if not (isinstance(part, SEQUENCES) and part and issubclass(type(part[0]), kind)):
         return False
     # The items are nearly always of one type, and an abstract class is slow to test for.
-    return kind is object or all(issubclass(each, kind) for each in set(map(type, part)))
+    kinds = set(map(type, part))
+    return len(kinds) == 1 or all(issubclass(each, kind) for each in kinds)
 
 
 def first_of(fields: Mapping[Any, Any], keys: Iterable[str]) -> Any:
@@ -107,7 +110,7 @@ def parts_of(node: Any, depth: int = 0) -> list[Any]:
     """Return the node, and then whatever its dicts, tuples and short lists hold."""
     parts = [node := plain(node)]
     inside: Iterable[Any] = ()
-    if isinstance(node, list | tuple):
+    if isinstance(node, SEQUENCES):
         # A list of like items holds single images' targets, and none of them is a batch.
         inside = node if len(node) <= _MAX_PARTS and not _is_per_image(node) else ()
     elif isinstance(node, Mapping):

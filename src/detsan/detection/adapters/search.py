@@ -94,7 +94,6 @@ def _chosen(*candidates: Sequence[Any]) -> Sequence[Any]:
 
 # TEMPORARY: old import paths
 # isort: off
-from detsan.detection.images import find_images  # noqa: E402
 from detsan.detection.images import find_images as find_any_images  # noqa: E402
 
-__all__ = ["find_any_images", "find_images"]
+__all__ = ["find_any_images"]

@@ -262,10 +262,3 @@ def describe_conventions(conventions: list[BoxConvention]) -> str:
     """Name the possible conventions, which have the same units, for a line on what was assumed."""
     formats = " or ".join(FORMAT_NAMES[convention.format] for convention in conventions)
     return f"boxes as {formats} in {conventions[0].units}"
-
-
-# TEMPORARY: old import paths
-# isort: off
-describe_convention = str
-
-__all__ = ["describe_convention"]

@@ -114,7 +114,7 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     defects = []
     unexplained = np.ones(len(objects.boxes), dtype=bool)
     with np.errstate(all="ignore"):
-        for rule in _UNSKIPPED_RULES if _fit_fast_path(objects) else OBJECT_RULES.values():
+        for rule in _UNSKIPPED_RULES if fit_fast_path(objects) else OBJECT_RULES.values():
             for defect in list(rule(objects, unexplained)):
                 defects.append(defect)
                 if defect.severity != "note":
@@ -124,7 +124,7 @@ def check_objects(objects: Objects, classes: Classes | None = None) -> list[Defe
     return defects
 
 
-def _fit_fast_path(objects: Objects) -> bool:
+def fit_fast_path(objects: Objects) -> bool:
     """Whether all boxes are large enough, lie inside their images and fit their masks.
 
     This is true of nearly every training batch, and is much faster to test than the rules.

@@ -3,8 +3,6 @@
 A draw is one load of a sample with one random seed. Random transforms make draws differ.
 """
 
-from detsan.pages.picture import Picture
-from detsan.pages.raster import thumbnail
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,7 +24,7 @@ from detsan.detection.adapters.torchvision import TorchvisionAdapter, contract_o
 from detsan.detection.arrays import Floats, to_numpy
 from detsan.detection.boxes import BoxConvention, BoxFormat
 from detsan.detection.images import channels_first
-from detsan.detection.targets import Classes, Objects
+from detsan.detection.targets import Classes
 from detsan.detection.targets.batch import BatchFindings, NumpyArrays, check_batch
 from detsan.detection.targets.conventions import ConventionInference, describe_conventions
 from detsan.detection.targets.layout import target_to_numpy
@@ -34,8 +32,8 @@ from detsan.detection.targets.object_rules import check_objects
 from detsan.detection.targets.objects import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample
-from detsan.pages.drawing import Canvas
-from detsan.pages.drawing.arrays import viewable
+from detsan.pages.picture import Picture
+from detsan.pages.raster import thumbnail
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.sanitizer.runtime.ownership import choose_location

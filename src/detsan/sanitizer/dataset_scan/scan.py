@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from detsan.datasets.check.page.content import MAX_CARDS, Card, Content, take_turns
+from detsan.datasets.check.page.content import MAX_CARDS, Content, take_turns
 from detsan.detection.boxes import BoxFormat
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, Sample
+from detsan.pages.html import Card
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.dataset_scan.samples import (
     Draw,
@@ -103,7 +104,10 @@ class DatasetScan:
             by_rule[finding.rule].append(finding.samples[0])
             by_sample[finding.samples[0]].append(finding)
         faulty, result = take_turns(by_rule.values()), self._result
-        cards = [Card(str(s), by_sample[s], result.pictures.get(s)) for s in faulty[:MAX_CARDS]]
+        cards = [
+            Card(str(s), [result.pictures.get(s)], findings=by_sample[s])
+            for s in faulty[:MAX_CARDS]
+        ]
         counts = {f"label {label}": {"all": n} for label, n in result.labels.items()}
         sides_px = np.concatenate([np.zeros(0), *result.sides_px])
         return Content(self._name, cards, len(faulty) - len(cards), counts, sides_px)

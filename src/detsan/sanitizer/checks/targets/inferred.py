@@ -23,7 +23,7 @@ from detsan.detection.boxes import (
 from detsan.detection.targets import Defect, Objects, check_objects
 from detsan.detection.targets.batch import BatchFindings
 from detsan.detection.targets.conventions import ConventionInference, describe_conventions
-from detsan.detection.targets.object_rules import describe_unknown_class
+from detsan.detection.targets.object_rules import describe_unknown_class, fit_fast_path
 from detsan.findings import Finding, Severity, counted
 from detsan.sanitizer.checks.targets.reading import HostTargets
 from detsan.sanitizer.runtime.settings import Settings
@@ -97,7 +97,7 @@ class InferredTargets:
         self._set_default(targets.batch.default_convention)
         if objects:
             self.inference.add(objects)
-            if not self._has_label_zero and objects.labels is not None:
+            if not (self._has_label_zero or objects.labels is None or objects.labels.all()):
                 is_real = ~is_placeholder(objects.boxes)
                 self._has_label_zero = bool((objects.labels[is_real] == 0).any())
 
@@ -113,7 +113,8 @@ class InferredTargets:
         if objects := result.objects:
             found += self._contradiction(batch, objects)
             found += self._unknown_classes(objects)
-            found += self._defects(objects, "")
+            with np.errstate(all="ignore"):
+                found += self._defects(objects, "")
         return _that_apply(found, batch)
 
     def check_masks(self, batch: DetectionBatch, objects: Objects) -> list[TentativeFinding]:
@@ -197,7 +198,10 @@ class InferredTargets:
             others = [BoxConvention(name, unit) for name in BOX_FORMATS for unit in units]
             tried = list(dict.fromkeys([*likely, *others]))
         for convention in tried:
-            read = replace(objects, convention=convention)
+            is_as_read = convention == objects.convention
+            read = objects if is_as_read else replace(objects, convention=convention)
+            if read.keypoints is None and read.masks is None and fit_fast_path(read):
+                continue  # only duplicates are left to find, and they are never reported here
             for defect in check_objects(read):
                 rule = defect.rule
                 if rule in (*_NEVER, "box-not-finite") or not rule.startswith(prefix):
