@@ -19,7 +19,6 @@ from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.loaders import LoaderEvents
 from detsan.sanitizer.engine.loads import LoadEvents
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.engine.progress import write_progress
 from detsan.sanitizer.engine.reporter import Reporter, TrainerReporter
 from detsan.sanitizer.engine.stopping import Stopper
 from detsan.sanitizer.engine.training import TrainingEvents
@@ -80,7 +79,7 @@ class Session:
         )
         if self._rehearsal:
             self._rehearsal.install()
-        write_progress(engine)
+        engine.write_progress()
 
     def warn_of_library_bugs(self) -> None:
         """For `sanitize`. Under `detsan run` the runtime does this, with or without torch."""
@@ -120,7 +119,7 @@ class Session:
             engine.emit("finish")
             self._note_blind_spots()
             if states.totals.batches or states.totals.steps:
-                write_progress(engine)
+                engine.write_progress()
         self.summarize()
 
     def summarize(self) -> None:

@@ -65,7 +65,7 @@ class Check:
     def keep_sampling(self, steps: int) -> None:
         """Make this step and the next `steps` sampled ones, as to follow up a suspicion."""
         state = self.engine.state
-        state.is_sampled = True
+        state.is_sampled = state.samples_update = True
         state.sampled_until = max(state.sampled_until, state.timeline.steps + steps + 1)
 
     def pause_hooks(self, *hooks: Callable[..., None]) -> None:
@@ -109,11 +109,8 @@ class Check:
         The child keeps the old values alive, since freeing a CUDA tensor there may abort.
         """
 
-    def before_fetch(self, fetch: Fetch) -> None:
+    def on_fetch(self, fetch: Fetch) -> None:
         """A map-style dataset is about to load a batch's samples, perhaps in a worker."""
-
-    def after_fetch(self, fetch: Fetch) -> None:
-        """Those samples are loaded and collated."""
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
         """The script asks a loader for a batch, and so has finished with the previous one."""
@@ -146,7 +143,7 @@ class Check:
         """An optimizer has been built."""
 
     def before_read(self) -> None:
-        """The last chance to `read` in this transfer."""
+        """The last chance to `read` in this transfer, for a check that has set `has_deferred`."""
 
     def after_warmup(self) -> None:
         """The first steps are over. Remove the operator hooks that they have shown no need for."""
@@ -170,7 +167,7 @@ class Check:
 
 HOOKS = tuple(name for name in vars(Check) if name.startswith(("on_", "before_", "after_", "fin")))
 STEP_HOOKS = (
-    *("before_fetch", "after_fetch", "before_batch", "on_batch", "on_served", "on_pass_end"),
+    *("on_fetch", "before_batch", "on_batch", "on_served", "on_pass_end"),
     *("on_forward", "on_inner_forward", "on_output", "before_backward", "after_backward"),
     *("before_step", "after_step", "before_read"),
 )

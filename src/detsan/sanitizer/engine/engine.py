@@ -31,6 +31,8 @@ from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
+_MAX_JOURNALED_INDICES = 64
+
 
 class Engine:
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
@@ -76,8 +78,9 @@ class Engine:
                 self.hooks.add(check)
 
     def emit(self, name: str, *args: Any) -> None:
-        table = self.hooks.in_sampled_step if self.state.is_sampled else self.hooks.in_steady_step
-        if not (hooks := table[name]):
+        state, tables = self.states.thread.state or self.states.current(), self.hooks
+        hooks = (tables.in_sampled_step if state.is_sampled else tables.in_steady_step)[name]
+        if not hooks:
             return
         with internals.unobserved():
             for hook in hooks:
@@ -147,12 +150,16 @@ class Engine:
 
     def flush(self) -> None:
         """Read what the checks have asked for, in one transfer per device, and hand it out."""
+        state = self.state
+        if not (state.reads or state.has_deferred or state.streams.are_in_use):
+            return
         if self.is_device_dead or internals.is_capturing():
             return
-        state = self.state
         with self.shield():
             state.streams.wait()
-        self.emit("before_read")
+        if state.has_deferred:
+            state.has_deferred = False
+            self.emit("before_read")
         if not state.reads:
             return
         reads, state.reads = state.reads, []
@@ -160,9 +167,9 @@ class Engine:
             wanted = [tensor for tensors, _ in reads for tensor in tensors]
             values = iter(read_values(wanted, self.settings.checks == "deferred"))
             for tensors, then in reads:
-                own = list(islice(values, len(tensors)))
-                with self.shield():
-                    then(own)
+                arrays = list(islice(values, len(tensors)))
+                with self._shield:
+                    then(arrays)
 
     def run_later(self) -> None:
         """Do the work that had to wait for a place where the model may be run again."""
@@ -195,6 +202,34 @@ class Engine:
             self.run_later()
         if self.stopper.cause:
             self.stopper.stop_if_due()
+
+    def release(self, state: StepState) -> None:
+        """Keep only the dataset and the device memory that the script keeps, once its loop is over.
+
+        While a loop runs, each step displaces what was kept of the one before. Nothing displaces
+        the last.
+        """
+        if not self.is_device_dead and state.release():
+            with self.states.acting_for(state):
+                self.emit("on_release")
+
+    def after_deletion(self) -> None:
+        """A model or a loader's iterator is gone. This may be called in any thread.
+
+        An exception also deletes the iterator, in the middle of a step that must be explained.
+        """
+        for state in list(self.states.by_thread.values()):
+            if state.calls.has_lost_models or state.timeline.is_between_steps:
+                self.release(state)
+
+    def write_progress(self) -> None:
+        """Tell the launcher where the run is, since nothing else is left after a kill."""
+        if journal := self.journal:
+            state, totals = self.state, vars(self.states.totals)
+            batch = state.finder.batches.newest
+            keys = batch.keys[:_MAX_JOURNALED_INDICES] if batch else ()
+            indices = [key for key in keys if type(key) is int]
+            journal.progress({**totals, **state.timeline.step_info(), "batch": indices})
 
     # Findings
 

@@ -12,8 +12,7 @@ from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
 from detsan.detection.adapters.search import find_any_images
 from detsan.findings import Finding, Location, Sample
 from detsan.sanitizer.attribution.batches import ServedBatch
-from detsan.sanitizer.internals import Arguments, Node
-from detsan.sanitizer.recording import graph
+from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, Phase
@@ -81,8 +80,8 @@ class Fetch:
     dataset: Any
     keys: Any  # the sampler's: a list if there is a collate function, and otherwise one key
     collate: Callable[[Any], Any] | None
-    samples: list[Any] = field(default_factory=list)  # what the collate function was given
-    data: Any = None  # and what it made of them
+    # A check adds what is to be called with the samples that were loaded, and the collated batch.
+    afterwards: list[Callable[[list[Any], Any], None]] = field(default_factory=list)
 
 
 @dataclass
@@ -90,15 +89,13 @@ class Backward:
     root: Tensor | None  # what went backward, if that is a single number
     loss: Tensor | None  # the same, before GradScaler scaled it
     stack: Stack
+    # The script has run another number of operators since its last module call than in the step
+    # before, as when it changes the loss on some condition.
+    is_unusual: bool = True
 
     @property
     def is_scaled(self) -> bool:
         return self.loss is not self.root
-
-    @cached_property
-    def top_nodes(self) -> dict[Node, bool]:
-        """The top of the graph, as `graph.top_of` gives it."""
-        return graph.top_of(None if self.root is None else self.root.grad_fn)
 
 
 @dataclass(frozen=True)

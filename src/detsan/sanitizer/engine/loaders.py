@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from detsan.crashlogs.exceptions import kinds_of
 from detsan.detection.adapters.detectron2 import is_record
@@ -11,19 +11,20 @@ from detsan.errors import SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.engine import Engine
-from detsan.sanitizer.engine.events import LoadFailure, Served
-from detsan.sanitizer.engine.progress import write_progress
-from detsan.sanitizer.engine.releasing import after_deletion, release
+from detsan.sanitizer.engine.events import Fetch, LoadFailure, Served
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass
-from detsan.sanitizer.rehearsal.loops import Rehearsal
+from detsan.sanitizer.runtime.patches import Function
 from detsan.sanitizer.runtime.signals import is_from_signal_handler
+
+if TYPE_CHECKING:
+    from detsan.sanitizer.rehearsal.loops import Rehearsal
 
 _UNFORKED = "DataLoader workers that are not forked, which only `detsan run` can watch"
 
 
 class LoaderEvents:
-    def __init__(self, engine: Engine, rehearsal: Rehearsal | None) -> None:
+    def __init__(self, engine: Engine, rehearsal: "Rehearsal | None") -> None:
         self._engine, self._rehearsal, self._names = engine, rehearsal, engine.states.names
         self._passes: weakref.WeakKeyDictionary[object, LoaderPass] = weakref.WeakKeyDictionary()
         self._worker_failure: LoadFailure | None = None
@@ -33,7 +34,7 @@ class LoaderEvents:
 
     def pass_began(self, iterator: object, loader: Any) -> None:
         if self._engine.is_watching:
-            reference = weakref.ref(iterator, lambda _: after_deletion(self._engine))
+            reference = weakref.ref(iterator, lambda _: self._engine.after_deletion())
             self._passes[iterator] = LoaderPass.over(loader, reference)
             if self._rehearsal:
                 self._rehearsal.pass_began(self._passes[iterator], loader)
@@ -62,7 +63,7 @@ class LoaderEvents:
         except StopIteration:
             loader_pass.exhausted = True
             self._engine.end_passes()
-            release(self._engine, self._engine.state)
+            self._engine.release(self._engine.state)
             raise
         except Exception as error:
             with self._engine.shield():
@@ -75,13 +76,36 @@ class LoaderEvents:
             self._served(data, self._finished_keys(iterator, loader_pass), loader_pass)
         return data
 
-    def loading(self, load: Callable[[], Any]) -> Any:
-        thread = self._engine.states.thread
+    def fetch(self, fetch: Function, fetcher: Any, index: Any, is_map_style: bool) -> Any:
+        engine, thread = self._engine, self._engine.states.thread
         was_loading, thread.is_loading = thread.is_loading, True
         try:
-            return load()
+            if is_map_style:
+                collate = fetcher.collate_fn if fetcher.auto_collation else None
+                engine.emit("on_fetch", event := Fetch(fetcher.dataset, index, collate))
+                if event.afterwards:
+                    return self._fetch_and_show(fetch, fetcher, event)
+            return fetch(fetcher, index)
         finally:
             thread.is_loading = was_loading
+
+    def _fetch_and_show(self, fetch: Function, fetcher: Any, event: Fetch) -> Any:
+        collate, given = fetcher.collate_fn, []
+
+        def noting_samples(samples: Any) -> Any:
+            if type(samples) is list:
+                given.extend(samples)  # the collate function may change its argument
+            return collate(samples)
+
+        fetcher.collate_fn = noting_samples
+        try:
+            data = fetch(fetcher, event.keys)
+        finally:
+            fetcher.collate_fn = collate
+        for then in event.afterwards:
+            with self._engine.shield():
+                then(given, data)
+        return data
 
     def describe_worker_failure(self, error: BaseException) -> LoadFailure | None:
         self._engine.hold(None)  # the main process reports it from here on
@@ -135,7 +159,7 @@ class LoaderEvents:
         state.begin_step()
         engine.emit("on_batch", batch, data)
         engine.emit("on_served", Served(batch, data))
-        write_progress(engine)
+        engine.write_progress()
 
     def _failed(self, error: Exception, iterator: object, loader_pass: LoaderPass) -> None:
         engine = self._engine

@@ -28,6 +28,7 @@ class StepState:
         self.calls = CallLog()
         self.finder = SampleFinder(self.timeline, names)
         self.is_sampled = True
+        self.samples_update = True  # under accumulation, a batch of the next update was sampled
         self.sampled_until = 0  # a check wants every step before this one
         self.in_backward = False
         self.failed = False  # an error was found in this step, whether or not the user ignores it
@@ -38,6 +39,7 @@ class StepState:
         # While we run the user's code again: what the checks found, and did not report.
         self.rerun_findings: list[PendingFinding] | None = None
         self.reads: list[Read] = []
+        self.has_deferred = False  # a check has values to hand over in `before_read`
         self.streams = internals.Streams()
         self.later: deque[Callable[[], None]] = deque()
         self._scratch: dict[type, Any] = {}
@@ -51,6 +53,21 @@ class StepState:
         """Decide whether the checks that need not see every step run in this one."""
         timeline = self.timeline
         self.is_sampled = timeline.steps < self.sampled_until or is_due(timeline.position)
+        self.samples_update |= self.is_sampled
+
+    def release(self) -> bool:
+        """Let go of what the script has finished with. Returns whether that includes the step."""
+        current, calls = self.timeline.current, self.calls
+        is_open = current is not None and current.is_open
+        if is_open and not self.is_sampled:
+            return False
+        self.timeline.release_datasets(even_unused=calls.has_lost_models)
+        if self.is_busy or is_open:
+            return False
+        self.finder.batches.release()
+        if calls.has_lost_models or not calls.awaits_backward:
+            calls.release()
+        return not calls.awaits_backward
 
     def scratch(self, kind: type[T]) -> T:
         """A check's own record of this loop's step, which is made as `kind()` on first use."""

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +12,29 @@ from torch.optim import Optimizer
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Backward, Forward
-from detsan.sanitizer.engine.progress import write_progress
-from detsan.sanitizer.engine.releasing import after_deletion, release
 from detsan.sanitizer.engine.state import StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.rehearsal.loops import Rehearsal
 from detsan.sanitizer.runtime.patches import Function
+
+if TYPE_CHECKING:
+    from detsan.sanitizer.rehearsal.loops import Rehearsal
 
 _WARMUP_STEPS = 3
 
 
-class _Scaling:
-    loss: Tensor | None = None  # what GradScaler has just scaled
+class _Loss:
+    """What is known of the way from a module's output to the backward pass."""
+
+    unscaled: Tensor | None = None  # what GradScaler has just scaled
+    first_node = 0  # the number of the graph's newest node when the latest module call returned
+    nodes = 0  # how many the script added after that, in the previous step
 
 
 class TrainingEvents:
-    def __init__(self, engine: Engine, rehearsal: Rehearsal | None) -> None:
+    def __init__(self, engine: Engine, rehearsal: "Rehearsal | None") -> None:
         self._engine, self._rehearsal = engine, rehearsal
-        self._on_deletion: Callable[[Any], None] = lambda _: after_deletion(engine)
+        self._on_deletion: Callable[[Any], None] = lambda _: engine.after_deletion()
 
     def watch_modules(self) -> None:
         engine, is_compiling = self._engine, internals.is_compiling
@@ -92,7 +96,7 @@ class TrainingEvents:
                     and isinstance(outputs, Tensor)
                 ):
                     with internals.unobserved():
-                        engine.state.scratch(_Scaling).loss = outputs.detach()
+                        engine.state.scratch(_Loss).unscaled = outputs.detach()
                 return original(scaler, outputs, *args, **kwargs)
 
             return internals.hide_from_compiler(scale)
@@ -139,7 +143,8 @@ class TrainingEvents:
             return None
         if len(engine.states.by_thread) > 1:
             engine.drain_other_threads(only_ended=True)
-        engine.run_later()
+        if state.later:
+            engine.run_later()
         forward, begins_step, timeline = None, state.calls.is_expired, state.timeline
         with engine.shield():
             if call := state.calls.begin(module, args, kwargs, self._on_deletion):
@@ -166,6 +171,7 @@ class TrainingEvents:
     @internals.hide_from_compiler
     def _end_call(self, forward: Forward, output: Any) -> None:
         engine, call = self._engine, forward.call
+        engine.state.scratch(_Loss).first_node = internals.newest_node_number()
         engine.state.calls.running = None
         # In training, reading waits for the backward pass. Otherwise none is coming.
         engine.safe_point(flush=not call.grad_enabled or call.raised is not None)
@@ -173,7 +179,7 @@ class TrainingEvents:
             engine.emit("on_output", forward, output)
             engine.safe_point(flush=not call.grad_enabled)
             if not call.grad_enabled:
-                release(engine, engine.state)
+                engine.release(engine.state)
 
     @internals.hide_from_compiler
     def _before_grad(self, outputs: Any) -> None:
@@ -221,12 +227,13 @@ class TrainingEvents:
         engine, timeline = self._engine, state.timeline
         timeline.backward_ended()
         state.calls.is_expired = True
-        with engine.shield():
-            if timeline.steps == _WARMUP_STEPS:
-                engine.emit("after_warmup")
-            engine.kernels.uninstall_unused()
-            if timeline.current is None or timeline.steps == 1:
-                write_progress(engine)
+        if state.is_sampled or timeline.current is None:
+            with engine.shield():
+                if timeline.steps == _WARMUP_STEPS:
+                    engine.emit("after_warmup")
+                engine.kernels.uninstall_unused()
+                if timeline.current is None or timeline.steps == 1:
+                    engine.write_progress()
         engine.stopper.stop_if_due()
         if self._rehearsal:
             self._rehearsal.after_backward()
@@ -266,6 +273,7 @@ class TrainingEvents:
         engine, state = self._engine, self._engine.state
         engine.safe_point(flush=True)
         state.closure = closure
+        state.is_sampled |= state.samples_update
         try:
             engine.emit("before_step", optimizer)
         finally:
@@ -284,14 +292,16 @@ class TrainingEvents:
         if self._rehearsal:
             self._rehearsal.optimizer_stepped()
         engine.emit("after_step", optimizer)
-        release(engine, state)
+        state.samples_update = False
+        engine.release(state)
 
 
 def _describe_backward(tensors: Any, state: StepState) -> Backward:
     root = tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
     if not (isinstance(root, Tensor) and root.numel() == 1 and internals.has_values(root)):
         root = None
-    scaling = state.scratch(_Scaling)
-    unscaled, scaling.loss = scaling.loss, None
+    loss = state.scratch(_Loss)
+    unscaled, loss.unscaled = loss.unscaled, None
+    before, loss.nodes = loss.nodes, internals.newest_node_number() - loss.first_node
     is_scaled = root is not None and unscaled is not None and unscaled.numel() == 1
-    return Backward(root, unscaled if is_scaled else root, stacks.capture())
+    return Backward(root, unscaled if is_scaled else root, stacks.capture(), loss.nodes != before)

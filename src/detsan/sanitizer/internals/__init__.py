@@ -60,7 +60,6 @@ from detsan.sanitizer.internals.loaders import (
     task_being_sent,
     task_is_finished,
     tasks_in_flight,
-    watch_fetches,
     watch_loaders,
 )
 from detsan.sanitizer.internals.modes import OperatorMode, is_observed, unobserved
@@ -147,7 +146,6 @@ __all__ = [
     "version_counter",
     "version_of",
     "waits_allowed",
-    "watch_fetches",
     "watch_graph_trees",
     "watch_loaders",
     "world_size",

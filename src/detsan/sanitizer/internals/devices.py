@@ -94,6 +94,10 @@ class Streams:
         self._noted: set[_StreamKey] = set()
         self._of_step: _StreamKey | None = None
 
+    @property
+    def are_in_use(self) -> bool:
+        return bool(self._noted or self._of_step)
+
     def note(self, values: Iterable[Any]) -> None:
         """Note the current streams of the devices of these tensors, until the next `wait`."""
         for value in values:

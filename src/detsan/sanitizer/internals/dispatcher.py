@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import is_not
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ _WAITING_MODULES = (
     "concurrent.futures.thread",
     "asyncio.base_events",
 )
+_INDEXING = ("aten::index.Tensor", "aten::_index_put_impl_")
+_CPU, _CUDA = map(torch._C.DispatchKeySet, (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA))
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -71,6 +74,7 @@ class _Hooks:
     before: list[Before] = field(default_factory=list)
     after: list[After] = field(default_factory=list)
     rescue: Before | None = None
+    trusted: dict[int, CodeType] = field(default_factory=dict)  # by id, since hashing code is slow
 
     def uninstall(self) -> None:
         library, self.library = self.library, None
@@ -122,6 +126,10 @@ class Kernels:
     def before(self, name: str, hook: Before) -> None:
         if hooks := self._hooks_of(name):
             hooks.before.append(hook)
+
+    def trust(self, name: str, caller: CodeType) -> None:
+        """From now on, skip the `before` hooks when this function calls the operator."""
+        self._hooks[name].trusted[id(caller)] = caller
 
     def rescue(self, name: str, hook: Before) -> None:
         """If the kernel raises IndexError, it is run once more with what the hook returns."""
@@ -175,11 +183,14 @@ class Kernels:
             short_name = operator._schema.name.removeprefix("aten::")
             takes_numbers = torch._C._should_allow_numbers_as_tensors(short_name)
             kernel = _kernel(operator, hooks, operator._handle.redispatch_boxed, takes_numbers)
-            hooks.library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+            # Passing the keys to Python costs a third of a call, so the commonest go without.
+            if name in _INDEXING or _takes_one_tensor(operator):
+                hooks.library.impl(operator, partial(kernel, None), "BackendSelect")
+            else:
+                hooks.library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         else:  # this redispatch accepts plain numbers, and adds its arguments' keys to CPU
             kernel = _kernel(operator, hooks, _old_redispatch(operator), takes_numbers=False)
-            cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-            hooks.library.impl(operator, partial(kernel, cpu), "BackendSelect")
+            hooks.library.impl(operator, partial(kernel, _CPU), "BackendSelect")
         return hooks
 
 
@@ -193,20 +204,40 @@ def _can_redispatch() -> bool:
     return hasattr(getattr(torch.ops.aten.index.Tensor, "_handle", None), "redispatch_boxed")
 
 
+def _takes_one_tensor(operator: Operator) -> bool:
+    first, *others = (str(argument.type) for argument in operator._schema.arguments)
+    return first == "Tensor" and not any("Tensor" in kind or "Device" in kind for kind in others)
+
+
 def _kernel(
     operator: Operator, hooks: _Hooks, redispatch: Function, takes_numbers: bool
 ) -> Function:
-    befores, afters = hooks.before, hooks.after
+    befores, afters, trusted, frame_at = hooks.before, hooks.after, hooks.trusted, sys._getframe
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     # A cache: key sets are slow to build, and each operator sees only a few.
     narrowed: dict[object, Any] = {}
     bits_of = getattr(torch._C.DispatchKeySet, "raw_repr", str)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        for before in befores:
+    def kernel(given: Any, *args: Any, **kwargs: Any) -> Any:
+        """`given` is None if the first argument decides where the operator runs."""
+        try:
+            is_trusted = trusted and id(frame_at(1).f_code) in trusted
+        except ValueError:  # a native thread called us
+            is_trusted = False
+        for before in () if is_trusted else befores:
             args = before(args, kwargs)
-        keys = narrowed.get(bits := bits_of(keys)) or narrowed.setdefault(bits, keys & below)
-        if takes_numbers and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
+        first = args[0]
+        if given is not None:
+            keys = narrowed.get(bits := bits_of(given)) or narrowed.setdefault(bits, given & below)
+        elif (
+            type(first) is Tensor
+            and first.layout is torch.strided
+            and not (first.is_quantized or first.is_nested)
+        ):
+            keys = _CPU if first.is_cpu else _CUDA if first.is_cuda else _keys_of(args, kwargs)
+        else:
+            keys = _keys_of(args, kwargs)
+        if takes_numbers and not (isinstance(first, Tensor) and isinstance(args[1], Tensor)):
             result = _call_with_number(operator, keys, args, kwargs)
         else:
             try:
@@ -216,9 +247,9 @@ def _kernel(
                     raise
                 result = None
             except RuntimeError:
-                if not (wrapped := _with_numbers_wrapped(operator, args)):
+                if not (retry := _second_try(operator, keys, given is None, args, kwargs)):
                     raise
-                return redispatch(keys, *wrapped, **kwargs)
+                return redispatch(*retry, **kwargs)
             if result is None and hooks.rescue:
                 result = redispatch(keys, *hooks.rescue(args, kwargs), **kwargs)
         if afters:
@@ -226,6 +257,30 @@ def _kernel(
         return result
 
     return hide_from_compiler(kernel)
+
+
+def _keys_of(args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """The keys that the dispatcher would go by: the arguments', and those that this thread adds."""
+    keys = torch._C._dispatch_tls_local_include_set() | _CPU
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, Tensor):
+                keys |= torch._C._dispatch_keys(item)
+    return keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def _second_try(
+    operator: Operator, keys: Any, by_first: bool, args: Arguments, kwargs: dict[str, Any]
+) -> list[Any] | None:
+    """The keys and arguments with which a refused call may yet succeed. None if it is the script's.
+
+    An index may be on another kind of device than the tensor, and then that device's kernel runs.
+    """
+    wanted = _keys_of(args, kwargs) if by_first else keys
+    wrapped = _with_numbers_wrapped(operator, args)
+    if wrapped is None and wanted.highestPriorityTypeId() == keys.highestPriorityTypeId():
+        return None
+    return [wanted, *(wrapped or args)]
 
 
 def _call_with_number(operator: Operator, keys: Any, args: Arguments, kwargs: Any) -> Any:
@@ -256,21 +311,11 @@ def _with_numbers_wrapped(operator: Operator, args: Arguments) -> list[Any] | No
 
 
 def _old_redispatch(operator: Operator) -> Function:
-    """A replacement for redispatch on an older torch, which also hides the keys from a kernel.
-
-    It chooses the next kernel as the dispatcher would: from the arguments, and from the keys that
-    this thread adds.
-    """
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    """A replacement for redispatch on an older torch, which also hides the keys from a kernel."""
     resolve = cache(partial(torch._ops.resolve_key, operator))
 
     def redispatch(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys |= torch._C._dispatch_tls_local_include_set()
-        for value in (*args, *kwargs.values()):
-            for item in value if isinstance(value, list) else (value,):
-                if isinstance(item, Tensor):
-                    keys |= torch._C._dispatch_keys(item)
-        key = resolve((keys & below).highestPriorityTypeId())
+        key = resolve(_keys_of(args, kwargs).highestPriorityTypeId())
         with torch._C.DisableTorchFunction():
             return operator._op_dk(key, *args, **kwargs)
 

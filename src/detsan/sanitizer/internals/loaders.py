@@ -19,8 +19,12 @@ class LoaderListener(Protocol):
 
     def next_batch(self, iterator: object, fetch: Callable[[], Any]) -> Any: ...
 
-    def loading(self, load: Callable[[], Any]) -> Any:
-        """Runs the dataset's own code, in a worker or in the main process."""
+    def fetch(self, fetch: Function, fetcher: Any, index: Any, is_map_style: bool) -> Any:
+        """Runs the dataset's own code, in a worker or in the main process.
+
+        The fetcher has the loader's `dataset` and `collate_fn`. If its `auto_collation` is true,
+        the index is a list.
+        """
 
     def describe_worker_failure(self, error: BaseException) -> object: ...
 
@@ -55,25 +59,18 @@ def watch_loaders(patches: Patches, listener: LoaderListener) -> None:
         return announce
 
     fetchers = torch.utils.data._utils.fetch
-    for fetcher in (fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher):
-        patches.wrap(fetcher, "fetch", lambda f: lambda *a: listener.loading(lambda: f(*a)))
+    need(fetchers, "_MapDatasetFetcher", "_IterableDatasetFetcher")
+    by_index, streaming = fetchers._MapDatasetFetcher, fetchers._IterableDatasetFetcher
+    patches.wrap(by_index, "fetch", lambda f: lambda it, index: listener.fetch(f, it, index, True))
+    patches.wrap(
+        streaming, "fetch", lambda f: lambda it, index: listener.fetch(f, it, index, False)
+    )
     patches.wrap(base, "__init__", beginning)
     patches.wrap(base, "_reset", beginning)
     patches.wrap(base, "_next_index", lambda f: lambda it: listener.index_drawn(it, lambda: f(it)))
     patches.wrap(base, "__next__", lambda f: lambda it: listener.next_batch(it, lambda: f(it)))
     patches.wrap(torch._utils.ExceptionWrapper, "__init__", describing)
     patches.wrap(torch._utils.ExceptionWrapper, "reraise", announcing)
-
-
-def watch_fetches(patches: Patches, around: Callable[[Function, Any, Any], Any]) -> None:
-    """Let `around(fetch, fetcher, index)` load each batch of a map-style dataset, in any process.
-
-    The fetcher has the loader's `dataset` and `collate_fn`. If its `auto_collation` is true, the
-    index is a list.
-    """
-    fetchers = torch.utils.data._utils.fetch
-    need(fetchers, "_MapDatasetFetcher")
-    patches.wrap(fetchers._MapDatasetFetcher, "fetch", lambda f: lambda *a: around(f, *a))
 
 
 def on_worker_start(patches: Patches, action: Callable[[], None]) -> None:

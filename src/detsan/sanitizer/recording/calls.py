@@ -31,6 +31,11 @@ class Call:
     frame: FrameType | None = None  # while it runs: the frame at which inner stacks may stop
     raised: int | None = None  # the id of its exception; the object would keep tensors alive
 
+    @property
+    def is_to_model(self) -> bool:
+        """False for a loss module, which has no parameters."""
+        return isinstance(self.module, weakref.ref)
+
 
 class CallLog:
     """The calls that may be part of the next backward pass, and the latest call of any kind."""
@@ -48,10 +53,13 @@ class CallLog:
 
         `on_deletion` is called if the model is deleted while this call is kept.
         """
+        reference: Callable[[], nn.Module | None]
         if _only_delegates(module):
             return None
-        if next(iter(module.parameters()), None) is not None:
-            reference: Callable[[], nn.Module | None] = weakref.ref(module, on_deletion)
+        if self.latest and self.latest.is_to_model and self.latest.module() is module:
+            reference = self.latest.module  # this saves a search for a parameter at every step
+        elif next(iter(module.parameters()), None) is not None:
+            reference = weakref.ref(module, on_deletion)
         elif any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             reference = lambda: module  # noqa: E731  # often a temporary, as in MSELoss()(x, y)
         else:
@@ -72,7 +80,7 @@ class CallLog:
     @property
     def has_lost_models(self) -> bool:
         """Whether the script has deleted every model that these calls went to."""
-        models = [call.module for call in self._kept() if isinstance(call.module, weakref.ref)]
+        models = [call.module for call in self._kept() if call.is_to_model]
         return bool(models) and all(model() is None for model in models)
 
     def release(self) -> None:

@@ -1,6 +1,7 @@
 """Inspecting the top of the autograd graph, where scalar terms are combined into the loss."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Collection
 
 from detsan.sanitizer import internals
@@ -36,20 +37,24 @@ def _holds_terms(node: Node, seen: dict[Node, bool], depth: int) -> bool:
     return seen[node]
 
 
-def find(
-    root: Node | None, number: int, follow: Callable[[Node], list[Node]] = children
-) -> Node | None:
-    """The node with this number, if `root` leads to it. Older nodes cannot, and are skipped."""
-    waiting, seen = [root] if root else [], set()
-    while waiting:
-        node = waiting.pop()
-        own = internals.node_number(node)
-        if own == number:
-            return node
-        if node not in seen and own > number:
+def find_all(
+    root: Node | None, numbers: Collection[int], follow: Callable[[Node], list[Node]] = children
+) -> dict[int, Node]:
+    """Those of these nodes that `root` leads to, by number. The nearest are looked at first.
+
+    A node that is older than all the missing ones cannot lead to them, and is skipped.
+    """
+    missing, found = set(numbers), {}
+    waiting, seen = deque([root] if root else []), set()
+    while waiting and missing:
+        node = waiting.popleft()
+        if (number := internals.node_number(node)) in missing:
+            missing.remove(number)
+            found[number] = node
+        if missing and node not in seen and number > min(missing):
             seen.add(node)
             waiting += follow(node)
-    return None
+    return found
 
 
 def addends(node: Node) -> list[Node]:

@@ -1,16 +1,14 @@
 """Finding the losses in what a model returns."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from detsan.detection.adapters.parts import plain
+from detsan.sanitizer.recording.user_names import suggests_loss
 
 Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone
-
-_LOSS_NAME = re.compile(r"loss|classification|regression|ctrness", re.IGNORECASE)
 
 
 def by_key(output: Any) -> Mapping[Any, Any]:
@@ -25,7 +23,7 @@ def by_key(output: Any) -> Mapping[Any, Any]:
 
 def is_loss_key(key: Key) -> bool:
     """Whether the key may name a loss. A dict may hold metrics too."""
-    return not isinstance(key, str) or bool(_LOSS_NAME.search(key))
+    return not isinstance(key, str) or suggests_loss(key)
 
 
 def is_term(value: Any) -> bool:

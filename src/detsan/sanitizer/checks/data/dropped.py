@@ -1,7 +1,7 @@
 """Samples that a collate function leaves out, and batches that the training loop skips."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,13 @@ from detsan.detection.adapters import DetectionBatch, parse_sample
 from detsan.detection.adapters.search import find_any_images
 from detsan.files import write_atomically
 from detsan.findings import Finding
-from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.data.mailbox import Mailbox
 from detsan.sanitizer.engine.check import Check
-from detsan.sanitizer.engine.events import Forward
+from detsan.sanitizer.engine.events import Fetch, Forward, Served
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
-from detsan.sanitizer.runtime.patches import Function
+from detsan.sanitizer.runtime.signals import suppress_own
 
 _BATCHES = 32  # that are counted, of each dataset
 _MAX_DATASETS = 16
@@ -101,33 +99,42 @@ class _Tally:
 
 
 class DroppedSamplesCheck(Check):
-    """Fewer images than samples is no proof, since a mosaic or a mixup may be made of several."""
+    """Counts the images of a dataset's first batches, as they are drawn, served and used.
+
+    Fewer images than samples is no proof, since a mosaic or a mixup may be made of several.
+    """
 
     covers = "dropped samples"
+    runs_under_trainer = False
 
-    def start(self) -> None:
+    def init_state(self) -> None:
         self._tallies: dict[int, _Tally] = {}  # these two go by the dataset's id
         self._fetches: dict[int, int] = {}
-        self._mailbox = Mailbox()
         self._usage: _Usage | None = None  # while model calls are counted
+
+    def start(self) -> None:
+        self._mailbox = Mailbox()
         self._has_reported = False
-        internals.watch_fetches(self.engine.patches, self._fetch)
 
-    def on_fork(self) -> None:
-        self._tallies, self._usage = {}, None
+    def on_fetch(self, fetch: Fetch) -> None:
+        full = len(self._fetches) >= _MAX_DATASETS
+        count = self._fetches.get(id(fetch.dataset), _BATCHES if full else 0)
+        if count < _BATCHES and fetch.collate:
+            self._fetches[id(fetch.dataset)] = count + 1
+            fetch.afterwards.append(partial(self._post_reason, fetch.dataset))
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        loader_pass, self._usage = batch.loader_pass, None
+    def on_served(self, served: Served) -> None:
+        loader_pass, self._usage = served.loader_pass, None
         tally = self._tallies.get(id(loader_pass.dataset)) or self._new_tally(loader_pass)
         if tally is None or tally.batches > _BATCHES:
             return
         if (letter := self._mailbox.take()) and letter[0] in self._tallies:
             self._tallies[letter[0]].reason = letter[1]
         tally.batches += 1
-        images = _count_images(data)
-        if images or _is_nothing(data):
-            tally.sizes.append((len(batch.keys), images))
-        if loader_pass.epoch is not None:
+        images = len(served.images)
+        if images or _is_nothing(served.data):
+            tally.sizes.append((len(served.record.keys), images))
+        if loader_pass.is_training:
             tally.step_info, self._usage = self.engine.state.timeline.step_info(), tally.usage
             tally.usage.offer(images)
         if tally.batches > _BATCHES:
@@ -135,7 +142,7 @@ class DroppedSamplesCheck(Check):
 
     def on_forward(self, forward: Forward) -> None:
         if self._usage:
-            self._usage.use(_count_images((forward.args, forward.kwargs)))
+            self._usage.use(len(forward.images))
 
     def finish(self) -> None:
         for tally in self._tallies.values():
@@ -143,8 +150,7 @@ class DroppedSamplesCheck(Check):
                 self._judge(tally)
 
     def _new_tally(self, loader_pass: LoaderPass) -> _Tally | None:
-        is_watched = self.engine.checks_targets and loader_pass.batched
-        if not is_watched or len(self._tallies) == _MAX_DATASETS:
+        if not loader_pass.batched or len(self._tallies) == _MAX_DATASETS:
             return None
         file = self._reason_file(loader_pass.dataset) if loader_pass.prefetched else None
         return self._tallies.setdefault(id(loader_pass.dataset), _Tally(stacks.capture(), file))
@@ -154,50 +160,26 @@ class DroppedSamplesCheck(Check):
         journal = self.engine.journal
         return journal.folder.live / f"{type(dataset).__name__}.dropped" if journal else None
 
-    def _post(self, dataset: Any, reason: str) -> None:
+    def _post_reason(self, dataset: Any, samples: list[Any], data: Any) -> None:
+        if (reason := _reason(samples, data)) is None:
+            return
         if self._mailbox.is_connected:
             self._mailbox.post((id(dataset), reason))
         elif file := self._reason_file(dataset):
-            with suppress(OSError):
+            with suppress_own(OSError):
                 write_atomically(file, reason)
 
     def _judge(self, tally: _Tally) -> None:
         if tally.reason is None and tally.reason_file:
-            with suppress(OSError):
+            with suppress_own(OSError):
                 tally.reason = tally.reason_file.read_text("ascii")
         if not self._has_reported and (finding := tally.finding()):
             self._has_reported = True
             self.engine.submit(PendingFinding(finding, tally.stack, step_info=tally.step_info))
 
-    def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
-        """Where the samples are loaded: see which of them the collate function gets."""
-        dataset_id, collate = id(fetcher.dataset), fetcher.collate_fn
-        count = self._fetches.get(dataset_id, 0 if len(self._fetches) < _MAX_DATASETS else _BATCHES)
-        if count >= _BATCHES or not (fetcher.auto_collation and self.engine.checks_targets):
-            return fetch(fetcher, index)
-        self._fetches[dataset_id] = count + 1
-
-        def noting_reason(samples: Any) -> Any:
-            given = list(samples) if type(samples) is list else []  # it may change its argument
-            data = collate(samples)
-            with self.engine.shield():
-                if (reason := _reason(given, data)) is not None:
-                    self._post(fetcher.dataset, reason)
-            return data
-
-        fetcher.collate_fn = noting_reason
-        try:
-            return fetch(fetcher, index)
-        finally:
-            fetcher.collate_fn = collate
-
 
 def _is_large(dropped: int, total: int) -> bool:
     return total >= _MIN_SAMPLES and dropped >= max(_MIN_DROPPED, _LARGE_SHARE * total)
-
-
-def _count_images(data: Any) -> int:
-    return len(find_any_images(data))
 
 
 def _is_nothing(data: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,13 @@ from torch.utils.data import get_worker_info
 
 from detsan.findings import Finding, Location
 from detsan.findings.wording import numbers
-from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.checks.data.mailbox import Mailbox
 from detsan.sanitizer.checks.data.stored import Stored, stored_boxes
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Fetch, Served
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.runtime.patches import Function
 
 _FOLLOWED = 16  # samples of each dataset
 _LOADS = 4  # of each of them: a random flip does not change the boxes every time
@@ -41,40 +40,35 @@ class _Watch:
 
 
 class MutationCheck(Check):
-    """It runs where the samples are loaded, since a worker has its own copy of the dataset.
+    """Compares the boxes that a dataset stores, before and after it loads a sample.
 
-    One change is no fault: a cache may be filled, or boxes clipped, on first use. And so a worker
-    that lives for one epoch reports nothing, as its changes end with it.
+    It runs where the samples are loaded, since a worker has its own copy of the dataset. One change
+    is no fault: a cache may be filled, or boxes clipped, on first use. And so a worker that lives
+    for one epoch reports nothing, as its changes end with it.
     """
 
     covers = "stored annotations"
+    runs_under_trainer = False
+
+    def init_state(self) -> None:
+        self._watches: dict[int, _Watch] = {}  # by the dataset's id
 
     def start(self) -> None:
-        self._watches: dict[int, _Watch] = {}  # by the dataset's id
         self._mailbox = Mailbox()
         self._is_over = False
-        internals.watch_fetches(self.engine.patches, self._fetch)
 
-    def on_fork(self) -> None:
-        self._watches = {}
-
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        if batch.loader_pass.prefetched and (finding := self._mailbox.take()):
-            self._submit(finding)
-
-    def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
-        watch = self._watches.get(id(fetcher.dataset))
+    def on_fetch(self, fetch: Fetch) -> None:
+        dataset, watch = fetch.dataset, self._watches.get(id(fetch.dataset))
         if self._is_over or (watch and not (watch.room or watch.samples)):
-            return fetch(fetcher, index)
-        before = {}
-        if self.engine.checks_targets and not self.engine.is_closed:
-            with self.engine.shield():
-                before = self._look(fetcher.dataset, index if fetcher.auto_collation else [index])
-        data = fetch(fetcher, index)
-        for key, stored in before.items():
-            with self.engine.shield():
-                self._compare(fetcher.dataset, key, stored)
-        return data
+            return
+        for key, stored in self._look(
+            dataset, fetch.keys if fetch.collate else [fetch.keys]
+        ).items():
+            fetch.afterwards.append(partial(self._compare, dataset, key, stored))
+
+    def on_served(self, served: Served) -> None:
+        if served.loader_pass.prefetched and (finding := self._mailbox.take()):
+            self._submit(finding)
 
     def _look(self, dataset: Any, keys: Any) -> dict[int, dict[str, Stored]]:
         if id(dataset) not in self._watches:
@@ -89,7 +83,7 @@ class MutationCheck(Check):
                     watch.samples[int(key)], watch.room = _Followed(stored), watch.room - 1
         return before
 
-    def _compare(self, dataset: Any, key: int, before: dict[str, Stored]) -> None:
+    def _compare(self, dataset: Any, key: int, before: dict[str, Stored], *_: Any) -> None:
         samples = self._watches.get(id(dataset), _Watch()).samples
         if (sample := samples.get(key)) is None:  # another thread has finished with it
             return

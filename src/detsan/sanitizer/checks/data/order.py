@@ -8,12 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Fetch, Served
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.sanitizer.runtime.patches import Function
 
 _BATCHES = 32  # a collate function that keeps the order of so many is not looked at again
 _MAX_LOADERS = 64
@@ -62,46 +60,38 @@ class BatchOrderCheck(Check):
     """Puts each batch's keys in the order of its samples. It reports nothing itself."""
 
     covers = "the order of samples in a batch"
+    runs_under_trainer = False
 
     def start(self) -> None:
         self._orders = _Orders()
         # How many batches are still to be looked at, by the ids of a dataset and a collate
         # function. None once the function has changed an order: then all of them are.
         self._left: dict[tuple[int, int], int | None] = {}
-        internals.watch_fetches(self.engine.patches, self._fetch)
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        loader_pass, keys = batch.loader_pass, batch.keys
-        if not loader_pass.keeps_order and (order := self._orders.take(loader_pass.dataset, keys)):
-            batch.keys = [keys[place] for place in order]
-
-    def _fetch(self, fetch: Function, fetcher: Any, index: Any) -> Any:
-        collate = fetcher.collate_fn
-        loader = id(fetcher.dataset), id(collate)
+    def on_fetch(self, fetch: Fetch) -> None:
+        loader = id(fetch.dataset), id(fetch.collate)
         left = self._left.get(loader, _BATCHES)
-        if left == 0 or collate is default_collate:
-            return fetch(fetcher, index)
-        if not (fetcher.auto_collation and type(index) is list and self.engine.checks_targets):
-            return fetch(fetcher, index)
+        if left == 0 or type(fetch.keys) is not list:
+            return
+        if fetch.collate is None or fetch.collate is default_collate:
+            return
         if len(self._left) > _MAX_LOADERS:
             self._left.clear()
         self._left[loader] = left and left - 1
+        dataset, keys = fetch.dataset, fetch.keys
 
-        def noting_order(samples: Any) -> Any:
-            given = list(samples) if type(samples) is list else []  # it may sort in place
-            data = collate(samples)
-            with self.engine.shield():
-                order = _order_of(given, data) if len(given) == len(index) > 1 else None
-                if order and (left is None or order != sorted(order)):
-                    self._left[loader] = None
-                    self._orders.post(fetcher.dataset, index, order)
-            return data
+        def note_order(samples: list[Any], data: Any) -> None:
+            order = _order_of(samples, data) if len(samples) == len(keys) > 1 else None
+            if order and (left is None or order != sorted(order)):
+                self._left[loader] = None
+                self._orders.post(dataset, keys, order)
 
-        fetcher.collate_fn = noting_order
-        try:
-            return fetch(fetcher, index)
-        finally:
-            fetcher.collate_fn = collate
+        fetch.afterwards.append(note_order)
+
+    def on_served(self, served: Served) -> None:
+        loader_pass, keys = served.loader_pass, served.record.keys
+        if not loader_pass.keeps_order and (order := self._orders.take(loader_pass.dataset, keys)):
+            served.record.keys = [keys[place] for place in order]
 
 
 def _order_of(samples: list[Any], data: Any) -> list[int] | None:

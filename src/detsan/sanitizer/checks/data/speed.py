@@ -1,11 +1,10 @@
 """A training loop that spends most of its time waiting for its loader."""
 
 from time import perf_counter
-from typing import Any
 
 from detsan.findings import Finding
-from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
+from detsan.sanitizer.engine.events import Served
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
@@ -19,24 +18,23 @@ _SHORT_RUN_S = 1.5
 
 
 class LoaderSpeedCheck(Check):
-    """The first two batches of each epoch are left out, since workers need time to start."""
+    """Times the waits for batches. An epoch's first two are left out, while workers start."""
 
-    def start(self) -> None:
+    runs_under_trainer = False
+
+    def init_state(self) -> None:
         self._pass_id = self._batches = 0
         self._asked_at = self._served_at = 0.0
         self._waited_s = self._long_waits_s = self._total_s = 0.0
         self._place: tuple[stacks.Stack, StepInfo, bool] | None = None
         self._is_over = False
 
-    def on_fork(self) -> None:
-        self.start()
-
     def before_batch(self, loader_pass: LoaderPass) -> None:
         self._asked_at = perf_counter()
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        loader_pass = batch.loader_pass
-        if loader_pass.epoch is None or self._is_over:
+    def on_served(self, served: Served) -> None:
+        batch, loader_pass = served.record, served.loader_pass
+        if not loader_pass.is_training or self._is_over:
             return
         now, previous = perf_counter(), self._served_at
         is_next = self._pass_id == id(loader_pass) and batch.number > 1
@@ -49,7 +47,7 @@ class LoaderSpeedCheck(Check):
         self._total_s += now - previous
         if wait > _LONG_S:
             self._long_waits_s += min(wait, _LONGEST_S)
-        if self._place is None and self.engine.checks_targets:
+        if self._place is None:
             step_info = self.engine.state.timeline.step_info()
             self._place = stacks.capture(), step_info, loader_pass.prefetched > 0
         if self._waited_s > _CERTAIN_S and self._batches > 100:

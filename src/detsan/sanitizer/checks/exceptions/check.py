@@ -21,6 +21,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
 from detsan.sanitizer.recording.timeline import LoaderPass
+from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
 _OUTSIZED = 2.0  # times the batch's median
 _RULED_OUT = (
@@ -32,7 +33,9 @@ _FOLLOWS = "It probably follows from the error before it."
 
 
 class ExceptionCheck(Check):
-    def start(self) -> None:
+    """Turns an exception that ends the run, or that a loader raises, into a finding."""
+
+    def init_state(self) -> None:
         self._load_error: LoadError | None = None  # it may yet be caught
 
     def on_load_error(self, failure: LoadFailure, loader_pass: LoaderPass) -> None:
@@ -42,15 +45,14 @@ class ExceptionCheck(Check):
             self.engine.submit(error.pending)
         else:
             self._load_error = error
+            self.resume_hooks(self.before_batch)
 
     def before_batch(self, loader_pass: LoaderPass) -> None:
+        self.pause_hooks(self.before_batch)
         self._report_as_caught()
 
     def finish(self) -> None:
         self._report_as_caught()
-
-    def on_fork(self) -> None:
-        self._load_error = None
 
     def on_failure(self, failure: Failure) -> None:
         error, finding = failure.error, failure.finding
@@ -115,9 +117,9 @@ class ExceptionCheck(Check):
         try:
             with self.engine.rerunning():
                 rerun(call, inputs, SoloMode())
-        except NotRepeatableError:
-            raise
         except Exception as error:
+            if isinstance(error, NotRepeatableError) or is_from_signal_handler(error):
+                raise
             return type(error) is kind
         return False
 

@@ -12,6 +12,8 @@ _FRAMES_TO_LOSS = 9
 
 
 class BroadcastCheck(Check):
+    """Compares the shapes that PyTorch's loss functions are about to broadcast."""
+
     def start(self) -> None:
         # PyTorch's losses broadcast here, before their own operator sees the shapes.
         self.engine.kernels.after("aten::broadcast_tensors", self._on_broadcast)

@@ -38,6 +38,8 @@ class _Step:
 
 
 class LossClampCheck(Check):
+    """Looks for a cap at the top of the loss's graph, and sees whether it stops a gradient."""
+
     covers = "loss terms that are capped"
 
     def start(self) -> None:
@@ -48,16 +50,20 @@ class LossClampCheck(Check):
     def after_warmup(self) -> None:
         if not self._has_caps:
             self._is_recording = False
+            self.pause_hooks(self.after_backward)
             for name in _OPERATORS:
                 self.engine.kernels.remove(name, self._record_site)
 
     def before_backward(self, backward: Backward) -> None:
-        for node, holds_terms in backward.top_nodes.items():
+        state, root = self.engine.state, None if backward.root is None else backward.root.grad_fn
+        if not (state.is_sampled or self._has_caps or backward.is_unusual):
+            return
+        for node, holds_terms in graph.top_of(root).items():
             is_cap = holds_terms and node.name().startswith((*_CAPS, *_OVERWRITES))
-            if is_cap and backward.root is not None and _caps_a_term(backward.root.grad_fn, node):
+            if is_cap and _caps_a_term(root, node):
                 self._has_caps = True
                 self._start_recording_sites()
-                self._watch_gradient(node, self.engine.state.scratch(_Step))
+                self._watch_gradient(node, state.scratch(_Step))
 
     def after_backward(self, backward: Backward) -> None:
         step = self.engine.state.scratch(_Step)
@@ -77,6 +83,7 @@ class LossClampCheck(Check):
     def _start_recording_sites(self) -> None:
         if not self._is_recording:
             self._is_recording = True
+            self.resume_hooks(self.after_backward)
             for name in _OPERATORS:
                 self.engine.kernels.after(name, self._record_site)
 
@@ -124,7 +131,9 @@ def _caps_a_term(root: Node | None, node: Node) -> bool:
     if name.startswith("Clamp") and internals.saved_by(node, "max") is None:
         return False
     number = internals.node_number(node)
-    return graph.comes_from_tensors(below[0]) and graph.find(root, number, graph.addends) is node
+    return graph.comes_from_tensors(below[0]) and bool(
+        graph.find_all(root, [number], graph.addends)
+    )
 
 
 def _limit(node: Node, site: _Site | None) -> tuple[str, Tensor | None]:

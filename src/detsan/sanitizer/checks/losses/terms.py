@@ -67,6 +67,8 @@ class _CurrentStep:
 
 
 class LossTermCheck(Check):
+    """Follows each loss term that a model returns, to see whether a backward pass reaches it."""
+
     def start(self) -> None:
         self._left_out: set[Key] = set()
         self._replaces: dict[object, bool] = {}  # by a term's key and the code that dropped it
@@ -98,11 +100,12 @@ class LossTermCheck(Check):
             current.step = None
             return
         reached: dict[Node, _Term] = {}
-        top = {internals.node_number(node): node for node in backward.top_nodes}
+        wanted = {term.node_number for term in step.terms if term.node_number is not None}
+        nodes = graph.find_all(root.grad_fn, wanted)
         for term in step.terms:
-            number, term.mark = term.node_number, None
-            if number is not None and (node := top.get(number) or graph.find(root.grad_fn, number)):
-                reached[node], term.node_number = term, None
+            term.mark = None
+            if term.node_number in nodes:
+                reached[nodes[term.node_number]], term.node_number = term, None
         if any(term.key in _TOTALS for term in reached.values()):
             step.terms = list(reached.values())  # the others are parts of it, only for logging
         step.loss, step.backward = backward.loss.detach(), backward.stack

@@ -18,7 +18,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis, nan_locals
 from detsan.sanitizer.checks.nonfinite.empty_mean import EmptyMeans
 from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
-from detsan.sanitizer.checks.nonfinite.loop import Loop, Suspect, loss_and_norms
+from detsan.sanitizer.checks.nonfinite.loop import Loop, Suspect, are_plain, loss_and_norms
 from detsan.sanitizer.checks.nonfinite.optimizers import TrialStep, has_own_step, may_search
 from detsan.sanitizer.checks.nonfinite.step_rerun import StepRerun
 from detsan.sanitizer.engine.check import Check
@@ -34,8 +34,8 @@ _MAX_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step
 _MAX_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
 _PATIENCE_S = 30
 _MAY_COME_FROM_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
-_SKIPPED = "The step was skipped, so the weights are unharmed, but its batch taught nothing."
-_HARMLESS = "The gradients are finite, so the run goes on."
+_SKIPPED = "The step was skipped, so the weights are unharmed, but its batch was not used."
+_HARMLESS = "The gradients are finite, so the run continues."
 _ENDLESS = f"{_MAX_SKIPS} steps in a row were skipped, so nothing is being learned."
 _UNLEARNED = "No gradient was taken, so the weights are unharmed, but this loss means nothing."
 _DROPPED = "detsan dropped the step's gradients, to keep the weights finite."
@@ -43,6 +43,8 @@ _HARMED = "The optimizer used these gradients, so the weights or its state are n
 
 
 class NonFiniteCheck(Check):
+    """Keeps NaN and infinity out of the weights, and finds the operator that made them."""
+
     def start(self) -> None:
         self._diagnosis, self._empty_means = Diagnosis(self.engine), EmptyMeans(self.engine)
         self._histories: weakref.WeakKeyDictionary[Optimizer, TrainingHistory] = (
@@ -91,11 +93,15 @@ class NonFiniteCheck(Check):
     def after_backward(self, backward: Backward) -> None:
         loop, weights = self._loop, self._weights()
         loop.terms = None
-        gradients = [g for weight in weights if (g := weight.grad) is not None and not g.is_meta]
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        if self.engine.state.is_sampled or len(gradients) != loop.plain_gradients:
+            loop.plain_gradients = len(gradients) if are_plain(gradients) else None
+        if not loop.plain_gradients:
+            gradients = [gradient for gradient in gradients if not gradient.is_meta]
         if loop.rerun:
             self._conclude(loop.rerun.evaluate(backward.loss, gradients))
         else:
-            wanted = loss_and_norms(backward.loss, gradients)
+            wanted = loss_and_norms(backward.loss, gradients, bool(loop.plain_gradients))
             self.read(wanted, partial(self._check_values, backward, gradients))
 
     def before_step(self, optimizer: Optimizer) -> None:

@@ -1,5 +1,6 @@
 """A mean over no values. It is a defect only if the script goes on to use the NaN."""
 
+import linecache
 import sys
 from functools import partial
 from itertools import islice
@@ -24,6 +25,7 @@ _MEANS = """mean mean.dim mse_loss smooth_l1_loss huber_loss nll_loss_forward nl
     binary_cross_entropy""".split()  # the other losses call `mean`
 _NAN_HANDLERS = ["isnan", "isfinite", "nan_to_num", "nan_to_num_", "nansum"]
 _NAN_HANDLERS_BY_NAME = {*_NAN_HANDLERS, "nanmean", "nanmedian", "isna", "dropna"}
+_MAY_BE_HANDLED = "The function that reads this value seems to test for NaN."
 
 
 class _Step:
@@ -111,12 +113,20 @@ class EmptyMeans:
             return
         if reader != "sanitizer" and np.isnan(values).any():
             pending = self._take()
-            if pending and not _reader_expects_nan():
+            if pending and (pending := _unless_tested(pending)):
                 self._engine.submit(pending)
 
 
-def _reader_expects_nan() -> bool:
-    """What `math` and NumPy do with a number passes no operator, but shows in the code's names."""
+def _unless_tested(pending: PendingFinding) -> PendingFinding | None:
+    """The finding, lowered to a note if the reader may test for NaN. None if its line does.
+
+    What `math` and NumPy do with a number passes no operator, and shows only in the code.
+    """
     frames = filter(stacks.is_foreign, stacks.live_frames())
-    named = next((f for f in islice(frames, 3) if not f.f_code.co_name.endswith("comp>")), None)
-    return named is not None and not _NAN_HANDLERS_BY_NAME.isdisjoint(named.f_code.co_names)
+    reader = next((f for f in islice(frames, 3) if not f.f_code.co_name.endswith("comp>")), None)
+    if reader is None or _NAN_HANDLERS_BY_NAME.isdisjoint(reader.f_code.co_names):
+        return pending
+    line = linecache.getline(reader.f_code.co_filename, reader.f_lineno)
+    if any(f"{name}(" in line for name in _NAN_HANDLERS_BY_NAME):
+        return None
+    return pending.changed(_MAY_BE_HANDLED, severity="note", certainty="likely")

@@ -15,6 +15,7 @@ from detsan.sanitizer.checks.nonfinite.step_rerun import StepRerun
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import plain
+from detsan.sanitizer.runtime.signals import suppress_own
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Loop:
     suspect: Suspect | None = None
     rerun: StepRerun | None = None
     trial: TrialStep | None = None  # an optimizer is running that may skip the suspect's step
+    plain_gradients: int | None = None  # their number, if all were dense and on one device
     skips: int = 0  # steps in a row with non-finite gradients
     accumulates_bad: bool = False  # this backward pass adds to gradients that are not finite
     # The loss terms that a model returned, until a backward pass follows.
@@ -45,13 +47,24 @@ class Loop:
     is_probing: bool = False  # an optimizer is calling its closure again, on weights that it tries
 
 
-def loss_and_norms(loss: Tensor | None, gradients: list[Tensor]) -> list[Tensor]:
+def are_plain(gradients: list[Tensor]) -> bool:
+    """Whether all are dense, whole and on one device, so that they need no sorting."""
+    devices = {gradient.device for gradient in gradients}
+    is_one_device = len(devices) == 1 and devices.pop().type != "meta"
+    return is_one_device and all(internals.local_values(g) is g for g in gradients)
+
+
+def loss_and_norms(loss: Tensor | None, gradients: list[Tensor], were_plain: bool) -> list[Tensor]:
     """One vector per device. The loss comes first, or 0 in its place."""
-    groups: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for gradient in map(internals.local_values, gradients):
-        groups[gradient.device].append(gradient)
+    first = torch.zeros(()) if loss is None else plain(internals.local_values(loss))
+    first = first.reshape(()) if first.dim() else first
     with torch.no_grad():
-        first = torch.zeros(()) if loss is None else plain(internals.local_values(loss)).reshape(())
-        scalars = {device: list(internals.norms(group)) for device, group in groups.items()}
-        own = scalars.pop(first.device, [])
-        return [torch.stack(each) for each in ([first, *own], *scalars.values())]
+        if were_plain:
+            with suppress_own(RuntimeError):  # the script has moved some since
+                return [torch.stack([first, *internals.norms(gradients)])]
+        groups: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for gradient in map(internals.local_values, gradients):
+            groups[gradient.device].append(gradient)
+        norms = {device: list(internals.norms(group)) for device, group in groups.items()}
+        beside_loss = norms.pop(first.device, [])
+        return [torch.stack(each) for each in ([first, *beside_loss], *norms.values())]

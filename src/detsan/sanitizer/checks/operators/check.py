@@ -23,6 +23,7 @@ from detsan.sanitizer.engine.pending import BadIndex, PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 from detsan.sanitizer.recording.rerun import NotRepeatableError, SoloMode, rerun
+from detsan.sanitizer.runtime.signals import is_from_signal_handler
 
 _MAX_WAITING = 64
 # A cast turns NaN and infinity into the smallest integer on x86, and into either end on CUDA.
@@ -32,6 +33,8 @@ _CLAMPED = "The run continued with the value clamped into range."
 
 
 class OperatorCheck(Check):
+    """Checks the arguments of operators that index, sample or pool, before their kernels run."""
+
     covers = "operators' arguments"
 
     def start(self) -> None:
@@ -162,10 +165,9 @@ class OperatorCheck(Check):
         with self.engine.rerunning() as seen:
             try:
                 rerun(call, inputs, SoloMode())
-            except NotRepeatableError:
-                raise
-            except Exception:
-                pass  # the guard's own error, which TorchScript may have wrapped
+            except Exception as error:  # mostly the guard's own, which TorchScript may have wrapped
+                if isinstance(error, NotRepeatableError) or is_from_signal_handler(error):
+                    raise
         wanted = violation.range_check.op.name, violation.finding.rule
         return any((p.finding.evidence["operator"], p.finding.rule) == wanted for p in seen)
 

@@ -8,6 +8,7 @@ change the tensor in place, so each line of code gets a copy until it has shown 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -53,7 +54,8 @@ class DeferredChecks:
         """Record the check of `values`, and return the values to run the operator with."""
         given = check.values = values.detach() if values.requires_grad else values
         safe = clamp(given, check.low, check.high) if clamps else None
-        self._streams.note((given,))
+        if not given.is_cpu:
+            self._streams.note((given,))
         if given.numel() > _MAX_READ:
             check.values = given if given.numel() <= MAX_KEPT_ELEMENTS else None
             self.entries.append(_Entry(check, internals.value_range(given)))
@@ -109,7 +111,7 @@ class TakenChecks:
         """The violations, in the order they happened. `values` holds the values of `tensors`."""
         ranges: dict[int, tuple[float, float]] = {}
         for (numbers, lengths), joined in zip(self._groups, values, strict=True):
-            starts = np.cumsum([0, *lengths[:-1]])
+            starts = list(accumulate(lengths[:-1], initial=0))
             with np.errstate(invalid="ignore"):
                 lows, highs = (
                     np.minimum.reduceat(joined, starts),

@@ -77,8 +77,7 @@ class Guard:
         """Return the arguments that the operator may safely run with."""
         op = OpCall(name, args, kwargs, self._sink)
         try:
-            with internals.waits_allowed():
-                check(op)
+            check(op)
         except SanitizerError:
             raise
         except (IndexError, ValueError):
@@ -121,6 +120,7 @@ class Guard:
             return args  # the CPU kernel checks bounds itself, and `rescue` handles its error
         caller = sys._getframe(1).f_back  # past the kernel. A native thread has none
         if self.skips_safe_callers and caller and is_safe_caller(caller, name == _WRITE):
+            self._engine.kernels.trust(name, caller.f_code)
             return args
         indices = args[1]
         if len(indices) == 1 and indices[0] is not None and indices[0].dtype is torch.bool:
@@ -153,16 +153,19 @@ class Guard:
             _locate(op, state)
             op.release_arguments()
         safe = deferred.record(check, values, clamps)
+        state.has_deferred = True
         # Some loops never come to a safe point.
         if len(deferred.entries) >= CAPACITY and (read := self.take_deferred()):
-            read[1](read_values(read[0], deferred=True))
+            with internals.waits_allowed():
+                read[1](read_values(read[0], deferred=True))
         return safe
 
     def _on_violation(self, violation: Violation) -> bool:
         if not violation.range_check.op.own_stack:
             _locate(violation.range_check.op, self._engine.state)
         violation.in_kernel = True
-        return self._violated(violation)
+        with internals.waits_allowed():
+            return self._violated(violation)
 
 
 def _locate(op: OpCall, state: StepState) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from detsan.findings import Finding
+from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators.preconditions import WRAPPED_WRITE, Precondition
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
@@ -149,14 +150,11 @@ class OpCall:
         written: bool,
     ) -> bool:
         """Read the range now. True if it is violated, and the operator should get safe values."""
-        if values.dtype is torch.int64 and values.dim() == 1 and values.numel() <= _MAX_LIST_LENGTH:
-            listed = values.tolist()
-            lowest, highest = min(listed), max(listed)
+        if values.is_cpu:
+            lowest, highest = _range_of(compact)
         else:
-            smallest, largest = torch.aminmax(
-                compact.detach() if compact.requires_grad else compact
-            )
-            lowest, highest = smallest.item(), largest.item()
+            with internals.waits_allowed():
+                lowest, highest = _range_of(compact)
         if low <= lowest and highest <= high and not (written and lowest < 0):
             return False
         check = RangeCheck(self, values, low, high, precondition, axis, written)
@@ -182,6 +180,14 @@ class Sink:
     violated: Callable[[Violation], bool]  # returns whether to clamp the operator's values
     defers: Callable[[Tensor], bool] = lambda values: False
     defer: Callable[[RangeCheck, Tensor, bool], Tensor] = lambda check, values, clamps: values
+
+
+def _range_of(values: Tensor) -> tuple[float, float]:
+    if values.dtype is torch.int64 and values.dim() == 1 and values.numel() <= _MAX_LIST_LENGTH:
+        listed = values.tolist()
+        return min(listed), max(listed)
+    lowest, highest = torch.aminmax(values.detach() if values.requires_grad else values)
+    return lowest.item(), highest.item()
 
 
 def _released(values: Any) -> Any:

@@ -174,18 +174,15 @@ def _region_rows(
     precondition: need.Precondition = need.ROI_IMAGE,
 ) -> None:
     rois = op.args[1]
-    columns = 1, rois.shape[1] - 1
-    image, box = rois.split_with_sizes(columns, 1)
     limit, too_far = (_FINITE, need.ROI_FINITE) if reach is None else (reach, need.ROI_EXTENT)
-    if op.needs_clamp(image, 0, images - 1, precondition) | op.needs_clamp(
-        box, -limit, limit, too_far
-    ):
-        safe = op.args[1] = rois.detach().nan_to_num(0)
-        image, box = safe.split_with_sizes(columns, 1)
+    has_bad_image = op.needs_clamp(rois.select(1, 0), 0, images - 1, precondition)
+    # The second range is for the coordinates. Valid image numbers lie in it too.
+    if op.needs_clamp(rois, -limit, limit, too_far) or has_bad_image:
+        safe = op.args[1] = (rois.detach() if rois.requires_grad else rois).nan_to_num(0)
         largest = torch.finfo(rois.dtype).max
-        image.clamp_(0, min(images - 1, largest))
+        safe.select(1, 0).clamp_(0, min(images - 1, largest))
         if limit < largest:
-            box.clamp_(-limit, limit)
+            safe.clamp_(-limit, limit)
 
 
 def offsets(op: OpCall, position: int) -> None:
