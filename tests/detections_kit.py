@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from detsan.detection.scoring import Boxes, Evaluation, ScoredImage
-from detsan.detection.targets.objects import from_xyxy
+from detsan.detection.scoring import Evaluation, Instances, ScoredImage
+from detsan.detection.targets.objects import from_xyxy, to_xyxy
 
 SIZES_HW = [(480, 640), (640, 427), (375, 500), (333, 500), (720, 1280)]
 
@@ -22,8 +22,10 @@ def scenes(count=30, objects=(1, 6), ids=(1, 2, 3), sizes=SIZES_HW, seed=0, shar
     for n in range(count):
         size_hw, found = sizes[n % len(sizes)], int(rng.integers(objects[0], objects[1] + 1))
         labels = rng.choice(ids, found, p=shares)
-        truth = Boxes(random_boxes(rng, found, size_hw, **placing), labels)
-        images.append(ScoredImage(truth, Boxes(np.zeros((0, 4)), labels[:0], np.zeros(0)), size_hw))
+        truth = Instances(random_boxes(rng, found, size_hw, **placing), labels)
+        images.append(
+            ScoredImage(truth, Instances(np.zeros((0, 4)), labels[:0], np.zeros(0)), size_hw)
+        )
     return images
 
 
@@ -38,7 +40,7 @@ def detect(images, recall=0.9, jitter=0.05, confusion=0.05, clutter=4, seed=0):
         sides = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
         boxes = boxes + rng.normal(0, jitter, boxes.shape) * sides
         labels = np.where(rng.random(len(labels)) < confusion, rng.choice(ids, len(labels)), labels)
-        found = Boxes(
+        found = Instances(
             np.vstack([boxes, random_boxes(rng, clutter, image.size_hw)]),
             np.append(labels, rng.choice(ids, clutter)),
             np.append(rng.uniform(0.3, 1, len(labels)), rng.uniform(0.01, 0.5, clutter)),
@@ -79,3 +81,31 @@ def letterboxed(corners, size_wh, side=640, stride=None):
     ratio = side / size_wh.max()
     spare = side - (size_wh * ratio).round()
     return corners * ratio + np.tile(spare % stride if stride else spare, 2) / 2
+
+
+def from_records(objects, detections, size_hw=None):
+    """A ScoredImage with corners, from COCO records."""
+
+    def side(records):
+        def column(key, kind):
+            return np.array([record.get(key, 0) for record in records], kind)
+
+        return Instances(
+            to_xyxy(column("bbox", float).reshape(-1, 4), "xywh"),
+            column("category_id", int),
+            column("score", float) if records is detections else None,
+            *(column(key, bool) for key in ("iscrowd", "difficult", "in_ignore_region")),
+            masks=[record["segmentation"] for record in records if "segmentation" in record],
+        )
+
+    return ScoredImage(side(objects), side(detections), size_hw)
+
+
+def coco_scores(scorer, limit):
+    """AP and AP50 from the COCOeval of pycocotools or of a library like it, with this limit."""
+    scorer.params.maxDets = [limit]
+    scorer.params.areaRng, scorer.params.areaRngLbl = [[0, 1e10]], ["all"]
+    scorer.evaluate()
+    scorer.accumulate()
+    precision = np.asarray(scorer.eval["precision"])
+    return [each[each >= 0].mean() for each in (precision, precision[0])]

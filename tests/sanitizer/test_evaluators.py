@@ -20,7 +20,7 @@ from scripts import is_blamed, only, run_script, watch
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.ops import box_convert
 
-from detsan.sanitizer.evaluators import review
+from detsan.sanitizer.evaluators import monitor
 
 
 def results(*change, box_format="xywh"):
@@ -30,8 +30,8 @@ def results(*change, box_format="xywh"):
 @pytest.fixture
 def diagnosed(monkeypatch):
     """Gets an item for each sample that is diagnosed."""
-    calls, diagnose = [], review.diagnose
-    monkeypatch.setattr(review, "diagnose", lambda sample: calls.append(1) or diagnose(sample))
+    calls, diagnose = [], monitor.diagnose
+    monkeypatch.setattr(monitor, "diagnose", lambda sample: calls.append(1) or diagnose(sample))
     return calls
 
 
@@ -157,13 +157,13 @@ def test_a_good_ap_ends_the_diagnoses(diagnosed):
 
 def test_diagnoses_grow_rare_and_the_last_scoring_gets_one(diagnosed):
     def run():
-        for number in range(1, 12):
+        for number in range(1, 20):
             sk.train(model, 1)
-            score(faulty if number == 11 else early)
+            score(faulty if number == 19 else early)
 
     model, early, faulty = Oracle(), results(sk.lost), results(sk.halved)
     only(watch(run), "prediction-scale")
-    assert len(diagnosed) == 7
+    assert len(diagnosed) == 13  # the first 8, then 10, 12, 14 and 16, and the last
 
 
 def test_a_new_head_may_have_any_order_before_training():

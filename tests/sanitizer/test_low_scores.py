@@ -11,7 +11,7 @@ from scoring_kit import Oracle, predict, records, score, train
 from scripts import is_blamed, only, watch
 from torch import nn
 
-from detsan.detection.adapters.limits import ModelLimits
+from detsan.detection.scoring.limits import ModelLimits
 from detsan.findings import Policy
 from detsan.sanitizer import internals
 from detsan.sanitizer.session import sanitize_trainer
@@ -272,4 +272,4 @@ def test_where_frameworks_keep_their_limits(settings, count, name):
         vars(part).update(own)
     limit = ModelLimits(model).lowest()
     assert limit.count == count
-    assert name in limit.help
+    assert name in limit.setting

@@ -148,7 +148,7 @@ def test_an_epochs_line_is_not_written_into_the_progress_bar(blocks, tmp_path, m
 
 def test_patience_ends_a_run_that_does_not_improve(blocks, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "detsan.training.loop.module.mean_scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
+        "detsan.training.loop.module.Validation.scores", lambda *_: {"box_ap": 0.5, "box_ap50": 0.5}
     )
     detsan.train(blocks, out=tmp_path, epochs=30, patience=2, **QUICK)
     assert progress(tmp_path)["epoch"] == 3

@@ -12,9 +12,9 @@ from detsan.datasets.check import filter_for_training
 from detsan.training.data.ignore_masks import read_ignore_mask
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
-from detsan.training.evaluation.metrics import Evaluator, class_scores, mean_scores
+from detsan.training.evaluation.metrics import Evaluator, Validation
 from detsan.training.models import Detections
-from detsan.training.results.mistakes import match_detections
+from detsan.training.results.mistakes import Mistakes
 from detsan.training.settings import Augmentation
 from detsan.training.splits.keeping import new_split
 
@@ -135,8 +135,8 @@ def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray,
     evaluator = Evaluator(selection_of(voc, tmp_path / "masks" if masked else None))
     boxes = torch.tensor([stray, (10, 10, 30, 30)], dtype=torch.float32)
     detections = Detections(boxes, torch.zeros(2, dtype=torch.long), torch.tensor([0.9, 0.8]))
-    image_results = {0: evaluator(0, detections, (48, 64), None)}
-    assert mean_scores(class_scores(image_results, False), False)["box_ap"] == pytest.approx(ap)
+    images = {0: evaluator(0, detections, (48, 64), None)}
+    assert Validation(images, masks=False).scores()["box_ap"] == pytest.approx(ap)
 
 
 @pytest.mark.parametrize(
@@ -159,8 +159,9 @@ def ap_and_false_positives(selection, strays):
     boxes = torch.tensor([*strays, (10, 10, 30, 30)], dtype=torch.float32)
     labels, scores = torch.zeros(len(boxes), dtype=torch.long), torch.linspace(1, 0.5, len(boxes))
     result = Evaluator(selection)(0, Detections(boxes, labels, scores), (48, 64), None)
-    pairs = match_detections(result.ground_truth, result.detections, [0] * 9)
-    return class_scores({0: result}, False)[0]["box_ap"], sum(pair.is_wrong for pair in pairs)
+    validation = Validation({0: result}, masks=False)
+    _, is_wrong = Mistakes(validation, [0] * 9).shown(0, "detections")
+    return validation.scores(0)["box_ap"], is_wrong.sum()
 
 
 def test_an_ignore_mask_keeps_the_low_bits_of_its_colors(tmp_path):

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 from browser import opened, visible
+from detections_kit import from_records
 from PIL import Image
 
 from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
-from detsan.training.evaluation.counts import Matches
-from detsan.training.evaluation.metrics import ImageResult, run_cocoeval
+from detsan.training.evaluation.metrics import Validation
 from detsan.training.results import write_results
 from detsan.training.results.charts import Series, chart
 from detsan.training.results.curves import training_charts
-from detsan.training.results.mistakes import confusion, match_detections
+from detsan.training.results.mistakes import Mistakes
 from detsan.training.results.pictures import draw_sample
 from detsan.training.splits.keeping import new_split
 from detsan.training.storage.run_folder import RunFolder
@@ -29,6 +29,10 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def record(label, left, score=None, **more):
     box = {"image_id": 0, "category_id": label, "bbox": [left, 0, 8, 8], "area": 64, "iscrowd": 0}
     return box | ({} if score is None else {"score": score}) | more
+
+
+def validation_of(ground_truth, detections):
+    return Validation({0: from_records(ground_truth, detections)}, masks=False)
 
 
 def texts(browser, selector):
@@ -59,11 +63,9 @@ def test_class_names_are_escaped_and_a_missing_image_is_marked(blocks, settings,
     good, bad = selection.split.validation[:2].tolist()
     dataset.image_path(good).unlink()
     detections = {good: [record(0, 0, 0.8, image_id=good)], bad: [record(1, 0, 0.9, image_id=bad)]}
-    image_results = {
-        row: ImageResult((32, 30), [record(0, 0, image_id=row)], detections[row])
-        for row in detections
-    }
-    with opened(write_results(RunFolder(tmp_path), selection, settings, image_results)) as browser:
+    images = {row: from_records([record(0, 0)], detections[row]) for row in detections}
+    validation = Validation(images, masks=False)
+    with opened(write_results(RunFolder(tmp_path), selection, settings, validation)) as browser:
         assert texts(browser, "#classes tbody th") == [MARKUP]
         assert texts(browser, "#confusion tbody tr:first-child td") == ["1", "1", ""]
         assert texts(browser, "#worst figcaption") == ["val/val1.png\n1 with the wrong class"]
@@ -71,7 +73,7 @@ def test_class_names_are_escaped_and_a_missing_image_is_marked(blocks, settings,
 
     (tmp_path / "taken/results.html").mkdir(parents=True)
     with pytest.raises(DetsanError, match="cannot write"):
-        write_results(RunFolder(tmp_path / "taken"), selection, settings, image_results)
+        write_results(RunFolder(tmp_path / "taken"), selection, settings, validation)
 
 
 def test_matching_prefers_the_same_class_and_ignores_what_ap_ignores():
@@ -85,17 +87,20 @@ def test_matching_prefers_the_same_class_and_ignores_what_ap_ignores():
         record(0, 30, 0.8),  # the crowd is of another class
         record(0, 50, 0.8, in_ignore_region=True),
     ]
-    labels = [pair.labels for pair in match_detections(ground_truth, detections, [0.5, 0.5])]
-    assert labels == [(0, 0), (0, 1), (1, None), (None, 1), (None, 0)]
-    assert match_detections([], [], []) == []
+    mistakes = Mistakes(validation_of(ground_truth, detections), [0.5, 0.5])
+    totals = [[cell.total for cell in row] for row in mistakes.confusion("ab").rows]
+    assert totals == [[1, 1, 0], [0, 0, 1], [1, 1, None]]
+    assert mistakes.describe(0) == "1 correct, 1 missed, 2 falsely detected, 1 with the wrong class"
+    shown, is_wrong = mistakes.shown(0, "detections")
+    assert (shown.boxes[:, 0].tolist(), is_wrong.tolist()) == ([0, 0, 10, 30], [1, 0, 1, 1])
+    assert Mistakes(validation_of([], []), []).describe(0) == "no objects, and no detections"
 
 
 def test_with_many_classes_the_matrix_shows_the_most_confused():
     ground_truth = [record(label, 10 * label) for label in range(50)]
     detections = [record(48 if label == 49 else label, 10 * label, 1.0) for label in range(50)]
-    matrix = confusion(
-        match_detections(ground_truth, detections, [0.5] * 50), [f"c{n}" for n in range(50)]
-    )
+    mistakes = Mistakes(validation_of(ground_truth, detections), [0.5] * 50)
+    matrix = mistakes.confusion([f"c{n}" for n in range(50)])
     assert (matrix.names[-3:], matrix.classes_merged) == (["c48", "c49", "others"], 30)
     assert [cell.total for cell in matrix.rows[19][-4:]] == [1, 0, 0, 0]
 
@@ -105,8 +110,8 @@ def test_with_many_classes_the_matrix_shows_the_most_confused():
 )
 def test_the_threshold_gives_the_best_f1(scores_by_left, best):
     detections = [record(0, left, score) for left, score in scores_by_left.items()]
-    image_results = {0: ImageResult((9, 99), [record(0, 0), record(0, 10)], detections)}
-    assert Matches.of(run_cocoeval(image_results, "bbox")).best_threshold() == best
+    validation = validation_of([record(0, 0), record(0, 10)], detections)
+    assert validation.matches.best_threshold() == best
 
 
 def test_curves_skip_blanks_nans_repeated_steps_and_a_truncated_row(tmp_path):

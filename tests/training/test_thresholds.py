@@ -1,14 +1,13 @@
 import csv
 import json
-from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from detections_kit import from_records
 
 import detsan
-from detsan.training.evaluation.counts import Matches
+from detsan.detection.scoring import Matching
 from detsan.training.evaluation.thresholds import best_thresholds
 
 RELEASED = Path(__file__).with_name("released_run")
@@ -28,8 +27,12 @@ def test_each_class_gets_its_own_threshold_if_validation_shows_enough_of_it():
         for scores, is_correct in zip(sides, (True, False), strict=True)
         for score in scores
     ]
-    objects = Counter({label: len(correct) for label, (correct, _) in enumerate(by_class)})
-    matches = Matches(*map(np.array, zip(*rows, strict=True)), objects)
+    records = [
+        {"category_id": label, "bbox": [10 * n, 0, 8, 8], "score": score}
+        for n, (label, score, _) in enumerate(rows)
+    ]
+    objects = [record for record, (*_, is_correct) in zip(records, rows, strict=True) if is_correct]
+    matches = Matching.of([from_records(objects, records)], "xyxy").table()
     assert best_thresholds(matches, 6) == [0.6, 0.15, 0.6, 0.2, 0.6, 0.6]
     assert best_thresholds(matches.of_class(5), 6) is None
 

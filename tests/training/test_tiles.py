@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from detections_kit import from_records
 from msgspec.structs import replace
 from PIL import Image
 
@@ -12,13 +13,7 @@ from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
-from detsan.training.evaluation.counts import Matches
-from detsan.training.evaluation.metrics import (
-    ImageResult,
-    class_scores,
-    detection_limit,
-    run_cocoeval,
-)
+from detsan.training.evaluation.metrics import Validation
 from detsan.training.evaluation.records import box_record, encode_mask, encode_patch
 from detsan.training.models import Detections, Detector, MaskPatch
 from detsan.training.options import Options
@@ -169,22 +164,20 @@ def test_the_full_presets_limit_follows_the_data(tmp_path, model, objects, limit
 def test_ap_and_the_threshold_count_every_object_of_a_crowded_image(objects, limit):
     truth = [box_record(0, 0, box) for box in lattice(objects, 9, 7, 20)]
     found = [record | {"score": 1 - n / 1000} for n, record in enumerate(truth)]
-    results = {0: ImageResult((200, 200), truth, found)}
-    assert detection_limit(results) == limit
-    assert class_scores(results, masks=False)[0]["box_ap"] == pytest.approx(1)
-    assert Matches.of(run_cocoeval(results, "bbox")).best_threshold() == round(
-        found[-1]["score"], 5
-    )
+    validation = Validation({0: from_records(truth, found)}, masks=False)
+    assert validation.max_detections == limit
+    assert validation.scores(0)["box_ap"] == pytest.approx(1)
+    assert validation.matches.best_threshold() == found[-1]["score"]
 
 
 def test_precision_and_recall_leave_out_ignore_regions():
     truth = [box_record(0, 0, box) for box in lattice(5, 20, 10, 5)]
-    truth[4] |= {"iscrowd": 1, "difficult": True}
+    truth[4] |= {"difficult": True}
     stray = box_record(0, 1, (0, 50, 9, 59))
     scored = [(truth[0], 0.9), (truth[0], 0.8), (truth[1], 0.3), (truth[4], 0.9), (stray, 0.7)]
-    found = [record | {"score": score, "iscrowd": 0} for record, score in scored]
+    found = [record | {"score": score, "difficult": False} for record, score in scored]
     found.append(stray | {"score": 0.9, "in_ignore_region": True})
-    matches = Matches.of(run_cocoeval({0: ImageResult((99, 99), truth, found)}, "bbox"))
+    matches = Validation({0: from_records(truth, found)}, masks=False).matches
     counts = {"objects": 4, "detections": 3, "correct": 1}
-    assert matches.counts(0.5) == {"precision": 1 / 3, "recall": 1 / 4, **counts}
-    assert matches.of_class(0).counts(0.2)["precision"] == 2 / 3
+    assert matches.above(0.5).counts() == {"precision": 1 / 3, "recall": 1 / 4, **counts}
+    assert matches.of_class(0).above(0.2).counts()["precision"] == 2 / 3

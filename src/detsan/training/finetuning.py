@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
+from detsan.datasets.text import match_class_names
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.training.models import Detector, DetectorConfig
@@ -156,13 +157,8 @@ def _match_classes(
         if loaded_count != len(names):
             return {}, f"{unnamed}, so every class starts from random weights"
         return {n: n for n in range(loaded_count)}, f"{unnamed}, so they are matched by position"
-    exact = {name: label for label, name in enumerate(loaded_names)}
-    folded = {name.casefold(): label for name, label in exact.items()}
-    labels = {
-        label: exact.get(name, folded[name.casefold()])
-        for label, name in enumerate(names)
-        if name.casefold() in folded
-    }
+    matches = enumerate(match_class_names(names, loaded_names))
+    labels = {label: loaded for label, loaded in matches if loaded is not None}
     if len(labels) == len(names):
         return labels, "all classes match by name"
     matched = f"matched {len(labels)} of {counted(len(names), 'class')} by name"

@@ -111,7 +111,7 @@ class GuardedTraining:
             everyone: list[Any] = [None] * self._cluster.size
             dist.all_gather_object(everyone, context.findings())
             del everyone[self._cluster.rank]
-            context.others += [finding for own in everyone for finding in own]
+            context.others += [finding for of_rank in everyone for finding in of_rank]
             dist.destroy_process_group()
         state = runner.state
         counts = {"samples_set_aside": state.set_aside, "steps_skipped": state.skipped}
@@ -146,11 +146,11 @@ class GuardedTraining:
     ) -> None:
         from detsan.training.results import write_results
 
-        image_results = context.best_results
-        if not image_results:  # the best came before the run was resumed
+        validation = context.best_validation
+        if validation is None:  # the best came before the run was resumed
             alone = LoopRunner(selection, context.settings, self._options, Cluster())
-            image_results = alone.validate(load_detector(self._folder.best)[0]).image_results
-        page = write_results(self._folder, selection, context.settings, image_results)
+            validation = alone.validate(load_detector(self._folder.best)[0]).validation
+        page = write_results(self._folder, selection, context.settings, validation)
         self._terminal.status(f"best: {describe_scores(best)}, in {self._folder.best}; see {page}")
 
     def _write_findings(self) -> None:

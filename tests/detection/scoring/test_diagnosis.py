@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from detections_kit import detect, evaluation, letterboxed, scenes, with_detections
 
-from detsan.detection.scoring import Boxes, diagnose
+from detsan.detection.scoring import Instances, diagnose
 
 GOOD = detect(scenes())
 WEAK = detect(scenes(100), recall=0.4, jitter=0.12, confusion=0.2, clutter=20)
@@ -131,7 +131,7 @@ def test_a_format_is_proven_without_classes_if_the_model_has_not_learned_them():
 
 def same_box_everywhere(images, relative):
     return [
-        replace(image, detections=Boxes(np.array([relative]) * np.tile(image.size_hw[::-1], 2),
+        replace(image, detections=Instances(np.array([relative]) * np.tile(image.size_hw[::-1], 2),
                                         np.array([1]), np.array([0.5])))
         for image in images
     ]  # fmt: skip

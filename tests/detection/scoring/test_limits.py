@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from detections_kit import detect, evaluation, scenes
 
-from detsan.detection.scoring import Boxes, check_coverage, check_limit
+from detsan.detection.scoring import Instances, Limit, check_coverage
 from detsan.detection.scoring.limits import check_saved_limits
 
 GOOD = detect(scenes(40, objects=(3, 8)))
@@ -17,13 +17,13 @@ def keeping(images, count_of):
     result = []
     for n, image in enumerate(images):
         found, kept = image.detections, slice(count_of(n))
-        found = Boxes(found.boxes[kept], found.labels[kept], found.scores[kept])
+        found = Instances(found.boxes[kept], found.labels[kept], found.scores[kept])
         result.append(replace(image, detections=found))
     return result
 
 
 def test_a_limit_gives_the_highest_recall():
-    finding = check_limit([300, 100, 200], 100, "the model returns", "Raise it.")
+    finding = Limit(100, "the model returns").check([300, 100, 200])
     assert finding.message == (
         "the model returns at most 100 detections, but an image has up to 300 objects"
     )
@@ -32,22 +32,26 @@ def test_a_limit_gives_the_highest_recall():
 
 @pytest.mark.parametrize("counts", [[], [100] * 9, [5] * 999 + [900], [90] * 99 + [110] * 9])
 def test_a_few_crowded_images_are_no_fault(counts):
-    assert check_limit(counts, 100, "the model returns", "Raise it.") is None
+    assert Limit(100, "the model returns").check(counts) is None
 
 
 def test_saved_predictions_show_the_models_limit():
-    (finding,) = check_saved_limits(keeping(GOOD, lambda _: 3))
+    finding = check_saved_limits(keeping(GOOD, lambda _: 3), ap50=0.5)
     assert (finding.severity, finding.evidence["limit"]) == ("warning", 3)
+
+
+def test_an_untrained_model_that_repeats_itself_has_no_limit():
+    assert check_saved_limits(keeping(GOOD, lambda _: 3), ap50=0.01) is None
 
 
 @pytest.mark.parametrize("recall", [0.1, 0.3, 0.6])
 def test_a_model_that_finds_little_has_no_limit(recall):
     images = detect(scenes(60, objects=(10, 20)), recall=recall, clutter=0)
-    assert not list(check_saved_limits(images))
+    assert check_saved_limits(images, ap50=recall) is None
 
 
 def test_cocos_own_limit_is_a_note():
-    (finding,) = check_saved_limits(detect(scenes(3, objects=(150, 200), ids=(1,))))
+    finding = check_saved_limits(detect(scenes(3, objects=(150, 200), ids=(1,))), ap50=0.9)
     assert (finding.severity, finding.evidence["limit"]) == ("note", 100)
 
 

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from detsan.datasets.prediction_files.coco import read_coco
-from detsan.datasets.prediction_files.table import Layout, PredictedImage, PredictionFile
+from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
 from detsan.datasets.prediction_files.yolo import read_yolo
 from detsan.datasets.read import gc_paused
 from detsan.errors import DetsanError
 
-__all__ = ["Layout", "PredictedImage", "PredictionFile", "read_predictions"]
+__all__ = ["PredictedImage", "PredictionFile", "RowLayout", "read_predictions"]
 
 
 def read_predictions(path: str | Path) -> PredictionFile:

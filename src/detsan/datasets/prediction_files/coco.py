@@ -10,7 +10,7 @@ import numpy as np
 
 from detsan.datasets import text
 from detsan.datasets.folders import as_posix, stem_of
-from detsan.datasets.prediction_files.table import Layout, PredictedImage, PredictionFile
+from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.segmentation import Polygon, extent_of
 from detsan.detection.scoring.evaluation import MAX_ID
@@ -69,7 +69,7 @@ def read_coco(path: Path) -> PredictionFile:
         BoxConvention("xywh"),
         images,
         np.array([result.category_id for result in results], dtype=np.int64),
-        [Layout(_boxes(results, path), np.array([result.score for result in results]))],
+        [RowLayout(_boxes(results, path), np.array([result.score for result in results]))],
         {category.id: category.name for category in document.categories},
         lists_every_image=bool(document.images),
         is_ultralytics_json=isinstance(content, list) and _is_from_ultralytics(content, images),
@@ -108,7 +108,7 @@ def _images(document: _Document) -> list[PredictedImage]:
         rows[image_id, files.get(image_id) or result.file_name].append(row)
     predicted = {image_id for image_id, _ in rows}
     rows.update({entry: [] for entry in files.items() if entry[0] not in predicted})
-    return [PredictedImage(image_id, file, own) for (image_id, file), own in rows.items()]
+    return [PredictedImage(image_id, file, each) for (image_id, file), each in rows.items()]
 
 
 def _boxes(results: list[_Result], path: Path) -> Floats:

@@ -11,13 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
-from detsan.datasets.prediction_files.table import Layout
+from detsan.datasets.prediction_files.table import RowLayout
+from detsan.detection.boxes import exceeds_relative
 from detsan.detection.targets.objects import Flags, Floats, Integers, from_xyxy
 
 _BOX = 4  # values
 _MAX_CORNER_ROW = 10  # values: four corners, a score and a track's id
 _CLEARLY_BETTER = 0.1  # in the share of rows or keypoints that make sense
-_MAX_RELATIVE = 2  # the corner of a rotated box may lie outside its image
 _ROWS_FOR_KEYPOINTS = 1000
 
 
@@ -48,14 +48,14 @@ class Numbers:
 _Parts = tuple[Numbers, Floats | None, str]  # the shapes, the scores, and the columns' names
 
 
-def possible_layouts(numbers: Numbers) -> list[Layout]:
+def possible_layouts(numbers: Numbers) -> list[RowLayout]:
     """Return the layouts that fit every row, with the most likely first. There may be none."""
     if not len(numbers.lengths):
-        return [Layout(np.zeros((0, 4)), np.zeros(0))]
+        return [RowLayout(np.zeros((0, 4)), np.zeros(0))]
     with np.errstate(all="ignore"):
         splits = list(_without_track_and_score(numbers))
         outlines = [
-            Layout(_boxes_around(shape), scores, f"{_name_outline(shape)}{tail}")
+            RowLayout(_boxes_around(shape), scores, f"{_name_outline(shape)}{tail}")
             for shape, scores, tail in splits
             if _is_outline(shape)
         ]
@@ -80,7 +80,7 @@ def _without_track_and_score(numbers: Numbers) -> Iterator[_Parts]:
         if not has_id.any() or not lengths[has_id].all():
             continue
         ids, rest = numbers.split_last(has_id)
-        if ((ids >= 0) & (ids % 1 == 0)).all() and not (rest.values > _MAX_RELATIVE).any():
+        if ((ids >= 0) & (ids % 1 == 0)).all() and not exceeds_relative(rest.values).any():
             for shape, scores, tail in _without_score(rest):
                 if scores is not None or ids.max() > 1 or not has_id.all():  # else: a score of 1
                     yield shape, scores, f"{tail}, track id"
@@ -118,7 +118,7 @@ def _boxes_around(shape: Numbers) -> Floats:
     return boxes
 
 
-def _poses(splits: list[_Parts]) -> list[Layout]:
+def _poses(splits: list[_Parts]) -> list[RowLayout]:
     """Return the layouts with keypoints under which most keypoints lie in their boxes."""
     found = []
     for shape, scores, tail in splits:
@@ -130,8 +130,8 @@ def _poses(splits: list[_Parts]) -> list[Layout]:
             count, spare = divmod(width - _BOX, size)
             if not spare:
                 points = head[:, _BOX:].reshape(len(head), count, size)[..., :2]
-                layout = Layout(table[:, :_BOX].copy(), scores, f"box, keypoints{tail}")
-                if not (points > _MAX_RELATIVE).any():
+                layout = RowLayout(table[:, :_BOX].copy(), scores, f"box, keypoints{tail}")
+                if not exceeds_relative(points).any():
                     found.append((_share_in_box(points, head[:, None, :_BOX]), layout))
     found.sort(key=lambda each: -each[0])
     return [layout for share, layout in found if share > found[0][0] - _CLEARLY_BETTER]
@@ -143,19 +143,19 @@ def _share_in_box(points: Floats, boxes: Floats) -> float:
     return float((is_near | (points == 0).all(-1)).mean())
 
 
-def _with_score_first(outlines: list[Layout], numbers: Numbers) -> list[Layout]:
+def _with_score_first(outlines: list[RowLayout], numbers: Numbers) -> list[RowLayout]:
     """Add the layout with the score before the shape, unless it clearly makes less sense."""
     if not (outlines and (numbers.lengths % 2).all()):
         return outlines
     scores, shape = numbers.split_first()
-    first = Layout(_boxes_around(shape), scores, f"score, {_name_outline(shape)}")
+    first = RowLayout(_boxes_around(shape), scores, f"score, {_name_outline(shape)}")
     *others, last = outlines
     if (gain := _sense(first) - _sense(last)) > _CLEARLY_BETTER:
         return [*others, first, last]
     return outlines if gain < -_CLEARLY_BETTER else [*outlines, first]
 
 
-def _sense(layout: Layout) -> float:
+def _sense(layout: RowLayout) -> float:
     """Return the share of boxes inside their image, plus the share of scores from 0 to 1."""
     assert layout.scores is not None
     is_inside = (np.abs(layout.boxes[:, :2] - 0.5) + layout.boxes[:, 2:] / 2 <= 0.51).all(1)

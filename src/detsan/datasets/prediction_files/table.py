@@ -19,7 +19,7 @@ class PredictedImage:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """The boxes and the scores, under one reading of a row's numbers."""
 
     boxes: Floats  # (N, 4)
@@ -34,7 +34,7 @@ class PredictionFile:
     images: list[PredictedImage]
     labels: Integers  # (N,) the class ids, as written
     # Text has no header, so several layouts may be possible. The most likely one is first.
-    layouts: list[Layout]
+    layouts: list[RowLayout]
     class_names: Mapping[int, str] = field(default_factory=dict)  # by id, if the file gives them
     lists_every_image: bool = False  # even those in which nothing was found
     is_ultralytics_json: bool = False  # whether it has the very form that `save_json` writes

@@ -28,12 +28,12 @@ def read_yolo(folder: Path) -> PredictionFile:
         first = len(labels)
         for number, line in text.numbered_lines(text.read_text(folder / file)):
             try:
-                label, own = read_numbers(line)
+                label, row = read_numbers(line)
             except text.InvalidRecordError as error:
                 raise DetsanError(f"{folder / file}:{number}: {error}") from error
             labels.append(label)
-            lengths.append(len(own))
-            values.fromlist(own)
+            lengths.append(len(row))
+            values.fromlist(row)
         images.append(PredictedImage(None, file, range(first, len(labels))))
     numbers = Numbers(np.asarray(values), np.asarray(lengths))
     if not (layouts := possible_layouts(numbers)):

@@ -1,16 +1,37 @@
-"""Matching predictions to ground truth, and the rules on them. It needs only NumPy."""
+"""Matching predictions to ground truth, and the rules on them. Importing it needs only NumPy.
 
-from detsan.detection.scoring.diagnosis import Diagnosis, diagnose
-from detsan.detection.scoring.evaluation import MAX_IMAGES, Boxes, Evaluation, ScoredImage
-from detsan.detection.scoring.limits import check_coverage, check_limit
+matching = Matching.of(images, "xyxy")  # of a list of ScoredImage
+matches = matching.table()  # every figure is a view of this table
+matches.ap(), matches.error_counts(), matches.above(0.3).one_to_one().confusion()
+"""
+
+from detsan.detection.scoring.diagnosis import diagnose
+from detsan.detection.scoring.evaluation import (
+    MAX_IMAGES,
+    Evaluation,
+    Instances,
+    ScoredImage,
+    sorted_by_id,
+    spread,
+)
+from detsan.detection.scoring.limits import Limit, check_coverage, within_ap_limit
+from detsan.detection.scoring.matching import ClassScore, Matching, mean_ap
+from detsan.detection.scoring.table import Matches, Outcome
 
 __all__ = [
     "MAX_IMAGES",
-    "Boxes",
-    "Diagnosis",
+    "ClassScore",
     "Evaluation",
+    "Instances",
+    "Limit",
+    "Matches",
+    "Matching",
+    "Outcome",
     "ScoredImage",
     "check_coverage",
-    "check_limit",
     "diagnose",
+    "mean_ap",
+    "sorted_by_id",
+    "spread",
+    "within_ap_limit",
 ]

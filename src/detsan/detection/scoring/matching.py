@@ -1,92 +1,40 @@
-"""Matching detections to objects as COCO does, and the AP of the result."""
+"""Matching detections to objects as COCO does. Every score in detsan comes from here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detsan.detection.scoring.evaluation import Boxes, ScoredImage
-from detsan.detection.targets.objects import BoxFormat, Flags, Floats, Integers, to_xyxy
-from detsan.detection.targets.overlaps import iou, overlapping_pairs
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import BoxFormat, iou, overlapping_pairs
+from detsan.detection.scoring.evaluation import BoxRows, ScoredImage
+from detsan.detection.scoring.table import Matches, Outcome
 from detsan.errors import DetsanError
 
 MATCH_IOU = 0.5
 NEAR_IOU = 0.1  # below this, a detection has nothing to do with an object
 COCO_IOUS = np.linspace(0.5, 0.95, 10)
 
-_RECALLS = np.linspace(0, 1, 101)
 _PAIRS_AT_ONCE = 2**16
 _CROWDED_PAIRS = 2**15  # in one image. Up to here, comparing all pairs is faster than a search
 # Real objects do not lie in piles, so a detection is near a few of them.
 _MAX_NEAR_PAIRS = 2_000_000
 _MAX_NEAR_PAIRS_PER_BOX = 100
 
+_Pairs = tuple[Integers, Integers, Floats]  # rows of detections, rows of objects, and their IoU
+NearPairs = Iterator[_Pairs]
+
 
 class TooManyOverlapsError(DetsanError):
     """So many objects lie on top of each other that matching them would take quadratic time."""
 
 
-@dataclass(frozen=True)
-class Rows:
-    """The boxes of all images, in the order of the images."""
-
-    boxes: Floats
-    labels: Integers
-    image: Integers
-    scores: Floats
-    is_crowd: Flags
-    is_ignored: Flags
-
-    @classmethod
-    def join(cls, parts: Sequence[Boxes], box_format: BoxFormat = "xyxy") -> "Rows":
-        def column(name: str, dtype: type) -> NDArray[Any]:
-            values = (getattr(part, name) for part in parts)
-            filled = (np.zeros(n) if v is None else v for v, n in zip(values, counts, strict=True))
-            return np.concatenate([np.zeros(0), *map(np.ravel, filled)]).astype(dtype)
-
-        counts = [len(part.labels) for part in parts]
-        is_crowd = column("is_crowd", bool)
-        return cls(
-            to_xyxy(column("boxes", float).reshape(-1, 4), box_format),
-            column("labels", int),
-            np.repeat(np.arange(len(parts)), counts),
-            column("scores", float),
-            is_crowd,
-            is_crowd | column("is_difficult", bool),
-        )
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, rows: Integers | Flags) -> "Rows":
-        return Rows(*(column[rows] for column in vars(self).values()))
-
-    def by_score(self) -> "Rows":
-        """The same rows, with the most confident of each image first."""
-        return self.take(np.lexsort((-self.scores, self.image)))
-
-    def best_of_each_class(self, limit: int) -> "Rows":
-        """At most `limit` rows of each class in each image."""
-        order = np.lexsort((-self.scores, self.labels, self.image))
-        is_first = np.diff(self.labels[order], prepend=0) | np.diff(self.image[order], prepend=-1)
-        group = np.cumsum(is_first != 0)
-        return self.take(np.sort(order[_places(group) < limit]))
-
-    def first(self, counts: Integers) -> "Rows":
-        """The first `counts[n]` rows of image n."""
-        return self.take(_places(self.image) < counts[self.image])
-
-    def top_left(self, counts: Integers) -> "Rows":
-        """The `counts[n]` rows of image n that are nearest to its top left corner.
-
-        It goes by ranks, so it picks the same region in any box format, scale or order of axes.
-        """
-        orders = (np.lexsort((self.boxes[:, axis], self.image)) for axis in (0, 1))
-        order = np.argsort(np.maximum(*map(np.argsort, orders)), kind="stable")
-        return self.take(np.sort(order[_places(self.image) < counts[self.image]]))
+class ClassScore(NamedTuple):
+    ap: float
+    ap50: float
+    precision: Floats  # at an IoU of 0.5, for evenly spaced recalls from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -101,27 +49,112 @@ class Overlaps:
         return Overlaps(self.detection[rows], self.object[rows], self.iou[rows])
 
 
+def same_image_pairs(first: Integers, second: Integers) -> Iterator[tuple[Integers, Integers]]:
+    """Yield the rows of all pairs with the same image, in pieces. `second` is sorted."""
+    starts = np.searchsorted(second, first)
+    counts = np.searchsorted(second, first, side="right") - starts
+    piece = np.cumsum(counts) // _PAIRS_AT_ONCE
+    for rows in np.split(np.arange(len(first)), np.flatnonzero(np.diff(piece)) + 1):
+        lengths = counts[rows]
+        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        yield np.repeat(rows, lengths), np.repeat(starts[rows], lengths) + within
+
+
+def near_boxes(detections: BoxRows, objects: BoxRows) -> NearPairs:
+    """Yield the rows and the IoU of the pairs whose boxes are near each other, in pieces."""
+    images = np.arange(detections.image.max(initial=0) + 2)
+    starts, object_starts = (np.searchsorted(side.image, images) for side in (detections, objects))
+    is_crowded = np.diff(starts) * np.diff(object_starts) > _CROWDED_PAIRS
+    others = np.flatnonzero(~is_crowded[detections.image])
+    for rows, near in same_image_pairs(detections.image[others], objects.image):
+        detection = others[rows]
+        overlap = iou(detections.boxes[detection], objects.boxes[near], objects.is_crowd[near])
+        is_near = overlap >= NEAR_IOU
+        yield detection[is_near], near[is_near], overlap[is_near]
+    for image in np.flatnonzero(is_crowded).tolist():
+        found, truth = (slice(*each[image : image + 2]) for each in (starts, object_starts))
+        boxes = detections.boxes[found], objects.boxes[truth]
+        for rows, near, overlap in overlapping_pairs(*boxes, NEAR_IOU, objects.is_crowd[truth]):
+            yield rows + found.start, near + truth.start, overlap
+
+
 @dataclass(frozen=True)
 class Matching:
-    """Objects and detections, both as corners."""
+    """Objects and detections, both as corners. Their overlaps are found once, for all tables."""
 
-    objects: Rows
-    detections: Rows
+    objects: BoxRows
+    detections: BoxRows
+    near_pairs: Callable[[BoxRows, BoxRows], NearPairs] = near_boxes
+    refuses_piles: bool = True  # with `TooManyOverlapsError`
 
     @classmethod
     def of(cls, images: Sequence[ScoredImage], box_format: BoxFormat) -> "Matching":
-        objects = Rows.join([image.ground_truth for image in images], box_format)
-        return cls(objects, Rows.join([image.detections for image in images], box_format))
+        objects = BoxRows.join([image.ground_truth for image in images], box_format)
+        return cls(objects, BoxRows.join([image.detections for image in images], box_format))
+
+    def relabeled(self, labels: Integers) -> "Matching":
+        """Return a copy whose detections have these labels. It shares the overlaps."""
+        copy = replace(self, detections=replace(self.detections, labels=labels))
+        vars(copy).update(overlaps=self.overlaps, _candidates=self._candidates)
+        return copy
+
+    def objects_per_image(self) -> Integers:
+        """Count the objects that are not ignored, up to the last image that has one."""
+        return np.bincount(self.objects.image[~self.objects.is_ignored])
+
+    def table(self, min_iou: float = MATCH_IOU, any_class: bool = False) -> Matches:
+        """Match at an IoU of at least MATCH_IOU. With `any_class`, every label counts as 0."""
+        objects, detections = self.objects, self.detections
+        labels, true_labels = (side.labels * (not any_class) for side in (detections, objects))
+        matched = self._match(min_iou, labels, true_labels)
+        found = matched.take(~objects.is_ignored[matched.object])
+        nearest, overlap = self._nearest[0].copy(), self._nearest[1].copy()
+        nearest[found.detection], overlap[found.detection] = found.object, found.iou
+        true_label = np.where(nearest >= 0, np.append(true_labels, 0)[nearest], labels)
+
+        outcome = np.where(nearest >= 0, Outcome.LOCATION, Outcome.BACKGROUND)
+        is_placed = overlap >= min_iou
+        outcome[is_placed] = Outcome.DUPLICATE
+        outcome[is_placed & (true_label != labels)] = Outcome.CLASS
+        outcome[found.detection] = Outcome.CORRECT
+        is_counted, is_missed = ~detections.is_ignored, ~objects.is_ignored
+        is_counted[matched.detection] = ~objects.is_ignored[matched.object]
+        is_missed[found.object] = False
+
+        table = Matches(
+            outcome,
+            detections.image,
+            np.arange(len(detections)),
+            nearest,
+            labels,
+            true_label,
+            detections.scores,
+            overlap,
+        ).take(self._by_score[is_counted[self._by_score]])
+        missed = np.flatnonzero(is_missed)
+        return table.with_missed(objects.image[missed], missed, true_labels[missed])
+
+    def ap50(self, any_class: bool = False) -> float:
+        return self.table(any_class=any_class).ap()
+
+    def class_scores(self) -> dict[int, ClassScore]:
+        """Return COCO's AP for each label that has objects."""
+        by_iou = [self.table(min_iou).precision_curves() for min_iou in COCO_IOUS]
+        return {
+            label: ClassScore(float(np.mean([c[label] for c in by_iou])), float(at50.mean()), at50)
+            for label, at50 in by_iou[0].items()
+        }
 
     @cached_property
     def overlaps(self) -> Overlaps:
-        """The pairs that are near each other, in no order. Raises `TooManyOverlapsError`."""
+        """All pairs with an IoU of at least NEAR_IOU, in no order."""
         box_count = len(self.objects) + len(self.detections)
         limit = _MAX_NEAR_PAIRS + _MAX_NEAR_PAIRS_PER_BOX * box_count
-        pieces, count = [], 0
-        for detection, near, overlap in _near_pairs(self.detections, self.objects):
+        pieces: list[_Pairs] = [(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0))]
+        count = 0
+        for detection, near, overlap in self.near_pairs(self.detections, self.objects):
             pieces.append((detection.astype(np.int32), near.astype(np.int32), overlap))
-            if (count := count + len(overlap)) > limit:
+            if (count := count + len(overlap)) > limit and self.refuses_piles:
                 raise TooManyOverlapsError(
                     f"these predictions cannot be scored: more than {limit:,} pairs of a detection "
                     f"and an object overlap, which is the limit for {box_count:,} boxes. Hundreds "
@@ -130,97 +163,50 @@ class Matching:
         return Overlaps(*map(np.concatenate, zip(*pieces, strict=True)))
 
     @cached_property
+    def _by_score(self) -> Integers:
+        return np.argsort(-self.detections.scores, kind="stable")
+
+    @cached_property
     def _candidates(self) -> Overlaps:
         """The pairs that may match, in the order in which pycocotools prefers them.
 
         That is by score, then objects that count before ignored ones, then by IoU, then the last.
         """
-        found = self.overlaps.take(self.overlaps.iou >= MATCH_IOU)
-        rank = np.argsort(np.argsort(-self.detections.scores, kind="stable"))
-        turn = 2 * rank[found.detection] + self.objects.is_ignored[found.object]
-        return found.take(np.lexsort((-found.object, -found.iou, turn)))
+        near = self.overlaps.take(self.overlaps.iou >= MATCH_IOU)
+        turn = 2 * np.argsort(self._by_score)[near.detection] + self.objects.is_ignored[near.object]
+        return near.take(np.lexsort((-near.object, -near.iou, turn)))
 
-    def relabelled(self, labels: Integers) -> "Matching":
-        copy = replace(self, detections=replace(self.detections, labels=labels))
-        vars(copy).update(overlaps=self.overlaps, _candidates=self._candidates)
-        return copy
+    @cached_property
+    def _nearest(self) -> tuple[Integers, Floats]:
+        """For each detection, the nearest object that counts, or -1, and its IoU."""
+        near = self.overlaps.take(~self.objects.is_ignored[self.overlaps.object])
+        nearest, overlap = np.full(len(self.detections), -1), np.zeros(len(self.detections))
+        np.maximum.at(overlap, near.detection, near.iou)
+        near = near.take(near.iou == overlap[near.detection])
+        np.maximum.at(nearest, near.detection, near.object)
+        return nearest, overlap
 
-    def match(self, min_iou: float = MATCH_IOU, any_class: bool = False) -> Integers:
-        """Return the row of each detection's object, or -1. `min_iou` is at least MATCH_IOU.
-
-        Any number of detections may match a crowd or, as in VOC, a difficult object.
-        """
+    def _match(self, min_iou: float, labels: Integers, true_labels: Integers) -> Overlaps:
+        """Choose pairs greedily. A crowd or, as in VOC, a difficult object takes any number."""
         near = self._candidates
-        allowed = near.iou >= min_iou
-        if not any_class:
-            allowed &= self.detections.labels[near.detection] == self.objects.labels[near.object]
-        matched, is_free = [-1] * len(self.detections), [True] * len(self.objects)
-        is_ignored, near = self.objects.is_ignored.tolist(), near.take(allowed)
-        for detection, row in zip(near.detection.data, near.object.data, strict=True):
-            if is_free[row] and matched[detection] < 0:
-                matched[detection], is_free[row] = row, is_ignored[row]
-        return np.array(matched, dtype=int)
-
-    def is_correct(self, matched: Integers) -> Flags:
-        """For each detection, whether it has found an object that counts."""
-        return np.append(~self.objects.is_ignored, False)[matched]
-
-    def ap_by_class(self, min_iou: float = MATCH_IOU, any_class: bool = False) -> dict[int, float]:
-        """Classes with no objects are left out. With `any_class`, all count as class 0."""
-        matched, weight = self.match(min_iou, any_class), int(not any_class)
-        is_correct, labels = self.is_correct(matched), self.detections.labels * weight
-        order = np.lexsort((-self.detections.scores, labels))
-        order = order[(is_correct | (matched < 0))[order]]
-        is_correct, labels = is_correct[order], labels[order]
-        wanted = self.objects.labels[~self.objects.is_ignored] * weight
-        classes, counts = np.unique(wanted, return_counts=True)
-        starts, ends = np.searchsorted(labels, classes), np.searchsorted(labels, classes, "right")
-        return {
-            label: _ap(is_correct[start:end], count)
-            for label, count, start, end in zip(classes.tolist(), counts, starts, ends, strict=True)
-        }
-
-    def ap50(self, any_class: bool = False) -> float:
-        by_class = self.ap_by_class(any_class=any_class)
-        return sum(by_class.values()) / max(len(by_class), 1)
+        near = near.take(
+            (near.iou >= min_iou) & (labels[near.detection] == true_labels[near.object])
+        )
+        is_free, is_ignored = [True] * len(self.objects), self.objects.is_ignored.tolist()
+        chosen, latest = [], -1  # the pairs of one detection are together
+        for pair, (detection, row) in enumerate(
+            zip(near.detection.data, near.object.data, strict=True)
+        ):
+            if is_free[row] and detection != latest:
+                chosen.append(pair)
+                latest, is_free[row] = detection, is_ignored[row]
+        return near.take(np.array(chosen, dtype=int))
 
 
-def pairs(first: Integers, second: Integers) -> Iterator[tuple[Integers, Integers]]:
-    """The rows of all pairs with the same image, in one or more pieces. `second` is sorted."""
-    starts = np.searchsorted(second, first)
-    counts = np.searchsorted(second, first, side="right") - starts
-    piece = np.cumsum(counts) // _PAIRS_AT_ONCE
-    for rows in np.split(np.arange(len(first)), np.flatnonzero(np.diff(piece)) + 1):
-        own = counts[rows]
-        within = np.arange(own.sum()) - np.repeat(np.cumsum(own) - own, own)
-        yield np.repeat(rows, own), np.repeat(starts[rows], own) + within
-
-
-def _near_pairs(detections: Rows, objects: Rows) -> Iterator[tuple[Integers, Integers, Floats]]:
-    """Yield the rows and the IoU of the pairs that are near each other, in one or more pieces."""
-    images = np.arange(detections.image.max(initial=0) + 2)
-    starts, object_starts = (np.searchsorted(side.image, images) for side in (detections, objects))
-    is_crowded = np.diff(starts) * np.diff(object_starts) > _CROWDED_PAIRS
-    others = np.flatnonzero(~is_crowded[detections.image])
-    for rows, near in pairs(detections.image[others], objects.image):
-        detection = others[rows]
-        overlap = iou(detections.boxes[detection], objects.boxes[near], objects.is_crowd[near])
-        is_near = overlap >= NEAR_IOU
-        yield detection[is_near], near[is_near], overlap[is_near]
-    for image in np.flatnonzero(is_crowded).tolist():
-        found, own = (slice(*each[image : image + 2]) for each in (starts, object_starts))
-        boxes = detections.boxes[found], objects.boxes[own]
-        for rows, near, overlap in overlapping_pairs(*boxes, NEAR_IOU, objects.is_crowd[own]):
-            yield rows + found.start, near + own.start, overlap
-
-
-def _places(groups: Integers) -> Integers:
-    """Each row's place within its group, from 0. `groups` is sorted."""
-    return np.arange(len(groups)) - np.searchsorted(groups, groups)
-
-
-def _ap(is_correct: Flags, object_count: int) -> float:
-    """COCO's mean precision at 101 recalls, for detections in the order of their scores."""
-    found = np.cumsum(is_correct)
-    precision = np.maximum.accumulate((found / np.arange(1, len(found) + 1))[::-1])[::-1]
-    return float(np.append(precision, 0)[np.searchsorted(found / object_count, _RECALLS)].mean())
+def mean_ap(scores: Mapping[int, ClassScore], kind: str) -> dict[str, float]:
+    """Average over the classes, as `box_ap` and `box_ap50` if `kind` is "box". 0 without any."""
+    count = max(1, len(scores))
+    return {
+        f"{kind}_ap": sum(score.ap for score in scores.values()) / count,
+        f"{kind}_ap50": sum(score.ap50 for score in scores.values()) / count,
+    }

@@ -5,7 +5,7 @@ from detsan.sanitizer.checks.data.mutation import MutationCheck
 from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
 from detsan.sanitizer.checks.data.order import BatchOrderCheck
 from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
-from detsan.sanitizer.checks.evaluation.check import EvaluationCheck
+from detsan.sanitizer.checks.evaluation import EvaluationCheck
 from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
 from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.learning.graphs import GraphCheck

@@ -3,6 +3,8 @@
 import sys
 import traceback
 import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,16 +12,116 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from detsan.detection.adapters.limits import Limit
-from detsan.detection.scoring import MAX_IMAGES, Boxes, Evaluation
-from detsan.detection.scoring.evaluation import spread
+import numpy as np
+
+from detsan.detection.scoring import MAX_IMAGES, Evaluation, Instances, Limit, ScoredImage, spread
 from detsan.detection.targets.objects import from_xyxy, to_xyxy
 from detsan.findings import Finding
-from detsan.sanitizer.evaluators.coco_records import CocoRecords
-from detsan.sanitizer.evaluators.review import Reviewer
-from detsan.sanitizer.evaluators.run import followed_by
-from detsan.sanitizer.evaluators.scoring import MAX_COUNTED, Scoring, Site, current_site
+from detsan.sanitizer.evaluators.monitor import (
+    MAX_COUNTED,
+    EvaluationMonitor,
+    EvaluatorCall,
+    Site,
+    current_site,
+)
 from detsan.sanitizer.runtime.patches import Function, Patches
+
+Record = Mapping[str, Any]
+
+_NO_BOX = (np.nan,) * 4
+
+
+class CocoRecords:
+    """What one call of `evaluate` scores, read through the evaluator's public methods only."""
+
+    def __init__(self, evaluator: Any) -> None:
+        params = evaluator.params
+        self._truth, self._results = evaluator.cocoGt, evaluator.cocoDt
+        self.iou_type: str = params.iouType
+        self.limit = int(max(params.maxDets))
+        self.uses_classes = bool(params.useCats)
+        all_images, declared = self._truth.getImgIds(), set(self._truth.getCatIds())
+        self.image_ids = sorted(set(all_images).intersection(_plain(params.imgIds) or all_images))
+        self.has_all_images = len(self.image_ids) == len(all_images)
+        scored = set(_plain(params.catIds)) if self.uses_classes else set()
+        # A detection whose id is no class at all is kept, since that id may be the defect.
+        self._other_classes = declared - scored if scored else set()
+        self.has_all_classes = not self._other_classes
+        self.class_ids = sorted(map(int, declared)) if self._has_numbered(declared) else []
+
+    def class_counts(self, image_id: Any) -> list[int]:
+        """Count the objects that are not ignored, for each class that the image has."""
+        wanted = (record for record in self._objects(image_id) if not self._is_ignored(record))
+        return list(Counter(r["category_id"] if self.uses_classes else 0 for r in wanted).values())
+
+    def detection_count(self, image_id: Any) -> int:
+        return len(self._results.getAnnIds(imgIds=[image_id]))
+
+    def image(self, image_id: Any, with_all_detections: bool = False) -> ScoredImage:
+        objects, detections = self._objects(image_id), _records(self._results, image_id)
+        if not with_all_detections:
+            detections = [r for r in detections if r["category_id"] not in self._other_classes]
+        (info,) = self._truth.loadImgs([image_id])
+        height, width = info.get("height"), info.get("width")
+        is_crowd = np.array([self._is_ignored(record) for record in objects], dtype=bool)
+        scores = np.array([float(record.get("score", 1)) for record in detections])
+        return ScoredImage(
+            Instances(_boxes(objects), self._labels(objects), is_crowd=is_crowd),
+            Instances(_boxes(detections), self._labels(detections), scores),
+            (float(height), float(width)) if height and width else None,
+        )
+
+    def _objects(self, image_id: Any) -> list[Record]:
+        records = _records(self._truth, image_id)
+        return [record for record in records if record["category_id"] not in self._other_classes]
+
+    def _is_ignored(self, record: Record) -> bool:
+        has_no_keypoints = "keypoints" in self.iou_type and not record.get("num_keypoints")
+        return has_no_keypoints or bool(record.get("iscrowd"))
+
+    def _has_numbered(self, classes: set[Any]) -> bool:
+        return self.uses_classes and not any(isinstance(each, str) for each in classes)
+
+    def _labels(self, records: Sequence[Record]) -> Any:
+        """Return the class ids, or zeros where classes are not scored or have names for ids."""
+        return np.array([int(r["category_id"]) if self.class_ids else 0 for r in records], int)
+
+
+def _records(dataset: Any, image_id: Any) -> list[Record]:
+    ids = dataset.getAnnIds(imgIds=[image_id])
+    return list(dataset.loadAnns(ids)) if ids else []
+
+
+def _boxes(records: Sequence[Record]) -> Any:
+    """Return xywh boxes. A record with only a mask, as in torchmetrics, gets the box around it."""
+    boxes = (record.get("bbox") for record in records)
+    rows = [_NO_BOX if box is None or len(box) < 4 else [*map(float, box[:4])] for box in boxes]
+    found = np.array(rows, dtype=float).reshape(-1, 4)
+    masks = {n: records[n].get("segmentation") for n, row in enumerate(rows) if row is _NO_BOX}
+    if masks := {n: _plain_mask(mask) for n, mask in masks.items() if mask}:
+        # Imported late, since only scripts that score masks should pay for it.
+        from detsan.datasets.prediction_files.coco import mask_boxes
+
+        with suppress(ValueError):  # a broken mask is for the evaluator to refuse
+            found[list(masks)] = mask_boxes(list(masks.values()))
+    return found
+
+
+def _plain_mask(mask: Any) -> Any:
+    """Return a mask as JSON has it. In memory, RLE has bytes, and may have NumPy's integers."""
+    if not isinstance(mask, Mapping):
+        return mask
+    counts = mask["counts"]
+    counts = counts.decode("latin-1") if isinstance(counts, bytes) else counts
+    return {"size": _plain(mask["size"]), "counts": counts}
+
+
+def _plain(ids: Any) -> list[Any]:
+    """Return ids as a list. Scripts give a number, a range, a set, an array or tensors."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    each = [ids] if isinstance(ids, int | str) else ids
+    return [value.item() if hasattr(value, "item") else value for value in each]
+
 
 _MAX_METRICS = 64
 _ONLY_AT_100 = (
@@ -29,16 +131,18 @@ _ONLY_AT_100 = (
 
 
 class CocoWatcher:
-    def __init__(self, reviewer: Reviewer, patches: Patches) -> None:
-        self._reviewer, self._patches = reviewer, patches
+    """Hands each evaluation of a COCO library to the monitor."""
+
+    def __init__(self, monitor: EvaluationMonitor, patches: Patches) -> None:
+        self._monitor, self._patches = monitor, patches
         self._watched: set[tuple[type, str]] = set()
         self._loaded_at: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
         self._updated_at: dict[int, Site] = {}  # by id, since a metric's hash changes
         # Evaluators that may yet be given more images, as DETR's is for each batch.
-        self._open: weakref.WeakKeyDictionary[Any, Scoring] = weakref.WeakKeyDictionary()
+        self._open: weakref.WeakKeyDictionary[Any, EvaluatorCall] = weakref.WeakKeyDictionary()
 
     def watch(self, module: ModuleType) -> None:
-        """`module` is one of COCO_MODULES, or whatever the script has put in its place."""
+        """Patch one of COCO_MODULES, or whatever the script has put in its place."""
         evaluator = getattr(module, "COCOeval_faster", None) or module.COCOeval
         if not hasattr(evaluator, "_prepare"):  # native code, which scores all images at once
             self._after(evaluator, ("evaluate", "run"), self._evaluated_natively)
@@ -65,7 +169,7 @@ class CocoWatcher:
             # One library can stand in for another, and so be imported under two names.
             if hasattr(kind, name) and (kind, name) not in self._watched:
                 self._watched.add((kind, name))
-                self._patches.wrap(kind, name, partial(followed_by, then, self._reviewer.run))
+                self._patches.wrap(kind, name, partial(self._monitor.followed_by, then))
 
     def _loaded(self, results: Any, *_: Any) -> None:
         with suppress(TypeError):  # a native object has no weak references
@@ -76,33 +180,33 @@ class CocoWatcher:
 
     def _evaluated(self, _result: Any, evaluator: Any, *_: Any, is_whole: bool = False) -> None:
         site = current_site()
-        if not self._reviewer.wants(site):
+        if not self._monitor.wants(site):
             return
         records, metric = CocoRecords(evaluator), _computing_metric()
         if metric is not None:
             if records.has_all_classes:  # it scores each class again for `class_metrics`
-                self._reviewer.review(self._of_metric(records, site, metric))
+                self._monitor.review(self._of_metric(records, site, metric))
         elif is_whole:
-            self._reviewer.review(_scoring(records, site))
+            self._monitor.review(_call_of(records, site))
         elif earlier := self._open.get(evaluator):
             earlier.whole = None  # each batch names the images that it has predicted
             _extend(earlier, records)
         else:
-            scoring = _scoring(records, site, self._loaded_at.get(evaluator.cocoDt, ()))
+            call = _call_of(records, site, self._loaded_at.get(evaluator.cocoDt, ()))
             if records.has_all_images:
-                self._reviewer.review(scoring)
+                self._monitor.review(call)
             else:
-                self._open[evaluator] = scoring
+                self._open[evaluator] = call
 
     def _ended(self, _result: Any, evaluator: Any, *_: Any) -> None:
-        if scoring := self._open.pop(evaluator, None):
-            self._reviewer.review(scoring)
+        if call := self._open.pop(evaluator, None):
+            self._monitor.review(call)
 
-    def _of_metric(self, records: CocoRecords, site: Site, metric: Any) -> Scoring:
-        """The metric has brought its boxes to the host, and converted them for its backend."""
-        scoring, box_format = _scoring(records, site), metric.box_format
+    def _of_metric(self, records: CocoRecords, site: Site, metric: Any) -> EvaluatorCall:
+        """Convert the boxes back from the format of the metric's backend to the script's."""
+        call, box_format = _call_of(records, site), metric.box_format
 
-        def as_given(side: Boxes) -> Boxes:
+        def as_given(side: Instances) -> Instances:
             return replace(side, boxes=from_xyxy(to_xyxy(side.boxes, "xywh"), box_format))
 
         images = [
@@ -112,10 +216,10 @@ class CocoWatcher:
                 detections=as_given(each.detections),
                 size_hw=None,
             )
-            for each in scoring.sample.images
+            for each in call.sample.images
         ]
         return replace(
-            scoring,
+            call,
             # Its list of classes is only that of the labels which it has seen.
             sample=Evaluation(images, box_format, "given to MeanAveragePrecision"),
             given_at=self._updated_at.get(id(metric), ()),
@@ -124,32 +228,34 @@ class CocoWatcher:
         )
 
 
-def _scoring(records: CocoRecords, site: Site, loaded_at: Site = ()) -> Scoring:
+def _call_of(records: CocoRecords, site: Site, loaded_at: Site = ()) -> EvaluatorCall:
     receiver = "given to loadRes" if loaded_at else "given to COCOeval"
     empty = Evaluation((), "xywh", receiver, records.class_ids)
-    scoring = Scoring(empty, site, loaded_at, limit=_limit(records, "the last of params.maxDets"))
-    scoring.whole = lambda: replace(
+    call = EvaluatorCall(
+        empty, site, loaded_at, limit=_limit(records, "the last of params.maxDets")
+    )
+    call.whole = lambda: replace(
         empty, images=[records.image(each, with_all_detections=True) for each in records.image_ids]
     )
     if records.iou_type != "bbox":
-        scoring.qualify = partial(_unless_about_boxes, records.iou_type)
-    _extend(scoring, records)
-    return scoring
+        call.qualify = partial(_unless_about_boxes, records.iou_type)
+    _extend(call, records)
+    return call
 
 
-def _extend(scoring: Scoring, records: CocoRecords) -> None:
-    counted = spread(records.image_ids, max(MAX_COUNTED - len(scoring.object_counts), 0))
+def _extend(call: EvaluatorCall, records: CocoRecords) -> None:
+    counted = spread(records.image_ids, max(MAX_COUNTED - len(call.object_counts), 0))
     detection_counts = [records.detection_count(each) for each in counted]
-    scoring.detection_counts += detection_counts
+    call.detection_counts += detection_counts
     for counts in map(records.class_counts, counted):
-        scoring.object_counts.append(sum(counts))
-        scoring.limited_counts += counts
+        call.object_counts.append(sum(counts))
+        call.limited_counts += counts
     # Images without detections say nothing about their boxes, and are read only to fill up.
-    room = MAX_IMAGES - len(scoring.sample.images)
+    room = MAX_IMAGES - len(call.sample.images)
     found = spread([each for each, n in zip(counted, detection_counts, strict=True) if n], room)
     empty = [each for each, n in zip(counted, detection_counts, strict=True) if not n]
     images = map(records.image, found + spread(empty, room - len(found)))
-    scoring.sample = replace(scoring.sample, images=[*scoring.sample.images, *images])
+    call.sample = replace(call.sample, images=[*call.sample.images, *images])
 
 
 def _limit(records: CocoRecords, setting: str) -> Limit:
@@ -158,13 +264,13 @@ def _limit(records: CocoRecords, setting: str) -> Limit:
 
 
 def _unless_about_boxes(iou_type: str, finding: Finding) -> Finding | None:
-    """Masks and keypoints are scored without their boxes, whose classes still count."""
+    """Drop a finding about boxes, since masks and keypoints are scored without them."""
     rules = ("prediction-labels", "prediction-scale") if iou_type == "segm" else ()
     return finding if finding.rule in rules else None
 
 
 def _computing_metric() -> Any:
-    """The MeanAveragePrecision that has called the evaluator, if one has."""
+    """Return the MeanAveragePrecision that has called the evaluator, if one has."""
     if "torchmetrics.detection.mean_ap" not in sys.modules:
         return None
     kind = sys.modules["torchmetrics.detection.mean_ap"].MeanAveragePrecision

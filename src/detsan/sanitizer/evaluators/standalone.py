@@ -9,26 +9,24 @@ from types import ModuleType
 
 from detsan.findings import Finding
 from detsan.sanitizer.evaluators.coco import CocoWatcher
-from detsan.sanitizer.evaluators.review import Reviewer
-from detsan.sanitizer.evaluators.run import Predicted
+from detsan.sanitizer.evaluators.monitor import EvaluationMonitor
 from detsan.sanitizer.runtime.ownership import choose_location
 from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.suppression import is_suppressed
 
 
-class StandaloneRun:
-    steps = None
-    world_size = 1
+class StandaloneRun(EvaluationMonitor):
+    """Reports through `warn`, and finishes when the process exits."""
 
     def __init__(self, warn: Callable[[Finding], None], is_rehearsal: bool) -> None:
-        self.is_rehearsal = is_rehearsal
-        self.predicted = Predicted()
-        self.findings: list[Finding] = []
-        self._warn, self._reviewer = warn, Reviewer(self)
-        self._watcher = CocoWatcher(self._reviewer, Patches())
-        atexit.register(self._finish)
+        super().__init__(is_rehearsal)
+        self._warn, self._watcher = warn, CocoWatcher(self, Patches())
+        self._findings: list[Finding] = []
+        atexit.register(self._at_exit)
 
-    @property
+    def findings(self) -> list[Finding]:
+        return self._findings
+
     def is_watching(self) -> bool:
         return "torch" not in sys.modules  # from then on, the session watches
 
@@ -36,9 +34,9 @@ class StandaloneRun:
         with self.shield():
             self._watcher.watch(module)
 
-    def report(self, finding: Finding) -> None:
+    def submit(self, finding: Finding) -> None:
         location, library = choose_location(finding.stack)
-        self.findings.append(finding)
+        self._findings.append(finding)
         if not is_suppressed(finding.rule, location):
             self._warn(replace(finding, location=location, origin=library))
 
@@ -49,6 +47,6 @@ class StandaloneRun:
         except Exception as error:
             self._warn(Finding("check-failed", f"{type(error).__name__}: {error}"))
 
-    def _finish(self) -> None:
+    def _at_exit(self) -> None:
         with self.shield():
-            self._reviewer.finish(has_trained_weights=True)
+            self.finish(has_trained_weights=True)

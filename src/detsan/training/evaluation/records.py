@@ -49,14 +49,6 @@ def box_record(image_id: int, category_id: int, box_xyxy: Sequence[float]) -> Re
     return {"image_id": image_id, "category_id": category_id, **shape, "iscrowd": 0}
 
 
-def is_crowd(ground_truth: Record) -> bool:
-    """Return whether a detection's overlap with it is the share of the detection that lies inside.
-
-    A difficult object has `iscrowd` too, so that it is ignored. But its overlap is the usual IoU.
-    """
-    return bool(ground_truth["iscrowd"]) and not ground_truth.get("difficult")
-
-
 def encode_mask(mask: Tensor) -> Record:
     encoded = rle.encode(np.asfortranarray(mask.numpy(), dtype=np.uint8))
     return {"size": list(mask.shape), "counts": encoded["counts"].decode()}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detsan.training.evaluation.counts import DEFAULT_MIN_SCORE, Matches
+from detsan.detection.scoring.table import DEFAULT_MIN_SCORE, Matches
 from detsan.training.evaluation.records import SCORE_DIGITS
 
 # With fewer validation objects, a class's best threshold is mostly chance.
@@ -58,13 +58,13 @@ def best_thresholds(matches: Matches, class_count: int) -> list[float] | None:
         return None
     shared = _below(matches.best_threshold(), matches)
     thresholds = [shared] * class_count
-    for label in np.unique(matches.labels[matches.is_correct]).tolist():
-        own = matches.of_class(label)
-        best = own.best_threshold()
-        counts = own.counts(best)
+    for label in np.unique(matches.label[matches.is_correct]).tolist():
+        of_class = matches.of_class(label)
+        best = of_class.best_threshold()
+        counts = of_class.above(best).counts()
         f1 = 2 * counts["correct"] / (counts["objects"] + counts["detections"])
         if counts["objects"] >= _MIN_OBJECTS or (best < shared and f1 >= _MIN_RARE_F1):
-            thresholds[label] = _below(best, own)
+            thresholds[label] = _below(best, of_class)
     return thresholds
 
 
@@ -73,7 +73,7 @@ def _below(score: float, matches: Matches) -> float:
 
     It keeps the same validation detections, and leaves a margin for those of new images.
     """
-    lower = float(matches.scores[matches.scores < score].max(initial=0))
+    lower = float(matches.score[matches.score < score].max(initial=0))
     middle = (score + lower) / 2
     shortened = (round(middle, digits) for digits in range(2, SCORE_DIGITS + 1))
     return next((each for each in shortened if lower < each < score), score)

@@ -13,15 +13,16 @@ import torch.distributed as dist
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from detsan.detection.scoring import ScoredImage
 from detsan.findings import Finding
 from detsan.training.data.batching import LoadedBatch
-from detsan.training.evaluation.metrics import ImageResult, class_scores, mean_scores
+from detsan.training.evaluation.metrics import Validation
 from detsan.training.models import Detections, Detector, Target
 from detsan.training.settings import Schedule
 
 _SGD_MOMENTUM = 0.9
 
-ResultBuilder = Callable[[int, Detections, Sequence[int], Target], ImageResult]
+ResultBuilder = Callable[[int, Detections, Sequence[int], Target], ScoredImage]
 
 
 @dataclass(frozen=True)
@@ -52,18 +53,17 @@ class StepModule(LightningModule):
         self.optimizer_state: dict[str, Any] | None = None
         self.validation_losses = True
         # Gives the result of an image that its sample does not show as prediction would.
-        self.result_from_file: Callable[[int], ImageResult | None] = lambda row: None
+        self.result_from_file: Callable[[int], ScoredImage | None] = lambda row: None
         self.skip_request = False  # skip the current step
         self.stop_request = 0  # a signal's number, or OUT_OF_TIME
         # Results, read by `LoopRunner` and the callbacks.
         self.step_result: StepResult | None = None
         self.faults: list[Finding] = []
         self.scores: dict[str, float] = {}
-        self.class_scores: dict[int, dict[str, float]] = {}
         self.losses: dict[str, float] = {}
-        self.image_results: dict[int, ImageResult] = {}  # on rank 0
+        self.validation = Validation({}, masks)  # only rank 0's has images
         # This rank's validation results so far, by image, and the batches of the current step.
-        self._local_results: dict[int, tuple[ImageResult, dict[str, float]]] = {}
+        self._local_results: dict[int, tuple[ScoredImage, dict[str, float]]] = {}
         self._pending: list[tuple[LoadedBatch, dict[str, Tensor]]] = []
         self._saved_norm_stats: Tensor | None = None
 
@@ -132,23 +132,19 @@ class StepModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         """Gather all ranks' results and compute AP. An image that two ranks saw counts once."""
-        parts: list[Any] = [self._local_results] * self.trainer.world_size
+        local, self._local_results = self._local_results, {}
+        parts: list[Any] = [local if self.trainer.is_global_zero else {}] * self.trainer.world_size
         if len(parts) > 1:
-            dist.gather_object(self._local_results, parts if self.trainer.is_global_zero else None)
-        gathered, self._local_results = (
-            {row: each for part in parts for row, each in part.items()},
-            {},
-        )
-        self.image_results = {row: result for row, (result, _) in gathered.items()}
-        by_class = (
-            class_scores(self.image_results, self._masks) if self.trainer.is_global_zero else {}
-        )
+            dist.gather_object(local, parts if self.trainer.is_global_zero else None)
+        gathered = {row: each for part in parts for row, each in part.items()}
+        images = {row: image for row, (image, _) in gathered.items()}
+        self.validation = Validation(images, self._masks)
         losses = [terms for _, terms in gathered.values()]
-        means = {
-            name: fmean(terms[name] for terms in losses) for name in (losses[0] if losses else ())
-        }
-        self.class_scores, self.losses = self.trainer.strategy.broadcast((by_class, means))
-        self.scores = mean_scores(self.class_scores, self._masks)
+        names = losses[0] if losses else ()
+        means = {name: fmean(terms[name] for terms in losses) for name in names}
+        self.scores, self.losses = self.trainer.strategy.broadcast(
+            (self.validation.scores(), means)
+        )
         self.log_dict({f"val/{name}": value for name, value in (self.scores | self.losses).items()})
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -171,8 +167,8 @@ class StepModule(LightningModule):
         else:
             optimizer = torch.optim.AdamW(groups, rate, **options)
         if saved := self.optimizer_state:  # it has the kernels of the machine that saved it
-            own_groups = [group | kernels for group in saved["param_groups"]]
-            optimizer.load_state_dict(saved | {"param_groups": own_groups})
+            saved_groups = [group | kernels for group in saved["param_groups"]]
+            optimizer.load_state_dict(saved | {"param_groups": saved_groups})
         return optimizer
 
     @property

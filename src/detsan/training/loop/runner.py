@@ -13,12 +13,13 @@ import numpy as np
 from lightning import Callback
 
 from detsan.datasets import load_image
+from detsan.detection.scoring import ScoredImage
 from detsan.findings import Finding
 from detsan.training.data.batching import BatchDataModule
 from detsan.training.data.ordering import BatchOrder
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
-from detsan.training.evaluation.metrics import Evaluator, ImageResult
+from detsan.training.evaluation.metrics import Evaluator
 from detsan.training.loop.lightning_setup import make_trainer, running_lightning
 from detsan.training.loop.logs import MetricsWriter, ProgressLogger
 from detsan.training.loop.module import StepModule
@@ -147,7 +148,7 @@ class LoopRunner:
         evaluator = Evaluator(selection, settings.class_names)
         detect = ImageDetector(settings, self._options.image_size, self._options.tile)
 
-        def result_from_file(row: int) -> ImageResult | None:
+        def result_from_file(row: int) -> ScoredImage | None:
             if detect.is_plain(selection.size_hw(row)):
                 return None
             pixels = load_image(selection.dataset, row, settings.pixels)

@@ -19,8 +19,7 @@ from lightning import Callback, Trainer
 
 from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.training.evaluation.counts import Matches
-from detsan.training.evaluation.metrics import ImageResult, detection_limit, run_cocoeval
+from detsan.training.evaluation.metrics import Validation
 from detsan.training.evaluation.thresholds import best_thresholds
 from detsan.training.loop.health import HealthMonitor
 from detsan.training.loop.logs import MetricsWriter
@@ -60,7 +59,7 @@ class RunContext:
     count_errors: Callable[[], int] = int  # that the sanitizer has found, shown or ignored
     set_aside: dict[str, Finding] = field(default_factory=dict)  # on this rank, by rule
     others: list[Finding] = field(default_factory=list)  # divergences, and other ranks' findings
-    best_results: dict[int, ImageResult] = field(default_factory=dict)
+    best_validation: Validation | None = None
 
     @property
     def terminal(self) -> Terminal:
@@ -141,17 +140,16 @@ class Supervisor(Callback):
         self._report_faults(trainer, module, "validation")
         state, context, scores = self._state, self._context, module.scores
         metric = "mask_ap" if "mask_ap" in scores else "box_ap"
-        if trainer.is_global_zero:
-            matches = Matches.of(run_cocoeval(module.image_results, "bbox"))
-            state.min_scores = best_thresholds(matches, len(context.settings.categories))
+        validation = module.validation
+        state.min_scores = best_thresholds(validation.matches, len(context.settings.categories))
         best_score = state.best.get(metric, -1)
         state.validations_since_best = (
             0 if scores[metric] > best_score else state.validations_since_best + 1
         )
         if scores[metric] >= best_score:
-            limit = trainer.strategy.broadcast(detection_limit(module.image_results))
+            limit = trainer.strategy.broadcast(validation.max_detections)
             state.best = scores | {"epoch": state.current_epoch, "max_detections": limit}
-            context.best_results = module.image_results
+            context.best_validation = validation
             if trainer.is_global_zero:
                 self._write_checkpoint(context.folder.best, module)
                 context.folder.write_metrics(state.best)

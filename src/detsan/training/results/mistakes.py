@@ -1,31 +1,20 @@
-"""Matching ground truth to detections across classes, and the confusion matrix."""
+"""The mistakes of a validation at the score thresholds: for the confusion matrix and pictures."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from detsan.training.evaluation.crowding import possible_matches
-from detsan.training.evaluation.records import Record
+import numpy as np
+
+from detsan.detection.arrays import Flags
+from detsan.detection.scoring import Instances, Matches
+from detsan.training.evaluation.metrics import Validation
+
+Side = Literal["ground_truth", "detections"]
 
 _MAX_MATRIX_CLASSES = 20
 _OTHERS = -1
-
-
-class Pair(NamedTuple):
-    ground_truth: Record | None  # None for a false positive
-    detection: Record | None  # None for an object that was missed
-
-    @property
-    def labels(self) -> tuple[int | None, int | None]:
-        ground_truth, detection = (
-            None if record is None else record["category_id"] for record in self
-        )
-        return ground_truth, detection
-
-    @property
-    def is_wrong(self) -> bool:
-        return len(set(self.labels)) > 1
 
 
 class Cell(NamedTuple):
@@ -43,64 +32,60 @@ class Confusion:
     classes_merged: int  # into the last of `names`
 
 
-def match_detections(
-    ground_truth: Sequence[Record], detections: Sequence[Record], min_scores: Sequence[float]
-) -> list[Pair]:
-    """Match greedily by score, first within each class and then across classes.
+class Mistakes:
+    """Images are given by their rows in the dataset. What AP ignores is left out."""
 
-    As in AP, an unmatched detection is dropped if it is in an ignore region, or on a crowd or a
-    difficult object of its class.
-    """
-    detections = sorted(
-        (r for r in detections if r["score"] >= min_scores[r["category_id"]]),
-        key=lambda r: -r["score"],
-    )
-    near: dict[int, list[int]] = defaultdict(list)  # each detection's objects, the nearest first
-    for n, row, _ in sorted(
-        possible_matches(ground_truth, detections), key=lambda m: (-m[2], m[0])
-    ):
-        near[row].append(n)
-    free = {n: record for n, record in enumerate(ground_truth) if not record["iscrowd"]}
-    pairs, unmatched = [], dict(enumerate(detections))
-    for any_class in (False, True):
-        for row, detection in list(unmatched.items()):
-            own = [
-                n for n in near[row] if ground_truth[n]["category_id"] == detection["category_id"]
-            ]
-            if options := [n for n in (near[row] if any_class else own) if n in free]:
-                pairs.append(Pair(free.pop(options[0]), unmatched.pop(row)))
-            elif any(ground_truth[n]["iscrowd"] for n in own):
-                del unmatched[row]
-    pairs += [Pair(record, None) for record in free.values()]
-    return pairs + [Pair(None, r) for r in unmatched.values() if not r.get("in_ignore_region")]
+    def __init__(self, validation: Validation, min_scores: Sequence[float]) -> None:
+        self._validation, self._rows = validation, list(validation.images)
+        self._pairs = validation.matches.above(min_scores).one_to_one()
 
+    def worst(self, count: int) -> list[int]:
+        """Return the images with the most mistakes, and none without any."""
+        wrong = np.array(self._rows, int)[self._pairs.image[~self._pairs.is_correct]]
+        return [row for row, _ in Counter(sorted(wrong.tolist())).most_common(count)]
 
-def confusion(pairs: Iterable[Pair], class_names: Sequence[str]) -> Confusion:
-    """Build the confusion matrix. With many classes, those with the fewest mistakes are merged."""
-    counts = Counter(pair.labels for pair in pairs)
-    mistakes: Counter[int] = Counter()
-    for (actual, predicted), count in counts.items():
-        mistakes.update(
-            {n: count * (actual != predicted) for n in (actual, predicted) if n is not None}
-        )
-    shown = sorted(label for label, _ in mistakes.most_common(_MAX_MATRIX_CLASSES))
-    merged = len(mistakes) - len(shown)
-    axis: list[int | None] = [*shown, *[_OTHERS] * bool(merged), None]
+    def describe(self, row: int) -> str:
+        pairs = self._of_image(row)
+        flags = {
+            "correct": pairs.is_correct,
+            "missed": pairs.is_missed,
+            "falsely detected": pairs.object < 0,
+            "with the wrong class": pairs.label != pairs.true_label,
+        }
+        text = ", ".join(f"{each.sum():,} {name}" for name, each in flags.items() if each.any())
+        return text or "no objects, and no detections"
 
-    cells: Counter[tuple[int | None, ...]] = Counter()
-    for labels, count in counts.items():
-        cells[tuple(label if label in axis else _OTHERS for label in labels)] += count
-    rows = []
-    for actual in axis:
-        total = max(1, sum(cells[actual, predicted] for predicted in axis))
-        rows.append(
-            [
-                Cell(None, 0, False)
-                if actual == predicted and actual not in shown
-                else Cell(
-                    cells[actual, predicted], cells[actual, predicted] / total, actual == predicted
-                )
-                for predicted in axis
-            ]
-        )
-    return Confusion([class_names[n] for n in shown] + ["others"] * bool(merged), rows, merged)
+    def shown(self, row: int, side: Side) -> tuple[Instances, Flags]:
+        """Return the objects or the detections to draw, and which of them are mistakes."""
+        pairs, matching = self._of_image(row), self._validation.matching
+        is_truth = side == "ground_truth"
+        rows = pairs.object if is_truth else pairs.detection
+        indices = (matching.objects if is_truth else matching.detections).index[rows[rows >= 0]]
+        instances: Instances = getattr(self._validation.images[row], side)
+        return instances.take(indices), ~pairs.is_correct[rows >= 0]
+
+    def confusion(self, class_names: Sequence[str]) -> Confusion:
+        """Build the confusion matrix. Of many classes, those with few mistakes are merged."""
+        counts = self._pairs.confusion()
+        mistakes: Counter[int] = Counter()
+        for (actual, predicted), count in counts.items():
+            labels = {actual, predicted}
+            mistakes.update({n: count * (actual != predicted) for n in labels if n is not None})
+        shown = sorted(label for label, _ in mistakes.most_common(_MAX_MATRIX_CLASSES))
+        merged = len(mistakes) - len(shown)
+        axis: list[int | None] = [*shown, *[_OTHERS] * bool(merged), None]
+        cells: Counter[tuple[int | None, ...]] = Counter()
+        for pair, count in counts.items():
+            cells[tuple(label if label in axis else _OTHERS for label in pair)] += count
+
+        def cell(actual: int | None, predicted: int | None) -> Cell:
+            if actual == predicted and actual not in shown:
+                return Cell(None, 0, False)
+            count, total = cells[actual, predicted], sum(cells[actual, each] for each in axis)
+            return Cell(count, count / max(1, total), actual == predicted)
+
+        rows = [[cell(actual, predicted) for predicted in axis] for actual in axis]
+        return Confusion([class_names[n] for n in shown] + ["others"] * bool(merged), rows, merged)
+
+    def _of_image(self, row: int) -> Matches:
+        return self._pairs.take(self._pairs.image == self._rows.index(row))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from pycocotools import mask as rle
 
 from detsan.datasets import PixelConversion, load_image
@@ -12,8 +13,7 @@ from detsan.errors import DetsanError
 from detsan.pages.drawing import Canvas
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
-from detsan.training.evaluation.records import Record
-from detsan.training.results.mistakes import Pair
+from detsan.training.results.mistakes import Mistakes, Side
 
 _SIDE = 768
 _MAX_MASK_PIXELS = 10**9  # per picture: each mask is decoded at the size of its image
@@ -37,11 +37,11 @@ def draw_sample(samples: Samples, row: int, class_names: Sequence[str]) -> str |
 def draw_pairs(
     selection: Selection,
     row: int,
-    pairs: Sequence[Pair],
-    sides: Sequence[str],
+    mistakes: Mistakes,
+    sides: Sequence[Side],
     conversion: PixelConversion,
 ) -> list[str | None]:
-    """Draw a validation image once per side, "ground_truth" or "detection". Mistakes are red."""
+    """Draw a validation image once per side. Mistakes are red."""
     try:
         canvas = _canvas(
             load_image(selection.dataset, row, conversion), selection.ignore_region(row)
@@ -50,16 +50,14 @@ def draw_pairs(
         return [None] * len(sides)
     pictures: list[str | None] = []
     for side in sides:
-        shown = [pair for pair in pairs if getattr(pair, side)]
-        records: list[Record] = [getattr(pair, side) for pair in shown]
-        has_time = len(records) * math.prod(selection.size_hw(row)) <= _MAX_MASK_PIXELS
-        masks = [r["segmentation"] for r in records if has_time and "segmentation" in r]
+        shown, is_wrong = mistakes.shown(row, side)
+        has_time = len(shown) * math.prod(selection.size_hw(row)) <= _MAX_MASK_PIXELS
         picture = canvas.draw(
-            [(x, y, x + w, y + h) for x, y, w, h in (record["bbox"] for record in records)],
-            [selection.dataset.class_names[record["category_id"]] for record in records],
-            map(rle.decode, masks),
-            highlight=[n for n, pair in enumerate(shown) if pair.is_wrong],
-            scores=[record["score"] for record in records if "score" in record],
+            shown.boxes.tolist(),
+            [selection.dataset.class_names[label] for label in shown.labels],
+            map(rle.decode, shown.masks if has_time and shown.masks else ()),
+            highlight=np.flatnonzero(is_wrong).tolist(),
+            scores=[] if shown.scores is None else shown.scores.tolist(),
         )
         pictures.append(picture)
     return pictures

@@ -1,10 +1,10 @@
-"""Precision-recall curves, from a COCO evaluation."""
+"""Precision-recall curves, at an IoU of 0.5."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from detsan.training.evaluation.metrics import ClassScore
+from detsan.detection.scoring import ClassScore
 from detsan.training.results.charts import Chart, Series, chart
 
 _MAX_CURVES = 7

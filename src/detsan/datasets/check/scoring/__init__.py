@@ -1,5 +1,5 @@
 """Scores a file of predictions against a dataset, and applies the evaluation rules."""
 
-from detsan.datasets.check.scoring.score import Scoring, score_predictions
+from detsan.datasets.check.scoring.score import PredictionScores, score_predictions
 
-__all__ = ["Scoring", "score_predictions"]
+__all__ = ["PredictionScores", "score_predictions"]

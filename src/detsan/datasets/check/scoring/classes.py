@@ -81,13 +81,9 @@ def _by_place(dataset: Dataset, written: Iterable[int], first: int) -> dict[int,
 
 
 def _by_name(dataset: Dataset, names: Mapping[int, str], written: list[int]) -> dict[int, int]:
-    """Match the names exactly, or else ignoring case and spaces. Return {} if none matches."""
-    exact = dict(zip(dataset.class_names, dataset.category_ids, strict=True))
-    loose = {text.normalise_class_name(name): own for name, own in exact.items()}
-    found = {
-        n: exact.get(name, loose.get(text.normalise_class_name(name))) for n, name in names.items()
-    }
-    if not (ids := {n: own for n, own in found.items() if own is not None}):
+    """Return the dataset's id for each of the file's, by name. Return {} if no name matches."""
+    labels = zip(names, text.match_class_names([*names.values()], dataset.class_names), strict=True)
+    if not (ids := {n: dataset.category_ids[label] for n, label in labels if label is not None}):
         return {}
     # Every other class gets an id that the dataset does not use.
     taken = set(dataset.category_ids)

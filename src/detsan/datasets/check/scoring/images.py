@@ -62,8 +62,8 @@ def possible_placings(dataset: Dataset, file: PredictionFile) -> list[Placing]:
 
 def _placing(dataset: Dataset, rows: list[list[int]], preferred: str, by: str) -> Placing:
     """Choose the one split that nearly all predictions are for, or else all that have some."""
-    placed = list({own[0] for own in rows if own})
-    counts = {name: np.isin(own, placed).sum() for name, own in dataset.splits.items()}
+    placed = list({fits[0] for fits in rows if fits})
+    counts = {name: np.isin(split, placed).sum() for name, split in dataset.splits.items()}
     order = [name for name in (preferred, *_SPLIT_PREFERENCE) if name in counts]
     main = [name for name in order if counts[name] >= _MIN_SHARE_IN_SPLIT * len(placed)]
     splits = main[:1] or [name for name in counts if counts[name]]

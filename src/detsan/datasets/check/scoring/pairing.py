@@ -10,12 +10,11 @@ import numpy as np
 from detsan.datasets.check.inspection import Inspection
 from detsan.datasets.check.scoring.classes import Numbering, possible_numberings
 from detsan.datasets.check.scoring.images import Placing, possible_placings
-from detsan.datasets.prediction_files import Layout, PredictionFile
-from detsan.detection.scoring import MAX_IMAGES, Boxes, ScoredImage
+from detsan.datasets.prediction_files import PredictionFile, RowLayout
+from detsan.detection.scoring import MAX_IMAGES, Instances, ScoredImage
 from detsan.detection.scoring.evaluation import spread
 from detsan.detection.scoring.matching import Matching, TooManyOverlapsError
 from detsan.detection.targets.objects import Flags, Integers, from_xyxy
-from detsan.detection.targets.overlaps import iou
 
 _MIN_FIT = 0.05  # of the objects. Below it, the matches may be chance
 _EQUAL_FIT = 0.99  # of the best
@@ -35,17 +34,18 @@ class GroundTruth:
         has_same_units = self.dataset.convention.relative == file.convention.relative
         self.can_score: Flags = self._has_size | has_same_units
 
-    def with_detections(self, image: int, detections: Boxes) -> ScoredImage:
-        objects, own = self.dataset.objects, self.dataset.objects_of(image)
-        own = own[self._is_usable[own]]
-        flags = objects.crowd[own], objects.difficult[own]
+    def with_detections(self, image: int, detections: Instances) -> ScoredImage:
+        objects, rows = self.dataset.objects, self.dataset.objects_of(image)
+        rows = rows[self._is_usable[rows]]
+        flags = objects.crowd[rows], objects.difficult[rows]
         if self._convention.relative:
             scale = self._canvas_hw[image, [1, 0, 1, 0]]
             detections = replace(detections, boxes=detections.boxes * scale)
         return ScoredImage(
-            Boxes(self._boxes[own], objects.category_id[own], None, *flags),
+            Instances(self._boxes[rows], objects.category_id[rows], None, *flags),
             detections,
             tuple(self._sizes_hw[image]) if self._has_size[image] else None,
+            self.dataset.images.id[image],
         )
 
 
@@ -56,7 +56,7 @@ class Pairing:
     truth: GroundTruth
     file: PredictionFile
     placing: Placing
-    layout: Layout
+    layout: RowLayout
     numbering: Numbering
 
     @cached_property
@@ -67,30 +67,28 @@ class Pairing:
     def predicted(self) -> dict[int, list[Sequence[int]]]:
         """The rows of the detections, by image row."""
         rows = defaultdict(list)
-        for image, own in zip(self.file.images, self.placing.rows, strict=True):
-            if len(own) == 1:
-                rows[own[0]].append(image.rows)
+        for image, fits in zip(self.file.images, self.placing.rows, strict=True):
+            if len(fits) == 1:
+                rows[fits[0]].append(image.rows)
         return dict(rows)
 
     def image(self, row: int) -> ScoredImage:
-        own = np.array([n for rows in self.predicted.get(row, ()) for n in rows], dtype=int)
-        scores = np.ones(len(own)) if self.layout.scores is None else self.layout.scores[own]
+        rows = np.array([n for part in self.predicted.get(row, ()) for n in part], dtype=int)
+        scores = np.ones(len(rows)) if self.layout.scores is None else self.layout.scores[rows]
         scores = np.nan_to_num(scores, nan=-np.inf)
-        detections = Boxes(self.layout.boxes[own], self.labels[own], scores)
+        detections = Instances(self.layout.boxes[rows], self.labels[rows], scores)
         return self.truth.with_detections(row, detections)
 
     def fit(self, any_class: bool) -> tuple[float, int]:
         """Return the sum of the matched objects' IoUs, and the number of objects, on a sample."""
-        rows = [own[0] for own in spread(self.placing.rows, MAX_IMAGES) if len(own) == 1]
+        rows = [fits[0] for fits in spread(self.placing.rows, MAX_IMAGES) if len(fits) == 1]
         images = [self.image(row) for row in dict.fromkeys(rows) if self.truth.can_score[row]]
         matching = Matching.of(images, self.file.convention.format)
         try:
-            matched = matching.match(any_class=any_class)
+            matches = matching.table(any_class=any_class)
         except TooManyOverlapsError:
             return 0, len(matching.objects)
-        found = matching.is_correct(matched)
-        overlaps = iou(matching.detections.boxes[found], matching.objects.boxes[matched[found]])
-        return float(overlaps.sum()), len(matching.objects)
+        return float(matches.iou[matches.is_correct].sum()), len(matching.objects)
 
 
 def best_pairing(inspection: Inspection, file: PredictionFile) -> tuple[Pairing, list[str]]:

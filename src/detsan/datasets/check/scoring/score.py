@@ -1,55 +1,59 @@
 """The AP of a file of predictions, its findings, and what could not be scored."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from detsan.datasets import Dataset, text
+from detsan.datasets import text
 from detsan.datasets.check.inspection import Inspection
 from detsan.datasets.check.scoring.classes import with_notes_on_ids
 from detsan.datasets.check.scoring.pairing import Pairing, best_pairing
 from detsan.datasets.prediction_files import PredictionFile
-from detsan.detection.scoring import Evaluation, check_coverage, diagnose
-from detsan.detection.scoring.errors import count_errors
-from detsan.detection.scoring.limits import check_saved_limits, scored_detections
-from detsan.detection.scoring.matching import COCO_IOUS, Matching
+from detsan.detection.scoring import (
+    Evaluation,
+    Matching,
+    check_coverage,
+    diagnose,
+    mean_ap,
+    sorted_by_id,
+    within_ap_limit,
+)
+from detsan.detection.scoring.limits import check_saved_limits
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, counted
 
 
 @dataclass(frozen=True)
-class Scoring:
+class PredictionScores:
     findings: list[Finding]
     summary: dict[str, Any]
     not_seen: list[str]
 
 
-def score_predictions(inspection: Inspection, file: PredictionFile) -> Scoring:
+def score_predictions(inspection: Inspection, file: PredictionFile) -> PredictionScores:
     with np.errstate(all="ignore"):  # a diverged model predicts any number
         return _score(inspection, file)
 
 
-def _score(inspection: Inspection, file: PredictionFile) -> Scoring:
+def _score(inspection: Inspection, file: PredictionFile) -> PredictionScores:
     dataset = inspection.dataset
     pairing, notes = best_pairing(inspection, file)
     rows, not_seen = _images_to_score(pairing)
     images = {row: pairing.image(row) for row in rows}
     receiver = f"in {file.path.name}"
     listed = Evaluation([*images.values()], file.convention.format, receiver, dataset.category_ids)
-    # The order of the images decides between equal scores.
-    by_id = replace(listed, images=[images[row] for row in _sorted_by_id(dataset, rows)])
+    by_id = replace(listed, images=[*sorted_by_id(images).values()])
     scores, diagnosis = _scores(by_id), diagnose(by_id)
     was_predicted = np.isin(rows, list(pairing.predicted)) if file.lists_every_image else None
     findings = [with_notes_on_ids(cause, dataset, file) for cause in diagnosis.causes]
-    findings += check_saved_limits(listed.images)
-    findings += filter(None, [check_coverage(listed, was_predicted)])
+    limit = check_saved_limits(listed.images, diagnosis.ap50 or scores["box_ap50"])
+    findings += filter(None, [limit, check_coverage(listed, was_predicted)])
     if diagnosis.note and not findings:
         findings.append(diagnosis.note)
     findings += [*_unknown_images(pairing), *_not_finite(pairing)]
-    return Scoring(
+    return PredictionScores(
         [replace(finding, location=Location(str(file.path))) for finding in findings],
         {"file": str(file.path), "splits": pairing.placing.splits, **scores, "notes": notes},
         [*not_seen, *_unscored(pairing)],
@@ -64,9 +68,9 @@ def _images_to_score(pairing: Pairing) -> tuple[list[int], list[str]]:
         raise DetsanError("scoring these predictions needs the images' sizes, so read the images")
     if unsized := len(placing.images) - len(rows):
         not_seen.append(f"the predictions for {counted(unsized, 'image')} of unknown size")
-    if twins := {own[0]: own for own in placing.rows if len(own) > 1}:
-        alike = {row for own in twins.values() for row in own}
-        example = " and ".join(text.quoted(files[row]) for row in twins[min(twins)][:2])
+    if ambiguous := {fits[0]: fits for fits in placing.rows if len(fits) > 1}:
+        alike = {row for fits in ambiguous.values() for row in fits}
+        example = " and ".join(text.quoted(files[row]) for row in ambiguous[min(ambiguous)][:2])
         problem = f"{len(alike):,} images that the predictions do not tell apart, such as {example}"
         if not (rows := [row for row in rows if row not in alike]):
             raise DetsanError(f"the dataset has {problem}. Name each image with its folder")
@@ -74,14 +78,6 @@ def _images_to_score(pairing: Pairing) -> tuple[list[int], list[str]]:
     if elsewhere := len(pairing.predicted.keys() - placing.images):
         not_seen.append(f"the predictions for {counted(elsewhere, 'image')} of another split")
     return rows, not_seen
-
-
-def _sorted_by_id(dataset: Dataset, rows: list[int]) -> list[int]:
-    """Sort image rows as pycocotools does. Images without ids keep their order."""
-    ids = dataset.images.id
-    with suppress(ValueError):
-        return sorted(rows, key=lambda row: int(ids[row]))
-    return sorted(rows, key=ids.__getitem__)
 
 
 def _unscored(pairing: Pairing) -> Iterator[str]:
@@ -131,14 +127,11 @@ def _not_finite(pairing: Pairing) -> Iterator[Finding]:
 def _scores(evaluation: Evaluation) -> dict[str, Any]:
     """Return COCO's AP, with its limit on detections raised where an image needs that."""
     given = Matching.of(evaluation.images, evaluation.box_format)
-    limit = scored_detections(np.bincount(given.objects.image[~given.objects.is_ignored]).tolist())
-    matching = replace(given, detections=given.detections.best_of_each_class(limit))
-    by_iou = [list(matching.ap_by_class(iou).values()) or [0.0] for iou in COCO_IOUS]
+    matching, limit = within_ap_limit(given)
     return {
         "images": len(evaluation.images),
         "detections": len(given.detections),
         "max_detections": limit,
-        "box_ap": float(np.mean(by_iou)),
-        "box_ap50": float(np.mean(by_iou[0])),
-        "errors": count_errors(matching),
+        **mean_ap(matching.class_scores(), "box"),
+        "errors": matching.table().error_counts(),
     }
