@@ -12,8 +12,8 @@ SIZES_HW = [(480, 640), (640, 427), (375, 500), (333, 500), (720, 1280)]
 
 def random_boxes(rng, count, size_hw, sides=(0.08, 0.4), spread=1.0):
     wh = rng.uniform(*sides, (count, 2))
-    centre = 0.5 + (rng.random((count, 2)) - 0.5) * (1 - wh) * spread
-    return np.hstack([centre - wh / 2, centre + wh / 2]) * np.tile(size_hw[::-1], 2)
+    center = 0.5 + (rng.random((count, 2)) - 0.5) * (1 - wh) * spread
+    return np.hstack([center - wh / 2, center + wh / 2]) * np.tile(size_hw[::-1], 2)
 
 
 def scenes(count=30, objects=(1, 6), ids=(1, 2, 3), sizes=SIZES_HW, seed=0, shares=None, **placing):

@@ -10,9 +10,9 @@ from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.splits.keeping import new_split
+from detsan.training.splits import new_split
 
-COLOURS = {3: (255, 60, 60), 17: (60, 60, 255)}
+COLORS = {3: (255, 60, 60), 17: (60, 60, 255)}
 
 
 def write_split(root, split, count, rng):
@@ -22,10 +22,10 @@ def write_split(root, split, count, rng):
     for number in range(count):
         height, width = (24, 32) if number % 2 else (32, 30)
         pixels = rng.integers(0, 40, (height, width, 3), np.uint8)
-        for left, category in zip((1, 16), rng.permutation(list(COLOURS)), strict=True):
+        for left, category in zip((1, 16), rng.permutation(list(COLORS)), strict=True):
             if number:
                 x, y, w, h = (int(v) for v in rng.integers((left, 0, 8, 9), (left + 3, 9, 12, 15)))
-                pixels[y : y + h, x : x + w] = COLOURS[category]
+                pixels[y : y + h, x : x + w] = COLORS[category]
                 outline = [x, y, x + w, y, x + w, y + h, x, y + h]
                 annotations.append(
                     {

@@ -8,16 +8,15 @@ from msgspec.structs import replace
 from PIL import Image
 
 import detsan
-from detsan.training.exporting import onnx_graphs
-from detsan.training.exporting.destinations import destinations
+from detsan.training.checkpoints import load_detector
+from detsan.training.exporting import destinations, onnx_graphs
 from detsan.training.exporting.onnx_file import _trace, write_onnx
 from detsan.training.models import BackboneChoice
-from detsan.training.models.darknet.layouts import yolov3_tiny
+from detsan.training.models.darknet.cfg import yolov3_tiny
 from detsan.training.models.rcnn.detector import RCNNConfig
 from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
-from detsan.training.models.yolo.grid import Scale
+from detsan.training.models.yolo.head import Scale
 from detsan.training.settings import ImageSize
-from detsan.training.storage.checkpoints import load_detector
 
 ANCHORS = tuple((6.0 * n, 7.0 * n) for n in range(1, 7))
 BACKBONE = BackboneChoice("resnet10t", pretrained=False)

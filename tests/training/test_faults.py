@@ -11,9 +11,9 @@ import torch
 
 import detsan
 from detsan.training import results
+from detsan.training.checkpoints import load_detector
 from detsan.training.data import samples
 from detsan.training.models.yolo.detector import YOLO
-from detsan.training.storage.checkpoints import load_detector
 
 QUICK = {"model": "yolov3", "backbone": "test_resnet", "backbone_weights": "none", "batch_size": 2}
 

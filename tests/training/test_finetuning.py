@@ -8,14 +8,13 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from detsan import DetsanError
+from detsan.training.checkpoints import load_detector, write_state_dict
 from detsan.training.finetuning import for_classes, read_earlier_run, start_from
 from detsan.training.models import BackboneChoice
-from detsan.training.models.darknet.layouts import yolov3_tiny
+from detsan.training.models.darknet.cfg import yolov3_tiny
 from detsan.training.models.rcnn.detector import RCNNConfig
 from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLOConfig
-from detsan.training.models.yolo.grid import Scale
-from detsan.training.storage.checkpoints import load_detector
-from detsan.training.storage.weight_files import write_state_dict
+from detsan.training.models.yolo.head import Scale
 
 SCORES = "network.roi_heads.box_predictor.cls_score.weight"
 DELTAS = "network.roi_heads.box_predictor.bbox_pred.weight"

@@ -2,9 +2,8 @@
 
 import pytest
 
-from detsan.training.loop.health import HealthMonitor
 from detsan.training.loop.module import StepResult
-from detsan.training.loop.state import RunState
+from detsan.training.loop.state import HealthMonitor, RunState
 
 
 def step(loss, *, skipped=False, overflowed=False):

@@ -9,14 +9,13 @@ from PIL import Image
 from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
-from detsan.training.data.ignore_masks import read_ignore_mask
 from detsan.training.data.samples import Samples
-from detsan.training.data.selection import select
+from detsan.training.data.selection import read_ignore_mask, select
 from detsan.training.evaluation.metrics import Evaluator, Validation
 from detsan.training.models import Detections
 from detsan.training.results.mistakes import Mistakes
 from detsan.training.settings import Augmentation
-from detsan.training.splits.keeping import new_split
+from detsan.training.splits import new_split
 
 CORNER = np.zeros((48, 64), np.uint8)
 CORNER[:12, 44:] = 255
@@ -130,7 +129,7 @@ def test_a_thin_region_survives_shrinking(voc, tmp_path, settings):
 )
 def test_a_detection_in_a_region_does_not_count_against_ap(voc, tmp_path, stray, masked, ap):
     region = CORNER.copy()
-    region[5:35, 5:35] = 1  # the labelled object still has to be found
+    region[5:35, 5:35] = 1  # the labeled object still has to be found
     save(tmp_path / "masks" / "a.png", region)
     evaluator = Evaluator(selection_of(voc, tmp_path / "masks" if masked else None))
     boxes = torch.tensor([stray, (10, 10, 30, 30)], dtype=torch.float32)

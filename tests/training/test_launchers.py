@@ -10,8 +10,8 @@ import torch
 from scripts import BIN, ENVIRONMENT, free_port, watch
 
 import detsan
-from detsan.training.loop import distributed
-from detsan.training.loop.distributed import RankEnvironment
+from detsan.training.loop import lightning_setup
+from detsan.training.loop.lightning_setup import RankEnvironment
 from detsan.training.system.cluster import Cluster
 
 MASTER = "MASTER_ADDR=127.0.0.1 MASTER_PORT=1234"
@@ -134,16 +134,16 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
 
 
 def test_a_rank_says_what_it_waits_for(monkeypatch, capsys):
-    monkeypatch.setattr(distributed, "_QUIET_WAIT_S", 0.05)
+    monkeypatch.setattr(lightning_setup, "_QUIET_WAIT_S", 0.05)
     cluster = Cluster(0, 2, port=free_port(), source="SLURM")
 
     def wait_for_a_second(_):
         timeout = timedelta(seconds=1)
-        distributed.dist.TCPStore(cluster.address, cluster.port, 2, True, timeout)
+        lightning_setup.dist.TCPStore(cluster.address, cluster.port, 2, True, timeout)
 
-    monkeypatch.setattr(distributed.DDPStrategy, "setup_distributed", wait_for_a_second)
+    monkeypatch.setattr(lightning_setup.DDPStrategy, "setup_distributed", wait_for_a_second)
     with pytest.raises(detsan.DetsanError, match="rank 0 of 2 cannot meet the others"):
-        distributed.RankStrategy(cluster).setup_distributed()
+        lightning_setup.RankStrategy(cluster).setup_distributed()
     assert "according to SLURM, is waiting for the others" in capsys.readouterr().err
 
 

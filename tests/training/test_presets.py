@@ -7,7 +7,8 @@ from detsan.datasets.check import filter_for_training
 from detsan.training.data.selection import select
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.splits.keeping import new_split
+from detsan.training.settings import scaled
+from detsan.training.splits import new_split
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 
@@ -16,8 +17,9 @@ def test_the_full_preset_is_the_published_recipe(selection):
     settings = resolve(Choices.of(Options("mask-rcnn", "full", batch_size=16)), selection)
     schedule = settings.schedule
     assert (schedule.optimizer, schedule.learning_rate, schedule.epochs) == ("sgd", 0.02, 26)
-    assert settings.image_size.fit(480, 640) == (800, 1067)
-    assert settings.image_size.fit(300, 900) == (444, 1333)
+    size = settings.image_size
+    assert scaled((480, 640), size.scale(480, 640)) == (800, 1067)
+    assert scaled((300, 900), size.scale(300, 900)) == (444, 1333)
     shares = [schedule.learning_rate_factor(step, 2600) for step in (1599, 1600, 2199, 2200)]
     assert shares == pytest.approx([1, 0.1, 0.1, 0.01])
 

@@ -11,7 +11,7 @@ import torch
 from scripts import BIN, ENVIRONMENT, torchrun, write_script
 
 import detsan
-from detsan.training.storage.checkpoints import load_detector
+from detsan.training.checkpoints import load_detector
 
 QUICK = "--model yolov3 --backbone test_resnet --backbone-weights none --batch-size 2".split()
 

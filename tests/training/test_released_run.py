@@ -14,7 +14,7 @@ from PIL import Image
 
 import detsan
 from detsan.datasets import PixelConversion
-from detsan.training.storage.checkpoints import HEADER_KEY, read_header
+from detsan.training.checkpoints import HEADER_KEY, read_header
 
 FILES = Path(__file__).with_name("released_run")
 

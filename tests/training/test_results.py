@@ -20,7 +20,7 @@ from detsan.training.results.charts import Series, chart
 from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import Mistakes
 from detsan.training.results.pictures import draw_sample
-from detsan.training.splits.keeping import new_split
+from detsan.training.splits import new_split
 from detsan.training.storage.run_folder import RunFolder
 
 MARKUP = "<img src=x onerror=alert(1)>"

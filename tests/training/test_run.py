@@ -9,7 +9,7 @@ from PIL import Image
 
 import detsan
 from detsan.errors import SanitizerError
-from detsan.training.storage.checkpoints import load_detector, save_checkpoint
+from detsan.training.checkpoints import load_detector, save_checkpoint
 
 QUICK = {"model": "faster-rcnn", "backbone": "resnet10t", "backbone_weights": "none", "epochs": 1}
 

@@ -16,7 +16,7 @@ import detsan
 from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.training.finetuning import read_earlier_run
-from detsan.training.splits.keeping import evaluated_images, new_split, resumed_split
+from detsan.training.splits import evaluated_images, new_split, resumed_split
 
 RELEASED = Path(__file__).with_name("released_run")
 LAYER = "[convolutional]\nfilters={}\nsize=3\nstride=2\npad=1\nactivation={}\n"

@@ -9,9 +9,9 @@ import torch
 from lightning import Trainer
 
 import detsan
+from detsan.training import devices
 from detsan.training.data import batching
 from detsan.training.loop.module import StepModule
-from detsan.training.system import workers
 
 QUICK = {"model": "yolov3", "backbone": "test_resnet", "backbone_weights": "none", "workers": 1}
 
@@ -40,10 +40,10 @@ def test_workers_that_cannot_be_forked_start_once_and_change_nothing(blocks, tmp
         (tmp_path / f"{os.getpid()}.worker").touch()
 
     forked, fork = train("forked"), multiprocessing.get_context("fork")
-    for module in (workers, batching):
+    for module in (devices, batching):
         monkeypatch.setattr(module, "start_method", lambda: "spawn")
     monkeypatch.setattr(torch.multiprocessing, "get_context", lambda _: fork)  # which is quicker
-    monkeypatch.setattr(workers, "ignore_stop_signals", start)
+    monkeypatch.setattr(devices, "ignore_stop_signals", start)
     torch.testing.assert_close(train("spawned"), forked, rtol=0, atol=0)
     assert len(list(tmp_path.glob("*.worker"))) == 2  # for training, and for validation
 

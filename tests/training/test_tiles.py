@@ -19,12 +19,12 @@ from detsan.training.models import Detections, Detector, MaskPatch
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import ImageSize, UsualImage
-from detsan.training.splits.keeping import new_split
-from detsan.training.tiling.detection import ImageDetector
+from detsan.training.splits import new_split
+from detsan.training.tiling import ImageDetector
 
 
 class Outliner(Detector):
-    """Finds each grey level's object, with its mask, if at least 3 px of each side are visible."""
+    """Finds each gray level's object, with its mask, if at least 3 px of each side are visible."""
 
     def __init__(self):
         super().__init__()
@@ -145,8 +145,8 @@ def test_crops_differ_and_their_targets_show_what_is_in_them(tmp_path):
     samples, seen = Samples(selection, settings), set()
     for place in range(8):
         image, target = samples.load(int(selection.split.train[0]), epoch=0, place=place)
-        bright, labelled = image[0] > 0.5, target["masks"].any(0).bool()
-        assert torch.equal(bright, labelled | target.get("ignore", False))
+        bright, labeled = image[0] > 0.5, target["masks"].any(0).bool()
+        assert torch.equal(bright, labeled | target.get("ignore", False))
         for mask, box in zip(target["masks"], target["boxes"].int().tolist(), strict=True):
             assert mask[box[1] : box[3], box[0] : box[2]].all()
         seen.add(bright.numpy().tobytes())

@@ -8,13 +8,13 @@ import torch
 from dataset_files import ROW, photo, write
 
 import detsan
-from detsan.training.models.darknet import layouts
+from detsan.training.checkpoints import load_detector, save_checkpoint
+from detsan.training.models.darknet.cfg import yolov3_tiny
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.storage.checkpoints import load_detector, save_checkpoint
 
 ANCHORS = [(8, 9), (10, 14), (12, 12), (14, 20), (20, 20), (24, 28)]
-CFG = layouts.yolov3_tiny(2, ANCHORS, side=64)
+CFG = yolov3_tiny(2, ANCHORS, side=64)
 
 
 def test_the_small_preset_learns_and_predicts(blocks, tmp_path):

@@ -13,18 +13,16 @@ from detsan.datasets.check import filter_for_training
 from detsan.detection.scoring import Limit
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
-from detsan.training.data.ignore_masks import match_ignore_masks
-from detsan.training.data.selection import Selection
+from detsan.training.checkpoints import read_checkpoint
+from detsan.training.data.selection import Selection, match_ignore_masks
 from detsan.training.evaluation.metrics import Validation, dataset_labels
 from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.loop.runner import LoopRunner
 from detsan.training.models import find_model
 from detsan.training.options import Options
-from detsan.training.splits.earlier import EarlierRun
-from detsan.training.splits.keeping import evaluated_images
-from detsan.training.storage.checkpoints import read_checkpoint
+from detsan.training.splits import EarlierRun, evaluated_images
 from detsan.training.system.cluster import Cluster
-from detsan.training.tiling.detection import ImageDetector
+from detsan.training.tiling import ImageDetector
 
 
 def evaluate_checkpoint(

@@ -11,13 +11,13 @@ from torch import Tensor
 from detsan.datasets.text import match_class_names
 from detsan.errors import DetsanError
 from detsan.findings import counted
+from detsan.training.checkpoints import State, read_weights
 from detsan.training.models import Detector, DetectorConfig
 from detsan.training.models.darknet.cfg import parse, render
 from detsan.training.models.darknet.network import DarknetNetwork
 from detsan.training.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
-from detsan.training.splits.earlier import EarlierRun
+from detsan.training.splits import EarlierRun
 from detsan.training.storage.run_folder import find_checkpoint
-from detsan.training.storage.weight_files import State, read_weights
 
 _MASK_BRANCH = "network.roi_heads.mask_"
 _STEP_COUNTER = "num_batches_tracked"  # a frozen BatchNorm has none

@@ -22,9 +22,6 @@ class ImageSize(Struct, frozen=True):
     def scale(self, height: float, width: float) -> float:
         return min(self.shorter / min(height, width), self.longer / max(height, width))
 
-    def fit(self, height: int, width: int) -> tuple[int, int]:
-        return scaled((height, width), self.scale(height, width))
-
 
 def scaled(size_hw: tuple[int, ...], scale: float) -> tuple[int, int]:
     return max(1, round(size_hw[0] * scale)), max(1, round(size_hw[1] * scale))
@@ -34,7 +31,7 @@ class Tiling(Struct, frozen=True):
     """How images are cut into square crops or tiles. Lengths are in the images' own pixels."""
 
     side: int
-    overlap: int  # the least that neighbouring tiles share
+    overlap: int  # the least that neighboring tiles share
     scale: float  # from the image to the model's input
     coverage: float = 1.0  # the area of one epoch's crops, as a share of each image
 

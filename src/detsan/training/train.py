@@ -19,8 +19,9 @@ from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Finding, Policy, Report, counted
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.session import sanitize_trainer
-from detsan.training import summary
+from detsan.training.checkpoints import load_detector, read_checkpoint
 from detsan.training.data.selection import Selection, select
+from detsan.training.devices import choose_device
 from detsan.training.finetuning import start_from
 from detsan.training.loop.logs import describe_scores
 from detsan.training.loop.runner import LoopRunner
@@ -29,11 +30,8 @@ from detsan.training.models import Detector
 from detsan.training.models.darknet.cfg import DarknetFileError
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
-from detsan.training.settings import RunSettings
-from detsan.training.splits.earlier import EarlierRun
-from detsan.training.splits.keeping import new_split, resumed_split
-from detsan.training.splits.stored import encode_split
-from detsan.training.storage.checkpoints import load_detector, read_checkpoint
+from detsan.training.settings import RunSettings, Tiling
+from detsan.training.splits import EarlierRun, encode_split, new_split, resumed_split
 from detsan.training.storage.run_folder import RunFolder
 from detsan.training.system.cluster import Cluster
 
@@ -72,8 +70,8 @@ class GuardedTraining:
             if self._is_first:
                 self._folder.write_split(split)
             reason = runner.fit(detector, context, checkpoint)
-            self._sum_up(context, runner, reason)
-        self._stop_if_cut_short(reason, runner.state.step)
+            self._summarize(context, runner, reason)
+        self._raise_if_stopped(reason, runner.state.step)
         if self._is_first:
             self._show_results(context, selection, runner.state.best)
         return runner.state.best
@@ -105,7 +103,7 @@ class GuardedTraining:
             self._report.summary = context.watched.summary | self._report.summary
             self._write_findings()
 
-    def _sum_up(self, context: RunContext, runner: LoopRunner, reason: StopReason) -> None:
+    def _summarize(self, context: RunContext, runner: LoopRunner, reason: StopReason) -> None:
         # A finished run that is resumed starts no Trainer, and so has no process group.
         if self._cluster.size > 1 and dist.is_initialized():
             everyone: list[Any] = [None] * self._cluster.size
@@ -127,17 +125,17 @@ class GuardedTraining:
                 f"stopped early: AP did not improve in {self._options.patience} validations"
             )
 
-    def _stop_if_cut_short(self, reason: StopReason, step: int) -> None:
-        go_on = f"add --resume to continue from {self._folder.last}"
+    def _raise_if_stopped(self, reason: StopReason, step: int) -> None:
+        how_to_resume = f"add --resume to continue from {self._folder.last}"
         if isinstance(reason, Finding):
             self._terminal.finding(reason)
             self._terminal.status(f"stopped; the last good state is in {self._folder.last}")
             raise SanitizerError(str(reason), reason)
         if reason == OUT_OF_TIME:
-            self._terminal.status(f"reached the time limit at step {step}; {go_on}")
+            self._terminal.status(f"reached the time limit at step {step}; {how_to_resume}")
         elif reason:
             self._terminal.status(
-                f"stopped by {signal.Signals(reason).name} at step {step}; {go_on}"
+                f"stopped by {signal.Signals(reason).name} at step {step}; {how_to_resume}"
             )
             raise KeyboardInterrupt if reason == signal.SIGINT else SystemExit(128 + reason)
 
@@ -160,7 +158,7 @@ class GuardedTraining:
     def _build(self, choices: Choices, selection: Selection) -> tuple[RunSettings, Detector]:
         try:
             settings = resolve(choices, selection)
-            summary.show_plan(self._terminal, selection, settings)
+            _show_plan(self._terminal, selection, settings)
             torch.manual_seed(settings.seed)
             weights = None if choices.start else choices.backbone_weights
             detector = settings.detector.build(len(settings.categories), weights)
@@ -187,7 +185,7 @@ class GuardedTraining:
                 f"cannot resume on {counted(self._cluster.size, 'rank')}: the run's batches and "
                 f"learning rate are for {settings.ranks}. Start a new run with --weights instead"
             )
-        summary.show_plan(self._terminal, selection, settings)
+        _show_plan(self._terminal, selection, settings)
         self._terminal.status(f"resuming from step {step}")
         if self._folder.findings.exists():
             earlier = Report.read(self._folder.findings).findings
@@ -211,7 +209,7 @@ class GuardedTraining:
             split = new_split(dataset, subset, choices.seed, choices.earlier_run)
         ignored = Path(self._options.ignore_masks) if self._options.ignore_masks else None
         selection = select(dataset, subset, split, masks=choices.model.masks, ignore_masks=ignored)
-        self._report.summary |= summary.dataset_counts(selection)
+        self._report.summary |= _dataset_counts(selection)
         return selection, encode_split(dataset, split, missing) if self._is_first else ""
 
     def _filter(
@@ -235,3 +233,57 @@ class GuardedTraining:
         if not subset.usable_objects.any():
             raise DetsanError(f"{dataset.root} has no valid object to train on")
         return subset
+
+
+def _dataset_counts(selection: Selection) -> dict[str, int]:
+    """Count the images and objects, for the summary of a run's report."""
+    subset, split = selection.subset, selection.split
+    return {
+        "images": len(subset.usable_images),
+        "objects": len(subset.usable_objects),
+        "images_left_out": int((~subset.usable_images).sum()),
+        "objects_left_out": int((~subset.usable_objects).sum()),
+        "train_images": len(split.train),
+        "validation_images": len(split.validation),
+    }
+
+
+def _show_plan(terminal: Terminal, selection: Selection, settings: RunSettings) -> None:
+    counts = _dataset_counts(selection)
+    left_out = [
+        counted(counts[f"{noun}s_left_out"], noun)
+        for noun in ("image", "object")
+        if counts[f"{noun}s_left_out"]
+    ]
+    if left_out:
+        terminal.status(f"left out {' and '.join(left_out)}; your files are unchanged")
+    if selection.split.note:
+        terminal.status(selection.split.note)
+    terminal.status(
+        f"training on {counted(counts['train_images'], 'image')} and validating on "
+        f"{counts['validation_images']:,}, with {counted(len(settings.categories), 'class')}"
+    )
+    regions = int((selection.is_ignore_region & selection.subset.usable_objects).sum())
+    sources = {"mask": len(selection.ignore_masks), "crowd or difficult object": regions}
+    ignored = [counted(count, noun) for noun, count in sources.items() if count]
+    if ignored:
+        terminal.status(f"ignoring the regions of {' and '.join(ignored)}")
+    if settings.tiling:
+        terminal.status(_describe_tiling(settings, settings.tiling))
+    schedule = settings.schedule
+    images = schedule.batch_size * schedule.accumulate * settings.ranks
+    side = max(settings.augmentation.longer_sides, default=settings.image_size.longer)
+    ranks = f" with {settings.ranks} ranks" if settings.ranks > 1 else ""
+    terminal.status(
+        f"{settings.model} on {settings.detector.name}, "
+        f"up to {side} px, {counted(schedule.epochs, 'epoch')} "
+        f"with {counted(images, 'image')} per step, "
+        f"in {settings.precision} on {choose_device().type}{ranks}"
+    )
+
+
+def _describe_tiling(settings: RunSettings, tiling: Tiling) -> str:
+    plan = f"training on crops of {tiling.side} px, and validating on overlapping tiles"
+    if settings.options.tile:
+        return plan
+    return f"objects would be too small in a resized image: {plan} (--tile 0 uses whole images)"

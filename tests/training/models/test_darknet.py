@@ -7,10 +7,9 @@ import torch
 
 from detsan import DetsanError
 from detsan.datasets.text import read_text
-from detsan.training.models.darknet import layouts
-from detsan.training.models.darknet.cfg import DarknetFileError, parse
-from detsan.training.models.darknet.export import write_darknet_files
-from detsan.training.models.darknet.weights import load_weights, save_weights
+from detsan.training.exporting import write_darknet_files
+from detsan.training.models.darknet.cfg import LAYOUTS, DarknetFileError, parse, yolov3_tiny
+from detsan.training.models.darknet.network import load_weights, save_weights
 from detsan.training.models.yolo.detector import DarknetConfig, YOLOConfig
 
 ANCHORS = [
@@ -24,7 +23,7 @@ ANCHORS = [
     (156, 198),
     (373, 326),
 ]
-TINY = layouts.yolov3_tiny(2, ANCHORS[:6])
+TINY = yolov3_tiny(2, ANCHORS[:6])
 
 
 def build(text, classes=2, weights=None):
@@ -33,16 +32,16 @@ def build(text, classes=2, weights=None):
 
 @pytest.mark.parametrize(("name", "values"), [("yolov3", 62_001_757), ("yolov3-tiny", 8_858_734)])
 def test_the_published_networks_have_as_many_values_as_their_weights_files(name, values):
-    layout, anchors = layouts.LAYOUTS[name]
+    layout, anchors = LAYOUTS[name]
     with torch.device("meta"):
         state = build(layout(80, ANCHORS[:anchors], 416), 80).state_dict()
     assert sum(tensor.numel() for tensor in state.values() if tensor.dim()) == values
 
 
-@pytest.mark.parametrize("name", layouts.LAYOUTS)
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_opencv_reads_our_files_and_gives_our_outputs(name, tmp_path):
     torch.manual_seed(0)
-    layout, anchors = layouts.LAYOUTS[name]
+    layout, anchors = LAYOUTS[name]
     model = build(layout(2, ANCHORS[:anchors], 416))
     images = list(torch.rand(4, 3, 96, 160))
     with torch.no_grad():
@@ -51,7 +50,7 @@ def test_opencv_reads_our_files_and_gives_our_outputs(name, tmp_path):
                 norm.momentum = 1.0
                 norm.weight.uniform_(0.5, 1.0)
                 norm.bias.uniform_(-0.5, 0.5)
-        model.predict_slots(images)  # gives the normalisation real statistics
+        model.predict_slots(images)  # gives the normalization real statistics
         raw, grid = model.eval().predict_slots(images[:1])
     write_darknet_files(model, ["cat", "dog"], tmp_path / "net")
 

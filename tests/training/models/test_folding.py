@@ -7,7 +7,7 @@ from timm.layers.norm_act import freeze_batch_norm_2d
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from detsan.training.models.folding import FoldedConv, fold_frozen_norms
+from detsan.training.models.backbone import FoldedConv, fold_frozen_norms
 
 
 def frozen(network):

@@ -4,7 +4,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 import detsan
 from detsan.errors import SanitizerError
-from detsan.training.models.rcnn.pooling import RoIPooler
+from detsan.training.models.rcnn.fast_backward import RoIPooler
 
 SIZES_HW = [(64, 96)] * 3
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from detsan.training.models.rcnn.sparse_backward import SparseBackwardConv
+from detsan.training.models.rcnn.fast_backward import SparseBackwardConv
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

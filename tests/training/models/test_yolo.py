@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from detsan.training.models import BackboneChoice, ObjectSizes
-from detsan.training.models.yolo.anchors import fit_anchors
-from detsan.training.models.yolo.detector import TimmConfig, YOLOConfig
-from detsan.training.models.yolo.grid import Scale
+from detsan.training.models.yolo.detector import TimmConfig, YOLOConfig, fit_anchors
+from detsan.training.models.yolo.head import Scale
 from detsan.training.models.yolo.loss import LossConfig
 
 SCALES = (
@@ -56,7 +55,7 @@ def test_background_in_an_ignore_region_gives_exactly_no_gradient_at_any_scale(l
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_labelled_object_in_an_ignore_region_still_gives_a_gradient(loss):
+def test_a_labeled_object_in_an_ignore_region_still_gives_a_gradient(loss):
     everywhere = torch.ones(64, 64, dtype=torch.bool)
     targets = [target((20, 20, 30, 33), ignore=everywhere)] * 2
     finest, *_ = objectness_gradients(build(loss), [torch.rand(3, 64, 64)] * 2, targets)

@@ -6,9 +6,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from detsan.training.models.yolo.assignment import assign
-from detsan.training.models.yolo.grid import Grid, Scale
-from detsan.training.models.yolo.loss import LossConfig, yolo_loss
+from detsan.training.models.yolo.head import Grid, Scale
+from detsan.training.models.yolo.loss import LossConfig, assign, yolo_loss
 
 SCALES = [
     Scale(32, ((116, 90), (156, 198))),
@@ -56,7 +55,7 @@ def vectorised_assignment(objects, size_hw, shared_iou, dtype):
 
 @st.composite
 def batches(draw):
-    """Few distinct centres and sizes, so that objects often share a cell, and even a box."""
+    """Few distinct centers and sizes, so that objects often share a cell, and even a box."""
     size_hw = tuple(32 * draw(st.integers(1, 6)) for _ in range(2))
     shares = st.sampled_from([0, 1, 0.25, 0.5]) | st.floats(0, 1)
     halves = st.sampled_from([5, 8, 30]) | st.integers(1, 60)
@@ -83,7 +82,7 @@ def test_it_agrees_with_the_reference(batch, shared_iou, dtype):
     )
 
 
-def test_a_centre_that_half_precision_would_round_into_the_next_cell():
+def test_a_center_that_half_precision_would_round_into_the_next_cell():
     objects = [(0, (2041, 0, 2054, 13))]
     assert vectorised_assignment(objects, (32, 4096), None, torch.float16) == {
         (0, 8, 0, 255, (10, 13)): 0

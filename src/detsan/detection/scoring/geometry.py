@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from detsan.detection.boxes import BOX_FORMATS
+from detsan.detection.boxes import BOX_FORMATS, box_centers
 from detsan.detection.scoring.evaluation import BoxRows, Evaluation, ScoredImage, spread
 from detsan.detection.scoring.matching import Matching, same_image_pairs
 from detsan.detection.targets.objects import BoxFormat, Floats, Integers, to_xyxy
@@ -308,4 +308,4 @@ def _nearest(objects: Floats, detections: Floats, near: Integers, detection: Int
 
 
 def _mean_point(corners: Floats) -> Floats:
-    return corners.reshape(-1, 2).mean(0)  # type: ignore[no-any-return]
+    return np.asarray(box_centers(corners).mean(0))

@@ -24,7 +24,7 @@ Site = tuple[Location, ...]  # a call stack, outermost first
 MAX_COUNTED = 5000  # images whose objects are counted
 
 _MAX_SITES = 32
-_ALWAYS_DIAGNOSED = 4  # calls at one site. Then it is ever fewer, and the last
+_ALWAYS_DIAGNOSED = 8  # calls at one site. Then it is ever fewer, and the last
 _GOOD_AP = 0.5
 _MIN_IMAGES = 4  # whose AP says something about the model
 _MIN_STEPS = 50  # after which a run that ends should have learned something

@@ -19,8 +19,8 @@ from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.training.data.ordering import BatchKeys, BatchOrder, BatchSampler
 from detsan.training.data.samples import Samples
+from detsan.training.devices import Loader, start_method
 from detsan.training.models import Target
-from detsan.training.system.workers import Loader, start_method
 
 _SKIPPED = "The sample was skipped, and training continued."
 

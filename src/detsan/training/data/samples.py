@@ -10,10 +10,14 @@ from torch.utils.data import Dataset
 from detsan.datasets import load_image, load_masks
 from detsan.datasets.pixels import Pixels
 from detsan.detection.targets.objects import Flags, Floats, Integers
-from detsan.training.data.crops import Window, choose_window
-from detsan.training.data.ignore_masks import resize_region
-from detsan.training.data.selection import Selection
-from detsan.training.data.transforms import augment, resize_mask, resized_input
+from detsan.training.data.selection import Selection, resize_region
+from detsan.training.data.transforms import (
+    Window,
+    augment,
+    choose_window,
+    resize_mask,
+    resized_input,
+)
 from detsan.training.models import Target
 from detsan.training.settings import ImageSize, RunSettings
 

@@ -1,21 +1,26 @@
-"""The part of a dataset that a run trains and validates on."""
+"""The part of a dataset that a run trains and validates on, and its ignore masks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
+from PIL import Image
 
-from detsan.datasets import Dataset, Split, load_masks
+from detsan.datasets import Dataset, Split, find_images, load_masks
 from detsan.datasets.check import TrainableSubset
+from detsan.datasets.images.files import opened_mask
+from detsan.detection.boxes import box_centers, box_sizes
 from detsan.detection.targets.objects import Flags, Integers
 from detsan.errors import DetsanError
-from detsan.training.data.ignore_masks import match_ignore_masks, read_ignore_mask, resize_region
 from detsan.training.models import ObjectSizes
+
+_ASPECT_TOLERANCE = 0.02  # a mask may be smaller than its image, but must have its aspect ratio
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Selection:
         rows = self.objects_in(self.split.train)
         boxes, images = self.subset.boxes_xyxy[rows], self.dataset.objects.image[rows]
         return ObjectSizes(
-            sizes_hw=(boxes[:, 2:] - boxes[:, :2])[:, ::-1],
+            sizes_hw=box_sizes(boxes)[:, ::-1],
             image_sides=self.subset.image_size_hw[images].max(1).astype(float),
             labels=self.dataset.objects.label[rows],
             max_per_image=self.most_objects(self.split.train),
@@ -87,9 +92,9 @@ class Selection:
         image = self.dataset.objects.image[rows]
         if tile is None:
             return int(np.bincount(image).max())
-        centres = self.subset.boxes_xyxy[rows].reshape(-1, 2, 2).mean(1)
+        centers = box_centers(self.subset.boxes_xyxy[rows])
         shifts = product((0, tile / 2), repeat=2)
-        grids = (np.column_stack([image, (centres + shift) // tile]) for shift in shifts)
+        grids = (np.column_stack([image, (centers + shift) // tile]) for shift in shifts)
         return max(int(np.unique(cells, axis=0, return_counts=True)[1].max()) for cells in grids)
 
     def _mask_of(self, row: int, size_hw: tuple[int, int]) -> Flags | None:
@@ -117,3 +122,58 @@ def select(
         if not selection.objects_in(images).any():
             raise DetsanError(f"the {name} images of {dataset.root} have no valid object")
     return selection
+
+
+def match_ignore_masks(folder: Path, dataset: Dataset, size_hw: Integers) -> dict[int, Path]:
+    """Return the mask of each image row. All are opened now, so that none fails hours later."""
+    if not folder.is_dir():
+        raise DetsanError(f"there is no folder {folder} of ignore masks")
+    by_stem = defaultdict(list)
+    for mask in find_images(folder):
+        by_stem[mask.stem].append(mask)
+    matched = {}
+    for row, file in enumerate(map(PurePosixPath, dataset.images.file)):
+        if candidates := by_stem.get(file.stem):
+            matched[row] = _closest_by_folder(candidates, folder, file)
+            _require_aspect_ratio(matched[row], size_hw[row])
+    if not matched:
+        stem = PurePosixPath(dataset.images.file[0]).stem
+        raise DetsanError(f"no mask in {folder} has an image's name, such as {stem}.png")
+    return matched
+
+
+def read_ignore_mask(path: Path) -> Flags:
+    """Return the mask as (H, W) booleans, at the size of the file."""
+    with opened_mask(path) as mask:
+        # JPEG turns zeros near an edge into small values.
+        threshold = 127 if getattr(mask, "format", None) == "JPEG" else 0
+        values = np.atleast_3d(np.asarray(mask)) > threshold
+        if values.shape[2] in (2, 4) and getattr(mask, "mode", None) != "CMYK":
+            color, opaque = values[..., :-1].any(2), values[..., -1]
+            return np.asarray(color if opaque.all() else opaque)  # drawn on a transparent layer
+        return np.asarray(values.any(2))
+
+
+def resize_region(region: Flags, size_hw: tuple[int, int]) -> Flags:
+    """Resize an ignore region. A partly ignored pixel is ignored, so thin regions are kept."""
+    if region.shape == size_hw:
+        return region
+    plane = Image.fromarray(region.astype(np.float32)).resize(size_hw[::-1], Image.Resampling.BOX)
+    return np.asarray(plane) > 0
+
+
+def _closest_by_folder(candidates: list[Path], folder: Path, image: PurePosixPath) -> Path:
+    """Choose among masks of the same name: the one that shares most folder names with the image."""
+    shared = [len(set(c.relative_to(folder).parts[:-1]) & set(image.parts)) for c in candidates]
+    best = [c for c, count in zip(candidates, shared, strict=True) if count == max(shared)]
+    if len(best) > 1:
+        raise DetsanError(f"both {best[0]} and {best[1]} may be the ignore mask of {image}")
+    return best[0]
+
+
+def _require_aspect_ratio(mask: Path, image_hw: Integers) -> None:
+    (height, width), (image_height, image_width) = read_ignore_mask(mask).shape, image_hw
+    if abs(width * image_height - height * image_width) > _ASPECT_TOLERANCE * width * image_height:
+        raise DetsanError(
+            f"{mask} is {width} x {height}, but its image is {image_width} x {image_height}"
+        )

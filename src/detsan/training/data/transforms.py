@@ -1,4 +1,6 @@
-"""Resizing and augmenting one sample. Every random choice comes from the generator passed in."""
+"""Cropping, resizing and augmenting a sample. All random choices use the given generator."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -7,19 +9,60 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
+from detsan.detection.boxes import box_centers, box_sizes
+from detsan.detection.targets.objects import Flags, Floats
 from detsan.training.models import Target
-from detsan.training.settings import Augmentation, ImageSize, scaled
+from detsan.training.settings import Augmentation, scaled
 
-_COLOUR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
+# The other crops lie anywhere, since most tiles of an image may show only background.
+_SHARE_AROUND_OBJECTS = 2 / 3
+_MIN_VISIBLE_SHARE = 0.3  # of a box that the crop cuts
+_MIN_SHARE_OF_CROP = 1 / 64  # a piece this large is learned, however large its object is
+
+_COLOR_CHANGES = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation)
 _MASK_KEYS = ("masks", "ignore")
 
 
-def to_input(pixels: NDArray[np.uint8], size: ImageSize) -> Tensor:
-    """Resize (H, W, 3) bytes to a detector's input: (3, h, w) floats from 0 to 1."""
-    return resized_input(pixels, size.scale(*pixels.shape[:2]))
+class Window(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return np.s_[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def cuts(self, boxes_xyxy: Floats) -> Flags:
+        inside = boxes_xyxy - [self.left, self.top] * 2
+        return np.asarray(((inside < 0) | (inside > [self.width, self.height] * 2)).any(1))
+
+    def clip(self, boxes_xyxy: Floats) -> tuple[Floats, Flags, Flags]:
+        """Return the boxes in the window's pixels, which are targets, and which are slivers."""
+        clipped = (boxes_xyxy - [self.left, self.top] * 2).clip(0, [self.width, self.height] * 2)
+        before, after = (box_sizes(boxes).prod(1) for boxes in (boxes_xyxy, clipped))
+        needed = np.minimum(
+            _MIN_VISIBLE_SHARE * before, _MIN_SHARE_OF_CROP * self.width * self.height
+        )
+        is_target = (after >= needed) | ~self.cuts(boxes_xyxy)
+        return clipped, is_target, (after > 0) & ~is_target
+
+
+def choose_window(
+    size_hw: tuple[int, int], side: int, boxes_xyxy: Floats, rng: np.random.Generator
+) -> Window:
+    """Place a crop at random, most often so that it shows one of the objects."""
+    image = np.array(size_hw[::-1])
+    size = np.minimum(side, image)
+    point: Floats = rng.uniform(0, image)
+    if len(boxes_xyxy) and rng.random() < _SHARE_AROUND_OBJECTS:
+        point = box_centers(rng.choice(boxes_xyxy))
+    corner = (point - rng.uniform(0.1, 0.9, 2) * size).clip(0, image - size).astype(int)
+    return Window(*corner.tolist(), *size.tolist())
 
 
 def resized_input(pixels: NDArray[np.uint8], scale: float) -> Tensor:
+    """Resize (H, W, 3) bytes to a detector's input: (3, h, w) floats from 0 to 1."""
     height, width = scaled(pixels.shape, scale)
     resized = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
@@ -49,7 +92,7 @@ def augment(
         if height == width and rng.random() < 0.5:
             image, target = image.mT, _transposed(target)
     if augmentation.colour:
-        for change in _COLOUR_CHANGES:
+        for change in _COLOR_CHANGES:
             image = change(image, 1 + augmentation.colour * rng.uniform(-1, 1))
     return image, target
 

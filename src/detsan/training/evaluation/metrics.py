@@ -22,7 +22,7 @@ from detsan.detection.scoring.masks import by_masks
 from detsan.training.data.selection import Selection
 from detsan.training.evaluation.records import encode_mask, to_records
 from detsan.training.models import Detections, Target
-from detsan.training.models.ignore_regions import covered_fraction
+from detsan.training.models.detector import covered_fraction
 
 _MIN_IGNORED_FRACTION = 0.5  # of a detection's box that must lie in an ignore mask
 

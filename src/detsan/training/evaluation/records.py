@@ -59,7 +59,7 @@ def encode_patch(patch: MaskPatch, size_hw: tuple[int, int]) -> Record:
     height, width = size_hw
     columns, rows = np.diff(patch.inside.numpy().T, prepend=False, append=False).nonzero()
     changes = (columns + patch.columns.start) * height + rows + patch.rows.start
-    # A run that ends at the bottom of a column goes on if the next column starts with one.
+    # A run that ends at the bottom of a column continues if the next column starts with one.
     places, counts = np.unique(changes, return_counts=True)
     ends = places[(counts == 1) & (places < height * width)]
     runs = np.diff(ends, prepend=0, append=height * width)

@@ -12,7 +12,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou, nms, roi_align
 from detsan.training.models import Detector
 from detsan.training.models.rcnn.detector import RCNN
 from detsan.training.models.yolo.detector import MIN_SCORE, PAD_VALUE, YOLO
-from detsan.training.models.yolo.grid import Grid
+from detsan.training.models.yolo.head import Grid
 
 _MIN_BOX_SIDE_PX = 1e-2  # as in torchvision
 

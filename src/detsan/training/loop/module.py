@@ -71,7 +71,7 @@ class StepModule(LightningModule):
         self._record_faults(batch)
         if not self._pending and (stats := self._norm_stats()):
             self._saved_norm_stats = torch.cat(stats)
-        terms = self._loss_terms(batch)
+        terms = self._loss_terms(batch.images, batch.targets)
         self._pending.append(
             (batch._replace(images=[], targets=[]), {k: v.detach() for k, v in terms.items()})
         )
@@ -110,25 +110,16 @@ class StepModule(LightningModule):
             by_shape[image.shape].append(n)
         # Padding an image to the size of another would change its detections.
         for shape, indices in by_shape.items():
-            images, targets = (
-                [batch.images[n] for n in indices],
-                [batch.targets[n] for n in indices],
-            )
-            rows = [batch.rows[n] for n in indices]
-            terms = (
-                self._loss_terms(LoadedBatch(images, targets, rows, []))
-                if self.validation_losses
-                else {}
-            )
+            images = [batch.images[n] for n in indices]
+            targets, rows = [batch.targets[n] for n in indices], [batch.rows[n] for n in indices]
+            terms = self._loss_terms(images, targets) if self.validation_losses else {}
             losses = {name: float(term) for name, term in terms.items()}
             with torch.autocast(self.device.type, enabled=False):  # as in prediction
                 outputs = self.detector.detect(images)
                 results = [self.result_from_file(row) for row in rows]
             for row, result, found, target in zip(rows, results, outputs, targets, strict=True):
-                self._local_results[row] = (
-                    result or self._build_result(row, found, shape[1:], target),
-                    losses,
-                )
+                scored = result or self._build_result(row, found, shape[1:], target)
+                self._local_results[row] = scored, losses
 
     def on_validation_epoch_end(self) -> None:
         """Gather all ranks' results and compute AP. An image that two ranks saw counts once."""
@@ -181,10 +172,10 @@ class StepModule(LightningModule):
     def _is_scaled(self) -> bool:
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
 
-    def _loss_terms(self, batch: LoadedBatch) -> dict[str, Tensor]:
-        if not batch.images:
+    def _loss_terms(self, images: list[Tensor], targets: list[Target]) -> dict[str, Tensor]:
+        if not images:
             return {}
-        terms = self.detector(batch.images, batch.targets)
+        terms = self.detector(images, targets)
         named = {f"loss_{name.removeprefix('loss_')}": term for name, term in terms.items()}
         return {"loss": torch.stack(list(terms.values())).sum(), **named}
 

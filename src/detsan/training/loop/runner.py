@@ -15,10 +15,17 @@ from lightning import Callback
 from detsan.datasets import load_image
 from detsan.detection.scoring import ScoredImage
 from detsan.findings import Finding
+from detsan.training.checkpoints import (
+    load_detector,
+    load_weights,
+    read_checkpoint,
+    save_checkpoint,
+)
 from detsan.training.data.batching import BatchDataModule
 from detsan.training.data.ordering import BatchOrder
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
+from detsan.training.devices import loader_workers
 from detsan.training.evaluation.metrics import Evaluator
 from detsan.training.loop.lightning_setup import make_trainer, running_lightning
 from detsan.training.loop.logs import MetricsWriter, ProgressLogger
@@ -35,21 +42,16 @@ from detsan.training.models import Detector
 from detsan.training.options import Options
 from detsan.training.progress import progress_bar
 from detsan.training.settings import RunSettings
-from detsan.training.storage.checkpoints import (
-    load_detector,
-    load_weights,
-    read_checkpoint,
-    save_checkpoint,
-)
 from detsan.training.system.cluster import Cluster
-from detsan.training.system.devices import loader_workers
-from detsan.training.tiling.detection import ImageDetector
+from detsan.training.tiling import ImageDetector
 
 _REHEARSED_BATCHES = 2
 _RETRY_LEARNING_RATE_FACTOR = 1 / 3
 
 
 class LoopRunner:
+    """Builds a fresh Trainer for each rehearsal, validation and attempt at training."""
+
     def __init__(
         self, selection: Selection, settings: RunSettings, options: Options, cluster: Cluster
     ) -> None:

@@ -19,15 +19,14 @@ from lightning import Callback, Trainer
 
 from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
+from detsan.training.checkpoints import save_checkpoint
 from detsan.training.evaluation.metrics import Validation
 from detsan.training.evaluation.thresholds import best_thresholds
-from detsan.training.loop.health import HealthMonitor
 from detsan.training.loop.logs import MetricsWriter
 from detsan.training.loop.module import StepModule
-from detsan.training.loop.state import RunState
+from detsan.training.loop.state import HealthMonitor, RunState
 from detsan.training.options import Options
 from detsan.training.settings import RunSettings
-from detsan.training.storage.checkpoints import save_checkpoint
 from detsan.training.storage.run_folder import RunFolder
 from detsan.training.system.local_ranks import is_orphaned
 from detsan.training.system.signals import on_stop_signals
@@ -78,6 +77,8 @@ class RunContext:
 
 
 class Supervisor(Callback):
+    """Saves the state, chooses when to validate, and stops the run."""
+
     def __init__(self, context: RunContext, state: RunState, history: MetricsWriter | None) -> None:
         self._context, self._state, self._history = context, state, history
         self._health = HealthMonitor(state, context.options.max_faults)

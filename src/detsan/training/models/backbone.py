@@ -1,23 +1,30 @@
 """Feature extractors from timm, and their pretrained weights."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Final, Literal
 
 import msgspec
 import timm
 import torch
-from timm.layers.norm_act import freeze_batch_norm_2d
+from timm.layers.conv_bn_act import ConvNormAct
+from timm.layers.norm_act import FrozenBatchNormAct2d, freeze_batch_norm_2d
+from timm.models import FeatureListNet
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 from detsan.errors import DetsanError
 from detsan.findings.wording import suggestion
-from detsan.training.models.folding import fold_frozen_norms
 
 HUB: Final = "hub"
 Weights = Literal["hub"] | Path | None  # None if they are random, or come from a checkpoint
 
 # The first stage's features suit any data, and its large maps make its backward pass the slowest.
 _FROZEN_STRIDE = 4
+
+# In these modules, a convolution that is followed by a norm feeds only that norm.
+_CHAINS = (nn.Sequential, FeatureListNet, ConvNormAct, BasicBlock, Bottleneck)
 
 
 class BackboneChoice(msgspec.Struct, frozen=True):
@@ -129,5 +136,70 @@ def _freeze_through(body: nn.Module, last_module: str) -> None:
 
 
 def _dotted(key: str) -> str:
-    """Normalise a state-dict key: timm's feature extractor renames `stages.0` to `stages_0`."""
+    """Normalize a state-dict key: timm's feature extractor renames `stages.0` to `stages_0`."""
     return key.replace("_", ".")
+
+
+class FoldedNorm(nn.Module):
+    """Holds a frozen norm's buffers, and applies only its dropout and activation."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, frozen: FrozenBatchNorm2d | FrozenBatchNormAct2d) -> None:
+        super().__init__()
+        for name, buffer in frozen.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        self.eps: float = frozen.eps
+        self.drop: nn.Module = getattr(frozen, "drop", nn.Identity())
+        self.act: nn.Module = getattr(frozen, "act", nn.Identity())
+
+    def forward(self, maps: Tensor) -> Tensor:
+        activated: Tensor = self.act(self.drop(maps))
+        return activated
+
+
+class FoldedConv(nn.Conv2d):
+    """Computes `conv` followed by `norm` in one convolution, from the same parameters."""
+
+    def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
+        super().__init__(
+            conv.in_channels,
+            conv.out_channels,
+            conv.kernel_size,  # type: ignore[arg-type]
+            conv.stride,  # type: ignore[arg-type]
+            conv.padding,  # type: ignore[arg-type]
+            conv.dilation,  # type: ignore[arg-type]
+            conv.groups,
+            padding_mode=conv.padding_mode,
+            device="meta",
+        )
+        self.weight, self.bias = conv.weight, conv.bias
+        self._norm = (norm,)  # as a child, it would be in the state dict twice
+
+    def forward(self, maps: Tensor) -> Tensor:
+        (norm,) = self._norm
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
+        kernel = self.weight * scale[:, None, None, None]
+        normalized: Tensor = self._conv_forward(maps, kernel, norm.bias - mean * scale)
+        return normalized
+
+
+def fold_frozen_norms(network: nn.Module) -> None:
+    """Fold each frozen BatchNorm into the convolution before it, where that is known to be safe.
+
+    A frozen norm is a fixed scale and shift. Scaling the kernel instead of the feature maps gives
+    the same outputs and gradients, and saves two passes over the maps in forward and in backward.
+    The fold is recomputed in each call, so the state dict keeps its unfolded weights and keys.
+    """
+    for chain in [module for module in network.modules() if type(module) in _CHAINS]:
+        outputs = getattr(chain, "return_layers", ())
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(chain.named_children())):
+            frozen = isinstance(norm, FrozenBatchNorm2d | FrozenBatchNormAct2d)
+            if frozen and type(conv) is nn.Conv2d and conv_name not in outputs:
+                folded = FoldedNorm(norm)
+                chain.add_module(conv_name, FoldedConv(conv, folded))
+                chain.add_module(norm_name, folded)

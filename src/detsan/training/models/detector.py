@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detsan.detection.scoring.limits import COCO_LIMIT
+
 # "boxes": (N, 4) xyxy pixels. "labels": (N,) from 0, with no background class.
 # "masks": (N, H, W) of 0 and 1, for a detector that segments. N may be 0.
 # "ignore": (H, W) booleans, optional: pixels that must not be learned as background.
 Target = dict[str, Tensor]
-
-COCO_MAX_DETECTIONS = 100
 
 
 class MaskPatch(NamedTuple):
@@ -65,8 +65,8 @@ class Detections:
             return
         spans, cells = self.mask_spans_xyxy[rows], self.mask_grids.shape[-1]
         hull = _hull(spans)
-        centres = torch.lerp(hull[:2], hull[2:], (torch.arange(cells)[:, None] + 0.5) / cells)
-        points = torch.stack(torch.meshgrid(*centres.T, indexing="xy"), dim=-1)
+        centers = torch.lerp(hull[:2], hull[2:], (torch.arange(cells)[:, None] + 0.5) / cells)
+        points = torch.stack(torch.meshgrid(*centers.T, indexing="xy"), dim=-1)
         starts, ends = spans[:, None, None].split(2, dim=-1)
         points = (points - starts) / (ends - starts) * 2 - 1
         sampled = F.grid_sample(self.mask_grids[rows, None], points, align_corners=False)
@@ -115,6 +115,11 @@ class Detector(nn.Module, ABC):
         """Yield the pretrained parameters, which may get a lower learning rate."""
 
 
+def detections_for(objects: int, at_least: int = COCO_LIMIT) -> int:
+    """Return a limit on detections that leaves room for this many objects in an image."""
+    return max(at_least, round(1.25 * objects))
+
+
 def _hull(boxes_xyxy: Tensor) -> Tensor:
     return torch.cat([boxes_xyxy[:, :2].amin(0), boxes_xyxy[:, 2:].amax(0)])
 
@@ -132,8 +137,32 @@ def _patch(grid: Tensor, span_xyxy: list[float], size_hw: Sequence[int]) -> Mask
 
 
 def _covered_pixels(start: float, end: float, limit: int) -> tuple[slice, Tensor]:
-    """Return the pixels that a span touches, and their centres relative to it, from -1 to 1."""
+    """Return the pixels that a span touches, and their centers relative to it, from -1 to 1."""
     first = min(limit, max(0, int(start)))
     last = max(first, min(limit, int(end) + 1))
-    centres = torch.arange(first, last) + 0.5
-    return slice(first, last), (centres - start) / (end - start) * 2 - 1
+    centers = torch.arange(first, last) + 0.5
+    return slice(first, last), (centers - start) / (end - start) * 2 - 1
+
+
+def covered_fraction(boxes_xyxy: Tensor, region: Tensor) -> Tensor:
+    """Return the (N,) fraction of each box, clipped to the image, that is in the (H, W) region."""
+    height, width = region.shape
+    # A summed-area table: each box takes four look-ups.
+    sums = F.pad(region.bool().cumsum(0).cumsum(1), (1, 0, 1, 0))
+    left, right = _pixel_span(boxes_xyxy[:, 0], boxes_xyxy[:, 2], width)
+    top, bottom = _pixel_span(boxes_xyxy[:, 1], boxes_xyxy[:, 3], height)
+    inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return inside / ((right - left) * (bottom - top))
+
+
+def is_ignored(boxes_xyxy: Tensor, region: Tensor) -> Tensor:
+    """Return (N,) whether each box has its center, or a quarter of its area, in the region."""
+    centers = ((boxes_xyxy[:, :2] + boxes_xyxy[:, 2:]) / 2).floor()
+    fractions = covered_fraction(torch.cat([boxes_xyxy, centers.repeat(1, 2)]), region).view(2, -1)
+    return (fractions >= 0.25).any(0)
+
+
+def _pixel_span(start: Tensor, end: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Round spans to whole pixels inside the image. Each covers at least one pixel."""
+    first = start.float().round().long().clamp(0, size - 1)
+    return first, torch.maximum(end.float().round().long().clamp(max=size), first + 1)

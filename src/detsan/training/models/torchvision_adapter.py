@@ -30,7 +30,7 @@ class TorchvisionDetector(Detector):
 def torchvision_losses(
     network: nn.Module, images: list[Tensor], targets: list[Target]
 ) -> dict[str, Tensor]:
-    """Compute the losses, also in eval mode, without changing the normalisation layers' mode."""
+    """Compute the losses, also in eval mode, without changing the normalization layers' mode."""
     # Only these modules' flags select losses or detections. `train()` would also switch the norms.
     switched = [network, *(getattr(network, name, network) for name in ("rpn", "roi_heads"))]
     was_training = network.training

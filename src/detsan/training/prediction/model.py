@@ -8,12 +8,12 @@ import torch
 
 from detsan.datasets.pixels import Pixels
 from detsan.findings.terminal import Terminal
+from detsan.training.checkpoints import read_checkpoint
+from detsan.training.devices import choose_device
 from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.models import find_model
 from detsan.training.options import Options
-from detsan.training.storage.checkpoints import read_checkpoint
-from detsan.training.system.devices import choose_device
-from detsan.training.tiling.detection import Found, ImageDetector
+from detsan.training.tiling import Found, ImageDetector
 
 _SUSPECT_SCALE = 1 / 4  # for a run that does not record the size of its objects
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from detsan.detection.scoring import ClassScore
-from detsan.training.results.charts import Chart, Series, chart
+from detsan.pages.charts import Chart, Series, chart
 
 _MAX_CURVES = 7
 

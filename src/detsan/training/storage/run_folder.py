@@ -64,7 +64,7 @@ class RunFolder:
         if self.best in existing and self.last not in existing:
             raise DetsanError(
                 f"cannot resume without {self.last}, and starting again would replace {self.best}: "
-                f"choose another folder, and add --weights {self.best} to go on from its weights"
+                f"choose another folder, and add --weights {self.best} to start from its weights"
             )
 
     def start(self, settings: "RunSettings") -> None:

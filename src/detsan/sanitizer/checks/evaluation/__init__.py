@@ -26,6 +26,7 @@ from detsan.sanitizer.checks.evaluation.detections import (
 from detsan.sanitizer.engine.check import Check, sampled
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Backward, Forward
+from detsan.sanitizer.engine.loads import Load
 from detsan.sanitizer.evaluators import COCO_MODULES
 from detsan.sanitizer.evaluators.coco import CocoWatcher
 from detsan.sanitizer.evaluators.monitor import MAX_COUNTED, EvaluationMonitor, Site, current_site
@@ -65,7 +66,9 @@ class EvaluationCheck(Check):
         self._watch("pycocotools.coco", self._coco.watch_results)
         self._watch("torchmetrics.detection.mean_ap", self._watch_metric)
         self._watch(UltralyticsWatcher.MODULE, UltralyticsWatcher(self, self._monitor).watch)
-        self.engine.patches.wrap(nn.Module, "load_state_dict", self._noting_load)
+
+    def on_load(self, load: Load) -> None:
+        self._has_loaded_weights = True
 
     def on_output(self, forward: Forward, output: Any) -> None:
         if not forward.call.is_training:
@@ -136,13 +139,6 @@ class EvaluationCheck(Check):
             return internals.hide_from_compiler(validate, with_callees=False)
 
         self.engine.patches.wrap(module, "_input_validator", watching)
-
-    def _noting_load(self, original: Function) -> Function:
-        def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-            self._has_loaded_weights = True
-            return original(*args, **kwargs)
-
-        return load_state_dict
 
 
 class _LiveMonitor(EvaluationMonitor):

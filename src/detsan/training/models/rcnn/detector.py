@@ -13,7 +13,8 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from detsan.training.models.backbone import Backbone, BackboneChoice, Weights
-from detsan.training.models.detector import Detections, Detector, Target
+from detsan.training.models.detector import Detections, Detector, Target, detections_for
+from detsan.training.models.rcnn.fast_backward import RoIPooler
 from detsan.training.models.rcnn.parts import (
     RPN,
     BoxPredictor,
@@ -24,7 +25,6 @@ from detsan.training.models.rcnn.parts import (
     RoIHeads,
     RPNHead,
 )
-from detsan.training.models.rcnn.pooling import RoIPooler
 from detsan.training.models.sizing import ObjectSizes
 from detsan.training.models.torchvision_adapter import torchvision_losses
 
@@ -72,7 +72,7 @@ class RCNNConfig(msgspec.Struct, frozen=True, tag="rcnn"):
         return msgspec.structs.replace(
             self,
             test_proposals=max(self.test_proposals, 3 * objects),
-            max_detections=max(self.max_detections, round(1.25 * objects)),
+            max_detections=detections_for(objects, self.max_detections),
         )
 
     def build(self, class_count: int, weights: Weights = None) -> "RCNN":
@@ -103,7 +103,7 @@ def small_rcnn(sizes: ObjectSizes, backbone: BackboneChoice, *, masks: bool) -> 
         mask_pool=10,
         group_norm=True,
         voting_iou=0.6,
-        max_detections=max(100, round(1.25 * sizes.max_per_image)),
+        max_detections=detections_for(sizes.max_per_image),
     )
     if not sizes.are_large():
         return config

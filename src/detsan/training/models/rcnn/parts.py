@@ -16,9 +16,8 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from detsan.training.models.backbone import Backbone
-from detsan.training.models.detector import Target
-from detsan.training.models.ignore_regions import is_ignored
-from detsan.training.models.rcnn.sparse_backward import SparseBackwardConv
+from detsan.training.models.detector import Target, is_ignored
+from detsan.training.models.rcnn.fast_backward import SparseBackwardConv
 
 _PerImage = list[Tensor]
 

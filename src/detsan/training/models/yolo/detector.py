@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,15 +14,17 @@ from torchvision.ops import batched_nms, box_iou, clip_boxes_to_image
 
 from detsan.training.models.backbone import HUB, Backbone, BackboneChoice, Weights
 from detsan.training.models.darknet.cfg import parse
-from detsan.training.models.darknet.network import OPENCV_NORM_EPS, DarknetNetwork
-from detsan.training.models.darknet.weights import load_weights
-from detsan.training.models.detector import Detections, Detector, Target
-from detsan.training.models.yolo.grid import Grid, Scale
-from detsan.training.models.yolo.head import TimmNetwork
-from detsan.training.models.yolo.loss import LossConfig, yolo_loss
+from detsan.training.models.darknet.network import OPENCV_NORM_EPS, DarknetNetwork, load_weights
+from detsan.training.models.detector import Detections, Detector, Target, detections_for
+from detsan.training.models.sizing import ObjectSizes
+from detsan.training.models.yolo.head import Grid, Scale, TimmNetwork
+from detsan.training.models.yolo.loss import LossConfig, shape_iou, yolo_loss
 
-PAD_VALUE = 0.5  # grey, as in Darknet's letterbox
+PAD_VALUE = 0.5  # gray, as in Darknet's letterbox
 MIN_SCORE = 0.005
+
+_KMEANS_ITERATIONS = 50
+_MAX_BOXES = 50_000
 
 
 class TimmConfig(msgspec.Struct, frozen=True, tag="timm"):
@@ -76,7 +79,7 @@ class YOLOConfig(msgspec.Struct, frozen=True, tag="yolo"):
         return msgspec.structs.replace(
             self,
             max_candidates=max(self.max_candidates, 30 * objects),
-            max_detections=max(self.max_detections, round(1.25 * objects)),
+            max_detections=detections_for(objects, self.max_detections),
         )
 
     def build(self, class_count: int, weights: Weights = None) -> "YOLO":
@@ -157,3 +160,26 @@ def _padded(planes: list[Tensor], size_hw: tuple[int, int], value: float) -> Ten
     return torch.stack(
         [F.pad(p, (0, width - p.shape[-1], 0, height - p.shape[-2]), value=value) for p in planes]
     )
+
+
+def fit_anchors(sizes: ObjectSizes, count: int) -> list[tuple[float, float]]:
+    """Return anchor widths and heights, smallest first, by k-means with IoU as in the paper.
+
+    It starts from quantiles, so it needs no seed. Each class has the same weight, as it does in AP.
+    """
+    kept = slice(None, None, len(sizes.labels) // _MAX_BOXES + 1)
+    labels = sizes.labels[kept]
+    boxes = torch.tensor(np.maximum(sizes.sizes_hw[kept, ::-1], 1.0))
+    weights = torch.tensor(1 / np.bincount(labels)[labels])
+    order = boxes.prod(1).argsort()
+    quantiles = (torch.arange(count) + 0.5) / count * weights.sum()
+    # The slight spread keeps anchors apart if all boxes have the same size.
+    spread = torch.linspace(0.9, 1.1, count)[:, None]
+    anchors = boxes[order[torch.searchsorted(weights[order].cumsum(0), quantiles)]] * spread
+    for _ in range(_KMEANS_ITERATIONS):
+        members = torch.eye(count)[shape_iou(boxes, anchors).argmax(1)].T * weights  # (count, N)
+        totals = members.sum(1, keepdim=True)
+        anchors = torch.where(
+            totals > 0, (members @ boxes.log() / totals.clamp(min=1e-12)).exp(), anchors
+        )
+    return [(round(w, 1), round(h, 1)) for w, h in anchors[anchors.prod(1).argsort()].tolist()]

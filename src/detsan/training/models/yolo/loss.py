@@ -1,5 +1,10 @@
-"""YOLOv3's loss: a box and classes for each chosen slot, and objectness for every slot."""
+"""YOLOv3's loss: a box and classes for each chosen slot, and objectness for every slot.
 
+A slot is one anchor of one grid cell. Tensor shapes depend only on the number of objects, so
+nothing here waits for the GPU.
+"""
+
+from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -9,10 +14,69 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from detsan.training.models.detector import Target
-from detsan.training.models.yolo.assignment import assign
-from detsan.training.models.yolo.grid import Grid
+from detsan.training.models.yolo.head import Grid
 
 _DIOU_WEIGHT = 2.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Each object has A candidate slots: one per anchor, in the cell that holds its center."""
+
+    slots: Tensor  # (N, A) within the object's own image
+    chosen: Tensor  # (N, A) no slot of an image is chosen twice
+
+
+def assign(
+    boxes_xyxy: Tensor, images: Tensor, batch_size: int, grid: Grid, shared_iou: float | None = None
+) -> Assignment:
+    """Assign (N, 4) pixel boxes to slots. `images` is (N,) batch indices, and N may be 0.
+
+    An object requests the anchor closest to it in shape, and every other anchor whose shape IoU is
+    above `shared_iou`. If several objects request one slot, an object whose best anchor it is wins,
+    then the higher IoU, and then the earlier object.
+    """
+    boxes = boxes_xyxy.float()  # half precision would put a center in the next cell
+    slots, anchors_wh = _candidates((boxes[:, :2] + boxes[:, 2:]) / 2, grid)
+    iou = shape_iou(boxes[:, 2:] - boxes[:, :2], anchors_wh)
+    is_best = iou.argmax(1, keepdim=True) == torch.arange(len(anchors_wh), device=iou.device)
+    requests = is_best if shared_iou is None else is_best | (iou > shared_iou)
+
+    indices = slots + images[:, None] * len(grid)
+    priority = torch.where(requests, iou + 2 * is_best, -1.0)
+    strongest = requests & (priority == _max_per_slot(priority, indices, batch_size * len(grid)))
+    earliness = torch.arange(len(boxes), 0, -1, device=boxes.device)[:, None] * strongest
+    earliest = earliness == _max_per_slot(earliness, indices, batch_size * len(grid))
+    return Assignment(slots, strongest & earliest)
+
+
+def shape_iou(sizes_wh: Tensor, anchors_wh: Tensor) -> Tensor:
+    """Return the (N, A) IoU of boxes and anchors, as if they had the same center."""
+    shared = torch.minimum(sizes_wh[:, None], anchors_wh).prod(2)
+    return shared / (sizes_wh.prod(1, keepdim=True) + anchors_wh.prod(1) - shared)
+
+
+def _candidates(centers: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Return the (N, A) candidate slots, and their (A, 2) anchor sizes."""
+    slots, anchors_wh, first = [], [], 0
+    for stride, anchors in grid.scales:
+        rows, columns = (side // stride for side in grid.size_hw)
+        # A center on the right or bottom edge belongs to the last cell.
+        column = (centers[:, 0] / stride).long().clamp(0, columns - 1)
+        row = (centers[:, 1] / stride).long().clamp(0, rows - 1)
+        numbers = torch.arange(first, first + len(anchors), device=centers.device)
+        slots.append((row * columns + column)[:, None] * len(anchors) + numbers)
+        anchors_wh.append(grid.anchors_wh[first : first + len(anchors)])
+        first += rows * columns * len(anchors)
+    return torch.cat(slots, 1), torch.cat(anchors_wh)
+
+
+def _max_per_slot(values: Tensor, indices: Tensor, size: int) -> Tensor:
+    """For each entry, return the maximum over the entries with the same index."""
+    highest = values.new_full((size,), -1).scatter_reduce(
+        0, indices.flatten(), values.flatten(), "amax"
+    )
+    return highest[indices]
 
 
 class LossConfig(msgspec.Struct, frozen=True):
@@ -60,11 +124,9 @@ def yolo_loss(
 
 def _darknet_box_loss(outputs: Tensor, ground_truth: Tensor, slots: Tensor, grid: Grid) -> Tensor:
     """Return the loss whose gradient is Darknet's delta. Small boxes weigh up to twice as much."""
-    centres, sizes = (
-        (ground_truth[..., :2] + ground_truth[..., 2:]) / 2,
-        ground_truth[..., 2:] - ground_truth[..., :2],
-    )
-    offsets = (centres / grid.strides[slots] - grid.cells[slots]).clamp(0, 1)
+    near, far = ground_truth[..., :2], ground_truth[..., 2:]
+    centers, sizes = (near + far) / 2, far - near
+    offsets = (centers / grid.strides[slots] - grid.cells[slots]).clamp(0, 1)
     log_sizes = (sizes / grid.anchors_wh[slots]).log()
     errors = (
         _cross_entropy(outputs[..., :2], offsets) + (outputs[..., 2:4] - log_sizes).square() / 2
@@ -89,14 +151,10 @@ def _scatter(values: Tensor, indices: Tensor, raw: Tensor) -> Tensor:
 def _distance_iou_loss(predicted: Tensor, ground_truth: Tensor) -> Tensor:
     """Return the DIoU loss. torchvision's version indexes by a mask, which stalls a GPU."""
     gaps = (predicted - ground_truth)[..., :2] + (predicted - ground_truth)[..., 2:]
-    hull = predicted[..., 2:].maximum(ground_truth[..., 2:]) - predicted[..., :2].minimum(
-        ground_truth[..., :2]
-    )
-    return (
-        1
-        - _paired_iou(predicted, ground_truth)
-        + (gaps / 2).square().sum(-1) / hull.square().sum(-1)
-    )
+    far = predicted[..., 2:].maximum(ground_truth[..., 2:])
+    hull = far - predicted[..., :2].minimum(ground_truth[..., :2])
+    distance = (gaps / 2).square().sum(-1) / hull.square().sum(-1)
+    return 1 - _paired_iou(predicted, ground_truth) + distance
 
 
 def _paired_iou(first: Tensor, second: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Reading and writing a detector's weights, from detsan or torchvision. Reading runs no code."""
+"""Checkpoints, exported weights and torchvision's weights. Reading them runs no code."""
 
 import io
 import json
+import os
 import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,13 @@ from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from detsan.errors import DetsanError
 from detsan.files import replacing, write_atomically
-from detsan.training.models import Detector
+from detsan.training.models import Detector, DetectorConfig
 from detsan.training.settings import RunSettings
-from detsan.training.storage.checkpoints import HEADER_KEY, load_detector, make_header, read_header
 from detsan.training.storage.run_folder import find_checkpoint
+
+FORMAT = 1
+HEADER_KEY = "detsan"
+_DETECTOR_PREFIX = "detector."  # so that the Lightning module can load "state_dict" as it is
 
 State = dict[str, Tensor]
 
@@ -40,6 +44,63 @@ _TORCHVISION_RENAMES = (
 )
 
 
+def _make_header(settings: RunSettings) -> dict[str, Any]:
+    """Build the format version and settings that go with a checkpoint or an exported state dict."""
+    return {HEADER_KEY: {"format": FORMAT, "settings": msgspec.to_builtins(settings)}}
+
+
+def read_header(document: Any, path: Path) -> RunSettings:
+    """Read the settings from a header. The caller must handle the errors of a corrupt one."""
+    header = document[HEADER_KEY]
+    if header["format"] > FORMAT:
+        raise DetsanError(f"{path} was written by a newer detsan; upgrade to read it")
+    return RunSettings.from_stored(header["settings"])
+
+
+def save_checkpoint(path: Path, detector: Detector, settings: RunSettings, **more: Any) -> None:
+    """Write a checkpoint atomically. If the save fails, the earlier file is kept."""
+    state = detector.state_dict(prefix=_DETECTOR_PREFIX)
+    checkpoint = {**_make_header(settings), "state_dict": state, **more}
+    try:
+        with replacing(path) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())  # otherwise a power cut could leave an empty file
+    except (OSError, RuntimeError) as error:  # torch may report a full disk as a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise DetsanError(f"cannot write {path}: {getattr(cause, 'strerror', cause)}") from error
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], RunSettings]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return checkpoint, read_header(checkpoint, path)
+    except DetsanError:
+        raise
+    except Exception as error:  # unpickling can raise anything
+        raise DetsanError(f"{path} is not a detsan checkpoint, or is corrupt") from error
+
+
+def load_weights(detector: Detector, checkpoint: dict[str, Any]) -> None:
+    state = checkpoint["state_dict"]
+    detector.load_state_dict({k.removeprefix(_DETECTOR_PREFIX): v for k, v in state.items()})
+
+
+def load_detector(path: Path) -> tuple[Detector, RunSettings]:
+    """Load a detector on the CPU, in eval mode, and its settings. Nothing is downloaded."""
+    checkpoint, settings = read_checkpoint(path)
+    return build_detector(checkpoint, settings.detector, len(settings.categories)), settings
+
+
+def build_detector(
+    checkpoint: dict[str, Any], config: DetectorConfig, class_count: int
+) -> Detector:
+    """Build a detector with a checkpoint's weights, on the CPU and in eval mode."""
+    detector = config.build(class_count)
+    load_weights(detector, checkpoint)
+    return detector.eval()
+
+
 class WeightFile(NamedTuple):
     state: State  # with detsan's key names
     class_names: Sequence[str] | None = None  # by label
@@ -56,7 +117,7 @@ def write_state_dict(
     file = io.BytesIO()  # torch.save would report a full disk as an internal error
     torch.save(state, file)
     # First, since a later export knows the weights by it.
-    about = make_header(settings) | {"min_scores": min_scores}
+    about = _make_header(settings) | {"min_scores": min_scores}
     write_atomically(settings_file(path), json.dumps(about, indent=2) + "\n")
     with replacing(path) as partial:
         partial.write_bytes(file.getbuffer())
