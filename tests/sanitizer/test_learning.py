@@ -544,6 +544,11 @@ def test_a_steady_step_calls_none_of_these_checks(has_loader):
     assert names == (set() if has_loader else {"modes"})
 
 
+@pytest.mark.parametrize("rule", ["gradients-not-cleared", "parameter-not-optimized"])
+def test_optimizer_steps_between_the_sampled_batches(rule):
+    only(watch(lambda: long_run(rule, begins=30, every=25, steps=160)), rule, "warning")
+
+
 def test_a_cyclic_schedule_that_is_low_at_every_sampled_step():
     def dips(optimizer):
         return lr_scheduler.LambdaLR(optimizer, lambda n: 1e-6 if n > 16 and n % 4 == 3 else 1)

@@ -135,6 +135,8 @@ def coverage_line(report: Report) -> str:
         line += f" ({summary['format']}: {splits})" if splits else ""
     if summary["suppressed"]:
         line += f"; {summary['suppressed']:,} suppressed"
+    if summary.get("assumed"):
+        line += f". Assumed: {'; '.join(summary['assumed'])}"
     return f"{line}. Not seen: {'; '.join(summary['not_seen'])}" if summary["not_seen"] else line
 
 
