@@ -15,7 +15,7 @@ from scripts import is_blamed, only, run_script, watch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from detsan.sanitizer.checks.data import speed
+from detsan.sanitizer.checks import loader_speed
 
 BOX = [4.0, 6.0, 20.0, 24.0]
 WORKERS = {"num_workers": 1, "multiprocessing_context": "fork"}
@@ -266,7 +266,7 @@ def test_loops_that_fetch_ahead_or_resume(group):
 )
 def test_waiting_for_batches(monkeypatch, load_s, step_s, is_slow):
     spent = []
-    monkeypatch.setattr(speed, "perf_counter", lambda: sum(spent))
+    monkeypatch.setattr(loader_speed, "perf_counter", lambda: sum(spent))
     dataset = Samples(lambda index: spent.append(load_s(index)) or [BOX], 30)
     findings = watch(
         lambda: fit(kit.loader(dataset, 1, False), skip=lambda _: spent.append(step_s))

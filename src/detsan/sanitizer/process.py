@@ -13,7 +13,7 @@ from detsan.errors import DetsanError, SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.rehearsal.loops import is_caused_by_cut, note_failed_cut
-from detsan.sanitizer.runtime.exits import PendingExit
+from detsan.sanitizer.runtime.exits import PendingExit, uncaught_exception
 from detsan.sanitizer.runtime.journal import Entry, Journal
 from detsan.sanitizer.runtime.ownership import owner_of
 from detsan.sanitizer.runtime.patches import Function, Patches
@@ -129,9 +129,7 @@ class _Endings:
         return run
 
     def _at_exit(self) -> None:
-        # The script may have replaced the hook for exceptions; Python keeps the last one here.
-        error = getattr(sys, "last_value", None)
-        if error and not hasattr(sys, "ps1"):
+        if error := uncaught_exception():  # the script may have replaced the hook for exceptions
             self._fail(error)
         pending = self._latest_exit and self._latest_exit()
         if pending and not pending.has_script_returned:

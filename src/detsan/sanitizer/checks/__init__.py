@@ -1,12 +1,9 @@
 """The checks, each in one file or folder."""
 
-from detsan.sanitizer.checks.data.dropped import DroppedSamplesCheck
-from detsan.sanitizer.checks.data.mutation import MutationCheck
-from detsan.sanitizer.checks.data.no_objects import NoObjectsCheck
-from detsan.sanitizer.checks.data.order import BatchOrderCheck
-from detsan.sanitizer.checks.data.speed import LoaderSpeedCheck
+from detsan.sanitizer.checks.batch_order import BatchOrderCheck
+from detsan.sanitizer.checks.dropped_samples import DroppedSamplesCheck
 from detsan.sanitizer.checks.evaluation import EvaluationCheck
-from detsan.sanitizer.checks.exceptions.check import ExceptionCheck
+from detsan.sanitizer.checks.exceptions import ExceptionCheck
 from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
 from detsan.sanitizer.checks.learning.graphs import GraphCheck
 from detsan.sanitizer.checks.learning.inputs import PretrainedInputCheck
@@ -16,11 +13,14 @@ from detsan.sanitizer.checks.learning.parameters import ParameterCheck
 from detsan.sanitizer.checks.learning.rates import LearningRateCheck
 from detsan.sanitizer.checks.learning.resuming import ResumeCheck
 from detsan.sanitizer.checks.learning.stepping import SteppingCheck
-from detsan.sanitizer.checks.losses.broadcast import BroadcastCheck
-from detsan.sanitizer.checks.losses.clamp import LossClampCheck
-from detsan.sanitizer.checks.losses.terms import LossTermCheck
-from detsan.sanitizer.checks.nonfinite.check import NonFiniteCheck
-from detsan.sanitizer.checks.operators.check import OperatorCheck
+from detsan.sanitizer.checks.loader_speed import LoaderSpeedCheck
+from detsan.sanitizer.checks.loss_broadcast import BroadcastCheck
+from detsan.sanitizer.checks.loss_clamp import LossClampCheck
+from detsan.sanitizer.checks.loss_terms import LossTermCheck
+from detsan.sanitizer.checks.mutation import MutationCheck
+from detsan.sanitizer.checks.no_objects import NoObjectsCheck
+from detsan.sanitizer.checks.nonfinite import NonFiniteCheck
+from detsan.sanitizer.checks.operators import OperatorCheck
 from detsan.sanitizer.checks.preprocessing.sampling import PreprocessingCheck
 from detsan.sanitizer.checks.ranks.divergence import RankCheck
 from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck

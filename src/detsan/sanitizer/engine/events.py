@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
-from detsan.detection.adapters.search import find_any_images
+from detsan.detection.adapters import DetectionBatch, parse_batch, parse_call
+from detsan.detection.images import find_images
 from detsan.findings import Finding, Location, Sample
+from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording.calls import Call
@@ -29,7 +30,7 @@ class _Parsed:
     @cached_property
     def images(self) -> Sequence[Any]:
         """The images, with or without targets."""
-        return self.batch.images if self.batch else find_any_images(self._data())
+        return self.batch.images if self.batch else find_images(self._data())
 
     def _parse(self) -> DetectionBatch | None:
         return parse_batch(self._data())
@@ -65,9 +66,7 @@ class Forward(_Parsed):
     loader_pass: LoaderPass | None  # None outside a loop over a loader
 
     def _parse(self) -> DetectionBatch | None:
-        if adapter := adapter_for(self.module):
-            return adapter.parse_call(self.module, self.args, self.kwargs)
-        return parse_batch(self._data())
+        return parse_call(internals.unwrapped(self.module), self.args, self.kwargs)
 
     def _data(self) -> Any:
         return self.args, self.kwargs

@@ -128,11 +128,11 @@ class States:
     @contextmanager
     def acting_for(self, state: StepState) -> Iterator[None]:
         """Let this thread finish the work of another."""
-        own, self.thread.state = self.thread.state, state
+        previous, self.thread.state = self.thread.state, state
         try:
             yield
         finally:
-            self.thread.state = own
+            self.thread.state = previous
 
     def _busy(self) -> StepState | None:
         return next((state for state in list(self.by_thread.values()) if state.is_busy), None)

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from detsan.sanitizer.internals.common import Arguments, Operator, Unavailable, need
-from detsan.sanitizer.internals.compiler import hide_from_compiler
-from detsan.sanitizer.internals.modes import unobserved
+from detsan.sanitizer.internals.modes import hide_from_compiler, unobserved
 from detsan.sanitizer.runtime.patches import Function, Patches
 
 _WAITING_MODULES = (

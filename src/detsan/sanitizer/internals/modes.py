@@ -1,9 +1,10 @@
-"""Hiding our own tensor work from the script's dispatch modes and function modes.
+"""Hiding our own work from torch.compile, from tracing, and from the script's modes.
 
 Selective checkpointing and FLOP counters are such modes. The first numbers the operators that it
 sees, so one more of ours would make it hand back the wrong tensors.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,63 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from detsan.sanitizer.internals.common import Arguments, Operator
 from detsan.sanitizer.internals.devices import forbids_waits, waits_allowed
+from detsan.sanitizer.runtime.patches import Function
+
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False
+)
+_is_exporting: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_exporting", lambda: False
+)
+_is_in_functorch: Callable[[], bool] = getattr(
+    torch._C, "_are_functorch_transforms_active", lambda: False
+)
+
+
+def is_tracing() -> bool:
+    """Whether operators are being traced or transformed. Our own would then be included."""
+    return bool(torch._C._get_tracing_state()) or _is_exporting() or _is_in_functorch()
+
+
+def hide_from_compiler(function: Function, with_callees: bool = True) -> Function:
+    """Keep Dynamo from compiling this function's frames, without importing Dynamo."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    return function
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or bool(
+        getattr(module, "_compiled_call_impl", None)
+    )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module) if is_compiled(module) else module
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside torch.compile, DataParallel and DistributedDataParallel."""
+    module = uncompiled(module)
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return unwrapped(module.get_submodule("module")) if is_parallel else module
+
+
+def has_compiled_code() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters.get("stats", {}).get("unique_graphs"))
+
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack

@@ -159,10 +159,10 @@ class RandomState:
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     """Restore the generators of torch, NumPy and Python after the block."""
-    own, python, numpy = RandomState.now(), random.getstate(), np.random.get_state()
+    of_torch, python, numpy = RandomState.now(), random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        own.restore()
+        of_torch.restore()
         random.setstate(python)
         np.random.set_state(numpy)

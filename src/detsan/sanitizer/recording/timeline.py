@@ -1,7 +1,7 @@
-"""Where the run is: its pass over a loader, its epoch and its step."""
+"""Where the run is: its job, its pass over a loader, its epoch and its step."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -10,8 +10,47 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from detsan.sanitizer.recording.jobs import TrainedWeights
 from detsan.sanitizer.runtime.ranks import launched_rank
+
+
+class TrainedWeights:
+    """The optimizers that have stepped in a job and the models that they train, all held weakly.
+
+    It holds no reference to a parameter: even a weak one makes `torch.utils.swap_tensors` fail.
+    """
+
+    def __init__(self) -> None:
+        self.has_stepped = False
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = (
+            weakref.WeakValueDictionary()
+        )
+        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._optimizers or self._models)
+
+    def add(self, optimizer: Optimizer, called: Iterable[nn.Module]) -> None:
+        """Add an optimizer, and those of its step's modules that it trains."""
+        self.has_stepped, self._optimizers[id(optimizer)] = True, optimizer
+        trained = _parameter_ids(optimizer)
+        for module in called:
+            if not trained.isdisjoint(map(id, module.parameters())):
+                self._models[id(module)] = module
+
+    def has(self, trainee: Optimizer | nn.Module) -> bool:
+        return id(trainee) in self._optimizers or id(trainee) in self._models
+
+    def overlaps(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer has a parameter of this job."""
+        known = {id(weight) for model in self._models.values() for weight in model.parameters()}
+        known.update(*map(_parameter_ids, self._optimizers.values()))
+        return not known.isdisjoint(_parameter_ids(optimizer))
+
+
+def _parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+
 
 # What a module call is for. "teacher" is any call without gradients inside a training step.
 Phase = Literal["train", "teacher", "evaluation"]
@@ -75,10 +114,10 @@ class LoaderPass:
         """Hold the dataset only while the script does. An empty object then gives its name."""
         stand_in = type(type(self.dataset).__name__, (), {})()
         try:
-            own: Callable[[], Any] = weakref.ref(self.dataset)
+            reference: Callable[[], Any] = weakref.ref(self.dataset)
         except TypeError:  # a list
-            own = lambda: None  # noqa: E731
-        self._dataset = lambda: stand_in if (dataset := own()) is None else dataset
+            reference = lambda: None  # noqa: E731
+        self._dataset = lambda: stand_in if (dataset := reference()) is None else dataset
 
 
 @dataclass

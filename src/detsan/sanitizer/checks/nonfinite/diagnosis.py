@@ -16,10 +16,9 @@ from detsan.sanitizer.attribution import heuristics
 from detsan.sanitizer.attribution.layout import Layout
 from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.attribution.values import owners_by_position
-from detsan.sanitizer.checks.nonfinite.history import TrainingHistory
-from detsan.sanitizer.checks.nonfinite.origin import Origin, is_finite
+from detsan.sanitizer.checks.nonfinite.optimizers import TrainingHistory
+from detsan.sanitizer.checks.nonfinite.origin import Origin, Trace, is_finite
 from detsan.sanitizer.checks.nonfinite.tape import Tape
-from detsan.sanitizer.checks.nonfinite.trace import Trace
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.pending import PendingFinding, Repro
 from detsan.sanitizer.recording import stacks
@@ -44,7 +43,7 @@ class Diagnosis:
 
     @property
     def history(self) -> TrainingHistory:
-        """That of the optimizer which this thread has stepped last."""
+        """The history of the optimizer that this thread stepped last."""
         return self._engine.state.scratch(_Loop).history
 
     @history.setter
@@ -90,7 +89,7 @@ class Diagnosis:
     def explain(
         self, origin: Origin, call: Call | None, inside: bool = False
     ) -> PendingFinding | None:
-        """`inside` says that it came out of `call`, which may then be run again."""
+        """Make the finding. `inside` says that it came out of `call`, which may be run again."""
         if origin.operator is None:
             return self._from_outside(origin, call) or self._from_elsewhere(origin, call)
         what = origin.describe()
@@ -160,7 +159,7 @@ class Diagnosis:
         )
 
     def _is_finite_in_float32(self, origin: Origin, call: Call) -> bool:
-        """Finds what one operator cannot show, such as an epsilon that half rounds to zero."""
+        """Run the call without autocast, which shows an epsilon that half rounds to zero."""
         in_half = any(tensor.dtype == torch.float16 for tensor in tensors_in(origin.args))
         if not (in_half and call.autocast):
             return False

@@ -8,7 +8,7 @@ context survives. The engine later reads them all in one transfer.
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.checks.operators import table
 from detsan.sanitizer.checks.operators.deferred import CAPACITY, DeferredChecks
 from detsan.sanitizer.checks.operators.op_call import OpCall, RangeCheck, Sink, Violation
-from detsan.sanitizer.checks.operators.safe_callers import is_safe_caller
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.state import Read, StepState
 from detsan.sanitizer.internals import Arguments
@@ -27,6 +26,21 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
 from detsan.sanitizer.runtime.import_hooks import when_imported
 
+# torchvision's functions whose indices are in range whatever the targets are. They index with what
+# `where`, `topk`, `max` or `nms` has just returned for the same tensors, which is two thirds of a
+# Mask R-CNN's indexing. What depends on labels or on `randperm` is not listed.
+_DETECTION = "torchvision.models.detection"
+_SAFE_READS = {
+    f"{_DETECTION}._utils": {"set_low_quality_matches_"},
+    f"{_DETECTION}.rpn": {"assign_targets_to_anchors", "filter_proposals", "compute_loss"},
+    f"{_DETECTION}.roi_heads": {"select_training_samples", "postprocess_detections", "forward"},
+    "torchvision.ops.boxes": {"_batched_nms_vanilla"},
+    "torchvision.ops.poolers": {"_multiscale_roi_align"},
+}
+_SAFE_WRITES = _SAFE_READS | {
+    f"{_DETECTION}._utils": {"set_low_quality_matches_", "__call__"},
+    f"{_DETECTION}.roi_heads": {"assign_targets_to_proposals"},
+}
 _READ, _WRITE = "aten::index.Tensor", "aten::_index_put_impl_"
 _ROI_ALIGN = "torchvision::roi_align"
 _CHECK_DEPTH = 7  # the minimum number of our frames above `_locate`; skipped for speed
@@ -119,7 +133,7 @@ class Guard:
         if name == _READ and self._mode != "deferred" and args[0].is_cpu:
             return args  # the CPU kernel checks bounds itself, and `rescue` handles its error
         caller = sys._getframe(1).f_back  # past the kernel. A native thread has none
-        if self.skips_safe_callers and caller and is_safe_caller(caller, name == _WRITE):
+        if self.skips_safe_callers and caller and _is_safe_caller(caller, name == _WRITE):
             self._engine.kernels.trust(name, caller.f_code)
             return args
         indices = args[1]
@@ -172,3 +186,10 @@ def _locate(op: OpCall, state: StepState) -> None:
     call = op.call = state.calls.running
     op.own_stack = stacks.capture(_CHECK_DEPTH, until=call.frame if call else None)
     op.in_backward = state.in_backward
+
+
+def _is_safe_caller(frame: FrameType, writes: bool) -> bool:
+    functions = (_SAFE_WRITES if writes else _SAFE_READS).get(
+        frame.f_globals.get("__name__", ""), ()
+    )
+    return frame.f_code.co_name in functions

@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from detsan.detection.adapters import DetectionBatch, parse_sample
-from detsan.detection.adapters.search import find_any_images
+from detsan.detection.images import find_images
 from detsan.files import write_atomically
 from detsan.findings import Finding
-from detsan.sanitizer.checks.data.mailbox import Mailbox
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Fetch, Forward, Served
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.mailbox import Mailbox
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 from detsan.sanitizer.runtime.signals import suppress_own
 
@@ -191,27 +191,27 @@ def _is_nothing(data: Any) -> bool:
 
 def _reason(samples: list[Any], data: Any) -> str | None:
     """Why the batch lacks samples. None if it lacks none, or if they may be mixed into others."""
-    images = find_any_images(data)
+    images = find_images(data)
     missing = len(samples) - len(images)
     if missing <= 0 or not (len(images) or _is_nothing(data)):
         return None
     parts = (sample if isinstance(sample, list | tuple) else [sample] for sample in samples)
-    if missing == sum(any(part is None for part in own) for own in parts):
+    if missing == sum(any(part is None for part in sample) for sample in parts):
         return _NONE
     parsed = [parse_sample(sample) for sample in samples]
     if missing == sum(map(_has_no_boxes, parsed)):
         return _EMPTY
     given = [image for sample in parsed for image in sample.images]
-    are_unmixed = all(any(_is_same(image, own) for own in given) for image in images)
+    are_unmixed = all(any(_is_same(image, each) for each in given) for image in images)
     return _OTHER if len(images) and are_unmixed else None
 
 
 def _is_same(image: Any, other: Any) -> bool:
-    are_on_host = all(isinstance(own, Tensor) and own.is_cpu for own in (image, other))
+    are_on_host = all(isinstance(each, Tensor) and each.is_cpu for each in (image, other))
     return bool(are_on_host and image.dtype == other.dtype and image.equal(other))
 
 
 def _has_no_boxes(sample: DetectionBatch) -> bool:
     batch = sample.on_host()
     boxes = [t.get("boxes") for t in (batch.targets if batch else ()) if isinstance(t, dict)]
-    return bool(boxes) and all(own is not None and not len(own) for own in boxes)
+    return bool(boxes) and all(each is not None and not len(each) for each in boxes)

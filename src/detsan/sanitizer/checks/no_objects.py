@@ -7,10 +7,10 @@ from typing import Any
 from detsan.detection.targets.inference import is_placeholder
 from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
-from detsan.sanitizer.checks.data.reading import read_boxes
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Forward, Served
 from detsan.sanitizer.engine.pending import PendingFinding
+from detsan.sanitizer.engine.reading import read_boxes
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import LoaderPass, StepInfo
 

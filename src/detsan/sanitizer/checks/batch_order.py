@@ -102,8 +102,8 @@ def _order_of(samples: list[Any], data: Any) -> list[int] | None:
 
 def _by_identity(given: list[list[Tensor]], served: list[Tensor]) -> list[int] | None:
     """For a batch that holds tensors of its samples in a list."""
-    counts = Counter(id(tensor) for own in given for tensor in own)
-    places = {id(t): n for n, own in enumerate(given) for t in own if counts[id(t)] == 1}
+    counts = Counter(id(tensor) for sample in given for tensor in sample)
+    places = {id(t): n for n, sample in enumerate(given) for t in sample if counts[id(t)] == 1}
     order = list(dict.fromkeys(places[id(t)] for t in served if id(t) in places))
     return order if len(order) == len(given) else None
 
@@ -111,7 +111,7 @@ def _by_identity(given: list[list[Tensor]], served: list[Tensor]) -> list[int] |
 def _by_pixels(given: list[list[Tensor]], served: list[Tensor]) -> list[int] | None:
     """For images that are stacked, with or without padding at the right and the bottom."""
     stack = next((t for t in served if _is_image(t, 4) and len(t) == len(given)), None)
-    firsts = (next((t for t in own if _is_image(t, 3)), None) for own in given)
+    firsts = (next((t for t in sample if _is_image(t, 3)), None) for sample in given)
     images = [image for image in firsts if image is not None]
     if stack is None or len(images) < len(given):
         return None

@@ -1,1 +1,0 @@
-"""Exceptions that end a run, or that a loader raises."""

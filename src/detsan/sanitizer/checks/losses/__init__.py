@@ -1,1 +1,0 @@
-"""Loss terms that give no gradient, or that compare the wrong shapes."""
