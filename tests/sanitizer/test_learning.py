@@ -538,10 +538,11 @@ def test_a_steady_step_calls_none_of_these_checks(has_loader):
 
     called, data = set(), [torch.rand(2, 3, 4, 4)]
     assert watch(script) == []
-    files = {Path(code.co_filename) for code in called}
-    names = {file.stem for file in files if file.parent.parts[-2:] == ("checks", "learning")}
+    checks = """gradient_clearing learning_rates pretrained_inputs resuming retained_graphs stepping
+        training_mode unoptimized_parameters weight_loading""".split()
+    names = {Path(code.co_filename).stem for code in called}.intersection(checks)
     # Without a loader, only the calls themselves show that an evaluation begins.
-    assert names == (set() if has_loader else {"modes"})
+    assert names == (set() if has_loader else {"training_mode"})
 
 
 @pytest.mark.parametrize("rule", ["gradients-not-cleared", "parameter-not-optimized"])

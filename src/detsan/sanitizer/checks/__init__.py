@@ -4,15 +4,8 @@ from detsan.sanitizer.checks.batch_order import BatchOrderCheck
 from detsan.sanitizer.checks.dropped_samples import DroppedSamplesCheck
 from detsan.sanitizer.checks.evaluation import EvaluationCheck
 from detsan.sanitizer.checks.exceptions import ExceptionCheck
-from detsan.sanitizer.checks.learning.gradients import GradientClearingCheck
-from detsan.sanitizer.checks.learning.graphs import GraphCheck
-from detsan.sanitizer.checks.learning.inputs import PretrainedInputCheck
-from detsan.sanitizer.checks.learning.loading import LoadCheck
-from detsan.sanitizer.checks.learning.modes import ModeCheck
-from detsan.sanitizer.checks.learning.parameters import ParameterCheck
-from detsan.sanitizer.checks.learning.rates import LearningRateCheck
-from detsan.sanitizer.checks.learning.resuming import ResumeCheck
-from detsan.sanitizer.checks.learning.stepping import SteppingCheck
+from detsan.sanitizer.checks.gradient_clearing import GradientClearingCheck
+from detsan.sanitizer.checks.learning_rates import LearningRateCheck
 from detsan.sanitizer.checks.loader_speed import LoaderSpeedCheck
 from detsan.sanitizer.checks.loss_broadcast import BroadcastCheck
 from detsan.sanitizer.checks.loss_clamp import LossClampCheck
@@ -22,13 +15,20 @@ from detsan.sanitizer.checks.no_objects import NoObjectsCheck
 from detsan.sanitizer.checks.nonfinite import NonFiniteCheck
 from detsan.sanitizer.checks.operators import OperatorCheck
 from detsan.sanitizer.checks.preprocessing.sampling import PreprocessingCheck
+from detsan.sanitizer.checks.pretrained_inputs import PretrainedInputCheck
 from detsan.sanitizer.checks.ranks.divergence import RankCheck
 from detsan.sanitizer.checks.ranks.unused import UnusedParameterCheck
+from detsan.sanitizer.checks.resuming import ResumeCheck
+from detsan.sanitizer.checks.retained_graphs import GraphCheck
 from detsan.sanitizer.checks.setup import SetupCheck
 from detsan.sanitizer.checks.stalls import StallCheck
+from detsan.sanitizer.checks.stepping import SteppingCheck
 from detsan.sanitizer.checks.targets.any_model import TargetCheck
 from detsan.sanitizer.checks.targets.indices import IndexCauseCheck
 from detsan.sanitizer.checks.targets.torchvision import TorchvisionCheck
+from detsan.sanitizer.checks.training_mode import ModeCheck
+from detsan.sanitizer.checks.unoptimized_parameters import ParameterCheck
+from detsan.sanitizer.checks.weight_loading import LoadCheck
 
 # Each hook is called in this order, so a check of causes comes before a check of their symptoms.
 CHECKS = (

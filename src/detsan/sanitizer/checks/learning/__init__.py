@@ -1,1 +1,0 @@
-"""Weights and optimizers: what is loaded, restored, given gradients and stepped."""
