@@ -274,6 +274,17 @@ def test_the_loaders_boxes_follow_what_the_script_does_to_its_images(prepare, pl
     assert page.places("training") == [place] * 2
 
 
+def test_the_boxes_are_drawn_in_the_format_that_later_batches_show():
+    def batch(boxes):
+        return pictures(), dicts(boxes=torch.tensor(boxes))
+
+    # The first four batches, which fill the page, would also fit x1, y1, x2, y2.
+    batches = [batch([[16.0, 8, 32, 16]])] * 4 + [batch([[40.0, 20, 8 + n, 8]]) for n in range(8)]
+    loader = DataLoader(range(24), 2, collate_fn=lambda rows: batches[rows[0] // 2])
+    page = watched(lambda: train(Model(), loader))
+    assert page.places("training") == [PLACE] * 8
+
+
 def test_detr_measures_its_boxes_without_the_padding():
     is_image = torch.ones(2, 32, 64)
     is_image[1, :, 32:] = 0

@@ -13,13 +13,12 @@ from PIL import Image
 from detsan import DetsanError
 from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
+from detsan.pages.charts import Series, chart
 from detsan.training.data.selection import select
 from detsan.training.evaluation.metrics import Validation
 from detsan.training.results import write_results
-from detsan.training.results.charts import Series, chart
-from detsan.training.results.curves import training_charts
 from detsan.training.results.mistakes import Mistakes
-from detsan.training.results.pictures import draw_sample
+from detsan.training.results.page import draw_sample, training_charts
 from detsan.training.splits import new_split
 from detsan.training.storage.run_folder import RunFolder
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from detsan.detection.targets import BoxConvention, Classes
+from detsan.detection.boxes import BoxConvention
+from detsan.detection.targets import Classes
 from detsan.detection.targets.batch import check_batch
-from detsan.detection.targets.contract import Contract
+from detsan.detection.targets.objects import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding
 from detsan.sanitizer import internals

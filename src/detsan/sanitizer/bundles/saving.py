@@ -21,15 +21,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import detsan
-from detsan.detection.adapters import parse_batch
-from detsan.detection.images import channels_first, find_images, image_sizes
-from detsan.detection.targets import Objects, check_objects
-from detsan.detection.targets.conversion import target_to_numpy, to_numpy
-from detsan.detection.targets.inference import ConventionInference
+from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.arrays import to_numpy
+from detsan.detection.images import channels_first, find_images
+from detsan.detection.targets import check_objects
+from detsan.detection.targets.conventions import ConventionInference
+from detsan.detection.targets.layout import target_to_numpy
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
 from detsan.pages.picture import Picture
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children
@@ -90,7 +91,7 @@ def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attri
     manifest["tensors_left_out"] = packer.left_out
     np.savez_compressed(folder / TENSORS, **packer.arrays)  # type: ignore[arg-type]
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
-    if blame.shown and (picture := _picture_of(*blame.shown)):
+    if blame.shown and (picture := _picture_of(*blame.shown, blame.inference)):
         with suppress(ImportError):  # the script's interpreter may lack Pillow
             from detsan.pages.raster import draw
 
@@ -188,7 +189,7 @@ def _constant(name: str) -> Any:
     return value
 
 
-def _picture_of(data: Any, position: int) -> Picture | None:
+def _picture_of(data: Any, position: int, inference: ConventionInference | None) -> Picture | None:
     """Return the picture of the sample at `position`, or None if the batch has no image there."""
     found = parse_batch(data)
     batch = found and found.on_host()
@@ -196,19 +197,9 @@ def _picture_of(data: Any, position: int) -> Picture | None:
     if position >= len(images) or getattr(images[position], "is_meta", False):
         return None
     image = to_numpy(images[position])
-    target = (
-        target_to_numpy(batch.targets[position]) if batch and position < len(batch.targets) else {}
-    )
-    boxes = target.get("boxes")
-    if not (isinstance(boxes, np.ndarray) and boxes.shape[1:] == (4,)):
-        boxes = np.zeros((0, 4))
-    objects = Objects(
-        boxes.astype(float),
-        np.zeros(len(boxes), int),
-        np.array(image_sizes([channels_first(image)])),
-    )
-    inference = ConventionInference(batch.habit if batch else None)
-    inference.add(objects)
-    objects = inference.applied_to(objects)
+    if not batch or position >= len(batch.targets):
+        return Picture.of_sample(image, {}, None)
+    target = target_to_numpy(batch.targets[position])
+    objects = DetectionBatch([channels_first(image)], [target]).objects(batch.inference(inference))
     defects = (defect for defect in check_objects(objects) if defect.severity != "note")
     return Picture.of_sample(image, target, objects, [row for d in defects for row in d.rows])

@@ -12,7 +12,7 @@ from detsan.detection.arrays import Floats
 from detsan.detection.boxes import BoxConvention
 from detsan.detection.images import Normalization, guess_normalization
 from detsan.detection.targets import Objects, check_objects
-from detsan.detection.targets.inference import ConventionInference
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Finding, Sample, counted
 from detsan.pages.elements import as_elements
 from detsan.pages.html import Card
@@ -108,14 +108,14 @@ def _best_of_each_phase(paths: Iterable[Path]) -> list[Preview | None]:
 def _convention_of(
     preview: Preview, settings: Settings, usual: BoxConvention | None
 ) -> BoxConvention:
-    """Return what the model expects, or else what the settings state, or else what fits."""
+    """Return what the model expects, or the settings state, or the run inferred, or what fits."""
     if preview.convention:
         return preview.convention
     inference = ConventionInference(preview.default_convention or usual)
     with np.errstate(all="ignore"):
         for targets in filter(None, (image.targets for image in preview.images)):
             inference.add(_objects(targets.boxes, targets.frame_hw, BoxConvention()))
-    inferred, units = inference.convention, settings.box_units
+    inferred, units = preview.inferred_convention or inference.convention, settings.box_units
     relative = units == "relative" if units else inferred.relative
     return BoxConvention(settings.box_format or inferred.format, relative)
 

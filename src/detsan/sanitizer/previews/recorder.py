@@ -11,19 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
-from detsan.detection.adapters.frames import SizeHW, original_frames, unpadded_sizes
-from detsan.detection.adapters.outputs import parse_output
-from detsan.detection.adapters.parts import is_list_of
-from detsan.detection.adapters.raw_outputs import decode_output
+from detsan.detection.adapters.outputs import (
+    SizeHW,
+    decode_output,
+    original_frames,
+    parse_output,
+    unpadded_sizes,
+)
+from detsan.detection.arrays import dtype_name, is_list_of, to_numpy
 from detsan.detection.images import find_images, image_sizes
-from detsan.detection.targets.conversion import to_numpy
-from detsan.detection.targets.layout import dtype_name
+from detsan.detection.targets.conventions import ConventionInference
 from detsan.detection.targets.masks import IdMap
 from detsan.findings import Sample
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.finder import SampleFinder
+from detsan.sanitizer.attribution.finder import Attribution, SampleFinder
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.previews.saved import Preview, PreviewImage, PreviewObjects, PreviewWriter
 from detsan.sanitizer.recording.readback import read_values
 
@@ -40,6 +42,7 @@ class ModuleCall:
 
     def __init__(self, module: nn.Module | None, args: Sequence[Any], kwargs: Any) -> None:
         """Wrap a call. Without a module, the one argument is a loader's batch."""
+        self.module = module
         module = None if module is None else _unwrapped(module)
         self.name = None if module is None else type(module).__name__
         self.inputs = [*args, kwargs]
@@ -60,9 +63,10 @@ class ModuleCall:
 class Recorder:
     """Copies the batches of one pass, and saves them at once. Copying waits for the device."""
 
-    def __init__(self, preview: Preview, folder: Path, key: object) -> None:
+    def __init__(self, preview: Preview, folder: Path, key: object, finder: SampleFinder) -> None:
         self.preview, self.folder, self.key = preview, folder, key
-        self._writer = PreviewWriter(folder)
+        self._writer, self._finder = PreviewWriter(folder), finder
+        self._inference: ConventionInference | None = None  # by which the targets are checked
         self._batch: list[PreviewImage] = []  # those of the latest batch that there was room for
         self._size = 0  # of that whole batch
         self._output_frames: Sequence[SizeHW] = ()
@@ -72,12 +76,12 @@ class Recorder:
     def is_full(self) -> bool:
         return len(self.preview.images) >= _MAX_IMAGES
 
-    def add_batch(self, call: ModuleCall, finder: SampleFinder) -> None:
+    def add_batch(self, call: ModuleCall) -> None:
         """Copy the call's images, with its targets or else with those that their loader served."""
         preview, images = self.preview, call.images
         shown = range(min(len(images), _MAX_IMAGES - len(preview.images)))
         layout = Layout(call.inputs, len(images))
-        origins = [_origin(finder, layout, n) for n in shown]
+        origins = [_origin(self._finder, layout, n) for n in shown]
         if preview.is_from_loader and not any(origin.batch for origin in origins):
             self._batch = []  # a dummy input, as for an export
             return
@@ -116,6 +120,7 @@ class Recorder:
             image.targets = _copy_objects(target, frame if is_original else image.shape[1:])
         self._has_given_targets = True
         self._describe_targets(found, call.name or _LOADER)
+        self._inference = None if call.module is None else self._finder.inferences.get(call.module)
         self.save()
         return True
 
@@ -133,12 +138,14 @@ class Recorder:
             self.save()
 
     def save(self) -> None:
+        if self.preview.is_training and self._inference and self._inference.count:
+            self.preview.inferred_convention = self._inference.convention
         self._writer.save(self.preview)
 
     def _add_served_targets(self, origins: list[Attribution]) -> None:
         if (served := origins[0].batch) is None:
             return
-        loaded = ModuleCall(None, [served.layout().tree], {})
+        loaded = ModuleCall(None, [served.tree], {})
         found = parse_batch(loaded.inputs, loaded.images)
         if not (found := found and found.on_host()):
             return
@@ -154,11 +161,12 @@ class Recorder:
                     frame = frame if _is_padded(image, size_hw) else size_hw
                 image.targets = _copy_objects(found.targets[place], frame)
         self._describe_targets(replace(found, contract=None), _LOADER)
+        self._inference = served.inference
 
     def _describe_targets(self, found: DetectionBatch, source: str) -> None:
         preview = self.preview
         preview.targets_from = source
-        preview.default_convention = found.habit or preview.default_convention
+        preview.default_convention = found.default_convention or preview.default_convention
         preview.convention = found.contract.convention if found.contract else None
         preview.is_rotated = found.is_rotated
 
@@ -168,7 +176,7 @@ def _origin(finder: SampleFinder, layout: Layout, position: int) -> Attribution:
     origin = finder.holding({position: layout.tensors_of(position)}, layout.size)
     served = origin.batch or finder.batches.newest
     # If the collate function has dropped samples, the sampler's indices name the wrong ones.
-    if served and len(find_images([served.layout().tree], any_channels=True)) == layout.size < len(
+    if served and len(find_images([served.tree], any_channels=True)) == layout.size < len(
         served.keys
     ):
         return Attribution(samples=(Sample(position=position),), batch=served)

@@ -64,7 +64,8 @@ class Preview:
     images: list[PreviewImage] = field(default_factory=list)
     targets_from: str | None = None  # a module's class, or "the loader"
     convention: BoxConvention | None = None  # if the model is known to expect one
-    default_convention: BoxConvention | None = None
+    inferred_convention: BoxConvention | None = None  # the one in which the run checks the targets
+    default_convention: BoxConvention | None = None  # that of most trainers with this layout
     is_rotated: bool = False
     is_from_loader: bool = False
     has_backward: bool = False

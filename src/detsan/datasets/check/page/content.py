@@ -9,26 +9,21 @@ import numpy as np
 
 from detsan.detection.arrays import Floats
 from detsan.detection.boxes import box_sizes
-from detsan.findings import Finding
-from detsan.pages import html
+from detsan.pages.html import Card
 
 MAX_CARDS = 500  # at about 40 kB each
 
 Key = TypeVar("Key")
 
 
-def Card(name: str, findings: list[Finding], picture: str | None) -> html.Card:  # noqa: N802
-    return html.Card(name, [picture], findings=findings)
-
-
 @dataclass
 class Content:
     title: str
-    cards: list[html.Card] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)
     cards_left_out: int = 0
     class_counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by class, split
     sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # square root of each box's area
-    samples: list[html.Card] = field(default_factory=list)  # images that show how the data was read
+    samples: list[Card] = field(default_factory=list)  # images that show how the data was read
 
 
 def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:

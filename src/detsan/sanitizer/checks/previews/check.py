@@ -48,7 +48,7 @@ class PreviewCheck(Check):
                 None, [served.data if served.loader_pass.batched else [served.data]], {}
             )
             if len(call.images) and (recorder := self._begin(is_training=True, key=None)):
-                recorder.add_batch(call, self.engine.state.finder)
+                recorder.add_batch(call)
 
     def on_forward(self, forward: Forward) -> None:
         if forward.phase == "teacher":
@@ -71,7 +71,7 @@ class PreviewCheck(Check):
             call = ModuleCall(forward.module, forward.args, forward.kwargs)
             if len(call.images) and (recorder := recorder or self._begin(is_training, key)):
                 self._open, self._batch, self._model = recorder, batch, id(forward.module)
-                recorder.add_batch(call, self.engine.state.finder)
+                recorder.add_batch(call)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._open:
@@ -101,6 +101,10 @@ class PreviewCheck(Check):
             self._has_trained_on_loader |= self._is_in_loader
             recorder.save()
 
+    def finish(self) -> None:
+        if recorder := self._recorders.get(True):
+            recorder.save()  # later batches may have shown the format of its boxes
+
     @property
     def _is_in_loader(self) -> bool:
         return self.engine.state.timeline.running_pass is not None
@@ -128,8 +132,9 @@ class PreviewCheck(Check):
             return None
         self._retire(is_training)
         preview = Preview(is_training, timeline.steps, timeline.rank())
+        finder = self.engine.state.finder
         folder = Path(f"{journal.stem}.{next(self._numbers)}.preview")
-        recorder = self._recorders[is_training] = Recorder(preview, folder, key)
+        recorder = self._recorders[is_training] = Recorder(preview, folder, key, finder)
         return recorder
 
     def _retire(self, is_training: bool) -> None:
