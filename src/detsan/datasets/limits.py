@@ -26,7 +26,6 @@ MAX_MASK_RUNS = 1 << 22
 MAX_EMBEDDED_PIXELS = 1 << 26  # of a PNG inside an annotation
 MAX_OUTLINE_PIXELS = 1 << 22  # the length of an object's polygons
 
-
 MAX_DECODED_BYTES = 4096 * MEBIBYTE  # as much as RGBA at the pixel limit
 MAX_EXPANSION = 10_000  # deflate expands 1,032 times at most, and 1-bit pixels take a byte each
 MAX_SIDE = 1 << 20

@@ -17,11 +17,7 @@ from detsan.datasets.formats import csv, cvat, label_studio, labelme, via
 from detsan.datasets.formats.coco import reader as coco
 from detsan.datasets.formats.masks import reader as mask_files
 from detsan.datasets.formats.reading.builder import Rank, Reader, ReadRequest
-from detsan.datasets.formats.reading.pairing import (
-    ANNOTATION_FOLDER,
-    FILES_TO_SNIFF,
-    by_folder,
-)
+from detsan.datasets.formats.reading.pairing import ANNOTATION_FOLDER, FILES_TO_SNIFF, by_folder
 from detsan.datasets.formats.voc import reader as voc
 from detsan.datasets.formats.yolo import reader as yolo
 from detsan.datasets.table import Dataset, MaskReading

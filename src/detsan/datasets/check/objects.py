@@ -22,10 +22,12 @@ _BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 _NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
 _MAX_OBJECTS_PER_IMAGE = 2_000
-_MAX_PX = 0.5
+
+_MAX_PX = 0.5  # between the edges of two boxes that differ only by rounding
 _MAX_SHARE = 0.02  # of the box's shorter side, so that tiny neighbors are not duplicates
 _UNKNOWN_SIDE = 1000.0  # for relative boxes in an image whose size was not read
 _MAX_LAG = 16  # how far apart in sorted order duplicates are looked for
+
 # A box often covers a whole object that is partly outside the image. If less than this share of
 # the box is inside, the box is probably in the wrong place.
 _MIN_VISIBLE_SHARE = 0.25

@@ -42,7 +42,7 @@ _UPLOAD_PREFIX = re.compile(r"\A[0-9a-f]{8}(-|__)")
 _GEOMETRY = ("x", "points", "rle", "vertices", "imageDataURL")
 _MEASURES = (*_GEOMETRY, "y", "width", "height", "radiusX", "radiusY")
 _USUAL_KEY = "image"
-_CHANNELS = 4
+_CHANNELS = 4  # a brush's mask is a stream of bits with the runs of an RGBA image
 
 
 def find_annotations(listing: Listing) -> list[str]:

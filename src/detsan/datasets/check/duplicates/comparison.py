@@ -19,6 +19,7 @@ from detsan.datasets.pixels import PixelConversion, in_eight_bits
 from detsan.detection.targets.objects import Flags, Floats, Integers
 
 Grays = NDArray[np.uint8]  # (N, side, side) thumbnails or sketches, or one of them
+Likeness = Literal["same", "mirrored"]
 
 THUMBNAIL_SIDE, SKETCH_SIDE = 16, 64
 MAX_CANDIDATES = 3
@@ -33,7 +34,7 @@ _TIMES_MEAN, _MAX_MEAN, _SHARE_OF_EDGE = 4, 4, 0.4
 _NEAREST_SKETCHES = 8
 _FOLDED_ROWS = 4
 _QUERIES_AT_ONCE = 128
-Likeness = Literal["same", "mirrored"]
+
 # For the comparison in full:
 _BLANK_RANGE = 2
 _MAX_COMPARED = 512

@@ -74,7 +74,7 @@ class DuplicateSearch:
         """Find resized, mirrored or re-encoded copies."""
         if not self._probes:
             return {}
-        # An older run finds its held-out split again from its duplicates, so they must stay.
+        # An older run rebuilds its held-out split from its duplicates, so they must not change.
         choose = self._by_thumbnail if self._conversion.is_outdated else self._by_sketch
         chosen = choose(
             self._detailed(later), None if earlier is later else self._detailed(earlier)

@@ -16,12 +16,13 @@ from detsan.datasets.images.files import opened_mask, opened_tiff
 from detsan.datasets.limits import LimitError
 from detsan.detection.targets.objects import Integers
 
+IdMap = NDArray[Any]
+
 # A file of a few kilobytes can hold millions of each. docs/check.md lists these limits.
 MAX_OBJECTS = 500_000
 MAX_RUNS = 10_000_000
 
 _PIXELS_AT_ONCE = 1 << 22
-IdMap = NDArray[Any]
 # Set in an id that is a color of 8 or 16 bits per channel, so that black can be an object.
 _COLOR, _DEEP_COLOR = 1 << 24, 1 << 48
 _VOC_VOID, _VOC_VOID_COLOR = 255, [224, 224, 192]

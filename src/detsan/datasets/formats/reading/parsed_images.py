@@ -33,6 +33,8 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding, counted
 from detsan.formats import Format
 
+ParsedFiles = Mapping[str, list["ParsedImage"]]  # by annotation file
+
 UNNAMED_CLASS = "object"  # in files that give no object a class
 
 
@@ -130,9 +132,6 @@ def items_of(value: Any, what: str) -> list[Any]:
     if not isinstance(value, list):
         raise InvalidRecordError("not-a-list", f"{what} is not a list")
     return value
-
-
-ParsedFiles = Mapping[str, list[ParsedImage]]  # by annotation file
 
 
 def build_dataset(

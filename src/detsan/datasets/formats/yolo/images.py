@@ -7,9 +7,7 @@ from PIL import Image
 
 from detsan.datasets.formats.editing.image_files import Replacement, encoded
 from detsan.datasets.formats.yolo.ultralytics import has_image_format, why_skipped, why_undecodable
-from detsan.datasets.images.files import (
-    opened,
-)
+from detsan.datasets.images.files import opened
 from detsan.datasets.pixels import read_pixels
 
 _SUFFIX_OF_FORMAT = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}

@@ -16,12 +16,13 @@ from detsan.detection.targets.objects import Flags, Floats
 from detsan.findings import Finding, counted
 from detsan.findings.wording import numbers
 
+KeypointShape = tuple[int, int]  # `kpt_shape`: the number of keypoints, and 2 or 3 values for each
+
+DIGITS = 6  # the decimals that are written
 _NUMBER = r"[-+]?[\d.,]+(?:e[-+]?\d+)?"
 _ROW = re.compile(rf"\s*\d+(?:\.0*(?:e\+0+)?)?(?:[ \t]+{_NUMBER}){{4,}}\s*", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
-DIGITS = 6  # the decimals that are written
 _MAX_CLASS = 2**31
-KeypointShape = tuple[int, int]  # `kpt_shape`: the number of keypoints, and 2 or 3 values for each
 _SKIPPED = "To train on poses, Ultralytics skips the whole image as corrupt."
 
 

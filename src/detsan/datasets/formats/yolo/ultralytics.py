@@ -29,7 +29,7 @@ _SIGNATURES = re.compile(rb"\xff\xd8|\xff\x4f|....jP|\x89PNG|BM|II|MM|RIFF|....f
 _BITS_PER_SAMPLE = 258  # a TIFF tag
 _RULE = "dataset-config"
 _KEYS = ("path", "train", "val", "names", "nc", "kpt_shape", "flip_idx")
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml accepts more tabs, and is used
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # as Ultralytics; it accepts more tabs
 
 
 def label_path(image: str) -> str:

@@ -22,9 +22,10 @@ from detsan.detection.targets.objects import Flags, Floats
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
+_Point = tuple[int, int]
+
 _BOX_TOLERANCE_PX = 1.0
 _ABOUT_PATH = "# If you move this folder, update `path`, or remove it: only YOLOv5 needs it.\n"
-_Point = tuple[int, int]
 
 
 def write_yolo(output: ConvertedCopy) -> None:
