@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from detsan.detection.boxes import from_xyxy, to_xyxy
 from detsan.detection.scoring import Evaluation, Instances, ScoredImage
-from detsan.detection.targets.objects import from_xyxy, to_xyxy
 
 SIZES_HW = [(480, 640), (640, 427), (375, 500), (333, 500), (720, 1280)]
 

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct, convert
 
 from detsan.datasets import PixelConversion
-from detsan.detection.targets.objects import Integers
+from detsan.detection.arrays import Integers
 from detsan.training.models import DetectorConfig
 from detsan.training.options import Options, Precision
 

@@ -20,7 +20,7 @@ from detsan.datasets import Dataset, Split, split_for_training
 from detsan.datasets.check import TrainableSubset
 from detsan.datasets.check.cache import FileCache
 from detsan.datasets.images.threads import in_threads
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 from detsan.errors import DetsanError
 from detsan.findings import Report, counted
 from detsan.training.settings import RunSettings

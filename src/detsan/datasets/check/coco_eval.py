@@ -7,8 +7,8 @@ import numpy as np
 from detsan.datasets import Dataset
 from detsan.datasets.check.faults import Fault
 from detsan.datasets.table import NO_ID, Field
+from detsan.detection.arrays import Integers
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Integers
 
 
 def check_records(dataset: Dataset) -> Iterator[Fault]:

@@ -13,8 +13,9 @@ from detsan.datasets.folders import as_posix, stem_of
 from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
 from detsan.datasets.run_lengths import Rle, extents_of
 from detsan.datasets.segmentation import Polygon, extent_of
+from detsan.detection.arrays import Floats
+from detsan.detection.boxes import BoxConvention, from_xyxy
 from detsan.detection.scoring.evaluation import MAX_ID
-from detsan.detection.targets.objects import BoxConvention, Floats, from_xyxy
 from detsan.errors import DetsanError
 
 _ClassId = Annotated[int, msgspec.Meta(ge=-MAX_ID, le=MAX_ID)]

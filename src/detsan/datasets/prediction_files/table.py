@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detsan.detection.targets.objects import BoxConvention, Floats, Integers
+from detsan.detection.arrays import Floats, Integers
+from detsan.detection.boxes import BoxConvention
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from detsan.datasets.folders import Listing, name_of
 from detsan.datasets.formats.yolo.config import NAME_FILES, find_names
 from detsan.datasets.formats.yolo.rows import read_numbers
 from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
-from detsan.detection.boxes import exceeds_relative
-from detsan.detection.targets.objects import BoxConvention, Flags, Floats, Integers, from_xyxy
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import BoxConvention, exceeds_relative, from_xyxy
 from detsan.errors import DetsanError
 from detsan.findings import counted
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from detsan.detection.arrays import Integers
 from detsan.detection.boxes import FORMAT_NAMES
 from detsan.detection.scoring.evaluation import MAX_ID, MAX_IMAGES, Evaluation, ScoredImage, spread
 from detsan.detection.scoring.geometry import BoxReading, best_reading
 from detsan.detection.scoring.matching import Matching, TooManyOverlapsError
-from detsan.detection.targets.objects import Integers
 from detsan.findings import Finding, counted
 
 _NEAR_ZERO = 0.05

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from detsan.detection.boxes import BOX_FORMATS, box_centers
+from detsan.detection.arrays import Floats, Integers
+from detsan.detection.boxes import BOX_FORMATS, BoxFormat, box_centers, iou, to_xyxy
 from detsan.detection.scoring.evaluation import BoxRows, Evaluation, ScoredImage, spread
 from detsan.detection.scoring.matching import Matching, same_image_pairs
-from detsan.detection.targets.objects import BoxFormat, Floats, Integers, to_xyxy
-from detsan.detection.targets.overlaps import iou
 
 _USUAL_SIDES = (*range(128, 1537, 32), 300, 500, 600, 1000, 1333)
 _STRIDE = 32

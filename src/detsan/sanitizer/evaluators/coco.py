@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from detsan.detection.boxes import from_xyxy, to_xyxy
 from detsan.detection.scoring import MAX_IMAGES, Evaluation, Instances, Limit, ScoredImage, spread
-from detsan.detection.targets.objects import from_xyxy, to_xyxy
 from detsan.findings import Finding
 from detsan.sanitizer.evaluators.monitor import (
     MAX_COUNTED,

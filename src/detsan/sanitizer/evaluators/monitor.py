@@ -262,10 +262,8 @@ def _find_unpredicted(call: EvaluatorCall, predicted: Predicted, world_size: int
     has_results = np.array([len(image.detections) > 0 for image in evaluation.images])
     # A loader may leave out the images without objects, which costs no recall.
     needed = sum(len(image.ground_truth) > 0 for image in evaluation.images)
-    total, was_predicted = (
-        len(has_results),
-        _predicted_images(has_results, needed, predicted, world_size),
-    )
+    total = len(has_results)
+    was_predicted = _predicted_images(has_results, needed, predicted, world_size)
     finding = check_coverage(evaluation, was_predicted)
     if finding is None:
         return None

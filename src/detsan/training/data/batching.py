@@ -13,7 +13,7 @@ from detsan.crashlogs.exceptions import finding_for_exception, kinds_of
 from detsan.datasets.pixels import UnreadableImageError
 from detsan.detection.targets import Classes
 from detsan.detection.targets.batch import check_batch
-from detsan.detection.targets.contract import Contract
+from detsan.detection.targets.objects import Contract
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.recording.readback import TorchArrays

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 
 _BATCHES_PER_IMAGE_SIZE = 10
 

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from detsan.datasets import load_image, load_masks
 from detsan.datasets.pixels import Pixels
-from detsan.detection.targets.objects import Flags, Floats, Integers
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.training.data.selection import Selection, resize_region
 from detsan.training.data.transforms import (
     Window,

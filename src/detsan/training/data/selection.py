@@ -15,8 +15,8 @@ from PIL import Image
 from detsan.datasets import Dataset, Split, find_images, load_masks
 from detsan.datasets.check import TrainableSubset
 from detsan.datasets.images.files import opened_mask
+from detsan.detection.arrays import Flags, Integers
 from detsan.detection.boxes import box_centers, box_sizes
-from detsan.detection.targets.objects import Flags, Integers
 from detsan.errors import DetsanError
 from detsan.training.models import ObjectSizes
 

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
+from detsan.detection.arrays import Flags, Floats
 from detsan.detection.boxes import box_centers, box_sizes
-from detsan.detection.targets.objects import Flags, Floats
 from detsan.training.models import Target
 from detsan.training.settings import Augmentation, scaled
 

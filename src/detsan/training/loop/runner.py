@@ -15,6 +15,7 @@ from lightning import Callback
 from detsan.datasets import load_image
 from detsan.detection.scoring import ScoredImage
 from detsan.findings import Finding
+from detsan.progress import progress_bar
 from detsan.training.checkpoints import (
     load_detector,
     load_weights,
@@ -40,7 +41,6 @@ from detsan.training.loop.supervisor import (
 )
 from detsan.training.models import Detector
 from detsan.training.options import Options
-from detsan.training.progress import progress_bar
 from detsan.training.settings import RunSettings
 from detsan.training.system.cluster import Cluster
 from detsan.training.tiling import ImageDetector

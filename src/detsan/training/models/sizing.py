@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from detsan.detection.targets.objects import Floats, Integers
+from detsan.detection.arrays import Floats, Integers
 
 _SMALLEST_OBJECT_PX = 14
 _LARGE_OBJECT_PX = 48

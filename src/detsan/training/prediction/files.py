@@ -11,10 +11,10 @@ from detsan.datasets.pixels import UnreadableImageError
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.findings.terminal import Terminal
+from detsan.progress import progress_bar
 from detsan.training.prediction.folder import OutputFolder, output_stems
 from detsan.training.prediction.model import LoadedModel
 from detsan.training.prediction.outputs import Outputs
-from detsan.training.progress import progress_bar
 
 
 def predict_files(

@@ -12,10 +12,11 @@ from detsan.datasets import Dataset, text
 from detsan.datasets.check.inspection import Inspection
 from detsan.datasets.check.scoring.images import Placing, possible_placings
 from detsan.datasets.prediction_files import PredictionFile, RowLayout
+from detsan.detection.arrays import Flags, Integers
+from detsan.detection.boxes import from_xyxy
 from detsan.detection.scoring import MAX_IMAGES, Instances, ScoredImage
 from detsan.detection.scoring.evaluation import MAX_ID, spread
 from detsan.detection.scoring.matching import Matching, TooManyOverlapsError
-from detsan.detection.targets.objects import Flags, Integers, from_xyxy
 from detsan.findings import Finding
 
 _CLASSES_SHOWN = 8

@@ -11,13 +11,13 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Subset
 
-from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters import DetectionBatch
 from detsan.detection.images import image_sizes
 from detsan.detection.scoring.limits import Limit, ModelLimits, query_limit
 from detsan.findings import Finding
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
-from detsan.sanitizer.attribution.mosaics import mixes_images
+from detsan.sanitizer.attribution.datasets import mixes_images
 from detsan.sanitizer.checks.evaluation.detections import (
     OutputSample,
     UltralyticsWatcher,
@@ -57,7 +57,7 @@ class EvaluationCheck(Check):
         self._crowding = _Crowding(self, self._monitor)
         self._outputs = OutputSample(self, self._monitor)
         self._limits = weakref.WeakKeyDictionary[nn.Module, ModelLimits]()
-        self._has_loaded_weights = self._has_predicted = False
+        self._has_loaded_weights = False
 
     def start(self) -> None:
         self._coco = CocoWatcher(self._monitor, self.engine.patches)
@@ -86,7 +86,7 @@ class EvaluationCheck(Check):
     def finish(self) -> None:
         self._outputs.review()
         self._crowding.finish()
-        self._monitor.finish(self._has_loaded_weights or not self._has_predicted)
+        self._monitor.finish(self._has_loaded_weights or not self._monitor.has_predicted)
 
     def _trained(self, forward: Forward, output: Any) -> None:
         settings = self._limits_of(forward.module)
@@ -106,7 +106,6 @@ class EvaluationCheck(Check):
             batch = None
         limit = query_limit(output) or self._limits_of(module).lowest()
         self._has_loaded_weights |= any(vars(module).get(name) for name in _WEIGHT_SOURCES)
-        self._has_predicted = True
         self._monitor.note_prediction(sizes, limit, batch)
         if limit:
             self._crowding.predicts(limit, forward)
@@ -145,7 +144,7 @@ class _LiveMonitor(EvaluationMonitor):
     """The monitor of a process that has imported torch."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self.has_predicted = engine, False
         super().__init__(is_rehearsal=engine.settings.scratch is not None)
 
     @property
@@ -171,7 +170,7 @@ class _LiveMonitor(EvaluationMonitor):
     def note_prediction(
         self, sizes_hw: list[tuple[int, int]], limit: Limit | None, batch: ServedBatch | None
     ) -> None:
-        predicted = self.predicted
+        predicted, self.has_predicted = self.predicted, True
         predicted.count += len(sizes_hw)
         if limit and limit != predicted.limit:
             predicted.limit, predicted.site = limit, current_site()
@@ -214,7 +213,7 @@ class _Crowding:
             self.is_counting = False
         if self.is_counting and timeline.steps != self._step:
             self._step, self._limit, self._settings = timeline.steps, limit, settings
-            self._count(forward.batch or (parse_batch(batch.layout().tree) if batch else None))
+            self._count(forward.batch or (batch.parse() if batch else None))
         if settings is None and (len(self._counts) >= _MIN_IMAGES or not self.is_counting):
             self._monitor.check_limit(self._counts, limit, self._site)
 

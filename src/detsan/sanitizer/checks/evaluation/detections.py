@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from detsan.detection.adapters import DetectionBatch, parse_batch
+from detsan.detection.adapters import DetectionBatch
 from detsan.detection.adapters.adapter import Target
 from detsan.detection.adapters.outputs import parse_output
-from detsan.detection.boxes import to_xyxy
+from detsan.detection.boxes import BoxConvention, to_xyxy
 from detsan.detection.images import image_sizes
 from detsan.detection.scoring import MAX_IMAGES, Evaluation, Instances, Limit, ScoredImage
 from detsan.findings import Finding
@@ -64,7 +64,7 @@ class OutputSample:
         # A loader that is ahead of the model has served the targets of other images.
         if served != self._served + 1 or not self._monitor.wants(self._site):
             return
-        self._served, found = served, parse_batch(batch.layout().tree)
+        self._served, found = served, batch.parse()
         if found and len(self.images) < _MAX_OUTPUTS and image_sizes(found.images) == sizes:
             predictions = [each[key] for each in detections for key in _FIELDS]
             values = [*predictions, *found.values_to_read()]
@@ -89,7 +89,7 @@ class OutputSample:
         for n, (target, size_hw) in enumerate(zip(batch.targets, sizes, strict=True)):
             boxes, labels, scores = values[len(_FIELDS) * n : len(_FIELDS) * (n + 1)]
             detections = Instances(boxes.astype(float), labels.astype(int), scores.astype(float))
-            if objects := _objects(target, batch):
+            if (objects := _objects(target, batch)) is not None:
                 self.images.append(ScoredImage(objects, detections, size_hw))
 
 
@@ -97,9 +97,10 @@ def _objects(target: Target, batch: DetectionBatch) -> Instances | None:
     boxes, labels = np.asarray(target["boxes"]), np.asarray(target.get("labels"))
     if boxes.shape[1:] != (4,) or labels.shape != boxes.shape[:1] or labels.dtype.kind not in "iuf":
         return None
-    if batch.habit and batch.habit.relative:  # the script converts them before it compares
+    convention = batch.default_convention or BoxConvention()
+    if convention.relative:  # the script converts them before it compares
         return None
-    corners = to_xyxy(boxes.astype(float), batch.habit.format if batch.habit else "xyxy")
+    corners = to_xyxy(boxes.astype(float), convention.format)
     return Instances(corners, labels.astype(int))
 
 
