@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,16 +83,21 @@ class Violation:
 class OpCall:
     """One call of an operator. A check replaces items of `args` with what `require` returns."""
 
-    __slots__ = ("args", "call", "given", "in_backward", "kwargs", "name", "own_stack", "sink")
+    __slots__ = ("_given", "args", "call", "in_backward", "kwargs", "name", "own_stack", "sink")
 
     def __init__(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], sink: "Sink"
     ) -> None:
-        self.name, self.given, self.args, self.kwargs = name, args, list(args), kwargs
+        self.name, self._given, self.args, self.kwargs = name, args, list(args), kwargs
         self.sink = sink
         self.own_stack: stacks.Stack = []  # only the frames inside its module call
         self.call: Call | None = None  # the module call that it is part of
         self.in_backward = False
+
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """The arguments as they came. A large tensor that was released is a meta tensor."""
+        return tuple(map(_restored, self._given))
 
     @property
     def stack(self) -> stacks.Stack:
@@ -164,7 +169,7 @@ class OpCall:
 
     def release_arguments(self) -> None:
         """A deferred check is kept for most of a step. It must hold no graph or large tensor."""
-        self.given = _released(self.given)
+        self._given = tuple(map(_released, self._given))
 
     def refuse(self, value: int, high: int, precondition: Precondition) -> None:
         """Report a violation that the shapes alone show."""
@@ -190,19 +195,25 @@ def _range_of(values: Tensor) -> tuple[float, float]:
     return lowest.item(), highest.item()
 
 
-def _released(values: Any) -> Any:
-    """A tuple or a list like `values`, with only the shapes of its large tensors."""
-    kept = list(values)
-    for n, value in enumerate(values):
-        if type(value) is list:
-            kept[n] = _released(value)
-        elif not isinstance(value, Tensor):
-            continue
-        elif value.numel() > MAX_KEPT_ELEMENTS:
-            kept[n] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-        elif value.requires_grad:
-            kept[n] = value.detach()
-    return type(values)(kept)
+class _Shape(NamedTuple):
+    """All that is kept of a tensor whose values no finding needs."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _released(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return list(map(_released, value)) if type(value) is list else value
+    if value.numel() > MAX_KEPT_ELEMENTS:
+        return _Shape(value.shape, value.dtype)
+    return value.detach() if value.requires_grad else value
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is _Shape:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return list(map(_restored, value)) if type(value) is list else value
 
 
 def _compact(values: Tensor) -> Tensor:
