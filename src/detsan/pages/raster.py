@@ -20,7 +20,7 @@ PREDICTED: Color = (255, 176, 32)  # as in base.html
 SHARP_ZOOM = 3  # from here on, single pixels are worth seeing
 
 _HIGHLIGHT: Color = (255, 32, 32)
-_MASK_OPACITY, _OUTLINE_OPACITY = np.uint8(90), np.uint8(204)
+_MASK_OPACITIES = 0, 204, 90  # outside, on the outline, and inside
 _STRIPE_PX = 8
 _MAX_CAPTIONS = 1000
 _MAX_CAPTIONS_TIMES_BOXES = 2_000_000  # each caption is tested against every box
@@ -58,18 +58,18 @@ def thumbnail(picture: Picture, side: int = 640) -> str:
 
 
 def data_url(image: Image.Image) -> str:
-    """Encode an image as a JPEG, or as a PNG if it has transparency."""
-    kind, file = "png" if image.mode == "RGBA" else "jpeg", io.BytesIO()
+    """Encode an RGB image as a JPEG, and any other as a PNG."""
+    kind, file = "jpeg" if image.mode == "RGB" else "png", io.BytesIO()
     image.save(file, kind, quality=80, subsampling=0, compress_level=3)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def mask_layer(inside: Flags, color: Color) -> Image.Image:
-    """Return a translucent image of a mask, with a stronger outline."""
+    """Return a translucent image of a mask, with a stronger outline. It has a palette."""
     around = np.pad(inside, 1)
     is_inner = around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
-    layer = Image.new("RGBA", inside.shape[::-1], color)
-    layer.putalpha(Image.fromarray(inside * np.where(is_inner, _MASK_OPACITY, _OUTLINE_OPACITY)))
+    layer = Image.fromarray(np.add(inside, inside & is_inner, dtype=np.uint8))
+    layer.putpalette([value for alpha in _MASK_OPACITIES for value in (*color, alpha)], "RGBA")
     return layer
 
 
@@ -98,7 +98,7 @@ def _fill(image: Image.Image, shapes: Shapes, zoom: float, color: Color | None) 
     for row, mask in shapes.placed_masks():
         inside, corner = _resampled(mask, zoom, image.size)
         if inside.size:
-            layer = mask_layer(inside, color_at(row, row))
+            layer = mask_layer(inside, color_at(row, row)).convert("RGBA")
             image.paste(layer, corner, layer)
     pen, radius, size = ImageDraw.Draw(image), max(2, max(image.size) // 200), np.array(image.size)
     for row, *point in shapes.points():
