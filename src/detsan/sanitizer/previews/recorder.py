@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from detsan.detection.adapters import DetectionBatch, adapter_for, parse_batch
+from detsan.detection.adapters import DetectionBatch, parse_batch
 from detsan.detection.adapters.outputs import (
     SizeHW,
     decode_output,
@@ -38,22 +38,23 @@ _LOADER = "the loader"
 
 
 class ModuleCall:
-    """A call's arguments, and what the adapters find in them. It must not outlive its hook."""
+    """A module's call, or a loader's batch as one argument. It must not outlive its hook.
 
-    def __init__(self, module: nn.Module | None, args: Sequence[Any], kwargs: Any) -> None:
-        """Wrap a call. Without a module, the one argument is a loader's batch."""
-        self.module = module
-        module = None if module is None else _unwrapped(module)
-        self.name = None if module is None else type(module).__name__
-        self.inputs = [*args, kwargs]
-        adapter = None if module is None else adapter_for(module)
-        self._known = adapter.parse_call(module, tuple(args), kwargs) if adapter else None
-        self.is_known = self._known is not None
-        self.images = _readable(find_images(self.inputs, any_channels=True))
+    `inputs` are the positional arguments, and then the dict of the keyword arguments.
+    """
+
+    def __init__(
+        self, module: nn.Module | None, inputs: Sequence[Any], parsed: DetectionBatch | None
+    ) -> None:
+        self.module, self.inputs, self._parsed = module, inputs, parsed
+        self.name = None if module is None else type(internals.unwrapped(module)).__name__
+        self.images = _readable(find_images(inputs, any_channels=True))
 
     def targets(self, images: Sequence[Any]) -> DetectionBatch | None:
         """Return the targets with their values, if the call has one for each of these images."""
-        found = self._known or parse_batch(self.inputs, images)
+        found = self._parsed
+        if not (found and (found.contract or len(found.images))):
+            found = parse_batch(self.inputs, images)
         if found is None or not is_list_of(found.targets, Mapping):
             return None
         batch = found.on_host()
@@ -130,7 +131,7 @@ class Recorder:
         found, frames = parse_output(output), self._output_frames
         if found is None or len(found) != self._size:
             sizes_hw = [image.unpadded_hw for image in self._batch]
-            found = decode_output(_unwrapped(module), output, sizes_hw)
+            found = decode_output(internals.unwrapped(module), output, sizes_hw)
             frames = [image.shape[1:] for image in self._batch]
         if found:
             for image, fields, frame in zip(self._batch, found, frames, strict=False):
@@ -145,8 +146,8 @@ class Recorder:
     def _add_served_targets(self, origins: list[Attribution]) -> None:
         if (served := origins[0].batch) is None:
             return
-        loaded = ModuleCall(None, [served.tree], {})
-        found = parse_batch(loaded.inputs, loaded.images)
+        loaded = _readable(find_images(served.tree, any_channels=True))
+        found = parse_batch(served.tree, loaded)
         if not (found := found and found.on_host()):
             return
         for n, (image, origin) in enumerate(zip(self._batch, origins, strict=True)):
@@ -156,8 +157,8 @@ class Recorder:
                 place = n if len(found.targets) == self._size else None
             if place is not None:
                 frame = image.shape[1:]
-                if place < len(loaded.images):  # the script may have resized the images since
-                    size_hw = tuple(loaded.images[place].shape[1:])
+                if place < len(loaded):  # the script may have resized the images since
+                    size_hw = tuple(loaded[place].shape[1:])
                     frame = frame if _is_padded(image, size_hw) else size_hw
                 image.targets = _copy_objects(found.targets[place], frame)
         self._describe_targets(replace(found, contract=None), _LOADER)
@@ -176,16 +177,10 @@ def _origin(finder: SampleFinder, layout: Layout, position: int) -> Attribution:
     origin = finder.holding({position: layout.tensors_of(position)}, layout.size)
     served = origin.batch or finder.batches.newest
     # If the collate function has dropped samples, the sampler's indices name the wrong ones.
-    if served and len(find_images([served.tree], any_channels=True)) == layout.size < len(
-        served.keys
-    ):
+    images = find_images(served.tree, any_channels=True) if served else ()
+    if served and len(images) == layout.size < len(served.keys):
         return Attribution(samples=(Sample(position=position),), batch=served)
     return origin
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    module = internals.uncompiled(module)
-    return module.module if isinstance(module, nn.DataParallel) else module
 
 
 def _readable(images: Sequence[Any]) -> Sequence[Any]:

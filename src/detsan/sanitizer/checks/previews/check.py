@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from detsan.detection.adapters import adapter_for
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Backward, Forward, Served
 from detsan.sanitizer.previews.recorder import ModuleCall, Recorder
@@ -44,9 +45,8 @@ class PreviewCheck(Check):
         """Save the very first batch as it is served, in case it never reaches a model."""
         if not (self._has_been_served or self.engine.is_loading):
             self._has_been_served = True
-            call = ModuleCall(
-                None, [served.data if served.loader_pass.batched else [served.data]], {}
-            )
+            data = served.data if served.loader_pass.batched else [served.data]
+            call = ModuleCall(None, [data, {}], served.batch)
             if len(call.images) and (recorder := self._begin(is_training=True, key=None)):
                 recorder.add_batch(call)
 
@@ -62,21 +62,22 @@ class PreviewCheck(Check):
         # With no loader to count them, a batch begins when the same model is called again.
         if batch == self._batch and (self._is_in_loader or id(forward.module) != self._model):
             if self._open:
-                self._open.add_targets(ModuleCall(forward.module, forward.args, forward.kwargs))
+                self._open.add_targets(_call_of(forward))
             return
         self._open, recorder = None, self._recorder_of(is_training)
         if recorder.is_full if recorder else not self._wants_pass(is_training):
             return
         with self._timed():
-            call = ModuleCall(forward.module, forward.args, forward.kwargs)
+            call = _call_of(forward)
             if len(call.images) and (recorder := recorder or self._begin(is_training, key)):
                 self._open, self._batch, self._model = recorder, batch, id(forward.module)
                 recorder.add_batch(call)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._open:
-            call = ModuleCall(module, args, kwargs)
-            self._open.add_targets(call, is_final=call.is_known)
+            adapter = adapter_for(module)
+            known = adapter.parse_call(module, args, kwargs) if adapter else None
+            self._open.add_targets(ModuleCall(module, [*args, kwargs], known), is_final=bool(known))
 
     def on_output(self, forward: Forward, output: Any) -> None:
         if self._open and not self._open.preview.is_training:
@@ -150,3 +151,7 @@ class PreviewCheck(Check):
         began = time.monotonic()
         yield
         self._spent += time.monotonic() - began
+
+
+def _call_of(forward: Forward) -> ModuleCall:
+    return ModuleCall(forward.module, [*forward.args, forward.kwargs], forward.batch)
