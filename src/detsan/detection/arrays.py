@@ -67,6 +67,14 @@ def has_image_shape(value: Any, ndim: int) -> bool:
     return bool(shape[-3] <= _MAX_CHANNELS and min(shape[-2], shape[-1]) >= MIN_IMAGE_SIDE)
 
 
+def is_image_list(part: Any) -> bool:
+    """Whether it is a list or a tuple of one or more channels-first images."""
+    if not (isinstance(part, SEQUENCES) and part and has_image_shape(part[0], 3)):
+        return False
+    by_shape = {getattr(item, "shape", None): item for item in part}  # most batches have only one
+    return all(has_image_shape(item, 3) for item in by_shape.values())
+
+
 def is_list_of(part: Any, kind: Any) -> bool:
     """Whether it is a list or a tuple of one or more items, all of this kind."""
     if not (isinstance(part, SEQUENCES) and part and issubclass(type(part[0]), kind)):
@@ -126,6 +134,6 @@ def _is_per_image(items: Sequence[Any]) -> bool:
     if is_list_of(items, Mapping):
         keys = items[0].keys()
         return all(item.keys() == keys for item in items)
-    if len(items) > 4 and all(has_image_shape(item, 3) for item in items):
+    if len(items) > 4 and is_image_list(items):
         return True  # a shorter one may be (images, padded boxes), whose shapes can look alike
     return all(is_array(item, 2) and item.shape[1] == items[0].shape[1] for item in items)

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detsan.detection.arrays import MIN_IMAGE_SIDE, Floats, has_image_shape, is_array, parts_of
+from detsan.detection.arrays import (
+    MIN_IMAGE_SIDE,
+    Floats,
+    has_image_shape,
+    is_array,
+    is_image_list,
+    is_list_of,
+    parts_of,
+)
 
 _MAX_CHANNELS_LAST = 4
 _OVERSHOOT = 0.05  # of the range from black to white: resizing and added noise pass it a little
@@ -29,15 +37,13 @@ def find_images(data: Any, any_channels: bool = False) -> Sequence[Any]:
 def images_among(parts: Sequence[Any], any_channels: bool = False) -> Sequence[Any]:
     """Do what `find_images` does, for a caller that has the `parts_of` its data."""
     for part in parts:
-        if not isinstance(part, list | tuple) or hasattr(part, "tensors"):
-            stack: Any = getattr(part, "tensors", part)  # DETR's NestedTensor, or an ImageList
-            if has_image_shape(stack, 4):
-                return stack  # type: ignore[no-any-return]
-        if isinstance(part, list | tuple) and part:
-            if all(has_image_shape(item, 3) for item in part):
-                return part
-            if all(map(is_record, part)):
-                return [channels_first(record["image"]) for record in part]
+        stack: Any = getattr(part, "tensors", part)  # DETR's NestedTensor, or an ImageList
+        if has_image_shape(stack, 4):
+            return stack  # type: ignore[no-any-return]
+        if is_image_list(part):
+            return part  # type: ignore[no-any-return]
+        if is_list_of(part, dict) and all(map(is_record, part)):
+            return [channels_first(record["image"]) for record in part]
     for stack in (channels_first(part) for part in parts if any_channels and is_array(part, 4)):
         if min(stack.shape[2:]) >= MIN_IMAGE_SIDE:
             return stack  # type: ignore[no-any-return]

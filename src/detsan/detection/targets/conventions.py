@@ -152,6 +152,8 @@ class ConventionInference:
         self._boxes: Floats = np.zeros((0, 4))
         self._are_corners = False
         self._relative = 0
+        self._formats: list[BoxFormat] = []
+        self._formats_key: object = None
         self._fits = dict.fromkeys(BOX_FORMATS, 0)
         self._mirrored = dict.fromkeys(BOX_FORMATS, 0)  # they would fit, but for a negative width
         self._upright = dict.fromkeys(BOX_FORMATS, 0)
@@ -196,7 +198,10 @@ class ConventionInference:
             return [self.declared.format]
         if self._are_corners and not self.default:
             return ["xyxy"]
-        return self._formats_within(_TOLERANCE * self.count)
+        if self._formats_key != (self.count, self.default):  # every step asks several times
+            self._formats_key = self.count, self.default
+            self._formats = self._formats_within(_TOLERANCE * self.count)
+        return self._formats
 
     @property
     def convention(self) -> BoxConvention:
