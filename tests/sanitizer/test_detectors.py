@@ -1,5 +1,7 @@
 import copy
 import io
+import math
+import random
 
 import kit
 import pytest
@@ -11,6 +13,10 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBo
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
+
+from detsan.detection.adapters.torchvision import contract_of
+from detsan.detection.targets.batch import check_batch
+from detsan.sanitizer.recording.readback import TorchArrays
 
 SIZE = {"min_size": kit.HEIGHT, "max_size": kit.WIDTH}
 
@@ -235,3 +241,43 @@ def test_a_watched_detector_can_be_scripted_copied_and_pickled():
 
     assert not watch(export)
     assert torch.equal(results[0], model(images)[0]["scores"])
+
+
+def test_the_quick_look_of_steady_steps_finds_what_the_rules_find():
+    contract = contract_of(kit.mask_rcnn(), training=True)
+    rng, valid = random.Random(0), 0
+    for index in range(300):
+        image, target = kit.Blocks()[index % 16]
+        boxes, row = target["boxes"], rng.randrange(3)
+        change = rng.choice(["shift", "shift", "flatten", "label", "copy", "value", "clear"])
+        if change == "shift":
+            boxes[row, rng.randrange(4)] += rng.choice([-200, -9, -1, 0, 0.5, 9, 200, math.nan])
+        elif change == "flatten":
+            boxes[row, 2] = boxes[row, 0]
+        elif change == "label":
+            target["labels"][row] = rng.randrange(-1, 4)
+        elif change == "copy":
+            target = {key: value[[0, row, 2]] for key, value in target.items()}
+        else:
+            target["masks"][row] *= 2 if change == "value" else 0
+        full, quick = (
+            check_batch([image], [target], contract, TorchArrays(False), needs_objects)
+            for needs_objects in (True, False)
+        )
+        assert quick.findings == full.findings
+        valid += quick.objects is None
+    assert 30 < valid < 150
+
+
+def test_a_head_that_is_replaced_in_a_steady_step_brings_its_own_classes():
+    def run():
+        model = kit.faster_rcnn(2)
+        image, target = kit.Blocks()[0]
+        model([image], [target | {"labels": torch.ones(3, dtype=torch.int64)}])
+        weight = torch.zeros((), requires_grad=True)
+        for _ in range(32):
+            weight.square().backward()
+        model.roi_heads.box_predictor = kit.faster_rcnn(3).roi_heads.box_predictor
+        model([image], [target])
+
+    assert watch(run, select=["label"]) == []

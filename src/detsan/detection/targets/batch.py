@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detsan.detection.arrays import Floats, Integers, dtype_name, is_float
+from detsan.detection.boxes import BoxConvention
 from detsan.detection.images import channels_first, image_sizes
 from detsan.detection.targets.images import check_image
 from detsan.detection.targets.layout import check_layout
 from detsan.detection.targets.masks import IdMap, summarize_projections
-from detsan.detection.targets.object_rules import check_objects
+from detsan.detection.targets.object_rules import check_objects, is_plain_sample
 from detsan.detection.targets.objects import Contract, Defect, Objects
 from detsan.findings import Finding, counted
 
+_PIXEL_CORNERS = BoxConvention()
+_MAX_FOR_QUICK_LOOK = 64  # boxes: NumPy is faster for more
 _FIELDS = ("boxes", "labels", "keypoints")
 
 
@@ -118,6 +121,17 @@ class BatchLayout:
             )
         return self._result
 
+    def is_plain(self, read: list[NDArray[Any]], projections: list[Any]) -> bool:
+        """Whether a quick look at a few pixel corners shows that no rule would report anything."""
+        boxes, labels, keypoints = _split(read, self._group_sizes)
+        contract, sizes = self._contract, [self._sizes_hw[n] for n in self._positions]
+        if self._result.findings or keypoints or contract.convention != _PIXEL_CORNERS:
+            return False
+        if sum(self.counts) > _MAX_FOR_QUICK_LOOK or not len(boxes) == len(labels) == len(sizes):
+            return False
+        samples = zip(boxes, labels, projections, sizes, strict=True)
+        return all(hw and is_plain_sample(b, c, p, hw, contract.classes) for b, c, p, hw in samples)
+
     def _gather_labels(self, read: list[NDArray[Any]]) -> Integers:
         """Return all labels in one array. A sample without usable ones gets the first class."""
         labels = np.concatenate(read) if read else np.zeros(0, np.int64)
@@ -141,17 +155,28 @@ class MaskProjections:
         self._counts, self._group_sizes = counts, list(map(len, groups))
         self.to_read: list[Any] = list(chain(*groups))
 
+    def by_stack(self, read: Iterable[NDArray[Any]]) -> list[Any]:
+        """Group the values of `to_read`: one list for each stack, empty if there is no stack."""
+        return _split(read, self._group_sizes)
+
     def added_to(self, objects: Objects, read: Iterable[NDArray[Any]]) -> Objects:
         if not self.to_read:
             return objects
-        projections = [group or None for group in _split(read, self._group_sizes)]
+        projections = [group or None for group in self.by_stack(read)]
         return replace(objects, masks=summarize_projections(projections, self._counts))
 
 
 def check_batch(
-    images: Sequence[Any], targets: Sequence[Any] | None, contract: Contract, arrays: NumpyArrays
+    images: Sequence[Any],
+    targets: Sequence[Any] | None,
+    contract: Contract,
+    arrays: NumpyArrays,
+    needs_objects: bool = True,
 ) -> BatchFindings:
-    """Apply every target rule. Values are read once, through `arrays`."""
+    """Apply every target rule. Values are read once, through `arrays`.
+
+    Without `needs_objects`, the result of a valid batch may have no objects, which is faster.
+    """
     if targets is not None and len(targets) != len(images):
         return BatchFindings([(_count_mismatch(len(images), len(targets)), [])])
     images = [image if contract.torchvision else channels_first(image) for image in images]
@@ -161,10 +186,18 @@ def check_batch(
     ranges = [() if 0 in image.shape else arrays.value_range(image) for image in images]
     groups = [layout.to_read, masks.to_read, *ranges]
     fields, projections, *ranges = _split(arrays.read(list(chain(*groups))), map(len, groups))
+    image_findings = [
+        (finding, position)
+        for position, (image, ends) in enumerate(zip(images, ranges, strict=True))
+        if ends and (finding := check_image(dtype_name(image), ends, contract))
+    ]
+    if not (needs_objects or image_findings) and layout.is_plain(
+        fields, masks.by_stack(projections)
+    ):
+        return BatchFindings()
     result = layout.gather(fields)
-    for position, (image, ends) in enumerate(zip(images, ranges, strict=True)):
-        if ends and (finding := check_image(dtype_name(image), ends, contract)):
-            result.add(finding, [position])
+    for finding, position in image_findings:
+        result.add(finding, [position])
     if result.objects:
         result.objects = masks.added_to(result.objects, projections)
         result.add_defects(check_objects(result.objects, contract.classes))

@@ -1,10 +1,13 @@
 """The rules for labels and keypoints, and applying all object rules: causes before symptoms."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from detsan.detection.arrays import Flags
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import boxes, conventions, masks
 from detsan.detection.targets.objects import Classes, Defect, Objects
@@ -14,6 +17,7 @@ from detsan.findings.wording import numbers
 _KEYPOINT_MARGIN = 0.5  # of the box's size: limbs often reach past a box that was drawn by hand
 
 _MIN_FAST_PATH_PX = 2
+_MAX_MASK_GAP_PX = 1  # on the fast path, between a box's edge and its mask's
 
 
 def describe_unknown_class(label: int, count: int) -> Finding:
@@ -136,4 +140,45 @@ def fit_fast_path(objects: Objects) -> bool:
         return False
     if not (objects.canvas_xyxy - corners).min() >= 0:
         return False
-    return objects.masks is None or bool(np.abs(corners - objects.masks.extent_xyxy).max() <= 1)
+    if objects.masks is None:
+        return True
+    return bool(np.abs(corners - objects.masks.extent_xyxy).max() <= _MAX_MASK_GAP_PX)
+
+
+def is_plain_sample(
+    boxes_xyxy: Floats,
+    labels: Integers,
+    projection: Sequence[NDArray[Any]],
+    size_hw: Sequence[int],
+    classes: Classes,
+) -> bool:
+    """Whether an image's objects fit the fast path, have valid labels and have no duplicates.
+
+    No rule reports such objects. For a few of them, plain Python is several times faster than
+    NumPy. `projection` is that of their masks, and is empty if they have none.
+    """
+    (height, width), corners, names = size_hw, boxes_xyxy.tolist(), labels.tolist()
+    for x1, y1, x2, y2 in corners:
+        is_large = x2 - x1 > _MIN_FAST_PATH_PX and y2 - y1 > _MIN_FAST_PATH_PX
+        if not (is_large and x1 >= 0 and y1 >= 0 and x2 <= width and y2 <= height):
+            return False
+    if not all(classes.background <= label < (classes.count or math.inf) for label in names):
+        return False
+    if len(set(map(tuple, corners))) < len(corners):
+        return False
+    return not projection or _fit_binary_masks(corners, projection)
+
+
+def _fit_binary_masks(corners: list[list[float]], projection: Sequence[NDArray[Any]]) -> bool:
+    if len(projection) != 2:  # the masks are not unsigned bytes
+        return False
+    for axis, lines in zip((1, 0), projection, strict=True):
+        data, length = lines.tobytes(), lines.shape[1]
+        if data.translate(None, b"\0\1"):
+            return False
+        for start, box in zip(range(0, len(data), length), corners, strict=True):
+            line = data[start : start + length]
+            near, far = line.find(1), line.rfind(1) + 1
+            if near < 0 or max(abs(near - box[axis]), abs(far - box[axis + 2])) > _MAX_MASK_GAP_PX:
+                return False
+    return True

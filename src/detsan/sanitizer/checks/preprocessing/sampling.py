@@ -49,11 +49,6 @@ _MAX_BOXES = 64  # of one image
 _MAY_BE_WARM_UP = "Ignore this if the call is a warm-up on uninitialized memory (torch.empty)."
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    module = internals.uncompiled(module)
-    return module.module if isinstance(module, nn.DataParallel) else module
-
-
 def _core_of(module: nn.Module) -> nn.Module:
     """Return the innermost part that has all the weights. A wrapper may prepare its images."""
     while not _has_weights(module, recurse=False):
@@ -225,7 +220,7 @@ class PreprocessingCheck(Check):
 
     def _begin(self, forward: Forward, sampled: _SampledCall) -> None:
         self._end_call()  # of a call that raised
-        inputs, module = (forward.args, forward.kwargs), _unwrapped(forward.module)
+        inputs, module = (forward.args, forward.kwargs), internals.unwrapped(forward.module)
         if any(tensor.grad_fn for tensor in tensors_in(inputs)):
             return  # a head or a loss
         parts = [_core_of(module)]

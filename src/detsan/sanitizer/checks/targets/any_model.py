@@ -53,7 +53,6 @@ _MAX_REPORTS = 20  # of one rule, for one module or loader with no contract
 class _Model:
     """What is known about a module that the script calls. It is worked out once."""
 
-    module: "weakref.ref[nn.Module]"  # without its compiling or parallel wrapper
     is_known: bool  # to an adapter
     is_checked_inside: bool  # by TorchvisionCheck, or where a known part gets the targets
     class_count: int | None
@@ -62,9 +61,7 @@ class _Model:
 
 
 def _describe_model(module: nn.Module, engine: Engine) -> _Model:
-    module = internals.uncompiled(module)
-    if isinstance(module, nn.DataParallel):
-        module = module.module
+    module = internals.unwrapped(module)
     adapter = adapter_for(module)
     parts = [] if adapter else list(module.modules())[1:]
     known = {part: found for part in parts if (found := adapter_for(part))}
@@ -74,9 +71,7 @@ def _describe_model(module: nn.Module, engine: Engine) -> _Model:
     engine.watch_inner(*(watched if known else filter(_is_criterion, parts)))
     targets = InferredTargets(type(module).__name__, engine.settings, is_given=True)
     count, width = stated_class_count(module), class_head_width(module)
-    return _Model(
-        weakref.ref(module), bool(adapter), is_torchvision or bool(known), count, width, targets
-    )
+    return _Model(bool(adapter), is_torchvision or bool(known), count, width, targets)
 
 
 def _is_criterion(module: nn.Module) -> bool:
@@ -148,10 +143,7 @@ class TargetCheck(Check):
             return
         if not model.is_known and len(forward.images):
             self._loop.sizes_hw = image_sizes(forward.images)
-        module = model.module() or forward.module
-        is_wrapped = module is not forward.module and model.is_known
-        found = parse_call(module, forward.args, forward.kwargs) if is_wrapped else forward.batch
-        self._take(found, forward.module, forward.call)
+        self._take(forward.batch, forward.module, forward.call)
 
     def on_inner_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         call = self.engine.state.calls.running
@@ -218,7 +210,7 @@ class TargetCheck(Check):
             return
         model, state = self._model_of(module), self.engine.state
         source, contract = model.targets, found.contract
-        if contract and model.is_known and internals.has_input_hooks(model.module() or module):
+        if contract and model.is_known and internals.has_input_hooks(internals.unwrapped(module)):
             contract = None  # a hook may convert the targets
         source.inference.declared = contract.convention if contract else None
         state.finder.inferences[module] = source.inference

@@ -102,8 +102,8 @@ class TorchvisionCheck(Check):
 
     def _apply_rules(self, model: Any, images: Any, targets: Any) -> tuple[Contract, BatchFindings]:
         """Read the contract in sampled steps, and before a finding: the model may have changed."""
-        is_steady = model.training and not self.engine.state.is_sampled
-        known = self._contracts.get(model) if is_steady else None
+        is_sampled = self.engine.state.is_sampled
+        known = self._contracts.get(model) if model.training and not is_sampled else None
         contract = known or contract_of(model, model.training)
         if model.training and not known:
             self._contracts[model] = contract
@@ -113,7 +113,7 @@ class TorchvisionCheck(Check):
             finding = Finding("target-malformed", message, help=remedy)
             return contract, BatchFindings([(finding, [])])
         # This read cannot wait: torchvision is about to read the boxes itself, and assert.
-        result = check_batch(images, targets, contract, self._arrays)
+        result = check_batch(images, targets, contract, self._arrays, needs_objects=is_sampled)
         if known and result.findings and contract_of(model, training=True) != known:
             del self._contracts[model]
             return self._apply_rules(model, images, targets)
