@@ -11,8 +11,7 @@ from detsan.detection.adapters.lists import named_fields
 from detsan.detection.arrays import to_numpy
 from detsan.detection.boxes import BOX_FORMATS, BoxConvention, BoxFormat
 from detsan.detection.targets import Classes
-from detsan.detection.targets.batch import NumpyArrays, check_batch
-from detsan.detection.targets.layout import target_to_numpy
+from detsan.detection.targets.batch import NumpyArrays, check_batch, target_to_numpy
 from detsan.detection.targets.objects import Contract
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Sample

@@ -90,10 +90,3 @@ def _by_priority(known: tuple[Adapter, ...]) -> list[list[Adapter]]:
 
 def _chosen(*candidates: Sequence[Any]) -> Sequence[Any]:
     return next((images for images in candidates if len(images)), ())
-
-
-# TEMPORARY: old import paths
-# isort: off
-from detsan.detection.images import find_images as find_any_images  # noqa: E402
-
-__all__ = ["find_any_images"]

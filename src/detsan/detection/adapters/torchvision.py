@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from detsan.detection.adapters.adapter import Adapter, DetectionBatch
-from detsan.detection.arrays import Floats
+from detsan.detection.arrays import Floats, is_image_list
 from detsan.detection.targets import Classes
 from detsan.detection.targets.objects import Contract
 
@@ -22,6 +22,8 @@ class TorchvisionAdapter(Adapter):
     ) -> DetectionBatch | None:
         given = dict(zip(("images", "targets"), args, strict=False)) | kwargs
         images, targets = given.get("images", ()), given.get("targets")
+        if not (hasattr(images, "shape") or is_image_list(images)):
+            return None  # a subclass takes other arguments
         contract = contract_of(module, module.training)
         return DetectionBatch(images, () if targets is None else targets, contract)
 

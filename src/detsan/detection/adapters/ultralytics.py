@@ -1,6 +1,6 @@
 """Ultralytics: one dict per batch, with flat columns and each row's image in `batch_idx`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,20 @@ class UltralyticsAdapter(Adapter):
         if batch is None or library_of(criterion, "__init__") != "ultralytics":
             return batch
         return batch.declare("cxcywh", relative=True, num_classes=getattr(module, "nc", None))
+
+
+def parse_validation(detections: Any, truth: Sequence[Any]) -> tuple[list[Any], Any] | None:
+    """Read the arguments of a validator's `_process_batch`, which are for one image.
+
+    Returns the objects' boxes and labels and the detections' boxes, labels and scores, and then
+    the image's size if it is known.
+    """
+    if isinstance(detections, dict) and truth:
+        predicted = [detections[key] for key in ("bboxes", "cls", "conf")]
+        return [truth[0]["bboxes"], truth[0]["cls"], *predicted], truth[0].get("imgsz")
+    if len(truth) == 2:  # older releases pass a table of detections, then boxes and labels
+        return [*truth, detections[:, :4], detections[:, 5], detections[:, 4]], None
+    return None
 
 
 def _has_columns(fields: Mapping[Any, Any]) -> bool:

@@ -25,9 +25,8 @@ from detsan.detection.arrays import Floats, to_numpy
 from detsan.detection.boxes import BoxConvention, BoxFormat
 from detsan.detection.images import channels_first
 from detsan.detection.targets import Classes
-from detsan.detection.targets.batch import BatchFindings, NumpyArrays, check_batch
+from detsan.detection.targets.batch import BatchFindings, NumpyArrays, check_batch, target_to_numpy
 from detsan.detection.targets.conventions import ConventionInference, describe_conventions
-from detsan.detection.targets.layout import target_to_numpy
 from detsan.detection.targets.object_rules import check_objects
 from detsan.detection.targets.objects import Contract
 from detsan.errors import DetsanError

@@ -87,6 +87,10 @@ class _Finalized(weakref.ref[Any]):
 
 
 class _Large:
+    """A tensor that is shared with the script, and not copied."""
+
+    __slots__ = ("_kept", "_needs_grad", "_original", "_ref", "_shape", "_version")
+
     def __init__(self, tensor: Tensor, weakly: bool) -> None:
         self._shape, self._needs_grad = tensor.shape, tensor.requires_grad
         # `detach` makes a new object, so the script's own tensor object is freed as usual.
@@ -95,7 +99,7 @@ class _Large:
         self._version = internals.version_of(tensor)
         # Even a weak reference to a parameter makes `torch.utils.swap_tensors` fail.
         can_release = not (tensor.is_cpu or isinstance(tensor, nn.Parameter))
-        self._own = weakref.ref(tensor) if can_release else None
+        self._original = weakref.ref(tensor) if can_release else None
 
     @property
     def is_intact(self) -> bool:
@@ -108,11 +112,11 @@ class _Large:
         return tensor.detach().requires_grad_() if self._needs_grad else tensor
 
     def release(self) -> None:
-        if self._own:
-            self._kept, self._ref = None, self._own
+        if self._original:
+            self._kept, self._ref = None, self._original
 
     def drop(self) -> None:
-        self._kept, self._own, self._ref = None, None, lambda: None
+        self._kept, self._original, self._ref = None, None, lambda: None
 
 
 def _build(node: Any) -> Any:

@@ -19,6 +19,7 @@ from torch import Size, Tensor, nn
 SMALL = 8192  # elements: targets are small, and images and masks are not
 _MAX_DEPTH = 8
 _PLAIN = (str, bytes, int, float, bool, type(None))
+_CONTAINERS = (list, tuple, dict)
 _LEAVES = (Tensor, np.ndarray, nn.Module, type, *_PLAIN)
 _FIELD_LISTS = {"_fields", "_data_fields"}  # of Detectron2's and MMDetection's containers
 
@@ -147,16 +148,19 @@ def map_tensors(
 
     `finalized` replaces each leaf that has a `__del__`.
     """
-    if isinstance(node, Tensor):
-        return change(node)
-    if depth == _MAX_DEPTH:
-        return node
     kind: type = type(node)
-    depth += 1
-    if kind is dict:  # the usual case, for which speed matters
-        return {key: map_tensors(change, v, join, finalized, depth) for key, v in node.items()}
-    if kind in _PLAIN:
+    if kind is Tensor or (kind not in _CONTAINERS and isinstance(node, Tensor)):
+        return change(node)
+    if depth == _MAX_DEPTH or kind in _PLAIN:
         return node
+    depth += 1
+    if kind is dict:  # the usual cases, for which speed matters
+        return {
+            key: change(v) if type(v) is Tensor else map_tensors(change, v, join, finalized, depth)
+            for key, v in node.items()
+        }
+    if kind in _CONTAINERS and node and set(map(type, node)) == {Tensor}:
+        return kind(map(change, node))
     if not (inside := children(node)):
         return finalized(node) if _has_finalizer(kind) else node
     if kind is list or kind is tuple:

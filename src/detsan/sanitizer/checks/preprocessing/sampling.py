@@ -38,7 +38,6 @@ from detsan.sanitizer.runtime.ownership import owner_of
 _Kind = tuple[type, tuple[tuple[int, ...], ...]]  # a class, and shapes of weights
 
 _PADDED_TO = (1, 16, 32, 64)
-
 _IMAGES_PER_CALL = 8
 _ENOUGH_IMAGES = 64  # of each side. After these, fewer steps of training are sampled.
 _MAX_IMAGES = 96
@@ -47,52 +46,6 @@ _MAX_EVALUATIONS = 8
 _MIN_CALLS = 4
 _MAX_BOXES = 64  # of one image
 _MAY_BE_WARM_UP = "Ignore this if the call is a warm-up on uninitialized memory (torch.empty)."
-
-
-def _core_of(module: nn.Module) -> nn.Module:
-    """Return the innermost part that has all the weights. A wrapper may prepare its images."""
-    while not _has_weights(module, recurse=False):
-        parts = [part for part in module.children() if _has_weights(part, recurse=True)]
-        if len(parts) != 1 or isinstance(parts[0], nn.ModuleList | nn.ModuleDict):
-            break
-        module = parts[0]
-    return module
-
-
-def _has_weights(module: nn.Module, recurse: bool) -> bool:
-    return any(True for _ in nn.Module.parameters(module, recurse))  # a model may override this
-
-
-def _kind_of(module: nn.Module) -> _Kind:
-    """Return what a model shares with its copies, such as one with averaged weights."""
-    kind: type = type(module)
-    shapes = [
-        tuple(weight.shape)
-        for weight in nn.Module.parameters(module)
-        if not is_lazy(weight) and weight.ndim > 1
-    ]
-    # Fusing layers changes a model's weights. But the class says nothing of torch's own modules.
-    return kind, tuple(shapes if library_of(kind, "forward") == "torch" else shapes[:1])
-
-
-def _first_convolution(module: nn.Module) -> nn.Module | None:
-    return next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
-
-
-def _working_sizes(
-    module: nn.Module, sizes_hw: list[tuple[int, int]], convolved_hw: tuple[int, ...] | None
-) -> list[Floats | None]:
-    """Return each image's size once the model has resized it, if that is known.
-
-    `convolved_hw` is the size that the model's first convolution got.
-    """
-    sizes = np.array(sizes_hw, float)
-    if isinstance(adapter_for(module), TorchvisionAdapter):
-        if not hasattr(module.transform, "fixed_size"):
-            return [None] * len(sizes)
-        return list(sizes * resize_factors(module, sizes)[-1][:, ::-1])
-    padded = (tuple(np.ceil(sizes.max(0) / step) * step) for step in _PADDED_TO)
-    return list(sizes) if convolved_hw is None or convolved_hw in padded else [None] * len(sizes)
 
 
 @dataclass(eq=False)
@@ -124,7 +77,7 @@ class _Evaluation(_ImageSample):
 class _SampledCall:
     """A call that is being sampled. Its images are those of the innermost model that got any."""
 
-    sample: _Evaluation | None  # None in training
+    evaluation: _Evaluation | None  # None in training
     loader_pass: LoaderPass | None
     parts: set[int] = field(default_factory=set)  # that may be the model
     convolution: int = 0
@@ -155,7 +108,7 @@ class PreprocessingCheck(Check):
         )
         self._by_kind: dict[_Kind, _ImageSample] = {}  # for copies of the current job's models
         self._evaluations: dict[Hashable, _Evaluation] = {}
-        self._open_calls = 0  # that are open, in all threads
+        self._open_calls = 0  # in all threads
         self._has_reported = False
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -186,7 +139,7 @@ class PreprocessingCheck(Check):
         if self._open_calls and (sampled := self._end_call()):
             model = sampled.model() if sampled.model else None
             sample = None if model is None else self._sample_of(sampled, model)
-            side = sampled.sample or self.engine.state.scratch(_Loop)
+            side = sampled.evaluation or self.engine.state.scratch(_Loop)
             side.images_seen += len(sampled.sizes_hw) or 1
             if model is not None and sample:
                 self._read_images(sampled, model, sample)
@@ -224,15 +177,13 @@ class PreprocessingCheck(Check):
         if any(tensor.grad_fn for tensor in tensors_in(inputs)):
             return  # a head or a loss
         parts = [_core_of(module)]
-        if sampled.sample:
+        if sampled.evaluation:
             kinds = {type(model) for model in self._trained} | {kind for kind, _ in self._by_kind}
             parts += [p for p in module.modules() if type(p) in kinds and self._training_of(p)]
-        sampled.parts = {id(part) for part in parts if part is not module}
         convolution = _first_convolution(parts[-1]) or module
-        sampled.convolution = id(convolution)
-        sampled.unwatch = self.engine.watch_inner(
-            convolution, *(p for p in parts if p is not module)
-        )
+        parts = [part for part in parts if part is not module]
+        sampled.parts, sampled.convolution = set(map(id, parts)), id(convolution)
+        sampled.unwatch = self.engine.watch_inner(convolution, *parts)
         self.engine.state.scratch(_Loop).sampled, self._open_calls = sampled, self._open_calls + 1
         self._take_images(sampled, module, forward.images)
         self._read_boxes(forward, sampled)
@@ -262,13 +213,13 @@ class PreprocessingCheck(Check):
 
     def _sample_of(self, sampled: _SampledCall, model: nn.Module) -> _ImageSample | None:
         """Return where the call's images belong. None if that model has not been trained."""
-        if sampled.sample is None:
+        if sampled.evaluation is None:
             sample = self._trained.setdefault(model, _ImageSample())
             self._by_kind[_kind_of(model)] = sample
             return sample
         training = self._training_of(model)
-        sampled.sample.training = sampled.sample.training or training
-        return sampled.sample if training and training is sampled.sample.training else None
+        sampled.evaluation.training = sampled.evaluation.training or training
+        return sampled.evaluation if training and training is sampled.evaluation.training else None
 
     def _read_boxes(self, forward: Forward, sampled: _SampledCall) -> None:
         """Ask for the boxes of the call, or else for those that its loader served."""
@@ -333,6 +284,52 @@ class PreprocessingCheck(Check):
             self.engine.submit(pending)
             if self._has_reported:
                 self.pause_hooks(self.on_forward)
+
+
+def _core_of(module: nn.Module) -> nn.Module:
+    """Return the innermost part that has all the weights. A wrapper may prepare its images."""
+    while not _has_weights(module, recurse=False):
+        parts = [part for part in module.children() if _has_weights(part, recurse=True)]
+        if len(parts) != 1 or isinstance(parts[0], nn.ModuleList | nn.ModuleDict):
+            break
+        module = parts[0]
+    return module
+
+
+def _has_weights(module: nn.Module, recurse: bool) -> bool:
+    return any(True for _ in nn.Module.parameters(module, recurse))  # a model may override this
+
+
+def _kind_of(module: nn.Module) -> _Kind:
+    """Return what a model shares with its copies, such as one with averaged weights."""
+    kind: type = type(module)
+    shapes = [
+        tuple(weight.shape)
+        for weight in nn.Module.parameters(module)
+        if not is_lazy(weight) and weight.ndim > 1
+    ]
+    # Fusing layers changes a model's weights. But the class says nothing of torch's own modules.
+    return kind, tuple(shapes if library_of(kind, "forward") == "torch" else shapes[:1])
+
+
+def _first_convolution(module: nn.Module) -> nn.Module | None:
+    return next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+
+
+def _working_sizes(
+    module: nn.Module, sizes_hw: list[tuple[int, int]], convolved_hw: tuple[int, ...] | None
+) -> list[Floats | None]:
+    """Return each image's size once the model has resized it, if that is known.
+
+    `convolved_hw` is the size that the model's first convolution got.
+    """
+    sizes = np.array(sizes_hw, float)
+    if isinstance(adapter_for(module), TorchvisionAdapter):
+        if not hasattr(module.transform, "fixed_size"):
+            return [None] * len(sizes)
+        return list(sizes * resize_factors(module, sizes)[-1][:, ::-1])
+    padded = (tuple(np.ceil(sizes.max(0) / step) * step) for step in _PADDED_TO)
+    return list(sizes) if convolved_hw is None or convolved_hw in padded else [None] * len(sizes)
 
 
 def _callers(stack: Stack) -> Iterator[tuple[CodeType, int]]:
