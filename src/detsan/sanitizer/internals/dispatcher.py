@@ -73,6 +73,7 @@ class _Hooks:
     before: list[Before] = field(default_factory=list)
     after: list[After] = field(default_factory=list)
     rescue: Before | None = None
+    skips_cpu: bool = False
     trusted: dict[int, CodeType] = field(default_factory=dict)  # by id, since hashing code is slow
 
     def uninstall(self) -> None:
@@ -130,10 +131,13 @@ class Kernels:
         """From now on, skip the `before` hooks when this function calls the operator."""
         self._hooks[name].trusted[id(caller)] = caller
 
-    def rescue(self, name: str, hook: Before) -> None:
-        """If the kernel raises IndexError, it is run once more with what the hook returns."""
+    def rescue(self, name: str, hook: Before, skips_cpu: bool) -> None:
+        """If the kernel raises IndexError, it is run once more with what the hook returns.
+
+        With `skips_cpu`, that is enough on a CPU, and no `before` hook runs there.
+        """
         if hooks := self._hooks_of(name):
-            hooks.rescue = hook
+            hooks.rescue, hooks.skips_cpu = hook, skips_cpu
 
     def after(self, name: str, hook: After) -> None:
         if hooks := self._hooks_of(name):
@@ -219,12 +223,6 @@ def _kernel(
 
     def kernel(given: Any, *args: Any, **kwargs: Any) -> Any:
         """`given` is None if the first argument decides where the operator runs."""
-        try:
-            is_trusted = trusted and id(frame_at(1).f_code) in trusted
-        except ValueError:  # a native thread called us
-            is_trusted = False
-        for before in () if is_trusted else befores:
-            args = before(args, kwargs)
         first = args[0]
         if given is not None:
             keys = narrowed.get(bits := bits_of(given)) or narrowed.setdefault(bits, given & below)
@@ -236,6 +234,14 @@ def _kernel(
             keys = _CPU if first.is_cpu else _CUDA if first.is_cuda else _keys_of(args, kwargs)
         else:
             keys = _keys_of(args, kwargs)
+        try:
+            skips = (hooks.skips_cpu and keys is _CPU) or (
+                trusted and id(frame_at(1).f_code) in trusted
+            )
+        except ValueError:  # a native thread called us
+            skips = False
+        for before in () if skips else befores:
+            args = before(args, kwargs)
         if takes_numbers and not (isinstance(first, Tensor) and isinstance(args[1], Tensor)):
             result = _call_with_number(operator, keys, args, kwargs)
         else:

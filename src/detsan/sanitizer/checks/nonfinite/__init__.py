@@ -275,9 +275,9 @@ class NonFiniteCheck(Check):
         loop, history = self._loop, self._diagnosis.history
         if loop.loss is None:
             return
-        was_unstable = history.trend.is_unstable
+        was_unstable = history.is_unstable
         history.add(loop.loss)
-        if history.trend.is_unstable and not was_unstable:
+        if history.is_unstable and not was_unstable:
             worst = max(history.recent, key=abs)
             message = f"the loss has grown from {history.trend.usual:.3g} to {worst:.3g}"
         elif history.has_just_collapsed:

@@ -24,6 +24,7 @@ class TrainingHistory:
 
     def __init__(self, optimizer: Optimizer | None = None) -> None:
         self.trend = LossTrend()
+        self.is_unstable = False
         self.first_loss: float | None = None
         self.recent: deque[float] = deque(maxlen=_RECENT)
         self._zero_steps = 0  # in a row, whose loss was exactly 0
@@ -37,6 +38,7 @@ class TrainingHistory:
             self.first_loss = loss
         self.recent.append(loss)
         self.trend.add(loss)
+        self.is_unstable = self.trend.is_unstable
         self._zero_steps = 0 if loss else self._zero_steps + 1
 
     def describe(self) -> str:

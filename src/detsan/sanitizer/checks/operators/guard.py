@@ -62,7 +62,9 @@ class Guard:
         kernels, patches = self._engine.kernels, self._engine.patches
         kernels.probe()
         self._guard(table.ATEN)
-        kernels.rescue(_READ, partial(self._check_if_needed, _READ, table.ATEN[_READ]))
+        check_read = partial(self._check_if_needed, _READ, table.ATEN[_READ])
+        # The CPU kernel checks its bounds itself.
+        kernels.rescue(_READ, check_read, skips_cpu=self._mode != "deferred")
         patches.callback(when_imported("torchvision", lambda _: self._guard(table.TORCHVISION)))
         patches.callback(when_imported("torchvision.ops.roi_align", self._guard_python_roi_align))
 
@@ -130,8 +132,6 @@ class Guard:
         self, name: str, check: table.Validator, args: Arguments, kwargs: Any
     ) -> Any:
         """Check an indexing call. Nine in ten calls are indexing, so safe ones return early."""
-        if name == _READ and self._mode != "deferred" and args[0].is_cpu:
-            return args  # the CPU kernel checks bounds itself, and `rescue` handles its error
         caller = sys._getframe(1).f_back  # past the kernel. A native thread has none
         if self.skips_safe_callers and caller and _is_safe_caller(caller, name == _WRITE):
             self._engine.kernels.trust(name, caller.f_code)

@@ -15,7 +15,7 @@ from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.calls import Call
 
 MAX_KEPT_ELEMENTS = 2**16  # elements; a deferred check does not keep a larger tensor alive
-_MAX_LIST_LENGTH = 32  # up to this many values, Python's min and max are faster than a kernel
+_MAX_LIST_LENGTH = 128  # up to this many values, Python's min and max are faster than a kernel
 
 
 @dataclass(slots=True)
@@ -188,9 +188,10 @@ class Sink:
 
 
 def _range_of(values: Tensor) -> tuple[float, float]:
-    if values.dtype is torch.int64 and values.dim() == 1 and values.numel() <= _MAX_LIST_LENGTH:
-        listed = values.tolist()
-        return min(listed), max(listed)
+    if values.numel() <= _MAX_LIST_LENGTH and values.dtype is not torch.bool:
+        listed = (values if values.dim() == 1 else values.flatten()).tolist()
+        if not math.isnan(sum(listed)):  # which Python's min and max would skip
+            return min(listed), max(listed)
     lowest, highest = torch.aminmax(values.detach() if values.requires_grad else values)
     return lowest.item(), highest.item()
 
