@@ -29,11 +29,13 @@ def test_two_ranks_give_the_ap_of_one_at_any_batch_size(blocks, run, tmp_path):
     source = f"""
         import json, os, detsan, torch.distributed as dist
 
+        destroy = dist.destroy_process_group
         dist.destroy_process_group = lambda: None  # one group serves all three
         for size in (1, 2, 3):
             summary = detsan.evaluate({str(run.folder)!r}, {str(blocks)!r}, batch_size=size).summary
             if os.environ["RANK"] == "1":
                 print(json.dumps([summary[key] for key in ("images", "box_ap", "mask_ap")]))
+        destroy()  # a gloo group that is left open may abort the process as it exits
     """
     write_script(tmp_path, source)
     printed = subprocess.check_output(torchrun()[1:], cwd=tmp_path, env=ENVIRONMENT, text=True)
