@@ -12,6 +12,7 @@ from torch import Tensor
 from detsan.detection.adapters import DetectionBatch
 from detsan.detection.adapters.adapter import Target
 from detsan.detection.adapters.outputs import parse_output
+from detsan.detection.adapters.ultralytics import parse_validation
 from detsan.detection.boxes import BoxConvention, to_xyxy
 from detsan.detection.images import image_sizes
 from detsan.detection.scoring import MAX_IMAGES, Evaluation, Instances, Limit, ScoredImage
@@ -142,14 +143,9 @@ class UltralyticsWatcher:
         if validator.seen <= self._seen:  # only the first rank gets to the end of a pass
             self._clear()
         self._seen = validator.seen
-        if isinstance(detections, dict) and truth:
-            columns = [truth[0]["bboxes"], truth[0]["cls"]]
-            columns += [detections[key] for key in ("bboxes", "cls", "conf")]
-            size_hw = truth[0].get("imgsz")
-        elif len(truth) == 2:  # older releases pass a table of detections, then boxes and labels
-            columns, size_hw = [*truth, detections[:, :4], detections[:, 5], detections[:, 4]], None
-        else:
+        if (parsed := parse_validation(detections, truth)) is None:
             return
+        columns, size_hw = parsed
         if len(self._object_counts) < MAX_COUNTED:
             self._object_counts.append(len(columns[0]))
         if len(self._sizes) < MAX_IMAGES:
