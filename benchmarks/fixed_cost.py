@@ -29,6 +29,8 @@ COMMANDS = {
     "detsan run --html": [*DETSAN, "--html", "run.html", "train.py"],
 }
 SCRIPT = """
+import gc
+
 import numpy as np
 import torch
 from PIL import Image
@@ -79,6 +81,8 @@ def collate(samples):
     return torch.stack(images), list(targets)
 
 
+# A full collection that falls due in forked workers costs 0.3 s in each. Rule out that luck.
+gc.collect()
 torch.manual_seed(0)
 train, val = (
     torch.utils.data.DataLoader(Data(split), 8, split == "train", num_workers=2, collate_fn=collate)

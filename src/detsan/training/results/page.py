@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from detsan.datasets import PixelConversion, load_image
-from detsan.detection.scoring import spread
+from detsan.detection.scoring import ClassScore, spread
 from detsan.errors import DetsanError
 from detsan.findings import counted
 from detsan.pages.charts import Chart, Series, chart
@@ -23,7 +23,6 @@ from detsan.training.data.selection import Selection
 from detsan.training.evaluation.metrics import Validation
 from detsan.training.evaluation.thresholds import Thresholds, best_thresholds
 from detsan.training.results.mistakes import Mistakes, Side
-from detsan.training.results.precision_recall import precision_chart
 from detsan.training.settings import RunSettings
 from detsan.training.storage.run_folder import RunFolder
 
@@ -31,6 +30,7 @@ _MAX_CLASSES = 200
 _SAMPLES, _SAMPLES_WITH_REGIONS = 6, 2
 _PREDICTIONS = 6
 _WORST = 8
+_MAX_CURVES = 7
 _SIDE = 768
 _MAX_MASK_PIXELS = 10**9  # per picture: each mask is decoded at the size of its image
 _SPLITS = {"train": "training", "val": "validation"}
@@ -74,7 +74,7 @@ def write_results(
         labels=weakest[:_MAX_CLASSES],
         history=training_charts(folder.history),
         precision=[
-            precision_chart(kind, [(names[label], by_label[label]) for label in most_common])
+            _precision_chart(kind, [(names[label], by_label[label]) for label in most_common])
             for kind, by_label in scores.items()
             if by_label
         ],
@@ -182,3 +182,13 @@ def _read_columns(path: Path) -> dict[str, dict[int, float]]:
                         if column and math.isfinite(value):
                             columns[column][step] = value
     return columns
+
+
+def _precision_chart(kind: str, named: Sequence[tuple[str, ClassScore]]) -> Chart:
+    """Chart the mean precision-recall curve, and the curves of the first few classes."""
+    curves = [(name, score.precision) for name, score in named]
+    if len(curves) > 1:
+        mean = np.mean([precision for _, precision in curves], axis=0)
+        curves = [(f"mean of {len(curves):,} classes", mean), *curves[:_MAX_CURVES]]
+    series = [Series(name, np.linspace(0, 1, len(y)), y) for name, y in curves]
+    return chart(f"{kind.capitalize()} precision at IoU 0.5", "recall", series)
