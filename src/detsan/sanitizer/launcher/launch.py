@@ -68,6 +68,40 @@ def _watch(
     page: RunPage | None,
 ) -> Report:
     annotations = AnnotationChecker(folder)
+    try:
+        scratch = rehearsal_files(command, folder, settings.sandbox) if rehearse else nullcontext()
+        with scratch as files, closing(follow_stderr()) as stderr:
+            settings = replace(settings, scratch=files.scratch if files else None)
+            folder.settings.write_text(settings.to_json())
+            environment = _watched_environment(folder, settings.scratch)
+            enter_sandbox = files.enter_sandbox if files else None
+            poll = _poller(folder, settings, annotations, on_change, page)
+            status = run_child(command, environment, stderr, poll, enter_sandbox)
+            report, entries = _collect(folder, settings, status)
+            if files:
+                report.summary["changed_files"] = files.watch.changed(page.path if page else None)
+        if files:
+            report.summary["not_seen"] += files.not_seen(stderr.tail()[0])
+        causes = explain_failure(status, stderr, report, read_journals(folder))
+        for finding in put_first(list(settings.policy.apply(causes)), report):
+            Terminal(sys.stderr).finding(finding)
+        _print_new(entries, folder)  # their processes died, or left it to us to print them
+        annotations.finish(wait=status not in STOPPED_BY_USER)
+        _report_annotations(annotations, report, settings, folder)
+    finally:
+        annotations.close()
+    report.summary |= {"exit_status": status, "rehearsal": rehearse}
+    return report
+
+
+def _poller(
+    folder: SharedFolder,
+    settings: Settings,
+    annotations: AnnotationChecker,
+    on_change: Callable[[Report], None],
+    page: RunPage | None,
+) -> Callable[[], None]:
+    """Return the function that keeps the report and the page up to date while the command runs."""
     last_state: object = None
 
     def so_far() -> Report:
@@ -91,29 +125,7 @@ def _watch(
             if page:
                 page.update(so_far)
 
-    try:
-        scratch = rehearsal_files(command, folder, settings.sandbox) if rehearse else nullcontext()
-        with scratch as files, closing(follow_stderr()) as stderr:
-            settings = replace(settings, scratch=files.scratch if files else None)
-            folder.settings.write_text(settings.to_json())
-            environment = _watched_environment(folder, settings.scratch)
-            enter_sandbox = files.enter_sandbox if files else None
-            status = run_child(command, environment, stderr, poll, enter_sandbox)
-            report, entries = _collect(folder, settings, status)
-            if files:
-                report.summary["changed_files"] = files.watch.changed(page.path if page else None)
-        if files:
-            report.summary["not_seen"] += files.not_seen(stderr.tail()[0])
-        causes = explain_failure(status, stderr, report, read_journals(folder))
-        for finding in put_first(list(settings.policy.apply(causes)), report):
-            Terminal(sys.stderr).finding(finding)
-        _print_new(entries, folder)  # their processes died, or left it to us to print them
-        annotations.finish(wait=status not in STOPPED_BY_USER)
-        _report_annotations(annotations, report, settings, folder)
-    finally:
-        annotations.close()
-    report.summary |= {"exit_status": status, "rehearsal": rehearse}
-    return report
+    return poll
 
 
 def _collect(
