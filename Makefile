@@ -42,7 +42,7 @@ gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/tests$(if $(PYTHONPATH),:$(PYT
 gpu:
 	$(GPU_PYTHON) -c "import fakecuda, torch; print(torch.__version__, torch.cuda.get_device_name())"
 	status=0; tests="$(GPU_TESTS)"; \
-	$(GPU_PYTHON) -c "import hotcoco, lightning, timm" || { \
+	$(GPU_PYTHON) -c "import lightning, timm" || { \
 		echo "Skipping the trainer's tests."; tests="$(filter-out tests/training/%,$(GPU_TESTS))"; }; \
 	$(GPU_PYTHON) -m pytest -m gpu -q -rfEs $$tests || status=1; \
 	$(GPU_PYTHON) benchmarks/overhead.py resnet50-amp --ready --seconds 90 || status=1; \

@@ -12,7 +12,7 @@ import detsan
 from detsan.crashlogs import read_lines
 from detsan.datasets import read_dataset
 from detsan.decoding import UTF8, decode, encoding_of
-from detsan.findings.config import load_config
+from detsan.findings.policy import load_config
 
 NAMES = {
     "gbk": ("汽车", "行人", "自行车"),
@@ -69,7 +69,7 @@ def test_config(tmp_path, encoding):
 
 
 def test_chardet_is_imported_only_to_read_text():
-    imports = "import sys, detsan.cli, detsan.crashlogs.exceptions, detsan.findings.config"
+    imports = "import sys, detsan.cli, detsan.crashlogs.exceptions, detsan.findings.policy"
     code = f"{imports}; assert 'chardet' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -12,7 +12,7 @@ from detsan.files import is_stream
 _HEAD_BYTES = 2**14
 
 
-class Output(NamedTuple):
+class OutputKind(NamedTuple):
     """A kind of file or folder that detsan writes."""
 
     name: str  # for messages: "the report"
@@ -20,7 +20,9 @@ class Output(NamedTuple):
     is_folder: bool = False
 
 
-def require_replaceable(path: str | Path, output: Output, inputs: Iterable[object] = ()) -> None:
+def require_replaceable(
+    path: str | Path, output: OutputKind, inputs: Iterable[object] = ()
+) -> None:
     """Raise DetsanError, unless writing `output` to `path` loses nothing. Links are followed.
 
     The path may be missing or empty, be a stream such as /dev/stdout, or hold an earlier `output`
@@ -59,11 +61,11 @@ def _is_report(path: Path) -> bool:
     return has_header(path) and b'"findings":' in path.read_bytes()
 
 
-REPORT = Output("the report", _is_report)
-PAGE = Output("the page", is_page_of("check|run"))
+REPORT = OutputKind("the report", _is_report)
+PAGE = OutputKind("the page", is_page_of("check|run"))
 
 
-def _objection(path: Path, output: Output, inputs: Iterable[object]) -> str | None:
+def _objection(path: Path, output: OutputKind, inputs: Iterable[object]) -> str | None:
     if is_stream(path) and not output.is_folder:
         return None
     real = Path(os.path.realpath(path))

@@ -19,7 +19,7 @@ from detsan.datasets.check import inspect
 from detsan.datasets.check.segmentations import Polygons
 from detsan.datasets.formats.masks.id_maps import Regions
 from detsan.datasets.segmentation import Rle, extents_of
-from detsan.detection.targets.objects import extents_from_projections
+from detsan.detection.targets.masks import extents_from_projections
 from detsan.errors import DetsanError
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)

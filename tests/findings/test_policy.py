@@ -2,7 +2,7 @@ import pytest
 
 from detsan import DetsanError, Finding
 from detsan.findings import Policy
-from detsan.findings.config import load_config
+from detsan.findings.policy import load_config
 
 
 def test_the_longer_selector_wins():

@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import detsan
 from detsan.sanitizer.recording.snapshot import RandomState, Snapshot
-from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.imports import own_imports
 from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.signals import suppress_own
 from detsan.sanitizer.session import Session

@@ -13,9 +13,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detsan
-from detsan.training.evaluation.records import box_record, numbered
 from detsan.training.models import Detections
 from detsan.training.tiling import Found, ImageDetector
+from detsan.training.validation import box_record, numbered
 
 SIDE = 900
 # In another order than their rows, also as text. It decides between equal scores.

@@ -11,11 +11,11 @@ from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import read_ignore_mask, select
-from detsan.training.evaluation.metrics import Evaluator, Validation
 from detsan.training.models import Detections
 from detsan.training.results.mistakes import Mistakes
 from detsan.training.settings import Augmentation
 from detsan.training.splits import new_split
+from detsan.training.validation import Evaluator, Validation
 
 CORNER = np.zeros((48, 64), np.uint8)
 CORNER[:12, 44:] = 255

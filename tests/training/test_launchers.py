@@ -12,7 +12,7 @@ from scripts import BIN, ENVIRONMENT, free_port, watch
 import detsan
 from detsan.training.loop import lightning_setup
 from detsan.training.loop.lightning_setup import RankEnvironment
-from detsan.training.system.cluster import Cluster
+from detsan.training.ranks import Cluster
 
 MASTER = "MASTER_ADDR=127.0.0.1 MASTER_PORT=1234"
 JOB = "SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_NNODES=2 SLURM_PROCID=0 SLURM_LOCALID=0"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detsan.training.data.ordering import BatchOrder, BatchSampler
+from detsan.training.data.batching import BatchOrder, BatchSampler
 
 ROWS = np.arange(100, 123)
 

@@ -15,12 +15,12 @@ from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.pages.charts import Series, chart
 from detsan.training.data.selection import select
-from detsan.training.evaluation.metrics import Validation
 from detsan.training.results import write_results
 from detsan.training.results.mistakes import Mistakes
 from detsan.training.results.page import draw_sample, training_charts
+from detsan.training.run_folder import RunFolder
 from detsan.training.splits import new_split
-from detsan.training.storage.run_folder import RunFolder
+from detsan.training.validation import Validation
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

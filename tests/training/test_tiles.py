@@ -13,14 +13,13 @@ from detsan.datasets import read_dataset
 from detsan.datasets.check import filter_for_training
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import select
-from detsan.training.evaluation.metrics import Validation
-from detsan.training.evaluation.records import box_record, encode_mask, encode_patch
 from detsan.training.models import Detections, Detector, MaskPatch
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
 from detsan.training.settings import ImageSize, UsualImage
 from detsan.training.splits import new_split
 from detsan.training.tiling import ImageDetector
+from detsan.training.validation import Validation, box_record, encode_mask, encode_patch
 
 
 class Outliner(Detector):

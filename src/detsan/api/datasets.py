@@ -20,14 +20,14 @@ from detsan.datasets.text import InvalidSyntaxError
 from detsan.detection.boxes import BOX_FORMATS, BoxFormat
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Policy, Report, counted
-from detsan.findings.config import load_config
+from detsan.findings.policy import load_config
 from detsan.findings.wording import require_choice
 from detsan.formats import WritableFormat
-from detsan.overwriting import PAGE, Output, require_replaceable
+from detsan.overwriting import PAGE, OutputKind, require_replaceable
 from detsan.progress import counting
 
 if TYPE_CHECKING:
-    from detsan.datasets.check.page.content import Content
+    from detsan.datasets.check.page import Content
     from detsan.datasets.fix import Repair
     from detsan.sanitizer.dataset_scan.scan import DatasetScan
 
@@ -117,7 +117,7 @@ def check(
     elif outcome.is_full_check:
         report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
     if html:
-        from detsan.datasets.check.page.rendering import write_page
+        from detsan.datasets.check.page import write_page
 
         write_page(Path(html), report, outcome.content(), coverage_line(report), outcome.root)
     return report
@@ -147,7 +147,7 @@ def _read_suppressions(file: str | Path | None, will_write: bool, dataset: Any) 
         return Suppressions()
     path = Path(file)
     if will_write and not (path.is_file() and path.stat().st_size):
-        require_replaceable(path, Output("the suppressions", lambda _: False), [dataset])
+        require_replaceable(path, OutputKind("the suppressions", lambda _: False), [dataset])
         return Suppressions(path)
     return Suppressions.read(path)  # which refuses any other file
 
@@ -182,7 +182,7 @@ def _check_files(
     }
 
     def content() -> "Content":
-        from detsan.datasets.check.page.from_files import content_of
+        from detsan.datasets.check.page import content_of
 
         return content_of(inspection, policy, conversion, with_pictures=images != "none")
 
@@ -197,7 +197,7 @@ def _check_files(
 
 def _unreadable_outcome(error: InvalidSyntaxError, policy: Policy) -> _Outcome:
     """Report that no annotation file could be parsed. Raise if the policy would let this pass."""
-    from detsan.datasets.check.page.content import Content
+    from detsan.datasets.check.page import Content
 
     findings = policy.apply([error.finding()])
     if not Report(findings).errors:

@@ -32,7 +32,7 @@ def export(
         )
     require_train_extra("exporting")
     from detsan.training.exporting import export_checkpoint
-    from detsan.training.storage.run_folder import find_checkpoint
+    from detsan.training.run_folder import find_checkpoint
 
     checkpoint, test_image = find_checkpoint(Path(run)), Path(image) if image else None
     return export_checkpoint(checkpoint, format, Path(out or checkpoint.parent), test_image)

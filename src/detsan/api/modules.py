@@ -10,12 +10,11 @@ import numpy as np  # noqa: E402
 from torch import nn  # noqa: E402
 
 from detsan.findings import Finding  # noqa: E402
-from detsan.training.data.batching import BatchDataModule  # noqa: E402
-from detsan.training.data.ordering import BatchOrder  # noqa: E402
-from detsan.training.evaluation.metrics import result_from_target  # noqa: E402
+from detsan.training.data.batching import BatchDataModule, BatchOrder  # noqa: E402
 from detsan.training.loop.module import StepModule  # noqa: E402
-from detsan.training.models.torchvision_adapter import TorchvisionDetector  # noqa: E402
+from detsan.training.models.detector import TorchvisionDetector  # noqa: E402
 from detsan.training.settings import Schedule  # noqa: E402
+from detsan.training.validation import result_from_target  # noqa: E402
 
 
 class DetectionModule(StepModule):

@@ -17,10 +17,10 @@ from detsan.findings.terminal import Terminal
 from detsan.training.options import choose_options, require_score
 from detsan.training.prediction.arrays import as_in_training
 from detsan.training.prediction.folder import CSV, LABEL_MAPS, YOLO, OutputFolder
-from detsan.training.storage.run_folder import find_checkpoint
+from detsan.training.run_folder import find_checkpoint
 
 if TYPE_CHECKING:
-    from detsan.training.prediction.objects import Prediction
+    from detsan.training.prediction.model import Prediction
 
 
 def predict(
@@ -119,8 +119,8 @@ class Predictor:
         return [self._predict(image) for image in images]
 
     def _predict(self, image: object) -> "Prediction":
-        from detsan.training.evaluation.records import with_score
-        from detsan.training.prediction.objects import Prediction
+        from detsan.training.prediction.model import Prediction
+        from detsan.training.validation import with_score
 
         conversion, name = self._model.conversion, "image"
         if isinstance(image, str | os.PathLike):

@@ -13,11 +13,10 @@ from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels, Format, MaskReading, read_dataset
 from detsan.errors import DetsanError, SanitizerError
 from detsan.findings import Report
-from detsan.findings.config import load_config
+from detsan.findings.policy import load_config
 from detsan.training.options import Options, Precision, choose_options, require_score
-from detsan.training.storage.run_folder import RunFolder, find_checkpoint
-from detsan.training.system.cluster import Cluster
-from detsan.training.system.local_ranks import start_ranks
+from detsan.training.ranks import Cluster, start_ranks
+from detsan.training.run_folder import RunFolder, find_checkpoint
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from detsan.crashlogs import Scan, diagnose, read_lines
 from detsan.errors import DetsanError
 from detsan.files import is_stream
 from detsan.findings import Report
-from detsan.findings.config import load_config
+from detsan.findings.policy import load_config
 from detsan.overwriting import PAGE, REPORT, require_replaceable
 from detsan.sanitizer.launcher.launch import launch
-from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.imports import own_imports
 from detsan.sanitizer.runtime.settings import CheckMode, OnError, Settings
 
 if TYPE_CHECKING:

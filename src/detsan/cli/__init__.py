@@ -59,7 +59,7 @@ def main() -> None:
 def _report_failure(error: Exception) -> int:
     """Print the cause, and return the exit status: 2 for misuse or our own bug, else 1."""
     from detsan.crashlogs.exceptions import finding_for_machine, is_secondary, kinds_of
-    from detsan.training.system.local_ranks import tell_parent
+    from detsan.training.ranks import tell_parent
 
     terminal = Terminal(sys.stderr)
     if isinstance(error, SanitizerError):  # a rank has printed its finding

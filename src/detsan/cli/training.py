@@ -121,8 +121,8 @@ def train(
     """Train a detector under the sanitizer."""
     flags: dict[str, Any] = locals() | {"strict": strict or None}
     from detsan.api import training as api
-    from detsan.training.storage.run_folder import RunFolder
-    from detsan.training.system.cluster import is_first_rank
+    from detsan.training.ranks import is_first_rank
+    from detsan.training.run_folder import RunFolder
 
     del flags["report_file"]
     folder = RunFolder(out)
@@ -181,8 +181,8 @@ def evaluate(
 ) -> None:
     """Compute a trained detector's AP, precision and recall on a dataset, per class."""
     from detsan.api import training as api
-    from detsan.training.storage.run_folder import RunFolder
-    from detsan.training.system.cluster import is_first_rank
+    from detsan.training.ranks import is_first_rank
+    from detsan.training.run_folder import RunFolder
 
     inputs = [run, dataset, RunFolder(run if run.is_dir() else run.parent).findings]
     with reporting(report_file if is_first_rank() else None, inputs) as report:

@@ -16,7 +16,7 @@ from pycocotools import mask as coco_mask
 from detsan.datasets.groups import positions_within, sums_within
 from detsan.datasets.limits import MAX_MASK_RUNS, MAX_OUTLINE_PIXELS, MAX_PIXELS
 from detsan.datasets.table import Dataset
-from detsan.detection.targets.objects import Flags, Floats, Integers
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.errors import DetsanError
 
 Polygon = list[float]  # x, y, x, y, ...

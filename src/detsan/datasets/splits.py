@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from detsan.datasets.table import Dataset
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 from detsan.errors import DetsanError
 from detsan.findings import counted
 

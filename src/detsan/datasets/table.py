@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import BoxConvention
 from detsan.detection.targets import Objects
-from detsan.detection.targets.objects import BoxConvention, Flags, Floats, Integers
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
 

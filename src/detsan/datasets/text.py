@@ -126,7 +126,7 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
-def normalise_class_name(name: str) -> str:
+def normalize_class_name(name: str) -> str:
     """Normalize a class name: ignore case, invisible characters, a final period, and spaces."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\0-\x1f\u200b\ufeff]+|(?<=\w)-(?=\w)|(?<=\w)[.,;]\s*$", "", folded)
@@ -137,8 +137,8 @@ def match_class_names(names: Sequence[str], known: Sequence[str]) -> list[int | 
     if list(names) == list(known):  # even if a name is repeated
         return list(range(len(names)))
     exact = {name: index for index, name in enumerate(known)}
-    loose = {normalise_class_name(name): index for name, index in exact.items()}
-    return [exact.get(name, loose.get(normalise_class_name(name))) for name in names]
+    loose = {normalize_class_name(name): index for name, index in exact.items()}
+    return [exact.get(name, loose.get(normalize_class_name(name))) for name in names]
 
 
 def quoted(text: str, limit: int = 60) -> str:

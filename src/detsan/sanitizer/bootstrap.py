@@ -16,11 +16,9 @@ from typing import Any
 from detsan.findings import Finding
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.evaluators import COCO_MODULES
-from detsan.sanitizer.runtime.exits import uncaught_exception
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import own_imports, when_imported
 from detsan.sanitizer.runtime.journal import Entry, Journal
 from detsan.sanitizer.runtime.opened_files import note_opened_files
-from detsan.sanitizer.runtime.own_imports import own_imports
 from detsan.sanitizer.runtime.patches import Patches
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.shared_folder import (
@@ -29,7 +27,7 @@ from detsan.sanitizer.runtime.shared_folder import (
     HOST_VARIABLE,
     SharedFolder,
 )
-from detsan.sanitizer.runtime.signals import is_from_signal_handler
+from detsan.sanitizer.runtime.signals import is_from_signal_handler, uncaught_exception
 from detsan.sanitizer.runtime.versions import watch_imports
 
 

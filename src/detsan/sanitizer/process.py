@@ -13,11 +13,11 @@ from detsan.errors import DetsanError, SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.rehearsal.loops import is_caused_by_cut, note_failed_cut
-from detsan.sanitizer.runtime.exits import PendingExit, uncaught_exception
 from detsan.sanitizer.runtime.journal import Entry, Journal
 from detsan.sanitizer.runtime.ownership import owner_of
 from detsan.sanitizer.runtime.patches import Function, Patches
 from detsan.sanitizer.runtime.settings import Settings
+from detsan.sanitizer.runtime.signals import PendingExit, uncaught_exception
 from detsan.sanitizer.session import Session
 
 _OUR_FAILURE = 2  # the exit status when the fault is not the script's

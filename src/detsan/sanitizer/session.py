@@ -69,7 +69,7 @@ class Session:
         internals.watch_graph_trees(engine.patches)
         engine.add([*CHECKS, *plugins.load_plugins("checks")])
         if engine.settings.previews:
-            from detsan.sanitizer.checks.previews.check import PreviewCheck
+            from detsan.sanitizer.previews.batches import PreviewCheck
 
             engine.add([PreviewCheck])
         unseen = "operators' arguments, once this old torch had begun to compile"

@@ -18,8 +18,8 @@ from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 from detsan.errors import DetsanError
 from detsan.files import replacing, write_atomically
 from detsan.training.models import Detector, DetectorConfig
+from detsan.training.run_folder import find_checkpoint
 from detsan.training.settings import RunSettings
-from detsan.training.storage.run_folder import find_checkpoint
 
 FORMAT = 1
 HEADER_KEY = "detsan"

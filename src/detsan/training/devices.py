@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from detsan.sanitizer import internals
 from detsan.training.options import Precision
-from detsan.training.system.cluster import usable_cores
-from detsan.training.system.signals import ignore_stop_signals
+from detsan.training.ranks import ignore_stop_signals, usable_cores
 
 _MAX_WORKERS = 8
 _MAX_SPAWNED_WORKERS = 4  # each imports torch, and shares no memory with the others

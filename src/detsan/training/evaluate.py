@@ -15,14 +15,13 @@ from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.training.checkpoints import read_checkpoint
 from detsan.training.data.selection import Selection, match_ignore_masks
-from detsan.training.evaluation.metrics import Validation, dataset_labels
-from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.loop.runner import LoopRunner
 from detsan.training.models import find_model
 from detsan.training.options import Options
+from detsan.training.ranks import Cluster
 from detsan.training.splits import EarlierRun, evaluated_images
-from detsan.training.system.cluster import Cluster
 from detsan.training.tiling import ImageDetector
+from detsan.training.validation import Thresholds, Validation, dataset_labels
 
 
 def evaluate_checkpoint(

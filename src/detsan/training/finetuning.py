@@ -16,8 +16,8 @@ from detsan.training.models import Detector, DetectorConfig
 from detsan.training.models.darknet.cfg import parse, render
 from detsan.training.models.darknet.network import DarknetNetwork
 from detsan.training.models.yolo.detector import YOLO, DarknetConfig, YOLOConfig
+from detsan.training.run_folder import find_checkpoint
 from detsan.training.splits import EarlierRun
-from detsan.training.storage.run_folder import find_checkpoint
 
 _MASK_BRANCH = "network.roi_heads.mask_"
 _STEP_COUNTER = "num_batches_tracked"  # a frozen BatchNorm has none

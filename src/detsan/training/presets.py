@@ -35,7 +35,7 @@ from detsan.training.models.yolo.detector import DarknetConfig, TimmConfig, YOLO
 from detsan.training.models.yolo.head import Scale
 from detsan.training.models.yolo.loss import LossConfig
 from detsan.training.options import Options, Precision
-from detsan.training.settings import Augmentation, Category, ImageSize, RunSettings, Schedule
+from detsan.training.settings import Augmentation, ImageSize, RunCategory, RunSettings, Schedule
 from detsan.training.splits import EarlierRun
 
 _SMALL_BACKBONE = "resnet18.a1_in1k"
@@ -288,7 +288,7 @@ def resolve(choices: Choices, selection: Selection) -> RunSettings:
         choices.preset,
         str(dataset.root.resolve()),
         choices.seed,
-        tuple(map(Category, dataset.category_ids, dataset.class_names)),
+        tuple(map(RunCategory, dataset.category_ids, dataset.class_names)),
         size,
         recipe.augmentation,
         schedule,

@@ -86,7 +86,7 @@ class Schedule(Struct, frozen=True):
         return warmup * (1 + math.cos(math.pi * progress)) / 2
 
 
-class Category(Struct, frozen=True):
+class RunCategory(Struct, frozen=True):
     """A class as named in the user's files. Its label is its index in `RunSettings.categories`."""
 
     id: int
@@ -98,7 +98,7 @@ class RunSettings(Struct, frozen=True):
     preset: str
     dataset: str
     seed: int
-    categories: tuple[Category, ...]
+    categories: tuple[RunCategory, ...]
     image_size: ImageSize
     augmentation: Augmentation
     schedule: Schedule

@@ -19,12 +19,12 @@ import numpy as np
 from detsan.datasets import Dataset, Split, split_for_training
 from detsan.datasets.check import TrainableSubset
 from detsan.datasets.check.cache import FileCache
-from detsan.datasets.images.threads import in_threads
+from detsan.datasets.images.files import in_threads
 from detsan.detection.arrays import Flags, Integers
 from detsan.errors import DetsanError
 from detsan.findings import Report, counted
+from detsan.training.run_folder import RunFolder
 from detsan.training.settings import RunSettings
-from detsan.training.storage.run_folder import RunFolder
 
 _FORMAT = 1
 _BLOCK_BYTES = 2**20
@@ -169,7 +169,7 @@ class EarlierRun:
         """Draw the split as the run did, and check it against the sizes that the run reported."""
 
         def draw(usable: Flags) -> Split:
-            groups = subset.twin_groups if self.settings.groups_twins else None
+            groups = subset.duplicate_groups if self.settings.groups_twins else None
             return split_for_training(dataset, usable, self.settings.seed, groups)
 
         split = draw(subset.usable_images)
@@ -252,7 +252,7 @@ def new_split(
     dataset: Dataset, subset: TrainableSubset, seed: int = 0, earlier: EarlierRun | None = None
 ) -> Split:
     """Split a new run's dataset. What its starting weights were trained on is not held out."""
-    split = split_for_training(dataset, subset.usable_images, seed, subset.twin_groups)
+    split = split_for_training(dataset, subset.usable_images, seed, subset.duplicate_groups)
     if earlier is None:
         return split
     try:
@@ -321,7 +321,7 @@ def _hold_out_unseen(
     held = kept
     with suppress(DetsanError):  # too few to split
         held = np.union1d(
-            kept, split_for_training(dataset, is_new, seed, subset.twin_groups).validation
+            kept, split_for_training(dataset, is_new, seed, subset.duplicate_groups).validation
         )
     if not np.isin(dataset.objects.image[subset.usable_objects], held).any():
         return None
@@ -356,7 +356,7 @@ def _usable(subset: TrainableSubset, rows: Integers) -> Integers:
 
 
 def _with_copies(subset: TrainableSubset, rows: Integers) -> Integers:
-    return np.flatnonzero(np.isin(subset.twin_groups, subset.twin_groups[rows]))
+    return np.flatnonzero(np.isin(subset.duplicate_groups, subset.duplicate_groups[rows]))
 
 
 def _about(dataset: Dataset, rows: Integers, noun: str, state: str) -> str:

@@ -30,10 +30,10 @@ from detsan.training.models import Detector
 from detsan.training.models.darknet.cfg import DarknetFileError
 from detsan.training.options import Options
 from detsan.training.presets import Choices, resolve
+from detsan.training.ranks import Cluster
+from detsan.training.run_folder import RunFolder
 from detsan.training.settings import RunSettings, Tiling
 from detsan.training.splits import EarlierRun, encode_split, new_split, resumed_split
-from detsan.training.storage.run_folder import RunFolder
-from detsan.training.system.cluster import Cluster
 
 
 class GuardedTraining:

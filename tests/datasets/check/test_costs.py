@@ -94,7 +94,7 @@ def test_an_older_run_finds_its_duplicates_as_it_did(tmp_path, calls):
     for stem, number, quality in (("a", 1, 90), ("b", 30, 90), ("c", 1, 60)):
         add(tmp_path, f"train/{stem}", frame(number), quality)
     inspection = inspect(read_dataset(tmp_path), conversion=PixelConversion(version=1))
-    assert inspection.twin_groups.tolist() == [0, 1, 0]
+    assert inspection.duplicate_groups.tolist() == [0, 1, 0]
     assert calls.count("thumbnail") == 3
 
 

@@ -50,7 +50,14 @@ def test_a_resized_copy_is_reported_and_augmented_ones_are_not(tmp_path):
     assert (
         finding.message == "images/train/a_small.jpg shows the same picture as images/train/a.jpg"
     )
-    assert filter_for_training(read_dataset(tmp_path)).twin_groups.tolist() == [0, 0, 2, 2, 4, 4]
+    assert filter_for_training(read_dataset(tmp_path)).duplicate_groups.tolist() == [
+        0,
+        0,
+        2,
+        2,
+        4,
+        4,
+    ]
 
 
 def test_a_roboflow_sibling_in_val_is_a_leak(tmp_path):
@@ -71,7 +78,7 @@ def test_twins_are_held_out_together(tmp_path):
         add(tmp_path, f"train/{n}_jpg.rf.{HASHES[1]}", scene(n).rotate(180))
         add(tmp_path, f"train/{n}_twin", scene(n).rotate(180))
     dataset = read_dataset(tmp_path)
-    groups = filter_for_training(dataset).twin_groups
+    groups = filter_for_training(dataset).duplicate_groups
     for seed in range(5):
         split = split_for_training(dataset, None, seed, groups)
         assert (len(split.train), len(split.validation)) == (24, 6)
@@ -84,6 +91,6 @@ def test_copies_of_a_single_picture_can_still_be_trained_on(tmp_path):
     for stem in "abc":
         add(tmp_path, f"train/{stem}", scene(0))
     dataset = read_dataset(tmp_path)
-    split = split_for_training(dataset, groups=filter_for_training(dataset).twin_groups)
+    split = split_for_training(dataset, groups=filter_for_training(dataset).duplicate_groups)
     assert len(split.validation) == 1
     assert "all show one picture" in split.note

@@ -22,7 +22,7 @@ from detections_kit import scenes
 from pycocotools import mask as rle
 
 import detsan
-from detsan.detection.targets.objects import from_xyxy
+from detsan.detection.boxes import from_xyxy
 
 NAMES = ["cat", "dog"]
 COCO_IDS = [3, 7]

@@ -8,9 +8,9 @@ import numpy as np
 
 from detsan.datasets import Dataset
 from detsan.datasets.check.faults import Fault
-from detsan.datasets.text import normalise_class_name
+from detsan.datasets.text import normalize_class_name
+from detsan.detection.arrays import Flags, Integers
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Flags, Integers
 from detsan.findings import Finding, Location, Severity, counted
 
 _MIN_LENGTH = 3  # shorter names must match exactly: K and k may be different chess pieces
@@ -51,7 +51,7 @@ def find_variants(dataset: Dataset) -> list[Variant]:
     used = [label for label in np.argsort(-counts, kind="stable").tolist() if counts[label]]
     variants, first_of = [], dict[str, int]()
     for label in used:
-        plain = normalise_class_name(names[label])
+        plain = normalize_class_name(names[label])
         key = plain if len(plain) >= _MIN_LENGTH else names[label].strip()
         # Keep numbers separate: 1_11 and 11_1 are different classes.
         intended = first_of.setdefault(" ".join([key, *re.findall(r"\d+", names[label])]), label)

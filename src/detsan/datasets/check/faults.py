@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from detsan.datasets import Dataset
+from detsan.detection.arrays import Flags, Integers
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Flags, Integers
 from detsan.findings import RULES, Finding, Sample, Severity
 
 Table = Literal["images", "objects"]

@@ -13,8 +13,9 @@ from detsan.datasets.formats.yolo.ultralytics import MIN_IMAGE_SIDE, why_skipped
 from detsan.datasets.images.arrays import annotated_size
 from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.pixels import Header
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import to_xyxy
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Flags, Floats, Integers, to_xyxy
 from detsan.errors import DetsanError
 
 

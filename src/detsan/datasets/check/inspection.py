@@ -14,7 +14,8 @@ from detsan.datasets.check.images import annotated_sizes, check_images, skipped_
 from detsan.datasets.check.objects import check_annotations, clip_boxes
 from detsan.datasets.check.probes import ImageDepth, Progress, probe_images
 from detsan.datasets.pixels import DEFAULT_CONVERSION
-from detsan.detection.targets.objects import Flags, Floats, Integers, Objects
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.targets.objects import Objects
 from detsan.findings import Finding
 
 
@@ -27,7 +28,7 @@ class Inspection:
     others: tuple[Finding, ...]  # about unreadable records, or about a whole file or class
     image_size_hw: Floats  # (M, 2) of the image that was annotated; NaN if unknown
     loaded_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where the file was not read
-    twin_groups: Integers  # (M,) equal for the images of a split that show one picture
+    duplicate_groups: Integers  # (M,) equal for the images of a split that show one picture
 
     def findings(self) -> tuple[Finding, ...]:
         """Return the findings, errors first, with the repeats of one cause merged."""
@@ -78,7 +79,7 @@ class TrainableSubset:
     usable_objects: Flags  # (N,) also False in an unusable image; crowds are usable as crowds
     image_size_hw: Integers  # (M, 2) as `load_image` gives it; 0 where it cannot be read
     boxes_xyxy: Floats  # (N, 4) in those pixels, clipped to the image; usable ones have an area
-    twin_groups: Integers  # (M,) equal for the images of a split that show one picture
+    duplicate_groups: Integers  # (M,) equal for the images of a split that show one picture
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -107,5 +108,5 @@ def filter_for_training(
         usable_objects=valid & usable[image_of],
         image_size_hw=inspection.loaded_size_hw,
         boxes_xyxy=clipped,
-        twin_groups=inspection.twin_groups,
+        duplicate_groups=inspection.duplicate_groups,
     )

@@ -11,9 +11,9 @@ from detsan.datasets.check.faults import Fault, Purpose, kept_rows
 from detsan.datasets.check.segmentations import MaskScan, mixed_kinds
 from detsan.datasets.segmentation import parse
 from detsan.datasets.table import NO_ID
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Classes, Defect, MaskSummaries, Objects, check_objects
-from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import counted
 from detsan.findings.wording import numbers
 

@@ -18,7 +18,7 @@ from detsan.datasets.images.arrays import Values
 from detsan.datasets.images.failures import machine_failures
 from detsan.datasets.images.files import UnreadableImageError, in_threads
 from detsan.datasets.pixels import Header, PixelConversion
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 
 ImageDepth = Literal["decode", "headers", "none"]
 Progress = Callable[[int, int], None]  # images done, and the total

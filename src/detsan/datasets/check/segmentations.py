@@ -23,9 +23,9 @@ from detsan.datasets.segmentation import (
     parse_many,
     require_short_outline,
 )
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import counted
 
 _BYTES_AT_ONCE = 1 << 19  # of JSON; smaller batches spend their time in calls to NumPy

@@ -27,9 +27,9 @@ from detsan.datasets.formats.yolo.images import exact_replacement
 from detsan.datasets.formats.yolo.rows import DIGITS
 from detsan.datasets.images.failures import may_be_valid
 from detsan.datasets.segmentation import extent_of, parse
-from detsan.detection.boxes import BOX_FORMATS, box_sizes, from_xyxy
-from detsan.detection.targets import BoxFormat, MaskSummaries, Objects, check_objects
-from detsan.detection.targets.objects import Flags, Floats, Integers, to_xyxy
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import BOX_FORMATS, BoxFormat, box_sizes, from_xyxy, to_xyxy
+from detsan.detection.targets import MaskSummaries, Objects, check_objects
 from detsan.findings import Location
 
 # Until these are fixed, the edges of the annotated image are unknown.

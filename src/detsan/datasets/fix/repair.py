@@ -34,7 +34,7 @@ from detsan.datasets.images.failures import MachineError
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, Policy
 from detsan.formats import WritableFormat
-from detsan.overwriting import Output, require_replaceable
+from detsan.overwriting import OutputKind, require_replaceable
 
 EDITORS: dict[Format, type[Editor]] = {
     "coco": CocoEditor,
@@ -42,7 +42,7 @@ EDITORS: dict[Format, type[Editor]] = {
     "voc": VocEditor,
     "masks": MaskEditor,
 }
-_COPY = Output("the copy", lambda _: False, is_folder=True)  # never replaced: users edit it
+_COPY = OutputKind("the copy", lambda _: False, is_folder=True)  # never replaced: users edit it
 _SCHEMA = 1  # of the list of changes
 _MAX_ROUNDS = 12  # an object gets one fix per round; none has needed even half this many
 

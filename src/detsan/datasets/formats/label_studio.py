@@ -28,7 +28,7 @@ from detsan.datasets.formats.reading.spreadsheets import column_key
 from detsan.datasets.pixels import UnreadableImageError, read_pixels
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
-from detsan.detection.targets.objects import Integers
+from detsan.detection.arrays import Integers
 from detsan.findings import Finding
 
 _Results = list[tuple[int, Any]]  # each with its position in the annotation

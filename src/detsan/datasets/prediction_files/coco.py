@@ -11,8 +11,7 @@ import numpy as np
 from detsan.datasets import text
 from detsan.datasets.folders import as_posix, stem_of
 from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
-from detsan.datasets.run_lengths import Rle, extents_of
-from detsan.datasets.segmentation import Polygon, extent_of
+from detsan.datasets.segmentation import Polygon, Rle, extent_of, extents_of
 from detsan.detection.arrays import Floats
 from detsan.detection.boxes import BoxConvention, from_xyxy
 from detsan.detection.scoring.evaluation import MAX_ID

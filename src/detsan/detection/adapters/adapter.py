@@ -60,10 +60,6 @@ class DetectionBatch:
     votes: Counter[str] = field(default_factory=Counter)
     is_rotated: bool = False  # the boxes had angles, which `unpack` has dropped
 
-    @property  # TEMPORARY habit
-    def habit(self) -> BoxConvention | None:
-        return self.default_convention
-
     def declare(
         self,
         box_format: BoxFormat,

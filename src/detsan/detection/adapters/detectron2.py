@@ -54,9 +54,3 @@ def _target(instances: Any) -> dict[str, Any]:
 
 def _tensor(instances: Any, name: str) -> Any:
     return getattr(getattr(instances, name, None), "tensor", None)
-
-
-# TEMPORARY: old import paths
-# isort: off
-
-__all__ = ["is_record"]

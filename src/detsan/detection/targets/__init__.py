@@ -13,11 +13,3 @@ from detsan.detection.targets.objects import (
 )
 
 __all__ = ["Classes", "Defect", "MaskSummaries", "Objects", "check_objects"]
-
-
-# TEMPORARY: old import paths
-# isort: off
-from detsan.detection.boxes import BoxConvention
-from detsan.detection.boxes import BoxFormat
-
-__all__ += ["BoxConvention", "BoxFormat"]

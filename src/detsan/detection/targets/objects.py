@@ -102,21 +102,3 @@ class Defect:
             "help": self.help,
         }
         return Finding(self.rule, self.describe(row), **(defaults | fields))
-
-
-# TEMPORARY: old import paths
-# isort: off
-from detsan.detection.boxes import BoxFormat  # noqa: E402
-from detsan.detection.targets.masks import extents_from_projections  # noqa: E402
-from detsan.detection.boxes import from_xyxy  # noqa: E402
-
-__all__ = [
-    "BoxConvention",
-    "BoxFormat",
-    "Flags",
-    "Floats",
-    "Integers",
-    "extents_from_projections",
-    "from_xyxy",
-    "to_xyxy",
-]

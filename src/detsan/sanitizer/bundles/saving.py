@@ -25,8 +25,8 @@ from detsan.detection.adapters import DetectionBatch, parse_batch
 from detsan.detection.arrays import to_numpy
 from detsan.detection.images import channels_first, find_images
 from detsan.detection.targets import check_objects
+from detsan.detection.targets.batch import target_to_numpy
 from detsan.detection.targets.conventions import ConventionInference
-from detsan.detection.targets.layout import target_to_numpy
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
 from detsan.pages.picture import Picture

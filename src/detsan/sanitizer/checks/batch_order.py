@@ -88,7 +88,7 @@ class BatchOrderCheck(Check):
 
         fetch.afterwards.append(note_order)
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         loader_pass, keys = served.loader_pass, served.record.keys
         if not loader_pass.keeps_order and (order := self._orders.take(loader_pass.dataset, keys)):
             served.record.keys = [keys[place] for place in order]

@@ -123,7 +123,7 @@ class DroppedSamplesCheck(Check):
             self._fetches[id(fetch.dataset)] = count + 1
             fetch.afterwards.append(partial(self._post_reason, fetch.dataset))
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         loader_pass, self._usage = served.loader_pass, None
         tally = self._tallies.get(id(loader_pass.dataset)) or self._new_tally(loader_pass)
         if tally is None or tally.batches > _BATCHES:

@@ -13,10 +13,10 @@ from detsan.crashlogs.exceptions import finding_for_exception, with_likely_cause
 from detsan.crashlogs.signatures.images import CHANNELS
 from detsan.findings import Finding, Sample
 from detsan.sanitizer.attribution.batches import ServedBatch
+from detsan.sanitizer.attribution.datasets import all_fail_with, odd_images
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.attribution.reloading import all_fail_with, odd_images
-from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.attribution.values import owners_of_index
+from detsan.sanitizer.attribution.owners import owners_of_index
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Failure, LoadFailure

@@ -32,7 +32,7 @@ class LoaderSpeedCheck(Check):
     def before_batch(self, loader_pass: LoaderPass) -> None:
         self._asked_at = perf_counter()
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         batch, loader_pass = served.record, served.loader_pass
         if not loader_pass.is_training or self._is_over:
             return

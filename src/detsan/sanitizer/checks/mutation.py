@@ -14,11 +14,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from detsan.detection.targets.objects import Floats
+from detsan.detection.arrays import Floats
 from detsan.findings import Finding, Location
 from detsan.findings.wording import numbers
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.attribution.naming import layers_of
-from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Fetch, Served
 from detsan.sanitizer.engine.pending import PendingFinding
@@ -171,7 +171,7 @@ class MutationCheck(Check):
         ).items():
             fetch.afterwards.append(partial(self._compare, dataset, key, stored))
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         if served.loader_pass.prefetched and (finding := self._mailbox.take()):
             self._submit(finding)
 

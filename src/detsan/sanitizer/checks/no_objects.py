@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from detsan.detection.targets.inference import is_placeholder
+from detsan.detection.boxes import is_placeholder
 from detsan.findings import Finding, counted
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
@@ -50,7 +50,7 @@ class NoObjectsCheck(Check):
         if self.engine.settings.scratch:  # a rehearsal has no whole epoch
             self._end()
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         is_needed = served.loader_pass.is_training or self.engine.state.is_sampled
         if is_needed and served.batch and len(served.images):
             read_boxes(self, served.batch, self._served.append)

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from detsan.detection.arrays import Floats
 from detsan.detection.targets.images import check_standardized
-from detsan.detection.targets.objects import Floats
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward

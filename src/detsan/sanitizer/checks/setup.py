@@ -15,7 +15,7 @@ from detsan.sanitizer.engine.check import Check, sampled
 from detsan.sanitizer.engine.events import Backward, Forward, Served
 from detsan.sanitizer.recording import stacks, user_names
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.sanitizer.runtime.own_imports import own_imports
+from detsan.sanitizer.runtime.imports import own_imports
 
 _SHARED_MEMORY = "/dev/shm"
 _MB = 2**20
@@ -45,7 +45,7 @@ class SetupCheck(Check):
                 self._check_frozen_norms(module, call.stack)
 
     @sampled
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         if served.record.number == 0 and (in_flight := served.loader_pass.prefetched):
             tensors = list(tensors_in(served.data))
             for finding in (*_shared_memory(tensors, in_flight), *_descriptors(tensors, in_flight)):

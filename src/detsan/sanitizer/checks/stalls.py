@@ -29,8 +29,8 @@ from detsan.files import write_atomically
 from detsan.findings import Finding, Location, Sample
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer import internals
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.attribution.naming import SampleNames, fetch_among
-from detsan.sanitizer.attribution.result import Attribution
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks, user_names

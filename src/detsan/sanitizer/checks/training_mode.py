@@ -59,7 +59,7 @@ class ModeCheck(Check):
         self._is_done, self._loose_calls = False, 0
 
     @sampled
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         if not served.loader_pass.is_training:
             self.resume_hooks(self.on_forward)
 

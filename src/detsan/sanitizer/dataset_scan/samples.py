@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from detsan.crashlogs.exceptions import finding_for_exception
-from detsan.datasets.check.page.content import sides_of
+from detsan.datasets.check.page import sides_of
 from detsan.detection.adapters import DetectionBatch, parse_sample
 from detsan.detection.adapters.adapter import without_angles
 from detsan.detection.adapters.classes import stated_class_count

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from detsan.datasets.check.page.content import MAX_CARDS, Content, take_turns
+from detsan.datasets.check.page import MAX_CARDS, Content, take_turns
 from detsan.detection.boxes import BoxFormat
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location, Sample

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from detsan.findings import Finding
-    from detsan.sanitizer.attribution.batches import ServedBatch
     from detsan.sanitizer.engine.engine import Engine
     from detsan.sanitizer.engine.events import (
         Backward,
@@ -115,10 +114,7 @@ class Check:
     def before_batch(self, loader_pass: LoaderPass) -> None:
         """The script asks a loader for a batch, and so has finished with the previous one."""
 
-    def on_batch(self, batch: ServedBatch, data: Any) -> None:
-        """A loader has served `data`."""
-
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         """A loader has served a batch."""
 
     def on_pass_end(self, loader_pass: LoaderPass) -> None:
@@ -161,13 +157,10 @@ class Check:
         """Return the finding to report in place of another check's, if its cause can be shown."""
         return None
 
-    def on_fork(self) -> None:
-        """This is now a forked child. The engine has already dropped the step's state."""
-
 
 HOOKS = tuple(name for name in vars(Check) if name.startswith(("on_", "before_", "after_", "fin")))
 STEP_HOOKS = (
-    *("on_fetch", "before_batch", "on_batch", "on_served", "on_pass_end"),
+    *("on_fetch", "before_batch", "on_batch", "on_pass_end"),
     *("on_forward", "on_inner_forward", "on_output", "before_backward", "after_backward"),
     *("before_step", "after_step", "before_read"),
 )

@@ -61,10 +61,6 @@ class Engine:
         """Whether `detsan train` is running, which checks each sample as it loads it."""
         return self.hooks.is_under_trainer
 
-    @property
-    def checks_targets(self) -> bool:
-        return not self.hooks.is_under_trainer
-
     # Checks and their hooks
 
     def add(self, kinds: Iterable[type[Check]]) -> None:
@@ -331,7 +327,6 @@ class Engine:
                 check.resume_hooks()
                 with self.shield():
                     check.init_state()
-        self.emit("on_fork")
 
     def close(self) -> None:
         self.is_closed = True

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from detsan.crashlogs.exceptions import kinds_of
-from detsan.detection.adapters.detectron2 import is_record
+from detsan.detection.images import is_record
 from detsan.errors import SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
@@ -157,8 +157,7 @@ class LoaderEvents:
             engine.states.thread.first_batch = batch
         state.timeline.batch_served(loader_pass, len(keys))
         state.begin_step()
-        engine.emit("on_batch", batch, data)
-        engine.emit("on_served", Served(batch, data))
+        engine.emit("on_batch", Served(batch, data))
         engine.write_progress()
 
     def _failed(self, error: Exception, iterator: object, loader_pass: LoaderPass) -> None:

@@ -20,7 +20,7 @@ from detsan.sanitizer.recording.checkpoints import (
     summarize,
 )
 from detsan.sanitizer.recording.weights import Weight, is_plain, weights_of
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.patches import Function
 
 _MAX_LOADS = 8  # of each module: a mean teacher is loaded at every step

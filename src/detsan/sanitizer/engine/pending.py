@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from detsan.findings import Finding
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.timeline import StepInfo
 

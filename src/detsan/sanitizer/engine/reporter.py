@@ -12,15 +12,14 @@ from detsan.errors import SanitizerError
 from detsan.findings import Finding, Policy, Report
 from detsan.findings.finding import MAX_SAMPLES, merge_repeat
 from detsan.findings.terminal import Terminal
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo, Timeline
+from detsan.sanitizer.runtime.imports import own_imports
 from detsan.sanitizer.runtime.journal import HELD, Entry, Journal, wait_for_cause
-from detsan.sanitizer.runtime.own_imports import own_imports
-from detsan.sanitizer.runtime.ownership import choose_location
+from detsan.sanitizer.runtime.ownership import choose_location, is_suppressed
 from detsan.sanitizer.runtime.settings import OnError
-from detsan.sanitizer.runtime.suppression import is_suppressed
 
 _MAX_ATTRIBUTIONS = 2 * MAX_SAMPLES  # per finding: each may run the model again
 

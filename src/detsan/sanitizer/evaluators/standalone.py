@@ -10,9 +10,8 @@ from types import ModuleType
 from detsan.findings import Finding
 from detsan.sanitizer.evaluators.coco import CocoWatcher
 from detsan.sanitizer.evaluators.monitor import EvaluationMonitor
-from detsan.sanitizer.runtime.ownership import choose_location
+from detsan.sanitizer.runtime.ownership import choose_location, is_suppressed
 from detsan.sanitizer.runtime.patches import Patches
-from detsan.sanitizer.runtime.suppression import is_suppressed
 
 
 class StandaloneRun(EvaluationMonitor):

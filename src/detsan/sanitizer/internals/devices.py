@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.patches import Function, Patches
 
 _StreamKey = tuple[int, int, int]  # a `Stream` object takes much longer to get

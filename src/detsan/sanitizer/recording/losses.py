@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from detsan.detection.adapters.parts import plain
+from detsan.detection.arrays import plain
 from detsan.sanitizer.recording.user_names import suggests_loss
 
 Key = str | int | None  # in the model's dict or tuple; None for a loss that it returns alone

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from detsan.sanitizer.rehearsal.layers import Layers, exists, real_os
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.patches import Function, Patches
 
 Access = Literal["read", "write", "update"]

@@ -1,6 +1,8 @@
-"""Who owns a source file: the user, a library, Python and torch, or detsan."""
+"""Who owns a source file, and the comments with which the user's files suppress findings."""
 
+import linecache
 import os
+import re
 import sysconfig
 from collections.abc import Sequence
 from functools import cache
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from detsan.findings import Location
+from detsan.findings.policy import matches
 
 Owner = Literal["user", "library", "runtime", "sanitizer"]
 
@@ -57,3 +60,15 @@ def choose_location(stack: Sequence[Location]) -> tuple[Location | None, Locatio
         if owner == "library" and library is None:
             library = place
     return library, None
+
+
+_SUPPRESSION = re.compile(r"#\s*detsan:\s*ignore\b(?:\[([^\]]*)\])?")
+
+
+def is_suppressed(rule: str, location: Location | None) -> bool:
+    line = linecache.getline(location.file, location.line or 0) if location else ""
+    comment = _SUPPRESSION.search(line)
+    if comment is None:
+        return False
+    selectors = (comment[1] or "").replace(",", " ").split()
+    return not selectors or any(matches(selector, rule) for selector in selectors)

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from detsan.findings import Finding
 from detsan.findings.rules import Severity
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.signals import suppress_own
 
 

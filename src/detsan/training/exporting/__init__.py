@@ -6,19 +6,19 @@ from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
-from detsan.overwriting import Output, require_replaceable, starts_like
+from detsan.overwriting import OutputKind, require_replaceable, starts_like
 from detsan.training.checkpoints import (
     build_detector,
     read_checkpoint,
     settings_file,
     write_state_dict,
 )
-from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.models.darknet.cfg import parse, render
 from detsan.training.models.darknet.network import SAVED_HEADER, DarknetNetwork, save_weights
 from detsan.training.models.detector import Detector
 from detsan.training.models.yolo.detector import YOLO, DarknetConfig
 from detsan.training.prediction.folder import class_list
+from detsan.training.validation import Thresholds
 
 _ONNX_METADATA_BYTES = 2**24  # they come last, and hold the class names
 
@@ -27,26 +27,26 @@ _is_state_dict = starts_like(rb"PK.{,400}\x00network\.")
 _is_saved_darknet = starts_like(re.escape(SAVED_HEADER))
 
 
-def destinations(format: str, stem: Path) -> dict[Path, Output]:
+def destinations(format: str, stem: Path) -> dict[Path, OutputKind]:
     """Return the files that `format` writes, which are named after `stem`."""
     onnx, state, cfg, weights, names = (
         stem.with_name(f"{stem.name}.{suffix}")
         for suffix in ("onnx", "pt", "cfg", "weights", "names")
     )
     if format == "onnx":
-        return {onnx: Output("the model", _is_onnx)}
+        return {onnx: OutputKind("the model", _is_onnx)}
     # Weights and names have no room for a mark, so the files that go with them must be ours too.
     if format == "darknet":
         is_export = _all_of({cfg: _is_rendered, weights: _is_saved_darknet})
         return {
-            cfg: Output("the network", lambda path: _is_exported_cfg(path) or is_export(path)),
-            weights: Output("the weights", is_export),
-            names: Output("the class names", is_export),
+            cfg: OutputKind("the network", lambda path: _is_exported_cfg(path) or is_export(path)),
+            weights: OutputKind("the weights", is_export),
+            names: OutputKind("the class names", is_export),
         }
     settings = settings_file(state)
     return {
-        state: Output("the weights", _all_of({settings: _is_settings, state: _is_state_dict})),
-        settings: Output("the settings", _is_settings),
+        state: OutputKind("the weights", _all_of({settings: _is_settings, state: _is_state_dict})),
+        settings: OutputKind("the settings", _is_settings),
     }
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from detsan import __version__
 from detsan.datasets import PixelConversion
 from detsan.datasets.folders import IMAGE_SUFFIXES
-from detsan.datasets.normalization import PERCENTILES
+from detsan.datasets.images.arrays import PERCENTILES
 from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.errors import DetsanError
 from detsan.files import replacing

@@ -24,8 +24,7 @@ from detsan.findings import counted
 from detsan.findings.terminal import Terminal
 from detsan.training.devices import choose_device
 from detsan.training.options import Precision
-from detsan.training.system.cluster import Cluster
-from detsan.training.system.signals import exit_on_stop_signals
+from detsan.training.ranks import Cluster, exit_on_stop_signals
 
 _QUIET_WAIT_S = 30.0
 

@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from detsan.files import write_atomically
 from detsan.findings.terminal import Terminal
 from detsan.training.loop.state import RunState
-from detsan.training.storage.run_folder import RunFolder
+from detsan.training.run_folder import RunFolder
 
 _LOG_EVERY_STEPS = 10
 _RECENT_STEPS = 20

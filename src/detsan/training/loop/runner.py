@@ -22,12 +22,10 @@ from detsan.training.checkpoints import (
     read_checkpoint,
     save_checkpoint,
 )
-from detsan.training.data.batching import BatchDataModule
-from detsan.training.data.ordering import BatchOrder
+from detsan.training.data.batching import BatchDataModule, BatchOrder
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
 from detsan.training.devices import loader_workers
-from detsan.training.evaluation.metrics import Evaluator
 from detsan.training.loop.lightning_setup import make_trainer, running_lightning
 from detsan.training.loop.logs import MetricsWriter, ProgressLogger
 from detsan.training.loop.module import StepModule
@@ -41,9 +39,10 @@ from detsan.training.loop.supervisor import (
 )
 from detsan.training.models import Detector
 from detsan.training.options import Options
+from detsan.training.ranks import Cluster
 from detsan.training.settings import RunSettings
-from detsan.training.system.cluster import Cluster
 from detsan.training.tiling import ImageDetector
+from detsan.training.validation import Evaluator
 
 _REHEARSED_BATCHES = 2
 _RETRY_LEARNING_RATE_FACTOR = 1 / 3

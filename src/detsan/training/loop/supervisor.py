@@ -20,16 +20,14 @@ from lightning import Callback, Trainer
 from detsan.findings import Finding, Report, merge_repeat
 from detsan.findings.terminal import Terminal
 from detsan.training.checkpoints import save_checkpoint
-from detsan.training.evaluation.metrics import Validation
-from detsan.training.evaluation.thresholds import best_thresholds
 from detsan.training.loop.logs import MetricsWriter
 from detsan.training.loop.module import StepModule
 from detsan.training.loop.state import HealthMonitor, RunState
 from detsan.training.options import Options
+from detsan.training.ranks import is_orphaned, on_stop_signals
+from detsan.training.run_folder import RunFolder
 from detsan.training.settings import RunSettings
-from detsan.training.storage.run_folder import RunFolder
-from detsan.training.system.local_ranks import is_orphaned
-from detsan.training.system.signals import on_stop_signals
+from detsan.training.validation import Validation, best_thresholds
 
 # Why a run stopped early: an error, a signal's number or OUT_OF_TIME. None if it did not.
 StopReason = Finding | int | None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detsan.datasets.normalization import Values
+from detsan.datasets.images.arrays import Values
 
 _OVERSHOOT = 0.25  # of the range: bicubic resizing and sharpening go a little past it
 

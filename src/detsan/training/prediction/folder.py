@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image, TiffImagePlugin
 
 from detsan.files import write_atomically
-from detsan.overwriting import Output, require_replaceable, starts_like
+from detsan.overwriting import OutputKind, require_replaceable, starts_like
 
 JSON, CSV, CLASSES = "predictions.json", "objects.csv", "yolo/classes.txt"
 PICTURES, LABEL_MAPS, YOLO = "pictures", "label_maps", "yolo"
@@ -46,16 +46,16 @@ def _is_label_map(path: Path) -> bool:
 
 
 _WHOLE = {
-    JSON: Output(
+    JSON: OutputKind(
         "the predictions", starts_like(rb'\{\s*"info":\s*\{\s*"format":\s*\d+,\s*"unreadable"')
     ),
-    CSV: Output("the table", starts_like(",".join(CSV_COLUMNS).encode() + b"\r?\n")),
+    CSV: OutputKind("the table", starts_like(",".join(CSV_COLUMNS).encode() + b"\r?\n")),
 }
 # A file in one of our folders may still be the user's: a photo, or labels that were corrected.
 _PER_IMAGE = {
-    PICTURES: (".jpg", Output("a picture", _is_picture)),
-    LABEL_MAPS: (".tif", Output("a label map", _is_label_map)),
-    YOLO: (".txt", Output("YOLO text", starts_like(rb"\d+( -?\d+\.\d{6}){5}\r?\n"))),
+    PICTURES: (".jpg", OutputKind("a picture", _is_picture)),
+    LABEL_MAPS: (".tif", OutputKind("a label map", _is_label_map)),
+    YOLO: (".txt", OutputKind("YOLO text", starts_like(rb"\d+( -?\d+\.\d{6}){5}\r?\n"))),
 }
 
 
@@ -74,8 +74,10 @@ class OutputFolder:
 
     def require_writable(self, stems: Iterable[str] = ()) -> None:
         """Refuse to replace the user's files. `stems` name the outputs of the images."""
-        require_replaceable(self.path, Output("the predictions", lambda _: True, is_folder=True))
-        subfolder = Output(
+        require_replaceable(
+            self.path, OutputKind("the predictions", lambda _: True, is_folder=True)
+        )
+        subfolder = OutputKind(
             "the predictions", lambda path: path.name in self._claimed, is_folder=True
         )
         for name in self.written:
@@ -92,7 +94,7 @@ class OutputFolder:
             return text == class_list(names) or text == class_list(self._earlier_classes())
 
         if YOLO in self.written:
-            require_replaceable(self.path / CLASSES, Output("the class names", is_ours))
+            require_replaceable(self.path / CLASSES, OutputKind("the class names", is_ours))
 
     def _earlier_classes(self) -> list[str]:
         try:

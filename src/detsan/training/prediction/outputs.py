@@ -14,8 +14,6 @@ from detsan.detection.boxes import from_xyxy
 from detsan.files import replacing, write_atomically
 from detsan.pages.picture import Picture, PlacedMask, Shapes
 from detsan.pages.raster import draw
-from detsan.training.evaluation.records import Record, numbered, to_records, with_score
-from detsan.training.evaluation.thresholds import Thresholds
 from detsan.training.models import Detections
 from detsan.training.prediction.folder import (
     CLASSES,
@@ -30,8 +28,9 @@ from detsan.training.prediction.folder import (
     OutputFolder,
     class_list,
 )
-from detsan.training.prediction.objects import Prediction
-from detsan.training.settings import Category
+from detsan.training.prediction.model import Prediction
+from detsan.training.settings import RunCategory
+from detsan.training.validation import Record, Thresholds, numbered, to_records, with_score
 
 FORMAT = 1
 _PICTURE_SIDES_PX = (512, 8192)
@@ -41,7 +40,7 @@ class Outputs:
     """Writes the results of one call, and replaces files of the same names from an earlier one."""
 
     def __init__(
-        self, folder: OutputFolder, categories: Sequence[Category], thresholds: Thresholds
+        self, folder: OutputFolder, categories: Sequence[RunCategory], thresholds: Thresholds
     ) -> None:
         self._folder, self._categories = folder, categories
         self._thresholds = thresholds

@@ -9,7 +9,7 @@ import numpy as np
 
 from detsan.detection.arrays import Flags
 from detsan.detection.scoring import Instances, Matches
-from detsan.training.evaluation.metrics import Validation
+from detsan.training.validation import Validation
 
 Side = Literal["ground_truth", "detections"]
 

@@ -20,11 +20,10 @@ from detsan.pages.picture import Picture, Shapes
 from detsan.pages.raster import thumbnail
 from detsan.training.data.samples import Samples
 from detsan.training.data.selection import Selection
-from detsan.training.evaluation.metrics import Validation
-from detsan.training.evaluation.thresholds import Thresholds, best_thresholds
 from detsan.training.results.mistakes import Mistakes, Side
+from detsan.training.run_folder import RunFolder
 from detsan.training.settings import RunSettings
-from detsan.training.storage.run_folder import RunFolder
+from detsan.training.validation import Thresholds, Validation, best_thresholds
 
 _MAX_CLASSES = 200
 _SAMPLES, _SAMPLES_WITH_REGIONS = 6, 2

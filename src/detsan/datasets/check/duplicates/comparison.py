@@ -16,7 +16,7 @@ from PIL import Image, ImageFilter
 from detsan.datasets.images.arrays import QUARTER_TURNS, Values, upright
 from detsan.datasets.images.files import orientation_of
 from detsan.datasets.pixels import PixelConversion, in_eight_bits
-from detsan.detection.targets.objects import Flags, Floats, Integers
+from detsan.detection.arrays import Flags, Floats, Integers
 
 Grays = NDArray[np.uint8]  # (N, side, side) thumbnails or sketches, or one of them
 Likeness = Literal["same", "mirrored"]

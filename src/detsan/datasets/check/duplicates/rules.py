@@ -10,10 +10,9 @@ from detsan.datasets import Dataset
 from detsan.datasets.check.duplicates.search import Duplicates, DuplicateSearch
 from detsan.datasets.check.faults import Fault, Purpose
 from detsan.datasets.groups import connected
-from detsan.detection.boxes import box_sizes
+from detsan.detection.arrays import Flags, Floats, Integers
+from detsan.detection.boxes import box_sizes, overlapping_pairs
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Flags, Floats, Integers
-from detsan.detection.targets.overlaps import overlapping_pairs
 from detsan.findings import counted
 
 _SAME_BOX_IOU = 0.7  # two people's boxes around one object overlap at least this much

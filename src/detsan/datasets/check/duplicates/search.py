@@ -17,7 +17,7 @@ from detsan.datasets.check.duplicates.comparison import SKETCH_SIDE, THUMBNAIL_S
 from detsan.datasets.check.probes import ImageProbes, cache_name
 from detsan.datasets.images.files import UnreadableImageError, in_threads, reading
 from detsan.datasets.limits import MEBIBYTE
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 
 Duplicates = dict[int, int]  # from an image to the earlier one that it duplicates
 _Candidates = dict[int, list[int]]  # from an image to its possible originals, nearest first

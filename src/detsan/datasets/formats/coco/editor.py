@@ -32,8 +32,8 @@ from detsan.datasets.formats.editing.edits import (
 from detsan.datasets.keypoints import Skeleton, with_visibility
 from detsan.datasets.segmentation import Rle, area_of, extent_of, is_drawable, parse
 from detsan.datasets.table import Field
+from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.detection.boxes import exceeds_relative, from_xyxy
-from detsan.detection.targets.objects import Flags, Floats, Integers
 from detsan.findings import Finding, Location
 
 _COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}

@@ -23,9 +23,9 @@ from detsan.datasets.formats.reading.pairing import (
 )
 from detsan.datasets.splits import SPLIT_OF_WORD
 from detsan.datasets.table import NO_ID, Dataset, Field, Texts, Traits, name_annotation
-from detsan.datasets.text import normalise_class_name
-from detsan.detection.targets import BoxConvention
-from detsan.detection.targets.objects import Integers
+from detsan.datasets.text import normalize_class_name
+from detsan.detection.arrays import Integers
+from detsan.detection.boxes import BoxConvention
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
@@ -172,7 +172,7 @@ class _Numbering:
                 yield category.id, normalize("NFC", name)
 
     def _report_clash(self, file: str, category: int, name: str) -> None:
-        if normalise_class_name(name) == normalise_class_name(self.names[category]):
+        if normalize_class_name(name) == normalize_class_name(self.names[category]):
             return  # class-name-variant reports this
         self._builder.report(
             "id-duplicate",

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from detsan.datasets import segmentation
 from detsan.datasets.table import NO_ID, Field, Texts
-from detsan.detection.targets.objects import Flags, Integers
+from detsan.detection.arrays import Flags, Integers
 
 Buffer = bytes | bytearray
 Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**63 - 1)]

@@ -25,7 +25,7 @@ from detsan.datasets.formats.reading.split_lists import ImageNames
 from detsan.datasets.keypoints import Skeleton
 from detsan.datasets.table import Dataset
 from detsan.datasets.text import numbered_lines
-from detsan.detection.targets.objects import Floats, Integers
+from detsan.detection.arrays import Floats, Integers
 from detsan.findings import Finding, Location
 
 

@@ -13,9 +13,8 @@ from detsan.datasets.formats.editing.image_files import Replacement, holds_image
 from detsan.datasets.formats.editing.inventory import copy_file
 from detsan.datasets.segmentation import Polygon, Rle, parse
 from detsan.datasets.table import Dataset
-from detsan.detection.arrays import Flags
+from detsan.detection.arrays import Flags, Floats
 from detsan.detection.targets import Defect
-from detsan.detection.targets.objects import Floats
 from detsan.findings import Location
 
 

@@ -8,7 +8,7 @@ from detsan.datasets.formats.editing.editor import Editor
 from detsan.datasets.formats.editing.edits import Edit, Fix, Removal, Rewrite, fix_for
 from detsan.datasets.formats.editing.image_files import resized_mask
 from detsan.datasets.formats.masks.layout import MaskLayout, find_layout
-from detsan.detection.targets.objects import Integers
+from detsan.detection.arrays import Integers
 from detsan.findings import Finding, Location
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 from detsan.datasets.groups import connected, positions_within
 from detsan.datasets.images.files import opened_mask, opened_tiff
 from detsan.datasets.limits import LimitError
-from detsan.detection.targets.objects import Integers
+from detsan.detection.arrays import Integers
 
 IdMap = NDArray[Any]
 

@@ -23,7 +23,7 @@ from detsan.datasets.images.files import UnreadableImageError, in_threads
 from detsan.datasets.limits import LimitError
 from detsan.datasets.segmentation import Rle, compress
 from detsan.datasets.table import NO_ID, Dataset, MaskReading, Traits
-from detsan.detection.targets import BoxConvention
+from detsan.detection.boxes import BoxConvention
 from detsan.findings import Finding
 
 _ONE_CLASS = {1: "object"}

@@ -30,8 +30,8 @@ from detsan.datasets.table import (
     Traits,
 )
 from detsan.decoding import UTF8, Encoding, encoding_of
-from detsan.detection.targets import BoxConvention
-from detsan.detection.targets.objects import Integers
+from detsan.detection.arrays import Integers
+from detsan.detection.boxes import BoxConvention
 from detsan.findings import Finding, Location, Sample
 from detsan.formats import Format
 

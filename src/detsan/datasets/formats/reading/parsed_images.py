@@ -28,7 +28,7 @@ from detsan.datasets.formats.reading.split_lists import assign_splits
 from detsan.datasets.splits import split_named
 from detsan.datasets.table import NO_ID, Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
-from detsan.detection.targets import BoxConvention
+from detsan.detection.boxes import BoxConvention
 from detsan.errors import DetsanError
 from detsan.findings import Finding, counted
 from detsan.formats import Format

@@ -21,7 +21,7 @@ from detsan.datasets.segmentation import (
     union_of,
 )
 from detsan.datasets.text import InvalidRecordError
-from detsan.detection.targets.objects import Floats, Integers
+from detsan.detection.arrays import Floats, Integers
 
 Size = tuple[float, float]  # height and width; NaN if unknown
 

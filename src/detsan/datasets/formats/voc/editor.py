@@ -21,7 +21,7 @@ from detsan.datasets.formats.editing.edits import (
 )
 from detsan.datasets.formats.reading.xml_tree import InvalidXmlError, XmlElement, parse_xml
 from detsan.datasets.formats.voc.reader import CORNERS
-from detsan.detection.targets.objects import Floats, Integers
+from detsan.detection.arrays import Floats, Integers
 from detsan.findings import Finding, Location
 
 # "1,024" may use a thousands separator, but "0,125" and "1024,500" cannot.

@@ -24,7 +24,7 @@ from detsan.datasets.formats.reading.xml_tree import InvalidXmlError, XmlElement
 from detsan.datasets.limits import MAX_XML_BYTES
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
-from detsan.detection.targets import BoxConvention
+from detsan.detection.boxes import BoxConvention
 
 _TRAITS = Traits(file_per_image=True)
 _ROOT_TAG = re.compile(r"<annotation[\s>]")

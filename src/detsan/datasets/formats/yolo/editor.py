@@ -36,7 +36,8 @@ from detsan.datasets.keypoints import Skeleton, with_visibility
 from detsan.datasets.pixels import DEFAULT_CONVERSION, UnreadableImageError
 from detsan.datasets.segmentation import box_outline
 from detsan.datasets.text import numbered_lines
-from detsan.detection.targets.objects import Floats, to_xyxy
+from detsan.detection.arrays import Floats
+from detsan.detection.boxes import to_xyxy
 from detsan.findings import Finding, Location
 
 _WORDS_WITH_A_SCORE = 6

@@ -45,7 +45,7 @@ from detsan.datasets.formats.yolo.rows import check_keypoints, looks_like_labels
 from detsan.datasets.formats.yolo.ultralytics import check_config, check_layout, label_path
 from detsan.datasets.images.failures import MAY_BE_VALID
 from detsan.datasets.table import Dataset, Traits
-from detsan.detection.targets import BoxConvention
+from detsan.detection.boxes import BoxConvention
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Location
 

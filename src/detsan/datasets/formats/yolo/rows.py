@@ -11,8 +11,8 @@ from detsan.datasets import text
 from detsan.datasets.formats.yolo.ultralytics import COORDINATE_RANGE
 from detsan.datasets.keypoints import with_visibility
 from detsan.datasets.text import InvalidRecordError
+from detsan.detection.arrays import Flags, Floats
 from detsan.detection.boxes import exceeds_relative
-from detsan.detection.targets.objects import Flags, Floats
 from detsan.findings import Finding, counted
 from detsan.findings.wording import numbers
 

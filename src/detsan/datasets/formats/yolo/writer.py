@@ -17,8 +17,8 @@ from detsan.datasets.formats.yolo.rows import are_refused, clip_polygon, format_
 from detsan.datasets.pixels import UnreadableImageError, read_pixels
 from detsan.datasets.segmentation import Rle, box_outline, is_drawable, load_masks
 from detsan.datasets.splits import UNSPLIT
+from detsan.detection.arrays import Flags, Floats
 from detsan.detection.boxes import from_xyxy
-from detsan.detection.targets.objects import Flags, Floats
 from detsan.errors import DetsanError
 from detsan.findings import counted
 

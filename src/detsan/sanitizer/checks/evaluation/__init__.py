@@ -30,7 +30,7 @@ from detsan.sanitizer.engine.loads import Load
 from detsan.sanitizer.evaluators import COCO_MODULES
 from detsan.sanitizer.evaluators.coco import CocoWatcher
 from detsan.sanitizer.evaluators.monitor import MAX_COUNTED, EvaluationMonitor, Site, current_site
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.patches import Function
 
 # Transformers and Ultralytics load weights in their own ways, and then note where they came from.

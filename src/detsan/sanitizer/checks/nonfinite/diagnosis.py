@@ -12,10 +12,15 @@ from torch import Tensor, nn
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution import heuristics
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.attribution.result import Attribution
-from detsan.sanitizer.attribution.values import owners_by_position
+from detsan.sanitizer.attribution.owners import (
+    has_extreme_values,
+    owners_by_position,
+    with_flat_boxes,
+    with_non_finite_values,
+    without_objects,
+)
 from detsan.sanitizer.checks.nonfinite.optimizers import TrainingHistory
 from detsan.sanitizer.checks.nonfinite.origin import Origin, Trace, is_finite
 from detsan.sanitizer.checks.nonfinite.tape import Tape
@@ -154,9 +159,7 @@ class Diagnosis:
         )
         if layout is None or layout.size == 1:
             return self.history.trend.is_rising or not blame.samples
-        return not any(
-            heuristics.has_extreme_values(layout, n) for n in places or range(layout.size)
-        )
+        return not any(has_extreme_values(layout, n) for n in places or range(layout.size))
 
     def _is_finite_in_float32(self, origin: Origin, call: Call) -> bool:
         """Run the call without autocast, which shows an epsilon that half rounds to zero."""
@@ -184,7 +187,7 @@ class Diagnosis:
         batch = finder.batch_of(call)
         # The script may have corrupted a valid batch itself, and then its own line is the answer.
         layout = batch.layout() if batch else next(iter(finder.layouts(call)), None)
-        positions = sorted(heuristics.with_non_finite_values(layout)) if layout else []
+        positions = sorted(with_non_finite_values(layout)) if layout else []
         if layout is None or not positions:
             return None
         blame = partial(finder.at_positions, layout, positions, "the offending value")
@@ -252,11 +255,11 @@ class Diagnosis:
             if origin.operator is None:
                 return set()
             if origin.is_empty_mean or (origin.name == "div" and origin.result.numel() == 1):
-                return heuristics.without_objects(layout) or by_flatness(layout)
+                return without_objects(layout) or by_flatness(layout)
             return by_flatness(layout)
 
         def by_flatness(layout: Layout) -> set[int]:
-            return heuristics.with_flat_boxes(layout) if origin.meets_zero else set()
+            return with_flat_boxes(layout) if origin.meets_zero else set()
 
         def by_both(layout: Layout) -> set[int]:
             owners = by_position(layout)

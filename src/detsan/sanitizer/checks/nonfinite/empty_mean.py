@@ -11,8 +11,8 @@ from torch import Tensor
 
 from detsan.findings import Finding
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.heuristics import without_objects
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.finder import Attribution
+from detsan.sanitizer.attribution.owners import without_objects
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.internals import Arguments, Operator

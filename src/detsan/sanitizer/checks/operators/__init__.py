@@ -12,9 +12,14 @@ from typing import Any
 import torch
 
 from detsan.errors import SanitizerError
-from detsan.sanitizer.attribution import values
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.owners import (
+    owners_by_image_index,
+    owners_by_position,
+    owners_of_index,
+    owners_of_label,
+)
 from detsan.sanitizer.checks.operators.guard import Guard
 from detsan.sanitizer.checks.operators.op_call import Violation
 from detsan.sanitizer.engine.check import Check
@@ -137,19 +142,19 @@ class OperatorCheck(Check):
             if source is None:
                 return set()
             size, sides = int(range_check.high) + 1, layout.image_sides()
-            return values.owners_of_index(layout, given, offending, size, sides)
+            return owners_of_index(layout, given, offending, size, sides)
 
         def suggested(layout: Layout) -> set[int]:
             if source == "label":
-                return values.owners_of_label(layout, given[offending], int(range_check.high) + 1)
-            return set() if source else values.owners_by_position(layout, offending)
+                return owners_of_label(layout, given[offending], int(range_check.high) + 1)
+            return set() if source else owners_by_position(layout, offending)
 
         def placed(layout: Layout) -> set[int]:
             owners = set()
             if source == "label":
-                owners = values.owners_by_position(layout, offending)
+                owners = owners_by_position(layout, offending)
             elif source == "index":
-                owners = values.owners_by_image_index(layout, range_check.op.given, offending)
+                owners = owners_by_image_index(layout, range_check.op.given, offending)
             return owners if len(owners) < layout.size or layout.size == 1 else set()
 
         calls = [inside] if inside else state.calls.of_step()

@@ -24,7 +24,7 @@ from detsan.sanitizer.engine.state import Read, StepState
 from detsan.sanitizer.internals import Arguments
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 
 # torchvision's functions whose indices are in range whatever the targets are. They index with what
 # `where`, `topk`, `max` or `nms` has just returned for the same tensors, which is two thirds of a

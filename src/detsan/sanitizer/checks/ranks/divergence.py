@@ -49,7 +49,7 @@ class RankCheck(Check):
         self._started = time.time()
 
     @sampled
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         self._start_if_distributed()
 
     @sampled

@@ -16,7 +16,7 @@ from detsan.files import write_atomically
 from detsan.findings import Finding
 from detsan.findings.wording import listed
 from detsan.sanitizer import internals
-from detsan.sanitizer.attribution.result import Attribution
+from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.checks.ranks.state import read_states
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure

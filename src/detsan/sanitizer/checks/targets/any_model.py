@@ -118,7 +118,7 @@ class TargetCheck(Check):
     def _step(self) -> TargetStep:
         return self.engine.state.scratch(TargetStep)
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         loader_pass, record, loop = served.loader_pass, served.record, self._loop
         # No loss gets the targets of a pass that does not train, unless it has only just begun.
         if self._step.has_contract if loader_pass.is_training else not self.engine.state.is_sampled:

@@ -35,7 +35,7 @@ from detsan.sanitizer.engine.pending import Repro
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import TorchArrays
 from detsan.sanitizer.recording.trees import tensors_in
-from detsan.sanitizer.runtime.import_hooks import when_imported
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.patches import Function
 
 _POOR_OVERLAP = 0.3  # below this IoU, an RPN labels an anchor as background

@@ -13,7 +13,13 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from detsan.training.models.backbone import Backbone, BackboneChoice, Weights
-from detsan.training.models.detector import Detections, Detector, Target, detections_for
+from detsan.training.models.detector import (
+    Detections,
+    Detector,
+    Target,
+    detections_for,
+    torchvision_losses,
+)
 from detsan.training.models.rcnn.fast_backward import RoIPooler
 from detsan.training.models.rcnn.parts import (
     RPN,
@@ -26,7 +32,6 @@ from detsan.training.models.rcnn.parts import (
     RPNHead,
 )
 from detsan.training.models.sizing import ObjectSizes
-from detsan.training.models.torchvision_adapter import torchvision_losses
 
 _BOX_POOL = 7
 _LOSS_NAMES = {

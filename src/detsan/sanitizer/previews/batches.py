@@ -41,7 +41,7 @@ class PreviewCheck(Check):
         self._numbers = count()
         self._began, self._spent = time.monotonic(), 0.0
 
-    def on_served(self, served: Served) -> None:
+    def on_batch(self, served: Served) -> None:
         """Save the very first batch as it is served, in case it never reaches a model."""
         if not (self._has_been_served or self.engine.is_loading):
             self._has_been_served = True

@@ -9,7 +9,7 @@ import msgspec
 
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
-from detsan.overwriting import REPORT, Output, is_page_of, require_replaceable, starts_like
+from detsan.overwriting import REPORT, OutputKind, is_page_of, require_replaceable, starts_like
 from detsan.training.options import Options
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _JSON_HEADER = rb'\{\s*"format":\s*\d+,\s*'
-_SETTINGS = Output("the settings", starts_like(_JSON_HEADER + rb'"model".*"preset"'))
-_CHECKPOINT = Output("the checkpoint", starts_like(rb"PK.{,400}detsan.{,20}format"))
+_SETTINGS = OutputKind("the settings", starts_like(_JSON_HEADER + rb'"model".*"preset"'))
+_CHECKPOINT = OutputKind("the checkpoint", starts_like(rb"PK.{,400}detsan.{,20}format"))
 
 
 class RunFolder:
@@ -38,13 +38,13 @@ class RunFolder:
             self.settings: _SETTINGS,
             self.best: _CHECKPOINT,
             self.last: _CHECKPOINT,
-            self.metrics: Output("the metrics", starts_like(_JSON_HEADER + rb'"box_ap"')),
-            self.split: Output("the split", starts_like(_JSON_HEADER + rb'"validation"')),
-            self.history: Output("the metrics", starts_like(rb"step,epoch\b")),
-            self.tensorboard: Output(
+            self.metrics: OutputKind("the metrics", starts_like(_JSON_HEADER + rb'"box_ap"')),
+            self.split: OutputKind("the split", starts_like(_JSON_HEADER + rb'"validation"')),
+            self.history: OutputKind("the metrics", starts_like(rb"step,epoch\b")),
+            self.tensorboard: OutputKind(
                 "the events", lambda _: self.settings.exists(), is_folder=True
             ),
-            self.results: Output("the results", is_page_of("train")),
+            self.results: OutputKind("the results", is_page_of("train")),
         }
 
     def require_writable(self, resume: bool) -> None:
@@ -52,7 +52,7 @@ class RunFolder:
 
         Files of other names, such as logs, are fine.
         """
-        require_replaceable(self.path, Output("the run", lambda _: True, is_folder=True))
+        require_replaceable(self.path, OutputKind("the run", lambda _: True, is_folder=True))
         for path, output in (self.outputs | {self.findings: REPORT}).items():
             require_replaceable(path, output)
         existing = [path for path in self.outputs if path.is_file() and path.stat().st_size]

@@ -1,21 +1,94 @@
-"""Builds the page's content from an inspection of a dataset's files."""
+"""The page of `check --html`, for a dataset's files and for a torch Dataset."""
 
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from detsan.datasets import Dataset, PixelConversion, load_image, load_masks
 from detsan.datasets.check.classes import count_objects
+from detsan.datasets.check.faults import severity_rank
 from detsan.datasets.check.inspection import Inspection
-from detsan.datasets.check.page.content import MAX_CARDS, Content, sides_of, take_turns
-from detsan.datasets.images.threads import in_threads
+from detsan.datasets.images.files import in_threads
 from detsan.detection.arrays import Flags, Floats
+from detsan.detection.boxes import box_sizes
 from detsan.errors import DetsanError
-from detsan.findings import Finding, Policy
-from detsan.pages.html import Card
+from detsan.findings import Finding, Location, Policy, Report
+from detsan.pages.charts import size_histogram
+from detsan.pages.html import Card, write_template
 from detsan.pages.picture import Picture, Shapes
 from detsan.pages.raster import thumbnail
+
+MAX_CARDS = 500  # at about 40 kB each
+
+Key = TypeVar("Key")
+
+
+@dataclass
+class Content:
+    title: str
+    cards: list[Card] = field(default_factory=list)
+    cards_left_out: int = 0
+    class_counts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by class, split
+    sides_px: Floats = field(default_factory=lambda: np.zeros(0))  # square root of each box's area
+    samples: list[Card] = field(default_factory=list)  # images that show how the data was read
+
+
+def take_turns(by_rule: Iterable[Sequence[Key]]) -> list[Key]:
+    """Interleave the rules' images, so a common problem does not push rare ones off the page."""
+    interleaved = chain.from_iterable(zip_longest(*by_rule))
+    return list(dict.fromkeys(key for key in interleaved if key is not None))
+
+
+def sides_of(boxes_xyxy: Floats) -> Floats:
+    """Return the square root of the area of each box that has one."""
+    with np.errstate(all="ignore"):
+        sides = np.sqrt(box_sizes(boxes_xyxy).clip(0).prod(1))
+    return np.asarray(sides[np.isfinite(sides) & (sides > 0)])
+
+
+_MAX_CLASSES = 100
+
+
+def write_page(path: Path, report: Report, content: Content, coverage: str, root: Path) -> None:
+    def place(location: Location | None) -> str:
+        return str(location or "").removeprefix(os.path.join(root, ""))
+
+    classes = sorted(content.class_counts.items(), key=lambda item: -sum(item[1].values()))
+    write_template(
+        path,
+        "datasets/check/page.html",
+        title=content.title,
+        place=place,
+        content=content,
+        flagged=sorted(content.cards, key=_card_order),
+        findings=report.findings,
+        coverage=coverage,
+        rules=_rules(report.findings),
+        classes=classes[:_MAX_CLASSES],
+        classes_left_out=len(classes[_MAX_CLASSES:]),
+        sizes=size_histogram(content.sides_px),
+    )
+
+
+def _card_order(card: Card) -> tuple[int, str]:
+    return min(map(severity_rank, card.findings), default=0), card.name
+
+
+def _rules(findings: list[Finding]) -> list[tuple[str, str, int]]:
+    """Return each rule with its highest severity and its count, in the report's order."""
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        counts[finding.rule] += finding.count
+    highest = {finding.rule: finding.severity for finding in reversed(findings)}
+    return [(rule, highest[rule], count) for rule, count in counts.items()]
+
 
 _MAX_IMAGES_PER_NOTE = 12
 _MAX_PER_CARD = 5  # findings of one rule

@@ -1,1 +1,0 @@
-"""Checks of what the loaders hand to the model, over many batches."""

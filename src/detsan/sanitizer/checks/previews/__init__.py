@@ -1,1 +1,0 @@
-"""Saving the first batches of training and of validation, for the page of `--html`."""

@@ -1,1 +1,0 @@
-"""COCO average precision, and the COCO records that it is computed from."""
