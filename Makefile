@@ -5,10 +5,13 @@ unexport PYTHONDONTWRITEBYTECODE
 # Collecting only these files is faster, and needs none of the other tests' dependencies.
 GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|simulated)' tests | sort)
 
-.PHONY: demo test lint docs gpu
+.PHONY: demo quick test lint docs gpu
 
 demo: .venv/installed
 	$(BIN)/detsan demo
+
+quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 -m "not gpu and not slow"
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m "not gpu"

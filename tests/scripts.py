@@ -27,9 +27,13 @@ def watch(action, raises=(), **options):
     options.setdefault("bundles", False)
     with suppress(detsan.SanitizerError, *raises), detsan.sanitize(**options) as report:
         action()
-    failures = [f.evidence["traceback"] for f in report.findings if f.rule == "check-failed"]
-    assert not failures, failures[0]
+    _assert_no_check_failed(report)
     return report.findings
+
+
+def _assert_no_check_failed(report):
+    tracebacks = [f.evidence.get("traceback") for f in report.findings if f.rule == "check-failed"]
+    assert not any(tracebacks), tracebacks[0]
 
 
 def only(findings, rule, severity=None):
@@ -72,6 +76,7 @@ def run_command(folder, *words, **popen):
         | popen,
     )
     report = detsan.Report.read(folder / "report.json")
+    _assert_no_check_failed(report)
     return Outcome(done.returncode, done.stdout, done.stderr, report)
 
 

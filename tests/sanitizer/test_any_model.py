@@ -186,7 +186,7 @@ def reach_out(boxes, labels):
     boxes[0] = torch.tensor([40, 30, SIDE + 8, 50])
 
 
-def centre_on_edge(boxes, labels):
+def center_on_edge(boxes, labels):
     boxes[0, ::2] = torch.tensor([SIDE - 4, SIDE + 4])
 
 
@@ -625,7 +625,7 @@ def assign_one_by_one(output, targets):
     ("change", "rule", "words"),
     [
         (add_class, "label-out-of-range", "class 3, and the model has 3 classes"),
-        (centre_on_edge, "box-center-on-edge", "a center at x = {} falls in cell 8 of 8"),
+        (center_on_edge, "box-center-on-edge", "a center at x = {} falls in cell 8 of 8"),
     ],
 )
 def test_a_bad_index_is_named_after_its_defect(name, loss, change, rule, words):

@@ -24,7 +24,7 @@ def merged_masks():
     kit.fit(kit.mask_rcnn(), kit.loader(kit.Spoiled(merge)))
 
 
-def centre_on_edge():
+def center_on_edge():
     model = yolo_kit.Detector(lambda output, rows: yolo_kit.at_objects(output, rows).mean())
     yolo_kit.fit(model, yolo_kit.loader(yolo_kit.Spoiled(1, 1.0)))
 
@@ -49,7 +49,7 @@ def bundle_of(fault):
 
 
 @pytest.mark.usefixtures("_both_modes")
-@pytest.mark.parametrize("fault", [merged_masks, centre_on_edge, log_of_zero, root_of_zero])
+@pytest.mark.parametrize("fault", [merged_masks, center_on_edge, log_of_zero, root_of_zero])
 def test_an_error_is_reproduced_from_its_bundle(fault):
     *_, finding = watch(fault, bundles=True)
     replay = detsan.replay(finding.saved)
@@ -84,7 +84,7 @@ def test_bundles_stay_out_of_git_and_can_be_turned_off(tmp_path):
 
 def test_what_passes_the_cap_keeps_only_its_shape(monkeypatch):
     monkeypatch.setattr(saving, "CAP_BYTES", 20_000)
-    bundle = bundle_of(centre_on_edge)
+    bundle = bundle_of(center_on_edge)
     assert (bundle / "tensors.npz").stat().st_size < 20_000
     replay = detsan.replay(bundle)
     assert replay.reproduced

@@ -59,7 +59,8 @@ class UsualImage(Struct, frozen=True):
 
 class Augmentation(Struct, frozen=True):
     flip: float = 0.5  # the probability of a horizontal flip
-    colour: float = 0.0  # brightness, contrast and saturation change by up to this fraction
+    # Brightness, contrast and saturation change by up to this fraction. Runs store this spelling.
+    colour: float = 0.0
     longer_sides: tuple[int, ...] = ()  # for multi-scale training: one is chosen every ten batches
     turn: bool = False  # also flip vertically, and transpose square images, at random
 

@@ -142,8 +142,8 @@ def _same(wanted: Tensor, tensor: Tensor) -> bool:
     if wanted.shape != tensor.shape or tensor.is_meta:
         return False
     if wanted.numel() > SMALL:  # a few values tell most images apart
-        step = wanted.numel() // 256 | 1
-        if not _same(wanted.flatten()[::step], plain(tensor).flatten()[::step]):
+        few = tuple(slice(None, None, -(-side // 4)) for side in wanted.shape)
+        if wanted[few].numel() <= SMALL and not _same(wanted[few], plain(tensor)[few]):
             return False
     other = plain(tensor).to(wanted)
     if wanted.equal(other):

@@ -30,6 +30,7 @@ _MAX_DEPTH = 4
 _MAX_ITEMS = 32  # of one container
 _MAX_ROWS = 2048
 _MAX_ARRAYS = 64
+_PLAIN = (int, float, str, bool, type(None))
 _COLUMNS = (4, 5, 6)  # a box, with or without a class and an image
 
 
@@ -107,7 +108,8 @@ def _arrays(path: str, node: Any, depth: int) -> Iterator[tuple[str, Floats]]:
     else:
         inside = ((f"{path}[{n}]", value) for n, value in enumerate(node))
     for name, child in islice(inside, _MAX_ITEMS if depth < _MAX_DEPTH else 0):
-        yield from _arrays(name, child, depth + 1)
+        if type(child) not in _PLAIN:
+            yield from _arrays(name, child, depth + 1)
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:

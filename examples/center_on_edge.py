@@ -1,4 +1,4 @@
-"""One box's centre is on the image's right edge, which is one past YOLO's last grid cell."""
+"""One box's center is on the image's right edge, which is one past YOLO's last grid cell."""
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +14,15 @@ class Frames(Dataset):
         return 6
 
     def __getitem__(self, index):
-        centre = [1.0 if index == 3 else 0.1 * index + 0.2, 0.5]
-        return torch.rand(3, SIDE, SIDE), torch.tensor(centre)
+        center = [1.0 if index == 3 else 0.1 * index + 0.2, 0.5]
+        return torch.rand(3, SIDE, SIDE), torch.tensor(center)
 
 
 model = nn.Conv2d(3, 1, SIDE // GRID, stride=SIDE // GRID)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for images, centres in DataLoader(Frames(), batch_size=2):
+for images, centers in DataLoader(Frames(), batch_size=2):
     scores = model(images)[:, 0]
-    cells = (centres * GRID).long()
+    cells = (centers * GRID).long()
     if is_fixed():
         cells = cells.clamp(max=GRID - 1)
     objects = torch.zeros_like(scores)
