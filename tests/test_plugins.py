@@ -57,17 +57,20 @@ def run(folder, environment, sign=1, kind=4, options=()):
     return run_script(folder, SCRIPT, *options, command=command, env=environment).report
 
 
+@pytest.mark.slow
 def test_a_healthy_run_is_silent(tmp_path, installed):
     report = run(tmp_path, installed)
     assert (report.findings, report.summary["not_seen"]) == ([], [])
 
 
+@pytest.mark.slow
 def test_the_check_reports_its_rule_at_the_users_line(tmp_path, installed):
     finding = only(run(tmp_path, installed, sign=-1).findings, "loss-negative", "warning")
     assert (finding.location.file, finding.step, finding.count) == ("train.py", 0, 3)
     assert "1 - IoU" in finding.help
 
 
+@pytest.mark.slow
 def test_the_rule_can_be_ignored_and_explained_without_torch(tmp_path, installed):
     assert run(tmp_path, installed, sign=-1, options=("--ignore", "loss-negative")).findings == []
     (tmp_path / "site" / "torch.py").write_text("raise ImportError")
@@ -76,11 +79,13 @@ def test_the_rule_can_be_ignored_and_explained_without_torch(tmp_path, installed
     assert "The loss is below zero." in done.stdout
 
 
+@pytest.mark.slow
 def test_the_adapter_brings_the_target_rules(tmp_path, installed):
     finding = only(run(tmp_path, installed, kind=5).findings, "label-out-of-range", "error")
     assert indices(finding) == [3]
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_is_named_and_ends_no_run(tmp_path, installed):
     (tmp_path / "site" / "detsan_example.py").write_text("import missing_package")
     report = run(tmp_path, installed)

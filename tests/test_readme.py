@@ -39,6 +39,7 @@ def execute(folder, words):
     return done.returncode, done.stdout
 
 
+@pytest.mark.slow
 def test_every_command(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shown, *promised = re.search(r"```text\n\$ (.*?)```", README, re.DOTALL)[1].splitlines()

@@ -39,6 +39,7 @@ def test_findings_go_to_stdout_and_the_summary_to_stderr(data):
     assert detsan.Report.read("report.json").findings == detsan.check("data").findings
 
 
+@pytest.mark.slow
 def test_the_other_output_formats(data):
     def lines(*words):
         return check("data", "--select", "label", "--exit-zero", *words).stdout.splitlines()
@@ -56,6 +57,7 @@ def test_the_other_output_formats(data):
     assert lines("--statistics")[0].split() == ["1", "error", "label-out-of-range"]
 
 
+@pytest.mark.slow
 def test_what_a_dataset_prints_stays_out_of_the_json(tmp_path):
     (tmp_path / "loud.py").write_text(
         "import numpy\nprint('loading')\nsamples = [(numpy.eye(9), [])]\n"

@@ -33,6 +33,7 @@ def detsan(tmp_path):
     return command
 
 
+@pytest.mark.slow
 def test_training_names_a_fault_and_goes_on_and_prediction_follows(detsan, tmp_path):
     (tmp_path / "cells/train/images/0001.png").write_bytes(b"")
     trained = detsan(f"{TRAIN} --backbone-weights none --report run/report.json")
@@ -50,6 +51,7 @@ def test_training_names_a_fault_and_goes_on_and_prediction_follows(detsan, tmp_p
     assert Image.open(tmp_path / "found/pictures/0000.jpg").size == (512, 512)
 
 
+@pytest.mark.slow
 def test_strict_exits_1_and_still_writes_the_report(detsan, tmp_path):
     (tmp_path / "cells/train/images/0001.png").write_bytes(b"")
     result = detsan(f"{TRAIN} --strict --report report.json")
@@ -57,6 +59,7 @@ def test_strict_exits_1_and_still_writes_the_report(detsan, tmp_path):
     assert Report.read(tmp_path / "report.json").errors[0].rule == "image-unreadable"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -74,6 +77,7 @@ def test_bad_input_gets_one_message_and_exit_2(detsan, tmp_path, words, message)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_demos_silent_bug_is_caught_as_the_readme_shows(tmp_path, capfd):
     write_cells(tmp_path / "cells")
     (finding,) = catch_bug(tmp_path, "score_cells.py").findings
@@ -84,6 +88,7 @@ def test_the_demos_silent_bug_is_caught_as_the_readme_shows(tmp_path, capfd):
     assert set(shown.splitlines()) <= set(printed.splitlines())
 
 
+@pytest.mark.slow
 def test_the_demos_script_is_caught_at_its_own_line(tmp_path):
     write_cells(tmp_path / "cells", train=2, val=0)
     (finding,) = catch_bug(tmp_path, "train_cells.py").errors

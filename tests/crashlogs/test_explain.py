@@ -69,6 +69,7 @@ WRAPPINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
 def test_a_wrapped_log_reads_as_a_plain_one(explain, crash, wrap):
     (finding,) = explain(wrap(crash))

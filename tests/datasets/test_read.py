@@ -134,3 +134,8 @@ def test_class_names_match_exactly_before_loosely():
     known = ["Red_Cell", "red cell", "K", "K"]
     assert match_class_names(["Red_Cell", "RED CELL", "platelet"], known) == [0, 1, None]
     assert match_class_names(known, known) == [0, 1, 2, 3]
+
+
+def test_two_classes_never_match_one_name():
+    assert match_class_names(["a", "A", "B"], ["a", "b"]) == [0, None, 1]
+    assert match_class_names(["1-2", "1 2"], ["12"]) == [0, None]

@@ -226,6 +226,7 @@ TRAIN_ON_COCO = """
 """
 
 
+@pytest.mark.slow
 def test_a_record_that_explains_a_finding_is_named(tmp_path, run, capfd):
     write(tmp_path, "train.json", coco_with({2: [5, 5, 0, 9], 6: [5, 5, 9, 0]}))
     for n in range(8):

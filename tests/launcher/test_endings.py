@@ -30,6 +30,7 @@ def run_loop(folder, step, *options, start="main()"):
     return run_script(folder, LOOP.format(step, start), *options)
 
 
+@pytest.mark.slow
 def test_an_error_stops_the_script_without_a_traceback(tmp_path):
     outcome = run_loop(tmp_path, "torch.zeros(4)[batch]  # blame")
     assert outcome.status == 1
@@ -41,6 +42,7 @@ def test_an_error_stops_the_script_without_a_traceback(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_findings_survive_a_segfault_which_gets_its_line(tmp_path):
     outcome = run_loop(tmp_path, "torch.zeros(9)[batch] = 1; ctypes.string_at(0)  # blame")
     warning, crash = outcome.report.findings
@@ -50,6 +52,7 @@ def test_findings_survive_a_segfault_which_gets_its_line(tmp_path):
     assert (crash.step, crash.evidence["batch"]) == (2, [4, 5])
 
 
+@pytest.mark.slow
 def test_a_bare_except_and_a_kill_lose_nothing(tmp_path):
     step = "exec('try: torch.zeros(4)[batch]\\nexcept: os.kill(os.getpid(), 9)')"
     outcome = run_loop(tmp_path, step)
@@ -58,6 +61,7 @@ def test_a_bare_except_and_a_kill_lose_nothing(tmp_path):
     assert "error[index-out-of-bounds]" in outcome.err
 
 
+@pytest.mark.slow
 def test_reporting_runs_to_the_end_and_exits_1(tmp_path):
     outcome = run_loop(tmp_path, "torch.zeros(4)[batch]", "--on-error", "report", "--no-bundles")
     assert (outcome.status, outcome.report.summary["exit_status"]) == (1, 0)
@@ -65,6 +69,7 @@ def test_reporting_runs_to_the_end_and_exits_1(tmp_path):
     assert not (tmp_path / ".detsan").exists()
 
 
+@pytest.mark.slow
 def test_the_configuration_file_can_make_a_warning_stop_the_run(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.detsan]\nseverity = {index-negative = "error"}')
     outcome = run_loop(tmp_path, "torch.zeros(9)[batch] = 1")
@@ -72,6 +77,7 @@ def test_the_configuration_file_can_make_a_warning_stop_the_run(tmp_path):
     assert outcome.report.summary["samples"] == 6
 
 
+@pytest.mark.slow
 def test_an_exception_keeps_its_traceback_without_our_frames(tmp_path):
     outcome = run_loop(tmp_path, "torch.nn.Linear(3, 1)(batch.float())  # blame")
     assert outcome.status == 1
@@ -80,6 +86,7 @@ def test_an_exception_keeps_its_traceback_without_our_frames(tmp_path):
     assert "sanitizer" not in outcome.err
 
 
+@pytest.mark.slow
 def test_an_exception_that_a_framework_turns_into_an_exit(tmp_path):
     outcome = run_loop(
         tmp_path, "1 / 0", start="exec('try: main()\\nexcept Exception: sys.exit(5)')"
@@ -88,6 +95,7 @@ def test_an_exception_that_a_framework_turns_into_an_exit(tmp_path):
     assert only(outcome.report.findings, "uncaught-exception").step == 2
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_names_its_sample(tmp_path):
     source = """
         import torch
@@ -108,6 +116,7 @@ def test_a_spawned_worker_names_its_sample(tmp_path):
     assert (indices(finding), finding.step) == ([5], 5)
 
 
+@pytest.mark.slow
 def test_a_caught_exit_is_no_error_and_keeps_nothing_alive(tmp_path):
     source = """
         import gc, sys, threading, weakref
@@ -142,6 +151,7 @@ def test_a_caught_exit_is_no_error_and_keeps_nothing_alive(tmp_path):
     assert "Exception ignored" not in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("handler", "status"),
     [("kept = leaving; raise", 5), ("sys.exit(leaving.code)", 5), ("sys.exit(0)", 0)],
@@ -174,6 +184,7 @@ PARENT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "status", "severities"),
     [
@@ -193,6 +204,7 @@ def test_a_childs_failure_is_an_error_unless_its_parent_continues(
     assert "uncaught-exception" not in outcome.out
 
 
+@pytest.mark.slow
 def test_a_shell_that_hides_the_status_does_not_hide_the_error(tmp_path):
     command = ("--", "sh", "-c", "python train.py | cat")
     outcome = run_script(tmp_path, "import torch; 1 / 0", command=command)

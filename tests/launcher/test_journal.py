@@ -46,6 +46,7 @@ REUSE_DESCRIPTORS = """
 """
 
 
+@pytest.mark.slow
 def test_a_reused_descriptor_is_never_written_and_progress_continues(tmp_path):
     outcome = run_script(tmp_path, REUSE_DESCRIPTORS)
     assert (outcome.status, outcome.report.findings) == (0, [])
@@ -53,6 +54,7 @@ def test_a_reused_descriptor_is_never_written_and_progress_continues(tmp_path):
     assert outcome.report.summary["samples"] == 4
 
 
+@pytest.mark.slow
 def test_a_crash_after_that_still_gets_its_line(tmp_path):
     outcome = run_script(tmp_path, f"{REUSE_DESCRIPTORS}    ctypes.string_at(0)  # blame\n")
     assert outcome.status == -signal.SIGSEGV
@@ -60,6 +62,7 @@ def test_a_crash_after_that_still_gets_its_line(tmp_path):
     assert (tmp_path / "own.bin").read_bytes() == b""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closes", [False, True])
 def test_the_scripts_own_faulthandler_keeps_its_file(tmp_path, closes):
     source = f"""

@@ -456,6 +456,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_first_call_of_a_rehearsal(tmp_path):
     source = SCRIPT.format("os.kill(os.getpid(), 9)")
     outcome = run_script(tmp_path, source, "--html", "out/run.html", "--rehearse")
@@ -513,6 +514,7 @@ def test_a_users_file_is_not_replaced_and_our_own_is(tmp_path, option):
         assert detsan.run(["train.py"], **{option: "ours"}).summary["exit_status"] == 0
 
 
+@pytest.mark.slow
 def test_the_page_holds_no_secret_of_the_command_line(tmp_path):
     (tmp_path / "model.yaml").touch()
     arguments = "model.yaml --api-key hush-1 wandb.token=hush-2 --db sql://me:hush-3@db/x hush-4"

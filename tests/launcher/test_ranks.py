@@ -37,6 +37,7 @@ SKIP = "if 0 in gaps: continue"
 CROSSED = "[dist.barrier(group) for group in (None, other)[:: 1 - 2 * rank]]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "ending", "message"),
     [
@@ -54,6 +55,7 @@ def test_ranks_that_run_different_collectives(tmp_path, step, ending, message):
     assert finding.location.file == "train.py"
 
 
+@pytest.mark.slow
 def test_a_slow_rank_and_one_that_works_alone_give_no_finding(tmp_path):
     step = "time.sleep(7 * (0 in gaps)); dist.all_gather_object([None] * 2, 'x' * rank)"
     outcome = run_job(tmp_path, step, ending="time.sleep(6 * (rank == 0))")
@@ -62,16 +64,19 @@ def test_a_slow_rank_and_one_that_works_alone_give_no_finding(tmp_path):
     assert "ranks" not in str(outcome.report.summary["not_seen"])
 
 
+@pytest.mark.slow
 def test_a_flight_recorder_that_is_off_is_a_blind_spot(tmp_path):
     outcome = run_job(tmp_path, env=ENVIRONMENT | {"TORCH_FR_BUFFER_SIZE": "0"})
     assert "whether the ranks run the same collectives" in str(outcome.report.summary["not_seen"])
 
 
+@pytest.mark.slow
 def test_a_job_that_is_told_to_stop_has_no_error(tmp_path):
     step = "import os; rank or os.kill(os.getppid(), 15); time.sleep(60)"
     assert run_job(tmp_path, step).report.findings == []
 
 
+@pytest.mark.slow
 def test_a_nan_is_reported_by_the_rank_that_made_it(tmp_path):
     outcome = run_job(tmp_path, "loss = loss * torch.special.digamma(gaps.abs()).sum()  # blame")
     finding = only(outcome.report.findings, "non-finite-value", "error")
@@ -79,6 +84,7 @@ def test_a_nan_is_reported_by_the_rank_that_made_it(tmp_path):
     assert (finding.rank, finding.step, indices(finding)) == (1, 1, [7])
 
 
+@pytest.mark.slow
 def test_spawned_ranks_give_the_first_cause_only(tmp_path):
     start = """def spawned(rank):
         __import__("os").environ["RANK"] = str(rank)
@@ -95,6 +101,7 @@ def test_spawned_ranks_give_the_first_cause_only(tmp_path):
     assert (finding.rank, finding.step) == (1, 1)
 
 
+@pytest.mark.slow
 def test_lightnings_own_ranks(tmp_path):
     source = """
         import lightning, torch
@@ -122,6 +129,7 @@ def test_lightnings_own_ranks(tmp_path):
     assert indices(finding) == [5]
 
 
+@pytest.mark.slow
 def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path):
     source = """
         import os, time
@@ -144,6 +152,7 @@ def test_restarts_are_not_mixed_up_and_nodes_may_count_them_differently(tmp_path
     assert "all_reduce of 9 values where rank 1 calls barrier" in finding.message
 
 
+@pytest.mark.slow
 def test_a_parameter_that_no_rank_uses_is_told_from_one_that_some_use(tmp_path):
     script = f"""
         import contextlib, os, torch, torch._dynamo, torch.distributed as dist

@@ -62,6 +62,7 @@ def test_the_script_sees_its_changes_and_the_disk_does_not(tmp_path):
     assert rehearsed.out == real.out
 
 
+@pytest.mark.slow
 def test_lightning_reaches_validation_and_saving_and_leaves_no_checkpoint(tmp_path):
     source = """
         import lightning, torch
@@ -104,6 +105,7 @@ def test_lightning_reaches_validation_and_saving_and_leaves_no_checkpoint(tmp_pa
     assert NOT_REACHED in outcome.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_fault_after_a_long_epoch_is_found_and_the_checkpoint_is_unharmed(tmp_path):
     source = """
         import torch
@@ -120,6 +122,7 @@ def test_a_fault_after_a_long_epoch_is_found_and_the_checkpoint_is_unharmed(tmp_
     assert (tmp_path / "model.pt").read_text() == "a week of training"
 
 
+@pytest.mark.slow
 def test_a_crash_that_the_cut_caused_is_no_success_and_no_fault_of_the_script(tmp_path):
     source = """
         import logging, torch
@@ -140,6 +143,7 @@ def test_a_crash_that_the_cut_caused_is_no_success_and_no_fault_of_the_script(tm
     assert NOT_REACHED in outcome.err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_scripts_own_stop_iteration_is_its_fault(tmp_path):
     source = """
         import torch
@@ -385,6 +389,7 @@ ACCUMULATING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "count", "epochs"),
     [
@@ -402,6 +407,7 @@ def test_accumulation_reaches_an_optimizer_step(tmp_path, kind, count, epochs):
     ]
 
 
+@pytest.mark.slow
 def test_native_writers_are_contained_and_their_files_can_be_read(tmp_path):
     source = """
         import warnings

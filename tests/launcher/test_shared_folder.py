@@ -95,6 +95,7 @@ def test_a_bundle_is_found_before_its_run_ends(project):
     assert promised.is_dir()
 
 
+@pytest.mark.slow
 def test_the_script_sees_nothing_of_ours_even_after_an_error(project):
     (project / "train.py").write_text("""
 import os, torch
@@ -119,3 +120,24 @@ def test_a_node_that_cannot_reach_the_folder_says_so(project):
     assert outcome.out == "ran\n"
     assert "is not watched" in outcome.err
     assert "Set DETSAN_SHARED_DIR" in outcome.err
+
+
+def test_bundles_survive_when_the_shared_folder_is_their_destination(tmp_path, monkeypatch):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.chdir(tmp_path / "link")
+    monkeypatch.setenv("DETSAN_SHARED_DIR", str(tmp_path / "link"))
+    folder = SharedFolder.create()
+    (folder.path / "rank-0").mkdir()
+    folder.clean_up()
+    assert len(list(tmp_path.glob("real/.detsan/*/rank-0"))) == 1
+
+
+def test_a_killed_runs_bundles_are_found_in_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    folder = SharedFolder.create()
+    (folder.path / "rank-0").mkdir()
+    assert find_bundle(folder.destination / "rank-0") == folder.path / "rank-0"

@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from scripts import indices, is_blamed, run_script
 
 PRELUDE = """
@@ -27,6 +28,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.slow
 def test_a_stall_gets_its_line_and_its_sample_and_ctrl_c_repeats_them(tmp_path):
     script = """
     SHOWN = os.environ["DETSAN_RUN"] + "/live/*.shown"  # one file per printed finding
@@ -61,6 +63,7 @@ def test_a_stall_gets_its_line_and_its_sample_and_ctrl_c_repeats_them(tmp_path):
     assert outcome.status == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_waits_that_are_no_stall(tmp_path):
     script = """
     def save_checkpoint():
@@ -85,6 +88,7 @@ def test_waits_that_are_no_stall(tmp_path):
     assert (outcome.status, outcome.report.findings) == (0, [])
 
 
+@pytest.mark.slow
 def test_the_watching_thread_does_not_keep_the_first_steps_kernels(tmp_path):
     script = """
     import torch

@@ -65,6 +65,7 @@ def test_the_failure_is_found_after_more_text_than_is_kept(tmp_path):
     assert outcome.report.findings[0].evidence["lines"][0]["number"] == 20_001
 
 
+@pytest.mark.slow
 def test_an_exception_keeps_its_sample_and_gains_its_likely_cause(tmp_path):
     source = """
         import torch
@@ -151,6 +152,7 @@ HANDLED = """
 STEP = "import torch; torch.ones(1, requires_grad=True).sum().backward()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "then"), [("ImportError('apex')", ""), ("MemoryError", STEP)])
 def test_a_handled_error_is_not_the_cause_of_an_exit_on_purpose(tmp_path, error, then):
     assert run_script(tmp_path, HANDLED.format(error, then)).report.findings == []

@@ -67,6 +67,7 @@ def test_the_batch_comes_back_as_it_was_served():
     assert replay.batch[1][position]["masks"].shape == (1, kit.HEIGHT, kit.WIDTH)
 
 
+@pytest.mark.slow
 def test_the_command_shows_the_finding():
     done = subprocess.run([BIN / "detsan", "replay", KEPT], capture_output=True, text=True)
     assert done.returncode == 1

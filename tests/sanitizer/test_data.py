@@ -192,6 +192,7 @@ def test_a_collate_function_that_drops_samples(dataset, is_kept, options, ending
     assert is_blamed(finding)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_reports_dropped_samples_and_mutations(tmp_path):
     source = """
         import torch

@@ -117,6 +117,7 @@ def test_each_call_has_its_phase():
             phases.append(forward.phase)
 
     student, teacher = nn.Linear(2, 1), nn.Linear(2, 1).eval()
+    optimizer = torch.optim.SGD(student.parameters(), lr=0.01)
     with detsan.sanitize():
         add(Phases)
         for inputs in loader(2):
@@ -124,10 +125,34 @@ def test_each_call_has_its_phase():
             with torch.no_grad():
                 wanted = teacher(inputs)
             (outputs - wanted).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                teacher(inputs)  # as for a second part of the batch
+                student.eval()(inputs)
+            student.train()
+    assert phases == ["train", "teacher", "teacher", "evaluation"] * 2
+
+
+def test_a_teacher_is_known_on_the_first_batch_of_a_later_epoch():
+    phases = []
+
+    class Phases(Check):
+        def on_forward(self, forward):
+            phases.append(forward.phase)
+
+    def taught(batches):
+        for inputs in batches:
             with torch.no_grad():
                 teacher(inputs)
-            student.zero_grad()
-    assert phases[3:] == ["train", "teacher", "evaluation"]
+            yield inputs
+
+    student, teacher, batches = nn.Linear(2, 1), nn.Linear(2, 1).eval(), loader(1)
+    with detsan.sanitize():
+        train(student, taught(batches))
+        add(Phases)
+        train(student, taught(batches))
+    assert phases == ["teacher", "train"]
 
 
 def test_each_pass_ends_once_however_it_is_left():
@@ -169,11 +194,24 @@ def test_a_batch_is_parsed_once_for_all_checks():
 
 
 def test_a_cap_in_one_late_step_is_found():
-    def cap(number, loss):
-        return (loss + 5).clamp(max=1) if number == 75 else loss + 5
+    class Criterion(nn.Module):
+        def forward(self, number, loss):
+            return (loss + 5).clamp(max=1) if number == 75 else loss + 5
 
     assert not is_due(75)
-    only(watch(lambda: train(nn.Linear(2, 1), loader(80), each=cap)), "loss-clamped")
+    only(watch(lambda: train(nn.Linear(2, 1), loader(80), each=Criterion())), "loss-clamped")
+
+
+def test_each_optimizer_counts_its_own_steps():
+    with detsan.sanitize():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            for inputs in torch.rand(4, 1, 2):
+                model(inputs).sum().backward()
+            optimizer.step()
+        assert Session.active.engine.state.timeline.updates[optimizer] == 3
 
 
 def test_a_nan_in_one_late_step_is_found():

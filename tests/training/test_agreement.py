@@ -42,6 +42,7 @@ def write_scenes(folder, images, crowds):
     return write(folder / "val.json", json.dumps(document | {"annotations": numbered(annotations)}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objects", "labels", "crowds", "limit"),
     [
@@ -74,6 +75,7 @@ def test_all_three_agree_on_tied_scores(run, tmp_path, monkeypatch, objects, lab
         assert summary["max_detections"] == limit
 
 
+@pytest.mark.slow
 def test_all_three_agree_on_a_trained_model(blocks, run, tmp_path):
     """The dataset has a crowd. Its classes are matched although their names differ in case."""
     data = shutil.copytree(blocks / "val", tmp_path / "val")

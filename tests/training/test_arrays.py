@@ -12,6 +12,7 @@ FORMS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_predictor_gives_one_result_for_a_photo_of_any_type(blocks, run, capsys):
     photo = np.array(Image.open(blocks / "val" / "val1.png")) // 4 * 3 + 9
     predictor = detsan.Predictor(run.folder, min_score=0)

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import detsan
 
 
+@pytest.mark.slow
 def test_a_users_model_and_dataset_train_and_validate():
     def lose(image, target):
         raise FileNotFoundError("5.jpg")

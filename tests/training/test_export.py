@@ -49,6 +49,7 @@ def untrained(name):
     return detector.eval()
 
 
+@pytest.mark.slow
 def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path):
     (file,) = detsan.export(run.folder, out=tmp_path)
     session = session_of(file)
@@ -94,6 +95,7 @@ def test_no_detections_give_empty_outputs_and_cannot_check_an_export(settings, t
     assert [output.shape for output in outputs] == [(0, 4), (0,), (0,), (0, 9, 20)]
 
 
+@pytest.mark.slow
 def test_an_onnx_model_with_different_detections_is_not_saved(run, tmp_path, monkeypatch):
     pasted = onnx_graphs._pasted
     monkeypatch.setattr(onnx_graphs, "_pasted", lambda *given: 1 - pasted(*given))
@@ -102,6 +104,7 @@ def test_an_onnx_model_with_different_detections_is_not_saved(run, tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_state_dict_holds_only_tensors(run, tmp_path):
     weights, settings_file = detsan.export(run.folder, format="state-dict", out=tmp_path)
     detector, _ = load_detector(run.folder / "best.ckpt")
@@ -110,6 +113,7 @@ def test_the_state_dict_holds_only_tensors(run, tmp_path):
     assert json.loads(settings_file.read_text())["detsan"]["settings"]["model"] == "mask-rcnn"
 
 
+@pytest.mark.slow
 def test_invalid_export_options_give_clear_errors(run, tmp_path, monkeypatch):
     (tmp_path / "file").write_text("")
     for options, message in (

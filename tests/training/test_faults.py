@@ -77,6 +77,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_weights(blocks, tmp_pa
     assert progress(tmp_path)["step"] == 7
 
 
+@pytest.mark.slow
 def test_a_retry_restarts_with_a_lower_learning_rate(blocks, tmp_path, monkeypatch):
     scale_losses(monkeypatch, lambda call: 1e4 if 9 < call <= 15 else 1)
     run = detsan.train(blocks, out=tmp_path, epochs=3, retries=1, **QUICK)
@@ -84,6 +85,7 @@ def test_a_retry_restarts_with_a_lower_learning_rate(blocks, tmp_path, monkeypat
     assert "restarted from step 5" in run.report.findings[-1].notes[0]
 
 
+@pytest.mark.slow
 def test_the_number_of_retries_is_limited(blocks, tmp_path, monkeypatch):
     scale_losses(monkeypatch, lambda call: 1e4 if call > 7 else 1)
     report = detsan.Report()
@@ -108,6 +110,7 @@ def test_a_nan_in_the_forward_pass_does_not_corrupt_batchnorm(blocks, tmp_path, 
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_run_stopped_by_its_time_limit_resumes_exactly(blocks, tmp_path, precision):
     options = {**QUICK, "epochs": 2, "accumulate": 2, "precision": precision}
@@ -154,6 +157,7 @@ def test_patience_ends_a_run_that_does_not_improve(blocks, tmp_path, monkeypatch
     assert progress(tmp_path)["epoch"] == 3
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_model_of_the_earlier_run(blocks, run, tmp_path, capsys):
     options = {"epochs": 1, "learning_rate": 1e-9, "backbone": "resnet34"}
     tuned = detsan.train(blocks, weights=run.folder, out=tmp_path, **options)

@@ -29,6 +29,7 @@ def weights_of(detector):
     return {key: tensor.clone() for key, tensor in detector.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_classes_keep_their_rows_by_name(run):
     earlier = load_detector(run.folder / "best.ckpt")[0].state_dict()  # of red and blue
     detector = read_earlier_run(run.folder).settings.detector.build(3)
@@ -72,6 +73,7 @@ def as_before_0_13(key):
     return re.sub(r"mask_head\.(\d)\.0", lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}", key)
 
 
+@pytest.mark.slow
 def test_torchvisions_weights_give_torchvisions_outputs(tmp_path):
     theirs = MaskRCNN(resnet_fpn_backbone(backbone_name="resnet18", weights=None), 91).eval()
     state, file = theirs.state_dict(), tmp_path / "model.pth"

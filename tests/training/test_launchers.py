@@ -147,6 +147,7 @@ def test_a_rank_says_what_it_waits_for(monkeypatch, capsys):
     assert "according to SLURM, is waiting for the others" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [

@@ -32,6 +32,7 @@ def test_a_bad_config_file_is_refused(tmp_path, text, message):
         choose_options({}, tmp_path / "run.yaml")
 
 
+@pytest.mark.slow
 def test_a_runs_settings_can_be_used_as_a_config_file(run):
     options = choose_options({}, run.folder / "settings.json")
     assert (options.model, options.epochs, options.backbone) == ("mask-rcnn", 7, "resnet10t")

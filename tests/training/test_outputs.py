@@ -62,6 +62,7 @@ def test_prediction_keeps_what_the_user_put_among_its_files(tmp_path, name):
     assert_refused(tmp_path, predict)
 
 
+@pytest.mark.slow
 def test_label_maps_are_replaced_unless_they_were_edited(blocks, run, tmp_path):
     def predict():
         detsan.predict(run.folder, blocks / "val" / "val1.png", out=tmp_path, label_maps=True)

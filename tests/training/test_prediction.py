@@ -13,6 +13,7 @@ import detsan
 from detsan.training.prediction.outputs import Outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("box", "bbox"), ("mask", "segm")])
 def test_pycocotools_on_the_predictions_agrees_with_the_metrics(blocks, run, tmp_path, name, kind):
     detsan.predict(run.folder, blocks / "val", out=tmp_path)
@@ -32,6 +33,7 @@ def test_pycocotools_on_the_predictions_agrees_with_the_metrics(blocks, run, tmp
     assert evaluation.stats[:2] == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_min_score_drops_the_weaker_detections_and_a_second_call_replaces(blocks, run, tmp_path):
     def scores(**options):
         returned = detsan.predict(run.folder, blocks / "val" / "val1.png", out=tmp_path, **options)
@@ -42,6 +44,7 @@ def test_min_score_drops_the_weaker_detections_and_a_second_call_replaces(blocks
     assert scores(min_score=everything[1]) == everything[:2] != everything
 
 
+@pytest.mark.slow
 def test_a_mixed_folder_gives_one_picture_per_valid_image(blocks, run, tmp_path, capsys):
     photos = tmp_path / "photos"
     for name in ("images/a.png", "images/a.bmp", "images/deep/b.png", "masks/deep/b.png"):
@@ -59,12 +62,14 @@ def test_a_mixed_folder_gives_one_picture_per_valid_image(blocks, run, tmp_path,
     assert "skipped 1 mask file" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_users_own_pictures_folder_is_not_written(blocks, run, tmp_path):
     shutil.copytree(blocks / "val", tmp_path / "pictures")
     with pytest.raises(detsan.DetsanError, match="pictures: it is not empty"):
         detsan.predict(run.folder, blocks / "val", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_can_be_repeated(blocks, run, tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
@@ -76,6 +81,7 @@ def test_an_interrupted_call_can_be_repeated(blocks, run, tmp_path, monkeypatch)
     assert len(detsan.predict(run.folder, blocks / "val", out=tmp_path, yolo=True)["images"]) == 5
 
 
+@pytest.mark.slow
 def test_the_csv_label_maps_and_yolo_text_agree_with_the_json(blocks, run, tmp_path):
     image = shutil.copy(blocks / "val" / "val1.png", tmp_path / "=1+1.png")
     options = {"csv": True, "label_maps": True, "min_score": 0.1}
@@ -99,6 +105,7 @@ def test_the_csv_label_maps_and_yolo_text_agree_with_the_json(blocks, run, tmp_p
     assert from_json["box_ap50"] > 0
 
 
+@pytest.mark.slow
 def test_a_predictor_gives_the_same_arrays_for_any_form_of_an_image(blocks, run, tmp_path):
     path, predictor = blocks / "val" / "val1.png", detsan.Predictor(run.folder, min_score=0.1)
     records = detsan.predict(run.folder, path, out=tmp_path, min_score=0.1)["annotations"]
@@ -117,6 +124,7 @@ def test_a_predictor_gives_the_same_arrays_for_any_form_of_an_image(blocks, run,
         detsan.predict(run.folder, array, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_evaluate_counts_the_objects_and_detections(blocks, run, tmp_path):
     options = {"min_score": 0.1, "tile": 32, "image_size": 48}
     summary = detsan.evaluate(run.folder, blocks, **options).summary
@@ -127,6 +135,7 @@ def test_evaluate_counts_the_objects_and_detections(blocks, run, tmp_path):
     assert summary["recall"] == summary["correct"] / 8
 
 
+@pytest.mark.slow
 def test_an_unvalidated_run_suggests_its_last_checkpoint(blocks, run, tmp_path):
     last = shutil.copy(run.folder / "last.ckpt", tmp_path)
     with pytest.raises(detsan.DetsanError, match=r"pass .*last\.ckpt"):

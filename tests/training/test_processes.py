@@ -25,6 +25,7 @@ def weights(folder):
     return load_detector(folder / "last.ckpt")[0].state_dict()
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_ap_of_one_at_any_batch_size(blocks, run, tmp_path):
     source = f"""
         import json, os, detsan, torch.distributed as dist
@@ -47,6 +48,7 @@ def test_two_ranks_give_the_ap_of_one_at_any_batch_size(blocks, run, tmp_path):
     assert results == [pytest.approx(expected, abs=1e-6)] * 6
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blocks, tmp_path):
     shutil.copytree(blocks, tmp_path / "data")
     source = """
@@ -94,6 +96,7 @@ def test_two_ranks_survive_a_nan_an_empty_batch_and_a_truncated_image_on_one(blo
     assert (tmp_path / "run/results.html").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_report_a_library_bug_once_also_when_resuming(blocks, tmp_path):
     (tmp_path / "pycocotools-2.0.10.dist-info").mkdir()
     metadata = "Metadata-Version: 2.1\nName: pycocotools\nVersion: 2.0.10\n"
@@ -121,6 +124,7 @@ def interrupt(command, folder, number, after_step):
     return job.returncode, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stopped_killed_and_resumed_run_equals_an_uninterrupted_one(blocks, tmp_path, ranks):
     def command(name):

@@ -38,6 +38,7 @@ def texts(browser, selector):
     return [element.text for element in visible(browser, selector)]
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_page(run):
     with opened(run.folder / "results.html") as browser:
         expected = [run.metrics[name] for name in ("box_ap", "box_ap50", "mask_ap", "mask_ap50")]

@@ -14,6 +14,7 @@ from detsan.training.checkpoints import load_detector, save_checkpoint
 QUICK = {"model": "faster-rcnn", "backbone": "resnet10t", "backbone_weights": "none", "epochs": 1}
 
 
+@pytest.mark.slow
 def test_metrics_are_those_of_the_best_validation(run):
     metrics = json.loads((run.folder / "metrics.json").read_text())
     with open(run.folder / "metrics.csv") as history:
@@ -25,6 +26,7 @@ def test_metrics_are_those_of_the_best_validation(run):
     assert metrics["mask_ap50"] > 0.2
 
 
+@pytest.mark.slow
 def test_each_loss_term_is_logged_separately(run):
     columns = (run.folder / "metrics.csv").read_text().splitlines()[0].split(",")
     for term in ("objectness", "proposal", "class", "box", "mask"):
@@ -32,6 +34,7 @@ def test_each_loss_term_is_logged_separately(run):
     assert list((run.folder / "tensorboard").glob("events.*"))
 
 
+@pytest.mark.slow
 def test_the_zero_width_box_is_the_only_fault_and_is_counted(run):
     faults = [finding.rule for finding in run.report.findings if finding.severity != "note"]
     assert faults == ["box-degenerate"]
@@ -39,6 +42,7 @@ def test_the_zero_width_box_is_the_only_fault_and_is_counted(run):
     assert detsan.Report.read(run.folder / "findings.json").summary == run.report.summary
 
 
+@pytest.mark.slow
 def test_checkpoints_hold_no_code_and_the_last_holds_the_optimizer(run):
     best, last = (torch.load(run.folder / f"{n}.ckpt", weights_only=True) for n in ("best", "last"))
     assert best["detsan"]["format"] == last["detsan"]["format"] == 1
@@ -46,6 +50,7 @@ def test_checkpoints_hold_no_code_and_the_last_holds_the_optimizer(run):
     assert last["progress"]["step"] == 7 * 5
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_newer_format_is_refused(run, tmp_path):
     checkpoint = torch.load(run.folder / "best.ckpt", weights_only=True)
     checkpoint["detsan"]["format"] += 1
@@ -60,6 +65,7 @@ def test_a_checkpoint_with_corrupt_settings_is_refused(tmp_path):
         load_detector(tmp_path / "best.ckpt")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoint(run, tmp_path):
     (detector, settings), path = load_detector(run.folder / "best.ckpt"), tmp_path / "last.ckpt"
     save_checkpoint(path, detector, settings, note="earlier")
@@ -74,6 +80,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(run, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten(blocks, run):
     before = (run.folder / "best.ckpt").read_bytes()
     with pytest.raises(detsan.DetsanError, match="already holds a run"):

@@ -75,6 +75,7 @@ def names(dataset, rows):
     return [dataset.images.file[row] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_moved_checkpoint_is_evaluated_on_its_images_in_a_grown_dataset(trained, data, tmp_path):
     add_square(data, 1)
     summary = detsan.evaluate(shutil.copy(trained.folder / "best.ckpt", tmp_path), data).summary
@@ -82,6 +83,7 @@ def test_a_moved_checkpoint_is_evaluated_on_its_images_in_a_grown_dataset(traine
     assert "1 new image (images/001.png) is left out" in summary["split_note"]
 
 
+@pytest.mark.slow
 def test_resuming_trains_on_new_images_but_not_on_copies_of_held_ones(
     trained, data, held, tmp_path, capsys
 ):
@@ -99,6 +101,7 @@ def test_resuming_trains_on_new_images_but_not_on_copies_of_held_ones(
     assert f"1 validation image ({held[1]}) is no longer in the dataset" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_images_that_swap_names_keep_their_sides(trained, data, held):
     other = next(f"images/{n:03}.png" for n in range(0, 40, 2) if f"images/{n:03}.png" not in held)
     for one, two in zip(files_of(data, held[0]), files_of(data, other), strict=True):
@@ -113,6 +116,7 @@ def test_images_that_swap_names_keep_their_sides(trained, data, held):
     assert "renamed" in split.note
 
 
+@pytest.mark.slow
 def test_another_dataset_with_the_same_names_is_evaluated_whole(trained, tmp_path):
     for number in range(0, 40, 2):
         add_square(tmp_path, 100 + number)
@@ -122,6 +126,7 @@ def test_another_dataset_with_the_same_names_is_evaluated_whole(trained, tmp_pat
     assert (len(chosen.validation), chosen.note) == (20, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("new", "evaluated"), [(0, 1), (5, 6)])
 def test_one_held_image_in_the_runs_folder_does_not_hide_another_set(
     trained, data, held, new, evaluated
@@ -137,12 +142,14 @@ def test_one_held_image_in_the_runs_folder_does_not_hide_another_set(
     assert (len(chosen.validation), is_own) == (evaluated, not new)
 
 
+@pytest.mark.slow
 def test_training_images_among_the_evaluated_are_counted(trained, data):
     chosen, _ = evaluated_images(*load(data), "all", read_earlier_run(trained.folder))
     assert (len(chosen.validation), len(chosen.train)) == (20, 16)
     assert "from the run's training set" in chosen.note
 
 
+@pytest.mark.slow
 def test_fine_tuning_holds_out_nothing_that_the_weights_were_trained_on(trained, data, held):
     for number in range(1, 21, 2):
         add_square(data, number)
@@ -153,6 +160,7 @@ def test_fine_tuning_holds_out_nothing_that_the_weights_were_trained_on(trained,
     assert (len(split.train), len(validation)) == (24, 6)
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_a_datasets_own_split_and_says_what_was_trained_on(trained, tmp_path):
     for number in range(0, 40, 2):
         add_square(tmp_path, number, "val")
@@ -162,6 +170,7 @@ def test_fine_tuning_keeps_a_datasets_own_split_and_says_what_was_trained_on(tra
     assert split.note.startswith("16 validation images")
 
 
+@pytest.mark.slow
 def test_a_run_without_a_stored_split_or_pixel_version_keeps_its_images(trained, tmp_path):
     run = shutil.copytree(trained.folder, tmp_path / "run")
     (run / "split.json").unlink()

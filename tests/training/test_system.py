@@ -31,6 +31,7 @@ def test_no_worker_outlives_a_run_whose_device_has_failed(blocks, tmp_path, monk
     assert report.errors[-1].rule == "device-error"
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_be_forked_start_once_and_change_nothing(blocks, tmp_path, monkeypatch):
     def train(name):
         detsan.train(blocks, out=tmp_path / name, epochs=2, patience=2, **QUICK)

@@ -37,6 +37,7 @@ def test_each_class_gets_its_own_threshold_if_validation_shows_enough_of_it():
     assert best_thresholds(matches.of_class(5), 6) is None
 
 
+@pytest.mark.slow
 def test_every_command_uses_the_validated_thresholds(blocks, run, tmp_path, capsys):
     checkpoint = torch.load(run.folder / "last.ckpt", weights_only=True)
     assert len(checkpoint["min_scores"]) == 2

@@ -17,6 +17,7 @@ ANCHORS = [(8, 9), (10, 14), (12, 12), (14, 20), (20, 20), (24, 28)]
 CFG = yolov3_tiny(2, ANCHORS, side=64)
 
 
+@pytest.mark.slow
 def test_the_small_preset_learns_and_predicts(blocks, tmp_path):
     options = {"backbone": "resnet10t", "backbone_weights": "none", "epochs": 25}
     run = detsan.train(blocks, model="yolov3", out=tmp_path / "run", **options)
@@ -56,6 +57,7 @@ def darknet(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_training_from_and_exporting_to_darknet_files(darknet, tmp_path, capsys):
     options = {"model": "yolov3", "epochs": 1}
     run = detsan.train(darknet, cfg=tmp_path / "tiny.cfg", out=tmp_path / "run", **options)

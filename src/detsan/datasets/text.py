@@ -133,12 +133,19 @@ def normalize_class_name(name: str) -> str:
 
 
 def match_class_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Return the index in `known` of each name, or None. An exact match wins over a loose one."""
+    """Return the index in `known` of each name, or None.
+
+    A name that has no exact match is compared loosely, with those that no other name has taken.
+    """
     if list(names) == list(known):  # even if a name is repeated
         return list(range(len(names)))
     exact = {name: index for index, name in enumerate(known)}
-    loose = {normalize_class_name(name): index for name, index in exact.items()}
-    return [exact.get(name, loose.get(normalize_class_name(name))) for name in names]
+    free = {normalize_class_name(name): n for name, n in exact.items() if name not in names}
+    matches = {
+        name: exact[name] if name in exact else free.pop(normalize_class_name(name), None)
+        for name in dict.fromkeys(names)
+    }
+    return [matches[name] for name in names]
 
 
 def quoted(text: str, limit: int = 60) -> str:

@@ -13,7 +13,9 @@ BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 FORMAT_NAMES = {"xyxy": "x1, y1, x2, y2", "xywh": "x, y, w, h", "cxcywh": "cx, cy, w, h"}
 
-_MAX_RELATIVE = 1.5  # rounding, crops and rotations take relative coordinates past 1
+# How far past 1 a relative coordinate may go: by rounding, after a crop, and as a point that is not
+# clipped to its image, such as a keypoint or a corner of a rotated box.
+_MAX_ROUNDED, _MAX_RELATIVE, _MAX_UNCLIPPED = 1.05, 1.5, 2
 _PAIRS_AT_ONCE = 2**13  # comparing this many is cheaper than splitting them again
 _ROUNDING = 1e-9
 
@@ -61,9 +63,19 @@ def exceeds_relative(coordinates: ArrayLike) -> Flags:
     return np.asarray(np.abs(coordinates) > _MAX_RELATIVE)
 
 
+def points_exceed_relative(coordinates: ArrayLike) -> Flags:
+    """Return which coordinates of keypoints or polygons are too large to be in 0..1."""
+    return np.asarray(np.greater(coordinates, _MAX_UNCLIPPED))
+
+
+def are_surely_relative(boxes: NDArray[Any]) -> Flags:
+    """Return which boxes lie wholly in 0..1. Only these may be called wrong among pixels."""
+    return np.asarray((np.abs(boxes) <= _MAX_ROUNDED).all(-1))
+
+
 def are_pixels(boxes: NDArray[Any]) -> Flags:
     """Return which boxes cannot be in 0..1. One stray value is a bad box, and no other unit."""
-    return np.asarray(exceeds_relative(boxes).sum(-1) >= 3)
+    return np.asarray(points_exceed_relative(np.abs(boxes)).sum(-1) >= 3)
 
 
 def are_relative(boxes: NDArray[Any]) -> Flags:

@@ -63,6 +63,7 @@ def test_a_labeled_object_in_an_ignore_region_still_gives_a_gradient(loss):
     assert finest[0].count_nonzero() <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_it_learns_boxes_in_the_images_own_pixels(loss):
     images, boxes = (

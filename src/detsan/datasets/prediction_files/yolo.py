@@ -20,7 +20,7 @@ from detsan.datasets.formats.yolo.config import NAME_FILES, find_names
 from detsan.datasets.formats.yolo.rows import read_numbers
 from detsan.datasets.prediction_files.table import PredictedImage, PredictionFile, RowLayout
 from detsan.detection.arrays import Flags, Floats, Integers
-from detsan.detection.boxes import BoxConvention, exceeds_relative, from_xyxy
+from detsan.detection.boxes import BoxConvention, from_xyxy, points_exceed_relative
 from detsan.errors import DetsanError
 from detsan.findings import counted
 
@@ -89,7 +89,7 @@ def _without_track_and_score(numbers: Numbers) -> Iterator[_Parts]:
         if not has_id.any() or not lengths[has_id].all():
             continue
         ids, rest = numbers.split_last(has_id)
-        if ((ids >= 0) & (ids % 1 == 0)).all() and not exceeds_relative(rest.values).any():
+        if ((ids >= 0) & (ids % 1 == 0)).all() and not points_exceed_relative(rest.values).any():
             for shape, scores, tail in _without_score(rest):
                 if scores is not None or ids.max() > 1 or not has_id.all():  # else: a score of 1
                     yield shape, scores, f"{tail}, track id"
@@ -140,7 +140,7 @@ def _poses(splits: list[_Parts]) -> list[RowLayout]:
             if not spare:
                 points = head[:, _BOX:].reshape(len(head), count, size)[..., :2]
                 layout = RowLayout(table[:, :_BOX].copy(), scores, f"box, keypoints{tail}")
-                if not exceeds_relative(points).any():
+                if not points_exceed_relative(points).any():
                     found.append((_share_in_box(points, head[:, None, :_BOX]), layout))
     found.sort(key=lambda each: -each[0])
     return [layout for share, layout in found if share > found[0][0] - _CLEARLY_BETTER]

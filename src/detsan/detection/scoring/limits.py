@@ -17,6 +17,7 @@ from detsan.findings import Finding, counted
 COCO_LIMIT = 100
 
 _MIN_SHARE_LOST = 0.05  # of the objects
+_MIN_SHARE_LOST_IN_ONE = 0.5
 _MIN_CROWDED = 2  # images
 # A limit that shows only in the numbers of detections needs more evidence.
 _MIN_AT_LIMIT = 4  # images that have more objects than that
@@ -44,7 +45,8 @@ class Limit:
         """Report the objects past this limit. If it is per class, give each class's counts."""
         counts = np.asarray(object_counts, dtype=int)
         crowded, lost = (counts > self.count).sum(), int((counts - self.count).clip(0).sum())
-        if crowded < _MIN_CROWDED or lost < _MIN_SHARE_LOST * counts.sum():
+        least_share = _MIN_SHARE_LOST if crowded >= _MIN_CROWDED else _MIN_SHARE_LOST_IN_ONE
+        if not crowded or lost < least_share * counts.sum():
             return None
         most, recall = int(counts.max()), 1 - lost / int(counts.sum())
         change = f"Raise {self.setting} above the number of objects in your most crowded images."

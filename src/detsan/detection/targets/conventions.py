@@ -13,8 +13,8 @@ from detsan.detection.boxes import (
     BoxFormat,
     are_pixels,
     are_relative,
+    are_surely_relative,
     box_sizes,
-    exceeds_relative,
     is_placeholder,
     to_xyxy,
 )
@@ -41,7 +41,7 @@ def wrong_units(objects: Objects, unexplained: Flags) -> Iterator[Defect]:
         in_other_unit = are_pixels(objects.boxes)
         units, expected = "pixels", "0..1"
     else:
-        in_other_unit = np.asarray(~exceeds_relative(objects.boxes).any(1))
+        in_other_unit = are_surely_relative(objects.boxes)
         if not in_other_unit.any():
             return
         # Whole numbers are pixels: a box clipped to nothing, or one pixel in the corner.

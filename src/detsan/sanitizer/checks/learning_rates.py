@@ -35,7 +35,7 @@ class _History:
     """The largest learning rate of one optimizer."""
 
     first_epoch: int | None
-    seen_at: int  # the loop's step at which the rate was last read
+    seen_at: int  # the optimizer's step at which the rate was last read
     steps: int = 0
     rate: float = 0.0
     peak: float = 0.0
@@ -89,7 +89,7 @@ class LearningRateCheck(Check):
 
     def after_step(self, optimizer: Optimizer) -> None:
         state, groups = self.engine.state, optimizer.param_groups
-        history, step = self._histories.get(optimizer), state.timeline.steps
+        history, step = self._histories.get(optimizer), state.timeline.updates.get(optimizer, 0)
         if history is None:
             history = self._latest = self._histories[optimizer] = _History(self._epoch(), step)
         history.steps, history.seen_at = history.steps + max(step - history.seen_at, 1), step

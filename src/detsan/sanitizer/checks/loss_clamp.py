@@ -56,8 +56,7 @@ class LossClampCheck(Check):
 
     def before_backward(self, backward: Backward) -> None:
         state, root = self.engine.state, None if backward.root is None else backward.root.grad_fn
-        if not (state.is_sampled or self._has_caps or backward.is_unusual):
-            return
+        # At every step: a script may apply its cap only when the loss is large.
         for node, holds_terms in graph.top_of(root).items():
             is_cap = holds_terms and node.name().startswith((*_CAPS, *_OVERWRITES))
             if is_cap and _caps_a_term(root, node):

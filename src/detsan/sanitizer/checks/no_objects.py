@@ -42,7 +42,7 @@ class NoObjectsCheck(Check):
     def init_state(self) -> None:
         self._epoch, self._images, self._unknown_steps = _Epoch(), 0, 0
         # The boxes of each batch since the last backward pass, once they are read.
-        self._given: list[_Boxes] = []
+        self._given: deque[_Boxes] = deque(maxlen=_MAX_SERVED)
         self._served: deque[_Boxes] = deque(maxlen=_MAX_SERVED)
         self._is_over = False
 
@@ -65,7 +65,7 @@ class NoObjectsCheck(Check):
         self.read([], lambda _: self._count(backward.stack))
 
     def _count(self, stack: Stack) -> None:
-        state, found = self.engine.state, self._given[-_MAX_SERVED:] or list(self._served)
+        state, found = self.engine.state, list(self._given or self._served)
         self._given.clear()
         self._served.clear()
         self._unknown_steps += not (found or self._images)

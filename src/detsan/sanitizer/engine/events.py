@@ -88,9 +88,6 @@ class Backward:
     root: Tensor | None  # what went backward, if that is a single number
     loss: Tensor | None  # the same, before GradScaler scaled it
     stack: Stack
-    # The script has run another number of operators since its last module call than in the step
-    # before, as when it changes the loss on some condition.
-    is_unusual: bool = True
 
     @property
     def is_scaled(self) -> bool:

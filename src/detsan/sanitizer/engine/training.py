@@ -23,12 +23,8 @@ if TYPE_CHECKING:
 _WARMUP_STEPS = 3
 
 
-class _Loss:
-    """What is known of the way from a module's output to the backward pass."""
-
-    unscaled: Tensor | None = None  # what GradScaler has just scaled
-    first_node = 0  # the number of the graph's newest node when the latest module call returned
-    nodes = 0  # how many the script added after that, in the previous step
+class _Scaling:
+    loss: Tensor | None = None  # what GradScaler has just scaled
 
 
 class TrainingEvents:
@@ -96,7 +92,7 @@ class TrainingEvents:
                     and isinstance(outputs, Tensor)
                 ):
                     with internals.unobserved():
-                        engine.state.scratch(_Loss).unscaled = outputs.detach()
+                        engine.state.scratch(_Scaling).loss = outputs.detach()
                 return original(scaler, outputs, *args, **kwargs)
 
             return internals.hide_from_compiler(scale)
@@ -148,7 +144,9 @@ class TrainingEvents:
         forward, begins_step, timeline = None, state.calls.is_expired, state.timeline
         with engine.shield():
             if call := state.calls.begin(module, args, kwargs, self._on_deletion):
-                phase = timeline.phase_of(call.is_training, call.grad_enabled)
+                phase = timeline.phase_of(
+                    call.is_training, call.grad_enabled, state.calls.awaits_backward
+                )
                 forward = Forward(module, args, kwargs, call, phase, timeline.running_pass)
         if forward is None:
             return None
@@ -171,7 +169,6 @@ class TrainingEvents:
     @internals.hide_from_compiler
     def _end_call(self, forward: Forward, output: Any) -> None:
         engine, call = self._engine, forward.call
-        engine.state.scratch(_Loss).first_node = internals.newest_node_number()
         engine.state.calls.running = None
         # In training, reading waits for the backward pass. Otherwise none is coming.
         engine.safe_point(flush=not call.grad_enabled or call.raised is not None)
@@ -300,8 +297,7 @@ def _describe_backward(tensors: Any, state: StepState) -> Backward:
     root = tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
     if not (isinstance(root, Tensor) and root.numel() == 1 and internals.has_values(root)):
         root = None
-    loss = state.scratch(_Loss)
-    unscaled, loss.unscaled = loss.unscaled, None
-    before, loss.nodes = loss.nodes, internals.newest_node_number() - loss.first_node
+    scaling = state.scratch(_Scaling)
+    unscaled, scaling.loss = scaling.loss, None
     is_scaled = root is not None and unscaled is not None and unscaled.numel() == 1
-    return Backward(root, unscaled if is_scaled else root, stacks.capture(), loss.nodes != before)
+    return Backward(root, unscaled if is_scaled else root, stacks.capture())

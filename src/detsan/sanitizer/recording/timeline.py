@@ -30,6 +30,10 @@ class TrainedWeights:
     def is_alive(self) -> bool:
         return bool(self._optimizers or self._models)
 
+    @property
+    def is_in_training_mode(self) -> bool:
+        return any(model.training for model in self._models.values())
+
     def add(self, optimizer: Optimizer, called: Iterable[nn.Module]) -> None:
         """Add an optimizer, and those of its step's modules that it trains."""
         self.has_stepped, self._optimizers[id(optimizer)] = True, optimizer
@@ -155,6 +159,7 @@ class Timeline:
     def __init__(self, totals: Totals) -> None:
         self.current: LoaderPass | None = None
         self.steps = 0  # backward passes, in all jobs
+        self.updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._totals = totals
         self._job = _Job()
         self._earlier_jobs: list[_Job] = []
@@ -186,15 +191,23 @@ class Timeline:
             return min(running.served, self.steps - self._steps_at_optimizer + 1)
         return running.served
 
-    def phase_of(self, is_training: bool, grad_enabled: bool) -> Phase:
-        """The phase of a module call that begins now.
-
-        On the first batch of a pass, a teacher's call cannot yet be told from an evaluation.
-        """
-        running = self.running_pass
-        if running and running.is_training and running.trained_at < running.served:
+    def phase_of(self, is_training: bool, grad_enabled: bool, awaits_backward: bool) -> Phase:
+        """Return the phase of a module call that begins now."""
+        if grad_enabled and is_training:
+            return "train"
+        if (running := self.running_pass) is None:
+            return "evaluation"
+        if running.is_training and running.trained_at < running.served:
             return "train" if grad_enabled else "teacher"
-        return "train" if is_training and grad_enabled else "evaluation"
+        # A script may split its batch. A pass shows that it trains only at its first backward pass.
+        last, is_first = self._job.training, running.served == 1
+        may_train = running.is_training or (
+            is_first and last and last.loader_id == running.loader_id
+        )
+        is_in_step = (is_first and awaits_backward) or (
+            may_train and self._job.weights.is_in_training_mode
+        )
+        return "teacher" if is_in_step and not grad_enabled else "evaluation"
 
     def follow(self, loader_pass: LoaderPass) -> None:
         """Let `take_ended_passes` give this pass once it has ended."""
@@ -247,6 +260,7 @@ class Timeline:
     ) -> None:
         """`called` gives the modules of this step."""
         self._totals.optimizer_steps += 1
+        self.updates[optimizer] = self.updates.get(optimizer, 0) + 1
         if self.current:
             self.current.stepped_at = self.current.served
         self._resume_job_of(optimizer)

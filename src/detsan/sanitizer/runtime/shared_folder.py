@@ -21,7 +21,7 @@ ENVIRONMENT_VARIABLE = "DETSAN_RUN"
 HOST_VARIABLE = "DETSAN_HOST"  # the launcher's machine
 CHOICE_VARIABLE = "DETSAN_SHARED_DIR"
 
-_HOME = ".detsan"
+_HOME, _TEMPORARY = ".detsan", "detsan-"
 _RUN_NAME = re.compile(r"\d{4}-\d{6}-[0-9a-f]{4}")  # a folder that the user renames is kept
 _KEPT_RUNS = 10
 _ABANDONED_S = 7 * 24 * 3600  # without a sign of life. A scheduler may suspend a job for days
@@ -80,7 +80,7 @@ class SharedFolder:
         shutil.rmtree(self.live, ignore_errors=True)
         if not any(self.path.glob("rank-*")):
             shutil.rmtree(self.path, ignore_errors=True)
-        elif destination != self.path:
+        elif not destination.exists():  # or else it is this very folder, perhaps through a link
             try:
                 _make_home(destination.parent)
                 shutil.copytree(self.path, destination, ignore=shutil.ignore_patterns("live"))
@@ -103,7 +103,9 @@ def find_bundle(path: Path, *homes: Path) -> Path:
     if path.exists() or _HOME not in path.parts:
         return path
     inside = path.parts[len(path.parts) - path.parts[::-1].index(_HOME) :]
-    places = (home.joinpath(*inside) for home in [*homes, *_homes_for(()), *_homes_nearby()])
+    temporary = Path(tempfile.gettempdir()).glob(f"{_TEMPORARY}*")
+    known = [*homes, *_homes_for(()), *_homes_nearby(), *temporary]
+    places = (home.joinpath(*inside) for home in known)
     return next((place for place in places if inside and place.exists()), path)
 
 
@@ -148,7 +150,7 @@ def _new_run(homes: Sequence[Path]) -> Path:
             _make_home(home)
             (home / name).mkdir(parents=True)
             return home.absolute() / name
-    (folder := Path(tempfile.mkdtemp(prefix="detsan-"), name)).mkdir()
+    (folder := Path(tempfile.mkdtemp(prefix=_TEMPORARY), name)).mkdir()
     return folder
 
 

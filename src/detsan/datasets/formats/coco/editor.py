@@ -33,7 +33,7 @@ from detsan.datasets.keypoints import Skeleton, with_visibility
 from detsan.datasets.segmentation import Rle, area_of, extent_of, is_drawable, parse
 from detsan.datasets.table import Field
 from detsan.detection.arrays import Flags, Floats, Integers
-from detsan.detection.boxes import exceeds_relative, from_xyxy
+from detsan.detection.boxes import from_xyxy, points_exceed_relative
 from detsan.findings import Finding, Location
 
 _COMPUTABLE = {"bbox": Field.BBOX, "area": Field.AREA, "iscrowd": Field.ISCROWD}
@@ -129,8 +129,8 @@ class CocoEditor(Editor):
             return []
         values = fields | {"bbox": list(map(rounded, box * np.tile(factor_xy, 2)))}
         # A relative box may go with a polygon that is in pixels already.
-        in_pixels = any(exceeds_relative(polygon).any() for polygon in polygons)
-        if polygons and (exceeds_relative(box).any() or not in_pixels):
+        in_pixels = any(points_exceed_relative(polygon).any() for polygon in polygons)
+        if polygons and (points_exceed_relative(box).any() or not in_pixels):
             scaled = (np.reshape(polygon, (-1, 2)) * factor_xy for polygon in polygons)
             values["segmentation"] = [list(map(rounded, points.ravel())) for points in scaled]
         values["area"] = _area(values, np.array(values["bbox"]))

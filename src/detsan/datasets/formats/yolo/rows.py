@@ -12,7 +12,7 @@ from detsan.datasets.formats.yolo.ultralytics import COORDINATE_RANGE
 from detsan.datasets.keypoints import with_visibility
 from detsan.datasets.text import InvalidRecordError
 from detsan.detection.arrays import Flags, Floats
-from detsan.detection.boxes import exceeds_relative
+from detsan.detection.boxes import points_exceed_relative
 from detsan.findings import Finding, counted
 from detsan.findings.wording import numbers
 
@@ -107,7 +107,7 @@ def are_refused(points: Floats) -> Flags:
 
 def are_in_pixels(points: Floats) -> bool:
     """Return whether at least half of the labeled (K, 3) keypoints are far outside 0..1."""
-    far = exceeds_relative(points[points[:, 2] > 0, :2].clip(0)).any(1)
+    far = points_exceed_relative(points[points[:, 2] > 0, :2]).any(1)
     return bool(far.any() and far.mean() >= 0.5)
 
 

@@ -102,11 +102,13 @@ class PreprocessingCheck(Check):
 
     runs_under_trainer = False
 
-    def init_state(self) -> None:
+    def start(self) -> None:
         self._trained: weakref.WeakKeyDictionary[nn.Module, _ImageSample] = (
             weakref.WeakKeyDictionary()
         )
         self._by_kind: dict[_Kind, _ImageSample] = {}  # for copies of the current job's models
+
+    def init_state(self) -> None:
         self._evaluations: dict[Hashable, _Evaluation] = {}
         self._open_calls = 0  # in all threads
         self._has_reported = False
