@@ -33,6 +33,8 @@ from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detsan
+from detsan.sanitizer.checks.operators import table
+from detsan.sanitizer.internals import Kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM_UP = 16  # the sanitizer looks at more in its first steps
@@ -102,9 +104,21 @@ def sanitized(checks):
     assert {finding.rule for finding in report.findings} <= EXPECTED_RULES
 
 
+@contextmanager
+def bare_kernels():
+    """The guarded operators pass through Python, and nothing is checked."""
+    kernels = Kernels()
+    for name in (*table.ATEN, *table.TORCHVISION):
+        kernels.after(name, print)
+        kernels.remove(name, print)  # the kernel stays, without a hook
+    yield
+    kernels.close()
+
+
 WAYS = {
     "plain": nullcontext,
     "plain again": nullcontext,
+    "bare kernels": bare_kernels,
     "detsan, eager": lambda: sanitized("eager"),
     "detsan, deferred": lambda: sanitized("deferred"),
     "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),

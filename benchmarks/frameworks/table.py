@@ -38,8 +38,8 @@ class Fault:
 FAULTS = {
     "label": Fault("A label past the head", "label-out-of-range", is_in_one_sample=True),
     "units": Fault("Wrong units", "box-units", is_in_one_sample=True),
-    "format": Fault("Corners and centres confused", "box-format"),
-    "validation": Fault("Validation images scaled otherwise", "preprocessing-mismatch"),
+    "format": Fault("Corners and centers confused", "box-format"),
+    "validation": Fault("Validation images scaled differently", "preprocessing-mismatch"),
     "weights": Fault("Weights not loaded", "weights-not-loaded"),
     "rate": Fault("Too high a learning rate", "loss-diverged"),
 }
