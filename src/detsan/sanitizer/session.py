@@ -21,7 +21,8 @@ from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.loaders import LoaderEvents
 from detsan.sanitizer.engine.loads import LoadEvents
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.engine.reporter import Reporter, Stopper, TrainerReporter
+from detsan.sanitizer.engine.reporter import Reporter, TrainerReporter
+from detsan.sanitizer.engine.stopper import Stopper
 from detsan.sanitizer.engine.training import TrainingEvents
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.timeline import StepInfo

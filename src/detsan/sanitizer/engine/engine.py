@@ -20,8 +20,9 @@ from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure
 from detsan.sanitizer.engine.hooks import Hooks
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.engine.reporter import Reporter, Stopper
+from detsan.sanitizer.engine.reporter import Reporter
 from detsan.sanitizer.engine.state import States, StepState
+from detsan.sanitizer.engine.stopper import Stopper
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
 from detsan.sanitizer.recording.weights import Origins
