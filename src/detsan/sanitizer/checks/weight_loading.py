@@ -42,6 +42,15 @@ class LoadCheck(Check):
         self._calls_left = 0
         self._stop_watching: Callable[[], None] = lambda: None
 
+    def take_over(self, earlier: "LoadCheck") -> None:
+        """A test may use a model that was loaded before it."""
+        self._waiting = earlier._waiting
+        self._random.extend(load for load in earlier._random if load.ran.isdisjoint(load.random))
+        self._round_start, self._file_start = earlier._round_start, earlier._file_start
+        self._calls_left = _CALLS_WATCHED
+        for load in self._random:
+            load.judged_at = 0
+
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._round_start = self._file_start = self.engine.origins.loads + 1
 
@@ -83,15 +92,15 @@ class LoadCheck(Check):
         self.init_state()  # training may have been about to begin
 
     def finish(self) -> None:
+        self._forget_trained()
         if self.engine.stopper.cause:
             return
-        self._forget_trained()
         for load in list(self._waiting):
             self._judge(load)
         self.engine.flush()
-        while self._random:
-            load = self._random.popleft()
+        for load in list(self._random):
             if not load.ran.isdisjoint(load.random):
+                self._random.remove(load)
                 self.engine.report(load.random_part(), load.stack)
 
     def _needs_judging(self, load: Load) -> bool:

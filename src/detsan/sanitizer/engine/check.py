@@ -109,6 +109,9 @@ class Check:
         The child keeps the old values alive, since freeing a CUDA tensor there may abort.
         """
 
+    def take_over(self, earlier: Any) -> None:
+        """After `start`: keep what still holds of what this check knew in the engine before."""
+
     def on_fetch(self, fetch: Fetch) -> None:
         """A map-style dataset is about to load a batch's samples, perhaps in a worker."""
 

@@ -25,6 +25,7 @@ from detsan.sanitizer.engine.state import States, StepState
 from detsan.sanitizer.engine.stopper import Stopper
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.recording.timeline import Totals
 from detsan.sanitizer.recording.weights import Origins
 from detsan.sanitizer.runtime.journal import Journal
 from detsan.sanitizer.runtime.patches import Patches
@@ -50,6 +51,8 @@ class Engine:
         self._inner_watchers: Counter[int] = Counter()
         self.error_count = 0  # before the user's policy
         self.is_closed = self.is_device_dead = False
+        self._earlier_checks: dict[type[Check], Check] = {}
+        self._earlier_totals = Totals()
         self._lock = threading.RLock()
         self._shield = _Shield(self.own_failure)
 
@@ -63,6 +66,21 @@ class Engine:
         """Whether `detsan train` is running, which checks each sample as it loads it."""
         return self.hooks.is_under_trainer
 
+    def take_over(self, earlier: "Engine") -> None:
+        """Close another engine, and go on from it with fresh checks. Call it before they start.
+
+        Only what is known of the weights, and the process's totals, pass on. It is a new engine, so
+        that a wrapper of the old one, which a mock may put back, stays idle.
+        """
+        self.origins, self._earlier_totals = earlier.origins, earlier.process_totals()
+        self._earlier_checks = {type(check): check for check in earlier.hooks.checks}
+        self.is_device_dead = earlier.is_device_dead
+        earlier.close()
+
+    def process_totals(self) -> Totals:
+        """The totals of this engine, and of those that it has taken over from."""
+        return self._earlier_totals + self.states.totals
+
     # Checks and their hooks
 
     def add(self, kinds: Iterable[type[Check]]) -> None:
@@ -72,6 +90,8 @@ class Engine:
                 check = kind(self)
                 check.init_state()
                 check.start()
+                if earlier := self._earlier_checks.pop(kind, None):
+                    check.take_over(earlier)
                 self.hooks.add(check)
 
     def emit(self, name: str, *args: Any) -> None:
@@ -222,7 +242,7 @@ class Engine:
     def write_progress(self) -> None:
         """Tell the launcher where the run is, since nothing else is left after a kill."""
         if journal := self.journal:
-            state, totals = self.state, vars(self.states.totals)
+            state, totals = self.state, vars(self.process_totals())
             batch = state.finder.batches.newest
             keys = batch.keys[:_MAX_JOURNALED_INDICES] if batch else ()
             indices = [key for key in keys if type(key) is int]

@@ -37,6 +37,10 @@ class Stopper:
         elif self.debugs:
             _debug(pending.frame or stacks.user_frame())
 
+    def resume(self) -> None:
+        """Let the process go on, since the error has ended only a part of it."""
+        self.cause, self._tries = None, 0
+
     def raise_if_due(self) -> None:
         if self.cause:
             raise SanitizerError(str(self.cause), self.cause) from None

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -136,6 +137,9 @@ class Totals:
     samples: int = 0
     optimizer_steps: int = 0
     validated: int = 0  # model calls that do not train, since training began
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(add, vars(self).values(), vars(other).values()))
 
     def counts(self) -> dict[str, int]:
         return {"steps": self.steps, "batches": self.batches, "samples": self.samples}
