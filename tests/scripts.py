@@ -25,6 +25,7 @@ ENVIRONMENT = {
 def watch(action, raises=(), **options):
     """The findings of a block. It may end only by our stop, or by one of `raises`."""
     options.setdefault("bundles", False)
+    options.setdefault("check_annotations", False)  # each trace would start a process
     with suppress(detsan.SanitizerError, *raises), detsan.sanitize(**options) as report:
         action()
     _assert_no_check_failed(report)

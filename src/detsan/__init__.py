@@ -5,7 +5,7 @@ detsan costs nothing and needs no torch.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detsan.api.callback import SanitizerCallback as SanitizerCallback
@@ -61,6 +61,15 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'detsan' has no attribute {name!r}")
     return getattr(import_module(f"detsan.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext detsan`, which watches the cells that follow."""
+    import_module("detsan.api.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    import_module("detsan.api.notebook").unload()
 
 
 def __dir__() -> list[str]:

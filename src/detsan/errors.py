@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 class DetsanError(Exception):
     """Bad input or misuse. The message names the cause; the CLI prints it and exits 2."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would only be of detsan's own code."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class MissingExtraError(DetsanError, ImportError):
     """A feature needs packages that are not in the base install."""
@@ -24,6 +28,10 @@ class SanitizerError(RuntimeError):
     def __init__(self, message: str, finding: "Finding | None" = None) -> None:
         super().__init__(message)
         self.finding = finding
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback. The finding has been shown in full."""
+        return [f"SanitizerError: {self}"]
 
 
 def mark_reported(error: BaseException) -> None:

@@ -4,7 +4,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from detsan import notebooks
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -19,7 +22,7 @@ def progress_bar() -> Iterator["Progress"]:
     from rich.progress import Progress
 
     console = Console(stderr=True, soft_wrap=True)
-    if console.is_terminal or console.is_jupyter:
+    if _has_widgets() if console.is_jupyter else console.is_terminal:
         with Progress(console=console, transient=True) as bar:
             yield bar
     else:
@@ -34,12 +37,17 @@ def counting(
 
     Where there can be no bar, `log` gets a line now and then, and rich is not imported.
     """
-    if not ((sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules):
+    if not ((sys.stderr and sys.stderr.isatty()) or _has_widgets()):
         yield _logging(what, log) if log else lambda done, total: None
         return
     with progress_bar() as bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _has_widgets() -> bool:
+    """Whether this is a notebook in which rich can draw a bar. In any other, it warns."""
+    return notebooks.can_display() and find_spec("ipywidgets") is not None
 
 
 def _logging(what: str, log: Callable[[str], None]) -> Callable[[int, int], None]:

@@ -10,8 +10,8 @@ from PIL import Image
 from scripts import only, run_script, write_script
 
 import detsan
+from detsan.findings.coverage import coverage_line
 from detsan.sanitizer.launcher import annotations as background
-from detsan.sanitizer.launcher.merge import coverage_line
 
 READ_ALL = """
     import pathlib

@@ -29,7 +29,6 @@ from torch.utils.data import DataLoader
 
 import detsan
 from detsan.findings import Finding
-from detsan.sanitizer.launcher.merge import coverage_line
 from detsan.sanitizer.previews import page as writer
 from detsan.sanitizer.previews.page import without_secrets
 from detsan.sanitizer.runtime.journal import Journal
@@ -75,9 +74,7 @@ class Page:
 def watched(action, processes=1):
     settings, folder = Settings(previews=True), SharedFolder.create()
     Path(MARKUP).touch()  # the title shows only the arguments that are files
-    with writer.RunPage(
-        Path("run.html"), ["train.py", MARKUP], folder, settings, coverage_line
-    ) as page:
+    with writer.RunPage(Path("run.html"), ["train.py", MARKUP], folder, settings) as page:
         for _ in range(processes):
             session = Session(settings, Journal(folder))
             try:
@@ -89,7 +86,7 @@ def watched(action, processes=1):
                 session.close()
         findings = session.engine.main_reporter.report.findings
         assert not [f.evidence["traceback"] for f in findings if f.rule == "check-failed"]
-        page.finish(detsan.Report(findings, {"exit_status": 0, "processes": 0}))
+        page.finish(detsan.Report(findings, {"processes": 0}), "It ended.", {})
     return Page()
 
 

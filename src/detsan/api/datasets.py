@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from detsan import notebooks
 from detsan.api.extras import require_train_extra
 from detsan.datasets import Channels, Format, MaskReading, PixelConversion, read_dataset
 from detsan.datasets.check import ImageDepth, inspect
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _MAX_CARDS_IN_RESULTS = 24
+_MAX_CARDS_IN_NOTEBOOK, _MAX_PICTURES_PER_FINDING = 24, 2
 _NOT_SEEN: dict[ImageDepth, list[str]] = {
     "decode": [],
     "headers": ["the images' pixels, so truncated files and re-encoded copies are not found"],
@@ -52,6 +54,21 @@ class _Outcome:
     is_full_check: bool = True  # a partial check cannot tell that a suppression is unused
     results: Results | None = None  # of predictions
     conversion: PixelConversion | None = None  # None if no image may be opened
+
+    def findings_with_pictures(self) -> list[Finding]:
+        cards = self.content(max_cards=_MAX_CARDS_IN_NOTEBOOK, with_samples=False).cards
+
+        def pictures_of(finding: Finding) -> tuple[str, ...]:
+            shown = (
+                card
+                for card in cards
+                for each in card.findings
+                if each.rule == finding.rule and set(each.samples[:1]) & set(finding.samples)
+            )
+            urls = (each for card in shown for each in card.pictures if isinstance(each, str))
+            return tuple(dict.fromkeys(urls))[:_MAX_PICTURES_PER_FINDING]
+
+        return [replace(finding, pictures=pictures_of(finding)) for finding in self.findings]
 
     def write_page(self, path: Path, report: Report, coverage: str) -> None:
         from detsan.datasets.check.page import write_page
@@ -133,7 +150,8 @@ def check(
         require_train_extra("checking a torch Dataset", ("torch",))
         from detsan.sanitizer.dataset_scan.scan import DatasetScan, ScanOptions
 
-        request = ScanOptions(model, num_classes, box_format, draws, pictures=html is not None)
+        is_drawn = html is not None or notebooks.can_display()
+        request = ScanOptions(model, num_classes, box_format, draws, pictures=is_drawn)
         outcome = _check_samples(DatasetScan(dataset, request), policy, accepted)
 
     report = Report(outcome.findings, outcome.summary | {"suppressed": accepted.count})
@@ -145,6 +163,8 @@ def check(
         report.summary["unused_suppressions"] = [{"rule": e.rule, "file": e.file} for e in unused]
     if html:
         outcome.write_page(Path(html), report, coverage_line(report))
+    if report.findings and notebooks.can_display():
+        report.findings = outcome.findings_with_pictures()
     if review and outcome.results:
         write_review(Path(review), outcome.results)
     return report

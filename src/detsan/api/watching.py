@@ -77,18 +77,24 @@ def sanitize(
     on_error: OnError | None = None,
     checks: CheckMode | None = None,
     bundles: bool | None = None,
+    check_annotations: bool | None = None,
+    html: str | Path | None = None,
 ) -> Iterator[Report]:
-    """Watch a block of code. Findings are added to the yielded report as they occur.
+    """Watch a block of code, as `run` watches a script, and with its options.
 
-    An error raises `SanitizerError`, unless `on_error` is "report". Every hook is removed when
-    the block ends.
+    Findings are added to the yielded report as they occur. An error raises `SanitizerError`, unless
+    `on_error` is "report". When the block ends, the hooks are removed, the report gets its summary
+    and its proofs, and stderr or the notebook shows what was watched.
     """
     require_train_extra("detsan.sanitize", ("torch",))
     with own_imports():
-        from detsan.sanitizer import session
+        from detsan.sanitizer import block
 
-    with session.sanitize(choose_settings(select, ignore, on_error, checks, bundles)) as active:
-        yield active.report
+    settings = choose_settings(select, ignore, on_error, checks, bundles, check_annotations)
+    if html is not None:
+        require_replaceable(html, PAGE)
+    with block.sanitize(settings, None if html is None else Path(html).absolute()) as report:
+        yield report
 
 
 def choose_settings(

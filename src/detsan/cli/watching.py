@@ -12,8 +12,7 @@ import typer
 
 from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
 from detsan.files import is_stream
-from detsan.findings import Report, counted, find_rule
-from detsan.findings.proofs import Proof
+from detsan.findings import counted, find_rule
 from detsan.findings.rules import GROUPS
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.runtime.settings import CheckMode, OnError
@@ -103,26 +102,13 @@ def run(
             html=html,
         )
         report.findings, report.summary = result.findings, result.summary
-    _print_findings(report)
+    Terminal(sys.stderr).last_lines(report)
     status = report.summary["exit_status"]
     if status < 0:
         exit_by_signal(-status)
     if not status and not report.summary["processes"]:
         status = 2
     raise typer.Exit(status or int(bool(report.errors) and not exit_zero))
-
-
-def _print_findings(report: Report) -> None:
-    from detsan.sanitizer.launcher.merge import coverage_line
-
-    terminal = Terminal(sys.stderr)
-    # Findings were printed as they happened, perhaps hours ago and without their counts.
-    for finding in report.findings:
-        terminal.concise(finding)
-    terminal.tally(report.findings)
-    for proof in report.summary["proofs"]:
-        terminal.status(str(Proof(**proof)))
-    terminal.status(coverage_line(report.summary))
 
 
 def replay(

@@ -2,14 +2,17 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from types import CodeType
 from typing import Any, Literal, cast
 
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
 from detsan.findings.rules import RULES, Severity
+from detsan.notebooks import place_in_source
 from detsan.overwriting import REPORT, require_replaceable
 
 Certainty = Literal["proven", "likely"]
@@ -28,6 +31,11 @@ class Location:
     function: str | None = None
     record: str | None = None  # such as "annotation 17", where a line number would not help
 
+    @classmethod
+    def in_code(cls, code: CodeType, line: int | None = None) -> "Location":
+        """The location of a line of running code, by default its first."""
+        return cls(*place_in_source(code, line or code.co_firstlineno), code.co_name)
+
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
         if self.function and self.function != "<module>":
@@ -40,6 +48,10 @@ class Location:
             return replace(self, file=str(Path(self.file).relative_to(Path.cwd())))
         except (ValueError, OSError):
             return self
+
+    def in_package(self) -> str:
+        """The location as text, with the path of an installed file starting at its package."""
+        return str(self.nearby()).rpartition(f"site-packages{os.sep}")[2]
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,8 @@ class Finding:
     notes: tuple[str, ...] = ()
     evidence: Mapping[str, Any] = field(default_factory=dict)
     saved: str | None = None  # the folder that `detsan replay` takes
+    # Data URLs, for a notebook. They are not stored.
+    pictures: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("severity", "why", "help"):
@@ -92,12 +106,12 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         """The finding as strict JSON values."""
-        return cast(dict[str, Any], json_safe(asdict(self)))
+        return {name: json_safe(value) for name, value in asdict(self).items() if name in _STORED}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Finding":
         """The reverse of `to_dict`. Fields that a later release added are ignored."""
-        values = _known_fields(cls, record)
+        values = {name: record[name] for name in _STORED if name in record}
         for name in ("location", "origin"):
             if values.get(name):
                 values[name] = Location(**_known_fields(Location, values[name]))
@@ -105,6 +119,17 @@ class Finding:
             values[name] = tuple(kind(**_known_fields(kind, v)) for v in values.get(name, ()))
         values["notes"] = tuple(values.get("notes", ()))
         return cls(**values)
+
+    def _repr_html_(self) -> str:
+        from detsan.findings.display import finding_html
+
+        return finding_html(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
+
+
+_STORED = {each.name for each in fields(Finding)} - {"pictures"}
 
 
 def merge_repeat(first: Finding, again: Finding) -> Finding:
@@ -145,6 +170,8 @@ class Report:
 
     findings: list[Finding] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
+    # The page of batches, for a notebook. It is not stored.
+    page: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -182,3 +209,11 @@ class Report:
             raise DetsanError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, KeyError, TypeError) as error:
             raise DetsanError(f"{path} is not a detsan report") from error
+
+    def _repr_html_(self) -> str:
+        from detsan.findings.display import report_html
+
+        return report_html(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text("\n".join(map(str, self.findings)) or "no findings")

@@ -12,8 +12,8 @@ DATA, LEARNING, METRIC = "data", "learning", "metric"
 
 _PRECEDENCE: list[Status] = ["failed", "ok", "not made"]
 _IF_MISSING = {
-    DATA: "no DataLoader served samples from image files",
-    LEARNING: "it needs a rehearsal: add --rehearse",
+    DATA: "no DataLoader served enough samples from image files",
+    LEARNING: "it needs a rehearsal: `detsan run --rehearse`",
     METRIC: "no validation was seen",
 }
 

@@ -5,16 +5,19 @@ import os
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from typing import TextIO, get_args
 
-from detsan.findings.finding import Finding, Location
-from detsan.findings.rules import Rule
+from detsan.findings.coverage import coverage_line
+from detsan.findings.finding import Finding, Location, Report
+from detsan.findings.proofs import Proof
+from detsan.findings.rules import Rule, Severity
 from detsan.findings.wording import counted
 
 _WIDTH = 100
 _LABEL_WIDTH = 6
 _SAMPLES_SHOWN = 5
+_SEVERITIES = get_args(Severity)
 _STYLES = {"error": "1;31", "warning": "1;33", "note": "1;36", "strong": "1", "frame": "1;34"}
 _COMMAND = re.compile(r"`detsan [^`]{1,60}`")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -23,10 +26,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud80
 class Terminal:
     """Prints to one stream, in color if it is a terminal or color is forced."""
 
-    def __init__(self, stream: TextIO | None, quotes_source: bool = True) -> None:
+    def __init__(
+        self, stream: TextIO | None, quotes_source: bool = True, may_color: bool = True
+    ) -> None:
         self._stream = stream
         self._quotes_source = quotes_source
-        self._color = stream is not None and _wants_color(stream)
+        self._color = may_color and stream is not None and _wants_color(stream)
 
     def finding(self, finding: Finding) -> None:
         self._write(self._in_full(finding))
@@ -40,17 +45,22 @@ class Terminal:
         samples = f" ({_escaped(str(finding.samples[0]))})" if finding.samples else ""
         self._write([f"{place}{self._headline(finding)}{samples}"])
 
-    def tally(self, findings: Iterable[Finding]) -> None:
+    def tally(self, findings: Sequence[Finding]) -> None:
         """Print one line of counts, and where to read more."""
-        findings = list(findings)
-        counts: Counter[str] = Counter(finding.severity for finding in findings)
-        levels = [level for level in ("error", "warning", "note") if counts[level]]
-        if not levels:
-            self.status("no findings")
-            return
-        parts = ", ".join(counted(counts[level], level) for level in levels)
-        most_severe = next(finding for finding in findings if finding.severity == levels[0])
-        self.status(f"{parts}. For more, run `detsan explain {most_severe.rule}`")
+        worst = min(findings, key=lambda each: _SEVERITIES.index(each.severity), default=None)
+        self.status(
+            tally(findings) + (f". For more, run `detsan explain {worst.rule}`" if worst else "")
+        )
+
+    def last_lines(self, report: Report) -> None:
+        """Print what a watched run has found, proven and not seen."""
+        # Findings were printed as they happened, perhaps hours ago and without their counts.
+        for finding in report.findings:
+            self.concise(finding)
+        self.tally(report.findings)
+        for proof in report.summary["proofs"]:
+            self.status(str(Proof(**proof)))
+        self.status(coverage_line(report.summary))
 
     def line(self, text: str) -> None:
         self._write([_escaped(text)])
@@ -107,7 +117,7 @@ class Terminal:
     def _details(self, finding: Finding) -> Iterator[str]:
         if finding.origin:
             source = source_line(finding.origin)
-            place = str(finding.origin.nearby()).rpartition(f"site-packages{os.sep}")[2]
+            place = finding.origin.in_package()
             yield from self._labeled("origin", f"{place}{source and ': '}{source}")
         for sample in finding.samples[:_SAMPLES_SHOWN]:
             yield from self._labeled("sample", str(sample))
@@ -145,6 +155,13 @@ class Terminal:
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         self._stream.flush()
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    """Return the counts, as in "1 error, 2 warnings"."""
+    counts = Counter(finding.severity for finding in findings)
+    parts = (counted(counts[level], level) for level in _SEVERITIES if counts[level])
+    return ", ".join(parts) or "no findings"
 
 
 def _wants_color(stream: TextIO) -> bool:

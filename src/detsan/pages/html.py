@@ -3,16 +3,14 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import jinja2
-
 from detsan.errors import DetsanError
 from detsan.files import write_atomically
-from detsan.findings import Finding, counted
+from detsan.findings import Finding
+from detsan.findings.templates import render
 
 if TYPE_CHECKING:  # a page without pictures needs no NumPy
     from detsan.pages.elements import Elements
@@ -42,24 +40,14 @@ def take_turns(groups: Iterable[Sequence[Key]]) -> list[Key]:
     return list(dict.fromkeys(key for key in interleaved if key is not None))
 
 
+def page_html(template: str, **content: Any) -> str:
+    """Fill a template that extends `base.html`."""
+    return render(template, **content, nonce=secrets.token_hex(8))
+
+
 def write_template(path: Path, template: str, **content: Any) -> None:
-    """Fill a template, named by its path inside detsan, and write it. All content is escaped."""
-    page = _environment().get_template(template).render(content, nonce=secrets.token_hex(8))
+    page = page_html(template, **content)
     try:
         write_atomically(path, page)
     except OSError as error:
         raise DetsanError(f"cannot write the page to {path}: {error.strerror}") from error
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("detsan", ""),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        optimized=False,  # folding constants takes longer than it saves
-    )
-    environment.filters["counted"] = counted
-    return environment

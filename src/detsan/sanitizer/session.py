@@ -182,28 +182,6 @@ class Session:
 
 
 @contextmanager
-def sanitize(settings: Settings) -> Iterator[Session]:
-    """Watch a block. Inside another session, as under `detsan run`, that one's settings apply."""
-    if Session.active:
-        yield Session.active
-        return
-    session = Session(settings)
-    try:
-        session.start()
-        session.warn_of_library_bugs()
-        try:
-            yield session
-        except BaseException as error:
-            session.failed(error)
-            raise
-        finally:
-            session.finish()
-    finally:
-        session.close()
-    session.engine.stopper.raise_if_due()
-
-
-@contextmanager
 def sanitize_trainer(policy: Policy, position: Callable[[], StepInfo]) -> Iterator[Session]:
     """Watch a trainer that checks its own samples and skips bad steps. The run is never stopped.
 

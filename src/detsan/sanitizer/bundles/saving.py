@@ -51,7 +51,7 @@ class BundleSaver:
     """Saves in the run's shared folder, and gives the path that the bundle has after the run."""
 
     def __init__(self, journal: Journal | None) -> None:
-        self._folder = journal.folder if journal else None
+        self._folder = journal.folder if journal and journal.has_launcher else None
         self._saved = 0
 
     def save(self, finding: Finding, pending: PendingFinding, blame: Attribution) -> str | None:

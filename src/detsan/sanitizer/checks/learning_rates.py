@@ -107,7 +107,7 @@ class LearningRateCheck(Check):
 
     def finish(self) -> None:
         history, self._latest = self._latest, None
-        if self.engine.settings.scratch or self.engine.stopper.cause:
+        if not self.engine.has_run_to_end:
             return
         if history is None or history.is_reported or history.steps < _MIN_STEPS:
             return

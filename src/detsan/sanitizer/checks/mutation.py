@@ -321,7 +321,7 @@ def _finding(path: str, old: Stored, new: Stored, is_by_dataset: bool) -> Findin
         "annotations-mutated",
         f"{what}, in one epoch after another",
         help=f"{verb} a copy: copy.deepcopy({path.partition('[')[0]}[...]).",
-        stack=(Location(code.co_filename, code.co_firstlineno, code.co_name),) if code else (),
+        stack=(Location.in_code(code),) if code else (),
         notes=(f"The latest {event} turned {numbers(was[row])} into {numbers(now[row])}.",),
         evidence={"stored_in": path},
     )

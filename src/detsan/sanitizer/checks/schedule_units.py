@@ -131,7 +131,7 @@ class ScheduleCheck(Check):
         self._schedules = []
 
     def finish(self) -> None:
-        if not (self.engine.settings.scratch or self.engine.stopper.cause):
+        if self.engine.has_run_to_end:
             for schedule in self._schedules:
                 self._judge(schedule, has_ended=True)
 

@@ -147,8 +147,8 @@ class StallCheck(Check):
     covers = "whether the run stalls"
 
     def start(self) -> None:
-        if self.engine.journal:  # a notebook is idle between its cells
-            self._folder = self.engine.journal.folder.live / "workers"
+        if (journal := self.engine.journal) and journal.has_launcher:  # a notebook may be idle
+            self._folder = journal.folder.live / "workers"
             self.engine.patches.wrap(DataLoader, "__iter__", self._noting_passes)
             internals.on_worker_start(self.engine.patches, partial(self._begin, self._poll_worker))
 

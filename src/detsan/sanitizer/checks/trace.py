@@ -1,7 +1,6 @@
 """Starting the trace of a dataset's first batches, and saving them as the model gets them."""
 
 import inspect
-import os
 import signal
 import sys
 import zlib
@@ -85,6 +84,9 @@ class TraceCheck(Check):
             views.call = stacks.place_of(forward.call.stack)
             views.is_training = forward.phase == "train"
             writer.save(views)
+
+    def finish(self) -> None:
+        self.init_state()  # a notebook's next cell is traced anew
 
     def _shows_files(self, dataset: Any, key: Any) -> bool:
         """Whether the dataset lists an image file for this sample, or has just opened one."""
@@ -183,7 +185,7 @@ def _why_not_fork() -> str | None:
 def _place_of_loading(dataset: Any, key: Any) -> Location | None:
     *_, (innermost, _) = layers_of(dataset, key) if isinstance(key, int) else [(dataset, key)]
     code = getattr(inspect.unwrap(type(innermost).__getitem__), "__code__", None)
-    return code and Location(os.fspath(code.co_filename), code.co_firstlineno, code.co_name)
+    return code and Location.in_code(code)
 
 
 def _views(images: Sequence[Any], found: DetectionBatch | None) -> list[records.View]:

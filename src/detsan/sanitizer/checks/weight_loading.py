@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure, Forward
 from detsan.sanitizer.engine.loads import Load
-from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.checkpoints import Checkpoint, SavedWeights, Shapes, WeightProbe
 from detsan.sanitizer.recording.weights import Weight, name_modules, owners_of, total_size
 
@@ -101,7 +100,10 @@ class LoadCheck(Check):
         for load in list(self._random):
             if not load.ran.isdisjoint(load.random):
                 self._random.remove(load)
-                self.engine.report(load.random_part(), load.stack)
+                finding = load.random_part()
+                if self.engine.settings.is_interactive:  # the next cell may train that part
+                    finding = replace(finding, severity="note")
+                self.engine.report(finding, load.stack)
 
     def _needs_judging(self, load: Load) -> bool:
         origins, untouched = self.engine.origins, load.untouched
@@ -179,7 +181,7 @@ class _PartialLoad:
     """A load that left weights untouched. It holds none of the script's objects."""
 
     def __init__(self, load: Load, round_start: int) -> None:
-        self.module, self.stack = weakref.ref(load.module), stacks.capture()
+        self.module, self.stack = weakref.ref(load.module), load.stack or stacks.capture()
         self.weights, self.given = load.weights, load.given
         self.tables, self.is_nested = load.tables, load.is_nested
         self.untouched = {

@@ -97,7 +97,10 @@ class DatasetScan:
         counts = {"images": result.images, "objects": result.objects, "draws": request.draws}
         return {**counts, "assumed": [self._assumed] if self._assumed else [], "not_seen": not_seen}
 
-    def content(self, findings: list[Finding]) -> Content:
+    def content(
+        self, findings: list[Finding], max_cards: int = MAX_CARDS, with_samples: bool = False
+    ) -> Content:
+        """Return the page's content. Only samples with findings are drawn."""
         by_rule: dict[str, list[Sample]] = defaultdict(list)
         by_sample: dict[Sample, list[Finding]] = defaultdict(list)
         for finding in findings:
@@ -106,7 +109,7 @@ class DatasetScan:
         faulty, result = take_turns(by_rule.values()), self._result
         cards = [
             Card(str(s), [result.pictures.get(s)], findings=by_sample[s])
-            for s in faulty[:MAX_CARDS]
+            for s in faulty[:max_cards]
         ]
         counts = {f"label {label}": {"all": n} for label, n in result.labels.items()}
         sides_px = np.concatenate([np.zeros(0), *result.sides_px])

@@ -58,8 +58,18 @@ class Engine:
 
     @property
     def journal(self) -> Journal | None:
-        """The way to the launcher, under `detsan run`."""
+        """The way to the other processes. `detsan train` has none."""
         return self.main_reporter.journal
+
+    @property
+    def is_launched(self) -> bool:
+        """Whether `detsan run` has started this process, and watches all the others too."""
+        return self.journal is not None and self.journal.has_launcher
+
+    @property
+    def has_run_to_end(self) -> bool:
+        """In `finish`: whether training is over, and was neither cut short nor only paused."""
+        return not (self.settings.scratch or self.settings.is_interactive or self.stopper.cause)
 
     @property
     def is_under_trainer(self) -> bool:
@@ -241,7 +251,7 @@ class Engine:
 
     def write_progress(self) -> None:
         """Tell the launcher where the run is, since nothing else is left after a kill."""
-        if journal := self.journal:
+        if (journal := self.journal) and journal.has_launcher:
             state, totals = self.state, vars(self.process_totals())
             batch = state.finder.batches.newest
             keys = batch.keys[:_MAX_JOURNALED_INDICES] if batch else ()

@@ -39,7 +39,7 @@ class LoaderEvents:
             if self._rehearsal:
                 self._rehearsal.pass_began(self._passes[iterator], loader)
             self._names.watch_image_readers(self._engine.patches)
-            is_alone = self._engine.journal is None and not self._engine.is_under_trainer
+            is_alone = not (self._engine.is_launched or self._engine.is_under_trainer)
             if is_alone and internals.has_unforked_workers(iterator):
                 self._engine.reporter.cannot_see(_UNFORKED)
 

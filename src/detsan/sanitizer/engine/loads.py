@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from detsan.sanitizer import internals
 from detsan.sanitizer.engine.engine import Engine
+from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.checkpoints import (
     SavedWeights,
     Shapes,
-    WeightProbe,
     shapes_in,
     summarize,
 )
@@ -43,6 +43,7 @@ class Load:
     is_nested: bool = False  # the script passed a whole checkpoint
     is_empty: bool = False  # the script passed an empty dict
     is_pretrained: bool = False  # by Transformers' `from_pretrained`
+    stack: stacks.Stack | None = None  # if it is not the current one
 
 
 class LoadEvents:
@@ -50,10 +51,7 @@ class LoadEvents:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._origins = engine, engine.origins
-        self._latest_file: tuple[int, list[SavedWeights]] = (
-            0,
-            [],
-        )  # with the step at which it was read
+        self._latest_file: tuple[int, list[SavedWeights]] = 0, []  # and the step that read it
         self._is_in_transformers = False
 
     def watch_loads(self) -> None:
@@ -176,12 +174,8 @@ class LoadEvents:
         }
         if len(tensors) == len(stamps) and not self._tables:
             return set()  # filled in place from a source that we do not see
-        for probe in filter(None, (table.probe for table in self._tables)):
-            samples = (
-                WeightProbe.sample(each) for each in tensors.values() if each.shape == probe.shape
-            )
-            if any(WeightProbe.are_close(probe.values, sample.tolist()) for sample in samples):
-                return set()  # filled in place from the file
+        if any(table.probe and table.probe.is_in(tensors.values()) for table in self._tables):
+            return set()  # filled in place from the file
         return set(tensors)
 
     def _emit(self, load: Load) -> None:

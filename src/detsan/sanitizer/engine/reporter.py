@@ -1,15 +1,14 @@
 """Filtering, merging and recording findings."""
 
-import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from detsan.findings import Finding, Policy, Report
+from detsan.findings.display import show_finding
 from detsan.findings.finding import MAX_SAMPLES, merge_repeat
 from detsan.findings.proofs import Proof
-from detsan.findings.terminal import Terminal
 from detsan.sanitizer.attribution.finder import Attribution
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
@@ -33,6 +32,7 @@ class Reporter:
         self.assumptions: dict[str, str] = {}
         self._policy, self._save = policy, save
         self._entries: dict[str, Entry] = {}
+        self.included: list[Finding] = []
         self._attributions: dict[str, int] = {}
         self._holding = False
 
@@ -121,6 +121,12 @@ class Reporter:
             if self.journal:
                 self.journal.assumption(text, key)
 
+    def include(self, findings: list[Finding]) -> None:
+        """End the report with these findings of other processes, in place of any earlier ones."""
+        self.included = findings
+        in_order = sorted(self._entries.values(), key=lambda known: known.time)
+        self.report.findings[:] = [*(known.finding for known in in_order), *findings]
+
     def flush(self) -> None:
         """Bring the journal's counts up to date."""
         for entry in list(self._entries.values()):
@@ -129,20 +135,18 @@ class Reporter:
 
     def forked(self) -> None:
         """Start a journal and a report for the child."""
-        self.journal = self.journal and Journal(self.journal.folder)
-        self.report, self._entries = Report(), {}
+        self.journal = self.journal and Journal(self.journal.folder, self.journal.has_launcher)
+        self.report, self._entries, self.included = Report(), {}, []
 
     def _print(self, entry: Entry) -> None:
         # Only the launcher can tell whether a secondary error has its cause in another process.
         journal = self.journal
         if journal is None or (not entry.is_secondary and journal.folder.claim(entry.key)):
-            with suppress(OSError, ValueError):  # stderr may be closed
-                Terminal(sys.stderr).interject(entry.finding)
+            show_finding(entry.finding)
 
     def _store(self, entry: Entry, journal: bool = True) -> None:
         self._entries[entry.key] = entry
-        in_order = sorted(self._entries.values(), key=lambda known: known.time)
-        self.report.findings[:] = [known.finding for known in in_order]
+        self.include(self.included)
         if journal and self.journal:
             self.journal.record(entry)
 
@@ -181,6 +185,7 @@ def _located(finding: Finding, stack: stacks.Stack) -> Finding:
 
 
 def _key(finding: Finding) -> str:
-    """Findings with one key are merged. Library bugs have no line, and differ by library."""
+    """Findings with one key are merged. Library bugs differ by library, and a sweep's by trial."""
     place = finding.location or finding.evidence.get("library")
-    return f"{finding.rule} {finding.severity} {place}"
+    trial = finding.evidence.get("trial")
+    return f"{finding.rule} {finding.severity} {place}" + ("" if trial is None else f" {trial}")

@@ -32,7 +32,7 @@ class Stopper:
         if self.cause:
             return
         self.cause, journal = finding, self._reporter.journal
-        if pending.is_secondary and journal:
+        if pending.is_secondary and journal and journal.has_launcher:
             wait_for_cause(journal.folder, pending.patience_s)
         elif self.debugs:
             _debug(pending.frame or stacks.user_frame())
@@ -52,7 +52,8 @@ class Stopper:
         if self._tries <= _TRIES:
             self.raise_if_due()
         # A process that we did not start may be a notebook's kernel, and is never killed.
-        if self._tries > 2 * _TRIES and self._reporter.journal:
+        journal = self._reporter.journal
+        if self._tries > 2 * _TRIES and journal and journal.has_launcher:
             self.end_process()
         raise SystemExit(1)
 

@@ -13,7 +13,7 @@ def current_site() -> Site:
     """Return the call stack, without the frames of detsan."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
     return tuple(
-        Location(code.co_filename, line, code.co_name)
+        Location.in_code(code, line)
         for code, line in reversed(frames)
         if owner_of(code.co_filename) != "sanitizer"
     )

@@ -37,11 +37,12 @@ _MIN_SHIFTED_SHARE = 0.1  # of the size of an average class
 _MAX_RECORDS_PER_RULE = 2000
 
 
-def main(run_start: str) -> None:
-    """Answer each path on stdin with a line of JSON, or null if it is no detection dataset."""
+def main() -> None:
+    """Answer each request on stdin with a line of JSON, or null if it is no detection dataset."""
     answers, sys.stdout = sys.stdout, sys.stderr  # in case a library prints
     for line in sys.stdin:
-        result = check(Path(json.loads(line)), float(run_start))
+        source, run_start = json.loads(line)
+        result = check(Path(source), run_start)
         print(json.dumps(msgspec.to_builtins(result, enc_hook=json_safe)), file=answers, flush=True)
 
 

@@ -1,15 +1,12 @@
 """Checks the annotation files that the watched script opens, while it trains.
 
-The watched processes note the files that they read (`runtime/opened_files.py`). A thread of the
-launcher picks out the annotations, and gives them to a process of low priority
-(`annotation_worker.py`), so that neither the script nor its stderr waits.
+The watched processes note the files that they read (`runtime/opened_files.py`). The checker picks
+out the annotations, and gives them to a process of low priority (`annotation_worker.py`), so that
+nothing waits for them.
 """
 
-import json
 import os
 import re
-import subprocess
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,8 +16,8 @@ from pathlib import Path, PurePath
 
 from detsan.decoding import decode
 from detsan.findings import Finding, Location, Policy, Report, counted
-from detsan.findings.wording import listed
-from detsan.sanitizer.launcher.process import start_worker
+from detsan.findings.coverage import name_sources
+from detsan.sanitizer.launcher.workers import Worker
 from detsan.sanitizer.runtime.journal import read_opened
 from detsan.sanitizer.runtime.opened_files import Candidates
 from detsan.sanitizer.runtime.shared_folder import SharedFolder
@@ -43,7 +40,7 @@ _CAUSES = {
     "mask-empty": ("polygon-degenerate",),
     "uncaught-exception": ("annotation-syntax", "polygon-degenerate", *_BAD_INDEX, *_BAD_NUMBER),
 }
-_POLL_S = 0.25
+_POLL_S = 0.05
 _FINISH_S = 2.0  # the longest wait after the command has ended
 _IDLE_S = 10.0  # starting a worker costs more than most checks, so it waits for the next file
 _MAX_DATASETS = 32  # in one run
@@ -98,10 +95,6 @@ def add_to_report(report: Report, results: Sequence[AnnotationResult], policy: P
 def warnings_of(results: Sequence[AnnotationResult], policy: Policy) -> list[Finding]:
     warnings = policy.apply(warning for result in results for warning in result.warnings)
     return [replace(w, location=w.location and w.location.nearby()) for w in warnings]
-
-
-def name_sources(paths: Sequence[str | PurePath]) -> str:
-    return listed([_nearby(path) for path in paths], _EXAMPLES)
 
 
 def _nearby(path: str | PurePath) -> str:
@@ -175,70 +168,68 @@ class AnnotationChecker:
     """Checks each dataset that the watched processes open, once. Create it before they start."""
 
     def __init__(self, folder: SharedFolder) -> None:
-        self.results: list[
-            AnnotationResult
-        ] = []  # replaced and never changed, so any thread may read it
         self._folder = folder
-        self._run_start = folder.live.stat().st_mtime  # by the file system's clock
+        self.begin_anew()
         self._candidates = Candidates()
         self._sizes: dict[Path, int] = {}
         self._sources: set[str] = set()
-        self._waiting: list[Path] = []  # the first one is being checked
+        self._waiting: list[Path] = []
+        self._asked: Path | None = None  # what the worker is checking
         self._failed: list[Path] = []
         self._checks_left = _MAX_DATASETS
         self._idle_since = 0.0
-        self._worker: subprocess.Popen[bytes] | None = None
-        self._worker_lock = threading.Lock()
-        self._command_ended = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._worker: Worker | None = None
 
-    def start(self) -> None:
-        """Start the thread, unless it has started. The launcher must not fork after this."""
-        if self._thread.ident is None:
-            with suppress(RuntimeError):  # the user's limit of threads is reached
-                self._thread.start()
+    def begin_anew(self) -> None:
+        """Forget the results. From now on, a file that is written is the script's own output."""
+        self.results: list[AnnotationResult] = []
+        self._folder.mark_alive()
+        self._run_start = self._folder.path.stat().st_mtime  # by the file system's clock
+
+    def poll(self) -> bool:
+        """Take the worker's answer, and ask for the next. Returns whether nothing is left to do."""
+        try:
+            self._take_answer()
+            self._find_sources()
+            self._ask()
+        except (OSError, ValueError):  # the worker has died, or cannot start
+            self._failed += filter(None, [self._asked])
+            self._asked = None
+            self.close()
+            return False
+        if self._asked is None and time.monotonic() - self._idle_since > _IDLE_S:
+            self.close()
+        return self._asked is None
 
     def finish(self, wait: bool) -> None:
         """Check the last files, for a moment at most."""
-        self._command_ended.set()
-        self.start()
-        if self._thread.is_alive():
-            self._thread.join(_FINISH_S if wait else _POLL_S)
+        deadline = time.monotonic() + _FINISH_S * wait
+        while not self.poll() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
 
     def close(self) -> None:
-        self._command_ended.set()
-        with self._worker_lock:
-            self._checks_left = 0
-        self._stop_worker()
+        if self._worker:
+            self._worker.close()
+            self._worker = None
 
     def not_seen(self) -> list[str]:
         """Return what was not checked, for the last line of the run."""
-        lists = {"had not finished": list(self._waiting), "failed": list(self._failed)}
+        lists = {
+            "had not finished": [*filter(None, [self._asked]), *self._waiting],
+            "failed": self._failed,
+        }
         return [
             f"the annotations in {name_sources(paths)}, because their check {outcome}"
             for outcome, paths in lists.items()
             if paths
         ]
 
-    def _run(self) -> None:
-        while True:
-            has_ended = self._command_ended.is_set()
-            self._find_sources()
-            if self._waiting and self._checks_left:
-                self._check_next()
-            elif has_ended:
-                return
-            else:
-                if time.monotonic() - self._idle_since > _IDLE_S:
-                    self._stop_worker()
-                self._command_ended.wait(_POLL_S)
-
     def _find_sources(self) -> None:
         for file in self._new_files():
             source = _source_of(Path(file), self._run_start)
             if source and (real := os.path.realpath(source)) not in self._sources:
                 self._sources.add(real)
-                self._waiting = [*self._waiting, source]
+                self._waiting.append(source)
         # A config comes before label folders: it includes them, and it declares the classes.
         checked = {folder for result in self.results for folder in result.label_folders}
         waiting = [path for path in self._waiting if os.path.realpath(path) not in checked]
@@ -251,47 +242,27 @@ class AnnotationChecker:
                     self._sizes[path] = size
                     yield from filter(self._candidates.add, read_opened(path))
 
-    def _check_next(self) -> None:
-        source = self._waiting[0]
-        try:
-            with self._worker_lock:
-                if not self._checks_left:
-                    return
-                self._checks_left -= 1
-                self._worker = worker = self._worker or start_worker(
-                    "launcher.annotation_worker", [repr(self._run_start)], subprocess.PIPE
-                )
-            if result := _ask(worker, source):
-                self._add(result)
-        except (OSError, ValueError):
-            self._failed.append(source)
-            self._stop_worker()
-        self._waiting, self._idle_since = self._waiting[1:], time.monotonic()
+    def _ask(self) -> None:
+        if self._asked is None and self._waiting and self._checks_left:
+            self._asked, self._checks_left = self._waiting.pop(0), self._checks_left - 1
+            self._worker = self._worker or Worker("launcher.annotation_worker", self._folder)
+            self._worker.ask([str(self._asked), self._run_start])
 
-    def _stop_worker(self) -> None:
-        with self._worker_lock:
-            worker, self._worker = self._worker, None
-        if worker:
-            with suppress(OSError), worker:  # which closes its pipes and waits for it
-                worker.kill()
+    def _take_answer(self) -> None:
+        if (
+            self._asked
+            and self._worker
+            and (answers := self._worker.answers(AnnotationResult | None))
+        ):
+            self._asked, self._idle_since = None, time.monotonic()
+            for result in filter(None, answers):
+                self._add(result)
 
     def _add(self, new: AnnotationResult) -> None:
         """Add a result. It replaces the earlier results for the same label folders."""
         folders = set(new.label_folders)
         kept = [r for r in self.results if not (r.label_folders and folders >= {*r.label_folders})]
         self.results = [*kept, new]
-
-
-def _ask(worker: "subprocess.Popen[bytes]", source: Path) -> AnnotationResult | None:
-    """Have the worker check one source. Raises ValueError or OSError if it has died."""
-    import msgspec
-
-    assert worker.stdin is not None
-    assert worker.stdout is not None
-    worker.stdin.write(json.dumps(str(source)).encode() + b"\n")
-    worker.stdin.flush()
-    answer = json.loads(worker.stdout.readline())  # msgspec's parser refuses undecodable file names
-    return answer and msgspec.convert(answer, AnnotationResult)
 
 
 def _source_of(file: Path, run_start: float) -> Path | None:

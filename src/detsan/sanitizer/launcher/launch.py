@@ -2,39 +2,34 @@
 
 import os
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
-from detsan.findings.proofs import DATA, LEARNING, Proof, ProofResult, one_per_stage
+from detsan.findings.display import show_finding
+from detsan.findings.proofs import LEARNING, Proof, ProofResult
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.ideal import HAS_TARGETS
-from detsan.sanitizer.launcher.annotations import (
-    CAUSE,
-    AnnotationChecker,
-    add_to_report,
-    warnings_of,
-)
+from detsan.sanitizer.launcher.collector import Collector
 from detsan.sanitizer.launcher.crashes import STOPPED_BY_USER, explain_failure, put_first
 from detsan.sanitizer.launcher.merge import (
-    coverage_line,
     merge_entries,
     read_old_pythons,
     summarize,
 )
 from detsan.sanitizer.launcher.process import follow_stderr, run_child, watched_environment
-from detsan.sanitizer.launcher.proofs import TraceJudge
 from detsan.sanitizer.launcher.trial import run_trial
 from detsan.sanitizer.previews.page import RunPage
 from detsan.sanitizer.rehearsal.scratch import rehearsal_files
 from detsan.sanitizer.runtime.journal import Entry, read_journals
-from detsan.sanitizer.runtime.ownership import is_suppressed
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.trace import TraceResult
@@ -52,15 +47,10 @@ def launch(
     settings = replace(settings, previews=html is not None)
     folder = SharedFolder.create(command)
     try:
-        with (
-            RunPage(html, words, folder, settings, coverage_line) if html else nullcontext() as page
-        ):
-            report = _watch(command, folder, settings, rehearse, on_change, page)
-            if page:
-                page.finish(report)
+        with RunPage(html, words, folder, settings) as page:
+            return _watch(command, folder, settings, rehearse, on_change, page)
     finally:
         folder.clean_up()
-    return report
 
 
 def _watch(
@@ -69,85 +59,66 @@ def _watch(
     settings: Settings,
     rehearse: bool,
     on_change: Callable[[Report], None],
-    page: RunPage | None,
+    page: RunPage,
 ) -> Report:
     started = time.monotonic()
-    annotations, trace = AnnotationChecker(folder), TraceJudge(folder)
-    try:
+    with closing(Collector(folder, settings)) as collector:
         scratch = rehearsal_files(command, folder, settings.sandbox) if rehearse else nullcontext()
         with scratch as files, closing(follow_stderr()) as stderr:
             settings = replace(settings, scratch=files.scratch if files else None)
             folder.settings.write_text(settings.to_json())
             environment = watched_environment(folder, settings.scratch)
             enter_sandbox = files.enter_sandbox if files else None
-            poll = _poller(folder, settings, annotations, trace, on_change, page)
+            poll = _poller(folder, settings, collector, on_change, page)
             status = run_child(command, environment, stderr, poll, enter_sandbox)
             report, entries = _collect(folder, settings, status)
             if files:
-                report.summary["changed_files"] = files.watch.changed(page.path if page else None)
+                report.summary["changed_files"] = files.watch.changed(page.path)
         if files:
             report.summary["not_seen"] += files.not_seen(stderr.tail()[0])
         causes = explain_failure(status, stderr, report, read_journals(folder))
         for finding in put_first(list(settings.policy.apply(causes)), report):
-            Terminal(sys.stderr).finding(finding)
+            show_finding(finding)
         _print_new(entries, folder)  # their processes died, or left it to us to print them
-        annotations.finish(wait=status not in STOPPED_BY_USER)
-        _report_annotations(annotations, report, settings, folder)
-        trace.finish(wait=status not in STOPPED_BY_USER, is_rehearsal=rehearse)
-    finally:
-        annotations.close()
-        trace.close()
+        collector.finish(report, wait=status not in STOPPED_BY_USER, is_rehearsal=rehearse)
     report.summary |= {"exit_status": status, "rehearsal": rehearse}
-    results: list[ProofResult] = [trace.result] if trace.result else []
-    if trace.result:
-        _drop_guesses(report, trace.result)
-    report.findings += _proof_findings(trace.result, settings, folder)
+    learning = None
     if rehearse:
         on_change(report)
-        results.append(
-            _learning(command, settings, report, trace.result, folder, time.monotonic() - started)
-        )
-        report.findings += _proof_findings(results[-1], settings, folder)
-    _report_proofs(results, report, settings, folder)
-    if page:
-        page.proof_pictures = {result.proof.stage: result.pictures for result in results}
+        seconds = time.monotonic() - started
+        learning = _learning(command, settings, report, collector.trace.result, folder, seconds)
+    collector.add_proofs(report, learning)
+    page.finish(report, _describe_status(status), collector.pictures)
     return report
 
 
 def _poller(
     folder: SharedFolder,
     settings: Settings,
-    annotations: AnnotationChecker,
-    trace: TraceJudge,
+    collector: Collector,
     on_change: Callable[[Report], None],
-    page: RunPage | None,
+    page: RunPage,
 ) -> Callable[[], None]:
     """Return the function that keeps the report and the page up to date while the command runs."""
     last_state: object = None
 
-    def so_far() -> Report:
+    def so_far(collected: list[Finding]) -> Report:
         report = _collect(folder, settings)[0]
-        report.findings += warnings_of(annotations.results, settings.policy)
-        report.findings += _proof_findings(trace.result, settings, folder)
+        report.findings += collected
         return report
 
     def poll() -> None:
         nonlocal last_state
-        annotations.start()  # not earlier: `run_child` forks before its first poll
         with suppress(OSError, DetsanError):  # the final report will say what is wrong
             folder.mark_alive()
             for process in read_old_pythons(folder, settings.policy):  # they print nothing
                 _print_new(process.entries.values(), folder)
-            warnings = warnings_of(annotations.results, settings.policy)
-            _print_once(warnings, folder)
-            trace.poll()
-            warnings += _proof_findings(trace.result, settings, folder)
+            collected = collector.poll()
             size = sum(path.stat().st_size for path in folder.live.glob("*.journal"))
-            if (size, warnings) != last_state:
-                last_state = size, warnings
-                on_change(so_far())
-            if page:
-                page.update(so_far)
+            if (size, collected) != last_state:
+                last_state = size, collected
+                on_change(so_far(collected))
+            page.update(partial(so_far, collected))
 
     return poll
 
@@ -164,42 +135,7 @@ def _collect(
 def _print_new(entries: Iterable[Entry], folder: SharedFolder) -> None:
     for entry in entries:
         if folder.claim(entry.key):
-            Terminal(sys.stderr).interject(entry.finding)
-
-
-def _report_annotations(
-    checker: AnnotationChecker, report: Report, settings: Settings, folder: SharedFolder
-) -> None:
-    """Add the checker's results to the report, and print what has not been printed yet."""
-    report.summary["not_seen"] += checker.not_seen()
-    count = len(report.findings)
-    add_to_report(report, checker.results, settings.policy)
-    _print_once(report.findings[count:], folder)
-    for finding in report.findings:
-        if cause := finding.evidence.get(CAUSE):
-            Terminal(sys.stderr).status(f"the likely cause of {finding.rule} is at {cause}")
-
-
-def _proof_findings(
-    result: ProofResult | None, settings: Settings, folder: SharedFolder
-) -> list[Finding]:
-    """Return a proof's findings, and print the new ones. More samples may change their counts."""
-    findings = list(settings.policy.apply(result.findings if result else []))
-    findings = [each for each in findings if not is_suppressed(each.rule, each.location)]
-    for finding in findings:
-        if folder.claim(f"{finding.rule} {finding.phase} {finding.location}"):
-            Terminal(sys.stderr).interject(finding)
-    return findings
-
-
-def _drop_guesses(report: Report, trace: TraceResult) -> None:
-    """Remove what statistics have suggested about preprocessing, where the trace has decided."""
-    proven = {finding.evidence.get("difference") for finding in trace.findings}
-    for guess in [f for f in report.findings if f.evidence.get("difference") in trace.decided]:
-        report.findings.remove(guess)
-        if (difference := guess.evidence["difference"]) not in proven:
-            text = f"withdrew {guess.rule}: the files show the same {difference} on both sides"
-            Terminal(sys.stderr).status(text)
+            show_finding(entry.finding)
 
 
 def _learning(
@@ -225,24 +161,11 @@ def _learning(
     return ProofResult(Proof(LEARNING, "not made", reason))
 
 
-def _report_proofs(
-    results: list[ProofResult], report: Report, settings: Settings, folder: SharedFolder
-) -> None:
-    proofs = [result.proof for result in results]
-    proofs += [proof for process in read_journals(folder) for proof in process.proofs]
-    are_encoded = any(isinstance(r, TraceResult) and r.are_targets_encoded for r in results)
-    if are_encoded and any((p.stage, p.status) == (LEARNING, "ok") for p in proofs):
-        text = "the loader encodes its targets, and they decode to the objects of the files"
-        proofs.append(Proof(DATA, "ok", text))
-    if not settings.traces:
-        proofs.append(Proof(DATA, "not made", "the trace is turned off"))
-    report.summary["proofs"] = [vars(proof) for proof in one_per_stage(proofs)]
-
-
-def _print_once(findings: Iterable[Finding], folder: SharedFolder) -> None:
-    for finding in findings:
-        if folder.claim(str(finding)):
-            Terminal(sys.stderr).finding(finding)
+def _describe_status(status: int) -> str:
+    if status >= 0:
+        return f"The command ended with exit status {status}."
+    names = {number.value: number.name for number in signal.Signals}
+    return f"The command was ended by {names.get(-status, f'signal {-status}')}."
 
 
 def _with_relative_paths(finding: Finding) -> Finding:

@@ -6,15 +6,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from detsan.findings import Finding, Policy, counted, merge_repeat
-from detsan.findings.wording import listed
-from detsan.sanitizer.launcher.annotations import name_sources
+from detsan.findings import Finding, Policy, merge_repeat
 from detsan.sanitizer.launcher.crashes import as_handled, crash_entry, is_handled
 from detsan.sanitizer.runtime.journal import FAILED_REHEARSAL, Entry, ProcessRecord
 from detsan.sanitizer.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.runtime.versions import bugs_installed
-
-_MAX_NAMED_FILES = 5
 
 
 def merge_entries(processes: list[ProcessRecord], status: int | None = None) -> list[Entry]:
@@ -75,29 +71,6 @@ def summarize(processes: list[ProcessRecord], rehearsal: bool) -> dict[str, Any]
         "assumed": list(dict.fromkeys(assumed)),
         "not_seen": list(dict.fromkeys(blind_spots)),
     }
-
-
-def coverage_line(summary: dict[str, Any]) -> str:
-    """Return the last line of a run: what was checked, assumed, and not checked."""
-    if not summary["processes"]:
-        return (
-            "watched no process: the command started no Python 3.10 or later that reads "
-            "PYTHONPATH (python -I, -E and -S ignore it, and a container does not inherit it)"
-        )
-    watched = (
-        f"watched {counted(summary['processes'], 'process')}, "
-        f"{counted(summary['steps'], 'training step')} and {counted(summary['samples'], 'sample')}"
-    )
-    if changed := summary.get("changed_files"):
-        watched += f" in a rehearsal, during which {counted(len(changed), 'real file')} changed: "
-        watched += listed(changed, _MAX_NAMED_FILES)
-    elif summary.get("rehearsal"):
-        watched += " in a rehearsal, and kept none of its files"
-    lists = {"Assumed": summary["assumed"], "Not seen": summary["not_seen"]}
-    sentences = [f"{title}: {'; '.join(texts)}" for title, texts in lists.items() if texts]
-    if summary.get("annotations"):
-        sentences.insert(0, f"Checked the annotations in {name_sources(summary['annotations'])}")
-    return ". ".join([watched, *sentences])
 
 
 def read_old_pythons(folder: SharedFolder, policy: Policy) -> list[ProcessRecord]:

@@ -15,13 +15,12 @@ import selectors
 import signal
 import stat
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from detsan.errors import DetsanError
 from detsan.sanitizer.rehearsal.sandbox import UNAVAILABLE
@@ -29,7 +28,6 @@ from detsan.sanitizer.runtime.shared_folder import ENVIRONMENT_VARIABLE, HOST_VA
 
 _SITECUSTOMIZE_FOLDER = Path(__file__).parent.with_name("inject")
 _STDOUT, _STDERR = 1, 2
-_WORKER_NICENESS = 10
 _KEPT_BYTES = 8 * 2**20  # one device-side assert prints a line for each of thousands of threads
 _CHUNK_BYTES = 2**16
 _DRAIN_S = 0.3
@@ -306,33 +304,6 @@ def _report_signals(
         os.kill(child, signal.SIGKILL)
     finally:
         os._exit(0)
-
-
-def start_worker(
-    module: str, arguments: Sequence[str], stdout: Any, yields: bool = True
-) -> "subprocess.Popen[bytes]":
-    """Call `main` of a module of the sanitizer, in a process that `yields` the CPU."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    environment.pop(ENVIRONMENT_VARIABLE, None)  # an outer run must not watch the worker
-    # With -m, a file such as yaml.py in the user's folder would replace the library.
-    code = (
-        f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; "
-        f"from detsan.sanitizer.{module} import main; main(*sys.argv[1:])"
-    )
-    worker = subprocess.Popen(
-        [sys.executable, "-c", code, *arguments],
-        stdin=subprocess.PIPE,
-        stdout=stdout,
-        stderr=subprocess.DEVNULL,
-        env=environment,
-        creationflags=getattr(subprocess, "BELOW_NORMAL_PRIORITY_CLASS", 0),
-    )
-    with suppress(OSError, AttributeError):
-        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _WORKER_NICENESS * yields
-        os.setpriority(os.PRIO_PROCESS, worker.pid, niceness)
-    with suppress(OSError):  # if memory runs out, Linux kills the worker and not the script
-        Path(f"/proc/{worker.pid}/oom_score_adj").write_text("1000")
-    return worker
 
 
 def watched_environment(folder: SharedFolder, scratch: str | None) -> dict[str, str]:

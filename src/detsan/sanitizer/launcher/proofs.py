@@ -1,15 +1,12 @@
 """Has a worker judge the traced batches, as soon as they are complete and again at the end."""
 
-import json
-import subprocess
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO
 
 from detsan.findings.proofs import DATA, Proof
-from detsan.sanitizer.launcher.process import start_worker
+from detsan.sanitizer.launcher.workers import Worker
 from detsan.sanitizer.runtime.shared_folder import FIXED_TRUTH, SharedFolder
 from detsan.sanitizer.trace import LOCK, SUFFIX, TraceResult
 
@@ -20,18 +17,24 @@ _FAILED = "detsan failed to judge the traced samples"
 
 
 class TraceJudge:
-    def __init__(self, folder: SharedFolder) -> None:
+    def __init__(self, folder: SharedFolder, began_late: bool) -> None:
+        self._folder, self._began_late = folder, began_late
+        self._worker: Worker | None = None
+        self.begin_anew()
+
+    def begin_anew(self) -> None:
+        """Forget the traced batches and their result."""
+        self.close()
+        for batch in self._folder.live.glob(f"*{SUFFIX}"):
+            shutil.rmtree(batch, ignore_errors=True)
         self.result: TraceResult | None = None
-        self._folder = folder
         self._judged: object = None  # what the latest worker was started for
         self._seen: object = None
         self._changed_at = 0.0
-        self._worker: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
 
     def poll(self, quiet_s: float = _QUIET_S) -> bool:
         """Take the worker's answer, or start one. Returns whether the result is up to date."""
-        if self._worker and self._worker[0].poll() is not None:
-            self._take_answer()
+        self._take_answer()
         batches = sorted(self._folder.live.glob(f"*{SUFFIX}"))
         state = batches, self._folder.is_claimed(FIXED_TRUTH)
         if not batches or (state == self._judged and self._worker is None):
@@ -40,9 +43,9 @@ class TraceJudge:
             self._seen, self._changed_at = state, time.monotonic()
         is_quiet = time.monotonic() - self._changed_at >= quiet_s
         if self._worker is None and is_quiet and not any(map(is_being_traced, batches)):
-            self._judged, answer = state, TemporaryFile()  # noqa: SIM115
-            arguments = str(self._folder.live), "yes" * state[1]
-            self._worker = start_worker("trace.verdict", arguments, answer, bool(quiet_s)), answer
+            self._judged = state
+            arguments = str(self._folder.live), "yes" * state[1], "yes" * self._began_late
+            self._worker = Worker("trace.verdict", self._folder, arguments, yields=bool(quiet_s))
         return False
 
     def finish(self, wait: bool, is_rehearsal: bool) -> None:
@@ -55,19 +58,15 @@ class TraceJudge:
 
     def close(self) -> None:
         if self._worker:
-            (worker, answer), self._worker = self._worker, None
-            with answer, worker:
-                worker.kill()
+            self._worker.close()
+            self._worker = None
 
     def _take_answer(self) -> None:
-        import msgspec
-
-        assert self._worker is not None
-        answer = self._worker[1]
-        answer.seek(0)
         try:
-            self.result = msgspec.convert(json.load(answer), TraceResult).nearby()
-        except ValueError:
+            if not (self._worker and (answers := self._worker.answers(TraceResult))):
+                return
+            self.result = answers[0].nearby()
+        except (OSError, ValueError):
             self.result = self.result or TraceResult(Proof(DATA, "not made", _FAILED))
         self.close()
 

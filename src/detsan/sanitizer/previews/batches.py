@@ -38,6 +38,7 @@ class PreviewCheck(Check):
         self._batch: object = None  # what identifies that batch
         self._model = 0  # the id of the module that got its images
         self._has_trained_on_loader = self._has_been_served = False
+        self._is_outdated = False  # the previews are of an earlier cell of a notebook
         self._numbers = count()
         self._began, self._spent = time.monotonic(), 0.0
 
@@ -105,6 +106,7 @@ class PreviewCheck(Check):
     def finish(self) -> None:
         if recorder := self._recorders.get(True):
             recorder.save()  # later batches may have shown the format of its boxes
+        self._is_outdated, self._has_trained_on_loader = True, False
 
     @property
     def _is_in_loader(self) -> bool:
@@ -131,6 +133,10 @@ class PreviewCheck(Check):
         journal, timeline = self.engine.journal, self.engine.state.timeline
         if journal is None:
             return None
+        if is_training and self._is_outdated:
+            self._is_outdated, self._recorders, self._best = False, {}, {}
+            for earlier in journal.folder.live.glob("*.preview"):
+                shutil.rmtree(earlier, ignore_errors=True)
         self._retire(is_training)
         preview = Preview(is_training, timeline.steps, timeline.rank())
         finder = self.engine.state.finder

@@ -7,19 +7,21 @@ are imported late, so that a run without a page does not wait for them.
 import os
 import re
 import shlex
-import signal
+import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from detsan import notebooks
 from detsan.errors import DetsanError
 from detsan.files import is_stream
-from detsan.findings import Finding, Report
+from detsan.findings import Finding, Location, Report
+from detsan.findings.coverage import coverage_line
 from detsan.findings.terminal import Terminal, describe_step, source_line
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.shared_folder import SharedFolder, find_bundle
@@ -44,22 +46,20 @@ _SECRETS = [
 
 
 class RunPage:
-    """The page of one run. Entering it writes a first page, so that a bad path fails at once."""
+    """The page of one run. Entering it writes a first page, so that a bad path fails at once.
+
+    With no `path`, it writes nothing.
+    """
 
     def __init__(
-        self,
-        path: Path,
-        words: Sequence[str],
-        folder: SharedFolder,
-        settings: Settings,
-        describe_coverage: Callable[[dict[str, Any]], str],
+        self, path: Path | None, words: Sequence[str], folder: SharedFolder, settings: Settings
     ) -> None:
         self.path, self._words = path, words
         self._folder, self._settings = folder, settings
-        self._describe_coverage = describe_coverage
-        self.proof_pictures: dict[str, list[str]] = {}  # by stage
         self._report = Report()
+        self._proof_pictures: Mapping[str, list[str]] = {}  # by stage
         self._shown: object = None
+        self._inline: object = []
         self._comparison: Comparison | None = None
         self._updated = time.monotonic()
 
@@ -74,69 +74,90 @@ class RunPage:
 
     def update(self, so_far: Callable[[], Report]) -> None:
         """Keep the page fresh, to be read during the run, or after the launcher too is killed."""
-        if time.monotonic() - self._updated < _UPDATE_SECONDS:
+        if self.path is None or time.monotonic() - self._updated < _UPDATE_SECONDS:
             return
         self._report = so_far()
-        state = self._report.findings, [(path, path.stat().st_mtime) for path in self._previews()]
+        state = list(self._report.findings), self._previews()
         if state != self._shown:
             self._shown = state
             with suppress(DetsanError):  # the last attempt will say what is wrong
                 self._write(_UNFINISHED)
         self._updated = time.monotonic()
 
-    def finish(self, report: Report) -> None:
+    def finish(self, report: Report, ending: str, proof_pictures: Mapping[str, list[str]]) -> None:
         """Write the final page. A failure is only printed, since the exit status matters more."""
-        self._report, terminal = report, Terminal(sys.stderr)
+        self._report, self._proof_pictures, terminal = report, proof_pictures, Terminal(sys.stderr)
         try:
-            self._write(_describe_status(report.summary["exit_status"]))
+            self._write(ending)
         except DetsanError as error:
             terminal.failure(str(error))
         else:
-            terminal.status(f"wrote the page to {self.path}")
+            if self.path:
+                terminal.status(f"wrote the page to {Location(str(self.path)).nearby()}")
+        if notebooks.can_display():
+            report.page = self._new_batches()
 
-    def _previews(self) -> list[Path]:
-        return sorted(self._folder.live.glob("*.preview"))
+    def forget_batches(self) -> None:
+        for preview in self._previews():
+            shutil.rmtree(preview, ignore_errors=True)
+        self._comparison = None
 
-    def _write(self, ending: str) -> None:
-        from detsan.pages.html import write_template
+    def _new_batches(self) -> str | None:
+        """Return the page's batches alone, for a notebook, unless it has shown these before."""
+        from detsan.pages.html import page_html
 
-        if ending == _UNFINISHED and is_stream(self.path):
-            return
-        report, failure = self._report, None
-        findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
-        pictures: list[str | None] = [None] * len(findings)
+        previews = self._previews()
+        if previews == self._inline or not previews:
+            return None
+        self._inline, batches = previews, self._batches()
+        return page_html("sanitizer/previews/batches.html", title="batches", **batches)
+
+    def _previews(self) -> dict[Path, float]:
+        """Return the saved previews, each with the time of its latest change."""
+        return {path: path.stat().st_mtime for path in sorted(self._folder.live.glob("*.preview"))}
+
+    def _batches(self) -> dict[str, Any]:
+        """Return what the template needs to draw the batches."""
         # Not for the first page: NumPy starts threads, and the launcher has yet to fork.
-        if previews := self._previews():
-            from detsan.sanitizer.previews.comparison import bundle_picture, compare
+        if previews := list(self._previews()):
+            from detsan.sanitizer.previews.comparison import compare
 
             try:
+                findings = self._report.findings
                 self._comparison = compare(previews, findings, self._settings, self._comparison)
-                home = self._folder.path.parent
-                pictures = [
-                    f.saved and bundle_picture(find_bundle(Path(f.saved), home)) for f in findings
-                ]
             except Exception as error:  # a bug of ours must not cost the findings or the status
-                self._comparison, failure = None, repr(error)
-        findings = [without_secrets(finding, self._words) for finding in findings]
+                self._comparison = None
+                return {"comparison": None, "failure": repr(error)}
+        return {"comparison": self._comparison, "failure": None}
+
+    def _picture_of(self, finding: Finding) -> str | None:
+        if not finding.saved:
+            return None
+        from detsan.sanitizer.previews.comparison import bundle_picture
+
+        return bundle_picture(find_bundle(Path(finding.saved), self._folder.path.parent))
+
+    def _write(self, ending: str) -> None:
+        if self.path is None or (ending == _UNFINISHED and is_stream(self.path)):
+            return
+        from detsan.pages.html import write_template
+
+        report = self._report
+        findings = sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity))
         write_template(
             self.path,
             "sanitizer/previews/page.html",
             title=_command_title(self._words),
             ending=ending,
-            coverage=self._describe_coverage(report.summary) if report.summary else "",
-            findings=list(map(_shown, findings, pictures)),
+            coverage=coverage_line(report.summary) if report.summary else "",
+            findings=[
+                _shown(without_secrets(finding, self._words), self._picture_of(finding))
+                for finding in findings
+            ],
             proofs=report.summary.get("proofs", []),
-            proof_pictures=self.proof_pictures,
-            comparison=self._comparison,
-            failure=failure,
+            proof_pictures=self._proof_pictures,
+            **self._batches(),
         )
-
-
-def _describe_status(status: int) -> str:
-    if status >= 0:
-        return f"The command ended with exit status {status}."
-    names = {number.value: number.name for number in signal.Signals}
-    return f"The command was ended by {names.get(-status, f'signal {-status}')}."
 
 
 def _shown(finding: Finding, picture: str | None) -> dict[str, Any]:

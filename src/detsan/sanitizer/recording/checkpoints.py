@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,11 @@ class WeightProbe:
     def sample(tensor: Tensor) -> Tensor:
         flat = tensor.detach().flatten()
         return flat[:: len(flat) // _PROBE_SIZE + 1].to(torch.float32, copy=True)
+
+    def is_in(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether one of these is a copy of the weight. This waits for their device."""
+        samples = (self.sample(each) for each in tensors if each.shape == self.shape)
+        return any(self.are_close(self.values, sample.tolist()) for sample in samples)
 
     @staticmethod
     def are_close(one: Any, other: Any) -> bool:

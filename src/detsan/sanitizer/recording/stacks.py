@@ -96,7 +96,7 @@ def operator_caller() -> Owner:
 def resolve(stack: Stack) -> tuple[Location, ...]:
     """The stack as files and lines, outermost first, without our own frames."""
     return tuple(
-        Location(code.co_filename, _line_at(code, offset), code.co_name)
+        Location.in_code(code, _line_at(code, offset))
         for code, offset in reversed(stack)
         if owner_of(code.co_filename) != "sanitizer" and code.co_filename != contextlib.__file__
     )

@@ -34,8 +34,9 @@ class Entry:
 class Journal:
     """Writes one process's journal. Write errors, such as a full disk, are ignored."""
 
-    def __init__(self, folder: SharedFolder) -> None:
+    def __init__(self, folder: SharedFolder, has_launcher: bool = True) -> None:
         self.folder = folder
+        self.has_launcher = has_launcher  # or else the folder is of this process and its forks
         self.stem = folder.live / f"{os.getpid()}-{os.urandom(4).hex()}"
         self.opened_file = Path(f"{self.stem}.opened")
         self.parent = os.environ.get(_PARENT_VARIABLE)  # the name of its parent's journal

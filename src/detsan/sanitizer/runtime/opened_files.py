@@ -3,7 +3,9 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 from detsan.sanitizer.runtime.journal import Journal, read_opened
@@ -47,10 +49,9 @@ class Candidates:
         return True
 
 
-def note_opened_files(journal: Journal) -> None:
-    """Install an audit hook that notes the files in the journal. Forked workers inherit it."""
+def note_opened_files(journal: Journal) -> Callable[[], None]:
+    """Note the files in the journal, until the returned function is called. Forks do so too."""
     candidates, pid = Candidates(), os.getpid()
-    is_finalizing = sys.is_finalizing  # at shutdown, the module's globals may be gone
 
     def note(file: Any, _mode: str | None, flags: int) -> None:
         nonlocal pid
@@ -67,14 +68,26 @@ def note_opened_files(journal: Journal) -> None:
         if candidates.add(path := os.path.abspath(path)):
             journal.opened(path)
 
+    _open_listeners().append(note)
+    return partial(_open_listeners().remove, note)
+
+
+@cache
+def _open_listeners() -> list[Callable[..., None]]:
+    """Return the functions that each open() calls. Python cannot remove an audit hook again."""
+    listeners: list[Callable[..., None]] = []
+    is_finalizing = sys.is_finalizing  # at shutdown, the module's globals may be gone
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         # This runs for every audit event, even each id(), so it must return at once.
         if event == "open":
             try:
-                note(*arguments)
+                for listener in listeners:
+                    listener(*arguments)
             except Exception as error:  # it would be raised from the script's own open()
                 if not is_finalizing() and is_from_signal_handler(error):
                     raise
 
     with suppress(Exception):  # an earlier hook may forbid new ones
         sys.addaudithook(hook)
+    return listeners

@@ -27,6 +27,7 @@ class Settings:
     box_units: BoxUnits | None = None
     num_classes: int | None = None
     previews: bool = False  # save the first batches, for the page of `--html`
+    is_interactive: bool = False  # in a notebook, where more may follow the end of a cell
     scratch: str | None = None  # set in a rehearsal: the folder that takes the script's writes
     is_trial: bool = False  # the second start of a rehearsal, with ideal outputs
     sandbox: bool = True  # in a rehearsal, the kernel must protect the real files

@@ -38,7 +38,7 @@ class SharedFolder:
 
     @classmethod
     def create(cls, command: Sequence[str] = ()) -> "SharedFolder":
-        """Create it where all processes of the command can reach it."""
+        """Create it where all processes of the command can reach it, or else only this one."""
         folder = cls(_new_run(_homes_for(command)))
         folder.live.mkdir()
         if os.access(".", os.W_OK):
@@ -77,6 +77,10 @@ class SharedFolder:
 
     def _claim_file(self, key: str) -> Path:
         return self.live / f"{sha256(key.encode(errors='replace')).hexdigest()[:16]}.shown"
+
+    def forget_claims(self) -> None:
+        for file in self.live.glob("*.shown"):
+            file.unlink(missing_ok=True)
 
     def mark_alive(self) -> None:
         os.utime(self.path)
@@ -126,7 +130,7 @@ def _homes_for(command: Sequence[str]) -> list[Path]:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         is_outside = cache.is_absolute() and not cache.resolve().is_relative_to(Path.cwd())
         homes = [cache / "detsan-runs"] if is_outside else []
-        return [*_homes_nearby(), *homes] if _may_span_machines(command) else homes
+        return [*_homes_nearby(), *homes] if command and _may_span_machines(command) else homes
     return []
 
 

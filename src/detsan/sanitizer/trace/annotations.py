@@ -16,6 +16,7 @@ from detsan.datasets.images.files import opened_header, orientation_of, size_of
 from detsan.detection.arrays import Flags, Floats
 from detsan.errors import DetsanError
 from detsan.formats import Format
+from detsan.sanitizer.trace.nearby import nearby_files
 
 # The formats of a file that holds a whole dataset, and of those that hold one image's objects.
 _WHOLE = (".json", ".xml", ".csv", ".yaml", ".yml", ".data")
@@ -66,9 +67,16 @@ def _corners(dataset: Dataset, row: int, size_hw: tuple[int, int]) -> Floats:
 class Annotations:
     """Reads the opened files as datasets, but only as many as it takes to find the images."""
 
-    def __init__(self, opened: Iterable[str], images: Sequence[str], traced_at: float) -> None:
-        self._opened = {os.path.realpath(file) for file in opened}
-        self._traced_at = traced_at
+    def __init__(
+        self,
+        opened: Iterable[str],
+        images: Sequence[str],
+        traced_at: float,
+        guessed: Iterable[str] = (),
+    ) -> None:
+        self._seen = {os.path.realpath(file) for file in opened}
+        self._opened = self._seen | {os.path.realpath(file) for file in guessed}
+        self._images, self._traced_at = images, traced_at
         self._by_path: dict[str, list[tuple[Dataset, int]]] = defaultdict(list)
         self._by_name: dict[str, list[tuple[Dataset, int]]] = defaultdict(list)
         self._wanted = {os.path.realpath(file) for file in images}
@@ -96,6 +104,18 @@ class Annotations:
             for dataset, row in rows
             if not (is_turned or (abs(dataset.images.declared_size_hw[row] - size_hw) > 1).any())
         ]
+
+    def with_nearby_files(self) -> "Annotations":
+        """Add the annotation files that lie near those images which have none so far."""
+        if guessed := set(nearby_files([file for file in self._images if not self.of(file)])):
+            return Annotations(self._seen, self._images, self._traced_at, guessed)
+        return self
+
+    def guessed_file(self, image: AnnotatedImage) -> str | None:
+        """Return the image's annotation file, if it was only found nearby."""
+        place = image.dataset.locate_image(image.row)
+        is_guessed = place and os.path.realpath(place.file) in self._opened - self._seen
+        return place.nearby().file if place and is_guessed else None
 
     def _sources(self, images: Sequence[str]) -> Iterator[tuple[Path, Format | None]]:
         by_kind: dict[tuple[str, str], list[str]] = defaultdict(list)

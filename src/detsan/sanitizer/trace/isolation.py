@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import io
 import mmap
 import os
 import pickle
@@ -120,6 +121,7 @@ def _end_quietly() -> None:
     import resource
 
     faulthandler.disable()
+    sys.stdout, sys.stderr = io.StringIO(), io.StringIO()  # a notebook's are no descriptors
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)

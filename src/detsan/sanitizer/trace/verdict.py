@@ -60,6 +60,7 @@ class _Dataset:
     )  # as a module got them, with or without boxes
     stages: tuple[list[Placed], ...] = field(default_factory=lambda: ([], [], []))
     reason: str = ""
+    guessed: str | None = None  # its annotation file, if the script was not seen to open that
     given: int = 0  # samples whose batch a module got with targets, whether or not we found them
 
     @property
@@ -76,16 +77,21 @@ class _Outcome:
     agreement: Agreement | None = None
 
 
-def main(live: str, has_fixed_truth: str) -> None:
+def main(live: str, has_fixed_truth: str, began_late: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # in case a library prints
-    result = judge(Path(live), bool(has_fixed_truth))
-    json.dump(msgspec.to_builtins(result), answers)
+    result = judge(Path(live), bool(has_fixed_truth), bool(began_late))
+    print(json.dumps(msgspec.to_builtins(result)), file=answers, flush=True)
 
 
-def judge(live: Path, has_fixed_truth: bool) -> TraceResult:
-    """`has_fixed_truth` says that the script scores against a ground truth that it did not load."""
+def judge(live: Path, has_fixed_truth: bool, began_late: bool = False) -> TraceResult:
+    """Judge the traced batches in a run's folder.
+
+    Args:
+        has_fixed_truth: The script scores against a ground truth that it did not load.
+        began_late: The script may have read its annotations before it was watched.
+    """
     with np.errstate(all="ignore"):
-        datasets = sorted(_read(live), key=lambda dataset: dataset.phase != "train")
+        datasets = sorted(_read(live, began_late), key=lambda dataset: dataset.phase != "train")
         outcomes = [_judge(dataset) for dataset in datasets]
         validations = [
             (_random_validation(dataset), outcome.agreement)
@@ -145,7 +151,7 @@ def _proof(datasets: list[_Dataset], outcomes: list[_Outcome]) -> Proof:
     return Proof(DATA, status, text)
 
 
-def _read(live: Path) -> list[_Dataset]:
+def _read(live: Path, began_late: bool = False) -> list[_Dataset]:
     folders = sorted(live.glob(f"*{SUFFIX}"), key=lambda folder: (folder / LOCK).stat().st_mtime)
     loaded = [(folder, load_record(folder / LOADED, LoadedBatch)) for folder in folders]
     batches = [(folder, batch) for folder, batch in loaded if batch]
@@ -154,6 +160,8 @@ def _read(live: Path) -> list[_Dataset]:
     images = [p.file for _, batch in batches for sample in batch.samples for p in sample.pieces]
     traced_at = max(((folder / LOCK).stat().st_mtime for folder in folders), default=0)
     annotations = Annotations(opened if images else [], images, traced_at)
+    if began_late:
+        annotations = annotations.with_nearby_files()
     datasets: dict[str, _Dataset] = defaultdict(_Dataset)
     seen = [(b, load_record(folder / SERVED, BatchViews) or BatchViews()) for folder, b in batches]
     for batch, views in seen:
@@ -186,6 +194,7 @@ def _add(
     ]
     if not sources:
         return
+    dataset.guessed = dataset.guessed or known.guessed_file(sources[0].image)
     dataset.annotated.append(Placed(sample, sources, sample.view, np.eye(3)))
     dataset.given += any(view.boxes is not None for view in views.given)
     found = [
@@ -286,6 +295,9 @@ def _failure(
         verb = {"flip": "flipped", "resize": "resized"}[fault.cause.transform]
         notes.append(f"The image was {verb} by {transform.name}.")
         place = transform.location or place
+    if dataset.guessed:
+        certainty = "likely"
+        notes.append(f"This assumes that the script read {dataset.guessed} before it was watched.")
     message = (
         f"in {len(fault.samples)} of {fault.total} {samples}, the {_PLURALS[kind]} are off their "
         f"objects: {fault.cause.text}"

@@ -96,7 +96,7 @@ class TrainerWatcher:
         self._engine, self._monitor = check.engine, monitor
 
     def watch(self, module: ModuleType) -> None:
-        if self._engine.journal:  # only the launcher shows proofs
+        if self._engine.journal:  # `detsan train` alone shows no proofs
             self._engine.patches.wrap(module.Validation, "scores", self._watching)
 
     def _watching(self, original: Function) -> Function:

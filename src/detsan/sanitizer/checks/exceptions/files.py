@@ -12,8 +12,8 @@ from detsan.sanitizer.attribution.naming import is_image_path
 from detsan.sanitizer.checks.exceptions.expressions import FailedFrame
 from detsan.sanitizer.checks.exceptions.paths import find_meant
 from detsan.sanitizer.checks.exceptions.scene import Scene, examined
-from detsan.sanitizer.checks.exceptions.values import as_text, reduced
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.peeking import as_text, reduced
 from detsan.sanitizer.recording.variables import attributes
 
 FILE_RULES = ("image-missing", "image-unreadable", "annotation-missing", "file-missing")

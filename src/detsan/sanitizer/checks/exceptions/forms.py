@@ -11,7 +11,8 @@ from torch import Tensor
 from detsan.findings import Finding
 from detsan.sanitizer.checks.exceptions.expressions import FailedFrame
 from detsan.sanitizer.checks.exceptions.scene import Cause, Context, Scene
-from detsan.sanitizer.checks.exceptions.values import is_pillow, parts_in, reduced
+from detsan.sanitizer.checks.exceptions.values import is_pillow, parts_in
+from detsan.sanitizer.recording.peeking import reduced
 
 _NAMES = {"pillow": "a Pillow image", "array": "a NumPy array", "list": "a list of numbers"}
 _HELP = {

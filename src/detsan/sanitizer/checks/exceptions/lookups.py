@@ -17,16 +17,10 @@ from detsan.detection.adapters.lists import BOX_KEYS, LABEL_KEYS
 from detsan.detection.arrays import dtype_name, to_numpy
 from detsan.findings import Finding, counted
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.checks.exceptions.expressions import UNKNOWN, FailedFrame
+from detsan.sanitizer.checks.exceptions.expressions import FailedFrame
 from detsan.sanitizer.checks.exceptions.scene import Cause, Context, Scene
-from detsan.sanitizer.checks.exceptions.values import (
-    as_integer,
-    is_readable,
-    parts_in,
-    reduced,
-    shown_key,
-    shown_keys,
-)
+from detsan.sanitizer.checks.exceptions.values import parts_in, shown_key, shown_keys
+from detsan.sanitizer.recording.peeking import UNKNOWN, as_integer, is_readable, reduced
 from detsan.sanitizer.recording.trees import SMALL
 
 # A "record" is as a file holds it, and a "target" has arrays. "records" are looked up by their id.

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from detsan.findings import Finding
 from detsan.sanitizer.attribution.layout import Layout
-from detsan.sanitizer.checks.exceptions.expressions import UNKNOWN, FailedFrame, peek
-from detsan.sanitizer.checks.exceptions.values import Value, reduced, summarize
+from detsan.sanitizer.checks.exceptions.expressions import FailedFrame
+from detsan.sanitizer.checks.exceptions.values import Value, summarize
 from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.recording.peeking import UNKNOWN, peek, reduced
 from detsan.sanitizer.runtime.signals import suppress_own
 
 _MAX_FRAMES = 3  # of the script, and as many of its libraries

@@ -1,24 +1,18 @@
-"""Summaries of the script's values, made without running any of its code.
-
-A subclass may override anything, even `__class__`. So types are tested with `type`, and each
-value is first reduced to the built-in type that it derives from.
-"""
+"""Summaries of the script's values, made without running any of its code."""
 
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from detsan.detection.arrays import Floats, dtype_name, has_image_shape, is_whole, to_numpy
 from detsan.detection.images import channels_first
 from detsan.findings.wording import counted, listed, numbers
-from detsan.sanitizer import internals
+from detsan.sanitizer.recording.peeking import is_readable, reduced
 from detsan.sanitizer.recording.trees import SMALL, children
 
 Kind = Literal["none", "number", "text", "tensor", "array", "pillow", "list", "tuple", "dict"]
@@ -57,51 +51,9 @@ class Value:
         return self.is_empty and not self.is_empty_image
 
 
-def reduced(value: Any) -> Any:
-    """Return the value as a built-in type, a plain tensor or a plain array, if it is one."""
-    kind = type(value)
-    if issubclass(kind, Tensor):
-        return Tensor.as_subclass(value, Tensor).detach()
-    if issubclass(kind, np.ndarray):
-        return np.ndarray.view(value, np.ndarray)
-    if issubclass(kind, np.generic) and kind.__module__ == "numpy":
-        return value.item()
-    if kind in (dict, list, tuple):
-        return value
-    if issubclass(kind, dict):
-        return dict(dict.items(value))
-    if issubclass(kind, list):
-        return list.copy(value)
-    return tuple(tuple.__iter__(value)) if issubclass(kind, tuple) else value
-
-
-def as_text(value: Any) -> str | None:
-    """Return a string, or the text of one of pathlib's own paths."""
-    kind = type(value)
-    is_path = issubclass(kind, PurePath) and kind.__module__.startswith("pathlib")
-    return str(value) if kind is str or is_path else None
-
-
-def as_integer(value: Any) -> int | None:
-    """Return an int, or the one value of an integer tensor or array."""
-    if is_readable(value := reduced(value)) and value.ndim <= 1 and 0 not in value.shape:
-        values = value.reshape(-1)
-        value = values[0].item() if len(values) == 1 else None
-    return value if type(value) is int else None
-
-
 def is_pillow(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and issubclass(type(value), module.Image)
-
-
-def is_readable(value: Any) -> bool:
-    """Whether a reduced value is a tensor or an array of numbers that can be read."""
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf"
-    if type(value) is not Tensor or value.is_nested or value.is_quantized or value.is_complex():
-        return False
-    return value.layout is torch.strided and internals.has_values(value)
 
 
 def parts_in(value: Any, depth: int = 0) -> Iterator[Any]:

@@ -60,7 +60,7 @@ class RankCheck(Check):
         if self._folder or internals.world_size() == 1:
             return
         reporter = self.engine.reporter
-        if self.engine.journal is None:
+        if self.engine.journal is None or not self.engine.is_launched:
             reporter.cannot_see("the other ranks, which only `detsan run` can compare")
             return
         try:

@@ -86,7 +86,7 @@ class ReplicaCheck(Check):
 
     @sampled
     def before_step(self, optimizer: Optimizer) -> None:
-        if self.engine.journal is None or internals.world_size() == 1:
+        if not self.engine.is_launched or internals.world_size() == 1:
             return
         if optimizer not in self._known:
             self._known.add(optimizer)

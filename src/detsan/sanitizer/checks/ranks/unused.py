@@ -92,7 +92,7 @@ class UnusedParameterCheck(Check):
 
     def _ask_peers(self, here: list[str]) -> dict[int, list[str]]:
         """The unused parameters of each other rank that answers in time."""
-        if self.engine.journal is None:
+        if self.engine.journal is None or not self.engine.is_launched:
             return {}
         folder = self.engine.journal.folder.live / "ranks" / internals.job_name()
         rank, world = self.engine.state.timeline.rank(), internals.world_size()

@@ -1,0 +1,65 @@
+"""The IPython extension: `%load_ext detsan`, and the magic `%detsan`."""
+
+import argparse
+import sys
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+
+from detsan.api.extras import require_train_extra
+from detsan.api.watching import choose_settings
+from detsan.errors import DetsanError
+from detsan.findings import Report
+from detsan.findings.terminal import Terminal
+from detsan.sanitizer.runtime.imports import own_imports
+from detsan.sanitizer.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from detsan.sanitizer.notebook import NotebookWatcher
+
+_watcher: "NotebookWatcher | None" = None
+
+
+def load(shell: Any) -> None:
+    _watch(shell, choose_settings())
+    shell.register_magic_function(wraps(_magic)(partial(_magic, shell)), magic_name="detsan")
+
+
+def unload() -> None:
+    global _watcher
+    if _watcher:
+        _watcher.close()
+        _watcher = None
+
+
+def _watch(shell: Any, settings: Settings) -> None:
+    global _watcher
+    require_train_extra("%load_ext detsan", ("torch",))
+    with own_imports():
+        from detsan.sanitizer.notebook import NotebookWatcher
+        from detsan.sanitizer.session import Session
+
+    unload()
+    if Session.active:
+        Terminal(sys.stderr).status("this process is already watched, with that run's settings")
+    else:
+        _watcher = NotebookWatcher(shell, settings)
+
+
+def _magic(shell: Any, line: str) -> Report | None:
+    """Return the latest cell's report. With options, watch the next cells with those instead."""
+    if not line.strip():
+        return _watcher.report if _watcher else None
+    parser = argparse.ArgumentParser("%detsan", add_help=False, exit_on_error=False)
+    for rules in "--select", "--ignore":
+        parser.add_argument(rules, action="append")
+    for choice in "--on-error", "--checks":
+        parser.add_argument(choice)
+    for name in "bundles", "check-annotations":
+        parser.add_argument(
+            f"--no-{name}", dest=name.replace("-", "_"), action="store_const", const=False
+        )
+    options, unknown = parser.parse_known_args(line.split())
+    if unknown:
+        raise DetsanError(f"%detsan has no option {unknown[0]}; {parser.format_usage().strip()}")
+    _watch(shell, choose_settings(**vars(options)))
+    return None
