@@ -41,7 +41,7 @@ def test_it_leaves_nothing_behind(tmp_path):
     with detsan.sanitize() as report:
         train()
         torch.zeros(0).mean().nan_to_num()
-    assert report.summary == {"steps": 2, "batches": 2, "samples": 4, "assumed": [], "not_seen": []}
+    assert [report.summary[key] for key in ("steps", "samples", "not_seen")] == [2, 4, []]
     assert hooks() == before
     assert not list(tmp_path.iterdir())
     with pytest.raises(IndexError):

@@ -69,9 +69,7 @@ def _loads_in(frame: FrameType) -> Iterator[Load]:
     if "load_state_dict" not in code.co_names:
         return
     scope = frame.f_globals | stacks.variables_of(frame)
-    statements = _run_before(
-        getattr(syntax_of(code.co_filename), "body", []), frame.f_lineno, scope
-    )
+    statements = _run_before(syntax_of(code.co_filename).body, frame.f_lineno, scope)
     for number, statement in enumerate(statements):
         match getattr(statement, "value", None):
             case ast.Call(ast.Attribute(owner, "load_state_dict"), [state, *_]) as call if (
@@ -143,7 +141,7 @@ def _assigned_in(statements: list[ast.stmt]) -> set[str]:
 def _state_of(node: ast.expr, scope: Scope) -> Any:
     """Return the value that was loaded. A file is mapped again, with no pickle executed."""
     match node:
-        case ast.Call(function, [file, *_]) if peek(function, scope) is torch.load:
+        case ast.Call(ast.Attribute(owner, "load"), [file, *_]) if peek(owner, scope) is torch:
             with suppress_own(Exception):
                 return torch.load(
                     as_text(peek(file, scope)) or "", "cpu", weights_only=True, mmap=True

@@ -14,6 +14,7 @@ from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Failure, Forward
 from detsan.sanitizer.engine.loads import Load
+from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.checkpoints import Checkpoint, SavedWeights, Shapes, WeightProbe
 from detsan.sanitizer.recording.weights import Weight, name_modules, owners_of, total_size
 

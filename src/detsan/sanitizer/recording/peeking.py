@@ -78,13 +78,13 @@ def is_readable(value: Any) -> bool:
     return value.layout is torch.strided and internals.has_values(value)
 
 
-def syntax_of(file: str) -> ast.AST:
+def syntax_of(file: str) -> ast.Module:
     """Return the tree of a source file. It is empty if there is no source."""
     return _parsed("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=16)
-def _parsed(source: str) -> ast.AST:
+def _parsed(source: str) -> ast.Module:
     with suppress_own(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has already warned of a bad escape
         return ast.parse(source)

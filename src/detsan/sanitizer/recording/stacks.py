@@ -1,10 +1,12 @@
 """Call stacks that are cheap to capture. Line numbers are looked up only for a finding."""
 
 import contextlib
+import dis
 import inspect
 import linecache
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -66,12 +68,19 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
     # Older Pythons store a snapshot in the frame, which would keep this step's tensors alive.
-    if not _USES_SNAPSHOT.isdisjoint(frame.f_code.co_names):
+    if not _USES_SNAPSHOT.isdisjoint(frame.f_code.co_names) and _uses_snapshot(frame.f_code):
         return {}
     snapshot = frame.f_locals
     variables = dict(snapshot)
     snapshot.clear()
     return variables
+
+
+@lru_cache(maxsize=256)
+def _uses_snapshot(code: CodeType) -> bool:
+    """Whether it names one of those built-in functions. `model.eval()` is none of them."""
+    steps = dis.get_instructions(code)
+    return any(step.opname == "LOAD_GLOBAL" and step.argval in _USES_SNAPSHOT for step in steps)
 
 
 def user_frame() -> FrameType | None:
