@@ -17,7 +17,6 @@ from torchvision.ops import box_iou
 from detsan.datasets.pixels import Pixels
 from detsan.training.checkpoints import build_detector
 from detsan.training.data.transforms import resized_input
-from detsan.training.devices import choose_device
 from detsan.training.models import Detections, Detector
 from detsan.training.models.inference import optimize_for_inference
 from detsan.training.settings import ImageSize, RunSettings, Tiling
@@ -150,7 +149,7 @@ class ImageDetector:
     def load(self, checkpoint: dict[str, Any]) -> Detector:
         """Build the detector on the CPU, for inference only, with limits that suit these inputs."""
         detector = build_detector(checkpoint, self.config, len(self._settings.categories))
-        return optimize_for_inference(detector, choose_device())
+        return optimize_for_inference(detector)
 
     def is_plain(self, size_hw: Sequence[int]) -> bool:
         """Return whether an image of this size is just resized, as a training sample would be."""

@@ -1,7 +1,5 @@
 import copy
-from types import SimpleNamespace
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -9,53 +7,19 @@ from torch import nn
 from detsan.training.models import BackboneChoice, Detections
 from detsan.training.models.backbone import FoldedConv
 from detsan.training.models.inference import optimize_for_inference
-from detsan.training.models.winograd import WinogradConv
 from detsan.training.models.yolo.detector import TimmConfig, YOLOConfig
 from detsan.training.models.yolo.head import Scale
 
 
-@pytest.mark.parametrize(
-    ("count", "height", "width"),
-    [(1, 32, 32), (2, 29, 39), (1, 1, 1100), (1, 130, 90), (200, 7, 7), (17, 10, 10), (16, 14, 14)],
-)
-@pytest.mark.parametrize("bias", [True, False])
-@torch.inference_mode()
-def test_winograd_gives_the_convolution(count, height, width, bias):
-    torch.manual_seed(0)
-    conv, maps = nn.Conv2d(32, 72, 3, padding=1, bias=bias), torch.randn(count, 32, height, width)
-    expected = conv(maps)
-    conv.forward = None  # it must not fall back
-    for layout in (torch.contiguous_format, torch.channels_last):
-        found = WinogradConv(conv)(maps.contiguous(memory_format=layout))
-        torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "change", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}]
-)
-def test_winograd_refuses_other_convolutions(change):
-    assert WinogradConv.suits(nn.Conv2d(64, 64, 3, padding=1))
-    assert not WinogradConv.suits(nn.Conv2d(64, 64, 3, padding=1, **change))
-
-
-@pytest.mark.parametrize(
-    ("device", "capability", "has_winograd"),
-    [("cpu", "AVX2", True), ("cpu", "AVX512", False), ("cuda", "AVX2", False)],
-)
-def test_an_optimized_detector_gives_the_same_outputs(
-    monkeypatch, device, capability, has_winograd
-):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr("detsan.training.models.inference.sys", SimpleNamespace(platform="linux"))
+def test_an_optimized_detector_gives_the_same_outputs():
     torch.manual_seed(0)
     network = TimmConfig(BackboneChoice("test_resnet"), (Scale(4, ((9, 9),)),), (32,), 1)
     plain, images = YOLOConfig(network).build(class_count=2).eval(), [torch.rand(3, 128, 136)]
     for values in plain.state_dict().values():
         if values.dim() == 1:  # a new norm's statistics would hide a wrong fold
             values.uniform_(0.5, 1.5)
-    optimized = optimize_for_inference(copy.deepcopy(plain), torch.device(device))
+    optimized = optimize_for_inference(copy.deepcopy(plain))
     kinds = set(map(type, optimized.modules()))
-    assert (WinogradConv in kinds) == has_winograd
     assert not kinds & {FoldedConv, nn.BatchNorm2d}
     found, expected = (detector.predict_slots(images)[0] for detector in (optimized, plain))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
