@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -36,6 +37,23 @@ def session_of(file):
     return onnxruntime.InferenceSession(file, options)
 
 
+def alone(session, image):
+    return [output[0] for output in session.run(None, {"image": image[None]})]
+
+
+def counts_in_a_batch(session, images):
+    """Assert that a batch gives each image's own outputs and then padding. Count the objects."""
+    outputs, counts = session.run(None, {"image": images}), []
+    for n, image in enumerate(images):
+        expected = alone(session, image)
+        counts.append(count := len(expected[0]))
+        for output, own, padding in zip(outputs, expected, (0, -1, 0, 0), strict=False):
+            np.testing.assert_allclose(output[n, :count], own, atol=1e-4)
+            assert (output[n, count:] == padding).all()
+    assert outputs[0].shape == (len(images), max(counts), 4)
+    return counts
+
+
 def untrained(name):
     """Build a detector with BatchNorm statistics from noise, so that its scores vary."""
     torch.manual_seed(0)
@@ -63,7 +81,7 @@ def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path)
     scale = min(limits["shorter"] / min(photo.size), limits["longer"] / max(photo.size))
     resized = photo.resize([round(side * scale) for side in photo.size], Image.BILINEAR)
     image = np.asarray(resized, np.float32).transpose(2, 0, 1) / 255
-    boxes, labels, scores, masks = session.run(None, {"image": image})
+    boxes, labels, scores, masks = alone(session, image)
 
     records = detsan.predict(run.folder, blocks / "val/val1.png", out=tmp_path)["annotations"]
     assert scores == pytest.approx([record["score"] for record in records], abs=1e-4)
@@ -73,16 +91,39 @@ def test_the_onnx_metadata_is_enough_to_reproduce_predict(run, blocks, tmp_path)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_architecture_takes_any_size(name, settings, tmp_path):
+def test_every_architecture_takes_any_size_and_batch(name, settings, tmp_path):
     detector, settings = untrained(name), replace(settings, image_size=ImageSize(70, 70))
     session = session_of(write_onnx(detector, settings, tmp_path / "a.onnx", None))
     for size_hw in ((5, 130), (97, 33)):
         image = torch.rand(3, *size_hw)
-        boxes, _, scores, *_ = session.run(None, {"image": image.numpy()})
+        boxes, _, scores, *_ = alone(session, image.numpy())
         with torch.no_grad():
             (expected,) = detector.detect([image])
         assert scores == pytest.approx(expected.scores.numpy(), abs=1e-4)
         assert boxes.sum(0) == pytest.approx(expected.boxes_xyxy.sum(0).numpy(), abs=0.1)
+    assert all(counts_in_a_batch(session, torch.rand(4, 3, 40, 56).numpy()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["mask-rcnn", "yolov3"])
+def test_a_batch_may_hold_an_image_without_detections(model, run, blocks, monkeypatch):
+    photos = [Image.open(blocks / f"val/val{n}.png").resize((64, 64)) for n in (1, 0, 2, 3)]
+    images = np.stack(photos).transpose(0, 3, 1, 2) / np.float32(255)
+    is_yolo = model == "yolov3"
+    detector = untrained("small yolov3") if is_yolo else load_detector(run.folder / "best.ckpt")[0]
+    with torch.no_grad():
+        found = detector.eval().detect(list(torch.from_numpy(images)))
+    best = sorted(max(each.scores.tolist(), default=0.05) for each in found)
+    threshold = (best[0] + best[1]) / 2
+    if is_yolo:
+        monkeypatch.setattr(onnx_graphs, "MIN_SCORE", threshold)
+    else:
+        detector.network.roi_heads.score_thresh = threshold
+    exported = _trace(detector)
+    onnx.checker.check_model(exported)
+    counts = counts_in_a_batch(session_of(exported.SerializeToString()), images)
+    assert counts == [int((each.scores > threshold).sum()) for each in found]
+    assert min(counts) == 0 < max(counts)
 
 
 def test_no_detections_give_empty_outputs_and_cannot_check_an_export(settings, tmp_path):
@@ -91,8 +132,8 @@ def test_no_detections_give_empty_outputs_and_cannot_check_an_export(settings, t
     with pytest.raises(detsan.DetsanError, match="finds nothing in any available image"):
         write_onnx(detector, settings, tmp_path / "a.onnx", None)
     session = session_of(_trace(detector).SerializeToString())
-    outputs = session.run(None, {"image": np.zeros((3, 9, 20), np.float32)})
-    assert [output.shape for output in outputs] == [(0, 4), (0,), (0,), (0, 9, 20)]
+    outputs = session.run(None, {"image": np.zeros((2, 3, 9, 20), np.float32)})
+    assert [output.shape for output in outputs] == [(2, 0, 4), (2, 0), (2, 0), (2, 0, 9, 20)]
 
 
 @pytest.mark.slow

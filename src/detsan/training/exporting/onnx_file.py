@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,19 +24,19 @@ from detsan.datasets.pixels import Pixels, UnreadableImageError
 from detsan.errors import DetsanError
 from detsan.files import replacing
 from detsan.training.data.transforms import resized_input
-from detsan.training.exporting.onnx_graphs import build_graph
+from detsan.training.exporting.onnx_graphs import PADDING_LABEL, build_graph
 from detsan.training.models import Detections, Detector
 from detsan.training.settings import RunSettings
 from detsan.training.tiling import cut_into_tiles
 
 _OPSET = 17
-_TRACED_HW = (96, 160)  # unlike the test image, so that the check finds a hard-coded size
+_TRACED_SHAPE = (3, 3, 96, 160)  # unlike the test batches, so the check finds a hard-coded size
 _SHAPES: dict[str, tuple[int | str, ...]] = {
-    "image": (3, "height", "width"),
-    "boxes": ("objects", 4),
-    "labels": ("objects",),
-    "scores": ("objects",),
-    "masks": ("objects", "height", "width"),
+    "image": ("batch", 3, "height", "width"),
+    "boxes": ("batch", "objects", 4),
+    "labels": ("batch", "objects"),
+    "scores": ("batch", "objects"),
+    "masks": ("batch", "objects", "height", "width"),
 }
 
 _MAX_IMAGES_PER_FOLDER, _MAX_IMAGES = 4, 16
@@ -75,7 +74,7 @@ def _trace(detector: Detector) -> onnx.ModelProto:
             warnings.simplefilter("ignore")  # `_check_model` tests what the tracer warns about
             torch.onnx.export(
                 graph,
-                (torch.full((3, *_TRACED_HW), 0.5),),
+                (torch.full(_TRACED_SHAPE, 0.5),),
                 file,  # type: ignore[arg-type]
                 input_names=["image"],
                 output_names=list(graph.outputs),
@@ -112,6 +111,7 @@ def _metadata(settings: RunSettings, min_scores: Sequence[float] | None) -> dict
         "category_ids": [category.id for category in settings.categories],
         "min_scores": min_scores,
         "input": "RGB from 0 to 1, resized but neither padded nor normalized",
+        "padding_label": PADDING_LABEL,
         "channels": settings.pixels.channels,
         "normalization": _normalization(settings.pixels),
         "resize": {"shorter": size.shorter, "longer": size.longer, "filter": "bilinear"},
@@ -138,11 +138,12 @@ def _find_test_image(detector: Detector, settings: RunSettings, image: Path | No
 
 @torch.no_grad()
 def _check_model(model: bytes, detector: Detector, test_image: Tensor) -> None:
-    """Compare the ONNX model with `detector` on `test_image`, and on a crop of another shape."""
+    """Compare the ONNX model with `detector` on a batch of two images, and on a crop alone."""
     height, width = test_image.shape[1:]
     agreed = total = 0
-    images = [test_image, test_image[:, : height - height // 3, : width - width // 7]]
-    for image, outputs in zip(images, _run(model, images), strict=True):
+    crop = test_image[:, : height - height // 3, : width - width // 7]
+    batches = [torch.stack([test_image, test_image.flip(2)]), crop[None]]
+    for image, outputs in zip(chain(*batches), _run(model, batches), strict=True):
         (expected,) = detector.detect([image])
         agreed += _count_agreed(expected, image.shape[1:], *outputs)
         total += max(len(expected.scores), len(outputs[0]))
@@ -153,17 +154,20 @@ def _check_model(model: bytes, detector: Detector, test_image: Tensor) -> None:
         )
 
 
-def _run(model: bytes, images: list[Tensor]) -> list[list[Tensor]]:
+def _run(model: bytes, batches: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield the outputs for each image, without their padding."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        outputs: list[Any] = [session.run(None, {"image": p.contiguous().numpy()}) for p in images]
+        outputs = [session.run(None, {"image": b.contiguous().numpy()}) for b in batches]
     except Exception as error:  # onnxruntime's errors share no base class
         raise DetsanError(
             f"onnxruntime cannot run the model, so it was not saved: {error}"
         ) from error
-    return [list(map(torch.from_numpy, arrays)) for arrays in outputs]
+    for arrays in outputs:
+        for image, labels in enumerate(arrays[1]):
+            yield [torch.from_numpy(array[image][labels != PADDING_LABEL]) for array in arrays]
 
 
 def _count_agreed(
