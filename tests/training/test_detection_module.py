@@ -1,5 +1,7 @@
 """The public module and data, under a user's own Trainer."""
 
+import re
+
 import kit
 import pytest
 import torch
@@ -28,12 +30,14 @@ def test_a_users_model_and_dataset_train_and_validate():
     assert {(f.rule, str(f.samples[0])) for f in module.faults} == {("image-missing", "Spoiled[5]")}
 
 
-def test_it_trains_without_validation_in_mixed_precision():
+def test_it_trains_without_validation_in_mixed_precision(recwarn):
     model = kit.faster_rcnn()
     before = model.backbone[0].weight.clone()
     trainer = kit.trainer(precision="bf16-mixed", accelerator="cpu", accumulate_grad_batches=2)
     trainer.fit(detsan.DetectionModule(model), datamodule=detsan.DetectionData(kit.Blocks(6)))
     assert not torch.equal(before, model.backbone[0].weight)
+    assert not [w for w in recwarn if re.search("Total length|val_dataloader", str(w.message))]
+    assert trainer.limit_val_batches == 1.0  # for a later fit, with validation
 
 
 def test_it_trains_under_a_trainer_with_unlimited_epochs():

@@ -158,6 +158,13 @@ class BatchDataModule(LightningDataModule):
         self._train, self._validation, self._workers = train, validation, workers
         self.start = (0, 0)  # the epoch and the batch to start from
         self._loaders: dict[str, Loader] = {}
+        self._limit_val_batches: float | None = None  # the Trainer's own, while it is replaced
+
+    def setup(self, stage: str) -> None:
+        """Turn validation off if there is none. Lightning warns of an empty or a missing loader."""
+        if stage == "fit" and self.trainer and not self._validation:
+            self._limit_val_batches = self.trainer.limit_val_batches
+            self.trainer.limit_val_batches = 0
 
     def train_dataloader(self) -> Loader:
         return self._loader("train", *self._train, self.start)
@@ -170,6 +177,8 @@ class BatchDataModule(LightningDataModule):
         self.teardown("")
 
     def teardown(self, stage: str) -> None:
+        if self.trainer and self._limit_val_batches is not None:
+            self.trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
         while self._loaders:
             self._loaders.popitem()[1].stop_workers()
 
