@@ -1,7 +1,12 @@
 import json
+import os
+import pickle
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from PIL import Image
 
 import detsan
@@ -52,12 +57,32 @@ def write_split(root, split, count, rng):
 
 
 @pytest.fixture(scope="session")
-def blocks(tmp_path_factory):
+def once(tmp_path_factory):
+    """Return `make(folder)`, which runs only once for all of xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def shared(name, make):
+        result = root / f"{name}.pickle"
+        with FileLock(root / f"{name}.lock"):
+            if not result.exists():
+                result.write_bytes(pickle.dumps(make(Path(tempfile.mkdtemp("", name, root)))))
+        return pickle.loads(result.read_bytes())
+
+    return shared
+
+
+@pytest.fixture(scope="session")
+def blocks(once):
     """COCO data with gaps in its category ids, a crowd in each split and one zero-width box."""
-    root, rng = tmp_path_factory.mktemp("blocks"), np.random.default_rng(0)
-    write_split(root, "train", 10, rng)
-    write_split(root, "val", 5, rng)
-    return root
+
+    def write(root):
+        rng = np.random.default_rng(0)
+        write_split(root, "train", 10, rng)
+        write_split(root, "val", 5, rng)
+        return root
+
+    return once("blocks", write)
 
 
 @pytest.fixture(scope="session")
@@ -73,8 +98,7 @@ def settings(selection):
 
 
 @pytest.fixture(scope="session")
-def run(blocks, tmp_path_factory):
+def run(blocks, once):
     """Just enough training to find some of the blocks."""
-    out = tmp_path_factory.mktemp("run")
     options = {"backbone": "resnet10t", "backbone_weights": "none", "epochs": 7}
-    return detsan.train(blocks, model="mask-rcnn", out=out, **options)
+    return once("run", lambda out: detsan.train(blocks, model="mask-rcnn", out=out, **options))
