@@ -23,6 +23,8 @@ def test_a_predictor_gives_one_result_for_a_photo_of_any_type(blocks, run, capsy
     assert not capsys.readouterr().err
     predictor((photo - 70.0) / 20)
     assert "do not normalize" in capsys.readouterr().err
+    predictor(photo / 255 - 0.1)
+    assert "are clipped" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -35,5 +37,5 @@ def test_only_a_model_of_deep_images_stretches_the_values_of_bytes(form):
 def test_what_may_be_a_deep_image_is_unchanged():
     for form in (PHOTO.astype(np.uint16), PHOTO / 301, PHOTO + 0.3):
         assert as_in_training(form, None) is form
-    for form in (PHOTO * np.int64(9), np.full((4, 4), np.nan)):
+    for form in (PHOTO * np.int64(9), np.full((4, 4), np.nan), (PHOTO - 30.0) / 40):
         assert as_in_training(form, False) is form

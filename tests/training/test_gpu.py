@@ -2,10 +2,13 @@
 
 import csv
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gpu_kit import run_python
+from PIL import Image
 
 import detsan
 
@@ -75,3 +78,23 @@ def test_a_device_side_assert_ends_the_command_and_its_workers(blocks, tmp_path)
     assert done.stderr.count("error[device-error]") == 1
     assert "bug in detsan" not in done.stderr
     assert detsan.Report.read(tmp_path / "run/findings.json").errors[-1].rule == "device-error"
+
+
+def test_a_predictor_runs_on_the_device_asked_for_and_takes_tensors_from_any():
+    run, count = Path(__file__).with_name("released_run"), torch.cuda.device_count()
+    file, last = run / "data/images/0.png", torch.device("cuda", count - 1)
+    image = torch.from_numpy(np.array(Image.open(file), np.int32)).to(last)
+    on_cpu = detsan.Predictor(run / "run", min_score=0.3, device="cpu")
+    expected = on_cpu(file).boxes
+    assert (on_cpu.device.type, len(expected) > 0) == ("cpu", True)
+    assert np.array_equal(on_cpu(image).boxes, expected)
+    for device, index in ((None, 0), (str(last), last.index), (last, last.index)):
+        predictor = detsan.Predictor(run / "run", min_score=0.3, device=device)
+        assert predictor.device == torch.device("cuda", index)
+        with torch.autocast("cuda"):
+            found = predictor([image, image.to("cuda:0"), file])
+        assert [each.boxes for each in found] == [pytest.approx(expected, abs=0.1)] * 3
+        assert found[0].draw().mode == "RGB"
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(detsan.DetsanError, match=f"cannot use cuda:{count}: this process sees"):
+        detsan.Predictor(run / "run", device=count)

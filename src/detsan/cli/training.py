@@ -258,6 +258,9 @@ def predict(
     channels: Channels = None,
     image_size: ImageSize = None,
     tile: Tile = None,
+    device: Annotated[
+        str | None, _option("cpu|cuda:N", "Where the model runs. Default: a GPU if there is one.")
+    ] = None,
     pictures: Annotated[
         bool, typer.Option("--pictures/--no-pictures", help="Draw each image's detections.")
     ] = True,

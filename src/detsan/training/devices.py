@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and starting and ending DataLoader workers."""
 
 import multiprocessing
+import re
 import sys
 import weakref
 from contextlib import suppress
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from detsan.errors import DetsanError
+from detsan.findings import counted
 from detsan.sanitizer import internals
 from detsan.training.options import Precision
 from detsan.training.ranks import ignore_stop_signals, usable_cores
@@ -19,8 +22,23 @@ _MAX_SPAWNED_WORKERS = 4  # each imports torch, and shares no memory with the ot
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16"}  # without these, bf16 is slower than float32
 
 
-def choose_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def choose_device(wanted: str | int | torch.device | None = None) -> torch.device:
+    """Return the `wanted` device, where a number means a GPU. None means a GPU if there is one."""
+    if wanted is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    name = f"cuda:{wanted}" if str(wanted).isdecimal() else str(wanted)
+    if name in ("cpu", "cpu:0"):
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(0|[1-9][0-9]*))?", name)):
+        raise DetsanError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if not torch.cuda.is_available():
+        reason = "sees no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise DetsanError(f"cannot use {name}, since this PyTorch {reason}: use the device cpu")
+    if int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        raise DetsanError(
+            f"cannot use {name}: this process sees {counted(count, 'GPU')}, numbered from cuda:0"
+        )
+    return torch.device(name)
 
 
 def fastest_precision() -> Precision:

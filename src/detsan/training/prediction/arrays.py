@@ -5,6 +5,8 @@ import numpy as np
 from detsan.datasets.images.arrays import Values
 
 _OVERSHOOT = 0.25  # of the range: bicubic resizing and sharpening go a little past it
+_ROUNDING = 0.005  # of the range. Normalized to -1..1, a bright image may barely go below 0
+_MAX_NORMALIZED = 8  # standard deviations
 
 
 def as_in_training(image: Values, deep_images: bool | None) -> Values:
@@ -22,6 +24,8 @@ def as_in_training(image: Values, deep_images: bool | None) -> Values:
     top = 1 if kind == "f" and high <= 1 + slack else 255
     if not (low >= -slack * high and high <= (1 + slack) * top):  # also for NaN
         return image
+    if top == 255 and high < _MAX_NORMALIZED and (image % 1).any():  # bright, and normalized
+        return image
     values = image.astype(np.float32) * np.float32(255 / top)
     rounded: Values = np.rint(values).clip(0, 255).astype(np.uint8)
     if deep_images is None:
@@ -29,3 +33,10 @@ def as_in_training(image: Values, deep_images: bool | None) -> Values:
         tolerance = 255 * max(np.finfo(image.dtype).eps, 1e-6) if kind == "f" else 0
         return image if is_from_camera or np.abs(values - rounded).max() > tolerance else rounded
     return rounded
+
+
+def overshoots(photo: Values) -> bool:
+    """Return whether `as_in_training` clips these values, which it takes for a photo."""
+    low, high = float(photo.min()), float(photo.max())
+    top = 1 if high <= 1 + _OVERSHOOT else 255
+    return low < -_ROUNDING * top or high > (1 + _ROUNDING) * top

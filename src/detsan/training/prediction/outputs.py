@@ -12,8 +12,6 @@ from PIL import Image
 from detsan.datasets.pixels import Pixels
 from detsan.detection.boxes import from_xyxy
 from detsan.files import as_csv_text, replacing, write_atomically
-from detsan.pages.picture import Picture, PlacedMask, Shapes
-from detsan.pages.raster import draw
 from detsan.training.models import Detections
 from detsan.training.prediction.folder import (
     CLASSES,
@@ -28,12 +26,11 @@ from detsan.training.prediction.folder import (
     OutputFolder,
     class_list,
 )
-from detsan.training.prediction.model import Prediction
+from detsan.training.prediction.result import Prediction, draw_on
 from detsan.training.settings import RunCategory
 from detsan.training.validation import Record, Thresholds, numbered, to_records, with_score
 
 FORMAT = 1
-_PICTURE_SIDES_PX = (512, 8192)
 
 
 class Outputs:
@@ -58,12 +55,11 @@ class Outputs:
         image = {"id": image_id, "file_name": name, "height": height, "width": width}
         self.images.append(image | {"tiles": tiles} if tiles > 1 else image)
         min_scores = self._thresholds.by_label
-        shown = with_score(detections, min_scores)
-        kept = shown if self._thresholds.is_given else detections
+        kept = with_score(detections, min_scores) if self._thresholds.is_given else detections
         records = to_records(kept, image_id, (height, width), [c.id for c in self._categories])
         self._records += records
 
-        objects = Prediction(shown, (height, width), self._class_names)
+        objects = Prediction(detections, (height, width), self._class_names, min_scores)
         labeled = zip(records, kept.labels.tolist(), strict=True)
         shown_records = [each for each, label in labeled if each["score"] >= min_scores[label]]
         for n, (class_name, record) in enumerate(zip(objects.names, shown_records, strict=True)):
@@ -72,7 +68,7 @@ class Outputs:
             self.rows.append((as_csv_text(name), n + 1, as_csv_text(class_name), score, *box, area))
         if PICTURES in self._folder.written:
             with replacing(self._folder.file(PICTURES, stem)) as partial:
-                _picture(pixels, shown, objects.names).save(partial, "JPEG", **JPEG_OPTIONS)
+                draw_on(pixels, objects).save(partial, "JPEG", **JPEG_OPTIONS)
         if LABEL_MAPS in self._folder.written and (numbers := objects.label_map) is not None:
             with replacing(self._folder.file(LABEL_MAPS, stem)) as partial:
                 Image.fromarray(numbers).save(partial, "TIFF", compression=TIFF_COMPRESSION)
@@ -99,16 +95,6 @@ class Outputs:
         }
         write_atomically(self._folder.path / JSON, json.dumps(document) + "\n")
         return document
-
-
-def _picture(pixels: Pixels, detections: Detections, names: Sequence[str]) -> Image.Image:
-    masks = (
-        PlacedMask(inside.numpy(), (columns.start, rows.start, columns.stop, rows.stop))
-        for rows, columns, inside in detections.mask_patches(pixels.shape[:2])
-    )
-    scores, labels = detections.scores.tolist(), detections.labels.tolist()
-    shapes = Shapes(detections.boxes_xyxy.numpy(), names, masks, scores=scores, classes=labels)
-    return draw(Picture(pixels, predictions=shapes), *_PICTURE_SIDES_PX)
 
 
 def _yolo_text(detections: Detections, size_hw: tuple[int, int]) -> str:
