@@ -481,3 +481,15 @@ def test_a_via_region_with_no_class_gets_the_only_one(tmp_path, names, objects, 
     dataset = dataset_of(tmp_path, "v.json", via(*regions))
     assert (len(dataset.objects), set(dataset.class_names)) == (objects, set(names))
     assert [finding.rule for finding in dataset.findings] == [rule]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        [{"cat": "yes", "dog": ""}, {"dog": "dog"}],
+        [{"name": name, "type": "unknown"} for name in ("cat", "dog")],
+    ],
+)
+def test_via_classes_as_attributes_or_beside_an_unused_one(tmp_path, attributes):
+    dataset = dataset_of(tmp_path, "v.json", via(*((RECT, each) for each in attributes)))
+    assert (dataset.class_names, dataset.findings) == (("cat", "dog"), ())

@@ -105,6 +105,60 @@ WITH_CLASSES = {
             *(["a", 64, 48, b, n] for b, n in zip(SIZED, NAMES, strict=True)),
         ),
     ),
+    "a label for the image": ("x.jsonl", hugging_face(label="indoors")),
+    "objects as text": (
+        "x.jsonl",
+        {"file_name": "a.jpg", "objects": str({"bbox": SIZED, "category": NAMES})},
+    ),
+    "names beside": (
+        "x.jsonl",
+        {"mask": "m.png", "photo": "a.jpg", "boxes": SIZED, "names": NAMES},
+    ),
+    "typed shapes": (
+        "x.jsonl",
+        {"image": "a.jpg", "all": named("x y w h", SIZED, type=["rect"] * 2, pet_class=NAMES)},
+    ),
+    "classes as objects": (
+        "x.jsonl",
+        hugging_face(category=[{"id": 7, "name": name} for name in NAMES]),
+    ),
+    "flattened": (
+        "x.csv",
+        table(["file_name", "objects.bbox", "objects.category"], ["a.jpg", SIZED, NAMES]),
+    ),
+    "joined classes": ("x.csv", table(["image", "boxes", "labels"], ["a", SIZED, "cat fût"])),
+    "numpy's classes": (
+        "x.csv",
+        table(["image", "boxes", "labels"], ["a", SIZED, np.array(NAMES)]),
+    ),
+    "label studio's csv": (
+        "x.csv",
+        table(
+            ["image", "label"],
+            [
+                "a.jpg",
+                named(
+                    "x y width height",
+                    (np.array(SIZED) / [0.64, 0.48, 0.64, 0.48]).tolist(),
+                    rectanglelabels=[[name] for name in NAMES],
+                ),
+            ],
+        ),
+    ),
+    "the sizes of both": (
+        "x.csv",
+        table(
+            ["image", "width", "height", "x", "y", "box_width", "box_height", "label"],
+            *(["a", 64, 48, *b, n] for b, n in zip(SIZED, NAMES, strict=True)),
+        ),
+    ),
+    "the box's size again": (
+        "x.csv",
+        table(
+            ["image", "bbox", "width", "height", "label"],
+            *(["a", b, *b[2:], n] for b, n in zip(SIZED, NAMES, strict=True)),
+        ),
+    ),
     "sized columns": (
         "x.csv",
         table(
@@ -290,3 +344,56 @@ def test_a_sample_submission_is_not_read_and_an_unknown_column_is_named(tmp_path
     dataset = dataset_of(tmp_path, "train.csv", content)
     assert corners_of(dataset) == CORNERS
     assert "animal is not read as the class" in dataset.findings[0].message
+
+
+@pytest.mark.parametrize("unit", [1, [64, 48, 64, 48]])
+@pytest.mark.parametrize("name", ["xyxy", "xywh", "cxcywh"])
+def test_the_sizes_of_large_objects_are_not_read_as_corners(tmp_path, name, unit):
+    corners = np.random.default_rng(0).integers([1, 1, 54, 40], [10, 8, 63, 47], (20, 4))
+    content = hugging_face((from_xyxy(corners, name) / unit).tolist(), category=[0] * 20)
+    assert corners_of(dataset_of(tmp_path, "x.jsonl", content)) == corners.tolist()
+
+
+def test_every_list_of_records_is_read_and_its_key_is_its_split(tmp_path):
+    content = {"test": [{"image": "c.jpg"}], "train": [createml()], "val": [createml(file="b.jpg")]}
+    content = json.dumps(content).replace("annotations", "objects")
+    dataset = dataset_of(tmp_path, "x.json", content, "ab")
+    assert split_files(dataset) == {"train": ["images/a.jpg"], "val": ["images/b.jpg"]}
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (
+            [hugging_face(split="train"), hugging_face(file="b.jpg", split="holdout")],
+            "the split 'holdout' is not known",
+        ),
+        ([hugging_face(more=named("x y w h", SIZED))], "the boxes in 'more' are not read"),
+        ([hugging_face().replace("category", "pet")], "pet is not read as the class"),
+    ],
+)
+def test_what_is_left_out_is_a_warning(tmp_path, lines, message):
+    dataset_of(tmp_path, "x.jsonl", "\n".join(lines), "ab")
+    (finding,) = (f for f in errors_and_warnings(tmp_path) if f.rule == "annotation-unread")
+    assert message in finding.message
+
+
+def test_an_empty_list_inside_an_object_is_background(tmp_path):
+    found = named("bbox", [[box] for box in SIZED], label=NAMES)
+    content = [{"image": f"{s}.jpg", "truth": {"found": found * (s == "a")}} for s in "ab"]
+    dataset = dataset_of(tmp_path, "x.json", content, "ab")
+    assert (corners_of(dataset), errors_and_warnings(tmp_path)) == (CORNERS, [])
+
+
+def test_a_label_that_repeats_the_boxes_is_no_class(tmp_path):
+    content = table(["id", "boxes", "label"], ["a", SIZED, "spot 1 2 4 22 24 spot 1 40 28 62 46"])
+    assert dataset_of(tmp_path, "x.csv", content).class_names == ("object",)
+
+
+def test_a_competitions_table_of_corners(tmp_path):
+    header = "image_id,class_name,x_min,y_min,x_max,y_max\n"
+    write(tmp_path / "SampleSubmission.csv", header + "c1,cat,0,0,9,9\n")
+    content = header + "a,cat,2,4,22,24\nb,No finding,,,,\nd,NEG,0,0,0,0\n"
+    dataset = dataset_of(tmp_path, "train.csv", content, "abd")
+    assert (corners_of(dataset), len(dataset.images)) == (CORNERS[:1], 3)
+    assert not errors_and_warnings(tmp_path)

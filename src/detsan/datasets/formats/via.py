@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from detsan.findings import counted
 
 _COLUMNS = ("filename", "regionshapeattributes", "regionattributes")
 _NO_OBJECT = ("point", "polyline")
+_PLACEHOLDERS = {"unknown", "not_defined"}  # the defaults in VIA's own example project
+_TICKS = ("1", "true", "yes", "y", "x")
 _TRAITS = Traits(record="{image}, regions[{position}]")
 _KEY = re.compile(r'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes)"\s*:')
 _CLASS_ATTRIBUTES = (  # best first
@@ -43,9 +45,7 @@ class _Region:
 
 @dataclass
 class _Entry:
-    parsed: (
-        ParsedImage  # still without objects, since the attribute with the class is not yet known
-    )
+    parsed: ParsedImage  # still without objects, since the class's attribute is not yet known
     regions: list[_Region] = field(default_factory=list)
 
     def add(self, place: Place, shape: Any, attributes: Any) -> None:
@@ -128,6 +128,7 @@ def read_via(request: ReadRequest) -> Dataset:
     files = builder.parse_files("via", request.files, lambda f: _read_entries(builder, f))
     entries = [entry for of_file in files.values() for entry in of_file]
     regions = [region for entry in entries for region in entry.regions]
+    _simplify_attributes(regions)
     attribute = _class_attribute(builder, next(iter(files), ""), regions)
     if attribute is not None:
         _fill_in_only_class(builder, files, attribute)
@@ -137,6 +138,27 @@ def read_via(request: ReadRequest) -> Dataset:
                 _add_region(entry.parsed, region, attribute)
     parsed_images = {file: [entry.parsed for entry in of_file] for file, of_file in files.items()}
     return build_dataset(builder, request.listing, "via", _TRAITS, parsed_images)
+
+
+def _simplify_attributes(regions: list[_Region]) -> None:
+    """Drop attributes that nobody has filled in. If each class is an attribute, join those."""
+    values = defaultdict[str, set[str]](set)
+    for region in regions:
+        for name, written in region.attributes.items():
+            values[name].update(written)
+    unused = [name for name, written in values.items() if written <= _PLACEHOLDERS]
+    for name in unused if len(unused) < len(values) else ():
+        del values[name]
+        for region in regions:
+            region.attributes.pop(name, None)
+    are_ticks = all(
+        len(written) == 1 and min(written).lower() in (*_TICKS, name.lower())
+        for name, written in values.items()
+    )
+    if len(values) > 1 and are_ticks and all(len(r.attributes) <= 1 for r in regions):
+        for region in regions:
+            if region.attributes:
+                region.attributes["class"] = [region.attributes.popitem()[0]]
 
 
 def _class_attribute(builder: Builder, file: str, regions: list[_Region]) -> str | None:

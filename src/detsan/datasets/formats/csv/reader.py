@@ -19,7 +19,8 @@ from detsan.datasets.formats.reading.parsed_images import (
     all_objects,
     build_dataset,
 )
-from detsan.datasets.formats.reading.reviews import is_review
+from detsan.datasets.formats.reading.reviews import is_named_as_results, is_review
+from detsan.datasets.formats.reading.split_lists import report_unknown_split
 from detsan.datasets.formats.reading.spreadsheets import class_id, column_key, is_ticked
 from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 from detsan.datasets.table import Dataset, Traits
@@ -52,6 +53,7 @@ _NO_CLASS = re.compile(  # titles of the other columns that such tables often ha
     r"(area|width|height|w|h)|depth|channels|conf(idence)?|(is)?(truncated|occluded|difficult|crowd)"
     r"|pose|folder|source|annotator|author|comments?|notes?|date|time(stamp)?|url|fold)"
 )
+_NO_OBJECT = re.compile(r"no(ne|thing|finding|object)s?|neg(ative)?|background|empty")
 _MIN_ROWS_OF_IDS = 20  # with fewer rows, each may have a class of its own
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _NUMBER_OR_NOTHING = re.compile(r"[-+\d.,eE\s]*")
@@ -118,6 +120,14 @@ def _is_retinanet_row(cells: list[str]) -> bool:
     )
 
 
+def _is_background(row: dict[str, str]) -> bool:
+    """Return whether a row says that its image has no objects."""
+    if name := row.get("class"):
+        is_nothing = bool(_NO_OBJECT.fullmatch(column_key(name)))
+        return is_nothing and not any(row[corner].strip("0.") for corner in _CORNERS)
+    return not any(row[corner] for corner in _CORNERS)
+
+
 def _starts_table(cells: list[str]) -> bool:
     """Return whether this row starts ground truth. A table with scores holds predictions."""
     columns = _from_header(cells)
@@ -170,7 +180,8 @@ def find_annotations(listing: Listing) -> list[str]:
     def fits(head: str) -> object:
         return not is_review(head) and _find_table(head)
 
-    return find_by_head(listing, spreadsheets.SUFFIXES, fits)
+    found = find_by_head(listing, spreadsheets.SUFFIXES, fits)
+    return [file for file in found if not is_named_as_results(file)] or found
 
 
 def read_csv(request: ReadRequest) -> Dataset:
@@ -218,26 +229,13 @@ class _Parser:
             columns |= self._untitled_columns(file, header, columns, [c for _, c in boxes])
         table = _Table(columns, max(len(header), len(_RETINANET)), start[0], boxes)
         if "split" in columns:
-            self._report_unknown_splits(file, table)
+            lines = {table.row(cells)["split"]: place.line for place, cells in boxes[::-1]}
+            for name, line in lines.items():
+                report_unknown_split(self._builder, file, name, line)
         parsed_images: dict[tuple[str, str], ParsedImage] = {}
         for place, cells in boxes:
             self._add_row(parsed_images, table, cells, place)
         return list(parsed_images.values())
-
-    def _report_unknown_splits(self, file: str, table: _Table) -> None:
-        lines = {table.row(cells)["split"]: place.line for place, cells in table.rows[::-1]}
-        for name, line in lines.items():
-            if name and not split_named([name]):
-                self._builder.report(
-                    "annotation-unread",
-                    f"the split {text.quoted(name)} is not known, so its rows are in no split",
-                    file,
-                    line=line,
-                    severity="warning",
-                    why="If there is a training split, training does not use their images.",
-                    help="Write train, val or test.",
-                    evidence={"cause": "unknown-split"},
-                )
 
     def _untitled_columns(
         self, file: str, header: list[str], columns: _Columns, rows: list[list[str]]
@@ -280,7 +278,7 @@ class _Parser:
                 raise InvalidRecordError("value-count", message)
             if row.get("width") and row.get("height"):
                 parsed.declare_size(table.number(row, "height"), table.number(row, "width"))
-            if any(row.get(name) for name in (*_CORNERS, "class")):  # else it is background
+            if not _is_background(row):
                 box = shapes.Shape(tuple(table.number(row, corner) for corner in _CORNERS))
                 self._add_box(parsed, row, box, place)
 

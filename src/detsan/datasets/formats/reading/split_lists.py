@@ -7,7 +7,7 @@ from detsan.datasets import text
 from detsan.datasets.folders import Listing, as_posix, folded, folder_of, name_of, stem_of
 from detsan.datasets.formats.reading.builder import Builder
 from detsan.datasets.formats.reading.pairing import split_of, split_of_source
-from detsan.datasets.splits import SPLIT_OF_WORD
+from detsan.datasets.splits import SPLIT_OF_WORD, split_named
 
 _FOLDERS = ("main", "segmentation", "imagesets", "splits")  # best first
 
@@ -76,6 +76,21 @@ def report_unlisted(builder: Builder, image_file: str, source: str, row: int | N
         help="Add such images to a list. If they are left out on purpose, ignore this rule.",
         evidence={"cause": "unlisted"},
     )
+
+
+def report_unknown_split(builder: Builder, file: str, name: str, line: int | None = None) -> None:
+    """Report a value of a table's split column, unless it is empty or names a split."""
+    if name and not split_named([name]):
+        builder.report(
+            "annotation-unread",
+            f"the split {text.quoted(name)} is not known, so its rows are in no split",
+            file,
+            line=line,
+            severity="warning",
+            why="If there is a training split, training does not use their images.",
+            help="Write train, val or test.",
+            evidence={"cause": "unknown-split"},
+        )
 
 
 def _find_lists(listing: Listing) -> list[str]:

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from detsan.datasets.formats.records.fields import Style
-from detsan.detection.boxes import BOX_FORMATS, FORMAT_NAMES, BoxConvention, BoxFormat
+from detsan.detection.boxes import (
+    BOX_FORMATS,
+    FORMAT_NAMES,
+    BoxConvention,
+    BoxFormat,
+    box_centers,
+    to_xyxy,
+)
 from detsan.detection.targets import Objects
 from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Finding, counted
@@ -11,6 +20,7 @@ from detsan.findings import Finding, counted
 # Small boxes nearly always fit both as a corner and as a center. The usual format then gives way
 # only to one in which all boxes fit, and only if more than a few do not fit in the usual one.
 _ALL, _MIN_MISFITS, _MIN_MISFIT_SHARE = 0.998, 4, 0.02
+_MIN_CORRELATION = 0.5
 _HELP = 'To state it, give each record a field "bbox_format": "xyxy", "xywh" or "cxcywh".'
 _WHY = "If that is wrong, every box is misplaced. `detsan check --html FILE` draws them."
 
@@ -27,25 +37,45 @@ def choose_format(style: Style, sample: Objects) -> Choice:
         if style == name:
             return Choice(name)
     relative = sample.convention.relative
-    is_centered = style == "createml" or (style == "bare" and relative)
-    usual = BoxConvention("cxcywh" if is_centered else "xywh", relative)
+    usual = BoxConvention("cxcywh" if style == "createml" or relative else "xywh", relative)
     # Fields called width and height are believed, unless the boxes refute that.
-    free, as_usual = ConventionInference(), ConventionInference(declared=usual)
-    named = ConventionInference(default=usual)
-    for inference in (free, as_usual, named):
+    free, named = ConventionInference(), ConventionInference(default=usual)
+    declared = {
+        name: ConventionInference(declared=BoxConvention(name, relative)) for name in BOX_FORMATS
+    }
+    for inference in (free, named, *declared.values()):
         inference.add(sample)
     possible = free.formats if style == "bare" else named.formats
-    misfits = (1 - as_usual.fit_share) * free.count
+    misfits = (1 - declared[usual.format].fit_share) * free.count
     is_refuted = usual.format not in possible or (
         free.fit_share >= _ALL
         and round(misfits) >= max(_MIN_MISFITS, _MIN_MISFIT_SHARE * free.count)
         and (style == "bare" or free.formats[0] != "xyxy")
     )
-    # Sizes are rarely all larger than their corners, so boxes that all fit as corners are corners.
     are_corners = possible[0] == "xyxy" and free.count >= _MIN_MISFITS
     chosen = free.formats[0] if is_refuted or are_corners else usual.format
-    others = [name for name in free.formats if name != chosen and not is_refuted]
+    as_good = [name for name in free.formats if declared[name].fit_share >= free.fit_share]
+    if chosen == "xyxy":
+        chosen = _unless_large(sample, as_good)
+    others = [name for name in (as_good if is_refuted else free.formats) if name != chosen]
     return Choice(chosen, _finding(style, usual, chosen, others, free.count))
+
+
+def _unless_large(sample: Objects, formats: list[BoxFormat]) -> BoxFormat:
+    """Choose corners, unless these are sizes of objects so large that they all fit as corners.
+
+    Such objects are in the middle of their images, and only a far corner moves with the near one.
+    """
+    near, far = np.hsplit(sample.boxes - sample.boxes.mean(0), 2)
+    if not (near * far).sum() < _MIN_CORRELATION * np.linalg.norm(near) * np.linalg.norm(far):
+        return "xyxy"
+    sizes_wh = sample.canvas_xyxy[:, 2:]  # if they are NaN, the first format wins
+
+    def off_center(name: BoxFormat) -> float:
+        centers = box_centers(sample.in_pixels(to_xyxy(sample.boxes, name))) / sizes_wh
+        return float(np.abs(centers - 0.5).mean())
+
+    return min(["xyxy", *formats], key=off_center)
 
 
 def _finding(

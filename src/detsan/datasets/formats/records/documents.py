@@ -11,18 +11,30 @@ from typing import Any, NamedTuple
 
 from detsan.datasets import text
 from detsan.datasets.formats.reading import spreadsheets
-from detsan.datasets.formats.records.fields import IMAGE_KEYS, Fields, is_image_name, keyed
+from detsan.datasets.formats.records.fields import (
+    CLASS_KEYS,
+    IMAGE_KEYS,
+    LIST_KEYS,
+    Fields,
+    boxes_key,
+    is_image_name,
+    keyed,
+)
+from detsan.datasets.splits import split_named
 from detsan.datasets.text import InvalidRecordError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", *spreadsheets.SUFFIXES)
 
+_MAX_DEPTH = 2
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]')
 _TWO_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
+_LITERAL_STARTS = ("[", "{", "(", "array(", "tensor(")
 _NOTHING = ("nan", "none", "null", "na", "no_box")
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 _FOUR_NUMBERS = re.compile(rf"{_NUMBER}(?:[ ,]+{_NUMBER}){{3}}")
 _NUMPY_CALL = re.compile(r"\b(?:np\.\w+|array|tensor)\(|,\s*dtype=[\w.]+")
-_SPACE_BETWEEN = re.compile(r"(?<=[\d.\]])\s+(?=[-\d.\[])")
+_SPACE_BETWEEN = re.compile(r"(?<=[\d.\]])\s+(?=[-\d.\[])|(?<=')\s+(?=')")
+_FLATTENED = re.compile(r"(object|annotation)s?\.", re.IGNORECASE)  # by pandas' json_normalize
 _DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,}))")  # 1,024 may be a thousand
 
 
@@ -56,8 +68,8 @@ def _closed(head: str) -> str:
     return head[:end] + rest
 
 
-def _items(document: Any) -> list[Any]:
-    """Return the records of a list, of a mapping from image names, or of an object around one."""
+def _items(document: Any, depth: int = 0) -> list[Any]:
+    """Return the records of a list, of a mapping from image names, or of an object around such."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else []
     if any(map(is_image_name, document)):
@@ -65,20 +77,34 @@ def _items(document: Any) -> list[Any]:
             {"filename": name} | (value if isinstance(value, dict) else {"objects": value})
             for name, value in document.items()
         ]
-    if any(map(is_image_name, document.values())):
+    if _names_image(document):
         return [document]
-    lists = (value for value in document.values() if isinstance(value, list) and value)
-    return next((items for items in lists if _names_image(items[0])), [])
+    parts = {name: _items(part, depth + 1) for name, part in document.items() if depth < _MAX_DEPTH}
+    parts = {name: items for name, items in parts.items() if items and _names_image(items[0])}
+    labeled = [name for name, items in parts.items() if any(map(_holds_boxes, items))]
+    return [
+        {"split": name} | item if isinstance(item, dict) and split_named([name]) else item
+        for name in labeled or list(parts)[:1]
+        for item in parts[name]
+    ]
 
 
 def _names_image(item: Any) -> bool:
     return isinstance(item, dict) and any(map(is_image_name, item.values()))
 
 
+def _holds_boxes(item: Any) -> bool:
+    return isinstance(record := _record(item), dict) and boxes_key(record) is not None
+
+
 def _record(item: Any) -> Fields | InvalidRecordError:
-    if isinstance(item, dict):
-        return keyed(item)
-    return InvalidRecordError("not-an-object", "a record is not a JSON object")
+    if not isinstance(item, dict):
+        return InvalidRecordError("not-an-object", "a record is not a JSON object")
+    # A table that is saved as JSON keeps its cells as text.
+    return {
+        key: _parse_cell(key, value) if isinstance(value, str) and key in LIST_KEYS else value
+        for key, value in keyed(item).items()
+    }
 
 
 def _parse_line(written: str) -> Fields | InvalidRecordError:
@@ -98,7 +124,7 @@ def _rows(path: Path, content: str) -> Iterator[Entry]:
         return
     rows = spreadsheets.read_rows(path, content, start[0])
     header = next((cells for line, cells in rows if line == start[1]), [])
-    keys = list(map(spreadsheets.column_key, header))
+    keys = [spreadsheets.column_key(_FLATTENED.sub("", title)) for title in header]
     for line, cells in rows:
         if line <= start[1] or cells == header or (len(cells) == 1 and cells[0].startswith("#")):
             continue
@@ -106,15 +132,17 @@ def _rows(path: Path, content: str) -> Iterator[Entry]:
             message = f"a row has {len(cells)} cells, not {len(header)}"
             yield Entry(line, InvalidRecordError("value-count", message))
         else:
-            values = [*map(_parse_cell, cells), *[None] * (len(keys) - len(cells))]
+            values = [*map(_parse_cell, keys, cells), *[None] * (len(keys) - len(cells))]
             yield Entry(line, dict(zip(keys, values, strict=True)))
 
 
-def _parse_cell(cell: str) -> Any:
+def _parse_cell(key: str, cell: str) -> Any:
     """Return the list or dict in a cell, or else its text."""
+    if key in CLASS_KEYS and not cell.startswith(_LITERAL_STARTS):  # "None" may be a class
+        return None if cell.lower() == "nan" else cell
     if cell.lower() in _NOTHING:
         return None
-    if cell.startswith(("[", "{", "(", "array(", "tensor(")):
+    if cell.startswith(_LITERAL_STARTS):
         return _parse_literal(cell)
     if _FOUR_NUMBERS.match(cell):  # "1 2 3 4;5 6 7 8"
         boxes = [part.replace(",", " ").split() for part in cell.split(";") if part.strip()]

@@ -1,7 +1,7 @@
 """Finds the image, the boxes and the classes in one record, by the usual names of their fields."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -25,7 +25,7 @@ ITSELF = ""  # in place of the key of a record's boxes, if its own fields are th
 # In each list, the best is first.
 IMAGE_KEYS = (
     "filename imagefilename filepath imagepath imgpath imagename imgname imagefile fname pathname "
-    "path file image img imageurl imagegcsuri sourceref name imageid imgid id"
+    "path file image img imageurl imagegcsuri sourceref name imageid imgid patientid id"
 ).split()
 _BOX_KEYS = (
     *(
@@ -34,16 +34,19 @@ _BOX_KEYS = (
         for name in ("bbox", "bboxes", "box", "boxes", "")
     ),
     *"bbox bboxes boxes box boundingbox boundingboxes bndbox box2d boxesstring gtboxes gtbboxes "
-    "coordinates coords rect rects rectangle".split(),
+    "coordinates coords bounds rect rects rectangle".split(),
 )
-_LIST_KEYS = ("objects", "annotations", "annotation", *_BOX_KEYS)
-_CLASS_KEYS = (
+LIST_KEYS = ("objects", "annotations", "annotation", *_BOX_KEYS)
+CLASS_KEYS = (
     "classname classnames categoryname categorynames labelname labelnames displayname label labels "
     "category categories class classes classlabel classlabels cls species "
     "categoryid categoryids classid classids labelid labelids"
 ).split()
-_VAGUE_CLASS_KEYS = ("name", "names", "tag", "type")  # of a record, these are about its image
-_LIKE_CLASS = re.compile(r"(class|label|category|type)(es|s|name|id)?$")
+_VAGUE_CLASS_KEYS = ("name", "names", "tag", "tags", "type")  # of a record, about its image
+_SHAPE_NAMES = ("rect", "rectangle", "box", "bbox")
+_LIKE_CLASS = re.compile(r"(class|label|category|type|target)(es|s|name|id)?$")
+_ROW_OF_NUMBERS = re.compile(r"(?: [\d.]+){4}")  # "opacity 1 10 20 30 40" is no class
+_OTHER_PICTURE = re.compile("mask|seg|depth|thumb")
 _SCORE_KEYS = ("score", "scores", "confidence", "confidences", "conf", "probability")
 _FORMAT_KEYS = ("bboxformat", "boxformat", "bboxmode")
 _FORMAT_OF_NAME: dict[str, BoxFormat] = {
@@ -52,7 +55,11 @@ _FORMAT_OF_NAME: dict[str, BoxFormat] = {
     **dict.fromkeys(("coco", "xywhabs", "1"), "xywh"),  # the numbers are Detectron2's BoxMode
     "yolo": "cxcywh",
 }
-_SIZES = (("w", "h"), ("width", "height"))
+_SIZES = [  # in a row with `box_width`, the plain `width` is the image's
+    (prefix + width, prefix + height)
+    for prefix in ("bbox", "box", "")
+    for width, height in (("w", "h"), ("width", "height"))
+]
 _POINTS: dict[Style, str] = {
     "xywh": "xmin,ymin x1,y1 x0,y0 left,top",
     "cxcywh": "cx,cy xc,yc xcenter,ycenter centerx,centery xcentre,ycentre",
@@ -76,7 +83,7 @@ _OUTLINE_KEYS = ("poly2d", "polygon", "points", "point", "polyline", "segmentati
 _UNREAD_KEYS = ("segmentation", "polygon", "mask", "masks", "keypoints", "angle", "rotation")
 _OF_EACH_OBJECT = (*_SCORE_KEYS, *_FORMAT_KEYS, *_UNREAD_KEYS, "iscrowd", "difficult")
 _WORD = re.compile(r"[^\W\d]{2}")
-_SPLIT_KEYS = ("split", "subset", "set")
+_SPLIT_KEYS = ("split", "subset", "set", "partition", "usage", "aiplatformgoogleapiscommluse")
 _MAX_DEPTH = 3
 
 
@@ -101,7 +108,8 @@ def image_of(record: Fields) -> str:
     if isinstance(image := record.get("image"), dict):
         record = record | keyed(image)
     values = [record[key] for key in IMAGE_KEYS if isinstance(record.get(key), str | int)]
-    if named := next(filter(is_image_name, [*values, *record.values()]), None):
+    others = (value for key, value in record.items() if not _OTHER_PICTURE.search(key))
+    if named := next(filter(is_image_name, [*values, *others]), None):
         return str(named)
     if "videoid" in record and "videoframe" in record:  # Kaggle's folders of frames
         return f"video_{record['videoid']}/{record['videoframe']}.jpg"
@@ -109,34 +117,59 @@ def image_of(record: Fields) -> str:
 
 
 def split_of(record: Fields) -> str:
-    return split_named(str(record[key]) for key in _SPLIT_KEYS if key in record) or ""
+    """Return the split as it is written, or "" if the record has none."""
+    if isinstance(labels := record.get("dataitemresourcelabels"), dict):  # Vertex AI
+        record = keyed(labels)
+    written = [str(record[key]) for key in _SPLIT_KEYS if record.get(key) not in (None, "")]
+    return max(written, key=lambda name: bool(split_named([name])), default="")
 
 
 def size_of(record: Fields, key: str) -> tuple[Any, Any]:
     """Return the height and the width that a record gives its image. They may be None."""
-    is_of_box = key == ITSELF and "width" in (_sides(frozenset(record)) or ((), ""))[0]
-    for prefix in ("image", "img") if is_of_box else ("image", "img", ""):
+    for prefix in ("image", "img") if _is_size_of_box(record, key) else ("image", "img", ""):
         if f"{prefix}width" in record:
             return record.get(f"{prefix}height"), record[f"{prefix}width"]
     return None, None
 
 
+def _is_size_of_box(record: Fields, key: str) -> bool:
+    """Return whether a record's own width and height are those of its only box."""
+    if key == ITSELF and "width" in (_sides(frozenset(record)) or ((), ""))[0]:
+        return True
+    with suppress(InvalidRecordError):
+        size = [shapes.number(record.get(name), name) for name in ("width", "height")]
+        x, y, *rest = box_of(record).numbers
+        return bool(x or y) and size in (rest, [rest[0] - x, rest[1] - y])
+    return False
+
+
 def boxes_key(record: Fields, depth: int = 0) -> str | None:
     """Return the field in which a record has a readable box, if there is one."""
+    return next(_boxes_keys(record, depth), None)
+
+
+def other_boxes_keys(record: Fields, key: str) -> list[str]:
+    """Return the fields with boxes that are not read. `bbox` and such only repeat the others."""
+    others = [name for name in _boxes_keys(record) if name not in (key, ITSELF, *_BOX_KEYS)]
+    if isinstance(record.get(key), dict) and (inner := boxes_key(value := keyed(record[key]))):
+        others += other_boxes_keys(value, inner)
+    return others
+
+
+def _boxes_keys(record: Fields, depth: int = 0) -> Iterator[str]:
     nested = [key for key, value in record.items() if key and isinstance(value, list | dict)]
-    for key in [*(key for key in _LIST_KEYS if key in record), *nested, ITSELF]:
+    for key in dict.fromkeys([*(key for key in LIST_KEYS if key in record), *nested, ITSELF]):
         with suppress(InvalidRecordError):
             objects = objects_of(record, key, depth, check_counts=False)
             # Any list of four numbers could be a box, so those need a name that says so.
-            is_named = key in _LIST_KEYS or key == ITSELF or _has_own_fields(record[key])
+            is_named = key in LIST_KEYS or key == ITSELF or _has_own_fields(record[key])
             if is_named and any(map(_has_box, objects)):
-                return key
-    return None
+                yield key
 
 
 def empty_boxes_key(record: Fields) -> str | None:
     """Return the field that is named like a list of boxes, and holds an empty one."""
-    for key in _LIST_KEYS:
+    for key in LIST_KEYS:
         value = record.get(key)
         inner = keyed(value) if isinstance(value, dict) else {}
         if value == [] or any(inner.get(name) == [] for name in _BOX_KEYS):
@@ -148,7 +181,8 @@ def is_one_box(record: Fields, key: str) -> bool:
     """Return whether a record is a row of a table in which an image may have many rows."""
     value = record.get(key)
     if isinstance(value, dict):
-        return not any(isinstance(inner, list) for inner in value.values()) or _has_box(record)
+        has_lists = any(isinstance(inner, list) for inner in value.values())
+        return not has_lists or _has_box(record) or _has_box(keyed(value))
     return key == ITSELF or (isinstance(value, list) and bool(value) and not _is_nested(value))
 
 
@@ -161,12 +195,13 @@ def objects_of(record: Fields, key: str, depth: int = 0, check_counts: bool = Tr
     if (value := record[key]) in (None, "", [], {}):
         return []
     if isinstance(value, dict) and depth < _MAX_DEPTH:
-        inner = _shared_fields(record) | keyed(value)
-        found = next((name for name in _LIST_KEYS if name in inner), None)
+        inner = _with_shared(keyed(value), _shared_fields(record))
+        found = next((name for name in LIST_KEYS if name in inner), None)
         if key in _BOX_KEYS and found is None and _has_box(record):
             return [record]
-        found = found or boxes_key(inner, depth + 1) or ITSELF
-        return objects_of(inner, found, depth + 1, check_counts)
+        if (found := found or boxes_key(inner, depth + 1)) is None and [] in inner.values():
+            return []
+        return objects_of(inner, found or ITSELF, depth + 1, check_counts)
     if isinstance(value, str):
         raise InvalidRecordError("not-a-list", f"{quoted(value)} is not a valid list of boxes")
     box_key = key if key in _BOX_KEYS else "bbox"
@@ -176,8 +211,17 @@ def objects_of(record: Fields, key: str, depth: int = 0, check_counts: bool = Tr
     shared = _shared_fields(record, is_of_objects=depth > 0)
     shared.pop(key, None)
     if any(class_of(entry) is not None for entry in objects):
-        shared = {name: column for name, column in shared.items() if name in _OF_EACH_OBJECT}
+        shared = _without_classes(shared)
     return _with_columns(objects, shared, check_counts)
+
+
+def _with_shared(own: Fields, shared: Fields) -> Fields:
+    """Add a record's fields to those of its objects. If both have a class, one is the image's."""
+    return (shared if class_of(own) is None else _without_classes(shared)) | own
+
+
+def _without_classes(shared: Fields) -> Fields:
+    return {name: value for name, value in shared.items() if name in _OF_EACH_OBJECT}
 
 
 def _own_objects(record: Fields) -> list[Any]:
@@ -210,11 +254,20 @@ def _shared_fields(record: Fields, is_of_objects: bool = False) -> Fields:
     return {
         name: value
         for name, value in record.items()
-        if name in _CLASS_KEYS
-        or name in _OF_EACH_OBJECT
+        if name in _OF_EACH_OBJECT
+        or (name in CLASS_KEYS and not _lists_boxes(value))
         or (name in _VAGUE_CLASS_KEYS and is_of_objects)
-        or (isinstance(value, list) and _LIKE_CLASS.search(name))
+        or (_is_flat_list(value) and (name == "names" or _LIKE_CLASS.search(name)))
     }
+
+
+def _lists_boxes(value: Any) -> bool:
+    items = value if isinstance(value, list) else ()
+    return any(isinstance(item, dict) and _has_box(keyed(item)) for item in items)
+
+
+def _is_flat_list(value: Any) -> bool:
+    return isinstance(value, list) and not _is_nested(value)
 
 
 def _without_image(record: Fields) -> Fields:
@@ -255,6 +308,8 @@ def box_of(entry: Fields) -> Box:
     value = entry if key is None else entry[key]
     if isinstance(value, dict):
         box = _named_box(keyed(value))
+        if "rectanglelabels" in entry:  # Label Studio's CSV has percentages
+            return Box(tuple(number / 100 for number in box.numbers), "xywh")
         if box.style == "sized" and key == "coordinates":
             box = box._replace(style="createml")
         return box if box.style in BOX_FORMATS else _as_stated(box, entry)
@@ -281,7 +336,7 @@ def _sides(keys: frozenset[str]) -> tuple[tuple[str, ...], Style] | None:
     """Return the four keys that give a box, in order, and what they mean."""
     if "x3" in keys:  # these are the corners of a polygon
         return None
-    for prefix in ("bbox", "box", ""):
+    for prefix in ("bbox", "box", "roi", ""):
         for names, style in _SIDES:
             if keys.issuperset(found := tuple(prefix + name for name in names)):
                 return found, style
@@ -299,10 +354,43 @@ def _as_stated(box: Box, entry: Fields) -> Box:
 
 def class_of(entry: Fields) -> Any:
     """Return an object's class as it is written, or None if it has none."""
-    values = [entry[key] for key in _CLASS_KEYS if entry.get(key) not in (None, "")]
-    if (value := next(filter(_is_word, values), values[0] if values else None)) is None:
-        value = _first(entry, [*_VAGUE_CLASS_KEYS, *filter(_LIKE_CLASS.search, entry)])
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    values = [name for key in CLASS_KEYS if (name := _class_in(entry.get(key))) is not None]
+    if values:
+        return next(filter(_is_word, values), values[0])
+    keys = (*_VAGUE_CLASS_KEYS, *filter(_LIKE_CLASS.search, entry))
+    names = (_class_in(entry.get(key)) for key in keys)
+    return next((n for n in names if n is not None and str(n).lower() not in _SHAPE_NAMES), None)
+
+
+def _class_in(value: Any) -> Any:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, dict):
+        return _first(keyed(value), ("name", "label", "id"))
+    is_no_class = isinstance(value, str) and (not value or _ROW_OF_NUMBERS.search(value))
+    return None if is_no_class else value
+
+
+def split_class_cells(records: list[Fields], key: str) -> None:
+    """Turn classes such as "cat,dog" into lists, if most records have one part for each box."""
+    listing = [r for r in records if isinstance(r.get(key), list) and _is_nested(r[key])]
+    for name in CLASS_KEYS:
+        written = [record for record in listing if isinstance(record.get(name), str)]
+        several = [record for record in written if len(record[key]) > 1]
+        for mark in (",", ";", "|", None):
+            if 2 * sum(len(r[name].split(mark)) == len(r[key]) for r in several) > len(several):
+                for record in written:
+                    record[name] = [part.strip() for part in record[name].split(mark)]
+                break
+
+
+def word_lists(record: Fields, key: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the lists beside a record's boxes that have a word for each box."""
+    with suppress(InvalidRecordError):
+        count = len(objects_of(record, key))
+        inner = keyed(record[key]) if isinstance(record.get(key), dict) else {}
+        for name, value in (record | inner).items():
+            if isinstance(value, list) and 0 < len(value) == count and all(map(_is_word, value)):
+                yield name, value
 
 
 def word_keys(entry: Fields) -> list[str]:
@@ -324,7 +412,8 @@ def unread_keys(entry: Fields) -> list[str]:
 
 def is_prediction(entry: Fields) -> bool:
     """Return whether an object has a score. Some tools give every label a confidence of 1."""
-    return "score" in entry or str(_first(entry, _SCORE_KEYS)) not in ("None", "1", "1.0")
+    scores = str(_first(entry, _SCORE_KEYS))
+    return entry.get("score") is not None or scores not in ("None", "1", "1.0")
 
 
 def _first(entry: Fields, keys: Iterable[str]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from detsan.datasets import text
-from detsan.datasets.folders import Listing, as_posix, name_of
+from detsan.datasets.folders import Listing, as_posix
 from detsan.datasets.formats.reading.builder import Builder, Rank, Reader, ReadRequest
 from detsan.datasets.formats.reading.pairing import find_by_head, locate, pair, split_of_source
 from detsan.datasets.formats.reading.parsed_images import (
@@ -22,16 +22,17 @@ from detsan.datasets.formats.reading.parsed_images import (
     Place,
     build_dataset,
 )
-from detsan.datasets.formats.reading.reviews import is_review
+from detsan.datasets.formats.reading.reviews import is_named_as_results, is_review
 from detsan.datasets.formats.reading.shapes import Shape, Size
+from detsan.datasets.formats.reading.split_lists import report_unknown_split
 from detsan.datasets.formats.reading.spreadsheets import class_id, is_ticked
-from detsan.datasets.formats.records import documents, fields
+from detsan.datasets.formats.records import documents, fields, unread
 from detsan.datasets.formats.records.classes import name_numbers
 from detsan.datasets.formats.records.conventions import choose_format
 from detsan.datasets.formats.records.fields import Box, Fields, Style
 from detsan.datasets.images.files import UnreadableImageError
 from detsan.datasets.pixels import DEFAULT_CONVERSION
-from detsan.datasets.splits import without_split_words
+from detsan.datasets.splits import split_named, without_split_words
 from detsan.datasets.table import Dataset, Traits
 from detsan.datasets.text import InvalidRecordError
 from detsan.detection.boxes import BoxConvention, BoxFormat, are_relative, from_xyxy, to_xyxy
@@ -43,8 +44,9 @@ _IMAGES_TO_MEASURE = 200
 _NO_RECORDS = (
     'has no records that name an image and hold its boxes, as in "file_name" and "objects"'
 )
-_RESULTS_NAME = re.compile(r"submission|prediction", re.IGNORECASE)  # they may have no scores
-_BOX_WORD = re.compile(r"box|coord|rect|object|annot|min|left|top|width|\b[wx]\d?\b", re.IGNORECASE)
+_BOX_WORD = re.compile(
+    r"box|bound|coord|rect|object|annot|min|left|top|width|\b[wx]\d?\b", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +63,14 @@ class _Image:
     file: str  # of its record
     parsed: ParsedImage  # still without objects, since the format of their boxes is not yet known
     objects: list[_Object] = field(default_factory=list)
+    written: list[Fields] = field(default_factory=list)  # all its objects, readable or not
 
 
 def find_annotations(listing: Listing) -> list[str]:
     found = []
     for suffix in documents.SUFFIXES:
         found += find_by_head(listing, (suffix,), partial(_holds_labels, suffix))
-    found = [file for file in found if not _RESULTS_NAME.search(name_of(file))]
+    found = [file for file in found if not is_named_as_results(file)]
     # The broken file of one split can be recognized only by the name of another split's.
     patterns, known = set(map(without_split_words, found)), set(found)
     return found + [
@@ -157,8 +160,23 @@ def _read_file(builder: Builder, file: str) -> list[_Image]:
         raise text.UnreadableFileError(path, _NO_RECORDS if content.strip() else "is empty")
     if any(_is_result(record, key) for record in records[:_RECORDS_TO_SNIFF]):
         raise text.UnreadableFileError(path, "holds a model's predictions, not labels")
+    fields.split_class_cells(records, key)
+    images = _images_of(builder, file, entries, key)
+    objects, sample = [image.written for image in images], records[:_RECORDS_TO_SNIFF]
+    unread.report_objects(builder, file, [entry for of_image in objects for entry in of_image])
+    unread.report_other_boxes(builder, file, sample, key)
+    unread.report_class_fields(builder, file, sample, key, objects)
+    splits = dict.fromkeys(map(fields.split_of, records))
+    if any(split_named([name]) for name in splits):  # or else the field means something else
+        for name in splits:
+            report_unknown_split(builder, file, name)
+    return images
+
+
+def _images_of(
+    builder: Builder, file: str, entries: list[documents.Entry], key: str
+) -> list[_Image]:
     images: dict[object, _Image] = {}
-    objects: list[Fields] = []
     for number, (line, record) in enumerate(entries):
         if not isinstance(record, dict) or not (name := as_posix(fields.image_of(record))):
             nameless = InvalidRecordError("missing-file_name", "a record names no image")
@@ -166,36 +184,15 @@ def _read_file(builder: Builder, file: str) -> list[_Image]:
             place = {"line": line} if line else {"record": f"record {number}"}
             builder.report_syntax(error.cause, error.message, file, **place)
             continue
-        split = fields.split_of(record)
+        split = split_named([fields.split_of(record)]) or ""
         identity = (name, split) if fields.is_one_box(record, key) else number
         image = images.setdefault(identity, _Image(file, ParsedImage(name, subset=split)))
         image.parsed.declare_size(*fields.size_of(record, key))
         with image.parsed.reading(Place(0, line) if line else None):
             for entry in fields.objects_of(record, key):
                 _read_object(image, entry, line)
-                objects.append(entry)
-    _report_unread_fields(builder, file, objects)
+                image.written.append(entry)
     return list(images.values())
-
-
-def _report_unread_fields(builder: Builder, file: str, objects: list[Fields]) -> None:
-    if unread := {key for entry in objects for key in fields.unread_keys(entry)}:
-        builder.report(
-            "annotation-unread",
-            f"only upright boxes are read, and not the objects' {' or '.join(sorted(unread))}",
-            file,
-            help="To use masks or keypoints, export the dataset as COCO.",
-        )
-    if all(fields.class_of(entry) is None for entry in objects) and (
-        words := sorted({key for entry in objects for key in fields.word_keys(entry)})
-    ):
-        builder.report(
-            "annotation-unread",
-            f"no field is called label or class, so {' or '.join(words)} is not read as the class",
-            file,
-            why=f"All objects then have the class {UNNAMED_CLASS!r}.",
-            help='If a field holds the class, rename it to "label".',
-        )
 
 
 def _read_object(image: _Image, entry: Fields, line: int) -> None:
