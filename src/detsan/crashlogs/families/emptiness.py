@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from detsan.crashlogs.families.family import Family
 from detsan.crashlogs.signatures.data import NO_DETECTIONS, NO_OBJECTS
-from detsan.crashlogs.signatures.operators import NO_PROPOSALS
+from detsan.crashlogs.signatures.numerics import NO_PROPOSALS
 from detsan.crashlogs.signatures.signature import Cause
 
 _DETECTIONS = r"\b(?:all_)?(?:det(?:s|ections?)?|pred\w*|scores|results?|sample_metrics|stats|BB)\b"

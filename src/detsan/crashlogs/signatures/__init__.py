@@ -8,10 +8,12 @@ from detsan.crashlogs.signatures import (
     environment,
     frameworks,
     images,
-    operators,
+    indices,
+    numerics,
     processes,
 )
-from detsan.crashlogs.signatures.operators import NON_FINITE_LOSS, index_evidence
+from detsan.crashlogs.signatures.indices import index_evidence
+from detsan.crashlogs.signatures.numerics import NON_FINITE_LOSS
 from detsan.crashlogs.signatures.processes import WRAPPER
 from detsan.crashlogs.signatures.signature import (
     Cause,
@@ -44,12 +46,13 @@ SIGNATURES = [
     *checkpoints.SIGNATURES,
     *environment.DEVICES,
     *environment.LIBRARIES,
-    *images.SIGNATURES,
+    *images.PIXELS,
     *frameworks.FRAMEWORKS,
     *frameworks.SETUP,
-    *operators.NUMERICS,
-    *operators.INDICES,
+    *numerics.SIGNATURES,
+    *indices.SIGNATURES,
     *data.SIGNATURES,
+    *images.FILES,
     *processes.SIGNATURES,
 ]
 _WORDINGS = [(w.longest_literal, w, s) for s in SIGNATURES for w in s.wordings]

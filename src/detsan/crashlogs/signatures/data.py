@@ -1,33 +1,17 @@
-"""Error messages about images and annotations."""
+"""Error messages about targets and annotations."""
 
 from dataclasses import replace
 from functools import partial
 
 from detsan.crashlogs.signatures.frameworks import STRIDE
-from detsan.crashlogs.signatures.images import CHANNELS, READER_GAVE_NONE
+from detsan.crashlogs.signatures.images import CHANNELS
 from detsan.crashlogs.signatures.signature import (
     Cause,
     Role,
     Signature,
-    proven_while_loading,
     with_one_cause,
 )
 
-_IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp|.dcm"
-_MISSING = Cause(
-    "image-missing",
-    "an image listed in the annotations does not exist",
-    in_dataset=True,
-    help="Compare the path with the disk: its folder, its case and its suffix. Remove the "
-    "image's annotations only if the file is really gone.",
-)
-_UNREADABLE = Cause("image-unreadable", "an image file is truncated or corrupt", in_dataset=True)
-_EMPTY_FOR_OPENCV = replace(
-    READER_GAVE_NONE,
-    message="OpenCV got an empty image, as after cv2.imread of a missing file",
-    help="Check the path, its extension and its case, and that the file opens. If the image is a "
-    "crop, check that the crop has an area.",
-)
 _STACKED = Cause(
     "target-malformed",
     "images or targets of different sizes were stacked, as the default collate_fn does",
@@ -317,48 +301,6 @@ SIGNATURES = [
             "in the annotation. If not, remove the image's orientation tag.",
         ),
         Cause("image-size-mismatch", "an image is not of the declared size", in_dataset=True),
-    ),
-    Signature(
-        [
-            "image file is truncated",
-            "cannot identify image file",
-            "UnidentifiedImageError: ",
-            "Error: broken data stream",
-            "OSError: Truncated File Read",
-            "Unsupported image file. Only jpeg",
-            "Image is incomplete or truncated",
-            "Error: broken PNG file",
-            "Error: unrecognized data stream",
-            "Error: decoder error",
-            "Error: ...Unsupported image file",
-            "Error: ...Not a JPEG file",
-            "Error: ...Expected a non empty file",
-            "Error: ...Expected a non empty 1-dimensional",
-            "Error: ...Out of bound read in decode",
-        ],
-        *proven_while_loading(_UNREADABLE),
-    ),
-    Signature(
-        ["DecompressionBombError: "],
-        *proven_while_loading(
-            replace(
-                _UNREADABLE,
-                message="an image has more pixels than Pillow allows",
-                why="The limit guards against files that would fill the memory.",
-                help="Cut the image into tiles, or raise PIL.Image.MAX_IMAGE_PIXELS.",
-            )
-        ),
-    ),
-    # OpenCV returns None for a missing file and for a corrupt one, and the next call fails.
-    Signature(
-        [f"(-215:Assertion failed) !{name}.empty()" for name in ("_src", "src", "ssize")],
-        _EMPTY_FOR_OPENCV,
-        *proven_while_loading(replace(_UNREADABLE, help=_EMPTY_FOR_OPENCV.help)),
-    ),
-    Signature(
-        ["FileNotFoundError: ", "Error: ...[Errno 2] No such file", "Error: Image Not Found"],
-        replace(_MISSING, in_message=f"{_IMAGE}|.npy", proves=True, while_loading=True),
-        replace(_MISSING, in_message=_IMAGE),
     ),
     with_one_cause(
         "id-dangling",

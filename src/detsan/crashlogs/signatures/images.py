@@ -1,8 +1,8 @@
-"""Error messages about an image's dtype and channels, or about a reader that returned None."""
+"""Error messages about an image's dtype and channels, and about files that cannot be read."""
 
 from dataclasses import replace
 
-from detsan.crashlogs.signatures.signature import Cause, Signature
+from detsan.crashlogs.signatures.signature import Cause, Signature, proven_while_loading
 
 _NAMES_AN_IMAGE = r"img|image|imread|pixel|frame|\bim0?s?\b"
 _NOT_FLOAT32 = Cause(
@@ -34,6 +34,21 @@ READER_GAVE_NONE = Cause(
     why="The reader raises nothing, so the first use of its result fails instead.",
     help="Check the path, its extension and its case. Raise an error where the reader gives None.",
 )
+_IMAGE = ".jpg|.jpeg|.png|.tif|.bmp|.webp|.dcm"
+_MISSING = Cause(
+    "image-missing",
+    "an image listed in the annotations does not exist",
+    in_dataset=True,
+    help="Compare the path with the disk: its folder, its case and its suffix. Remove the "
+    "image's annotations only if the file is really gone.",
+)
+_UNREADABLE = Cause("image-unreadable", "an image file is truncated or corrupt", in_dataset=True)
+_EMPTY_FOR_OPENCV = replace(
+    READER_GAVE_NONE,
+    message="OpenCV got an empty image, as after cv2.imread of a missing file",
+    help="Check the path, its extension and its case, and that the file opens. If the image is a "
+    "crop, check that the crop has an area.",
+)
 _NONE_USED = (
     replace(READER_GAVE_NONE, at_line=_NAMES_AN_IMAGE),
     replace(
@@ -45,7 +60,7 @@ _NONE_USED = (
     ),
 )
 
-SIGNATURES = [
+PIXELS = [
     Signature(
         [
             "Input type (torch.cuda.DoubleTensor) and",
@@ -159,5 +174,50 @@ SIGNATURES = [
             "expected np.ndarray (got NoneType)",
         ],
         READER_GAVE_NONE,
+    ),
+]
+
+FILES = [
+    Signature(
+        [
+            "image file is truncated",
+            "cannot identify image file",
+            "UnidentifiedImageError: ",
+            "Error: broken data stream",
+            "OSError: Truncated File Read",
+            "Unsupported image file. Only jpeg",
+            "Image is incomplete or truncated",
+            "Error: broken PNG file",
+            "Error: unrecognized data stream",
+            "Error: decoder error",
+            "Error: ...Unsupported image file",
+            "Error: ...Not a JPEG file",
+            "Error: ...Expected a non empty file",
+            "Error: ...Expected a non empty 1-dimensional",
+            "Error: ...Out of bound read in decode",
+        ],
+        *proven_while_loading(_UNREADABLE),
+    ),
+    Signature(
+        ["DecompressionBombError: "],
+        *proven_while_loading(
+            replace(
+                _UNREADABLE,
+                message="an image has more pixels than Pillow allows",
+                why="The limit guards against files that would fill the memory.",
+                help="Cut the image into tiles, or raise PIL.Image.MAX_IMAGE_PIXELS.",
+            )
+        ),
+    ),
+    # OpenCV returns None for a missing file and for a corrupt one, and the next call fails.
+    Signature(
+        [f"(-215:Assertion failed) !{name}.empty()" for name in ("_src", "src", "ssize")],
+        _EMPTY_FOR_OPENCV,
+        *proven_while_loading(replace(_UNREADABLE, help=_EMPTY_FOR_OPENCV.help)),
+    ),
+    Signature(
+        ["FileNotFoundError: ", "Error: ...[Errno 2] No such file", "Error: Image Not Found"],
+        replace(_MISSING, in_message=f"{_IMAGE}|.npy", proves=True, while_loading=True),
+        replace(_MISSING, in_message=_IMAGE),
     ),
 ]
