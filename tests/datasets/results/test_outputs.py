@@ -115,7 +115,7 @@ def test_boxes_from_0_to_1_with_no_image_sizes_are_not_called_pixels(tmp_path):
 
     data, found = write_yolo(tmp_path, with_labels(CLEAN, range(10, 25), shift))
     report = detsan.check(data, images="none", predictions=found, select=["box-misplaced"])
-    assert "% of the image to the right" in report.findings[0].message
+    assert "% of the image too far right" in report.findings[0].message
     assert report.summary["analysis"]["scores"]["box"]["sizes"] == {}
     with pytest.raises(detsan.DetsanError, match="COCO's boxes are in pixels"):
         detsan.check(data, images="none", predictions=found, review=tmp_path / "review.json")

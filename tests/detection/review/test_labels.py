@@ -131,16 +131,16 @@ def test_the_labels_of_a_class_that_the_model_lacks_are_not_doubted():
 
 
 PARTS = {
-    "px to the right and": boxes(lambda b, _: b + np.array([25, 20, 25, 20])),
+    "px too far right and": boxes(lambda b, _: b + np.array([25, 20, 25, 20])),
     "multiplied by 1.5": boxes(lambda b, _: b * 0.65),
     "an image of about 41": boxes(lambda b, size: b * 416 / size),
     "mirrored left to right": boxes(lambda b, size: abs(b - size * (1, 0, 1, 0))[:, [2, 1, 0, 3]]),
     "are x1, y1, x2, y2, but": boxes(lambda b, _: to_xyxy(b, "xywh")),
     "are cx, cy, w, h, but": boxes(lambda b, _: to_xyxy(from_xyxy(b, "cxcywh"), "xywh")),
-    "1.5 times as wide": boxes(
+    "1.5 times too large": boxes(
         lambda b, _: to_xyxy(from_xyxy(b, "cxcywh") * (1, 1, 1.5, 1.5), "cxcywh")
     ),
-    "% of the image to the right": boxes(lambda b, size: b + size * (0.1, 0, 0.1, 0)),
+    "% of the image too far right": boxes(lambda b, size: b + size * (0.1, 0, 0.1, 0)),
     "have x and y exchanged": boxes(lambda b, _: b[:, [1, 0, 3, 2]]),
     "90 degrees to the right": boxes(
         lambda b, size: abs(b[:, [3, 0, 1, 2]] - size[1] * np.array([1, 0, 1, 0]))

@@ -7,15 +7,14 @@ from functools import partial
 import numpy as np
 
 from detsan.detection.arrays import Floats, Integers
-from detsan.detection.boxes import (
-    FORMAT_NAMES,
-    BoxFormat,
-    box_centers,
-    box_sizes,
-    from_xyxy,
-    iou,
-    to_xyxy,
+from detsan.detection.box_changes import (
+    describe_factor,
+    describe_shift,
+    describe_size,
+    grown,
+    read_again,
 )
+from detsan.detection.boxes import FORMAT_NAMES, BoxFormat, box_centers, box_sizes, iou
 from detsan.detection.review.evidence import Evidence, best_of, pick
 from detsan.detection.scoring import spread
 from detsan.detection.scoring.matching import MATCH_IOU, same_image_pairs
@@ -113,33 +112,18 @@ def _fitted(
 
 
 def _shifted(shift_xy: Floats) -> Movement:
-    state = f"are off their objects, {_directions(shift_xy, ' px')}"
+    state = f"lie {describe_shift(-shift_xy)}"
     return Movement(state, lambda boxes, _: boxes + np.tile(shift_xy, 2), _CROPPED)
 
 
 def _shifted_by_share(share_xy: Floats) -> Movement:
-    state = f"are off their objects, {_directions(100 * share_xy, '% of the image')}"
+    state = f"lie {describe_shift(-100 * share_xy, '% of the image')}"
     return Movement(state, lambda boxes, size: boxes + np.tile(share_xy * size, 2), _CROPPED)
 
 
-def _directions(shift_xy: Floats, unit: str) -> str:
-    """Say where the boxes are, if this shift brings them onto their objects."""
-    sides = (("to the left", "to the right"), ("above", "below"))
-    return " and ".join(
-        f"{abs(shift):.3g}{unit} {side[int(shift < 0)]}"
-        for shift, side in zip(shift_xy, sides, strict=True)
-        if abs(shift) >= abs(shift_xy).max() / 5
-    )
-
-
 def _scaled(log_xy: Floats) -> Movement:
-    x, y = factor_xy = np.exp(log_xy)
-    by = f"{(x + y) / 2:.3g}" if abs(x / y - 1) < 0.03 else f"{x:.3g} in x and {y:.3g} in y"
-    return Movement(
-        f"lie on their objects only when multiplied by {by}",
-        lambda boxes, _: boxes * np.tile(factor_xy, 2),
-        _RESIZED,
-    )
+    state = f"lie on their objects only when multiplied by {describe_factor(np.exp(log_xy))}"
+    return Movement(state, lambda boxes, _: boxes * np.tile(np.exp(log_xy), 2), _RESIZED)
 
 
 def _of_resized_image(log_xy: Floats) -> Movement:
@@ -152,13 +136,9 @@ def _of_resized_image(log_xy: Floats) -> Movement:
 
 
 def _grown(log_xy: Floats) -> Movement:
-    def apply(boxes: Floats, _: Floats) -> Floats:
-        return to_xyxy(from_xyxy(boxes, "cxcywh") * [1, 1, *np.exp(log_xy)], "cxcywh")
-
-    x, y = np.exp(-log_xy)
     return Movement(
-        f"are {x:.2g} times as wide and {y:.2g} times as high as their objects",
-        apply,
+        f"are {describe_size(np.exp(-log_xy))}",
+        lambda boxes, _: grown(boxes, np.exp(log_xy)),
         "Check whether these images were labeled by other rules, or with a margin.",
     )
 
@@ -178,7 +158,7 @@ def _transposed(axes: list[int], boxes: Floats, sizes_wh: Floats) -> Floats:
 def _misread(written: BoxFormat, read: BoxFormat) -> Movement:
     return Movement(
         f"are {FORMAT_NAMES[written]}, but they are read as {FORMAT_NAMES[read]}",
-        lambda boxes, _: to_xyxy(from_xyxy(boxes, read), written),
+        lambda boxes, _: read_again(boxes, written, read),
         "Convert these boxes to the format of the others.",
     )
 

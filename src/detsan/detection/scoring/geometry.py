@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from detsan.detection.arrays import Floats, Integers
+from detsan.detection.box_changes import describe_factor
 from detsan.detection.boxes import BOX_FORMATS, BoxFormat, box_centers, iou, to_xyxy
 from detsan.detection.scoring.evaluation import BoxRows, Evaluation, ScoredImage, spread
 from detsan.detection.scoring.matching import Matching, same_image_pairs
@@ -86,11 +87,9 @@ def _known_frames(sizes_wh: Floats, seen_hw: Sequence[tuple[int, int]]) -> Itera
 
 def _scaled(factor_xy: Floats, sizes_wh: Floats) -> Frame:
     """Return the frame in which all boxes are too small by these factors."""
-    x, y = factor_xy
-    by = f"{x:.3g}" if abs(x / y - 1) < 0.03 else f"{x:.3g} in x and {y:.3g} in y"
     return Frame(
         "are at another scale than the ground truth",
-        f"multiplying them by {by}",
+        f"multiplying them by {describe_factor(factor_xy)}",
         "Put the predictions and the ground truth in the same frame before scoring them. One of "
         "them is probably in the pixels of a resized image, or in 0..1.",
         np.ones_like(sizes_wh) * factor_xy,

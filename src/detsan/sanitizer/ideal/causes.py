@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 
 from detsan.detection.arrays import Floats
+from detsan.detection.box_changes import describe_shift, describe_size, grown, read_again
 from detsan.detection.boxes import (
     BOX_FORMATS,
     FORMAT_NAMES,
-    BoxFormat,
     box_centers,
     box_sizes,
     from_xyxy,
@@ -26,7 +26,6 @@ from detsan.sanitizer.ideal.scoring import MIN_IOU, MOST, Frame, Scored, file_si
 
 _FIXED_AP, _FIXED_AP_IF_CLIPPED, _NO_AP = 0.8, 0.5, 0.1
 _MIN_GAIN = 0.15  # in AP50 times the median IoU
-_SAME_FACTOR = 0.15
 _CLEAR_FACTOR = 1.3  # a script may give its boxes a smaller margin on purpose
 _CENTERED = 0.25  # of an object's size
 _SAME_PX = 1.0
@@ -86,12 +85,12 @@ def find_cause(scored: Scored, validations: Sequence[Validation]) -> Cause | Non
 def _exact_changes(scored: Scored, validations: Sequence[Validation]) -> _Changes:
     swap = "Use one order of coordinates in the targets, the loss and the decoder."
     yield Cause("the boxes have x and y swapped", swap, "axes"), lambda b: b[:, [1, 0, 3, 2]]
-    yield Cause("the boxes' centers have x and y swapped", _GRID), _as_centers(_swap_centers)
-    yield Cause("the boxes have width and height swapped", _SIZES), _as_centers(_swap_sizes)
+    yield Cause("the boxes' centers have x and y swapped", _GRID), _reordered(1, 0, 2, 3)
+    yield Cause("the boxes have width and height swapped", _SIZES), _reordered(0, 1, 3, 2)
     yield from _other_formats()
     for given, read in permutations(BOX_FORMATS[1:]):
         text = f"the loss learns {FORMAT_NAMES[given]}, and the decoder reads {FORMAT_NAMES[read]}"
-        yield Cause(text, _SAME_FORMAT), partial(_read_again, given=given, read=read)
+        yield Cause(text, _SAME_FORMAT), partial(read_again, written=given, read=read)
     for size in filter(None, map(file_size, validations)):
         yield _swapped_size(size, scored)
 
@@ -102,16 +101,16 @@ def _fitted_changes(scored: Scored, _: Sequence[Validation]) -> _Changes:
         return
     shift = np.median(box_centers(nearest) - box_centers(objects), axis=0)
     may_be_padding = scored.frame != Frame() or np.abs(shift).min() < _SAME_PX
-    text = f"the boxes lie {_describe_shift(shift)}"
+    text = f"the boxes lie {describe_shift(shift)}"
     yield Cause(text, _GRID, "padding" if may_be_padding else ""), lambda b: b - np.tile(shift, 2)
     ratio = np.median(box_sizes(nearest) / box_sizes(objects), axis=0)
     if (ratio > 0).all() and np.maximum(ratio, 1 / ratio).max() >= _CLEAR_FACTOR:
-        text = f"the boxes are in the right places, but come out {_describe_scale(ratio)}"
-        yield Cause(text, _SIZES), _as_centers(lambda b: b / (1, 1, *ratio))
+        text = f"the boxes are in the right places, but come out {describe_size(ratio)}"
+        yield Cause(text, _SIZES), partial(grown, factor_xy=1 / ratio)
     reading = best_reading(Evaluation(scored.images, "xyxy", ""))
     if reading and reading.frame and not reading.frame.swaps_axes:
         scale, box_format = reading.frame.scale[0], reading.detections_format
-        text = f"the boxes come out {_describe_scale(1 / scale)}"
+        text = f"the boxes come out {describe_size(1 / scale)}"
         text += f", and as {FORMAT_NAMES[box_format]}" * (box_format != "xyxy")
         yield Cause(text, _STRIDES, "frame"), lambda b: to_xyxy(b, box_format) * np.tile(scale, 2)
 
@@ -125,10 +124,6 @@ def _other_formats() -> _Changes:
         yield Cause(text, _SAME_FORMAT), partial(from_xyxy, box_format=name)
 
 
-def _read_again(corners: Floats, given: BoxFormat, read: BoxFormat) -> Floats:
-    return to_xyxy(from_xyxy(corners, read), given)
-
-
 def _swapped_size(size_wh: tuple[float, float], scored: Scored) -> tuple[Cause, _Change]:
     text = "the boxes are scaled to the image's height in x, and to its width in y"
     order = (
@@ -139,16 +134,9 @@ def _swapped_size(size_wh: tuple[float, float], scored: Scored) -> tuple[Cause, 
     return Cause(text, order), lambda boxes: boxes * factors
 
 
-def _as_centers(change: _Change) -> _Change:
-    return lambda boxes: to_xyxy(change(from_xyxy(boxes, "cxcywh")), "cxcywh")
-
-
-def _swap_centers(boxes: Floats) -> Floats:
-    return boxes[:, [1, 0, 2, 3]]
-
-
-def _swap_sizes(boxes: Floats) -> Floats:
-    return boxes[:, [0, 1, 3, 2]]
+def _reordered(*columns: int) -> _Change:
+    """Return the change that puts cx, cy, w and h in another order."""
+    return lambda boxes: to_xyxy(from_xyxy(boxes, "cxcywh")[:, columns], "cxcywh")
 
 
 def _wrong_sizes(objects: Floats, nearest: Floats) -> Cause | None:
@@ -183,21 +171,3 @@ def _wrong_places(scored: Scored) -> Cause | None:
     if np.median(np.linalg.norm(centers[:, ::-1] - wanted, axis=1)) < np.median(distances) / 3:
         text = "their centers have x and y swapped"
     return Cause(f"the boxes have the right sizes, but {text}", _GRID)
-
-
-def _describe_shift(shift_xy: Floats) -> str:
-    sides = (("left", "right"), ("up", "down"))
-    parts = [
-        f"{abs(px):.0f} px too far {ways[int(px > 0)]}"
-        for px, ways in zip(shift_xy, sides, strict=True)
-        if round(px)
-    ]
-    return " and ".join(parts)
-
-
-def _describe_scale(ratio_xy: Floats) -> str:
-    x, y = ratio_xy
-    if abs(x / y - 1) < _SAME_FACTOR:
-        mean = (x + y) / 2
-        return f"{max(mean, 1 / mean):.2g} times too {'large' if mean > 1 else 'small'}"
-    return f"{x:.2g} times as wide and {y:.2g} times as high as they should be"
