@@ -10,6 +10,9 @@ import torch.nn.functional as F
 import yolo_kit
 from PIL import Image
 from scripts import BIN, watch
+from torch.utils.data import DataLoader, Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms.functional import to_tensor
 
 import detsan
 from detsan.sanitizer.bundles import saving
@@ -126,3 +129,18 @@ def test_bad_input_is_named():
         detsan.replay(".detsan")
     with pytest.raises(detsan.DetsanError, match="later detsan"):
         detsan.replay(edit(bundle, lambda manifest: manifest.update(format=2)))
+
+
+@pytest.mark.parametrize("root", [".", "pets"])
+def test_bundles_never_become_a_class(root):
+    def train():
+        for _, labels in DataLoader(Subset(ImageFolder(root, to_tensor), [0, 1]), 2):
+            torch.zeros(1)[labels]
+
+    for name in ("cat", "dog"):
+        Path(root, name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(Path(root, name, "a.png"))
+    bundle = bundle_of(train)
+    assert ImageFolder(root).classes == ["cat", "dog"]
+    assert (bundle.parts[0] == ".detsan") == (root == "pets")
+    assert detsan.replay(bundle).batch[1].tolist() == [0, 1]

@@ -30,12 +30,16 @@ from detsan.detection.targets.conventions import ConventionInference
 from detsan.findings import Finding, Location
 from detsan.findings.finding import json_safe
 from detsan.pages.picture import Picture
+from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.finder import Attribution
+from detsan.sanitizer.attribution.naming import layers_of
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.readback import plain
 from detsan.sanitizer.recording.trees import children
+from detsan.sanitizer.recording.variables import attributes
 from detsan.sanitizer.runtime.journal import Journal
 from detsan.sanitizer.runtime.shared_folder import SharedFolder, new_bundle_folder
+from detsan.sanitizer.runtime.signals import suppress_own
 
 VERSION = 1
 MANIFEST, TENSORS, PICTURE = "bundle.json", "tensors.npz", "sample.png"
@@ -53,13 +57,14 @@ class BundleSaver:
     def __init__(self, journal: Journal | None) -> None:
         self._folder = journal.folder if journal and journal.has_launcher else None
         self._saved = 0
+        self._is_outside = False
 
     def save(self, finding: Finding, pending: PendingFinding, blame: Attribution) -> str | None:
         """Save a bundle and return its folder, or None if there is nothing to save or it fails."""
         if self._saved >= _MAX_BUNDLES or not (pending.repro or blame.batch):
             return None
         self._saved += 1
-        folder = self._folder = self._folder or SharedFolder(new_bundle_folder())
+        folder = self._folder_for(blame)
         parent = folder.path / f"rank-{finding.rank or 0}"
         names = (f"step-{finding.step or 0}" + (f"-{n}" if n > 1 else "") for n in count(1))
         path = next(parent / name for name in names if not (parent / name).exists())
@@ -73,6 +78,32 @@ class BundleSaver:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return Location(str(folder.destination / parent.name / path.name)).nearby().file
+
+    def _folder_for(self, blame: Attribution) -> SharedFolder:
+        if not self._is_outside and _has_folders_as_classes(blame.batch):
+            self._folder, self._is_outside = SharedFolder.create(), True
+            shutil.rmtree(self._folder.live)  # it has no run, so its bundles stay where they are
+        self._folder = self._folder or SharedFolder(new_bundle_folder())
+        return self._folder
+
+
+def _has_folders_as_classes(batch: ServedBatch | None) -> bool:
+    """Whether the dataset lists the working folder's subfolders, as `ImageFolder(".")` does.
+
+    In the next run, `.detsan/` would be one of its classes.
+    """
+    with suppress_own(Exception):
+        if batch is not None:
+            folders = {entry.name for entry in os.scandir() if entry.is_dir()}
+            layers = layers_of(batch.loader_pass.dataset, 0)
+            return len(folders) > 1 and any(
+                type(names) in (list, dict)
+                and len(names) == len(folders)
+                and {name for name in names if type(name) is str} == folders
+                for dataset, _ in layers
+                for names in attributes(dataset).values()
+            )
+    return False
 
 
 def _write(folder: Path, finding: Finding, pending: PendingFinding, blame: Attribution) -> None:
