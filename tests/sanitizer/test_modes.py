@@ -155,6 +155,41 @@ def test_randomness_that_is_meant():
     assert watch(lambda: evaluate(With(noisy).eval())) == []
 
 
+def sampled(x, is_training):
+    return F.dropout(
+        x,
+        0.25,
+        training=True,
+    )
+
+
+def sampled_by_a_flag(x, is_training, is_sampling=True):
+    return F.dropout2d(x, 0.25, is_training or is_sampling)
+
+
+def with_a_new_layer(x, is_training):
+    return nn.Dropout(0.25)(x)
+
+
+def sampled_and_forgotten(x, is_training):
+    return functional(sampled(x, is_training), is_training)
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "severity"),
+    [
+        (sampled, "note"),
+        (sampled_by_a_flag, "note"),
+        (with_a_new_layer, "warning"),
+        (sampled_and_forgotten, "warning"),
+    ],
+)
+def test_dropout_that_is_turned_on_by_hand_is_a_note(function, severity, repeats):
+    findings = watch(lambda: evaluate(With(function).eval(), repeats))
+    only(findings, "train-mode-in-evaluation", severity)
+
+
 @pytest.mark.gpu
 def test_the_same_rules_on_a_gpu():
     findings = watch(lambda: fit(validate=lambda model: predict(model, "cuda"), device="cuda"))
