@@ -6,6 +6,7 @@ import os
 import pathlib
 import shutil
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 from stat import S_ISDIR
 from types import SimpleNamespace
@@ -21,14 +22,17 @@ real_os = SimpleNamespace(
 )
 _CREATED_FOLDERS = "folders-made"
 _MAX_LINKS = 16
+# Every os.stat asks about each folder of its path, and importing torch makes 20,000 such calls.
+_for_recent_paths = lru_cache(maxsize=1024)
+_is_inside, _split = _for_recent_paths(is_inside), _for_recent_paths(os.path.split)
 
 
 class Layers:
     """Decides where a path is read and written. Its state is in files, shared by all processes."""
 
     def __init__(self, scratch: str, untouched: list[str]) -> None:
-        self._scratch = scratch
-        self._untouched = [os.path.realpath(path) for path in (scratch, *untouched)]
+        self._scratch, self._upper = scratch, upper_folder(scratch)
+        self._untouched = tuple(os.path.realpath(path) for path in (scratch, *untouched))
         self._opened_folders: dict[tuple[int, int], str] = {}  # by device and inode
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
@@ -71,7 +75,7 @@ class Layers:
         return None if real is None or self._is_untouched(real) else real
 
     def upper(self, real: str) -> str:
-        return mirrored(real, upper_folder(self._scratch))
+        return mirrored(real, self._upper)
 
     def _deletion_marker(self, real: str) -> str:
         name = sha256(os.fsencode(os.path.normcase(real))).hexdigest()
@@ -116,10 +120,10 @@ class Layers:
         return exists(os.path.join(self._scratch, "linked"))
 
     def _is_untouched(self, real: str) -> bool:
-        return self._is_system(real) or is_inside(real, self._untouched)
+        return self._is_system(real) or _is_inside(real, self._untouched)
 
     def _is_system(self, real: str) -> bool:
-        return is_inside(real, SYSTEM_FOLDERS) and not is_inside(real, [SHARED_MEMORY])
+        return _is_inside(real, SYSTEM_FOLDERS) and not _is_inside(real, (SHARED_MEMORY,))
 
     def _untouched_path(self, path: Any, dir_fd: int | None, follow: bool) -> Any:
         return (self._has_links() and self._absolute(path, dir_fd, follow)) or path
@@ -135,10 +139,10 @@ class Layers:
 
     def _resolved(self, path: str, follow: bool, hops: int) -> str:
         """Resolve links, so that each file has one name and no write reaches a real file."""
-        parent, name = os.path.split(path)
+        parent, name = _split(path)
         if parent == path:
             return path
-        path = os.path.normpath(os.path.join(self._resolved(parent, True, hops), name))
+        path = _joined(self._resolved(parent, True, hops), name)
         # The links of /proc and /dev lead to pipes and to deleted files, which have no path.
         if follow and hops and not self._is_system(path) and (target := self._link_at(path)):
             return self._resolved(os.path.join(os.path.dirname(path), target), True, hops - 1)
@@ -152,10 +156,16 @@ class Layers:
         return None
 
 
+@_for_recent_paths
+def _joined(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))
+
+
 def upper_folder(scratch: str) -> str:
     return os.path.join(scratch, "files")
 
 
+@_for_recent_paths
 def mirrored(real: str, upper: str) -> str:
     """Return the place of an absolute path under `upper`. A drive, such as C:, becomes a folder."""
     drive, path = os.path.splitdrive(real)
