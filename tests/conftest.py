@@ -1,3 +1,5 @@
+import gc
+import os
 import signal
 import subprocess
 import sys
@@ -7,6 +9,9 @@ import pytest
 
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# There are more workers than cores, and idle threads of torch and NumPy would spin on them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 _WHY_NO_DEVICE = pytest.StashKey[str]()
 
@@ -43,6 +48,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("simulated"):
             item.add_marker(pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    """Keep the objects of the imported libraries out of every later garbage collection."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

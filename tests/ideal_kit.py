@@ -2,6 +2,9 @@
 
 import copy
 import itertools
+import sys
+from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
 import numpy as np
@@ -190,13 +193,37 @@ class Ended(BaseException):
     pass
 
 
+@cache
+def _audit_hooks():
+    def audit(event, arguments):
+        for hook in hooks:
+            hook(event, arguments)
+
+    hooks = []
+    sys.addaudithook(audit)
+    return hooks
+
+
+@contextmanager
+def _temporary_audit_hooks():
+    """Python cannot remove an audit hook, and each trial's would slow all the later tests."""
+    with mock.patch.object(trial, "sys", mock.Mock(addaudithook=_audit_hooks().append)):
+        try:
+            yield
+        finally:
+            _audit_hooks().clear()
+
+
 def try_ideal_outputs(script, is_traced=True):
     """Run the script as a trial, and judge it. With `is_traced`, the boxes' format is proven."""
     folder = SharedFolder.create()
     settings = Settings(on_error="report", bundles=False, check_annotations=False, is_trial=True)
     session = Session(settings, Journal(folder))
     try:
-        with mock.patch.object(trial, "wait_for_launcher", side_effect=Ended):
+        with (
+            _temporary_audit_hooks(),
+            mock.patch.object(trial, "wait_for_launcher", side_effect=Ended),
+        ):
             session.start()
             try:
                 script()

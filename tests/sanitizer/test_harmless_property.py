@@ -26,8 +26,6 @@ def _quick_collections():
     train(choose_features(0), [])  # torch imports much on first use
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def observe(features, seed):
