@@ -397,3 +397,8 @@ def test_a_competitions_table_of_corners(tmp_path):
     dataset = dataset_of(tmp_path, "train.csv", content, "abd")
     assert (corners_of(dataset), len(dataset.images)) == (CORNERS[:1], 3)
     assert not errors_and_warnings(tmp_path)
+
+
+def test_a_tiles_bounds_are_no_object(tmp_path):
+    lines = hugging_face([], "b.jpg", [], bounds=[0, 0, 9, 9]), hugging_face(bounds=[9, 0, 18, 9])
+    assert corners_of(dataset_of(tmp_path, "x.jsonl", "\n".join(lines), "ab")) == CORNERS

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detsan.datasets.formats.records.fields import Style
+from detsan.datasets.formats.records.objects import Style
 from detsan.detection.boxes import (
     BOX_FORMATS,
     FORMAT_NAMES,

@@ -11,15 +11,8 @@ from typing import Any, NamedTuple
 
 from detsan.datasets import text
 from detsan.datasets.formats.reading import spreadsheets
-from detsan.datasets.formats.records.fields import (
-    CLASS_KEYS,
-    IMAGE_KEYS,
-    LIST_KEYS,
-    Fields,
-    boxes_key,
-    is_image_name,
-    keyed,
-)
+from detsan.datasets.formats.records.fields import IMAGE_KEYS, LIST_KEYS, boxes_key, is_image_name
+from detsan.datasets.formats.records.objects import CLASS_KEYS, Fields, keyed
 from detsan.datasets.splits import split_named
 from detsan.datasets.text import InvalidRecordError
 

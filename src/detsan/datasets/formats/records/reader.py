@@ -29,7 +29,15 @@ from detsan.datasets.formats.reading.spreadsheets import class_id, is_ticked
 from detsan.datasets.formats.records import documents, fields, unread
 from detsan.datasets.formats.records.classes import name_numbers
 from detsan.datasets.formats.records.conventions import choose_format
-from detsan.datasets.formats.records.fields import Box, Fields, Style
+from detsan.datasets.formats.records.objects import (
+    Box,
+    Fields,
+    Style,
+    box_of,
+    class_of,
+    is_prediction,
+    outline_kind,
+)
 from detsan.datasets.images.files import UnreadableImageError
 from detsan.datasets.pixels import DEFAULT_CONVERSION
 from detsan.datasets.splits import split_named, without_split_words
@@ -109,10 +117,11 @@ def _is_broken_split(root: Path, file: str) -> bool:
 
 
 def _boxes_key(records: list[Fields]) -> str | None:
-    """Return the field that holds the boxes in these records."""
+    """Return the field that holds the boxes. Beside no objects, a crop or a tile may seem to."""
     for find in (fields.boxes_key, fields.empty_boxes_key):
-        if (key := next((k for k in map(find, records) if k is not None), None)) is not None:
-            return key
+        found = (key for key in map(find, records) if key is not None)
+        if keys := list(islice(found, _RECORDS_TO_SNIFF)):
+            return next((key for key in fields.LIST_KEYS if key in keys), keys[0])
     return None
 
 
@@ -121,7 +130,7 @@ def _is_result(record: Fields, key: str) -> bool:
     if {"imageid", "categoryid"} <= record.keys() and isinstance(record["imageid"], int):
         return not fields.is_image_name(fields.image_of(record))
     with suppress(InvalidRecordError):
-        return any(map(fields.is_prediction, fields.objects_of(record, key)))
+        return any(map(is_prediction, fields.objects_of(record, key)))
     return False
 
 
@@ -197,13 +206,13 @@ def _images_of(
 
 def _read_object(image: _Image, entry: Fields, line: int) -> None:
     place = Place(len(image.objects) + len(image.parsed.findings), line)
-    if kind := fields.outline_kind(entry):
+    if kind := outline_kind(entry):
         image.parsed.skip(kind, place)
         return
     with image.parsed.reading(place):
         crowd, difficult = is_ticked(entry.get("iscrowd")), is_ticked(entry.get("difficult"))
-        name = fields.class_of(entry)
-        image.objects.append(_Object(fields.box_of(entry), name, place, crowd, difficult))
+        name = class_of(entry)
+        image.objects.append(_Object(box_of(entry), name, place, crowd, difficult))
 
 
 def _pair_with_images(listing: Listing, files: dict[str, list[_Image]]) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from detsan.datasets.formats.reading.builder import Builder
 from detsan.datasets.formats.reading.parsed_images import UNNAMED_CLASS
 from detsan.datasets.formats.records import fields
-from detsan.datasets.formats.records.fields import Fields
+from detsan.datasets.formats.records.objects import Fields, class_of, unread_keys
 from detsan.datasets.text import quoted
 
 
 def report_objects(builder: Builder, file: str, objects: list[Fields]) -> None:
-    if unread := {key for entry in objects for key in fields.unread_keys(entry)}:
+    if unread := {key for entry in objects for key in unread_keys(entry)}:
         builder.report(
             "annotation-unread",
             f"only upright boxes are read, and not the objects' {' or '.join(sorted(unread))}",
@@ -35,7 +35,7 @@ def report_class_fields(
     builder: Builder, file: str, records: list[Fields], key: str, objects: list[list[Fields]]
 ) -> None:
     """Name the fields that may hold the class, if no object has one. `objects` is per image."""
-    if any(fields.class_of(entry) is not None for of_image in objects for entry in of_image):
+    if any(class_of(entry) is not None for of_image in objects for entry in of_image):
         return
     columns = [*_word_columns(objects), *(c for r in records for c in fields.word_lists(r, key))]
     # A field that differs within an image describes its objects. Others may describe the image.
