@@ -22,7 +22,7 @@ real_os = SimpleNamespace(
 )
 _CREATED_FOLDERS = "folders-made"
 _MAX_LINKS = 16
-# Every os.stat asks about each folder of its path, and importing torch makes 20,000 such calls.
+# Each os.stat asks about every folder of its path, and one import may make 20,000 such calls.
 _for_recent_paths = lru_cache(maxsize=1024)
 _is_inside, _split = _for_recent_paths(is_inside), _for_recent_paths(os.path.split)
 
@@ -37,6 +37,8 @@ class Layers:
 
     def to_read(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
         """Return the path to read from. With `follow`, a final symbolic link is resolved."""
+        if not exists(self._upper):  # nothing has been written or deleted
+            return path
         real = self.real(path, dir_fd, follow)
         if real is None:
             return self._untouched_path(path, dir_fd, follow)
