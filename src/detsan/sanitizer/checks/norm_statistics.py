@@ -17,7 +17,7 @@ from detsan.sanitizer.engine.check import Check, sampled
 from detsan.sanitizer.engine.events import Backward, Forward
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.timeline import StepInfo
+from detsan.sanitizer.recording.timeline import Job, StepInfo
 from detsan.sanitizer.recording.weights import is_plain, parameters_of
 
 _MAX_WAITING = 16  # copies of statistics that wait for the engine's next transfer
@@ -38,6 +38,7 @@ class _Moment:
 
     stack: stacks.Stack
     step_info: StepInfo
+    job: Job
     is_end: bool = False
 
 
@@ -119,7 +120,8 @@ class NormStatisticsCheck(Check):
             self._report(self._unreported, None)
 
     def _moment(self, forward: Forward) -> _Moment:
-        return _Moment(forward.call.stack, self.engine.state.timeline.step_info())
+        timeline = self.engine.state.timeline
+        return _Moment(forward.call.stack, timeline.step_info(), timeline.job)
 
     def _inspect(self, model: nn.Module, moment: _Moment) -> None:
         """Copy the statistics on their devices. They are read later, with other values."""
@@ -160,6 +162,7 @@ class NormStatisticsCheck(Check):
     def _add_damage(self, model: nn.Module, names: list[str], moment: _Moment) -> None:
         # An average of the weights, or a copy, has it from the model that is trained.
         source = self._unreported
+        source = None if source and source.origin.job.is_lost else source
         is_inherited = source and not moment.is_end and names[0].endswith(source.names[0])
         layers = [layer for name, layer in model.named_modules() if name in names]
         origin = source.origin if source and is_inherited else moment
@@ -173,7 +176,7 @@ class NormStatisticsCheck(Check):
             self._report(damage, stack)
 
     def _report(self, damage: _Damage, evaluated_at: stacks.Stack | None) -> None:
-        if self._has_reported:
+        if self._has_reported or damage.origin.job.is_lost:  # its divergence is reported
             return
         self._has_reported = True
         self.pause_hooks()
@@ -188,7 +191,7 @@ class NormStatisticsCheck(Check):
         finding = Finding(
             "non-finite-value",
             f"{what}, first in {names[0] or 'the model'}",
-            "error" if evaluated_at else "warning",
+            "error" if evaluated_at and not self.engine.sweep() else "warning",
             why=_WHY,
             help=_HELP,
             notes=tuple(notes),

@@ -151,6 +151,9 @@ class Check:
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer has been built."""
 
+    def on_trial_end(self) -> None:
+        """A sweep builds the optimizer of its next trial. The timeline is still at the last one."""
+
     def on_wrap(self, wrapper: DistributedDataParallel) -> None:
         """A model has been wrapped for data-parallel training."""
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from detsan.crashlogs.exceptions import finding_for_exception
 from detsan.errors import SanitizerError
-from detsan.findings import Finding
+from detsan.findings import Finding, Location
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.engine.check import Check
@@ -25,6 +25,7 @@ from detsan.sanitizer.engine.state import States, StepState
 from detsan.sanitizer.engine.stopper import Stopper
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.recording.readback import read_values
+from detsan.sanitizer.recording.sweeps import loop_between
 from detsan.sanitizer.recording.timeline import Totals
 from detsan.sanitizer.recording.weights import Origins
 from detsan.sanitizer.runtime.journal import Journal
@@ -83,7 +84,8 @@ class Engine:
         that a wrapper of the old one, which a mock may put back, stays idle.
         """
         self.origins, self._earlier_totals = earlier.origins, earlier.process_totals()
-        self._earlier_checks = {type(check): check for check in earlier.hooks.checks}
+        self._earlier_checks = earlier._earlier_checks | {type(c): c for c in earlier.hooks.checks}
+        self.kernels.take_over(earlier.kernels)
         self.is_device_dead = earlier.is_device_dead
         earlier.close()
 
@@ -213,6 +215,21 @@ class Engine:
             if state.reads:  # a check may need a second read, once it has the values of its first
                 self.flush()
             self.run_later()
+
+    def sweep(self) -> Location | None:
+        """The line of the loop in which the current job is one trial, if it is one."""
+        job, call = self.state.timeline.job, self.state.calls.latest
+        if job.is_rebuilt or call is None or self.is_under_trainer:
+            return None
+        return loop_between(job.origin, call.stack)
+
+    def end_trial(self) -> None:
+        """A sweep has gone on to its next trial. Report the last one, whose error ends with it."""
+        self.drain(self.state)
+        self.emit("on_trial_end")
+        self.state.calls.is_expired = True
+        if internals.world_size() == 1:  # the other ranks may still be waiting in that trial
+            self.stopper.end_trial()
 
     def drain_other_threads(self, only_ended: bool) -> None:
         by_thread = self.states.by_thread
@@ -352,7 +369,7 @@ class Engine:
         self.states.reset()
         for reporter in {self.reporter, self.main_reporter}:
             reporter.forked()
-        self.stopper.cause = None
+        self.stopper.resume()
         for check in self.hooks.checks:
             self.states.keep_alive(dict(vars(check)))
             if type(check).init_state is not Check.init_state:

@@ -13,6 +13,8 @@ from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording.calls import CallLog
+from detsan.sanitizer.recording.stacks import Stack
+from detsan.sanitizer.recording.sweeps import TrialCounter
 from detsan.sanitizer.recording.timeline import Timeline, Totals
 from detsan.sanitizer.runtime.schedule import is_due
 
@@ -23,8 +25,8 @@ Read = tuple[Sequence[Any], Callable[[list[Any]], None]]
 class StepState:
     """The state of one training loop. Checks read it, and only the engine writes it."""
 
-    def __init__(self, totals: Totals, names: SampleNames) -> None:
-        self.timeline = Timeline(totals)
+    def __init__(self, totals: Totals, trials: TrialCounter, names: SampleNames) -> None:
+        self.timeline = Timeline(totals, trials)
         self.calls = CallLog()
         self.finder = SampleFinder(self.timeline, names)
         self.is_sampled = True
@@ -79,6 +81,7 @@ class ThreadRecord(threading.local):
     state: StepState | None = None
     is_loading = False  # a dataset's own code is running
     first_batch: ServedBatch | None = None  # fetched before the thread had a state
+    first_optimizer: Stack | None = None  # where one was built before that
 
 
 class States:
@@ -94,9 +97,9 @@ class States:
         self.reset()
 
     def reset(self) -> None:
-        self.totals = Totals()
+        self.totals, self._trials = Totals(), TrialCounter()
         self.by_thread: dict[threading.Thread, StepState] = {}
-        self.thread.first_batch = None
+        self.thread.first_batch = self.thread.first_optimizer = None
         self.latest = self._new()  # the one that trained last
 
     def before_fork(self) -> None:
@@ -138,8 +141,9 @@ class States:
         return next((state for state in list(self.by_thread.values()) if state.is_busy), None)
 
     def _new(self) -> StepState:
-        state = self.thread.state = StepState(self.totals, self.names)
+        state = self.thread.state = StepState(self.totals, self._trials, self.names)
         self.by_thread[threading.current_thread()] = state
+        state.timeline.note_origin(self.thread.first_optimizer or [])
         if batch := self.thread.first_batch:
             state.timeline.current, self.thread.first_batch = batch.loader_pass, None
             state.timeline.follow(batch.loader_pass)

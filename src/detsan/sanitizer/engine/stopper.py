@@ -14,6 +14,7 @@ from detsan.sanitizer.runtime.journal import wait_for_cause
 from detsan.sanitizer.runtime.settings import OnError
 
 _TRIES = 3  # with each kind of exception, before the process is killed
+_MAX_FAILED_TRIALS = 3  # in a row. A script that only retries would never end
 
 
 class Stopper:
@@ -21,8 +22,10 @@ class Stopper:
         self.cause: Finding | None = None  # the error that ends the run
         self.debugs = on_error == "pdb"
         self.goes_on = on_error == "report"
+        self.tries_before_kill = 2 * _TRIES
         self._reporter = reporter
-        self._tries = 0
+        self._tries = self._failed_trials = 0
+        self._of_a_trial: Finding | None = None  # the first error that a sweep went on from
 
     def stops(self, finding: Finding) -> bool:
         return finding.severity == "error" and not self.goes_on
@@ -39,11 +42,16 @@ class Stopper:
 
     def resume(self) -> None:
         """Let the process go on, since the error has ended only a part of it."""
-        self.cause, self._tries = None, 0
+        self.cause, self._of_a_trial, self._tries = None, None, 0
+
+    def end_trial(self) -> None:
+        self._failed_trials = self._failed_trials + 1 if self.cause else 0
+        if self.cause and self._failed_trials < _MAX_FAILED_TRIALS:
+            self.cause, self._of_a_trial, self._tries = None, self._of_a_trial or self.cause, 0
 
     def raise_if_due(self) -> None:
-        if self.cause:
-            raise SanitizerError(str(self.cause), self.cause) from None
+        if error := self.cause or self._of_a_trial:
+            raise SanitizerError(str(error), error) from None
 
     def stop_if_due(self) -> None:
         if self.cause is None:
@@ -53,7 +61,7 @@ class Stopper:
             self.raise_if_due()
         # A process that we did not start may be a notebook's kernel, and is never killed.
         journal = self._reporter.journal
-        if self._tries > 2 * _TRIES and journal and journal.has_launcher:
+        if self._tries > self.tries_before_kill and journal and journal.has_launcher:
             self.end_process()
         raise SystemExit(1)
 

@@ -254,11 +254,18 @@ class TrainingEvents:
             self._rehearsal.after_backward()
 
     def _optimizer_built(self, optimizer: Optimizer) -> None:
-        engine = self._engine
-        if state := engine.states.thread.state:  # a new thread must not end another one's job
+        engine, stack = self._engine, stacks.capture()
+        thread = engine.states.thread
+        if state := thread.state:  # a new thread must not end another one's job
             with engine.shield():
-                state.timeline.optimizer_built(optimizer)
+                has_failed = bool(engine.stopper.cause or state.later)
+                begins_job = state.timeline.begins_job(optimizer, stack, has_failed)
+                if begins_job and not state.is_busy and engine.sweep():
+                    engine.end_trial()
+                state.timeline.optimizer_built(optimizer, stack, begins_job)
             engine.emit("on_optimizer", optimizer)
+        else:
+            thread.first_optimizer = thread.first_optimizer or stack
         if self._rehearsal:
             self._rehearsal.optimizer_built()
 

@@ -161,6 +161,15 @@ class Kernels:
                 if not (hooks.before or hooks.after):
                     self._hooks.pop(name).uninstall()
 
+    def take_over(self, earlier: "Kernels") -> None:
+        """Take another's kernels without their hooks. This is safe while other threads run."""
+        self._hooks, earlier._hooks = earlier._hooks, {}
+        self._has_unused = True
+        for hooks in self._hooks.values():
+            hooks.failed, hooks.rescue, hooks.skips_cpu = self._failed, None, False
+            for held in (hooks.before, hooks.after, hooks.trusted):
+                held.clear()
+
     def close(self) -> None:
         self._is_closed = True
         while self._hooks:

@@ -11,7 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from detsan.sanitizer import internals
 from detsan.sanitizer.recording.samplers import Sampling
+from detsan.sanitizer.recording.stacks import Stack
+from detsan.sanitizer.recording.sweeps import TrialCounter
 from detsan.sanitizer.runtime.ranks import launched_rank
 
 
@@ -27,6 +30,7 @@ class TrainedWeights:
             weakref.WeakValueDictionary()
         )
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._stamp = 0, 0  # one parameter's id, and its version after the latest step
 
     @property
     def is_alive(self) -> bool:
@@ -43,6 +47,16 @@ class TrainedWeights:
         for module in called:
             if not trained.isdisjoint(map(id, module.parameters())):
                 self._models[id(module)] = module
+
+    def stamp(self, optimizer: Optimizer) -> None:
+        if weights := optimizer.param_groups[0]["params"]:
+            self._stamp = id(weights[-1]), internals.version_of(weights[-1])
+
+    def are_rewritten(self, optimizer: Optimizer) -> bool:
+        """Whether the script has loaded or reset this optimizer's weights since the latest step."""
+        weight_id, version = self._stamp
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        return any(id(w) == weight_id and internals.version_of(w) != version for w in weights)
 
     def has(self, trainee: Optimizer | nn.Module) -> bool:
         return id(trainee) in self._optimizers or id(trainee) in self._models
@@ -146,10 +160,16 @@ class Totals:
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     weights: TrainedWeights = field(default_factory=TrainedWeights)
     steps: int = 0
     training: LoaderPass | None = None  # its latest epoch
+    origin: Stack = field(default_factory=list)  # where its first optimizer was built
+    trial: int = 0  # its number in its loop, if that is a sweep
+    has_trained: bool = False  # a model was called in training, even if no step followed
+    is_rebuilt: bool = False  # that line has run again for the same weights, as at each epoch
+    is_reported: bool = False  # as a trial that diverges
+    is_lost: bool = False  # a trial whose values are no longer finite
 
 
 class Timeline:
@@ -159,17 +179,18 @@ class Timeline:
     counted over the whole job. Without a loader, a step is a backward pass. In validation, steps
     count from the start of the pass.
 
-    A new job begins when an optimizer is built for weights that the current job does not train.
+    A new job begins when an optimizer is built for weights that the current job does not train, or
+    that the script has loaded or reset since.
     If an earlier job then trains again, the new one was only a part of it, such as a discriminator.
     """
 
-    def __init__(self, totals: Totals) -> None:
+    def __init__(self, totals: Totals, trials: TrialCounter) -> None:
         self.current: LoaderPass | None = None
         self.steps = 0  # backward passes, in all jobs
         self.updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._totals = totals
-        self._job = _Job()
-        self._earlier_jobs: list[_Job] = []
+        self._totals, self._trials = totals, trials
+        self.job = Job()
+        self._earlier_jobs: list[Job] = []
         self._learning: bool | None = None
         self._rank: int | None = None
         self._with_dataset: list[weakref.ref[LoaderPass]] = []  # the passes that hold theirs
@@ -207,12 +228,12 @@ class Timeline:
         if running.is_training and running.trained_at < running.served:
             return "train" if grad_enabled else "teacher"
         # A script may split its batch. A pass shows that it trains only at its first backward pass.
-        last, is_first = self._job.training, running.served == 1
+        last, is_first = self.job.training, running.served == 1
         may_train = running.is_training or (
             is_first and last and last.loader_id == running.loader_id
         )
         is_in_step = (is_first and awaits_backward) or (
-            may_train and self._job.weights.is_in_training_mode
+            may_train and self.job.weights.is_in_training_mode
         )
         return "teacher" if is_in_step and not grad_enabled else "evaluation"
 
@@ -255,12 +276,25 @@ class Timeline:
         self._totals.batches += 1
         self._totals.samples += size
 
-    def optimizer_built(self, optimizer: Optimizer) -> None:
+    def begins_job(self, optimizer: Optimizer, stack: Stack, has_failed: bool) -> bool:
+        """Whether this new optimizer, which is built at `stack`, ends the current job."""
+        job, weights = self.job, self.job.weights
+        if not weights.has_stepped:  # a sweep comes back to the same line, and a GAN goes on
+            return has_failed or job.is_lost or (stack == job.origin and job.has_trained)
+        return not weights.overlaps(optimizer) or weights.are_rewritten(optimizer)
+
+    def optimizer_built(self, optimizer: Optimizer, stack: Stack, begins_job: bool) -> None:
         self._steps_at_optimizer = self.steps
-        if self._job.weights.has_stepped and not self._job.weights.overlaps(optimizer):
-            jobs = [*self._earlier_jobs, self._job]
-            self._earlier_jobs = [job for job in jobs if job.weights.is_alive]
-            self._job = _Job()
+        if begins_job:
+            jobs = [job for job in (*self._earlier_jobs, self.job) if job.weights.is_alive]
+            self._earlier_jobs = [job for job in jobs if not job.weights.overlaps(optimizer)]
+            self.job = Job()
+        self.job.is_rebuilt |= self.job.weights.has_stepped and stack == self.job.origin
+        self.note_origin(stack)
+
+    def note_origin(self, stack: Stack) -> None:
+        if stack and not self.job.origin:
+            self.job.origin, self.job.trial = stack, self._trials.number(stack)
 
     def optimizer_stepped(
         self, optimizer: Optimizer, called: Callable[[], list[nn.Module]]
@@ -271,12 +305,14 @@ class Timeline:
         if self.current:
             self.current.stepped_at = self.current.served
         self._resume_job_of(optimizer)
-        if not self._job.weights.has(optimizer):
-            self._job.weights.add(optimizer, called())
+        if not self.job.weights.has(optimizer):
+            self.job.weights.add(optimizer, called())
+        self.job.weights.stamp(optimizer)
 
     def model_called(self, module: nn.Module, learning: bool) -> None:
         if learning:
             self._resume_job_of(module)
+            self.job.has_trained = True
         self._learning = learning
         if self.current and self.current.is_open:
             self.current.is_used = True
@@ -291,7 +327,7 @@ class Timeline:
 
     def backward_ended(self) -> None:
         self.steps += 1
-        self._job.steps += 1
+        self.job.steps += 1
         self._totals.steps += 1
 
     def step_info(
@@ -299,7 +335,7 @@ class Timeline:
     ) -> StepInfo:
         """The phase, epoch, step and rank: now, or at batch `number` of a pass."""
         loader_pass = loader_pass or self.current
-        rank, steps = self.rank(), self._job.steps
+        rank, steps = self.rank(), self.job.steps
         # A prefetching loader is exhausted before the script trains on its last batch.
         is_training_batch = number is not None and loader_pass and loader_pass.epoch is not None
         if loader_pass is None or (loader_pass.exhausted and not is_training_batch):
@@ -334,7 +370,7 @@ class Timeline:
     def _resume_job_of(self, trainee: Optimizer | nn.Module) -> None:
         for position, job in enumerate(self._earlier_jobs):
             if job.weights.has(trainee):
-                part, self._job = self._job, job
+                part, self.job = self.job, job
                 del self._earlier_jobs[position:]
                 job.steps += part.steps
                 if part.training and part.training is self.current and not self.current.exhausted:
@@ -343,10 +379,10 @@ class Timeline:
 
     def _begin_epoch(self, loader_pass: LoaderPass) -> None:
         loader_pass.epoch, loader_pass.first_step = self._next_epoch_and_step()
-        self._job.training = loader_pass
+        self.job.training = loader_pass
 
     def _next_epoch_and_step(self) -> tuple[int, int]:
-        last = self._job.training
+        last = self.job.training
         if last is None or last.epoch is None:
             return 0, 0
         return last.epoch + 1, last.first_step + last.served

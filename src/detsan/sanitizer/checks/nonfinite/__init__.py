@@ -2,6 +2,7 @@
 
 A bad value is an error only once an optimizer is about to use it: until then the script, or its
 GradScaler, may still drop the step. An optimizer that is not torch's own may drop it too.
+In a job that is meant to find out whether it diverges, it is no error at all.
 """
 
 import math
@@ -17,6 +18,7 @@ from detsan.findings import Finding
 from detsan.sanitizer import internals
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis, nan_locals
 from detsan.sanitizer.checks.nonfinite.empty_mean import EmptyMeans
+from detsan.sanitizer.checks.nonfinite.experiments import Experiments
 from detsan.sanitizer.checks.nonfinite.loop import (
     Loop,
     StepRerun,
@@ -41,6 +43,7 @@ from detsan.sanitizer.recording.timeline import LoaderPass
 
 _MAX_DIAGNOSES = 8  # each runs the step again, and some scripts skip a bad step in every epoch
 _MAX_SKIPS = 32  # in a row: by then a GradScaler has halved its scale to nothing
+_EARLY_STEPS = 8  # in which one step can blow the weights up before any loss shows it
 _PATIENCE_S = 30
 _MAY_COME_FROM_NAN = (ArithmeticError, AssertionError, RuntimeError, ValueError)
 _SKIPPED = "The step was skipped, so the weights are unharmed, but its batch was not used."
@@ -56,6 +59,7 @@ class NonFiniteCheck(Check):
 
     def start(self) -> None:
         self._diagnosis, self._empty_means = Diagnosis(self.engine), EmptyMeans(self.engine)
+        self._experiments = Experiments(self.engine, self._diagnosis)
         self._histories: weakref.WeakKeyDictionary[Optimizer, TrainingHistory] = (
             weakref.WeakKeyDictionary()
         )
@@ -74,12 +78,26 @@ class NonFiniteCheck(Check):
         self._loop.optimizers.add(optimizer)
         self._diagnosis.history = TrainingHistory()
 
+    def on_trial_end(self) -> None:
+        """Report how the trial ended, and let the next one inherit none of its bad values."""
+        self._close()
+        self._check_last_step_of_trial()
+        loop = self._loop
+        loop.terms, loop.loss, loop.skips = None, None, 0
+        # The script may keep the optimizer of a failed trial, and so its gradients.
+        loop.optimizers -= {o for o in loop.optimizers if not all_finite(self._gradients(o))}
+        self._diagnosis.tape.clear()
+        self._empty_means.forget()
+        self._diagnoses = self._validations_diagnosed = 0
+
     def on_forward(self, forward: Forward) -> None:
         if self._loop.trial:
             self._end_trial()
         self._check_manual_update()
 
     def on_output(self, forward: Forward, output: Any) -> None:
+        if self._experiments.is_lost:
+            return
         if not forward.call.grad_enabled:
             self._check_validation_losses(forward.call, losses_in(output))
         elif terms := [value.detach() for value in by_key(output).values() if is_term(value)]:
@@ -102,6 +120,10 @@ class NonFiniteCheck(Check):
     def after_backward(self, backward: Backward) -> None:
         loop, weights = self._loop, self._weights()
         loop.terms = None
+        if self._experiments.is_lost:
+            loop.skips, loop.loss = 0, None
+            self._diagnosis.tape.clear()
+            return
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         if self.engine.state.is_sampled or len(gradients) != loop.plain_gradients:
             loop.plain_gradients = len(gradients) if are_plain(gradients) else None
@@ -116,18 +138,21 @@ class NonFiniteCheck(Check):
     def before_step(self, optimizer: Optimizer) -> None:
         loop = self._loop
         loop.optimizers.add(optimizer)
-        if loop.suspect or loop.rerun:
-            self._protect_weights(optimizer)
         if optimizer not in self._histories:
             self._histories[optimizer] = TrainingHistory(optimizer)
+        self._histories[optimizer].rates.add(optimizer.param_groups[0].get("lr"))
+        if loop.suspect or loop.rerun:
+            self._protect_weights(optimizer)
         self._diagnosis.history, loop.has_stepped = self._histories[optimizer], True
         self._record_loss()
         if self.engine.state.closure:
             loop.is_probing = may_search(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        loop = self._loop
+        loop, state = self._loop, self.engine.state
         loop.is_probing = False
+        if state.timeline.job.steps <= _EARLY_STEPS and self.engine.sweep():
+            self._diagnosis.history.keep_norms()
         if loop.trial and loop.trial.optimizer() is optimizer:
             self._end_trial()
             self.engine.stopper.stop_if_due()
@@ -149,7 +174,16 @@ class NonFiniteCheck(Check):
         self._diagnosis.tape.release()
 
     def find_cause(self, symptom: PendingFinding) -> PendingFinding | None:
-        return self._diagnosis.behind(symptom) if symptom.may_be_nan else None
+        if not symptom.may_be_nan:
+            return None
+        if self._experiments.is_lost:
+            return self._experiments.consequence(symptom)
+        cause = self._diagnosis.behind(symptom)
+        # By now a sweep may have deleted the model, and with it the way to the origin.
+        guess = cause or self._diagnosis.unexplained(
+            symptom.finding.message, "non-finite-value", symptom.stack
+        )
+        return self._experiments.as_warning(guess) or cause
 
     def on_failure(self, failure: Failure) -> None:
         """Report the origin of a NaN that lies where the script raised or exited."""
@@ -170,8 +204,11 @@ class NonFiniteCheck(Check):
 
     def finish(self) -> None:
         self._close()
-        if self.engine.stopper.cause is None:
-            self._check_abandoned_terms(is_last=self.engine.state.finder.batches.newest is not None)
+        state = self.engine.state
+        if self.engine.sweep():
+            self._check_last_step_of_trial()
+        elif self.engine.stopper.cause is None:
+            self._check_abandoned_terms(is_last=state.finder.batches.newest is not None)
 
     def _check_values(self, backward: Backward, gradients: list[Tensor], read: list[Any]) -> None:
         loop = self._loop
@@ -210,7 +247,7 @@ class NonFiniteCheck(Check):
         modules = (module for ref in suspect.modules if (module := ref()) is not None)
         if not all_finite([weight for module in modules for weight in module.parameters()]):
             self._loop.suspect = None
-            self.engine.submit(suspect.pending.changed(severity="error"))
+            self._submit(suspect.pending.changed(severity="error"))
 
     def _protect_weights(self, optimizer: Optimizer) -> None:
         """Keep non-finite gradients out of the weights, and report where they came from."""
@@ -220,7 +257,7 @@ class NonFiniteCheck(Check):
             self._drop_gradients()
         if suspect is None or loop.rerun:
             return
-        if all_finite([w.grad for w in self._weights(optimizer) if w.grad is not None]):
+        if all_finite(self._gradients(optimizer)):
             # The script has fixed the gradients, or they are another optimizer's.
             if not suspect.loss_is_finite and all_finite(self._gradients()):
                 loop.suspect = None
@@ -250,6 +287,8 @@ class NonFiniteCheck(Check):
         """Report the suspect as an error, and drop its gradients or undo the step on them."""
         engine, loop = self.engine, self._loop
         loop.suspect, pending = None, suspect.pending.changed(severity="error")
+        if self._experiments.excuse(pending):
+            return
         finding = engine.reporter.place(pending.finding, pending.stack)
         if finding is None or finding.severity != "error":
             engine.submit(pending)
@@ -284,12 +323,26 @@ class NonFiniteCheck(Check):
             message = "the weights have grown a hundredfold, and the loss has fallen to exactly 0"
         else:
             return
-        self.engine.report(Finding("loss-diverged", message, "warning"), loop.loss_stack)
+        self._warn(PendingFinding(Finding("loss-diverged", message), loop.loss_stack))
 
     def _check_skipped_step(self) -> None:
         """No backward pass came, and the loss is the script's own. It may have seen a NaN."""
+        if self._experiments.is_lost:
+            return
         if list(nan_locals(list(stacks.live_frames()), losses_only=True)):
             self._warn(self._diagnose_loss(stacks.capture()), _SKIPPED)
+
+    def _check_last_step_of_trial(self) -> None:
+        """The script may have left the trial at a loss that no backward pass got."""
+        state, history = self.engine.state, self._diagnosis.history
+        if self.engine.stopper.cause or self._experiments.is_lost:
+            return
+        if self._loop.terms:
+            self._check_abandoned_terms(is_last=False)
+        elif state.calls.awaits_backward and state.calls.latest and history.has_exploded:
+            message = "training has diverged, and the script left the trial in this step"
+            finding = Finding("loss-diverged", message, notes=(history.describe(),))
+            self._warn(PendingFinding(finding, state.calls.latest.stack))
 
     def _check_abandoned_terms(self, is_last: bool) -> None:
         """A model returned loss terms, and no backward pass followed."""
@@ -299,7 +352,7 @@ class NonFiniteCheck(Check):
             return
         pending = self._diagnose_loss(abandoned[1])
         if is_last:
-            self.engine.submit(pending)
+            self._submit(pending)
         else:
             self._warn(pending, _SKIPPED)
 
@@ -380,8 +433,12 @@ class NonFiniteCheck(Check):
         if suspect and not suspect.loss_is_finite:
             self._warn(suspect.pending, _SKIPPED)
 
-    def _warn(self, pending: PendingFinding, note: str) -> None:
-        self.engine.submit(pending.changed(note, severity="warning"))
+    def _warn(self, pending: PendingFinding, note: str | None = None) -> None:
+        self._experiments.warn(pending.changed(note, severity="warning"))
+
+    def _submit(self, pending: PendingFinding) -> None:
+        if pending.finding.severity != "error" or not self._experiments.excuse(pending):
+            self.engine.submit(pending)
 
     def _conclude(self, pending: PendingFinding | None) -> None:
         loop = self._loop
@@ -401,8 +458,8 @@ class NonFiniteCheck(Check):
         modules = self.engine.state.calls.learning_modules()
         return [weight for module in modules for weight in module.parameters()]
 
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self._weights() if weight.grad is not None]
+    def _gradients(self, optimizer: Optimizer | None = None) -> list[Tensor]:
+        return [weight.grad for weight in self._weights(optimizer) if weight.grad is not None]
 
     def _drop_gradients(self) -> None:
         for weight in self._weights():

@@ -33,6 +33,7 @@ from detsan.sanitizer.recording.rerun import NotRepeatableError, as_first_run, r
 from detsan.sanitizer.recording.trees import tensors_in
 from detsan.sanitizer.runtime.signals import suppress_own
 
+FROM_WEIGHTS = "from_weights"  # in the evidence: the failing operator got what the model computed
 _DATA_RULES = ("box", "label", "mask", "target", "image")
 _FRAMES_SEARCHED = 4
 _UNSEEN = "Look at each loss term of this step, and at the targets that it gets."
@@ -120,7 +121,7 @@ class Diagnosis:
             finding = replace(self._divergence(what), certainty="likely")
         else:
             finding = Finding("non-finite-value", what)
-        finding = replace(finding, evidence=details)
+        finding = replace(finding, evidence={**details, FROM_WEIGHTS: origin.of_weights})
         return self._with_boxes(PendingFinding(finding, origin.stack, blame, repro=repro), origin)
 
     def _with_boxes(self, pending: PendingFinding, origin: Origin | None = None) -> PendingFinding:

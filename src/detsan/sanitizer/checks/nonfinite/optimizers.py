@@ -1,5 +1,6 @@
 """What the check keeps of each optimizer: how its loss has grown, and a step that may be undone."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,35 @@ from detsan.sanitizer.recording.trees import tensors_in
 _RECENT = 4
 _WEIGHTS_KEPT = 8
 _COLLAPSED_STEPS = 3
+_SEARCH_STEPS = 4
+_SEARCH_GROWTH = 100.0
+_SAME_FACTOR = (
+    0.05  # of the logarithm. A linear or polynomial warm-up leaves this within a few steps
+)
+
+
+class RateHistory:
+    """The latest learning rate, and for how long it has grown by one factor."""
+
+    def __init__(self) -> None:
+        self.latest: float | None = None
+        self._log_factor, self._steps = 0.0, 0
+
+    def add(self, rate: object) -> None:
+        if not isinstance(rate, int | float):  # reading a tensor may wait for its device
+            return
+        earlier, self.latest = self.latest, float(rate)
+        growth = math.log(rate / earlier) if earlier and rate > earlier > 0 else 0.0
+        if growth and math.isclose(growth, self._log_factor, rel_tol=_SAME_FACTOR):
+            self._steps += 1
+        else:
+            self._log_factor, self._steps = growth, 1
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether the rate runs through orders of magnitude, as a learning-rate finder's does."""
+        has_grown = self._steps * self._log_factor >= math.log(_SEARCH_GROWTH)
+        return has_grown and self._steps >= _SEARCH_STEPS
 
 
 class TrainingHistory:
@@ -24,6 +54,7 @@ class TrainingHistory:
 
     def __init__(self, optimizer: Optimizer | None = None) -> None:
         self.trend = LossTrend()
+        self.rates = RateHistory()
         self.is_unstable = False
         self.first_loss: float | None = None
         self.recent: deque[float] = deque(maxlen=_RECENT)
@@ -32,6 +63,7 @@ class TrainingHistory:
         self._optimizer = weakref.ref(optimizer) if optimizer else None
         self._group_count = len(optimizer.param_groups) if optimizer else 0
         self._first_norms = self._norms()  # they stay on the device until they are needed
+        self._kept_norms: list[Tensor] = []
 
     def add(self, loss: float) -> None:
         if self.first_loss is None:
@@ -40,6 +72,10 @@ class TrainingHistory:
         self.trend.add(loss)
         self.is_unstable = self.trend.is_unstable
         self._zero_steps = 0 if loss else self._zero_steps + 1
+
+    def keep_norms(self) -> None:
+        """Let `has_exploded` answer even if the script deletes the optimizer."""
+        self._kept_norms = self._norms()
 
     def describe(self) -> str:
         if not self.recent:
@@ -51,7 +87,7 @@ class TrainingHistory:
 
     @property
     def has_exploded(self) -> bool:
-        pairs = zip(self._norms(), self._first_norms, strict=False)
+        pairs = zip(self._norms() or self._kept_norms, self._first_norms, strict=False)
         has_grown = (float(now) > EXPLODED * max(float(first), 1) for now, first in pairs)
         return self.trend.has_exploded or any(has_grown)
 
