@@ -18,7 +18,10 @@ from detsan.cli.options import (
     ReportFile,
     ReviewFile,
     Select,
+    Strict,
     reporting,
+    status_for,
+    strictness,
 )
 from detsan.errors import DetsanError
 from detsan.findings import Report, counted
@@ -93,6 +96,7 @@ def check(
     select: Select = None,
     ignore: Ignore = None,
     report_file: ReportFile = None,
+    strict: Strict = None,
     exit_zero: ExitZero = False,
 ) -> None:
     """Find the problems in a dataset before you train on it."""
@@ -105,6 +109,7 @@ def check(
         ) as report,
         redirect_stdout(sys.stderr),
     ):
+        strict_by = strictness(strict)
         if quick and no_images:
             raise DetsanError("give --quick or --no-images, not both")
         result = api.check(
@@ -144,7 +149,7 @@ def check(
     if write_suppressions:
         written = counted(report.summary["suppressions_written"], "suppression")
         terminal.status(f"{suppressions} now holds {written}")
-    raise typer.Exit(int(bool(report.errors) and not (exit_zero or write_suppressions)))
+    raise typer.Exit(0 if exit_zero or write_suppressions else status_for(report, strict_by))
 
 
 def _print_findings(report: Report, output_format: _Output) -> None:

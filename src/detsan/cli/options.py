@@ -1,5 +1,6 @@
 """The options and the report writing that several commands share."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,9 @@ import typer
 
 from detsan.errors import DetsanError, SanitizerError
 from detsan.files import is_stream
-from detsan.findings import Report
+from detsan.findings import Report, counted
+from detsan.findings.policy import load_config
+from detsan.findings.terminal import Terminal
 from detsan.formats import Format
 from detsan.overwriting import REPORT, require_replaceable
 
@@ -66,7 +69,27 @@ IgnoreMasks = Annotated[
         metavar="DIR", help="Folder of masks, named like their images. Non-zero pixels are ignored."
     ),
 ]
-ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit 0 even if errors are found.")]
+ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit 0 whatever is found.")]
+Strict = Annotated[
+    bool | None,
+    typer.Option("--strict/--no-strict", help="Exit 1 on warnings too.", show_default=False),
+]
+
+
+def strictness(flag: bool | None) -> str | None:
+    """Return what makes warnings fail the command, in the user's words, or None."""
+    if not load_config().choose("strict", flag, False):
+        return None
+    return "--strict" if flag else "strict = true in [tool.detsan]"
+
+
+def status_for(report: Report, strict_by: str | None) -> int:
+    """Return the exit status for these findings. If only strictness makes it 1, say so."""
+    warnings = sum(finding.severity == "warning" for finding in report.findings)
+    if report.errors or not (strict_by and warnings):
+        return int(bool(report.errors))
+    Terminal(sys.stderr).status(f"failed on {counted(warnings, 'warning')}, because of {strict_by}")
+    return 1
 
 
 @contextmanager

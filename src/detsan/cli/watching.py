@@ -10,7 +10,16 @@ from typing import Annotated
 
 import typer
 
-from detsan.cli.options import ExitZero, Ignore, ReportFile, Select, reporting
+from detsan.cli.options import (
+    ExitZero,
+    Ignore,
+    ReportFile,
+    Select,
+    Strict,
+    reporting,
+    status_for,
+    strictness,
+)
 from detsan.files import is_stream
 from detsan.findings import counted, find_rule
 from detsan.findings.rules import GROUPS
@@ -78,6 +87,7 @@ def run(
             help="Write a page with the findings, and the first batches as the model got them.",
         ),
     ] = None,
+    strict: Strict = None,
     exit_zero: ExitZero = False,
 ) -> None:
     """Run an unmodified script under the sanitizer.
@@ -88,6 +98,7 @@ def run(
     from detsan.sanitizer.launcher.process import exit_by_signal
 
     with reporting(report_file, [*(command or []), html]) as report:
+        strict_by = strictness(strict)
         result = api.run(
             ["-m"] * module + (command or []),
             select=select,
@@ -108,7 +119,7 @@ def run(
         exit_by_signal(-status)
     if not status and not report.summary["processes"]:
         status = 2
-    raise typer.Exit(status or int(bool(report.errors) and not exit_zero))
+    raise typer.Exit(status or (0 if exit_zero else status_for(report, strict_by)))
 
 
 def replay(

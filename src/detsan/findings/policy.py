@@ -61,6 +61,7 @@ _KEYS: dict[str, tuple[type, str]] = {
     "severity": (dict, "a table from rule name to severity"),
     "on-error": (str, "a string"),
     "checks": (str, "a string"),
+    "strict": (bool, "true or false"),
     "bundles": (bool, "true or false"),
     "check-annotations": (bool, "true or false"),
     "box-format": (str, "a string"),
@@ -81,11 +82,11 @@ class ProjectConfig:
         self, select: Iterable[str] | None = None, ignore: Iterable[str] | None = None
     ) -> Policy:
         """Build the policy. `select` replaces the file's list, and `ignore` adds to the file's."""
-        chosen = _selectors(select)
-        ignored = [s for s in _selectors(self.values.get("ignore")) if s not in chosen]
+        chosen = selectors(select)
+        ignored = [s for s in selectors(self.values.get("ignore")) if s not in chosen]
         return Policy(
-            select=chosen or _selectors(self.values.get("select")),
-            ignore=(*ignored, *_selectors(ignore)),
+            select=chosen or selectors(self.values.get("select")),
+            ignore=(*ignored, *selectors(ignore)),
             severity=self.values.get("severity", {}),
         )
 
@@ -129,7 +130,7 @@ def _validate(table: dict[str, Any], path: Path) -> None:
             raise DetsanError(f"{path}: [tool.detsan] {key} must be {wanted}, not {value!r}")
 
 
-def _selectors(given: Iterable[str] | None) -> tuple[str, ...]:
+def selectors(given: Iterable[str] | None) -> tuple[str, ...]:
     """Split a string, or a list of strings, into selectors at commas and spaces."""
     texts = [given] if isinstance(given, str) else given or ()
     return tuple(word for text in texts for word in str(text).replace(",", " ").split())
