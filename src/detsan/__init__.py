@@ -2,6 +2,8 @@
 
 The names in `__all__` are the whole public interface. Each loads on first use, so that importing
 detsan costs nothing and needs no torch.
+
+PYTEST_DONT_REWRITE: `detsan run` imports this before pytest can, and pytest would warn of that.
 """
 
 from importlib import import_module

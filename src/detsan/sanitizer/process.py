@@ -4,8 +4,8 @@ import atexit
 import sys
 import time
 import weakref
+from functools import partial
 from multiprocessing.process import BaseProcess
-from types import TracebackType
 from typing import Any
 
 from detsan.crashlogs import exceptions
@@ -13,30 +13,44 @@ from detsan.errors import DetsanError, SanitizerError
 from detsan.sanitizer import internals
 from detsan.sanitizer.recording import stacks
 from detsan.sanitizer.rehearsal.loops import is_caused_by_cut, note_failed_cut
+from detsan.sanitizer.runtime.imports import when_imported
 from detsan.sanitizer.runtime.journal import Entry, Journal
-from detsan.sanitizer.runtime.ownership import owner_of
 from detsan.sanitizer.runtime.patches import Function, Patches
 from detsan.sanitizer.runtime.settings import Settings
 from detsan.sanitizer.runtime.signals import PendingExit, uncaught_exception
 from detsan.sanitizer.session import Session
+from detsan.sanitizer.testing.suite import Suite
+from detsan.sanitizer.testing.watched import without_our_frames
+from detsan.sanitizer.testing.with_unittest import watch_unittest
 
 _OUR_FAILURE = 2  # the exit status when the fault is not the script's
 
 
 def watch_process(settings: Settings, journal: Journal) -> None:
-    session = Session(settings, journal)
-    session.start()
-    _Endings(session).install()
+    suite, patches = Suite(settings, journal), Patches()  # never undone
+    suite.start()
+    _Endings(suite).install(patches)
+    when_imported("unittest", partial(watch_unittest, suite, patches))
+    when_imported("pytest", lambda _: _watch_pytest(suite, patches))
+
+
+def _watch_pytest(suite: Suite, patches: Patches) -> None:
+    from detsan.sanitizer.testing.with_pytest import watch_pytest
+
+    watch_pytest(suite, patches)
 
 
 class _Endings:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, suite: Suite) -> None:
+        self._suite = suite
         self._has_failed = self._has_ended = False
         self._latest_exit: weakref.ref[PendingExit] | None = None
 
-    def install(self) -> None:
-        patches = Patches()  # never undone
+    @property
+    def _session(self) -> Session:
+        return self._suite.session
+
+    def install(self, patches: Patches) -> None:
         patches.wrap(sys, "excepthook", self._on_exception)
         patches.wrap(sys, "exit", self._on_exit)
         patches.wrap(BaseProcess, "run", self._on_child)
@@ -92,7 +106,7 @@ class _Endings:
                 raise SystemExit(_OUR_FAILURE)
             # Our own stop has been printed as a finding, and its traceback would add nothing.
             if not (self._session.is_stopping and SanitizerError.__name__ in f"{kind}{error}"):
-                error.__traceback__ = _without_our_frames(traceback)
+                error.__traceback__ = without_our_frames(traceback)
                 original(kind, error, error.__traceback__)
 
         return hook
@@ -124,7 +138,7 @@ class _Endings:
                     self._exit_was_not_caught(pending)
                 raise
             finally:
-                self._session.finish()
+                self._suite.finish()
 
         return run
 
@@ -135,16 +149,5 @@ class _Endings:
         if pending and not pending.has_script_returned:
             self._exit_was_not_caught(pending)
         self._has_ended = True
-        self._session.finish()
+        self._suite.finish()
         self._session.close()  # Python kernels must not outlive the interpreter
-
-
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    kept = []
-    while traceback:
-        if owner_of(traceback.tb_frame.f_code.co_filename) != "sanitizer":
-            kept.append(traceback)
-        traceback = traceback.tb_next
-    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
-        outer.tb_next = inner
-    return kept[0] if kept else None

@@ -1,7 +1,7 @@
 """Filtering, merging and recording findings."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -30,6 +30,8 @@ class Reporter:
         self.report = Report()
         self.blind_spots: list[str] = []
         self.assumptions: dict[str, str] = {}
+        self.shows = True  # false in a test, whose runner captures stderr
+        self.is_muted = False  # every rule is ignored, while a test expects its code to fail
         self._policy, self._save = policy, save
         self._entries: dict[str, Entry] = {}
         self.included: list[Finding] = []
@@ -39,9 +41,13 @@ class Reporter:
     def place(self, finding: Finding, stack: stacks.Stack) -> Finding | None:
         """The finding with its lines and the user's severity, or None if the user ignores it."""
         finding = _located(finding, stack)
-        if is_suppressed(finding.rule, finding.location):
+        if self.is_muted or is_suppressed(finding.rule, finding.location):
             return None
         return next(iter(self._policy.apply([finding])), None)
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self._entries
 
     def knows(self, placed: Finding) -> bool:
         return _key(placed) in self._entries
@@ -76,7 +82,8 @@ class Reporter:
             with shield():
                 finding = replace(finding, saved=self._save(finding, pending, attribution))
                 self._store(Entry(key, finding, pending.time))
-        self._print(self._entries[key])
+        if self.shows:
+            self._print(self._entries[key])
         return finding
 
     def keep(self, entry: Entry) -> bool:
