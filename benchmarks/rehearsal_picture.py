@@ -24,9 +24,12 @@ def main():
         write_cells(Path(scratch, "cells"))
         catch_bug(Path(scratch), "decode_cells.py", "--rehearse", "--html", "run.html")
         with opened(Path(scratch, "run.html")) as browser:
-            shot = browser.find_element("css selector", ".proofs").screenshot_as_png
-    picture = Image.open(io.BytesIO(shot)).convert("RGB")
-    ImageOps.expand(picture, 12, "white").save(sys.argv[1], quality=88)
+            proofs = browser.find_element("css selector", ".proofs")
+            picture = Image.open(io.BytesIO(proofs.screenshot_as_png)).convert("RGB")
+            # The script prints no figure, so the third proof has nothing to show.
+            width = proofs.find_elements("xpath", "div")[2].rect["x"] - proofs.rect["x"] - 24
+    picture = ImageOps.expand(picture.crop((0, 0, width, picture.height)), 12, "white")
+    picture.save(sys.argv[1], quality=88)
 
 
 if __name__ == "__main__":
