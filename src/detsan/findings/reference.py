@@ -5,7 +5,7 @@ import textwrap
 from detsan.findings.rules import GROUPS, Rule
 
 _INTRODUCTION = """\
-# Rules
+# What does this finding mean?
 
 <!-- Generated from src/detsan/findings/rules by `make docs`. -->
 
