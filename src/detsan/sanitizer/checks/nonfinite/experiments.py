@@ -14,7 +14,7 @@ _FINDER = (
     "The learning rate has grown by the same factor at each step, so this is taken for a "
     "learning-rate finder, and the run goes on."
 )
-_FOLLOWS = "This follows from the NaN in the weights, which was reported earlier."
+_FOLLOWS = "This probably follows from the NaN that was reported earlier."
 
 
 class Experiments:

@@ -20,9 +20,7 @@ _WEIGHTS_KEPT = 8
 _COLLAPSED_STEPS = 3
 _SEARCH_STEPS = 4
 _SEARCH_GROWTH = 100.0
-_SAME_FACTOR = (
-    0.05  # of the logarithm. A linear or polynomial warm-up leaves this within a few steps
-)
+_SAME_FACTOR = 0.05  # the tolerance of its logarithm, which a polynomial warm-up soon leaves
 
 
 class RateHistory:
