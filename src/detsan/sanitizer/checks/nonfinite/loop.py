@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from detsan.sanitizer import internals
 from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.checks.nonfinite.diagnosis import Diagnosis
-from detsan.sanitizer.checks.nonfinite.optimizers import TrialStep
+from detsan.sanitizer.checks.nonfinite.optimizers import UndoableStep
 from detsan.sanitizer.checks.nonfinite.origin import Trace
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.pending import PendingFinding
@@ -106,7 +106,7 @@ class Loop:
     optimizers: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)
     suspect: Suspect | None = None
     rerun: StepRerun | None = None
-    trial: TrialStep | None = None  # an optimizer is running that may skip the suspect's step
+    undoable: UndoableStep | None = None  # an optimizer is running that may skip the suspect's step
     plain_gradients: int | None = None  # their number, if all were dense and on one device
     skips: int = 0  # steps in a row with non-finite gradients
     accumulates_bad: bool = False  # this backward pass adds to gradients that are not finite

@@ -117,7 +117,7 @@ def may_search(optimizer: Optimizer) -> bool:
     return has_own_step(optimizer) or bool(optimizer.param_groups[0].get("line_search_fn"))
 
 
-class TrialStep:
+class UndoableStep:
     """A step on non-finite gradients, which is undone if the optimizer does use them."""
 
     def __init__(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> None:
