@@ -248,6 +248,21 @@ def test_class_numbers_are_kept_and_named(tmp_path, file, content):
 
 
 @pytest.mark.parametrize(
+    ("lines", "names", "is_noted"),
+    [
+        ("cat dog", ["dog", "cat"], False),
+        ("background cat dog", ["dog", "cat"], False),
+        ("cat dog hen", ["hen", "dog"], True),
+    ],
+)
+def test_class_numbers_without_a_zero(tmp_path, lines, names, is_noted):
+    dataset_of(tmp_path, "x.jsonl", hugging_face(category=[2, 1]))
+    dataset = dataset_of(tmp_path, "classes.txt", "\n".join(lines.split()))
+    assert [dataset.class_names[label] for label in dataset.objects.label] == names
+    assert any("count from 1, it is 'cat'" in f.message for f in dataset.findings) == is_noted
+
+
+@pytest.mark.parametrize(
     ("line", "message", "objects"),
     [
         (hugging_face(file="b.jpg")[:-9], "is not valid JSON", 2),

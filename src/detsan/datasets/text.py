@@ -151,3 +151,7 @@ def match_class_names(names: Sequence[str], known: Sequence[str]) -> list[int | 
 def quoted(text: str, limit: int = 60) -> str:
     """Quote text from a file, shortened to fit in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def names_background(class_name: str) -> bool:
+    return bool(re.fullmatch(r"[\W_]*(background|bg)[\W_]*", class_name, re.IGNORECASE))

@@ -1,6 +1,5 @@
 """Applies the rules in `targets` to a dataset's objects, and clips boxes to their images."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,13 +11,13 @@ from detsan.datasets.check.faults import Fault, Purpose, kept_rows
 from detsan.datasets.check.segmentations import MaskScan, mixed_kinds
 from detsan.datasets.segmentation import parse
 from detsan.datasets.table import NO_ID
+from detsan.datasets.text import names_background
 from detsan.detection.arrays import Flags, Floats, Integers
 from detsan.detection.boxes import box_sizes
 from detsan.detection.targets import Classes, Defect, MaskSummaries, Objects, check_objects
 from detsan.findings import counted
 from detsan.findings.wording import numbers
 
-_BACKGROUND = re.compile(r"[\W_]*(background|bg)[\W_]*", re.IGNORECASE)
 # Never errors: valid data can break these, as when a thin mask and its box are drawn separately.
 _NEVER_ERRORS = ("mask-box-mismatch", "box-duplicate", "box-center-on-edge")
 # Matching keeps about nine objects-by-anchors matrices: 14 GB at this count and 200,000 anchors.
@@ -102,7 +101,7 @@ def _sources_of_one_convention(dataset: Dataset) -> Iterator[Integers]:
 def _classes(dataset: Dataset) -> Classes:
     # YOLO has no background label, so its class 0 is a class under any name.
     first_is_zero = dataset.format == "coco" and dataset.category_ids[:1] == (0,)
-    background = first_is_zero and bool(_BACKGROUND.fullmatch(dataset.class_names[0]))
+    background = first_is_zero and names_background(dataset.class_names[0])
     return Classes(len(dataset.class_names), background)
 
 

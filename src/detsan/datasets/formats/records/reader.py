@@ -144,7 +144,7 @@ def read_records(request: ReadRequest) -> Dataset:
     relative = 2 * are_relative(boxes).sum().item() > len(boxes)
     styles = Counter(entry.box.style for entry in objects)
     formats = {style: _format_of(builder, listing, images, style, relative) for style in styles}
-    classes = _numbered_classes(listing, objects)
+    classes = _numbered_classes(builder, listing, objects)
     is_unnamed = all(entry.name is None for entry in objects)
     for image in images:
         _add_objects(image, formats, classes, UNNAMED_CLASS if is_unnamed else None)
@@ -260,12 +260,12 @@ def _size_of(listing: Listing, image: _Image) -> Size:
     return image.parsed.size_hw
 
 
-def _numbered_classes(listing: Listing, objects: list[_Object]) -> dict[int, str]:
+def _numbered_classes(builder: Builder, listing: Listing, objects: list[_Object]) -> dict[int, str]:
     """Return the names by number, or nothing if the records give names."""
     written = {str(entry.name) for entry in objects if entry.name is not None}
     numbers = {class_id(name) for name in written if not re.fullmatch(r"-\d+", name)}
     used = {number for number in numbers if number is not None}
-    return name_numbers(listing, used) if used and None not in numbers else {}
+    return name_numbers(builder, listing, used) if used and None not in numbers else {}
 
 
 def _add_objects(
