@@ -34,7 +34,7 @@ class Location:
     @classmethod
     def in_code(cls, code: CodeType, line: int | None = None) -> "Location":
         """The location of a line of running code, by default its first."""
-        return cls(*place_in_source(code, line or code.co_firstlineno), code.co_name)
+        return cls(*place_in_source(code, line or code.co_firstlineno))
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
