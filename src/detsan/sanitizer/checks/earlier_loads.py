@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from detsan.sanitizer import internals
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.events import Forward
 from detsan.sanitizer.engine.loads import Load
@@ -24,6 +25,7 @@ from detsan.sanitizer.recording.weights import weights_of
 from detsan.sanitizer.runtime.signals import suppress_own
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_MAX_WRITES = 16  # to a weight that is only initialized, loaded and broadcast
 
 
 class EarlierLoadCheck(Check):
@@ -40,9 +42,11 @@ class EarlierLoadCheck(Check):
     def start(self) -> None:
         handle = register_module_parameter_registration_hook(self._note_built)
         self.engine.patches.callback(handle.remove)
+        if self.engine.origins.loads:  # an earlier session has seen them happen
+            return
         for frame in filter(stacks.is_users, stacks.live_frames()):
             for load in _loads_in(frame):
-                # The script may have trained since, so what the load left out need not be random.
+                # The script may have filled in what the load left out, so that need not be random.
                 self.engine.origins.note_training([load.module])
                 self.engine.emit("on_load", load)
 
@@ -50,9 +54,7 @@ class EarlierLoadCheck(Check):
         if not forward.call.is_to_model:
             return
         self.pause_hooks()
-        layers = [
-            m for m in forward.module.modules() if next(m.parameters(False), None) is not None
-        ]
+        layers = [m for m in forward.module.modules() if list(nn.Module.parameters(m, False))]
         if any(not (layer in self._built or self.engine.origins.knows(layer)) for layer in layers):
             self.engine.reporter.cannot_see(
                 f"loads of weights into {type(forward.module).__name__} before watching began"
@@ -73,7 +75,7 @@ def _loads_in(frame: FrameType) -> Iterator[Load]:
     for number, statement in enumerate(statements):
         match getattr(statement, "value", None):
             case ast.Call(ast.Attribute(owner, "load_state_dict"), [state, *_]) as call if (
-                _is_lenient(call) and not _names_in(call) & _assigned_in(statements[number + 1 :])
+                _is_lenient(call) and not _parts_of(call) & _assigned_in(statements[number + 1 :])
             ):
                 offsets = (start for start, _, line in code.co_lines() if line == call.lineno)
                 stack = [(code, next(offsets, 0)), *stacks.of_frame(frame.f_back)]
@@ -96,6 +98,8 @@ def _run_before(body: list[ast.stmt], line: int, scope: Scope) -> list[ast.stmt]
             isinstance(each, _FUNCTIONS) and each.lineno <= line <= (each.end_lineno or 0)
             for each in ast.walk(node)
         )
+        if isinstance(node, ast.For | ast.While):
+            found.append(node)  # its earlier rounds
         return [*([] if is_own_scope else found), *_run_before(block, line, scope)]
     return found
 
@@ -120,21 +124,22 @@ def _is_lenient(call: ast.Call) -> bool:
     return any(isinstance(each, ast.Constant) and each.value is False for each in given)
 
 
-def _names_in(node: ast.AST, context: type = ast.Load) -> set[str]:
-    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, context)}
+def _parts_of(node: ast.AST, context: type = ast.Load) -> set[str]:
+    """Return the variables, attributes and items that it reads, or else those that it sets."""
+    parts = (each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), context))
+    return set(map(ast.unparse, parts))
 
 
 def _assigned_in(statements: list[ast.stmt]) -> set[str]:
-    """Return the variables that may hold another object since. `model.to(device)` is the same."""
+    """Return what may hold another object since. `model.to(device)` is the same."""
     names: set[str] = set()
     for statement in statements:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name(owner)))) if (
-                name == owner
-            ):
+            case ast.Assign([target], ast.Call(ast.Attribute(owner))) if ast.unparse(
+                target
+            ) == ast.unparse(owner):
                 continue
-        names |= _names_in(statement, ast.Store)
+        names |= _parts_of(statement, ast.Store)
     return names
 
 
@@ -157,8 +162,15 @@ def _as_load(module: Any, state: Any, stack: stacks.Stack) -> Load | None:
         return None
     weights, given, tables = dict(weights_of(module)), shapes_in(state), summarize(state).tables
     untouched = {w: tensor for w, tensor in weights.items() if given.get(w.key) != w.shape}
-    # A hook may have renamed the keys, or a later load has done it right.
-    has_arrived = any(table.probe and table.probe.is_in(untouched.values()) for table in tables)
-    if has_arrived or not (tables and untouched):
+    # A hook may have renamed the keys, a later load has done it right, or a part was wrapped since.
+    has_arrived = any(table.probe and table.probe.is_in(weights.values()) for table in tables)
+    if has_arrived or not (tables and untouched) or any(map(_is_trained, weights.values())):
         return None
     return Load(module, list(weights), untouched, given, tables, not given, stack=stack)
+
+
+def _is_trained(weight: torch.Tensor) -> bool:
+    """Whether its values no longer show what was loaded."""
+    return (weight.is_leaf and weight.grad is not None) or internals.version_of(
+        weight
+    ) > _MAX_WRITES

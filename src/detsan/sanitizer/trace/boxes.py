@@ -40,6 +40,7 @@ class Cause:
     help: str = ""
     transform: str = ""  # the kind of the user's transform that it is about
     may_be_fixed: bool = False  # scripts do this on purpose, and scale or shift the boxes later
+    may_be_other_file: bool = False  # another version of the annotations would look the same
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ _FLIPPED = Cause(
     "Flip the boxes with the image: x1, x2 = width - x2, width - x1.",
     "flip",
 )
-_ONLY_BOXES = Cause("the boxes were flipped, and their image was not", transform="flip")
+_ONLY_BOXES = Cause(
+    "the boxes were flipped, and their image was not", transform="flip", may_be_other_file=True
+)
 _RESIZED = Cause(
     "the image was resized, and its boxes are still in the file's pixels",
     "Scale the boxes with the image.",
@@ -93,21 +96,24 @@ _SCALED = Cause(
     "the boxes are scaled by another factor than their image",
     "Scale x by the new width over the old one, and y by the new height over the old one.",
     "resize",
+    may_be_other_file=True,
 )
 _ADDED = Cause(
     "x1, y1, x2, y2 were converted as if they were x, y, w, h",
     "Remove the conversion: these boxes are corners already.",
+    may_be_other_file=True,
 )
 _OF_ANOTHER = Cause(
     "the boxes are those of another image",
     "Pair images and labels by name, not by the order of two lists. Delete any cache of labels.",
+    may_be_other_file=True,
 )
 _FLIPPED_WRONGLY = Cause(
     "the image was flipped, and its boxes were moved to another place",
     "Check which box format the flip is written for.",
     "flip",
 )
-_UNEXPLAINED = Cause("they lie where the annotation file has no object")
+_UNEXPLAINED = Cause("they lie where the annotation file has no object", may_be_other_file=True)
 
 
 def common_fault(

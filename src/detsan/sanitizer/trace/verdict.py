@@ -226,16 +226,17 @@ def _judge(dataset: _Dataset) -> _Outcome:
         is_doubtful = fault and fault.cause.may_be_fixed and stage is not given
         if is_doubtful and (dataset.phase is None or any(s.traced.holds_sizes for s in stage)):
             return _Outcome("not made", "the script may scale or shift the boxes after the loader")
+        if fault and dataset.guessed and fault.cause.may_be_other_file:
+            break
         if fault:
             certainty: Certainty = "likely" if is_doubtful else "proven"
             return _failure(dataset, fault, "box", dataset.location, certainty=certainty)
     best = max(agreements, key=lambda each: each.share)
     if best.samples < boxes.MIN_SAMPLES:
         return _Outcome("not made", "too few of the traced samples have boxes that can be judged")
-    return _Outcome(
-        "not made",
-        f"{best.share:.0%} of the boxes lie on their objects, and no mistake explains the rest",
-    )
+    doubt = f"the script may not have read {dataset.guessed}"
+    reason = doubt if dataset.guessed else "no mistake explains the rest"
+    return _Outcome("not made", f"{best.share:.0%} of the boxes lie on their objects, and {reason}")
 
 
 def _judge_the_rest(dataset: _Dataset, samples: list[Placed], agreement: Agreement) -> _Outcome:
