@@ -47,6 +47,10 @@ class Kernel:
     def __init__(self, client, folder):
         self._client, self.folder = client, folder
 
+    def run_silently(self, source):
+        """Run code outside any cell, as a startup file or an editor does."""
+        self._client.kc.execute(source, silent=True)
+
     def run(self, source):
         cells = self._client.nb.cells
         cells.append(nbformat.v4.new_code_cell(source))

@@ -95,6 +95,54 @@ def test_a_cell_that_runs_again_reports_again_and_an_error_ends_with_its_cell(ke
     assert "no findings ; watched 2 training steps and 8 samples" in valid.words
 
 
+def test_a_cell_that_runs_again_still_knows_the_optimizer_of_an_earlier_one(kernel):
+    kernel.run("net = nn.Linear(2, 1); optimizer = torch.optim.SGD(net.parameters(), 0.1)")
+    loop = "for x in DataLoader(torch.rand(12, 2)): optimizer.zero_grad(); net(x).sum().backward()"
+    for _ in range(2):
+        assert "warning[optimizer-not-stepped]" in kernel.run(loop).words
+
+
+def test_cells_report_if_the_extension_was_loaded_outside_a_cell(kernel):
+    kernel.run_silently("%reload_ext detsan")
+    assert "0 training steps and 8 samples" in kernel.run("_ = list(batches(tensors()))").words
+    assert kernel.run("1").displays == []
+
+
+def test_a_step_by_hand_waits_for_no_trace_and_a_page_is_shown_once(kernel):
+    kernel.run("net = tiny_detector(3); loader = iter(batches(Shapes('train'))); _ = next(loader)")
+    step = kernel.run("sum(net(*next(loader)).values()).backward()")
+    assert "no findings ; watched 1 training step and 4 samples What the model sees" in step.words
+    assert kernel.run("torch.zeros(3)[torch.tensor([5])]").page is None
+
+
+@pytest.mark.parametrize(
+    ("above", "prefix"), [("%%capture\nx = 1", ""), ("x = 1\ny = 2", "%time ")]
+)
+def test_a_finding_under_a_magic_has_its_line_and_its_help(kernel, above, prefix):
+    cell = kernel.run(f"{above}\n{prefix}torch.zeros(3)[torch.tensor([5])]")
+    assert f"Cell In[{cell.number}]:3" in cell.words
+    assert "help: Find where the index is computed" in cell.words
+
+
+def test_a_block_has_its_own_options_and_report_under_the_extension(kernel):
+    kernel.run(
+        "net = tiny_detector(3); _ = net.load_state_dict({'x': torch.ones(1)}, strict=False)"
+    )
+    cell = kernel.run("""
+with detsan.sanitize(on_error="report", html="block.html") as report:
+    torch.zeros(3)[torch.tensor([5])]
+    validate(net, tensors(4))
+print([finding.rule for finding in report.findings], report.summary["samples"])
+""")
+    assert "['index-out-of-bounds'] 4" in cell.printed
+    assert (cell.traceback, cell.words.count("detsan: 1 error")) == ("", 1)
+    assert "before watching began" not in cell.words
+    assert "index-out-of-bounds" in (kernel.folder / "block.html").read_text()
+    failed = kernel.run("with detsan.sanitize():\n    nn.Linear(2, 2)(torch.ones(3))")
+    assert failed.words.count("detsan: 1 error") == 1
+    assert "SanitizerError" in kernel.run("torch.zeros(3)[torch.tensor([5])]").traceback
+
+
 def test_a_typo_keeps_its_traceback_and_is_no_finding(kernel):
     cell = kernel.run("{'a': 1}['b']")
     assert (cell.displays, "Traceback" in cell.traceback) == ([], True)
@@ -123,6 +171,7 @@ for batch in DataLoader(Missing(), 1, num_workers=1):
 
 def test_options_apply_to_the_next_cells(kernel):
     assert "no option --ignor3" in kernel.run("%detsan --ignor3 box").traceback
+    assert kernel.run("%detsan --on-error").traceback.startswith("DetsanError: argument --on-error")
     kernel.run("%detsan --on-error report --no-bundles")
     cell = kernel.run("print(torch.zeros(3)[torch.tensor([5])])")
     assert ("error[index-out-of-bounds]" in cell.words, cell.traceback) == (True, "")

@@ -3,22 +3,28 @@
 import csv
 import os
 import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
+import psutil
 import pytest
 import torch
+import trace_kit
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from PIL import Image, ImageOps
 from scripts import is_blamed, only
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader
-from trace_kit import Scenes, write_scenes
+from trace_kit import Scenes, trace, write_scenes
 
 import detsan
 from detsan.sanitizer import block
 from detsan.sanitizer.launcher import annotations, proofs
+from detsan.sanitizer.runtime.journal import Journal
+from detsan.sanitizer.runtime.shared_folder import SharedFolder
 from detsan.sanitizer.trace.annotations import Annotations
 
 
@@ -47,6 +53,22 @@ def test_a_clean_block_says_what_it_watched_and_leaves_nothing(capsys):
     assert [proof["stage"] for proof in report.summary["proofs"]] == ["data", "learning", "metric"]
     assert os.listdir() == []
     assert not list(Path(os.environ["XDG_CACHE_HOME"]).glob("detsan-runs/*"))
+
+
+def test_a_block_around_each_step_ends_with_its_last_lines_only_once(capsys):
+    model = net()
+    for _ in range(3):
+        with detsan.sanitize():
+            model(torch.rand(1, 3, 8, 8)).mean().backward()
+    assert capsys.readouterr().err.count("watched 1 training step") == 1
+
+
+def test_workers_that_were_started_before_the_block_are_the_reason_for_no_trace():
+    loader = DataLoader(torch.rand(2, 3, 8, 8), num_workers=1, persistent_workers=True)
+    list(loader)
+    with detsan.sanitize() as report:
+        list(loader)
+    assert "workers were started earlier" in report.summary["proofs"][0]["text"]
 
 
 # The scripts have no assert: pytest rewrites it to call locals(), which hides their variables.
@@ -123,8 +145,53 @@ def loaded_in_another_function():
     return report
 
 
+def loaded_again_and_trained():
+    model, state = net(), wrapped_weights()
+    model.load_state_dict(state, strict=False)
+    strip_and_load(model, state)
+    for _ in range(20):
+        nn.init.normal_(model[0].weight)
+    with detsan.sanitize() as report:
+        predict(model)
+    return report
+
+
+def a_part_wrapped_afterwards():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), net())
+    state = nn.Sequential(nn.Conv2d(3, 3, 1), net()).state_dict()
+    model.load_state_dict(state, strict=False)
+    model[1] = nn.DataParallel(model[1])
+    with detsan.sanitize() as report:
+        predict(model)
+    return report
+
+
+def another_model_in_the_attribute():
+    holder, state = SimpleNamespace(model=net()), net().state_dict()
+    holder.model.load_state_dict(state, strict=False)
+    holder.model = nn.Sequential(net())
+    with detsan.sanitize() as report:
+        predict(holder.model)
+    return report
+
+
+def another_model_in_the_loop():
+    model, state = net(), net().state_dict()
+    model.load_state_dict(state, strict=False)
+    for _ in range(2):
+        with detsan.sanitize() as report:
+            predict(model)
+        model = nn.Sequential(net())
+    return report
+
+
 @pytest.mark.parametrize(
-    "script", [loaded_again, with_a_new_head, wrapped_afterwards, loaded_in_another_function]
+    "script",
+    [
+        *(loaded_again, with_a_new_head, wrapped_afterwards, loaded_in_another_function),
+        *(loaded_again_and_trained, a_part_wrapped_afterwards),
+        *(another_model_in_the_attribute, another_model_in_the_loop),
+    ],
 )
 def test_a_valid_earlier_load_is_no_finding(script):
     assert script().findings == []
@@ -175,6 +242,24 @@ def test_annotations_are_found_near_their_images(form):
     assert image.corners * (120, 90, 120, 90) == pytest.approx(boxes[1], abs=1.01)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda scenes, n: scenes.boxes[(n + 1) % len(scenes)],
+        lambda scenes, n: scenes.boxes[n] * (1, 0.6, 1, 0.6),
+    ],
+    ids=["renumbered", "of another size"],
+)
+def test_a_nearby_file_of_another_version_is_no_finding(change, monkeypatch):
+    scenes = Scenes(lambda scenes, n: (scenes.read(n)[0], change(scenes, n)))
+    assert trace(scenes).proof.status == "failed"  # if the script is seen to read that file
+    scenes.annotation_files = []
+    monkeypatch.setattr(trace_kit, "judge", partial(trace_kit.judge, began_late=True))
+    result = trace(scenes)
+    assert (result.findings, result.proof.status) == ([], "not made")
+    assert "the script may not have read data/coco.json" in result.proof.text
+
+
 @pytest.mark.slow
 def test_a_block_checks_the_annotations_that_it_opens(monkeypatch):
     monkeypatch.setattr(annotations, "_FINISH_S", 200)
@@ -182,10 +267,29 @@ def test_a_block_checks_the_annotations_that_it_opens(monkeypatch):
     file = Path("data/coco.json")
     file.write_text(file.read_text().replace('"category_id": 1', '"category_id": 7'))
     threading.Event().wait(0.02)  # for the file system's clock
+    monkeypatch.setattr(block, "_POLL_S", 0)
+    before = psutil.Process().children()
     with detsan.sanitize() as report:
         file.read_text()
+        list(DataLoader(torch.rand(1, 2)))  # which starts the worker
+        assert set(psutil.Process().children()) <= set(before)  # os.wait() would wait for it
     only(report.findings, "label-out-of-range", "warning")
     assert report.summary["annotations"] == ["data/coco.json"]
+
+
+def test_a_later_cell_does_not_wait_again_for_a_slow_check_of_annotations(monkeypatch):
+    write_scenes("data")
+    threading.Event().wait(0.02)  # for the file system's clock
+    slow = SimpleNamespace(ask=print, answers=lambda kind: [], close=print)
+    monkeypatch.setattr(annotations, "Worker", lambda *args, **options: slow)
+    checker = annotations.AnnotationChecker(folder := SharedFolder.create())
+    Journal(folder).opened(os.path.abspath("data/coco.json"))
+    checker.finish(wait=False)
+    checker.begin_anew()
+    monkeypatch.setattr(annotations.time, "sleep", pytest.fail)
+    checker.finish(wait=True)
+    assert "had not finished" in checker.not_seen()[0]
+    folder.clean_up()
 
 
 def test_a_page_never_replaces_another_file():

@@ -29,7 +29,8 @@ class SanitizerCallback(Callback):
     """Watches each fit, validation or test of a Trainer, as `detsan.sanitize` watches a block.
 
     `report` holds the findings of the latest one. The Trainer's loggers get each finding as the
-    metric `detsan/RULE`, and those that store text get its text too.
+    metric `detsan/RULE`, and those that store text get its text too. Where the Trainer starts
+    its ranks from this process, as with ddp_spawn, only their copies of the callback get a report.
     """
 
     def __init__(

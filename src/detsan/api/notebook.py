@@ -38,8 +38,9 @@ def _watch(shell: Any, settings: Settings) -> None:
         from detsan.sanitizer.notebook import NotebookWatcher
         from detsan.sanitizer.session import Session
 
-    unload()
-    if Session.active:
+    if _watcher:
+        _watcher.use(settings)
+    elif Session.active:
         Terminal(sys.stderr).status("this process is already watched, with that run's settings")
     else:
         _watcher = NotebookWatcher(shell, settings)
@@ -58,8 +59,12 @@ def _magic(shell: Any, line: str) -> Report | None:
         parser.add_argument(
             f"--no-{name}", dest=name.replace("-", "_"), action="store_const", const=False
         )
-    options, unknown = parser.parse_known_args(line.split())
+    usage = " ".join(parser.format_usage().split())
+    try:
+        options, unknown = parser.parse_known_args(line.split())
+    except argparse.ArgumentError as error:
+        raise DetsanError(f"{error}; {usage}") from None
     if unknown:
-        raise DetsanError(f"%detsan has no option {unknown[0]}; {parser.format_usage().strip()}")
+        raise DetsanError(f"%detsan has no option {unknown[0]}; {usage}")
     _watch(shell, choose_settings(**vars(options)))
     return None

@@ -14,6 +14,7 @@ from detsan.findings.finding import Finding, Report
 from detsan.findings.terminal import Terminal, describe_step, source_line, tally
 
 _MAX_FINDINGS = 20
+_MAX_UNFOLDED = 2
 _MAX_ROWS = 20
 _MAX_COLUMNS = 8
 
@@ -28,10 +29,14 @@ def show_finding(finding: Finding) -> None:
 
 
 def show_last_lines(report: Report) -> None:
-    """Show what a watched block has found, proven and not seen. Its findings were shown before."""
+    """Show what a watched block has found, proven and not seen.
+
+    Its findings were shown before, so they are folded. They stay whole, since %%capture or
+    clear_output() may have removed the first display.
+    """
     if notebooks.can_display():
         text = as_text(lambda terminal: terminal.last_lines(report))
-        _publish(report_html(report, with_details=False), text)
+        _publish(report_html(report, is_folded=True), text)
     else:
         with suppress(OSError, ValueError):
             Terminal(sys.stderr).last_lines(report)
@@ -41,14 +46,15 @@ def finding_html(finding: Finding) -> str:
     return _render(findings=[_shown(finding)], report=None)
 
 
-def report_html(report: Report, with_details: bool = True) -> str:
+def report_html(report: Report, is_folded: bool = False) -> str:
     summary, is_watched = report.summary, "proofs" in report.summary
     remarks = caveats(summary)
     if is_watched and summary.get("annotations"):
         remarks.insert(0, f"Checked the annotations in {name_sources(summary['annotations'])}")
     return _render(
         report=report,
-        findings=[_shown(finding, with_details) for finding in report.findings[:_MAX_FINDINGS]],
+        findings=[_shown(finding) for finding in report.findings[:_MAX_FINDINGS]],
+        unfolded=0 if is_folded else _MAX_UNFOLDED,
         tally=tally(report.findings),
         watched=what_was_watched(summary) if is_watched else "",
         figures={} if is_watched else _figures(summary),
@@ -74,7 +80,7 @@ def _render(**content: Any) -> str:
     return render("findings/display.html", **content)
 
 
-def _shown(finding: Finding, with_details: bool = True) -> dict[str, Any]:
+def _shown(finding: Finding) -> dict[str, Any]:
     place, step = finding.location, describe_step(finding)
     return {
         "finding": finding,
@@ -82,8 +88,7 @@ def _shown(finding: Finding, with_details: bool = True) -> dict[str, Any]:
             filter(None, [str(place.nearby()) if place else "", step and f"({step})"])
         ),
         "source": source_line(place) if place else "",
-        "pictures": [*finding.pictures, *_saved_pictures(finding)] if with_details else [],
-        "with_details": with_details,
+        "pictures": [*finding.pictures, *_saved_pictures(finding)],
     }
 
 

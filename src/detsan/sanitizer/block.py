@@ -7,23 +7,33 @@ that check annotations and judge the trace, and it writes the page.
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from detsan import notebooks
 from detsan.errors import DetsanError
 from detsan.findings import Finding, Report
 from detsan.findings.display import show_last_lines
+from detsan.findings.proofs import DATA, Proof
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.checks.earlier_loads import EarlierLoadCheck
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.engine.events import Served
+from detsan.sanitizer.launcher.annotations import AnnotationChecker
 from detsan.sanitizer.launcher.collector import Collector
 from detsan.sanitizer.previews.page import RunPage
-from detsan.sanitizer.runtime.journal import HELD, Journal, ProcessRecord, read_journals
+from detsan.sanitizer.recording import stacks
+from detsan.sanitizer.runtime.journal import (
+    HELD,
+    Journal,
+    ProcessRecord,
+    read_journals,
+    read_opened,
+)
 from detsan.sanitizer.runtime.opened_files import note_opened_files
 from detsan.sanitizer.runtime.ranks import launched_rank
 from detsan.sanitizer.runtime.settings import Settings
@@ -32,17 +42,21 @@ from detsan.sanitizer.runtime.signals import suppress_own
 from detsan.sanitizer.session import Session
 
 _POLL_S = 1.0
+_OLD_WORKERS = "the DataLoader's workers were started earlier, or were not forked"
+_forks = 0  # of this process
 
 
 @contextmanager
 def sanitize(settings: Settings, html: Path | None = None) -> Iterator[Report]:
-    """Watch a block. Inside another session, as under `detsan run`, that one's settings apply."""
-    if Session.active:
+    """Watch a block. Inside another one, or under `detsan run`, the outer settings apply."""
+    block = Block(settings, html)
+    pause = Block.pause_notebook and Block.pause_notebook(block)
+    if Session.active and not pause:
         if html:
             Terminal(sys.stderr).status(f"{html} is not written, since detsan is already watching")
         yield Session.active.report
         return
-    with Block(settings, html) as block:
+    with pause or nullcontext(), block:
         session, ending = block.start_session(), None
         try:
             yield session.report
@@ -55,13 +69,31 @@ def sanitize(settings: Settings, html: Path | None = None) -> Iterator[Report]:
             session.close()  # or our own files and processes would be watched
             if block.is_in_own_process:
                 block.conclude(session.report, ending)
-                if block.is_first_rank:
+                if block.is_first_rank and not _LAST_LINES.repeat(session.report):
                     show_last_lines(session.report)
     session.engine.stopper.raise_if_due()
 
 
+class _LastLines:
+    """A block around each step of a loop must not fill the log."""
+
+    _latest: object = None
+
+    def repeat(self, report: Report) -> bool:
+        """Whether the block before was this very one, and both had one step and no finding."""
+        places = stacks.resolve(stacks.capture())
+        before, self._latest = self._latest, (places, len(report.findings), dict(report.summary))
+        return before == self._latest and not report.findings and report.summary["batches"] <= 1
+
+
+_LAST_LINES = _LastLines()
+
+
 class Block(ExitStack):
     """The launcher's part of a run, for one or more sessions in this process."""
+
+    # Set by the notebook's extension. In the context that it returns, a block watches in its place.
+    pause_notebook: ClassVar[Callable[["Block"], AbstractContextManager[None] | None] | None] = None
 
     def __init__(self, settings: Settings, html: Path | None = None) -> None:
         super().__init__()
@@ -76,15 +108,28 @@ class Block(ExitStack):
         self._html = html if self.is_first_rank else None
         self._polled = time.monotonic()
         self.session: Session | None = None
+        self._forks_at_start: int | None = _forks
+        self._opened: list[str] = []
+        self._checked: AnnotationChecker | None = None
+
+    def take_over(self, earlier: "Block") -> "Block":
+        """Before entry: keep what a block that has ended knew of weights and annotations."""
+        self.session, self._opened = earlier.session, earlier._opened
+        self._checked = earlier._collector.annotations
+        return self
 
     def __enter__(self) -> "Block":
         folder = self._folder = SharedFolder.create()
         self._journal = Journal(folder, has_launcher=False)
         self._collector = Collector(folder, self._settings, began_late=True)
+        if self._checked:
+            self._collector.annotations.take_over(self._checked)
         with ExitStack() as undo:
             undo.callback(self._clean_up)
             self._page = RunPage(self._html, _command(), folder, self._settings).__enter__()
             if self._settings.check_annotations:
+                for file in self._opened:
+                    self._journal.opened(file)
                 undo.callback(note_opened_files(self._journal))
             self.push(undo.pop_all())
         return self
@@ -132,10 +177,20 @@ class Block(ExitStack):
         how = f"raised {ending.__name__}" if ending else "ran to its end"
         self._page.finish(report, f"The watched code {how}.", self._collector.pictures)
 
+    def note_workers(self) -> None:
+        """A loader's workers have served a batch. If they are persistent, they may not trace."""
+        if self._forks_at_start == _forks and self._settings.traces:
+            self._forks_at_start = None
+            self._journal.proof(Proof(DATA, "not made", _OLD_WORKERS))
+
+    def skip_trace(self) -> None:
+        self._collector.trace.begin_anew()
+
     def begin_anew(self) -> None:
         """Forget what has been reported, so that the next report is only of what follows."""
         self._collector.begin_anew()
         self._folder.forget_claims()
+        self._forks_at_start = _forks
         for journal in self._folder.live.glob("*.journal"):
             journal.unlink()
 
@@ -144,6 +199,7 @@ class Block(ExitStack):
             self.session.close()
         if self.is_in_own_process:
             self._collector.close()
+            self._opened = list(dict.fromkeys(read_opened(self._journal.opened_file)))
             self._folder.clean_up()
 
 
@@ -156,6 +212,8 @@ class _Polling(Check):
 
     def on_batch(self, served: Served) -> None:
         self._block.poll()
+        if served.loader_pass.prefetched:
+            self._block.note_workers()
 
 
 def _findings_of(processes: list[ProcessRecord]) -> list[Finding]:
@@ -171,3 +229,12 @@ def _rank() -> int | None:
 
 def _command() -> list[str]:
     return ["notebook"] if notebooks.current_shell() else getattr(sys, "argv", None) or ["python"]
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_count_fork)

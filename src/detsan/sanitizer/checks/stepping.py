@@ -56,6 +56,9 @@ class SteppingCheck(Check):
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
         self.engine.patches.wrap(scaler, "step", self._counting)
 
+    def take_over(self, earlier: "SteppingCheck") -> None:
+        self._optimizers = earlier._optimizers
+
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
         self._note_steps()

@@ -78,9 +78,17 @@ class AnnotationResult:
     counts: dict[str, int]  # of all the bad records, by rule
 
 
-def add_to_report(report: Report, results: Sequence[AnnotationResult], policy: Policy) -> None:
-    """Give the run's findings their causes, then add the warnings and the note."""
-    records = [record for result in results for record in result.records]
+def add_to_report(
+    report: Report,
+    results: Sequence[AnnotationResult],
+    policy: Policy,
+    earlier: Sequence[AnnotationResult] = (),
+) -> None:
+    """Give the run's findings their causes, then add the warnings and the note.
+
+    The `earlier` results have been reported, and serve only as causes.
+    """
+    records = [record for result in (*results, *earlier) for record in result.records]
     causes = set()
     for position, finding in enumerate(report.findings):
         if cause := _find_cause(finding, records):
@@ -167,8 +175,10 @@ def _image_key(path: str) -> tuple[str, ...]:
 class AnnotationChecker:
     """Checks each dataset that the watched processes open, once. Create it before they start."""
 
-    def __init__(self, folder: SharedFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: SharedFolder, is_guest: bool = False) -> None:
+        self._folder, self._is_guest = folder, is_guest
+        self.results: list[AnnotationResult] = []
+        self.earlier: list[AnnotationResult] = []  # from before `begin_anew`
         self.begin_anew()
         self._candidates = Candidates()
         self._sizes: dict[Path, int] = {}
@@ -181,10 +191,17 @@ class AnnotationChecker:
         self._worker: Worker | None = None
 
     def begin_anew(self) -> None:
-        """Forget the results. From now on, a file that is written is the script's own output."""
-        self.results: list[AnnotationResult] = []
+        """Set the results aside. From now on, a file that is written is the script's own output."""
+        self.earlier, self.results = [*self.results, *self.earlier], []
+        self._has_new_source = False
         self._folder.mark_alive()
         self._run_start = self._folder.path.stat().st_mtime  # by the file system's clock
+
+    def take_over(self, other: "AnnotationChecker") -> None:
+        """Check no dataset again that another checker has finished."""
+        unfinished = filter(None, [other._asked, *other._waiting])
+        self._sources = other._sources - set(map(os.path.realpath, unfinished))
+        self.earlier = [*other.results, *other.earlier]
 
     def poll(self) -> bool:
         """Take the worker's answer, and ask for the next. Returns whether nothing is left to do."""
@@ -202,9 +219,9 @@ class AnnotationChecker:
         return self._asked is None
 
     def finish(self, wait: bool) -> None:
-        """Check the last files, for a moment at most."""
+        """Check the last files, for a moment at most. A notebook waits only once for each."""
         deadline = time.monotonic() + _FINISH_S * wait
-        while not self.poll() and time.monotonic() < deadline:
+        while not self.poll() and self._has_new_source and time.monotonic() < deadline:
             time.sleep(_POLL_S)
 
     def close(self) -> None:
@@ -230,6 +247,7 @@ class AnnotationChecker:
             if source and (real := os.path.realpath(source)) not in self._sources:
                 self._sources.add(real)
                 self._waiting.append(source)
+                self._has_new_source = True
         # A config comes before label folders: it includes them, and it declares the classes.
         checked = {folder for result in self.results for folder in result.label_folders}
         waiting = [path for path in self._waiting if os.path.realpath(path) not in checked]
@@ -245,7 +263,9 @@ class AnnotationChecker:
     def _ask(self) -> None:
         if self._asked is None and self._waiting and self._checks_left:
             self._asked, self._checks_left = self._waiting.pop(0), self._checks_left - 1
-            self._worker = self._worker or Worker("launcher.annotation_worker", self._folder)
+            self._worker = self._worker or Worker(
+                "launcher.annotation_worker", self._folder, is_guest=self._is_guest
+            )
             self._worker.ask([str(self._asked), self._run_start])
 
     def _take_answer(self) -> None:

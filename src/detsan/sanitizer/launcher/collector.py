@@ -27,7 +27,8 @@ class Collector:
 
     def __init__(self, folder: SharedFolder, settings: Settings, began_late: bool = False) -> None:
         """If watching `began_late`, the script may have read its annotations unseen."""
-        self.annotations, self.trace = AnnotationChecker(folder), TraceJudge(folder, began_late)
+        self.annotations = AnnotationChecker(folder, is_guest=began_late)
+        self.trace = TraceJudge(folder, began_late)
         self.pictures: dict[str, list[str]] = {}  # of each proof, by its stage
         self._folder, self._settings = folder, settings
         self._shown: set[str] = set()
@@ -45,7 +46,8 @@ class Collector:
         self.annotations.finish(wait)
         report.summary["not_seen"] += self.annotations.not_seen()
         count = len(report.findings)
-        add_to_report(report, self.annotations.results, self._settings.policy)
+        checker = self.annotations
+        add_to_report(report, checker.results, self._settings.policy, checker.earlier)
         self._show(report.findings[count:])
         for finding in report.findings:
             if cause := finding.evidence.get(CAUSE):

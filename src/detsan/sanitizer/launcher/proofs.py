@@ -45,7 +45,9 @@ class TraceJudge:
         if self._worker is None and is_quiet and not any(map(is_being_traced, batches)):
             self._judged = state
             arguments = str(self._folder.live), "yes" * state[1], "yes" * self._began_late
-            self._worker = Worker("trace.verdict", self._folder, arguments, yields=bool(quiet_s))
+            self._worker = Worker(
+                "trace.verdict", self._folder, arguments, bool(quiet_s), self._began_late
+            )
         return False
 
     def finish(self, wait: bool, is_rehearsal: bool) -> None:

@@ -104,7 +104,7 @@ class PreviewCheck(Check):
             recorder.save()
 
     def finish(self) -> None:
-        if recorder := self._recorders.get(True):
+        if (recorder := self._recorders.get(True)) and not self._is_outdated:
             recorder.save()  # later batches may have shown the format of its boxes
         self._is_outdated, self._has_trained_on_loader = True, False
 

@@ -59,7 +59,8 @@ class RunPage:
         self._report = Report()
         self._proof_pictures: Mapping[str, list[str]] = {}  # by stage
         self._shown: object = None
-        self._inline: object = []
+        self._inline_previews: object = None
+        self._inline_page: str | None = None
         self._comparison: Comparison | None = None
         self._updated = time.monotonic()
 
@@ -104,13 +105,14 @@ class RunPage:
 
     def _new_batches(self) -> str | None:
         """Return the page's batches alone, for a notebook, unless it has shown these before."""
+        previews = self._previews()
+        if previews == self._inline_previews or not previews:
+            return None
         from detsan.pages.html import page_html
 
-        previews = self._previews()
-        if previews == self._inline or not previews:
-            return None
-        self._inline, batches = previews, self._batches()
-        return page_html("sanitizer/previews/batches.html", title="batches", **batches)
+        page = page_html("sanitizer/previews/batches.html", title="batches", **self._batches())
+        shown, self._inline_previews, self._inline_page = self._inline_page, previews, page
+        return None if page == shown else page
 
     def _previews(self) -> dict[Path, float]:
         """Return the saved previews, each with the time of its latest change."""
