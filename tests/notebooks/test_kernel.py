@@ -1,5 +1,7 @@
 """Runs the example notebook in a real kernel, and then more cells in the same one."""
 
+import shutil
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -184,3 +186,22 @@ def test_a_block_displays_the_same_without_the_extension(kernel):
     assert "error[label-out-of-range]" in cell.words
     assert len(cell.traceback.splitlines()) == 1
     assert 'class="input"' in cell.page
+
+
+def test_a_command_of_ours_is_not_taken_for_the_users_code(kernel):
+    kernel.run("""
+content = json.loads(Path("shapes/val.json").read_text())
+content["annotations"] = [each | {"category_id": 9} for each in content["annotations"]]
+Path("other.json").write_text(json.dumps(content))
+""")
+    files = kernel.run('detsan.check("other.json", images="none")')
+    assert (len(files.displays), "label-out-of-range" in files.words) == (1, True)
+    samples = kernel.run('detsan.check(Shapes("train"), num_classes=2, draws=1)')
+    assert (len(samples.displays), "<img" in samples.displays[0]) == (1, True)
+    assert "label-out-of-range" in kernel.run('Path("other.json").read_text();').words
+
+
+def test_the_cache_may_be_cleared_between_two_cells(kernel):
+    shutil.rmtree(kernel.run("import os; print(os.environ['XDG_CACHE_HOME'])").printed.strip())
+    cell = kernel.run("train(tiny_detector(2), batches(tensors()), 1)")
+    assert ("no findings" in cell.words, cell.printed, cell.traceback) == (True, "", "")

@@ -254,7 +254,7 @@ def test_a_nearby_file_of_another_version_is_no_finding(change, monkeypatch):
     scenes = Scenes(lambda scenes, n: (scenes.read(n)[0], change(scenes, n)))
     assert trace(scenes).proof.status == "failed"  # if the script is seen to read that file
     scenes.annotation_files = []
-    monkeypatch.setattr(trace_kit, "judge", partial(trace_kit.judge, began_late=True))
+    monkeypatch.setattr(trace_kit, "judge", partial(trace_kit.judge, is_guest=True))
     result = trace(scenes)
     assert (result.findings, result.proof.status) == ([], "not made")
     assert "the script may not have read data/coco.json" in result.proof.text

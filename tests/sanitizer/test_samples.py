@@ -319,3 +319,15 @@ def test_running_out_of_memory_blames_the_crowded_sample():
         lambda: yolo_kit.fit(yolo_kit.Detector(greedy), batches), raises=[RuntimeError]
     )
     assert indices(only(findings, "out-of-memory", "error")) == [4]
+
+
+@pytest.mark.parametrize(("size", "index"), [(3, 5), (2, 2)])
+def test_a_bad_index_after_the_loop_blames_no_sample_of_its_last_batch(size, index):
+    def script():
+        model = kit.mask_rcnn().eval()
+        with torch.no_grad():
+            for images, _ in kit.loader(kit.Blocks(4)):
+                model(images)
+        torch.zeros(size)[torch.tensor([index])]
+
+    assert only(watch(script), "index-out-of-bounds").samples == ()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from detsan import notebooks
 from detsan.api.extras import require_train_extra
+from detsan.api.notebook import unwatched
 from detsan.datasets import Channels, Format, MaskReading, PixelConversion, read_dataset
 from detsan.datasets.check import ImageDepth, inspect
 from detsan.datasets.check.classes import count_objects
@@ -84,6 +85,7 @@ class _Outcome:
         write_results(path, self.results, about, self.conversion, galleries=[flagged])
 
 
+@unwatched()
 def check(
     dataset: Any,
     *,
@@ -269,6 +271,7 @@ def _is_reference(name: Any) -> bool:
     return isinstance(name, str) and bool(_REFERENCE.fullmatch(name)) and not os.path.exists(name)
 
 
+@unwatched()
 def fix(
     dataset: str | Path,
     *,

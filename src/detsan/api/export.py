@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from detsan.api.extras import require_export_extra, require_train_extra
+from detsan.api.notebook import unwatched
 from detsan.errors import DetsanError
 from detsan.findings.wording import require_choice
 
 Format = Literal["onnx", "state-dict", "darknet"]
 
 
+@unwatched()
 def export(
     run: str | Path,
     *,

@@ -2,16 +2,16 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from detsan.api.extras import require_train_extra
-from detsan.api.watching import choose_settings
 from detsan.errors import DetsanError
 from detsan.findings import Report
 from detsan.findings.terminal import Terminal
 from detsan.sanitizer.runtime.imports import own_imports
-from detsan.sanitizer.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from detsan.sanitizer.notebook import NotebookWatcher
@@ -20,7 +20,7 @@ _watcher: "NotebookWatcher | None" = None
 
 
 def load(shell: Any) -> None:
-    _watch(shell, choose_settings())
+    _watch(shell)
     shell.register_magic_function(wraps(_magic)(partial(_magic, shell)), magic_name="detsan")
 
 
@@ -31,13 +31,22 @@ def unload() -> None:
         _watcher = None
 
 
-def _watch(shell: Any, settings: Settings) -> None:
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide a command of our own from the extension, which would take it for the user's code."""
+    with _watcher.standing_aside() if _watcher else nullcontext():
+        yield
+
+
+def _watch(shell: Any, **options: Any) -> None:
     global _watcher
     require_train_extra("%load_ext detsan", ("torch",))
     with own_imports():
+        from detsan.api.watching import choose_settings
         from detsan.sanitizer.notebook import NotebookWatcher
         from detsan.sanitizer.session import Session
 
+    settings = choose_settings(**options)
     if _watcher:
         _watcher.use(settings)
     elif Session.active:
@@ -66,5 +75,5 @@ def _magic(shell: Any, line: str) -> Report | None:
         raise DetsanError(f"{error}; {usage}") from None
     if unknown:
         raise DetsanError(f"%detsan has no option {unknown[0]}; {usage}")
-    _watch(shell, choose_settings(**vars(options)))
+    _watch(shell, **vars(options))
     return None

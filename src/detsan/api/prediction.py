@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detsan.api.extras import require_train_extra
+from detsan.api.notebook import unwatched
 from detsan.datasets import Channels, find_images
 from detsan.datasets.read import gc_paused
 from detsan.errors import DetsanError
@@ -29,6 +30,7 @@ _Device: TypeAlias = "str | int | torch.device | None"
 _Image: TypeAlias = "NDArray[Any] | torch.Tensor | Image.Image | str | os.PathLike[str]"
 
 
+@unwatched()
 def predict(
     run: str | Path,
     images: str | Path,
@@ -146,6 +148,7 @@ class Predictor:
         # An iterator is not read ahead: a camera may put each frame into the same array.
         return Predictions(self._predict([image])[0] for image in images)
 
+    @unwatched()
     def _predict(self, images: Sequence[object]) -> "list[Prediction]":
         from detsan.training.prediction.inputs import read_input
         from detsan.training.prediction.result import Prediction, compressed

@@ -4,12 +4,13 @@ import json
 import signal
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from detsan.api.extras import require_train_extra
+from detsan.api.notebook import unwatched
 from detsan.datasets import Channels, Format, MaskReading, read_dataset
 from detsan.datasets.results.review_file import require_review_file
 from detsan.errors import DetsanError, SanitizerError
@@ -27,7 +28,10 @@ class TrainingRun:
 
     folder: Path
     metrics: dict[str, float]
-    report: Report
+    report: Report = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return Report(self.report.findings, self.metrics)._repr_html_()
 
 
 def train(
@@ -104,6 +108,7 @@ def train(
     return TrainingRun(folder.path, training.run(data, is_resuming), report)
 
 
+@unwatched()
 def evaluate(
     run: str | Path,
     dataset: str | Path,

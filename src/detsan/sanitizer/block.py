@@ -110,6 +110,7 @@ class Block(ExitStack):
         self.session: Session | None = None
         self._forks_at_start: int | None = _forks
         self._opened: list[str] = []
+        self._ignores_files = False
         self._checked: AnnotationChecker | None = None
 
     def take_over(self, earlier: "Block") -> "Block":
@@ -121,7 +122,7 @@ class Block(ExitStack):
     def __enter__(self) -> "Block":
         folder = self._folder = SharedFolder.create()
         self._journal = Journal(folder, has_launcher=False)
-        self._collector = Collector(folder, self._settings, began_late=True)
+        self._collector = Collector(folder, self._settings, is_guest=True)
         if self._checked:
             self._collector.annotations.take_over(self._checked)
         with ExitStack() as undo:
@@ -130,7 +131,7 @@ class Block(ExitStack):
             if self._settings.check_annotations:
                 for file in self._opened:
                     self._journal.opened(file)
-                undo.callback(note_opened_files(self._journal))
+                undo.callback(note_opened_files(self._journal, lambda: self._ignores_files))
             self.push(undo.pop_all())
         return self
 
@@ -138,6 +139,11 @@ class Block(ExitStack):
     def is_in_own_process(self) -> bool:
         """False in a forked child, which may leave the block too."""
         return os.getpid() == self._pid
+
+    @property
+    def has_files(self) -> bool:
+        """False if the cache was cleared, or if a later run took an idle kernel's for abandoned."""
+        return self._folder.live.exists()
 
     def start_session(self) -> Session:
         """Start watching, with checks that have seen nothing. Only the loaded weights are known."""
@@ -183,6 +189,14 @@ class Block(ExitStack):
             self._forks_at_start = None
             self._journal.proof(Proof(DATA, "not made", _OLD_WORKERS))
 
+    @contextmanager
+    def ignoring_files(self) -> Iterator[None]:
+        before, self._ignores_files = self._ignores_files, True
+        try:
+            yield
+        finally:
+            self._ignores_files = before
+
     def skip_trace(self) -> None:
         self._collector.trace.begin_anew()
 
@@ -197,6 +211,9 @@ class Block(ExitStack):
     def _clean_up(self) -> None:
         if self.session and not self.session.engine.is_closed:
             self.session.close()
+        self.remove_files()
+
+    def remove_files(self) -> None:
         if self.is_in_own_process:
             self._collector.close()
             self._opened = list(dict.fromkeys(read_opened(self._journal.opened_file)))

@@ -42,6 +42,8 @@ class NotebookWatcher:
             shell.events.register(event, hook)
             self._undo.callback(shell.events.unregister, event, hook)
         self._undo.wrap(shell, "showtraceback", self._explaining)
+        shell.observe(self._shutting_down, "exit_now")
+        self._undo.callback(shell.unobserve, self._shutting_down, "exit_now")
         Block.pause_notebook = self._pause_for
         atexit.register(self.close)
 
@@ -56,6 +58,16 @@ class NotebookWatcher:
         Block.pause_notebook = None
         self._undo.close()
         self._block.close()
+
+    def _shutting_down(self, change: Any) -> None:
+        """A kernel that is slow to exit is killed before `atexit`. A cell may still be running."""
+        self._undo.close()
+        self._block.remove_files()
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        with self._session.engine.rerunning(), self._block.ignoring_files():
+            yield
 
     @property
     def _is_watching(self) -> bool:
@@ -108,7 +120,10 @@ class NotebookWatcher:
         if self._depth == 1 and self._is_watching:
             # An edited cell keeps its id, where the frontend sends one.
             self._cell = {info.raw_cell, getattr(info, "cell_id", None) or info.raw_cell}
-            if self._session.is_stopping or not self._restarting_cells.isdisjoint(self._cell):
+            if not self._block.has_files:
+                self._block.close()
+                self._start_block(self._block)
+            elif self._session.is_stopping or not self._restarting_cells.isdisjoint(self._cell):
                 self._start_session()
             self._begin_report()  # a file that was uploaded since is no output of this cell
 

@@ -32,7 +32,7 @@ from detsan.datasets.formats.voc.editor import VocEditor
 from detsan.datasets.formats.yolo.editor import YoloEditor
 from detsan.datasets.images.failures import MachineError
 from detsan.errors import DetsanError
-from detsan.findings import Finding, Location, Policy
+from detsan.findings import Finding, Location, Policy, Report
 from detsan.formats import WritableFormat
 from detsan.overwriting import OutputKind, require_replaceable
 
@@ -62,6 +62,10 @@ class Repair:
 
     def __repr__(self) -> str:
         return f"<Repair: changes={len(self.changes)}, findings={len(self.findings)}>"
+
+    def _repr_html_(self) -> str:
+        summary = {"changes": len(self.changes), **self.summary}
+        return Report(list(self.findings), summary)._repr_html_()
 
 
 @dataclass(frozen=True)

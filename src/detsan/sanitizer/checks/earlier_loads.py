@@ -135,10 +135,9 @@ def _assigned_in(statements: list[ast.stmt]) -> set[str]:
     names: set[str] = set()
     for statement in statements:
         match statement:
-            case ast.Assign([target], ast.Call(ast.Attribute(owner))) if ast.unparse(
-                target
-            ) == ast.unparse(owner):
-                continue
+            case ast.Assign([target], ast.Call(ast.Attribute(owner))):
+                if ast.unparse(target) == ast.unparse(owner):
+                    continue
         names |= _parts_of(statement, ast.Store)
     return names
 
@@ -171,6 +170,5 @@ def _as_load(module: Any, state: Any, stack: stacks.Stack) -> Load | None:
 
 def _is_trained(weight: torch.Tensor) -> bool:
     """Whether its values no longer show what was loaded."""
-    return (weight.is_leaf and weight.grad is not None) or internals.version_of(
-        weight
-    ) > _MAX_WRITES
+    has_gradient = weight.is_leaf and weight.grad is not None
+    return has_gradient or internals.version_of(weight) > _MAX_WRITES

@@ -12,7 +12,7 @@ from detsan.sanitizer.attribution.batches import ServedBatch
 from detsan.sanitizer.attribution.finder import SampleFinder
 from detsan.sanitizer.attribution.naming import SampleNames
 from detsan.sanitizer.engine.pending import PendingFinding
-from detsan.sanitizer.recording.calls import CallLog
+from detsan.sanitizer.recording.calls import Call, CallLog
 from detsan.sanitizer.recording.stacks import Stack
 from detsan.sanitizer.recording.sweeps import TrialCounter
 from detsan.sanitizer.recording.timeline import Timeline, Totals
@@ -50,6 +50,11 @@ class StepState:
     def is_busy(self) -> bool:
         """Whether a module call is part of something that has already begun."""
         return self.calls.running is not None or self.in_backward or self.rerun_findings is not None
+
+    def calls_to_blame(self) -> list[Call]:
+        """Return this step's calls. After a loop there are none: its last would match by chance."""
+        is_over = self.calls.is_expired and self.finder.batches.newest is None
+        return [] if is_over else self.calls.of_step()
 
     def begin_step(self) -> None:
         """Decide whether the checks that need not see every step run in this one."""

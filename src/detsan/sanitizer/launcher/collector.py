@@ -25,10 +25,10 @@ from detsan.sanitizer.trace import TraceResult
 class Collector:
     """Runs the workers of a run or of a block, and shows each of their findings once."""
 
-    def __init__(self, folder: SharedFolder, settings: Settings, began_late: bool = False) -> None:
-        """If watching `began_late`, the script may have read its annotations unseen."""
-        self.annotations = AnnotationChecker(folder, is_guest=began_late)
-        self.trace = TraceJudge(folder, began_late)
+    def __init__(self, folder: SharedFolder, settings: Settings, is_guest: bool = False) -> None:
+        """A guest runs in the script's own process, which may have read its annotations unseen."""
+        self.annotations = AnnotationChecker(folder, is_guest)
+        self.trace = TraceJudge(folder, is_guest)
         self.pictures: dict[str, list[str]] = {}  # of each proof, by its stage
         self._folder, self._settings = folder, settings
         self._shown: set[str] = set()

@@ -17,8 +17,8 @@ _FAILED = "detsan failed to judge the traced samples"
 
 
 class TraceJudge:
-    def __init__(self, folder: SharedFolder, began_late: bool) -> None:
-        self._folder, self._began_late = folder, began_late
+    def __init__(self, folder: SharedFolder, is_guest: bool) -> None:
+        self._folder, self._is_guest = folder, is_guest
         self._worker: Worker | None = None
         self.begin_anew()
 
@@ -44,9 +44,9 @@ class TraceJudge:
         is_quiet = time.monotonic() - self._changed_at >= quiet_s
         if self._worker is None and is_quiet and not any(map(is_being_traced, batches)):
             self._judged = state
-            arguments = str(self._folder.live), "yes" * state[1], "yes" * self._began_late
+            arguments = str(self._folder.live), "yes" * state[1], "yes" * self._is_guest
             self._worker = Worker(
-                "trace.verdict", self._folder, arguments, bool(quiet_s), self._began_late
+                "trace.verdict", self._folder, arguments, bool(quiet_s), self._is_guest
             )
         return False
 

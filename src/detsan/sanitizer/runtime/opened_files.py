@@ -49,13 +49,15 @@ class Candidates:
         return True
 
 
-def note_opened_files(journal: Journal) -> Callable[[], None]:
+def note_opened_files(
+    journal: Journal, is_paused: Callable[[], bool] = lambda: False
+) -> Callable[[], None]:
     """Note the files in the journal, until the returned function is called. Forks do so too."""
     candidates, pid = Candidates(), os.getpid()
 
     def note(file: Any, _mode: str | None, flags: int) -> None:
         nonlocal pid
-        if flags & _WRITING or isinstance(file, int):
+        if flags & _WRITING or isinstance(file, int) or is_paused():
             return
         path = os.fsdecode(file)
         if not path.endswith(_SUFFIXES):

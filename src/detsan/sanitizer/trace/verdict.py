@@ -77,21 +77,21 @@ class _Outcome:
     agreement: Agreement | None = None
 
 
-def main(live: str, has_fixed_truth: str, began_late: str) -> None:
+def main(live: str, has_fixed_truth: str, is_guest: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # in case a library prints
-    result = judge(Path(live), bool(has_fixed_truth), bool(began_late))
+    result = judge(Path(live), bool(has_fixed_truth), bool(is_guest))
     print(json.dumps(msgspec.to_builtins(result)), file=answers, flush=True)
 
 
-def judge(live: Path, has_fixed_truth: bool, began_late: bool = False) -> TraceResult:
+def judge(live: Path, has_fixed_truth: bool, is_guest: bool = False) -> TraceResult:
     """Judge the traced batches in a run's folder.
 
     Args:
         has_fixed_truth: The script scores against a ground truth that it did not load.
-        began_late: The script may have read its annotations before it was watched.
+        is_guest: Watching began inside the script, which may have read its annotations before.
     """
     with np.errstate(all="ignore"):
-        datasets = sorted(_read(live, began_late), key=lambda dataset: dataset.phase != "train")
+        datasets = sorted(_read(live, is_guest), key=lambda dataset: dataset.phase != "train")
         outcomes = [_judge(dataset) for dataset in datasets]
         validations = [
             (_random_validation(dataset), outcome.agreement)
@@ -151,7 +151,7 @@ def _proof(datasets: list[_Dataset], outcomes: list[_Outcome]) -> Proof:
     return Proof(DATA, status, text)
 
 
-def _read(live: Path, began_late: bool = False) -> list[_Dataset]:
+def _read(live: Path, is_guest: bool = False) -> list[_Dataset]:
     folders = sorted(live.glob(f"*{SUFFIX}"), key=lambda folder: (folder / LOCK).stat().st_mtime)
     loaded = [(folder, load_record(folder / LOADED, LoadedBatch)) for folder in folders]
     batches = [(folder, batch) for folder, batch in loaded if batch]
@@ -160,7 +160,7 @@ def _read(live: Path, began_late: bool = False) -> list[_Dataset]:
     images = [p.file for _, batch in batches for sample in batch.samples for p in sample.pieces]
     traced_at = max(((folder / LOCK).stat().st_mtime for folder in folders), default=0)
     annotations = Annotations(opened if images else [], images, traced_at)
-    if began_late:
+    if is_guest:
         annotations = annotations.with_nearby_files()
     datasets: dict[str, _Dataset] = defaultdict(_Dataset)
     seen = [(b, load_record(folder / SERVED, BatchViews) or BatchViews()) for folder, b in batches]

@@ -138,7 +138,9 @@ class StepError:
             blame = blame_odd_images(engine, batch.loader_pass.dataset, batch.keys) or blame
         if blame is None and (index := bad_index(finding)):
             owners = partial(_owner_of_index, index)
-            blame = finder.in_one_batch(engine.state.calls.of_step(), owners, "the offending value")
+            blame = finder.in_one_batch(
+                engine.state.calls_to_blame(), owners, "the offending value"
+            )
         return blame or finder.unknown(batch)
 
 

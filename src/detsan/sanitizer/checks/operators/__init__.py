@@ -157,7 +157,7 @@ class OperatorCheck(Check):
                 owners = owners_by_image_index(layout, range_check.op.given, offending)
             return owners if len(owners) < layout.size or layout.size == 1 else set()
 
-        calls = [inside] if inside else state.calls.of_step()
+        calls = [inside] if inside else state.calls_to_blame()
         return (
             finder.in_one_batch(calls, derived, "the offending value")
             or (inside and finder.by_rerunning(inside, partial(recurs, inside)))

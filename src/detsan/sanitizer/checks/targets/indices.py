@@ -68,14 +68,14 @@ class IndexCauseCheck(Check):
             causes.append(findings[0])
             return set(faulty.pop())
 
-        blame = state.finder.in_one_batch(state.calls.of_step(), owners, "the offending value")
+        blame = state.finder.in_one_batch(state.calls_to_blame(), owners, "the offending value")
         if blame is None:
             return None
         return _in_place_of(symptom, causes[0], blame)
 
     def _without_objects(self, symptom: PendingFinding) -> PendingFinding | None:
         state, method = self.engine.state, "having no objects"
-        blame = state.finder.in_one_batch(state.calls.of_step(), without_objects, method)
+        blame = state.finder.in_one_batch(state.calls_to_blame(), without_objects, method)
         message = "an image has no objects, and this code looks one up"
         finding = Finding("target-empty", message, certainty="likely")
         return _in_place_of(symptom, finding, blame) if blame else None
