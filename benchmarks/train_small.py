@@ -60,25 +60,23 @@ class Case:
     images: str  # a folder that holds the validation images
     ground_truth: Callable[[Path], GroundTruth]
     metric: str
-    target: float  # in float32
-    mixed_target: float  # in mixed precision, which trains for more epochs
+    target: float
     zero_area_boxes: int
 
 
 CASES = {
-    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_ground_truth, "mask_ap", 0.46, 0.50, 0),
+    "nuclei": Case("nuclei", "mask-rcnn", "val", nuclei_ground_truth, "mask_ap", 0.50, 0),
     "blood_cells": Case(
         "blood_cells",
         "faster-rcnn",
         "JPEGImages",
         blood_cells_ground_truth,
         "box_ap",
-        0.55,
         0.58,
         2,
     ),
     "yolo": Case(
-        "blood_cells", "yolov3", "JPEGImages", blood_cells_ground_truth, "box_ap", 0.50, 0.50, 2
+        "blood_cells", "yolov3", "JPEGImages", blood_cells_ground_truth, "box_ap", 0.50, 2
     ),
 }
 
@@ -127,14 +125,13 @@ def measure(case: Case, dataset: Path, out: Path, seed: int) -> bool:
 
     ap = json.loads((run / "metrics.json").read_text())[case.metric]
     precision = json.loads((run / "settings.json").read_text())["precision"]
-    target = case.target if precision == "fp32" else case.mixed_target
     predictions = json.loads((predicted / "predictions.json").read_text())
     kind = "segm" if case.metric == "mask_ap" else "bbox"
     checked = pycocotools_ap(predictions, case.ground_truth(dataset), kind)
     findings = json.loads((run / "findings.json").read_text())["findings"]
     zero_area = sum(finding["count"] for finding in findings if finding["rule"] == "box-degenerate")
     results = {
-        f"{case.metric} {ap:.4f} in {precision}, target {target}": ap >= target,
+        f"{case.metric} {ap:.4f} in {precision}, target {case.target}": ap >= case.target,
         f"pycocotools gives {checked:.4f}": abs(checked - ap) <= MAX_DISAGREEMENT,
         f"{wall:.0f} s ({cpu:.0f} CPU s), target {MAX_SECONDS}": wall <= MAX_SECONDS,
         f"{zero_area} zero-area boxes reported, of {case.zero_area_boxes}": zero_area

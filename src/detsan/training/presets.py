@@ -45,12 +45,12 @@ _SMALL_VALIDATIONS, _SMALL_TILED_VALIDATIONS = 3, 2
 _TILED_WORK_SHARE = 0.5  # validating every tile of large images takes the rest
 
 # The small presets do a fixed amount of work, so that their results do not depend on the speed
-# of the machine. Work is counted in pixels. Half precision is faster, so its budget is larger.
-_RCNN_WORK = {"fp32": 120e6, "bf16": 200e6, "fp16": 200e6}
+# of the machine. Work is counted in pixels.
+_RCNN_WORK = 200e6
 _HEAD_WORK = 30e3  # per image, for the box head and again for the mask head
 _LEVEL_WORK = 0.3  # added per pixel by each FPN level after the second
 
-_YOLO_WORK = 120e6  # pixels, on any machine
+_YOLO_WORK = 120e6
 _SMALL_WIDTHS = {4: 32, 8: 48, 16: 96, 32: 128}  # by stride
 # This converges much faster than Darknet's loss, and does not change the network or its files.
 _FAST_LOSS = LossConfig("diou", shared_anchor_iou=0.4, spared_iou=None, graded_objectness=True)
@@ -159,7 +159,7 @@ def _small_rcnn_recipe(choices: Choices, selection: Selection) -> _Recipe:
     work_per_pixel = 1 + _LEVEL_WORK * (len(detector.strides) - 2)
     work = framing.pixels * work_per_pixel
     work += framing.samples * _HEAD_WORK * (1 + selection.masks)
-    epochs = _RCNN_WORK[choices.precision] / work
+    epochs = _RCNN_WORK / work
     schedule = _small_schedule(choices, framing, epochs, batch_size=2, base_lr=1e-3)
     augmentation = Augmentation(colour=0.15, turn=framing.sizes.are_isotropic())
     return _Recipe(framing, augmentation, schedule, detector)
