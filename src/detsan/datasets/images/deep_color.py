@@ -25,9 +25,9 @@ def count_channels(image: Image.Image) -> int:
     """Count the channels of a deep color file that is open but not loaded. Other files give 0."""
     if image.mode not in ("LA", "RGB", "RGBA") or not getattr(image, "tile", None):
         return 0
-    *_, arguments = _tile(image)
+    arguments = _decoder_arguments(image)
     if image.format == "PNG":
-        return _PNG_CHANNELS.get(arguments, 0)
+        return _PNG_CHANNELS.get(arguments[0], 0)
     if image.format == "PPM":
         is_deep = isinstance(arguments[-1], int) and arguments[-1] > 255  # the highest value
     else:
@@ -56,7 +56,7 @@ def encode(values: Values, format: str | None, path: Path) -> bytes:
 
 def _read_png(image: Image.Image, path: Path | str) -> Values:
     """Let Pillow unpack the other bytes of each pixel, so that no other codec is needed."""
-    *_, raw_mode = _tile(image)
+    raw_mode = _decoder_arguments(image)[0]
     if raw_mode == "LA;16B":  # all four bytes fit in one RGBA pixel
         return _unpacked(path, "RGBA").view(">u2").astype(np.uint16)
     values = _unpacked(path, raw_mode).astype(np.uint16)
@@ -69,7 +69,7 @@ def _unpacked(path: Path | str, raw_mode: str) -> Values:
     image: Any
     with Image.open(path) as image:
         tile = _tile(image)
-        fields = (*tile[:3], raw_mode)
+        fields = (*tile[:3], (raw_mode, *_decoder_arguments(image)[1:]))
         image.tile = [getattr(tile, "_make", tuple)(fields)]  # a named tuple from Pillow 11
         return np.asarray(image)
 
@@ -92,6 +92,12 @@ def _jpeg_2000_bits(image: Any) -> int:
 def _tile(image: Any) -> Any:
     """Return how Pillow will decode a file: the decoder, the region, the offset and arguments."""
     return image.tile[0]
+
+
+def _decoder_arguments(image: Image.Image) -> tuple[Any, ...]:
+    """A PNG's are its raw mode, and from Pillow 13 a second one if it is interlaced."""
+    arguments = _tile(image)[3]
+    return arguments if isinstance(arguments, tuple) else (arguments,)
 
 
 def _imagecodecs(path: Path | str, verb: str) -> ModuleType:
