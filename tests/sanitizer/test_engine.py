@@ -155,6 +155,21 @@ def test_a_teacher_is_known_on_the_first_batch_of_a_later_epoch():
     assert phases == ["teacher", "train"]
 
 
+def test_a_new_loader_is_not_taken_for_a_deleted_one():
+    ids = []
+
+    class Passes(Check):
+        def on_pass_end(self, loader_pass):
+            ids.append(loader_pass.loader_id)
+
+    kept = loader(1)
+    with detsan.sanitize():
+        add(Passes)
+        for _ in range(20):
+            list(kept), list(loader(1))
+    assert (len(set(ids[::2])), len(set(ids[1::2]))) == (1, 20)
+
+
 def test_each_pass_ends_once_however_it_is_left():
     ended = []
 

@@ -34,6 +34,7 @@ from detsan.sanitizer.attribution.naming import SampleNames, fetch_among
 from detsan.sanitizer.engine.check import Check
 from detsan.sanitizer.engine.pending import PendingFinding
 from detsan.sanitizer.recording import stacks, user_names
+from detsan.sanitizer.recording.timeline import id_of_loader
 from detsan.sanitizer.runtime.ownership import choose_location
 from detsan.sanitizer.runtime.patches import Function
 
@@ -186,7 +187,7 @@ class StallCheck(Check):
         def iterate(loader: Any, *args: Any, **kwargs: Any) -> Any:
             iterator = original(loader, *args, **kwargs)
             with self.engine.shield(), suppress(TypeError):
-                self._iterators[iterator] = id(loader)
+                self._iterators[iterator] = id_of_loader(loader)
                 self._pass_at = self.engine.states.totals.batches
                 if loader not in self._loaders:
                     self._loaders.add(loader)

@@ -36,7 +36,7 @@ class TrialLoops(Rehearsal):
         self._batches = weakref.WeakKeyDictionary[LoaderPass, list[Any]]()
         self._trained_batch: list[Any] = []  # with which the next epoch goes on
         self._trained_loader: int | None = None
-        self._loaders: dict[int, Any] = {}  # by their ids, which this keeps from being used again
+        self._loaders: dict[int, Any] = {}
 
     def pass_began(self, loader_pass: LoaderPass, loader: Any) -> None:
         super().pass_began(loader_pass, loader)

@@ -103,9 +103,13 @@ def stop_workers(iterator: Any) -> None:
                 worker.join()
 
 
+class _LoaderLike(SimpleNamespace):
+    """A subclass, since a loader is held weakly, which a plain namespace cannot be."""
+
+
 def loader_like(iterator: Any) -> Any:
     """The loader's settings, as its iterator has copied them."""
-    return SimpleNamespace(
+    return _LoaderLike(
         dataset=iterator._dataset,
         batch_sampler=iterator._index_sampler if iterator._auto_collation else None,
         collate_fn=iterator._collate_fn,

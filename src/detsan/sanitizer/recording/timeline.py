@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import count
 from operator import add
 from typing import Any, Literal, TypedDict
 
@@ -83,6 +84,18 @@ class StepInfo(TypedDict, total=False):
     rank: int | None
 
 
+_loader_ids: dict[int, int] = {}
+_unused_ids = count()
+
+
+def id_of_loader(loader: object) -> int:
+    """A number that no other loader gets. Python gives a deleted object's `id` to a new one."""
+    if (address := id(loader)) not in _loader_ids:
+        _loader_ids[address] = next(_unused_ids)
+        weakref.finalize(loader, _loader_ids.pop, address, None)
+    return _loader_ids[address]
+
+
 @dataclass(eq=False)
 class LoaderPass:
     """One pass over a loader. It does not hold the loader, as that would keep workers alive."""
@@ -110,7 +123,7 @@ class LoaderPass:
     def over(cls, loader: Any, iterator: Callable[[], object | None]) -> "LoaderPass":
         dataset = loader.dataset
         return cls(
-            id(loader),
+            id_of_loader(loader),
             iterator,
             lambda: dataset,
             batched=loader.batch_sampler is not None,

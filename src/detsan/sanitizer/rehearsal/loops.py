@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from detsan.findings import Finding
 from detsan.sanitizer.engine.engine import Engine
 from detsan.sanitizer.recording import stacks
-from detsan.sanitizer.recording.timeline import LoaderPass
+from detsan.sanitizer.recording.timeline import LoaderPass, id_of_loader
 from detsan.sanitizer.rehearsal.streams import Consumer, Length, Source, consumer_of, is_at_for
 from detsan.sanitizer.runtime.journal import FAILED_REHEARSAL, Entry
 from detsan.sanitizer.runtime.ownership import owner_of
@@ -230,7 +230,7 @@ class Rehearsal:
 
         def iterate(loader: Any) -> Any:
             for loader_pass, epoch in list(self._epochs.items()):
-                if loader_pass.loader_id == id(loader):
+                if loader_pass.loader_id == id_of_loader(loader):
                     loader_pass.exhausted &= not epoch.is_cut
                     del self._epochs[loader_pass]
             batches = original(loader)
