@@ -89,11 +89,11 @@ def test_the_demos_silent_bug_is_caught_as_the_readme_shows(tmp_path, capfd):
 
 
 @pytest.mark.slow
-def test_the_demos_wrong_decoder_is_caught_as_the_readme_shows(tmp_path, capfd):
+def test_the_demos_wrong_decoder_is_caught_as_the_manual_shows(tmp_path, capfd):
     write_cells(tmp_path / "cells")
     catch_bug(tmp_path, "decode_cells.py", "--rehearse")
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    shown = re.search(r"--rehearse decode_cells.py\n(.*?)```", readme, re.DOTALL)[1]
+    page = (Path(__file__).parents[2] / "docs/proofs.md").read_text()
+    shown = re.search(r"--rehearse decode_cells.py\n(.*?)```", page, re.DOTALL)[1]
     assert set(shown.splitlines()) <= set(capfd.readouterr().err.splitlines())
 
 

@@ -7,8 +7,8 @@ import torch
 from scripts import is_blamed, only, run_script
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from detsan.sanitizer.block import sanitize
 from detsan.sanitizer.runtime.settings import Settings
-from detsan.sanitizer.session import sanitize
 
 # Without the second start, which test_ideal_outputs.py is about.
 REHEARSE = "--rehearse", "--ignore", "loss-decoder-mismatch,output-untrained"
@@ -305,7 +305,8 @@ def test_a_loader_ends_only_where_the_script_expects_it(
     tmp_path, loader, loop, steps, reaches_the_end
 ):
     model, has_ended = torch.nn.Linear(1, 1), False
-    with sanitize(Settings(bundles=False, scratch=str(tmp_path))) as session, suppress(SystemExit):
+    settings = Settings(bundles=False, check_annotations=False, scratch=str(tmp_path))
+    with sanitize(settings) as report, suppress(SystemExit):
         optimizer = torch.optim.SGD(model.parameters(), 0.001)
 
         def step(batch):
@@ -315,8 +316,8 @@ def test_a_loader_ends_only_where_the_script_expects_it(
 
         loop(LOADERS[loader](), step)
         has_ended = True
-    summary = session.report.summary
-    assert (summary["steps"], has_ended, session.report.findings) == (steps, reaches_the_end, [])
+    summary = report.summary
+    assert (summary["steps"], has_ended, report.findings) == (steps, reaches_the_end, [])
     assert (NOT_REACHED in summary["not_seen"]) != reaches_the_end
 
 

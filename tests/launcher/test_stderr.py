@@ -164,7 +164,10 @@ def test_an_unknown_exception_without_torch_is_still_an_error(tmp_path):
 
 
 def test_the_help_does_not_suggest_detsan_run(tmp_path):
-    assert "detsan run" not in run_script(tmp_path, printing(KERNEL, 1)).err
+    printed = run_script(tmp_path, printing(KERNEL, 1)).err
+    finding, _, _ = printed.partition("detsan: 1 error")
+    assert "help:" in finding
+    assert "detsan run" not in finding
 
 
 @pytest.mark.parametrize("rule", RULES)

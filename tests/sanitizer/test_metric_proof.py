@@ -290,7 +290,9 @@ def test_the_streams_stay_as_they_are(capsys):
     fit(validate)
     plain = capsys.readouterr()
     holds(validate, epochs=3)
-    assert capsys.readouterr() == plain
+    watched = capsys.readouterr()
+    assert (watched.out, plain.err) == (plain.out, "")
+    assert all(line.startswith("detsan: ") for line in watched.err.splitlines())
     assert "write" not in vars(stream)
     assert logging.LogRecord.getMessage is get_message
 

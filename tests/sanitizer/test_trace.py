@@ -191,7 +191,7 @@ def test_it_works_in_workers():
 
 def cropped_by_pixels(data, index):
     image, boxes = data.read(index)
-    x = 1 + np.array(image).sum(dtype=int) % 14
+    x = 1 + int(np.array(image).sum()) % 14
     return image.crop((x, 0, WIDTH, HEIGHT)), boxes - (x, 0, x, 0)
 
 

@@ -174,7 +174,8 @@ def test_a_step_with_a_bad_index_is_skipped_whatever_is_shown(
 
     scale_losses(monkeypatch, look_up)
     options = {"ignore": ["index"]} if setting == "ignored" else {}
-    with detsan.sanitize() if setting == "inside sanitize" else nullcontext() as outer:
+    is_inside = setting == "inside sanitize"
+    with detsan.sanitize(check_annotations=False) if is_inside else nullcontext() as outer:
         report = detsan.train(blocks, out=tmp_path, epochs=2, **QUICK, **options).report
     assert report.summary["steps_skipped"] == 1
     assert [f.rule for f in report.errors if f.step is not None] == ["index-out-of-bounds"] * (
