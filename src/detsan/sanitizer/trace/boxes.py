@@ -5,8 +5,9 @@ boxes, add its own, or use units that we do not know.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -68,6 +69,8 @@ class Agreement:
         return is_close and self.samples >= MIN_SAMPLES
 
 
+_Mistakes = Iterable[tuple[Cause, Carried]]
+
 _FLIPPED = Cause(
     "the image was flipped, and its boxes were not",
     "Flip the boxes with the image: x1, x2 = width - x2, width - x1.",
@@ -127,58 +130,69 @@ def common_fault(
 
 
 def agreement(samples: Sequence[Placed], may_be_in_file_pixels: bool) -> Agreement:
-    """Compare the targets with their objects in every reading, and return the best."""
-    results = []
-    for reading in READINGS:
-        pairs = [(each.targets(reading), each.objects) for each in samples]
-        results.append(_agreement(pairs, reading))
-        if may_be_in_file_pixels and not reading.is_unpadded:
-            pairs = [_in_file_pixels(each, reading) for each in samples if len(each.sources) == 1]
-            results.append(replace(_agreement(pairs, reading), is_in_file_pixels=True))
-    return max(
-        results, key=lambda each: (round(each.share * each.samples, 1), not each.is_in_file_pixels)
-    )
+    """Compare the targets with their objects in each reading, and return the best.
+
+    Among equals, the view's own pixels win, and then the first reading.
+    """
+    attempts = [(samples, reading, False) for reading in READINGS]
+    if may_be_in_file_pixels:
+        in_file = [_in_file_pixels(each) for each in samples if len(each.sources) == 1]
+        attempts += [(in_file, reading, True) for reading in READINGS if not reading.is_unpadded]
+    most = sum(bool(len(s.objects.whole) and len(s.all_targets(READINGS[0]))) for s in samples)
+    best, best_count = Agreement(READINGS[0], 0, 0.0, 0.0), -1.0
+    for attempt in attempts:
+        result = _agreement(*attempt)
+        if (count := round(result.share * result.samples, 1)) > best_count:
+            best, best_count = result, count
+        if count >= most:
+            break
+    return best
 
 
-def _agreement(pairs: Sequence[tuple[Floats, Carried]], reading: Reading) -> Agreement:
-    pairs = [
-        (targets, objects) for targets, objects in pairs if len(targets) and len(objects.whole)
-    ]
-    if not pairs:
-        return Agreement(reading, 0, 0.0, 0.0)
-    fits = np.concatenate([objects.fit(targets).any(1) for targets, objects in pairs])
-    overlaps = np.concatenate([objects.overlaps(targets).max(1) for targets, objects in pairs])
-    return Agreement(reading, len(pairs), float(fits.mean()), float(np.median(overlaps)))
+def _agreement(samples: Sequence[Placed], reading: Reading, is_in_file_pixels: bool) -> Agreement:
+    judged = _judged(samples, reading)
+    if not judged:
+        return Agreement(reading, 0, 0.0, 0.0, is_in_file_pixels)
+    fits = np.concatenate([each.objects.fit(targets).any(1) for each, targets in judged])
+    overlaps = np.concatenate([each.objects.overlaps(targets).max(1) for each, targets in judged])
+    share, median_iou = float(fits.mean()), float(np.median(overlaps))
+    return Agreement(reading, len(judged), share, median_iou, is_in_file_pixels)
 
 
-def _in_file_pixels(sample: Placed, reading: Reading) -> tuple[Floats, Carried]:
-    """Return the targets and the objects as an evaluator takes them, in the file's own frame."""
-    image = sample.sources[0].image
-    view = replace(sample.view, size_hw=image.size_hw)
-    in_file = replace(sample, view=view, to_view=np.eye(3))
-    return in_file.targets(reading), in_file.carry([np.eye(3)], is_cut=False)
+def _judged(samples: Sequence[Placed], reading: Reading) -> list[tuple[Placed, Floats]]:
+    """Return the samples that have objects and targets to compare, each with those targets."""
+    pairs = [(each, each.targets(reading)) for each in samples if len(each.objects.whole)]
+    return [(sample, targets) for sample, targets in pairs if len(targets)]
+
+
+def _in_file_pixels(sample: Placed) -> Placed:
+    """Return the sample as an evaluator takes it, in the file's own frame."""
+    (source,) = sample.sources
+    view = replace(sample.view, size_hw=source.image.size_hw)
+    sources = [replace(source, matrix=np.eye(3))]
+    return replace(sample, sources=sources, view=view, to_view=np.eye(3), is_cut=False)
 
 
 def find_fault(samples: Sequence[Placed]) -> Fault | None:
     """Return what explains the most samples whose targets are off, if that is common."""
-    faults = [fault for reading in READINGS for fault in _faults(samples, reading)]
+    mistakes = cache(lambda sample: list(_mistakes(sample)))  # they are the same in each reading
+    faults = [fault for reading in READINGS for fault in _faults(samples, reading, mistakes)]
     best = max(faults, key=lambda each: each[0], default=None)
     return best[1] if best else None
 
 
 def _faults(
-    samples: Sequence[Placed], reading: Reading
+    samples: Sequence[Placed], reading: Reading, mistakes: Callable[[Placed], _Mistakes]
 ) -> Iterator[tuple[tuple[int, bool], Fault]]:
     """Yield each common cause in this reading, with the number of samples that it accounts for."""
-    judged = [(each, each.targets(reading)) for each in samples if len(each.objects.whole)]
-    judged = [(sample, targets) for sample, targets in judged if len(targets)]
+    judged = _judged(samples, reading)
     off = [(sample, targets) for sample, targets in judged if not _all_fit(targets, sample.objects)]
     fitting = len(judged) - len(off)
     explained: dict[Cause, list[tuple[Placed, str]]] = defaultdict(list)
     for sample, targets in off:
-        for cause, detail in dict(
-            _causes(sample, targets, reading, fitting >= MIN_SAMPLES)
-        ).items():
+        causes = {cause: "" for cause, objects in mistakes(sample) if _all_fit(targets, objects)}
+        causes.update(_other_causes(sample, targets, reading, fitting >= MIN_SAMPLES))
+        for cause, detail in causes.items():
             explained[cause].append((sample, detail))
     for cause, found in explained.items():
         if len(found) >= max(MIN_SAMPLES, COMMON * len(judged), len(off) / 2):
@@ -190,13 +204,10 @@ def _faults(
             yield (fitting + len(found) * is_exact, is_exact), fault
 
 
-def _causes(
+def _other_causes(
     sample: Placed, targets: Floats, reading: Reading, is_reading_known: bool
 ) -> Iterator[tuple[Cause, str]]:
-    """Yield what may have happened to a sample whose targets are off, the most specific first."""
-    for cause, objects in _mistakes(sample):
-        if _all_fit(targets, objects):
-            yield cause, ""
+    """Yield what else may have put a sample's targets off, the most specific first."""
     # In another format, valid corners would look like this too.
     if reading.convention.format == "xyxy":
         added = sample.objects.whole + np.pad(sample.objects.whole[:, :2], ((0, 0), (2, 0)))
@@ -225,7 +236,7 @@ def _causes(
         yield _UNEXPLAINED, ""
 
 
-def _mistakes(sample: Placed) -> Iterator[tuple[Cause, Carried]]:
+def _mistakes(sample: Placed) -> _Mistakes:
     """Yield where the boxes would be after each common mistake."""
     matrices = [source.matrix for source in sample.sources]
     for axis, flip in enumerate(FLIPS):

@@ -93,16 +93,24 @@ class Carried:
 
     def overlaps(self, targets: Floats) -> Floats:
         """Return the (N, K) IoU of xyxy targets with the objects."""
-        return np.maximum(*(iou(targets[:, None], boxes) for boxes in (self.whole, self.visible)))
+        return np.asarray(self._ious(targets).max(0))
 
     def fit(self, targets: Floats) -> Flags:
         """Return which of the xyxy targets lie on which objects, as (N, K)."""
-        near = [np.abs(targets[:, None] - boxes).max(2) for boxes in (self.whole, self.visible)]
+        distance = np.abs(targets[:, None] - self._both).max(3).min(0)
         outward = (targets[:, None] - self.whole) * (-1, -1, 1, 1)
-        fills = iou(targets[:, None], self.visible) >= _MIN_LOOSE_IOU
-        is_inside = (outward <= 2 * self.slack_px).all(2) & fills
-        is_close = (self.overlaps(targets) >= _MIN_IOU) | (np.minimum(*near) <= self.slack_px)
+        with_whole, with_visible = self._ious(targets)
+        is_inside = (outward <= 2 * self.slack_px).all(2) & (with_visible >= _MIN_LOOSE_IOU)
+        is_close = (np.maximum(with_whole, with_visible) >= _MIN_IOU) | (distance <= self.slack_px)
         return np.asarray(is_close | (is_inside & self.is_loose))
+
+    @cached_property
+    def _both(self) -> Floats:
+        """(2, 1, K, 4): the whole boxes, and the visible ones."""
+        return np.stack([self.whole, self.visible])[:, None]
+
+    def _ious(self, targets: Floats) -> Floats:
+        return iou(targets[:, None], self._both)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +121,7 @@ class Placed:
     sources: list[Source]
     view: View
     to_view: Floats  # the map from the sample, which a script may have resized, padded or flipped
+    is_cut: bool = True  # its objects are cut to what their pieces show
 
     @cached_property
     def size(self) -> Floats:
@@ -125,7 +134,7 @@ class Placed:
 
     @cached_property
     def objects(self) -> Carried:
-        return self.carry([source.matrix for source in self.sources])
+        return self.carry([source.matrix for source in self.sources], self.is_cut)
 
     def carry(self, matrices: list[Floats], is_cut: bool = True) -> Carried:
         """Carry each piece's objects by its matrix. `is_cut` cuts them to what the piece shows."""
@@ -185,19 +194,22 @@ def is_rotated(matrix: Floats) -> bool:
 def find_in(views: list[View], sample: View) -> tuple[View, Floats] | None:
     """Return the view that shows this sample, and the map to it. None if none clearly does."""
     wanted = _thumbnail(sample.gray, (1, 1))
-    scored = [
-        (_correlation(_thumbnail(view.gray, extent), shown), view, np.diag([*extent, 1]) @ flip)
+    places = [
+        (view, extent)
         for view in views
-        for extent in _extents(sample.size_hw, view.size_hw)
-        for shown, flip in (
-            (wanted, np.eye(3)),
-            (wanted[:, ::-1], FLIPS[0]),
-            (wanted[::-1], FLIPS[1]),
-        )
+        for extent in dict.fromkeys(_extents(sample.size_hw, view.size_hw))
     ]
+    if not places:
+        return None
+    shown = _standardized([_thumbnail(view.gray, extent) for view, extent in places])
+    correlations = shown @ _standardized([wanted, wanted[:, ::-1], wanted[::-1]]).T
     # The first is the plainest, so it wins among equals.
-    best = max(scored, key=lambda each: round(each[0], 3), default=None)
-    return best[1:] if best and best[0] >= _SAME_IMAGE else None
+    place, flip = np.unravel_index(
+        np.nan_to_num(correlations).round(3).argmax(), correlations.shape
+    )
+    view, extent = places[place]
+    to_view = np.diag([*extent, 1]) @ (np.eye(3), *FLIPS)[flip]
+    return (view, to_view) if correlations[place, flip] >= _SAME_IMAGE else None
 
 
 def _extents(size_hw: tuple[int, int], view_hw: tuple[int, int]) -> Iterator[tuple[float, float]]:
@@ -214,9 +226,11 @@ def _thumbnail(gray: Array, extent: tuple[float, float]) -> Floats:
     return np.asarray(Image.fromarray(gray).resize(_THUMBNAIL, Image.Resampling.BILINEAR, box))
 
 
-def _correlation(one: Floats, other: Floats) -> float:
-    one, other = one - one.mean(), other - other.mean()
-    return float((one * other).sum() / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-20))
+def _standardized(thumbnails: list[Floats]) -> Floats:
+    """Return a row for each, such that the product of two rows is their correlation."""
+    rows = np.reshape(thumbnails, (len(thumbnails), -1)).astype(float)
+    rows -= rows.mean(1, keepdims=True)
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-20))
 
 
 def _extent(visible: Flags) -> Floats:
