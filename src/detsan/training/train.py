@@ -100,7 +100,9 @@ class GuardedTraining:
             with sanitize_trainer(
                 policy, lambda: {"epoch": runner.state.current_epoch, "step": runner.state.step}
             ) as session:
-                if journal := session.engine.journal:  # the trace cannot see masks being opened
+                journal = session.engine.journal
+                # The trace cannot see masks being opened.
+                if journal and session.engine.settings.check_annotations:
                     for number in range(min(len(dataset.sources), _SOURCES_TRACED)):
                         journal.opened(str((dataset.root / dataset.sources[number]).absolute()))
                 context.watched = session.report
