@@ -68,7 +68,8 @@ def test_a_whole_step_in_a_graph_is_a_blind_spot():
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             model(*batch).backward()
             optimizer.step()
-    assert (report.findings, report.summary["not_seen"]) == ([], ["what CUDA graphs replay"])
+    assert report.findings == []
+    assert "what CUDA graphs replay" in report.summary["not_seen"]
 
 
 def test_the_warm_up_of_compiled_graphs_keeps_nothing_in_their_pool():

@@ -216,6 +216,7 @@ def _can_redispatch() -> bool:
     return hasattr(getattr(torch.ops.aten.index.Tensor, "_handle", None), "redispatch_boxed")
 
 
+@cache
 def _takes_one_tensor(operator: Operator) -> bool:
     first, *others = (str(argument.type) for argument in operator._schema.arguments)
     return first == "Tensor" and not any("Tensor" in kind or "Device" in kind for kind in others)

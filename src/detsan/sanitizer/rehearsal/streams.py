@@ -8,8 +8,8 @@ import linecache
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import cache
-from types import FrameType
+from functools import cache, lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -133,8 +133,12 @@ def _is_at_plain_next(frame: FrameType) -> bool:
 
 
 def _executed(frame: FrameType) -> list[dis.Instruction]:
-    instructions = dis.get_instructions(frame.f_code)
-    return list(itertools.takewhile(lambda each: each.offset <= frame.f_lasti, instructions))
+    return _instructions_up_to(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)  # a stream may ask for each sample
+def _instructions_up_to(code: CodeType, offset: int) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.offset <= offset]
 
 
 def _is_from_torch(sampler: Any) -> bool:
