@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Collecting only these files is faster, and needs none of the other tests' dependencies.
 GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.(gpu|simulated)' tests | sort)
 
-.PHONY: demo quick test lint docs gpu
+.PHONY: demo quick test test-cpu test-gpu lint docs gpu
 
 demo: .venv/installed
 	$(BIN)/detsan demo
@@ -13,10 +13,14 @@ demo: .venv/installed
 quick: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m "not gpu and not slow"
 
+test: test-cpu test-gpu
+
 # Many tests wait for a process, so three workers keep two cores busy.
-test: .venv/installed
-	$(BIN)/pytest --numprocesses 3 -m "not gpu"
-	$(BIN)/pytest --numprocesses 2 -m gpu -rfEs $(GPU_TESTS)
+test-cpu: .venv/installed
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not gpu"
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu -rfEs $(GPU_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -89,18 +89,17 @@ class Grid(nn.Module):
         return functional.cross_entropy(logits, labels, reduction="sum")
 
     def loss(self, raw, targets):
-        present, total = torch.zeros_like(raw[..., 4]), 0
-        for n, target in enumerate(targets):
-            boxes = ops.box_convert(target["boxes"], "xyxy", "cxcywh")
-            rows = self.is_assigned(boxes[:, 2:])
-            centers, sizes = boxes[rows].split(2, 1)
-            cells = (centers[:, 1] // STRIDE * 12 + centers[:, 0] // STRIDE).long()
-            present[n, cells], chosen = 1, raw[n, cells]
-            wanted = torch.cat(
-                [(centers - CENTERS.to(raw)[cells]) / STRIDE, self.encode_sizes(sizes)], 1
-            )
-            total += (chosen[:, :4] - wanted).abs().sum()
-            total += self.class_loss(chosen[:, 5:], target["labels"][rows])
+        boxes, labels = (torch.cat([each[key] for each in targets]) for key in ("boxes", "labels"))
+        images = torch.tensor([n for n, each in enumerate(targets) for _ in each["labels"]]).long()
+        boxes = ops.box_convert(boxes, "xyxy", "cxcywh")
+        rows = self.is_assigned(boxes[:, 2:])
+        images, (centers, sizes) = images[rows], boxes[rows].split(2, 1)
+        cells = (centers[:, 1] // STRIDE * 12 + centers[:, 0] // STRIDE).long()
+        present, chosen = torch.zeros_like(raw[..., 4]), raw[images, cells]
+        present[images, cells] = 1
+        offsets = (centers - CENTERS.to(raw)[cells]) / STRIDE
+        total = (chosen[:, :4] - torch.cat([offsets, self.encode_sizes(sizes)], 1)).abs().sum()
+        total = total + self.class_loss(chosen[:, 5:], labels[rows])
         return total + functional.binary_cross_entropy_with_logits(raw[..., 4], present)
 
     def centers(self, raw):
@@ -233,6 +232,7 @@ def try_ideal_outputs(script, is_traced=True):
     except Ended:
         pass
     finally:
+        sys.setprofile(None)  # a trial may end while it listens, since its process ends with it
         session.close()
     assert not [finding.evidence for finding in session.report.findings]
     readings = dict.fromkeys(["served", "given"] * is_traced, Reading(BoxConvention()))
