@@ -13,13 +13,15 @@ from pathlib import Path
 import detsan
 
 BIN = Path(sys.executable).parent
-ENVIRONMENT = {
+_TESTS = Path(__file__).parent
+PLAIN_ENVIRONMENT = {
     **os.environ,
     "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": str(_TESTS),
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+ENVIRONMENT = PLAIN_ENVIRONMENT | {"PYTHONPATH": f"{_TESTS}{os.pathsep}{_TESTS / 'quick_start'}"}
 
 
 def watch(action, raises=(), **options):

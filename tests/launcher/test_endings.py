@@ -1,9 +1,13 @@
 """However a watched process ends, the report says what it saw."""
 
 import signal
+from functools import partial
 
 import pytest
-from scripts import indices, is_blamed, only, run_script
+import scripts
+from scripts import PLAIN_ENVIRONMENT, indices, is_blamed, only
+
+run_script = partial(scripts.run_script, env=PLAIN_ENVIRONMENT)
 
 LOOP = """
     import ctypes, os, sys
