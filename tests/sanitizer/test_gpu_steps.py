@@ -69,7 +69,10 @@ def test_a_whole_step_in_a_graph_is_a_blind_spot():
             model(*batch).backward()
             optimizer.step()
     assert report.findings == []
-    assert "what CUDA graphs replay" in report.summary["not_seen"]
+    assert report.summary["not_seen"] == [
+        "loads of weights into Detector before watching began",
+        "what CUDA graphs replay",
+    ]
 
 
 def test_the_warm_up_of_compiled_graphs_keeps_nothing_in_their_pool():
